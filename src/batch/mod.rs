@@ -1,0 +1,197 @@
+//! One loaded engine's queue and runtime threads.
+//!
+//! The contract: a request gets the answer that it would get alone, or an error that says why not.
+
+mod job;
+mod padding;
+mod policy;
+mod probe;
+mod queue;
+mod quick;
+mod rows;
+mod runner;
+mod sample;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+pub use self::sample::Outline;
+use self::{job::Job, policy::Policy, queue::Queue, runner::Runner};
+use crate::{
+    engine::{Engine, Executor},
+    error::{Error, Result, error},
+    metrics::ModelMetrics,
+    request::Urgency,
+    spec::BatchSpec,
+    tensor::{Name, Signature, Tensor},
+};
+
+/// Dropping it waits for its threads, so that belongs off the request path.
+pub struct Batcher {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    /// The engine's signature, but with any number of rows where a fixed batch is filled and split.
+    pub signature: Signature,
+    /// Why no trial run could be made, if none could.
+    pub untried: Option<Error>,
+    pub padding_deviation: Option<f64>,
+}
+
+struct Shared {
+    queue: Queue,
+    runner: Runner,
+    /// One for each thread, locked while it runs, so that an idle one can be borrowed for a run in place.
+    executors: Vec<Mutex<Box<dyn Executor>>>,
+    policy: Policy,
+    metrics: Arc<ModelMetrics>,
+}
+
+/// What a new version runs before it serves.
+#[derive(Default)]
+pub struct Rehearsal {
+    /// Requests that must succeed.
+    pub warmups: Vec<Vec<Tensor>>,
+    /// Used when there are no `warmups`.
+    pub recent: Vec<Outline>,
+}
+
+impl Batcher {
+    pub fn start(
+        model: &Name,
+        engine: Arc<dyn Engine>,
+        spec: &BatchSpec,
+        rehearsal: Rehearsal,
+        metrics: Arc<ModelMetrics>,
+    ) -> Result<Self> {
+        let mut executors = (0..spec.threads).map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
+        let mut signature = engine.signature().clone();
+        let findings = probe::examine(spec, &signature, &mut *executors[0], rehearsal.warmups, &rehearsal.recent)?;
+        let fixed = findings.rows.fixed.filter(|_| findings.unmerged.is_none());
+        if fixed.is_some() {
+            let inputs = signature
+                .inputs
+                .iter_mut()
+                .zip(&findings.rows.shared)
+                .filter(|(_, shared)| !**shared)
+                .map(|(info, _)| info);
+            let outputs = signature.outputs.iter_mut().filter(|info| info.fixed_rows() == fixed);
+            inputs.chain(outputs).filter_map(|info| info.dims.as_mut()).for_each(|dims| dims[0] = None);
+        }
+        let policy = Policy {
+            max_items: fixed.or(spec.max_items).unwrap_or(usize::MAX),
+            merge: spec.max_items.is_some(),
+            split: spec.split,
+            overrun: spec.overrun,
+            hard_limit: fixed.is_some(),
+            delay: spec.delay,
+        };
+        let (untried, padding_deviation) = (findings.trial.as_ref().err().cloned(), findings.padding_deviation);
+        let shared = Arc::new(Shared {
+            queue: Queue::new(policy, spec.max_queue, metrics.clone()),
+            runner: Runner::new(model.clone(), findings, metrics.clone()),
+            executors: executors.into_iter().map(Mutex::new).collect(),
+            policy,
+            metrics,
+        });
+        let mut batcher = Self { shared, threads: Vec::new(), signature, untried, padding_deviation };
+        for slot in 0..spec.threads {
+            let shared = batcher.shared.clone();
+            let thread = thread::Builder::new().name(format!("runtime-{slot}")).spawn(move || shared.serve(slot));
+            batcher
+                .threads
+                .push(thread.map_err(|cause| {
+                    error!(Config, "cannot start {} threads: {cause}; ask for fewer", spec.threads)
+                })?);
+        }
+        Ok(batcher)
+    }
+
+    /// `inputs` are in the signature's order. Dropping the future takes the request out of the queue.
+    pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency) -> Result<Vec<Tensor>> {
+        let Shared { queue, runner, executors, policy, metrics } = &*self.shared;
+        let (work, since) = (runner.classify(inputs), Instant::now());
+        if queue.len() == 0
+            && policy.delay.is_zero()
+            && urgency.deadline.is_none_or(|deadline| since < deadline)
+            && runner.runs_as_is(&work)
+            && work.items.is_none_or(|items| items <= policy.max_items)
+            && runner.quick.contains(&work.inputs)
+            && let Some(mut executor) = executors.iter().find_map(Mutex::try_lock)
+        {
+            return runner.run_in_place(&mut **executor, &work, since);
+        }
+        let (job, answer) = Job::new(work, urgency, since);
+        queue.push(job.clone())?;
+        let mut ticket = Ticket { queue, job: Some(job) };
+        let answer = answer
+            .await
+            .unwrap_or_else(|_| Err(error!(Internal, "the request was lost in the queue; please report this")));
+        ticket.job = None;
+        metrics.latency.record_time(since.elapsed());
+        answer
+    }
+
+    /// Why requests run whole and alone, if they do.
+    pub fn unmerged(&self) -> Option<&str> {
+        self.shared.runner.unmerged.get().map(String::as_str)
+    }
+
+    /// The only batch size that the engine takes, where requests are filled and split to it.
+    pub fn fixed_batch(&self) -> Option<usize> {
+        self.shared.policy.hard_limit.then_some(self.shared.policy.max_items)
+    }
+
+    pub fn queued(&self) -> usize {
+        self.shared.queue.len()
+    }
+
+    pub fn recent_shapes(&self) -> Vec<Outline> {
+        self.shared.runner.recent.lock().iter().cloned().collect()
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.shared.runner.broken.load(Relaxed)
+    }
+
+    /// Gives a broken engine another trial, since an unready server gets no requests to show that it has recovered.
+    pub fn retry_if_broken(&self) {
+        if self.is_broken() && self.shared.runner.has_trial() {
+            self.shared.runner.passes_trial(&mut **self.shared.executors[0].lock());
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, slot: usize) {
+        let mut last_run = Duration::ZERO;
+        while let Some(batch) = self.queue.next_batch(&self.runner.rows, last_run) {
+            last_run = self.runner.run_batch(&mut **self.executors[slot].lock(), &batch);
+        }
+    }
+}
+
+impl Drop for Batcher {
+    fn drop(&mut self) {
+        self.shared.queue.close();
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+/// Withdraws its job if the caller leaves before the answer.
+struct Ticket<'a> {
+    queue: &'a Queue,
+    job: Option<Arc<Job>>,
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.job.iter().for_each(|job| self.queue.withdraw(job));
+    }
+}

@@ -1,0 +1,165 @@
+//! Which queued requests run next. Pure: a queue and the time go in, a decision comes out.
+
+use std::time::{Duration, Instant};
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::metrics::Closed;
+
+/// How many unlike requests a batch looks past, which bounds the time under the queue's lock.
+const LOOK_PAST: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub max_items: usize,
+    /// Whether different requests may share a batch.
+    pub merge: bool,
+    pub split: bool,
+    pub overrun: bool,
+    /// Whether the engine cannot take more than `max_items`, so that a longer request is split whatever else is set.
+    pub hard_limit: bool,
+    pub delay: Duration,
+}
+
+pub trait Queued {
+    /// The items that have yet to run, or `None` for a request that runs whole and alone.
+    fn items(&self) -> Option<usize>;
+    fn since(&self) -> Instant;
+    fn deadline(&self) -> Option<Instant>;
+}
+
+/// Positions in the queue, ascending, each with the number of items to take from it.
+pub type Takes = SmallVec<[(usize, usize); 8]>;
+
+#[derive(Debug, PartialEq)]
+pub enum Decision {
+    Idle,
+    WaitUntil(Instant),
+    Run(Takes, Closed),
+}
+
+impl Policy {
+    /// The first request always runs next, so none starves; later ones join it if their shapes allow.
+    pub fn decide<'a, Q: Queued + 'a>(
+        &self,
+        queue: impl IntoIterator<Item = &'a Q>,
+        joins: impl Fn(&Q, &Q) -> bool,
+        now: Instant,
+    ) -> Decision {
+        let mut queue = queue.into_iter().enumerate().peekable();
+        let Some(&(_, first)) = queue.peek() else { return Decision::Idle };
+        if first.items().is_none() {
+            return Decision::Run(smallvec![(0, 0)], Closed::Unmerged);
+        }
+        let (mut takes, mut room, mut passed) = (Takes::new(), self.max_items, 0);
+        let mut wait_until = Some(first.since() + self.delay);
+        for (position, next) in queue {
+            let Some(items) = next.items().filter(|_| position == 0 || joins(first, next)) else {
+                passed += 1;
+                if passed == LOOK_PAST {
+                    return Decision::Run(takes, Closed::UnlikeShapes);
+                }
+                continue;
+            };
+            let taken = match () {
+                _ if items <= room || (self.overrun && !self.hard_limit) => items,
+                _ if self.split || (self.hard_limit && position == 0) => room,
+                _ if position == 0 => items,
+                _ => return Decision::Run(takes, Closed::NextTooLarge),
+            };
+            takes.push((position, taken));
+            if !self.merge {
+                return Decision::Run(takes, Closed::Unmerged);
+            }
+            if taken >= room {
+                return Decision::Run(takes, Closed::Full);
+            }
+            room -= taken;
+            // Waiting must not be what makes a request late.
+            wait_until =
+                wait_until.filter(|&until| next.deadline().is_none_or(|deadline| deadline > until + self.delay));
+        }
+        match wait_until {
+            Some(until) if until > now && !self.delay.is_zero() => Decision::WaitUntil(until),
+            _ if passed > 0 => Decision::Run(takes, Closed::UnlikeShapes),
+            _ if self.delay.is_zero() => Decision::Run(takes, Closed::QueueEmpty),
+            _ => Decision::Run(takes, Closed::DelayOver),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Entry {
+        items: usize,
+        shape: char,
+        since: Instant,
+        deadline: Option<Instant>,
+    }
+
+    impl Queued for Entry {
+        fn items(&self) -> Option<usize> {
+            (self.shape != '!').then_some(self.items)
+        }
+        fn since(&self) -> Instant {
+            self.since
+        }
+        fn deadline(&self) -> Option<Instant> {
+            self.deadline
+        }
+    }
+
+    fn alike(a: &Entry, b: &Entry) -> bool {
+        a.shape == b.shape
+    }
+
+    const SPLIT: Policy =
+        Policy { max_items: 8, merge: true, split: true, overrun: false, hard_limit: false, delay: Duration::ZERO };
+    const WHOLE: Policy = Policy { split: false, ..SPLIT };
+
+    /// `"3a 2b"` is a request of three items of shape a, then one of two of shape b. Shape `!` cannot merge.
+    fn queue(text: &str, since: Instant) -> Vec<Entry> {
+        let entry = |word: &str| {
+            let (items, shape) = word.split_at(word.len() - 1);
+            Entry { items: items.parse().unwrap(), shape: shape.parse().unwrap(), since, deadline: None }
+        };
+        text.split_whitespace().map(entry).collect()
+    }
+
+    #[test]
+    fn each_setting_takes_what_the_manual_says() {
+        let overrun = Policy { overrun: true, ..SPLIT };
+        let fixed = Policy { hard_limit: true, overrun: true, ..WHOLE };
+        for (policy, text, takes, closed) in [
+            (SPLIT, "3a", vec![(0, 3)], Closed::QueueEmpty),
+            (SPLIT, "3a 5a 1a", vec![(0, 3), (1, 5)], Closed::Full),
+            (SPLIT, "3a 9a", vec![(0, 3), (1, 5)], Closed::Full),
+            (SPLIT, "3a 2b 1! 1a", vec![(0, 3), (3, 1)], Closed::UnlikeShapes),
+            (SPLIT, "20! 1a", vec![(0, 0)], Closed::Unmerged),
+            (WHOLE, "3a 6a 1a", vec![(0, 3)], Closed::NextTooLarge),
+            (WHOLE, "20a 1a", vec![(0, 20)], Closed::Full),
+            (overrun, "3a 9a 1a", vec![(0, 3), (1, 9)], Closed::Full),
+            (fixed, "20a", vec![(0, 8)], Closed::Full),
+            (fixed, "3a 6a", vec![(0, 3)], Closed::NextTooLarge),
+            (Policy { merge: false, ..fixed }, "3a 1a", vec![(0, 3)], Closed::Unmerged),
+        ] {
+            let now = Instant::now();
+            assert_eq!(policy.decide(&queue(text, now), alike, now), Decision::Run(takes.into(), closed), "{text}");
+        }
+        assert_eq!(SPLIT.decide(&queue("", Instant::now()), alike, Instant::now()), Decision::Idle);
+    }
+
+    #[test]
+    fn a_delay_holds_only_a_batch_with_room_and_time() {
+        let (start, delay) = (Instant::now(), Duration::from_millis(5));
+        let policy = Policy { delay, ..SPLIT };
+        let mut one = queue("1a", start);
+        assert_eq!(policy.decide(&one, alike, start), Decision::WaitUntil(start + delay));
+        assert_eq!(policy.decide(&one, alike, start + delay), Decision::Run(smallvec![(0, 1)], Closed::DelayOver));
+        assert_eq!(policy.decide(&queue("8a", start), alike, start), Decision::Run(smallvec![(0, 8)], Closed::Full));
+        one[0].deadline = Some(start + delay);
+        assert_eq!(policy.decide(&one, alike, start), Decision::Run(smallvec![(0, 1)], Closed::DelayOver));
+    }
+}

@@ -1,0 +1,177 @@
+//! One model's bounded queue, from which every runtime thread pulls.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::{
+    job::{Job, Piece},
+    policy::{Decision, Policy, Queued, Takes},
+    rows::Rows,
+};
+use crate::{
+    error::{Result, bail, error},
+    metrics::{Dropped, ModelMetrics},
+};
+
+pub struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// The length, readable without the lock.
+    length: AtomicUsize,
+    policy: Policy,
+    bound: usize,
+    metrics: Arc<ModelMetrics>,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Waiting>,
+    closed: bool,
+    /// How long the last two batches took.
+    recent_runs: [Duration; 2],
+}
+
+struct Waiting {
+    job: Arc<Job>,
+    /// Items that earlier batches took.
+    taken: usize,
+}
+
+impl Queued for Waiting {
+    fn items(&self) -> Option<usize> {
+        self.job.work.items.map(|items| items - self.taken)
+    }
+
+    fn since(&self) -> Instant {
+        self.job.since
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.job.urgency.deadline
+    }
+}
+
+impl Queue {
+    pub fn new(policy: Policy, bound: usize, metrics: Arc<ModelMetrics>) -> Self {
+        Self { state: Mutex::default(), changed: Condvar::new(), length: AtomicUsize::new(0), policy, bound, metrics }
+    }
+
+    pub fn len(&self) -> usize {
+        self.length.load(Relaxed)
+    }
+
+    pub fn push(&self, job: Arc<Job>) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.waiting.len() >= self.bound {
+            drop(state);
+            self.metrics.dropped.count(Dropped::QueueFull);
+            bail!(
+                Overloaded,
+                "{} requests are waiting, which is `max_queue_size`; retry shortly, or add capacity",
+                self.bound
+            );
+        }
+        let ahead = state.waiting.iter().rposition(|other| other.job.urgency.priority >= job.urgency.priority);
+        state.waiting.insert(ahead.map_or(0, |position| position + 1), Waiting { job, taken: 0 });
+        self.length.store(state.waiting.len(), Relaxed);
+        drop(state);
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    /// Takes out a job whose caller has left, so that it holds neither a place nor memory.
+    pub fn withdraw(&self, job: &Arc<Job>) {
+        let mut state = self.state.lock();
+        if let Some(position) = state.waiting.iter().position(|waiting| Arc::ptr_eq(&waiting.job, job)) {
+            state.waiting.remove(position);
+            self.length.store(state.waiting.len(), Relaxed);
+            self.metrics.dropped.count(if job.is_late(Instant::now()) {
+                Dropped::Deadline
+            } else {
+                Dropped::Cancelled
+            });
+        }
+    }
+
+    /// Blocks until there is a batch to run; `None` once the queue is closed and empty.
+    /// `last_run` is how long this thread's last batch took.
+    pub fn next_batch(&self, rows: &Rows, last_run: Duration) -> Option<Vec<Piece>> {
+        let mut state = self.state.lock();
+        state.recent_runs = [last_run, state.recent_runs[0]];
+        loop {
+            let now = Instant::now();
+            match self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now) {
+                Decision::Idle if state.closed => return None,
+                Decision::Idle => self.changed.wait(&mut state),
+                Decision::WaitUntil(time) => _ = self.changed.wait_until(&mut state, time),
+                Decision::Run(takes, _) if self.drop_hopeless(&mut state, &takes, now) => {}
+                Decision::Run(takes, closed) => {
+                    self.metrics.closed.count(closed);
+                    let batch = self.take(&mut state, &takes, now);
+                    if !state.waiting.is_empty() {
+                        self.changed.notify_one();
+                    }
+                    return Some(batch);
+                }
+            }
+        }
+    }
+
+    /// Drops those of `takes` that nobody would hear from, and says whether there were any.
+    fn drop_hopeless(&self, state: &mut State, takes: &Takes, now: Instant) -> bool {
+        // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
+        // answers that come too late, so those that cannot finish give way to those that can.
+        let backlog = state.waiting.len() > takes.len();
+        let finish =
+            now + if backlog { state.recent_runs[0].min(state.recent_runs[1]) * 5 / 4 } else { Duration::ZERO };
+        let before = state.waiting.len();
+        for &(position, _) in takes.iter().rev() {
+            let job = &state.waiting[position].job;
+            if job.is_late(finish) {
+                self.metrics.dropped.count(Dropped::Deadline);
+                job.finish(Err(error!(
+                    DeadlineExceeded,
+                    "the queue left no time to run before the deadline; allow more time, or add capacity"
+                )));
+            }
+            if !job.is_wanted() {
+                state.waiting.remove(position);
+            }
+        }
+        self.length.store(state.waiting.len(), Relaxed);
+        state.waiting.len() < before
+    }
+
+    fn take(&self, state: &mut State, takes: &Takes, now: Instant) -> Vec<Piece> {
+        let mut batch = Vec::with_capacity(takes.len());
+        let mut removed = 0;
+        for &(position, items) in takes {
+            let waiting = &mut state.waiting[position - removed];
+            let (start, last) = (waiting.taken, waiting.items().is_none_or(|left| left == items));
+            if start == 0 {
+                self.metrics.queue_time.record_time(now - waiting.job.since);
+            }
+            waiting.taken += items;
+            batch.push(Piece { job: waiting.job.clone(), items: (start > 0 || !last).then_some(start..start + items) });
+            if last {
+                state.waiting.remove(position - removed);
+                removed += 1;
+            }
+        }
+        self.length.store(state.waiting.len(), Relaxed);
+        batch
+    }
+
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+        self.changed.notify_all();
+    }
+}

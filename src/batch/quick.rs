@@ -1,0 +1,74 @@
+//! Remembers the input shapes that run so fast that handing them to a runtime thread would cost more than the run.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use crate::tensor::{DType, Tensor};
+
+const QUICK: Duration = Duration::from_micros(50);
+/// A run in place this long shows that the model's time depends on values, not only on shapes.
+const STALL: Duration = Duration::from_millis(20);
+/// Quick runs in a row that a shape needs. The count shares a word with the shape's hash.
+const STREAK: u64 = 7;
+
+#[derive(Default)]
+pub struct QuickShapes {
+    slots: [AtomicU64; 32],
+    stalled: AtomicBool,
+}
+
+impl QuickShapes {
+    pub fn contains(&self, inputs: &[Tensor]) -> bool {
+        !self.stalled.load(Relaxed) && self.slot(inputs).is_some_and(|(slot, hash)| slot.load(Relaxed) == hash | STREAK)
+    }
+
+    /// A batch's time is an upper bound for each request in it, so only a run `alone` can count against a shape.
+    pub fn measured(&self, inputs: &[Tensor], time: Duration, alone: bool) {
+        let Some((slot, hash)) = self.slot(inputs).filter(|_| time < QUICK || alone) else { return };
+        let old = slot.load(Relaxed);
+        let streak = if old & !STREAK == hash { old & STREAK } else { 0 };
+        let new = hash | if time < QUICK { (streak + 1).min(STREAK) } else { 0 };
+        if new != old {
+            slot.store(new, Relaxed);
+        }
+    }
+
+    pub fn measured_in_place(&self, inputs: &[Tensor], time: Duration) {
+        if time >= QUICK {
+            self.measured(inputs, time, true);
+            self.stalled.fetch_or(time >= STALL, Relaxed);
+        }
+    }
+
+    /// `None` with strings, whose shape says nothing of their size.
+    fn slot(&self, inputs: &[Tensor]) -> Option<(&AtomicU64, u64)> {
+        let sizes = inputs.iter().flat_map(|input| input.shape().iter().copied().chain([input.items()]));
+        let hash =
+            sizes.fold(1_u64, |hash, size| (hash.rotate_left(23) ^ size as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let slot = &self.slots[(hash >> 32) as usize % self.slots.len()];
+        inputs.iter().all(|input| input.dtype() != DType::String).then_some((slot, hash & !STREAK))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shape_is_quick_only_while_it_measures_so() {
+        let zeros = |rows| [Tensor::from_values(DType::F32, &[rows, 2], std::iter::repeat(0.0))];
+        let shapes = QuickShapes::default();
+        let learn = || (0..STREAK).for_each(|_| shapes.measured(&zeros(1), QUICK / 2, true));
+        learn();
+        assert!(shapes.contains(&zeros(1)) && !shapes.contains(&zeros(2)));
+        shapes.measured_in_place(&zeros(1), QUICK * 2);
+        assert!(!shapes.contains(&zeros(1)));
+        learn();
+        assert!(shapes.contains(&zeros(1)));
+        shapes.measured_in_place(&zeros(1), STALL);
+        learn();
+        assert!(!shapes.contains(&zeros(1)));
+    }
+}

@@ -1,0 +1,172 @@
+//! How one model's inputs merge and its outputs divide: the one place that decides whose rows are whose.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::{
+    engine::Executor,
+    error::Result,
+    tensor::{Gather, Tensor},
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Rows {
+    /// For each input, whether it is always passed once for a batch.
+    pub shared: Vec<bool>,
+    /// The only batch size that the engine takes, if it has one.
+    pub fixed: Option<usize>,
+    /// For each output, what its first dimension counts.
+    pub cuts: Vec<Cut>,
+    /// For each input, the element that pads it; empty if it is not padded.
+    pub fills: Vec<Vec<u8>>,
+    pub buckets: Vec<usize>,
+    pub crops: Vec<Crop>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cut {
+    /// One row, or one sequence of its own offsets, for each item.
+    Items,
+    /// One row for each row of this LoD input.
+    RowsOf(usize),
+    /// One row for each inner sequence of this two-level input.
+    InnerSequencesOf(usize),
+    /// Nothing: every request gets all of it.
+    Whole,
+}
+
+/// An output's axis that is always `offset` longer than a padded input's axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Crop {
+    pub output: usize,
+    pub axis: usize,
+    pub input: usize,
+    pub input_axis: usize,
+    pub offset: isize,
+}
+
+/// A request's inputs, or a slice of them, in the signature's order.
+#[derive(Debug)]
+pub struct Work {
+    pub inputs: Vec<Tensor>,
+    /// `None` when the inputs have no common count, and so run whole and alone.
+    pub items: Option<usize>,
+    shared: SmallVec<[bool; 8]>,
+}
+
+impl Work {
+    pub fn whole(inputs: Vec<Tensor>) -> Self {
+        Self { inputs, items: None, shared: SmallVec::new() }
+    }
+
+    pub fn slice(&self, items: Range<usize>) -> Self {
+        let cut =
+            |(input, shared): (&Tensor, &bool)| if *shared { input.clone() } else { input.slice_items(items.clone()) };
+        let inputs = self.inputs.iter().zip(&self.shared).map(cut).collect();
+        Self { inputs, items: Some(items.len()), shared: self.shared.clone() }
+    }
+
+    /// The items, or else the first input's, for metrics.
+    pub fn size(&self) -> usize {
+        self.items.unwrap_or_else(|| self.inputs[0].items().max(1))
+    }
+}
+
+impl Cut {
+    /// How many of the output's items belong to `work`.
+    pub fn share(self, work: &Work) -> Option<usize> {
+        match self {
+            Self::Items => work.items,
+            Self::RowsOf(input) => Some(work.inputs[input].rows()),
+            Self::InnerSequencesOf(input) => Some(work.inputs[input].lod().levels().last()?.len() - 1),
+            Self::Whole => None,
+        }
+    }
+}
+
+impl Rows {
+    /// Every input that is not shared must have the same count of items, or have one that stands for them all.
+    pub fn classify(&self, inputs: Vec<Tensor>) -> Work {
+        let counts = || inputs.iter().zip(&self.shared).filter(|(_, shared)| !**shared).map(|(input, _)| input.items());
+        let items = counts().max().unwrap_or(0);
+        let broadcasts = items > 1 && self.fixed.is_none_or(|size| size == 1);
+        if items == 0 || !counts().all(|count| count == items || (count == 1 && broadcasts)) {
+            return Work::whole(inputs);
+        }
+        let shared = inputs.iter().zip(&self.shared).map(|(input, &always)| always || input.items() != items).collect();
+        Work { inputs, items: Some(items), shared }
+    }
+
+    /// Whether an output of the wrong size says something of the model, rather than of this one odd request.
+    pub fn is_ordinary(&self, work: &Work) -> bool {
+        work.shared[..] == self.shared[..] && self.crops.is_empty()
+    }
+
+    pub fn joins(&self, a: &Work, b: &Work) -> bool {
+        let bucket = |size: &usize| self.buckets.partition_point(|bound| bound < size);
+        a.shared == b.shared
+            && a.inputs.iter().zip(&b.inputs).enumerate().all(|(index, (x, y))| match () {
+                _ if a.shared[index] => x == y,
+                _ if x.shape().len() != y.shape().len() || x.lod().levels().len() != y.lod().levels().len() => false,
+                _ if self.fills[index].is_empty() => x.shape()[1..] == y.shape()[1..],
+                _ => x.shape()[1..].iter().map(bucket).eq(y.shape()[1..].iter().map(bucket)),
+            })
+    }
+
+    /// Runs `parts` as one batch and gives each its outputs, or `None` if the outputs' sizes do not add up.
+    pub fn run(&self, executor: &mut dyn Executor, parts: &[&Work]) -> Result<Option<Vec<Vec<Tensor>>>> {
+        let items: usize = parts.iter().map(|part| part.size()).sum();
+        let missing = self.fixed.map_or(0, |size| size.saturating_sub(items));
+        // A real row fills the batch, so that the model never sees input that it would refuse.
+        let filler = (missing > 0).then(|| parts[0].slice(0..1));
+        let all = || parts.iter().copied().chain(filler.iter().cycle().take(missing));
+
+        let gather = |index: usize| match parts[0].shared[index] {
+            true => Gather::single(&parts[0].inputs[index]),
+            false => Gather::new(all().map(|part| &part.inputs[index]), &self.fills[index]),
+        };
+        let inputs: SmallVec<[Gather; 4]> = (0..self.shared.len()).map(gather).collect();
+        let outputs = executor.run(&inputs)?;
+
+        let size_of = |crop: &Crop, shape: &[usize]| shape[crop.input_axis].checked_add_signed(crop.offset);
+        let crop_fits = |crop: &Crop| {
+            outputs[crop.output].shape().get(crop.axis).copied() == size_of(crop, inputs[crop.input].shape())
+                && parts.iter().all(|part| size_of(crop, part.inputs[crop.input].shape()).is_some())
+        };
+        let adds_up = |(output, cut): (&Tensor, &Cut)| {
+            *cut == Cut::Whole
+                || (!output.shape().is_empty()
+                    && all().map(|part| cut.share(part)).sum::<Option<usize>>() == Some(output.items()))
+        };
+        if !outputs.iter().zip(&self.cuts).all(adds_up) || !self.crops.iter().all(crop_fits) {
+            return Ok(None);
+        }
+
+        let mut starts: SmallVec<[usize; 4]> = outputs.iter().map(|_| 0).collect();
+        let answer = |part: &&Work| {
+            let own = |(index, output): (usize, &Tensor)| {
+                let Some(share) = self.cuts[index].share(part) else { return output.clone() };
+                starts[index] += share;
+                let slice = output.slice_items(starts[index] - share..starts[index]);
+                self.crops.iter().filter(|crop| crop.output == index).fold(slice, |slice, crop| {
+                    slice.crop(crop.axis, size_of(crop, part.inputs[crop.input].shape()).unwrap_or(0))
+                })
+            };
+            outputs.iter().enumerate().map(own).collect()
+        };
+        Ok(Some(parts.iter().map(answer).collect()))
+    }
+
+    /// Joins the outputs of a split request's pieces, in order; `None` if their inner shapes differ.
+    pub fn rejoin(&self, pieces: &[&[Tensor]]) -> Option<Vec<Tensor>> {
+        let join = |(index, cut): (usize, &Cut)| {
+            let (first, all) = (&pieces[0][index], || pieces.iter().map(|piece| &piece[index]));
+            if *cut == Cut::Whole {
+                return Some(first.clone());
+            }
+            all().all(|each| each.shape()[1..] == first.shape()[1..]).then(|| Gather::new(all(), &[]).to_tensor())
+        };
+        self.cuts.iter().enumerate().map(join).collect()
+    }
+}

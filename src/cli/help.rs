@@ -1,0 +1,44 @@
+//! `--help`.
+
+use crate::config::flags::table::{self, Effect, Type};
+
+const USAGE: &str = "\
+Oarlock serves ONNX and Paddle models to Paddle Serving's clients, over brpc, HTTP and gRPC on one port.
+
+Usage:
+  serving --flagfile=proj.conf          Serve what Paddle Serving's config files describe
+  serving --model DIR_OR_FILE...        Serve models with no config files
+  serving check FLAGS...                Report every error that serving would meet, without opening a port
+  serving check FILE...                 Check prototxt and flag files for syntax and schema
+  serving fetch NAME...                 Fetch onnxruntime, paddle2onnx or paddle3 ahead of time
+  serving stop [--port N]               Stop the servers started in this folder, or the one on port N
+  serving kill [--port N]               The same, without waiting for their requests
+
+A flag is -name=value, --name=value or --name value; a switch is --name, --noname or --name=false.
+";
+
+pub fn text() -> String {
+    let mut text = USAGE.to_owned();
+    for (title, flags) in table::GROUPS.iter().filter(|group| !group.0.is_empty()) {
+        text += &format!("\n{title}:\n");
+        for flag in *flags {
+            let Effect::Works(help) = flag.effect else { continue };
+            let form = match (flag.kind, flag.default) {
+                (Type::Bool, "true") => format!("--[no]{}", flag.name),
+                (Type::Bool, _) => format!("--{}", flag.name),
+                (Type::List(_), "") => format!("--{} VALUE...", flag.name),
+                (_, "") => format!("--{}=VALUE", flag.name),
+                (_, default) => format!("--{}={default}", flag.name),
+            };
+            let choices =
+                if let Type::Choice(words) = flag.kind { format!(": {}", words.join(", ")) } else { String::new() };
+            text += &if form.len() > 30 {
+                format!("  {form}\n  {:30} {help}{choices}\n", "")
+            } else {
+                format!("  {form:30} {help}{choices}\n")
+            };
+        }
+    }
+    text + "\nPaddle's other flags are known too: each is refused by name, or logs why it has no effect.\n\
+            docs/configuration.md lists them.\n"
+}

@@ -1,0 +1,27 @@
+//! Where log lines and answers go.
+
+use std::io::{self, Write};
+
+use tracing::Level;
+
+use crate::config::flags::Flags;
+
+pub fn start(flags: &Flags) {
+    let level = flags.text("log_level").parse().unwrap_or(Level::INFO);
+    // A closed standard error must not stop the server, so failures to log are not reported.
+    let logger = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false);
+    if flags.text("log_format") == "json" { logger.json().flatten_event(true).init() } else { logger.init() }
+}
+
+/// Unlike `println!`, this does not panic when the reader has gone.
+pub fn say(text: impl std::fmt::Display) {
+    _ = writeln!(io::stdout(), "{text}");
+}
+
+pub fn complain(text: impl std::fmt::Display) {
+    _ = writeln!(io::stderr(), "{text}");
+}

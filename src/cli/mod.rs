@@ -1,0 +1,123 @@
+//! The `serving` command.
+
+mod help;
+mod logging;
+mod registry;
+mod serve;
+
+use std::{ffi::OsString, path::Path};
+
+use self::logging::{complain, say};
+use crate::{
+    config::{self, flags::Flags, settings},
+    error::{Error, Origin, Report, Result, error, list, nearest},
+    libraries::{Libraries, catalog},
+    runtime::Runtime,
+};
+
+const COMMANDS: [&str; 6] = ["start", "check", "fetch", "stop", "kill", "help"];
+
+/// Runs the command with these arguments, the program's name left out, and returns its exit status.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
+    let mut report = Report::default();
+    let text = |argument: OsString| {
+        report.keep(argument.into_string().map_err(|raw| error!(Config, "the argument {raw:?} is not UTF-8")))
+    };
+    let arguments: Vec<String> = arguments.into_iter().filter_map(text).collect();
+    let flags = Flags::parse(&arguments, &mut report);
+    logging::start(&flags);
+
+    let (command, operands) = flags.operands.split_first().map_or(("start", &[][..]), |(first, rest)| (first, rest));
+    match command {
+        _ if flags.is_on("help") || command == "help" => say(help::text().trim_end()),
+        _ if flags.is_on("version") => say(concat!("Oarlock ", env!("CARGO_PKG_VERSION"))),
+        "check" if operands.is_empty() => check_all(&flags, &mut report),
+        "check" => check_files(&flags, operands, &mut report),
+        "fetch" if report.errors.is_empty() => fetch(&flags, operands, &mut report),
+        "start" if operands.is_empty() => start(&flags, &mut report),
+        "stop" | "kill" if operands.is_empty() && report.errors.is_empty() => {
+            let port = flags.origin("port").map(|_| flags.number("port") as u16);
+            let signal = if command == "stop" { libc::SIGINT } else { libc::SIGKILL };
+            report.keep(registry::stop(&Libraries::new(settings::tools(&flags)), port, signal));
+        }
+        _ if !report.errors.is_empty() => {}
+        _ => report.errors.push(stray_word(if COMMANDS.contains(&command) { &operands[0] } else { command })),
+    }
+    log_notices(&mut report);
+    for error in &report.errors {
+        if flags.text("log_format") == "json" {
+            tracing::error!("{error}")
+        } else {
+            complain(format_args!("error: {error}"))
+        }
+    }
+    i32::from(!report.errors.is_empty())
+}
+
+fn stray_word(word: &str) -> Error {
+    let advice = match word.to_lowercase().as_str() {
+        "true" | "false" => "a switch takes its value after `=`, as in --name=false".into(),
+        _ if Path::new(word).exists() => format!("to serve it, write --model {word} or --flagfile={word}"),
+        _ => format!("the nearest command is `{}`, and --help lists them", nearest(word, COMMANDS).unwrap_or_default()),
+    };
+    error!(Config, "{word:?} is neither a command nor a flag's value; {advice}")
+}
+
+fn log_notices(report: &mut Report) {
+    report.notices.drain(..).for_each(|notice| tracing::warn!("{notice}"));
+}
+
+fn start(flags: &Flags, report: &mut Report) {
+    if !report.errors.is_empty() {
+        return;
+    }
+    let config = config::load(flags, report);
+    log_notices(report);
+    if report.errors.is_empty() {
+        report.errors = serve::run(config).err().unwrap_or_default();
+    }
+}
+
+/// Loads every model whose config is sound, as serving would.
+fn check_all(flags: &Flags, report: &mut Report) {
+    let config = config::load(flags, report);
+    log_notices(report);
+    let (models, services) = (config.spec.models.len(), config.spec.services.len());
+    let runtime = Runtime::new(config.tools);
+    report.errors.extend(runtime.apply(config.spec).err().unwrap_or_else(|| runtime.unavailable()));
+    if report.errors.is_empty() {
+        say(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));
+    }
+}
+
+fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
+    if let Some(name) = flags.names().find(|name| !name.starts_with("log_")) {
+        return report.error(
+            &Origin::CommandLine,
+            format!("check takes flags or files, but got --{name} and {:?}; run it once for each", files[0]),
+        );
+    }
+    for file in files {
+        let mut found = Report::default();
+        if let Some(kind) = config::check_file(Path::new(file), &mut found).filter(|_| found.errors.is_empty()) {
+            say(format_args!("{file}: ok ({kind} file)"));
+        }
+        report.errors.extend(found.errors);
+        report.notices.extend(found.notices);
+    }
+}
+
+fn fetch(flags: &Flags, names: &[String], report: &mut Report) {
+    let (libraries, known) = (Libraries::new(settings::tools(flags)), list(catalog::ALL.map(|package| package.name)));
+    if names.is_empty() {
+        report.error(&Origin::CommandLine, format!("fetch needs one or more of: {known}"));
+    }
+    for name in names {
+        let package = catalog::ALL.into_iter().find(|package| package.name == name);
+        let fetched: Result<_> = package.map_or_else(
+            || Err(error!(Config, "cannot fetch {name:?}; the names are {known}")),
+            |package| libraries.fetch(package),
+        );
+        report.keep(fetched).into_iter().for_each(|path| say(path.display()));
+    }
+}

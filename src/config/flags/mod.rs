@@ -1,0 +1,161 @@
+//! The flags in force, from the command line and the flag files that it names.
+
+pub mod syntax;
+pub mod table;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use self::{
+    syntax::{Item, Word},
+    table::Effect,
+};
+use super::text;
+use crate::error::{Origin, Report};
+
+const DEEPEST_FLAG_FILE: usize = 16;
+
+#[derive(Default)]
+pub struct Flags {
+    set: BTreeMap<&'static str, (Vec<String>, Origin)>,
+    /// Command-line words that belong to no flag.
+    pub operands: Vec<String>,
+    /// The folders of the flag files, the last read first.
+    folders: Vec<PathBuf>,
+    unknown: Vec<(String, Origin)>,
+}
+
+impl Flags {
+    /// The last setting of a flag wins.
+    pub fn parse(arguments: &[String], report: &mut Report) -> Self {
+        let mut flags = Self::default();
+        let words = arguments.iter().map(|text| Word { text: text.clone(), origin: Origin::CommandLine });
+        flags.take(syntax::parse(words.collect(), report), &mut Vec::new(), report);
+        for (name, origin) in &flags.unknown {
+            if flags.text("undefok").split(',').any(|allowed| allowed == name) {
+                report.notice(origin, format!("--{name} has no effect: it is unknown, and --undefok lets it pass"));
+            } else {
+                report_unknown(name, origin, report);
+            }
+        }
+        flags
+    }
+
+    /// Checks one flag file for syntax and types, without following what it names.
+    pub fn check_file(file: &str, content: &str, report: &mut Report) {
+        for item in syntax::parse(syntax::split_file(file, content, report), report) {
+            match item {
+                Item::Set { .. } => {}
+                Item::Unknown { name, origin } => report_unknown(&name, &origin, report),
+                Item::Operand(word) => report_stray(&word, report),
+            }
+        }
+    }
+
+    fn take(&mut self, items: Vec<Item>, open_files: &mut Vec<PathBuf>, report: &mut Report) {
+        for item in items {
+            match item {
+                Item::Set { flag, values, origin } if flag.name == "flagfile" => {
+                    for file in values[0].split(',').filter(|file| !file.is_empty()) {
+                        self.take_file(&self.resolve(file), &origin, open_files, report);
+                    }
+                }
+                Item::Set { flag, values, origin } => _ = self.set.insert(flag.name, (values, origin)),
+                Item::Unknown { name, origin } => self.unknown.push((name, origin)),
+                Item::Operand(word) if open_files.is_empty() => self.operands.push(word.text),
+                Item::Operand(word) => report_stray(&word, report),
+            }
+        }
+    }
+
+    fn take_file(&mut self, path: &Path, named_at: &Origin, open_files: &mut Vec<PathBuf>, report: &mut Report) {
+        let identity = path.canonicalize().unwrap_or_else(|_| path.into());
+        if open_files.contains(&identity) || open_files.len() == DEEPEST_FLAG_FILE {
+            return report.error(named_at, format!("{} includes itself; remove this --flagfile", path.display()));
+        }
+        let Some(bytes) =
+            report.keep(text::read_bytes(path).map_err(|error| named_at.locate(error.about("--flagfile"))))
+        else {
+            return;
+        };
+        let Some(content) = text::decode(&bytes) else {
+            return report
+                .error(named_at, format!("--flagfile: {} is not a text file; check the path", path.display()));
+        };
+        self.folders.insert(0, path.parent().unwrap_or(Path::new("")).into());
+        open_files.push(identity);
+        let words = syntax::split_file(&path.display().to_string(), &content, report);
+        self.take(syntax::parse(words, report), open_files, report);
+        open_files.pop();
+    }
+
+    /// Gives each flag that has no effect its notice, and each that cannot be honoured its refusal.
+    pub fn report_effects(&self, report: &mut Report) {
+        for (name, (values, origin)) in &self.set {
+            let flag = known(name);
+            match flag.effect {
+                Effect::Inert(reason) => report.notice(origin, format!("--{name} has no effect: {reason}")),
+                Effect::Refused(reason) if values[0] != flag.default => {
+                    report.error(origin, format!("--{name}={} is not supported: {reason}; remove the flag", values[0]));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// A relative path starts at the working directory, and failing that beside a flag file.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        let candidates = || [path.to_path_buf()].into_iter().chain(self.folders.iter().map(|folder| folder.join(path)));
+        // A file that is yet to be made, such as a reload marker, belongs where its folder is.
+        let in_a_folder =
+            || candidates().find(|candidate| candidate.parent().is_some_and(|folder| folder.join(".").is_dir()));
+        candidates().find(|candidate| candidate.exists()).or_else(in_a_folder).unwrap_or_else(|| path.into())
+    }
+
+    /// The flags that are set.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.set.keys().copied()
+    }
+
+    /// Where the flag was set, if it was.
+    pub fn origin(&self, name: &str) -> Option<&Origin> {
+        self.set.get(known(name).name).map(|setting| &setting.1)
+    }
+
+    /// Empty when the flag is not set.
+    pub fn list(&self, name: &str) -> &[String] {
+        self.set.get(known(name).name).map_or(&[], |setting| &setting.0)
+    }
+
+    pub fn text(&self, name: &str) -> &str {
+        self.list(name).first().map_or(known(name).default, String::as_str)
+    }
+
+    pub fn is_on(&self, name: &str) -> bool {
+        self.text(name) == "true"
+    }
+
+    /// A negative number reads as 0.
+    pub fn number(&self, name: &str) -> usize {
+        self.text(name).parse().unwrap_or(0)
+    }
+}
+
+fn known(name: &str) -> table::Flag {
+    table::find(name).expect("code asks only for flags of the table")
+}
+
+/// As in gflags, an unknown flag is fatal only on the command line: programs share flag files.
+fn report_unknown(name: &str, origin: &Origin, report: &mut Report) {
+    match origin {
+        Origin::CommandLine => report.error(origin, syntax::explain_unknown(name)),
+        _ => report.notice(origin, format!("skipped an {}", syntax::explain_unknown(name))),
+    }
+}
+
+fn report_stray(word: &Word, report: &mut Report) {
+    report.error(&word.origin, format!("{:?} belongs to no flag; write each line as --name=value", word.text));
+}

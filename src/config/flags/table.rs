@@ -1,0 +1,205 @@
+//! Every flag: its type, its default, and what it does here.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Type {
+    Bool,
+    /// A whole number in this range.
+    Int(i64, i64),
+    Text,
+    /// One of these words, in any case.
+    Choice(&'static [&'static str]),
+    /// One or more values, as separate arguments.
+    List(&'static Type),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Effect {
+    /// Works, as this help text says.
+    Works(&'static str),
+    /// Has no effect, for this reason.
+    Inert(&'static str),
+    /// Any value but the default is refused, for this reason.
+    Refused(&'static str),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Flag {
+    pub name: &'static str,
+    pub kind: Type,
+    pub default: &'static str,
+    pub effect: Effect,
+}
+
+use Effect::{Inert, Refused, Works};
+use Type::{Bool, Choice, Int, List, Text};
+
+const PORT: Type = Int(0, 65535);
+const COUNT: Type = Int(0, i32::MAX as i64);
+const BYTES: Type = Int(0, i64::MAX);
+const THREADS: Type = Int(0, MOST_THREADS);
+const ANY_INT: Type = Int(i64::MIN, i64::MAX);
+
+pub const MOST_THREADS: i64 = 1024;
+
+pub const NO_GPU: &str = "Oarlock runs on the CPU only for now";
+pub const NO_XPU: &str = "Oarlock cannot drive Kunlun XPUs";
+pub const NO_ASCEND: &str = "Oarlock cannot drive Ascend devices";
+pub const NO_CUBE: &str = "Oarlock has no client for the Cube parameter store";
+pub const NO_DIST: &str = "Oarlock cannot run tensor-parallel models";
+pub const NO_ENCRYPTION: &str = "Oarlock cannot read encrypted models, so it needs a decrypted copy";
+pub const NO_REMOTE: &str = "Oarlock cannot relay to other servers yet";
+pub const GPU_ONLY: &str = "it concerns GPUs and TensorRT";
+pub const OWN_TUNING: &str = "ONNX Runtime always optimises the graph and plans its memory";
+pub const NO_LITE: &str = "ONNX Runtime runs the model on every CPU";
+pub const NO_AUTH: &str = "there is no product authentication";
+const LOGS: &str = "logs go to standard error; see --log_level and --log_format";
+const BRPC: &str = "it tunes brpc's internals, which Oarlock does not use";
+
+const fn flag(name: &'static str, kind: Type, default: &'static str, effect: Effect) -> Flag {
+    Flag { name, kind, default, effect }
+}
+
+/// Other spellings, and the flag that each stands for.
+pub const ALIASES: [(&str, &str); 3] = [("thread", "num_threads"), ("V", "version"), ("h", "help")];
+
+#[rustfmt::skip]
+pub const GROUPS: &[(&str, &[Flag])] = &[
+    ("Config files", &[
+        flag("flagfile", Text, "", Works("Read more flags from this file, one a line")),
+        flag("inferservice_path", Text, "conf", Works("Folder of the service file")),
+        flag("inferservice_file", Text, "infer_service.prototxt", Works("The service file")),
+        flag("workflow_path", Text, "conf", Works("Folder of the workflow file")),
+        flag("workflow_file", Text, "workflow.prototxt", Works("The workflow file")),
+        flag("resource_path", Text, "conf", Works("Folder of the resource file")),
+        flag("resource_file", Text, "resource.prototxt", Works("The resource file")),
+    ]),
+    ("Without config files", &[
+        flag("model", List(&Text), "", Works("Model folders or .onnx files; several form a chain")),
+        flag("op", List(&Text), "", Works("The op of each model: GeneralInferOp")),
+    ]),
+    ("Models (one value a model, reused in turn; they override model_toolkit files)", &[
+        flag("runtime_thread_num", List(&THREADS), "0", Works("Threads that run merged batches; 0 runs requests whole")),
+        flag("batch_infer_size", List(&COUNT), "32", Works("The most rows in a merged batch")),
+        flag("cpu_math_thread_num", List(&THREADS), "1", Works("Threads inside one engine run")),
+        flag("gpu_ids", List(&Text), "-1", Works("Devices; only -1, the CPU, for now")),
+    ]),
+    ("Serving", &[
+        flag("host", Text, "0.0.0.0", Works("Address to listen on")),
+        flag("port", PORT, "8010", Works("Port for brpc, HTTP and gRPC; 9393 with --model; 0 takes a free one")),
+        flag("num_threads", THREADS, "10", Works("Requests that a synchronous model runs at once; also --thread")),
+        flag("bthread_concurrency", THREADS, "10", Works("Network threads, at most one a core")),
+        flag("request_cache_size", BYTES, "0", Works("Bytes of answers to cache")),
+        flag("reload_interval_s", COUNT, "10", Works("Seconds between looks at reload markers, besides file events")),
+        flag("reload_settle_ms", COUNT, "250", Works("How long model files must stay unchanged before a reload")),
+        flag("shutdown_grace_s", COUNT, "0", Works("Seconds to go on serving, unready, after SIGINT or SIGTERM")),
+        flag("shutdown_timeout_s", COUNT, "30", Works("Seconds that accepted requests then have to finish")),
+    ]),
+    ("Limits", &[
+        flag("max_concurrency", COUNT, "0", Works("Requests in progress at once; 0 leaves it to the queues")),
+        flag("request_timeout_ms", COUNT, "0", Works("Time limit of a request that brings none; 0 is none")),
+        flag("max_body_size", Int(1, i64::MAX), "536870912", Works("Bytes in one request, as sent and as inflated")),
+        flag("max_buffered_bytes", BYTES, "0", Works("Bytes of all requests held; 0 is 1 GiB or twice max_body_size")),
+        flag("max_connections", Int(1, i32::MAX as i64), "10000", Works("Open connections")),
+        flag("idle_timeout_s", Int(-1, i32::MAX as i64), "80", Works("Seconds until an idle connection closes; 0 is never")),
+        flag("read_timeout_s", Int(1, i32::MAX as i64), "30", Works("Seconds to send a request, plus one for each 64 KiB")),
+    ]),
+    ("Monitoring", &[
+        flag("enable_prometheus", Bool, "false", Works("Serve /metrics on the Prometheus port")),
+        flag("prometheus_port", PORT, "19393", Works("Port of /metrics")),
+        flag("prometheus_host", Text, "127.0.0.1", Works("Address of /metrics")),
+        flag("log_level", Choice(&["error", "warn", "info"]), "info", Works("The least severe lines to log")),
+        flag("log_format", Choice(&["text", "json"]), "text", Works("The form of log lines")),
+    ]),
+    ("Engine libraries", &[
+        flag("fetch", Bool, "true", Works("Fetch a missing library through pip; --nofetch forbids it")),
+        flag("cache_dir", Text, "", Works("Fetched libraries and converted models [OARLOCK_CACHE, ~/.cache/oarlock]")),
+        flag("onnxruntime", Text, "", Works("libonnxruntime.so, or its folder [OARLOCK_ONNXRUNTIME]")),
+        flag("paddle2onnx", Text, "", Works("Folder of the converter for Paddle 1 and 2 models [OARLOCK_PADDLE2ONNX]")),
+        flag("paddle3", Text, "", Works("Folder of the converter for Paddle 3 .json models [OARLOCK_PADDLE3]")),
+        flag("python", Text, "", Works("The Python that runs pip and the converter [OARLOCK_PYTHON, python3]")),
+    ]),
+    ("General", &[
+        flag("help", Bool, "false", Works("Print this text")),
+        flag("version", Bool, "false", Works("Print the version; also -V")),
+        flag("undefok", Text, "", Works("Comma-separated names of unknown flags to let pass")),
+    ]),
+    ("", &[
+        flag("precision", Choice(&["fp32", "fp16", "bf16", "int8"]), "fp32", Works("")),
+        flag("device", Choice(&["cpu", "gpu", "arm", "xpu"]), "cpu", Inert("--gpu_ids chooses the device")),
+        flag("enable_model_toolkit", Bool, "true", Refused("models always come from model_toolkit files")),
+        flag("use_trt", Bool, "false", Refused(NO_GPU)),
+        flag("use_xpu", Bool, "false", Refused(NO_XPU)),
+        flag("use_ascend_cl", Bool, "false", Refused(NO_ASCEND)),
+        flag("nnadapter_device_names", Text, "", Refused(NO_ASCEND)),
+        flag("enable_cube", Bool, "false", Refused(NO_CUBE)),
+        flag("use_encryption_model", Bool, "false", Refused(NO_ENCRYPTION)),
+        flag("use_dist_model", Bool, "false", Refused(NO_DIST)),
+        flag("dist_carrier_id", Text, "", Refused(NO_DIST)),
+        flag("dist_cfg_file", Text, "", Refused(NO_DIST)),
+        flag("dist_endpoints", Text, "", Refused(NO_DIST)),
+        flag("dist_nranks", ANY_INT, "0", Refused(NO_DIST)),
+        flag("dist_subgraph_index", ANY_INT, "-1", Refused(NO_DIST)),
+        flag("dist_master_serving", Bool, "false", Refused(NO_REMOTE)),
+        flag("dist_worker_serving_endpoints", Text, "", Refused(NO_REMOTE)),
+        flag("fromenv", Text, "", Refused("flags are not read from the environment, so pass them as arguments")),
+        flag("tryfromenv", Text, "", Refused("flags are not read from the environment, so pass them as arguments")),
+        flag("use_calib", Bool, "false", Inert(GPU_ONLY)),
+        flag("gpuid", ANY_INT, "0", Inert(GPU_ONLY)),
+        flag("gpu_multi_stream", Bool, "false", Inert(GPU_ONLY)),
+        flag("gpu_memory_mb", ANY_INT, "50", Inert(GPU_ONLY)),
+        flag("min_subgraph_size", List(&Text), "", Inert(GPU_ONLY)),
+        flag("trt_workspace_size", ANY_INT, "33554432", Inert(GPU_ONLY)),
+        flag("trt_use_static", Bool, "false", Inert(GPU_ONLY)),
+        flag("mem_optim_off", Bool, "false", Inert(OWN_TUNING)),
+        flag("ir_optim", Bool, "false", Inert(OWN_TUNING)),
+        flag("use_mkl", Bool, "false", Inert("ONNX Runtime brings its own kernels")),
+        flag("use_lite", Bool, "false", Inert(NO_LITE)),
+        flag("workdir", Text, "", Inert("--model writes no config files")),
+        flag("product_name", Text, "", Inert(NO_AUTH)),
+        flag("container_id", Text, "", Inert(NO_AUTH)),
+        flag("encryption_rpc_port", PORT, "12000", Inert("it concerns encrypted models")),
+        flag("nnadapter_context_properties", Text, "", Inert("it concerns Ascend devices")),
+        flag("nnadapter_model_cache_dir", Text, "", Inert("it concerns Ascend devices")),
+        flag("g", Bool, "false", Inert("Oarlock writes no flag file; --help lists the flags")),
+        flag("use_parallel_infer_service", Bool, "false", Inert("workflow_type \"Parallel\" runs nodes at once")),
+        flag("enable_protocol_list", Text, "", Inert("brpc, HTTP and gRPC are always on")),
+        flag("enabled_protocols", Text, "", Inert("brpc, HTTP and gRPC are always on")),
+        flag("enable_general_model", Bool, "true", Inert("the resource file names the general_model files")),
+        flag("general_model_path", Text, "", Inert("the resource file names the general_model files")),
+        flag("general_model_file", Text, "", Inert("the resource file names the general_model files")),
+        flag("graceful_quit_on_sigterm", Bool, "false", Inert("SIGTERM always stops the server gracefully")),
+    ]),
+];
+
+/// The flags of glog and brpc that Paddle's binary also took. None has an effect here.
+#[rustfmt::skip]
+const BORROWED: [(Type, &str, &str); 4] = [
+    (Bool, LOGS, "logtostderr alsologtostderr colorlogtostderr log_prefix stop_logging_if_full_disk drop_log_memory \
+        log_as_json log_error_text log_hostname log_year log_idle_connection_close log_connection_close \
+        crash_on_fatal_log print_stack_on_check symbolize_stacktrace"),
+    (Text, LOGS, "el_log_level logger_path logger_file log_dir v vmodule verbose verbose_module minloglevel \
+        stderrthreshold logbuflevel logbufsecs max_log_size log_link logfile_mode log_backtrace_at logemaillevel \
+        logmailer alsologtoemail"),
+    (Bool, BRPC, "usercode_in_pthread enable_rpcz enable_dir_service enable_threads_service immutable_flags bvar_dump \
+        rpc_dump reuse_port reuse_addr http_verbose h2_verbose show_lb_in_vars baidu_protocol_use_fullname \
+        pb_enum_as_number show_bthread_creation_in_vars show_per_worker_usage_in_vars rpcz_hex_log_id rpcz_keep_span_db"),
+    (Text, BRPC, "bthread_min_concurrency event_dispatcher_num socket_max_unwritten_bytes socket_recv_buffer_size \
+        socket_send_buffer_size defer_close_second idle_timeout_second health_check_interval health_check_path \
+        max_connection_pool_size free_memory_to_system_interval stack_size_small stack_size_normal stack_size_large \
+        guard_page_size task_group_runqueue_capacity usercode_backup_threads max_pending_in_each_backup_thread \
+        bvar_dump_file bvar_dump_interval bvar_dump_include bvar_dump_exclude bvar_dump_prefix rpc_dump_dir \
+        rpcz_database_dir rpcz_keep_span_seconds rpc_profiling_dir http_body_compress_threshold \
+        http_max_error_length http_header_of_user_ip http_verbose_max_body_length"),
+];
+
+pub fn all() -> impl Iterator<Item = Flag> {
+    let borrowed = BORROWED.into_iter().flat_map(|(kind, reason, names)| {
+        names.split_whitespace().map(move |name| flag(name, kind, "", Inert(reason)))
+    });
+    GROUPS.iter().flat_map(|group| group.1).copied().chain(borrowed)
+}
+
+pub fn find(name: &str) -> Option<Flag> {
+    let name = ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1);
+    all().find(|flag| flag.name == name)
+}

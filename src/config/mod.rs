@@ -1,0 +1,46 @@
+//! Flags and config files to a [`Spec`]. Nothing outside this module knows a dialect.
+
+pub mod flags;
+mod paddle;
+mod prototxt;
+pub mod settings;
+mod text;
+
+use std::path::Path;
+
+use self::flags::Flags;
+use crate::{
+    error::Report,
+    spec::{ServerSpec, Spec, ToolSpec},
+};
+
+pub struct Config {
+    pub spec: Spec,
+    pub server: ServerSpec,
+    pub tools: ToolSpec,
+}
+
+/// With errors in `report`, the spec holds only the parts that are sound, so that they can be checked further.
+pub fn load(flags: &Flags, report: &mut Report) -> Config {
+    flags.report_effects(report);
+    let mut spec = settings::empty_spec(flags);
+    let port = paddle::load(flags, &mut spec, report);
+    Config { spec, server: settings::server(flags, port, report), tools: settings::tools(flags) }
+}
+
+/// Checks one file for syntax and schema alone, and returns the kind that its content shows.
+pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
+    let bytes = report.keep(text::read_bytes(path))?;
+    if let Some(content) = text::decode(&bytes) {
+        let mut lines = content.lines().map(|line| line.trim_matches(text::is_blank));
+        match lines.find(|line| !line.is_empty() && !line.starts_with('#')) {
+            None => return Some("empty"),
+            Some(line) if line.starts_with('-') => {
+                Flags::check_file(&path.display().to_string(), &content, report);
+                return Some("flag");
+            }
+            Some(_) => {}
+        }
+    }
+    prototxt::check(path, bytes, report)
+}

@@ -1,0 +1,270 @@
+//! One `engines { ... }` block, with the launcher's flags laid over it, to a [`ModelSpec`].
+
+use std::time::Duration;
+
+use crate::{
+    config::{
+        flags::{Flags, table},
+        prototxt::Place,
+    },
+    error::{Origin, Report},
+    proto::configure::{EngineDesc, engine_desc::RowIndependence},
+    spec::{BatchSpec, ModelKey, ModelSpec, ReloadSpec, Trigger, WarmupInput},
+    tensor::Lod,
+};
+
+/// `index` counts the engines before this one. `place` is `None` for an engine made from `--model`.
+pub fn model(
+    mut desc: EngineDesc,
+    index: usize,
+    place: Option<Place>,
+    flags: &Flags,
+    report: &mut Report,
+) -> Option<ModelSpec> {
+    let mut block = Block { place, flags, report, sound: true };
+    block.apply_flags(&mut desc, index);
+    block.report_unsupported(&desc);
+    block.report_inert(&desc);
+
+    let path = flags.resolve(&desc.model_dir);
+    if !path.exists() {
+        let setting = if place.is_some() { "`model_dir`" } else { "--model" };
+        let problem =
+            format!("{setting} {:?} is neither in the working directory nor beside a flag file", desc.model_dir);
+        block.error("model_dir", format!("{problem}; name a model folder or an .onnx file"));
+    }
+    let model = ModelSpec {
+        key: ModelKey::unversioned(&desc.name),
+        path,
+        intra_op_threads: block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1),
+        batching: block.batching(&desc),
+        reload: block.reload(&desc),
+        feeds: Vec::new(),
+        fetches: Vec::new(),
+        warmups: block.warmups(&desc),
+        config: as_json(&desc),
+        origin: block.at("model_dir"),
+    };
+    block.sound.then_some(model)
+}
+
+/// The fields that are set.
+fn as_json(desc: &EngineDesc) -> serde_json::Value {
+    let mut json = serde_json::to_value(desc).unwrap_or_default();
+    if let Some(fields) = json.as_object_mut() {
+        fields.retain(|_, value| {
+            !(value.is_null() || *value == serde_json::json!([]) || *value == serde_json::json!({}))
+        });
+    }
+    json
+}
+
+struct Block<'a> {
+    place: Option<Place<'a>>,
+    flags: &'a Flags,
+    report: &'a mut Report,
+    sound: bool,
+}
+
+impl Block<'_> {
+    /// Where `field` got its value: a flag of the same name wins over the file.
+    fn at(&self, field: &str) -> Origin {
+        let by_flag = OVERRIDES.contains(&field).then(|| self.flags.origin(field)).flatten();
+        by_flag.cloned().or(self.place.map(|place| place.at(field))).unwrap_or_default()
+    }
+
+    fn error(&mut self, field: &str, message: String) {
+        self.sound = false;
+        self.report.error(&self.at(field), message);
+    }
+
+    fn inert(&mut self, fields: &[(&str, bool)], reason: &str) {
+        for (field, _) in fields.iter().filter(|(_, set)| *set) {
+            self.report.notice(&self.at(field), format!("`{field}` has no effect: {reason}"));
+        }
+    }
+
+    fn apply_flags(&mut self, desc: &mut EngineDesc, index: usize) {
+        let flags = self.flags;
+        let value = |name| flags.list(name).iter().cycle().nth(index);
+        let number = |name| value(name).and_then(|text| text.parse().ok());
+        desc.runtime_thread_num = number("runtime_thread_num").or(desc.runtime_thread_num);
+        desc.batch_infer_size = number("batch_infer_size").or(desc.batch_infer_size);
+        desc.cpu_math_thread_num = number("cpu_math_thread_num").or(desc.cpu_math_thread_num);
+        if let Some(text) = value("gpu_ids") {
+            match text.split(',').filter(|id| !id.is_empty()).map(|id| id.trim().parse()).collect() {
+                Ok(ids) => (desc.gpu_ids, desc.use_gpu) = (ids, None),
+                Err(_) => self.error("gpu_ids", format!("--gpu_ids takes numbers such as 0,1 or -1, not {text:?}")),
+            }
+        }
+    }
+
+    fn report_unsupported(&mut self, desc: &EngineDesc) {
+        if desc.r#type != "PADDLE_INFER" {
+            let state = if desc.r#type.starts_with("FLUID_") { "obsolete" } else { "unknown" };
+            self.error(
+                "type",
+                format!("engine `type` {:?} is {state}; write \"PADDLE_INFER\", for ONNX files too", desc.r#type),
+            );
+        }
+        let names_gpu = desc.gpu_ids.iter().any(|&id| id >= 0);
+        if names_gpu && desc.use_gpu != Some(false) {
+            self.error(
+                "gpu_ids",
+                format!("`gpu_ids` names a GPU, which is not supported: {}; set it to -1", table::NO_GPU),
+            );
+        }
+        self.inert(
+            &[("gpu_ids", names_gpu && desc.use_gpu == Some(false))],
+            "`use_gpu` is false, so the CPU runs the model",
+        );
+        for (field, set, reason) in [
+            ("use_gpu", desc.use_gpu(), table::NO_GPU),
+            ("use_trt", desc.use_trt(), table::NO_GPU),
+            ("use_xpu", desc.use_xpu(), table::NO_XPU),
+            ("use_ascend_cl", desc.use_ascend_cl(), table::NO_ASCEND),
+            ("encrypted_model", desc.encrypted_model(), table::NO_ENCRYPTION),
+            ("sparse_param_service_type", desc.sparse_param_service_type.unwrap_or(0) != 0, table::NO_CUBE),
+            ("sparse_param_service_table_name", !desc.sparse_param_service_table_name().is_empty(), table::NO_CUBE),
+            ("enable_dist_model", desc.enable_dist_model(), table::NO_DIST),
+            ("dist_carrier_id", !["", "inference"].contains(&desc.dist_carrier_id()), table::NO_DIST),
+            ("dist_cfg_file", !desc.dist_cfg_file().is_empty(), table::NO_DIST),
+            ("dist_nranks", desc.dist_nranks() != 0, table::NO_DIST),
+            ("dist_endpoints", !desc.dist_endpoints.is_empty(), table::NO_DIST),
+            ("dist_subgraph_index", desc.dist_subgraph_index() > 0, table::NO_DIST),
+        ] {
+            if set {
+                self.error(field, format!("`{field}` is not supported: {reason}; remove this line"));
+            }
+        }
+    }
+
+    fn report_inert(&mut self, desc: &EngineDesc) {
+        let tuning = [
+            ("enable_memory_optimization", desc.enable_memory_optimization.is_some()),
+            ("enable_ir_optimization", desc.enable_ir_optimization.is_some()),
+        ];
+        self.inert(&tuning, table::OWN_TUNING);
+        self.inert(&[("use_lite", desc.use_lite())], table::NO_LITE);
+        self.inert(&[("combined_model", desc.combined_model.is_some())], "the files in `model_dir` show their layout");
+        let versions = [("version_file", desc.version_file.is_some()), ("version_type", desc.version_type.is_some())];
+        self.inert(&versions, "`reloadable_meta` decides when a new version loads");
+        let gpu = [
+            ("gpu_multi_stream", desc.gpu_multi_stream()),
+            ("gpu_memory_mb", desc.gpu_memory_mb.is_some()),
+            ("trt_workspace_size", desc.trt_workspace_size.is_some()),
+            ("trt_use_static", desc.trt_use_static()),
+            ("min_subgraph_size", desc.min_subgraph_size.is_some()),
+            ("min_input_shape", !desc.min_input_shape.is_empty()),
+            ("max_input_shape", !desc.max_input_shape.is_empty()),
+            ("opt_input_shape", !desc.opt_input_shape.is_empty()),
+        ];
+        self.inert(&gpu, table::GPU_ONLY);
+    }
+
+    fn threads(&mut self, field: &str, count: i32) -> usize {
+        if !(0..=table::MOST_THREADS).contains(&count.into()) {
+            self.error(field, format!("`{field}` must be from 0 to {}, not {count}", table::MOST_THREADS));
+        }
+        count.max(0) as usize
+    }
+
+    fn batching(&mut self, desc: &EngineDesc) -> BatchSpec {
+        let threads = self.threads("runtime_thread_num", desc.runtime_thread_num());
+        let merges = threads > 0;
+        if merges && desc.batch_infer_size() < 1 {
+            self.error(
+                "batch_infer_size",
+                "`batch_infer_size` must be 1 or more when `runtime_thread_num` is above 0".into(),
+            );
+        }
+        if desc.max_queue_size() == 0 {
+            self.error("max_queue_size", "`max_queue_size` must be 1 or more".into());
+        }
+        if !desc.length_buckets.is_sorted_by(|a, b| a < b) {
+            self.error("length_buckets", "`length_buckets` must ascend, such as [16, 32, 64]".into());
+        }
+        self.inert(
+            &[("length_buckets", !desc.length_buckets.is_empty() && desc.pad.is_empty())],
+            "no input has a `pad`",
+        );
+        if !merges {
+            let fields = [
+                ("batch_infer_size", desc.batch_infer_size.is_some()),
+                ("enable_overrun", desc.enable_overrun.is_some()),
+                ("allow_split_request", desc.allow_split_request.is_some()),
+                ("queue_delay_us", desc.queue_delay_us.is_some()),
+                ("pad", !desc.pad.is_empty()),
+            ];
+            self.inert(&fields, "`runtime_thread_num` is 0, so each request runs whole");
+        }
+        let whole_at_once =
+            Some(self.flags.number("num_threads")).filter(|&count| count > 0).unwrap_or(DEFAULT_THREADS);
+        BatchSpec {
+            threads: if merges { threads } else { whole_at_once },
+            max_items: merges.then(|| desc.batch_infer_size().max(1) as usize),
+            split: desc.allow_split_request(),
+            overrun: desc.enable_overrun(),
+            delay: Duration::from_micros(if merges { desc.queue_delay_us().into() } else { 0 }),
+            max_queue: desc.max_queue_size() as usize,
+            independent: match desc.row_independence() {
+                RowIndependence::Probe => None,
+                stated => Some(stated == RowIndependence::Independent),
+            },
+            shared_inputs: desc.no_batch_inputs.iter().map(Into::into).collect(),
+            pad: desc.pad.iter().filter(|_| merges).map(|pad| (pad.input.as_str().into(), pad.value)).collect(),
+            buckets: desc.length_buckets.iter().map(|&length| length as usize).collect(),
+        }
+    }
+
+    fn reload(&mut self, desc: &EngineDesc) -> ReloadSpec {
+        let trigger = match desc.reloadable_type.as_str() {
+            "timestamp_ne" => Trigger::TimeDiffers,
+            "timestamp_gt" => Trigger::TimeLater,
+            "md5sum" => Trigger::Content,
+            "revision" => Trigger::Text,
+            "none" => Trigger::Never,
+            other => {
+                let known = "timestamp_ne, timestamp_gt, md5sum, revision or none";
+                self.error("reloadable_type", format!("`reloadable_type` {other:?} is unknown; write {known}"));
+                Trigger::Never
+            }
+        };
+        let marker = self.flags.resolve(&desc.reloadable_meta);
+        if trigger != Trigger::Never && (desc.reloadable_meta.is_empty() || marker.is_dir()) {
+            self.error(
+                "reloadable_meta",
+                "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"".into(),
+            );
+        } else if trigger != Trigger::Never && self.place.is_some() && !marker.exists() {
+            let notice = format!("the marker {} does not exist; creating it reloads the model", marker.display());
+            self.report.notice(&self.at("reloadable_meta"), notice);
+        }
+        ReloadSpec {
+            marker,
+            trigger,
+            poll: Duration::from_secs(self.flags.number("reload_interval_s") as u64).max(SHORTEST_POLL),
+            settle: Duration::from_millis(self.flags.number("reload_settle_ms") as u64),
+        }
+    }
+
+    fn warmups(&mut self, desc: &EngineDesc) -> Vec<Vec<WarmupInput>> {
+        let mut convert = |input: &crate::proto::configure::WarmupInput| WarmupInput {
+            name: input.name.as_str().into(),
+            shape: input.shape.iter().map(|&size| size as usize).collect(),
+            values: input.values.clone(),
+            strings: input.strings.iter().map(|string| string.clone().into()).collect(),
+            lod: Lod::from_flat(input.lod.iter().map(|&offset| offset.into())).unwrap_or_else(|error| {
+                self.error("warmup", format!("`warmup` input {:?}: {error}", input.name));
+                Lod::default()
+            }),
+        };
+        desc.warmup.iter().map(|warmup| warmup.input.iter().map(&mut convert).collect()).collect()
+    }
+}
+
+/// Fields that a flag of the same name overrides.
+const OVERRIDES: [&str; 4] = ["runtime_thread_num", "batch_infer_size", "cpu_math_thread_num", "gpu_ids"];
+/// What `--num_threads=0` stands for.
+const DEFAULT_THREADS: usize = 10;
+const SHORTEST_POLL: Duration = Duration::from_millis(100);

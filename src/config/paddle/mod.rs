@@ -1,0 +1,165 @@
+//! Paddle C++ Serving's dialect: its five kinds of prototxt file, or the launcher's `--model`.
+
+mod engine;
+mod quick;
+mod resource;
+mod workflow;
+
+use super::{
+    flags::Flags,
+    prototxt::{self, Document, Place, TopLevel},
+};
+use crate::{
+    error::{Origin, Report, list},
+    proto::configure::{InferService, InferServiceConf, ResourceConf, WorkflowConf},
+    spec::{ServiceSpec, Spec, WorkflowSpec},
+};
+
+/// Each name that a file defines, with its meaning unless that had errors.
+type Defined<T> = Vec<(String, Option<T>)>;
+
+/// Fills in the models and services, and returns the port.
+pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
+    if let Some(origin) = flags.origin("precision").filter(|_| flags.text("precision") != "fp32") {
+        let precision = flags.text("precision");
+        report.notice(
+            origin,
+            format!("--precision={precision} has no effect: on the CPU a model keeps its own precision"),
+        );
+    }
+    if flags.origin("model").is_some() {
+        return quick::load(flags, spec, report);
+    }
+    if let Some(origin) = flags.origin("op") {
+        report.notice(origin, "--op has no effect without --model: the workflow file names the ops");
+    }
+    let service_file = read::<InferServiceConf>(flags, "inferservice", report);
+    let workflow_file = read::<WorkflowConf>(flags, "workflow", report);
+    let resource_file = read::<ResourceConf>(flags, "resource", report);
+
+    let engines = resource_file.map(|(conf, document)| resource::engines(&conf, document.root(), flags, report));
+    let engine_names = engines.as_ref().filter(|engines| engines.complete).map(|engines| engines.names());
+    let workflows =
+        workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), engine_names.as_deref(), report));
+    spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
+
+    let Some((conf, document)) = service_file else { return flags.number("port") as u16 };
+    if conf.services.is_empty() {
+        let example = r#"services { name: "GeneralModelService" workflows: "workflow1" }"#;
+        report.error(&document.root().origin(), format!("there is no service; add one, such as {example}"));
+    }
+    for (index, each) in conf.services.iter().enumerate() {
+        let place = document.root().nth("services", index);
+        if conf.services[..index].iter().any(|earlier| earlier.name == each.name) {
+            report.error(&place.at("name"), format!("there are two services named {:?}; rename one", each.name));
+        }
+        let service = service(each, place, workflows.as_ref(), report);
+        let sound =
+            |service: &ServiceSpec| service.models().all(|key| spec.models.iter().any(|model| model.key == *key));
+        spec.services.extend(service.filter(sound));
+    }
+    if report.errors.is_empty() {
+        report_unused(&conf, document.root(), workflows.unwrap_or_default(), spec, report);
+    }
+    port(conf.port, document.root(), flags, report)
+}
+
+/// Reads the file that `--STEM_path` and `--STEM_file` name.
+fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(M, Document)> {
+    let (folder_flag, file_flag) = (format!("{stem}_path"), format!("{stem}_file"));
+    let origin = flags.origin(&file_flag).or(flags.origin(&folder_flag)).unwrap_or(&Origin::CommandLine);
+    let path = flags.resolve(resource::join(flags.text(&folder_flag), flags.text(&file_flag)));
+    if !path.exists() {
+        let advice =
+            format!("point --{folder_flag} and --{file_flag} at it, or serve a model without configs with --model");
+        report.error(
+            origin,
+            format!("{} is neither in the working directory nor beside a flag file; {advice}", path.display()),
+        );
+        return None;
+    }
+    prototxt::read(&path, origin, report)
+}
+
+fn service(
+    conf: &InferService,
+    place: Place,
+    workflows: Option<&Defined<WorkflowSpec>>,
+    report: &mut Report,
+) -> Option<ServiceSpec> {
+    if conf.merger.as_ref().is_some_and(|merger| merger != "default") {
+        report.error(&place.at("merger"), "the only `merger` is \"default\"; remove this line");
+    }
+    if conf.enable_map_request_to_workflow() {
+        let problem = "`enable_map_request_to_workflow` is not supported: a request has no field to choose by";
+        report.error(&place.at("enable_map_request_to_workflow"), format!("{problem}; give each workflow a service"));
+        return None;
+    }
+    let mapping = [
+        ("request_field_key", conf.request_field_key.is_some()),
+        ("value_mapped_workflows", !conf.value_mapped_workflows.is_empty()),
+    ];
+    for (field, _) in mapping.into_iter().filter(|(_, set)| *set) {
+        report.notice(&place.at(field), format!("`{field}` has no effect: every request runs all of `workflows`"));
+    }
+    if conf.workflows.is_empty() {
+        report.error(&place.origin(), format!("service {:?} runs nothing; add `workflows: \"NAME\"`", conf.name));
+        return None;
+    }
+    let defined = workflows?;
+    let chosen = conf.workflows.iter().enumerate().map(|(index, name)| {
+        let found = defined.iter().find(|(defined, _)| defined == name);
+        if found.is_none() {
+            let known = list(defined.iter().map(|(name, _)| name));
+            report.error(
+                &place.nth("workflows", index).origin(),
+                format!("there is no workflow {name:?}; the workflow file has: {known}"),
+            );
+        }
+        found?.1.clone()
+    });
+    let chosen: Vec<Option<WorkflowSpec>> = chosen.collect();
+    Some(ServiceSpec { name: conf.name.as_str().into(), workflows: chosen.into_iter().collect::<Option<_>>()? })
+}
+
+fn report_unused(
+    conf: &InferServiceConf,
+    place: Place,
+    workflows: Defined<WorkflowSpec>,
+    spec: &Spec,
+    report: &mut Report,
+) {
+    for (name, _) in
+        workflows.iter().filter(|(name, _)| !conf.services.iter().any(|each| each.workflows.contains(name)))
+    {
+        report.notice(&place.origin(), format!("workflow {name:?} has no effect: no service lists it"));
+    }
+    for model in spec
+        .models
+        .iter()
+        .filter(|model| !spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == model.key))
+    {
+        report.notice(
+            &model.origin,
+            format!("engine {:?} is loaded, but no served workflow has a node of that name", model.key.name),
+        );
+    }
+}
+
+/// A port in the service file wins over the flag, as in Paddle.
+fn port(in_file: Option<u32>, place: Place, flags: &Flags, report: &mut Report) -> u16 {
+    let by_flag = flags.number("port") as u16;
+    match in_file.filter(|&port| port != 0).map(u16::try_from) {
+        None => by_flag,
+        Some(Ok(port)) => {
+            if flags.origin("port").is_some() && port != by_flag {
+                report.notice(&place.at("port"), format!("--port={by_flag} has no effect: `port: {port}` here wins"));
+            }
+            port
+        }
+        Some(Err(_)) => {
+            report.error(&place.at("port"), "`port` must be at most 65535");
+            by_flag
+        }
+    }
+}

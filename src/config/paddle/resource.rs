@@ -1,0 +1,143 @@
+//! The resource file, and the general_model files that it pairs with each model_toolkit file.
+
+use std::path::{Path, PathBuf};
+
+use super::{Defined, engine};
+use crate::{
+    config::{
+        flags::{Flags, table},
+        prototxt::{self, Place},
+    },
+    error::{Origin, Report},
+    proto::configure::{GeneralModelConfig, ModelToolkitConf, ResourceConf},
+    spec::{Declared, ModelSpec},
+    tensor::DType,
+};
+
+pub struct Engines {
+    pub defined: Defined<ModelSpec>,
+    /// Whether every model_toolkit file could be read, so that a name missing here is missing indeed.
+    pub complete: bool,
+}
+
+impl Engines {
+    pub fn names(&self) -> Vec<&str> {
+        self.defined.iter().map(|(name, _)| name.as_str()).collect()
+    }
+}
+
+/// Paddle pastes the two together, so a file that starts with `/` is still inside the folder.
+pub fn join(folder: &str, file: &str) -> PathBuf {
+    let inside = Path::new(folder).join(file.trim_start_matches('/'));
+    if file.starts_with('/') && !inside.exists() { file.into() } else { inside }
+}
+
+pub fn engines(conf: &ResourceConf, place: Place, flags: &Flags, report: &mut Report) -> Engines {
+    report_unsupported(conf, place, report);
+    let count = conf.model_toolkit_file.len();
+    let with_general = !conf.general_model_path.is_empty() || !conf.general_model_file.is_empty();
+    let mut engines = Engines { defined: Vec::new(), complete: true };
+    for (field, values, wanted) in [
+        ("model_toolkit_path", &conf.model_toolkit_path, true),
+        ("general_model_path", &conf.general_model_path, with_general),
+        ("general_model_file", &conf.general_model_file, with_general),
+    ] {
+        if wanted && values.len() != count {
+            let problem = format!("there are {} `{field}` and {count} `model_toolkit_file`", values.len());
+            report.error(&place.at(field), format!("{problem}; they pair up in order, so give as many of each"));
+            engines.complete = false;
+        }
+    }
+    for index in 0..if engines.complete { count } else { 0 } {
+        let declared = if with_general {
+            let path = flags.resolve(join(&conf.general_model_path[index], &conf.general_model_file[index]));
+            declarations(&path, &place.nth("general_model_file", index).origin(), report)
+        } else {
+            Some(Default::default())
+        };
+        let path = flags.resolve(join(&conf.model_toolkit_path[index], &conf.model_toolkit_file[index]));
+        let named_at = place.nth("model_toolkit_file", index).origin();
+        let Some((toolkit, document)) = prototxt::read::<ModelToolkitConf>(&path, &named_at, report) else {
+            engines.complete = false;
+            continue;
+        };
+        for (number, desc) in toolkit.engines.into_iter().enumerate() {
+            let (name, place) = (desc.name.clone(), document.root().nth("engines", number));
+            if engines.names().contains(&name.as_str()) {
+                report.error(
+                    &place.at("name"),
+                    format!("there are two engines named {name:?}; rename one, and its node"),
+                );
+                continue;
+            }
+            let model = engine::model(desc, engines.defined.len(), Some(place), flags, report);
+            let model =
+                model.zip(declared.clone()).map(|(model, (feeds, fetches))| ModelSpec { feeds, fetches, ..model });
+            engines.defined.push((name, model));
+        }
+    }
+    engines
+}
+
+fn report_unsupported(conf: &ResourceConf, place: Place, report: &mut Report) {
+    for (field, set) in [
+        ("cube_config_path", !conf.cube_config_path().is_empty()),
+        ("cube_config_file", !conf.cube_config_file().is_empty()),
+        ("cube_cache_path", !conf.cube_cache_path().is_empty()),
+        ("cube_quant_bits", conf.cube_quant_bits() != 0),
+    ] {
+        if set {
+            report.error(&place.at(field), format!("`{field}` is not supported: {}; remove this line", table::NO_CUBE));
+        }
+    }
+    for (field, value) in
+        [("auth_product_name", &conf.auth_product_name), ("auth_container_id", &conf.auth_container_id)]
+    {
+        if value.is_some() {
+            report.notice(&place.at(field), format!("`{field}` has no effect: {}", table::NO_AUTH));
+        }
+    }
+}
+
+/// The feeds and fetches of a general_model file.
+pub fn declarations(path: &Path, named_at: &Origin, report: &mut Report) -> Option<(Vec<Declared>, Vec<Declared>)> {
+    let (conf, document) = prototxt::read::<GeneralModelConfig>(path, named_at, report)?;
+    let errors = report.errors.len();
+    let feeds = conf
+        .feed_var
+        .iter()
+        .map(|var| (var.name(), var.alias_name(), var.feed_type(), &var.shape, var.is_lod_tensor()));
+    let fetches = conf
+        .fetch_var
+        .iter()
+        .map(|var| (var.name(), var.alias_name(), var.fetch_type(), &var.shape, var.is_lod_tensor()));
+    let both = (declare("feed", feeds, document.root(), report), declare("fetch", fetches, document.root(), report));
+    (report.errors.len() == errors).then_some(both)
+}
+
+/// Each variable is its name, alias, type code, shape and LoD flag.
+fn declare<'a>(
+    side: &str,
+    variables: impl Iterator<Item = (&'a str, &'a str, i32, &'a Vec<i32>, bool)>,
+    root: Place,
+    report: &mut Report,
+) -> Vec<Declared> {
+    let mut all: Vec<Declared> = Vec::new();
+    for (index, (name, alias, code, shape, has_lod)) in variables.enumerate() {
+        let place = root.nth(&format!("{side}_var"), index);
+        let alias = if alias.is_empty() { name } else { alias };
+        if name.is_empty() {
+            report.error(&place.origin(), format!("this {side}_var has no `name`; add the tensor's name in the model"));
+        } else if all.iter().any(|earlier| earlier.alias == alias) {
+            report.error(&place.at("alias_name"), format!("two {side}_vars have the alias {alias:?}; rename one"));
+        }
+        let Some(dtype) = DType::from_paddle(code) else {
+            let problem = format!("{code} is no type; the types are {}", DType::paddle_codes());
+            report.error(&place.at(&format!("{side}_type")), problem);
+            continue;
+        };
+        let shape = shape.iter().map(|&size| size.into()).collect();
+        all.push(Declared { name: name.into(), alias: alias.into(), dtype, shape, has_lod, origin: place.at("name") });
+    }
+    all
+}

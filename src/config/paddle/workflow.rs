@@ -1,0 +1,191 @@
+//! The workflow file to graphs that are known to be runnable.
+
+use super::Defined;
+use crate::{
+    config::{flags::table, prototxt::Place},
+    error::{Report, list, nearest},
+    proto::configure::{DagNode, Workflow, WorkflowConf},
+    spec::{Edge, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
+};
+
+pub const READER: &str = "GeneralReaderOp";
+pub const INFER: &str = "GeneralInferOp";
+pub const RESPONSE: &str = "GeneralResponseOp";
+
+/// `engines` is `None` when the engines' names are not all known.
+pub fn all(conf: &WorkflowConf, root: Place, engines: Option<&[&str]>, report: &mut Report) -> Defined<WorkflowSpec> {
+    let mut defined: Defined<WorkflowSpec> = Vec::new();
+    for (index, each) in conf.workflows.iter().enumerate() {
+        let place = root.nth("workflows", index);
+        if defined.iter().any(|(name, _)| *name == each.name) {
+            report.error(&place.at("name"), format!("there are two workflows named {:?}; rename one", each.name));
+        }
+        defined.push((each.name.clone(), workflow(each, place, engines, report)));
+    }
+    defined
+}
+
+/// Why an op type that is none of the three cannot run.
+pub fn explain_op(op: &str) -> String {
+    let reason = match op {
+        "GeneralDistKVInferOp" | "GeneralDistKVQuantInferOp" | "GeneralDistKVOp" | "GeneralSingleKVOp" => {
+            table::NO_CUBE
+        }
+        "GeneralDetectionOp" | "GeneralRecOp" | "GeneralPicodetOp" | "GeneralFeatureExtractOp" => {
+            "Oarlock has no image ops yet; send tensors to a GeneralInferOp"
+        }
+        "GeneralRemoteOp" => table::NO_REMOTE,
+        _ => {
+            let meant = nearest(op, [READER, INFER, RESPONSE]).unwrap_or(INFER);
+            return format!("op type {op:?} is unknown; the nearest is {meant}, of {READER}, {INFER} and {RESPONSE}");
+        }
+    };
+    format!("op type {op:?} is not supported: {reason}")
+}
+
+fn workflow(conf: &Workflow, place: Place, engines: Option<&[&str]>, report: &mut Report) -> Option<WorkflowSpec> {
+    let errors = report.errors.len();
+    if !["Sequence", "Parallel"].contains(&conf.workflow_type.as_str()) {
+        let problem =
+            format!("`workflow_type` {:?} is unknown; write \"Sequence\" or \"Parallel\"", conf.workflow_type);
+        report.error(&place.at("workflow_type"), problem);
+    }
+    let places: Vec<Place> = (0..conf.nodes.len()).map(|index| place.nth("nodes", index)).collect();
+    let ops: Vec<Option<OpSpec>> =
+        conf.nodes.iter().zip(&places).map(|(node, &at)| op(node, at, engines, report)).collect();
+    let edges: Vec<Vec<Edge>> = (0..conf.nodes.len()).map(|index| edges(conf, index, places[index], report)).collect();
+    let stages = match stages(&edges) {
+        Ok(stages) => stages,
+        Err(cycle) => {
+            let names: Vec<&str> = cycle.iter().map(|&index| conf.nodes[index].name.as_str()).collect();
+            let problem = format!("these nodes depend on each other in a cycle: {}", names.join(" -> "));
+            report.error(&places[cycle[0]].at("name"), format!("{problem}; remove one of the dependencies"));
+            return None;
+        }
+    };
+    let ops: Vec<OpSpec> = ops.into_iter().collect::<Option<_>>()?;
+    if report.errors.len() == errors {
+        check_roles(conf, &ops, &edges, place, report);
+    }
+
+    let mut order: Vec<usize> = (0..ops.len()).collect();
+    order.sort_by_key(|&index| stages[index]);
+    let position = |index| order.iter().position(|&each| each == index).unwrap_or(index);
+    let nodes = order.iter().map(|&index| NodeSpec {
+        name: conf.nodes[index].name.as_str().into(),
+        op: ops[index].clone(),
+        stage: stages[index],
+        edges: edges[index].iter().map(|edge| Edge { from: position(edge.from), ..edge.clone() }).collect(),
+        origin: places[index].at("name"),
+    });
+    let spec = WorkflowSpec {
+        name: conf.name.as_str().into(),
+        parallel: conf.workflow_type == "Parallel",
+        nodes: nodes.collect(),
+    };
+    (report.errors.len() == errors).then_some(spec)
+}
+
+fn op(node: &DagNode, place: Place, engines: Option<&[&str]>, report: &mut Report) -> Option<OpSpec> {
+    let op = match node.r#type.as_str() {
+        READER => OpSpec::Reader,
+        INFER => OpSpec::Infer(ModelKey::unversioned(&node.name)),
+        RESPONSE => OpSpec::Response,
+        other => {
+            report.error(&place.at("type"), explain_op(other));
+            return None;
+        }
+    };
+    if let Some(engines) = engines.filter(|engines| node.r#type == INFER && !engines.contains(&node.name.as_str())) {
+        let problem = format!("a {INFER} runs the engine named like its node, and there is no engine {:?}", node.name);
+        report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));
+    }
+    if !node.address.is_empty() {
+        report.notice(&place.at("address"), "`address` has no effect: only GeneralRemoteOp has one");
+    }
+    Some(op)
+}
+
+fn edges(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Vec<Edge> {
+    let node = &conf.nodes[index];
+    if conf.nodes[..index].iter().any(|earlier| earlier.name == node.name) {
+        report.error(&place.at("name"), format!("there are two nodes named {:?}; rename one", node.name));
+    }
+    let mut edges: Vec<Edge> = Vec::new();
+    for (number, dependency) in node.dependencies.iter().enumerate() {
+        let (name, place) = (&dependency.name, place.nth("dependencies", number));
+        if !["RO", "RW"].contains(&dependency.mode.as_str()) {
+            report.error(&place.at("mode"), format!("`mode` {:?} is unknown; write \"RO\" or \"RW\"", dependency.mode));
+        }
+        let renames =
+            dependency.rename.iter().map(|each| (each.from.as_str().into(), each.to.as_str().into())).collect();
+        match conf.nodes.iter().position(|other| other.name == *name) {
+            Some(from) if edges.iter().any(|edge| edge.from == from) => {
+                report.error(&place.at("name"), format!("{name:?} is a dependency twice; remove one"));
+            }
+            Some(from) => edges.push(Edge { from, renames }),
+            None => {
+                let known = list(conf.nodes.iter().map(|node| &node.name));
+                report.error(
+                    &place.at("name"),
+                    format!("there is no node {name:?} to depend on; this workflow has: {known}"),
+                );
+            }
+        }
+    }
+    edges
+}
+
+/// The stage of each node, or the nodes of a cycle with the first repeated at the end.
+fn stages(edges: &[Vec<Edge>]) -> Result<Vec<usize>, Vec<usize>> {
+    let mut stages: Vec<Option<usize>> = vec![None; edges.len()];
+    let stage_of = |stages: &[Option<usize>], index: usize| {
+        edges[index].iter().try_fold(0, |stage: usize, edge| Some(stage.max(stages[edge.from]? + 1)))
+    };
+    while let Some(ready) =
+        (0..edges.len()).find(|&index| stages[index].is_none() && stage_of(&stages, index).is_some())
+    {
+        stages[ready] = stage_of(&stages, ready);
+    }
+    let mut next = stages.iter().position(Option::is_none);
+    let mut path = Vec::new();
+    while let Some(index) = next {
+        let seen = path.iter().position(|&earlier| earlier == index);
+        path.push(index);
+        if let Some(start) = seen {
+            return Err(path.split_off(start));
+        }
+        next = edges[index].iter().map(|edge| edge.from).find(|&from| stages[from].is_none());
+    }
+    Ok(stages.into_iter().flatten().collect())
+}
+
+/// Readers come first, models in the middle, and every path ends at the one response.
+fn check_roles(conf: &Workflow, ops: &[OpSpec], edges: &[Vec<Edge>], place: Place, report: &mut Report) {
+    let responses = ops.iter().filter(|op| **op == OpSpec::Response).count();
+    if responses != 1 {
+        let problem = format!("workflow {:?} must end in one {RESPONSE}, but has {responses}", conf.name);
+        return report
+            .error(&place.at("name"), format!("{problem}; let one depend on every model whose outputs are returned"));
+    }
+    for (index, op) in ops.iter().enumerate() {
+        let from = |wanted: &OpSpec| edges[index].iter().any(|edge| ops[edge.from] == *wanted);
+        let problem = match op {
+            OpSpec::Reader if !edges[index].is_empty() => {
+                "reads the request, so it takes no `dependencies`; remove them"
+            }
+            OpSpec::Infer(_) | OpSpec::Response if edges[index].is_empty() => {
+                "has no input; add `dependencies { name: \"NODE\" mode: \"RO\" }`"
+            }
+            OpSpec::Response if from(&OpSpec::Reader) => {
+                "returns models' outputs; let it depend on GeneralInferOp nodes only"
+            }
+            _ if from(&OpSpec::Response) => "depends on the GeneralResponseOp, which must come last",
+            OpSpec::Reader | OpSpec::Infer(_) if !edges.iter().flatten().any(|edge| edge.from == index) => {
+                "leads nowhere; make it a dependency of a later node, or remove it"
+            }
+            _ => continue,
+        };
+        report.error(&place.nth("nodes", index).at("name"), format!("node {:?} {problem}", conf.nodes[index].name));
+    }
+}

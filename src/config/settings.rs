@@ -1,0 +1,70 @@
+//! The flags that mean the same in every dialect.
+
+use std::{env, path::PathBuf, thread, time::Duration};
+
+use super::flags::Flags;
+use crate::{
+    error::{Origin, Report},
+    spec::{ServerSpec, Spec, ToolSpec},
+};
+
+pub fn tools(flags: &Flags) -> ToolSpec {
+    let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let flag = |name| Some(flags.text(name)).filter(|value| !value.is_empty());
+    let path = |name, fallback| flag(name).map(|value| flags.resolve(value)).or_else(|| variable(fallback));
+    let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    ToolSpec {
+        cache_dir: path("cache_dir", "OARLOCK_CACHE").or(user_cache.map(|folder| folder.join("oarlock"))),
+        fetch: flags.is_on("fetch"),
+        onnxruntime: path("onnxruntime", "OARLOCK_ONNXRUNTIME"),
+        paddle2onnx: path("paddle2onnx", "OARLOCK_PADDLE2ONNX"),
+        paddle3: path("paddle3", "OARLOCK_PADDLE3"),
+        python: flag("python").map(PathBuf::from).or_else(|| variable("OARLOCK_PYTHON")),
+    }
+}
+
+/// A spec with the runtime's limits, and nothing yet to serve.
+pub fn empty_spec(flags: &Flags) -> Spec {
+    let positive = |name| Some(flags.number(name)).filter(|&number| number > 0);
+    Spec {
+        max_concurrency: positive("max_concurrency"),
+        default_timeout: positive("request_timeout_ms").map(|millis| Duration::from_millis(millis as u64)),
+        cache_bytes: flags.number("request_cache_size"),
+        ..Spec::default()
+    }
+}
+
+pub fn server(flags: &Flags, port: u16, report: &mut Report) -> ServerSpec {
+    let seconds = |name| Duration::from_secs(flags.number(name) as u64);
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let max_body_size = flags.number("max_body_size");
+    let max_buffered_bytes = match flags.number("max_buffered_bytes") {
+        0 => max_body_size.saturating_mul(2).max(1 << 30),
+        bytes => bytes,
+    };
+    if max_buffered_bytes < max_body_size {
+        report.error(
+            flags.origin("max_buffered_bytes").unwrap_or(&Origin::CommandLine),
+            format!("--max_buffered_bytes must hold one request; raise it to --max_body_size, {max_body_size}, or lower that"),
+        );
+    }
+    let prometheus = flags.is_on("enable_prometheus");
+    for name in ["prometheus_port", "prometheus_host"] {
+        if let Some(origin) = flags.origin(name).filter(|_| !prometheus) {
+            report.notice(origin, format!("--{name} has no effect without --enable_prometheus"));
+        }
+    }
+    ServerSpec {
+        host: flags.text("host").into(),
+        port,
+        prometheus: prometheus.then(|| (flags.text("prometheus_host").into(), flags.number("prometheus_port") as u16)),
+        io_threads: Some(flags.number("bthread_concurrency")).filter(|&count| count > 0).unwrap_or(cores).min(cores),
+        max_body_size,
+        max_buffered_bytes,
+        max_connections: flags.number("max_connections"),
+        idle_timeout: Some(seconds("idle_timeout_s")).filter(|timeout| !timeout.is_zero()),
+        read_timeout: seconds("read_timeout_s"),
+        shutdown_grace: seconds("shutdown_grace_s"),
+        shutdown_timeout: seconds("shutdown_timeout_s"),
+    }
+}

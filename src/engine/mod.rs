@@ -1,0 +1,43 @@
+//! What runs a model. Nothing in here is async, and nothing knows of batches or requests.
+
+pub mod companion;
+pub mod onnx;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{
+    error::Result,
+    tensor::{Gather, Signature, Tensor},
+};
+
+/// A loaded model. It holds the weights once, however many executors it makes.
+pub trait Engine: Send + Sync {
+    /// Its name and version, for logs and status.
+    fn describe(&self) -> String;
+
+    fn signature(&self) -> &Signature;
+
+    /// One for each runtime thread; `slot` counts them from 0.
+    fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>>;
+}
+
+pub trait Executor: Send {
+    /// Takes one run's inputs, in the signature's order. They are not yet joined, so an executor that needs them
+    /// in its own memory has them written there directly.
+    fn submit(&mut self, inputs: &[Gather]) -> Result<()>;
+
+    /// The outputs of the oldest submitted run, in the signature's order.
+    fn wait(&mut self) -> Result<Vec<Tensor>>;
+
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
+        self.submit(inputs)?;
+        self.wait()
+    }
+
+    /// Runs tensors that need no joining.
+    fn run_whole(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.run(&inputs.iter().map(Gather::single).collect::<SmallVec<[_; 4]>>())
+    }
+}

@@ -1,0 +1,170 @@
+//! ONNX Runtime's C API, loaded once for the process.
+//!
+//! The C API rather than the `ort` crate, because it lets many threads run one session and so share its weights.
+
+use std::{
+    ffi::CStr,
+    path::{Path, PathBuf},
+    ptr::{self, NonNull},
+};
+
+use ort_sys as sys;
+use parking_lot::Mutex;
+
+use crate::{
+    error::{Result, bail, error},
+    libraries::{Libraries, catalog::ONNXRUNTIME},
+};
+
+pub struct Ort {
+    pub api: &'static sys::OrtApi,
+    pub env: *mut sys::OrtEnv,
+    pub cpu: *mut sys::OrtMemoryInfo,
+    pub allocator: *mut sys::OrtAllocator,
+    pub version: String,
+    path: PathBuf,
+}
+
+// SAFETY: the three objects are never changed or released, and ONNX Runtime lets any thread use them.
+unsafe impl Send for Ort {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Ort {}
+
+/// `call!(ort, Function(arguments))` calls a function that returns a status. The caller vouches for the arguments.
+macro_rules! call {
+    ($ort:expr, $function:ident($($argument:expr),* $(,)?)) => { $ort.check(($ort.api.$function)($($argument),*)) };
+}
+
+/// Like `call!`, for a function whose last parameter receives a new object: `create!(ort, Create(a), Release)`.
+macro_rules! create {
+    ($ort:expr, $function:ident($($argument:expr),* $(,)?), $release:ident) => {{
+        let mut object = std::ptr::null_mut();
+        call!($ort, $function($($argument,)* &mut object)).and_then(|()| Owned::new(object, $ort.api.$release))
+    }};
+}
+
+pub(super) use {call, create};
+
+/// An ONNX Runtime object, released on drop.
+pub struct Owned<T> {
+    object: NonNull<T>,
+    release: unsafe extern "system" fn(*mut T),
+}
+
+// SAFETY: no ONNX Runtime object is tied to a thread.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: a shared `Owned` gives out only a raw pointer, whose every use is `unsafe` and argued there.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// # Safety
+    /// `object` is null, or is the caller's to release with `release`.
+    pub unsafe fn new(object: *mut T, release: unsafe extern "system" fn(*mut T)) -> Result<Self> {
+        let object = NonNull::new(object).ok_or_else(|| error!(Engine, "ONNX Runtime returned no object"))?;
+        Ok(Self { object, release })
+    }
+
+    pub fn raw(&self) -> *mut T {
+        self.object.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: `new` took ownership, and this is the only release.
+        unsafe { (self.release)(self.raw()) }
+    }
+}
+
+impl Ort {
+    /// The process's ONNX Runtime, loaded on first use. A failure is not remembered.
+    pub fn get(libraries: &Libraries) -> Result<&'static Self> {
+        static LOADED: Mutex<Option<&'static Ort>> = Mutex::new(None);
+        let mut loaded = LOADED.lock();
+        if let Some(ort) = *loaded {
+            if libraries
+                .chosen(&ONNXRUNTIME)
+                .is_some_and(|chosen| std::path::absolute(chosen).is_ok_and(|chosen| !ort.path.starts_with(chosen)))
+            {
+                bail!(
+                    Config,
+                    "this process already uses ONNX Runtime at {}; it cannot load another",
+                    ort.path.display()
+                );
+            }
+            return Ok(ort);
+        }
+        let ort = match libraries.find(&ONNXRUNTIME)? {
+            Some(path) => Self::open(&path)?,
+            None => {
+                let system = ["libonnxruntime.so.1", "libonnxruntime.so"]
+                    .iter()
+                    .find_map(|name| Self::open(Path::new(name)).ok());
+                system.map_or_else(|| Self::open(&libraries.fetch(&ONNXRUNTIME)?), Ok)?
+            }
+        };
+        tracing::info!("using ONNX Runtime {} from {}", ort.version, ort.path.display());
+        Ok(*loaded.insert(Box::leak(Box::new(ort))))
+    }
+
+    fn open(path: &Path) -> Result<Self> {
+        let unusable = |cause: libloading::Error| {
+            let reason = std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string);
+            let advice =
+                "if it is in the cache, delete its folder to fetch it again; else point --onnxruntime at a working one";
+            error!(MissingLibrary, "cannot load {} as ONNX Runtime: {reason}; {advice}", path.display())
+        };
+        // SAFETY: loading runs the library's initialisers, and the user or the pinned hash vouches for the library.
+        // `OrtGetApiBase` has this type in every release, and returns static tables. The library is never unloaded.
+        let (base, version) = unsafe {
+            let library = libloading::Library::new(path).map_err(unusable)?;
+            let base = &*library
+                .get::<unsafe extern "system" fn() -> *const sys::OrtApiBase>(b"OrtGetApiBase\0")
+                .map_err(unusable)?();
+            std::mem::forget(library);
+            (base, CStr::from_ptr((base.GetVersionString)()).to_string_lossy().into_owned())
+        };
+        let too_old = version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok())
+            < Some(sys::ORT_API_VERSION);
+        // SAFETY: `GetApi` returns null or a static table of at least the version asked for.
+        let Some(api) = (!too_old).then(|| unsafe { (base.GetApi)(sys::ORT_API_VERSION).as_ref() }).flatten() else {
+            let (path, least) = (path.display(), sys::ORT_API_VERSION);
+            bail!(
+                MissingLibrary,
+                "{path} is ONNX Runtime {version}, but 1.{least} or later is needed; run `serving fetch onnxruntime`"
+            );
+        };
+        let (mut env, mut cpu, mut allocator) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        let ort = Self { api, env, cpu, allocator, version, path: path.into() };
+        // SAFETY: each call gets a valid place for its result, and `env` is used only after it was made.
+        unsafe {
+            // Errors come back as statuses. Its own log would repeat them, with tensor values.
+            call!(ort, CreateEnv(sys::OrtLoggingLevel::ORT_LOGGING_LEVEL_FATAL, c"oarlock".as_ptr(), &mut env))?;
+            call!(ort, DisableTelemetryEvents(env))?;
+            call!(
+                ort,
+                CreateCpuMemoryInfo(
+                    sys::OrtAllocatorType::OrtDeviceAllocator,
+                    sys::OrtMemType::OrtMemTypeDefault,
+                    &mut cpu
+                )
+            )?;
+            call!(ort, GetAllocatorWithDefaultOptions(&mut allocator))?;
+        }
+        Ok(Self { env, cpu, allocator, ..ort })
+    }
+
+    /// # Safety
+    /// `status` was just returned by this library, and is not used again.
+    pub unsafe fn check(&self, status: sys::OrtStatusPtr) -> Result<()> {
+        if status.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: a status that is not null holds a message until it is released.
+        unsafe {
+            let message = CStr::from_ptr((self.api.GetErrorMessage)(status.0)).to_string_lossy().into_owned();
+            (self.api.ReleaseStatus)(status.0);
+            Err(error!(Engine, "ONNX Runtime: {}", message.split_whitespace().collect::<Vec<_>>().join(" ")))
+        }
+    }
+}

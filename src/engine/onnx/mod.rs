@@ -1,0 +1,208 @@
+//! ONNX Runtime on the CPU: one session, run by every executor at once.
+
+mod api;
+mod value;
+
+use std::{
+    collections::VecDeque,
+    ffi::{CStr, CString, c_char},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    ptr,
+    sync::Arc,
+};
+
+use ort_sys as sys;
+use smallvec::SmallVec;
+
+use self::{
+    api::{Ort, Owned, call, create},
+    value::Input,
+};
+use super::{Engine, Executor};
+use crate::{
+    error::{Result, bail, error},
+    libraries::Libraries,
+    tensor::{Gather, Signature, Tensor, TensorInfo},
+};
+
+type Few<T> = SmallVec<[T; 4]>;
+
+pub struct OnnxEngine {
+    ort: &'static Ort,
+    session: Owned<sys::OrtSession>,
+    signature: Signature,
+    input_names: Vec<CString>,
+    output_names: Vec<CString>,
+}
+
+impl OnnxEngine {
+    pub fn load(libraries: &Libraries, file: &Path, intra_op_threads: usize) -> Result<Self> {
+        let ort = Ort::get(libraries)?;
+        let path =
+            CString::new(file.as_os_str().as_bytes()).map_err(|_| error!(Config, "the model's path has a NUL"))?;
+        // SAFETY: the options and the strings outlive the calls that read them.
+        let session = unsafe {
+            let options = create!(ort, CreateSessionOptions(), ReleaseSessionOptions)?;
+            call!(ort, SetIntraOpNumThreads(options.raw(), intra_op_threads as i32))?;
+            // Threads that spin between runs would take cores from the network threads and from other models.
+            call!(ort, AddSessionConfigEntry(options.raw(), c"session.force_spinning_stop".as_ptr(), c"1".as_ptr()))?;
+            create!(ort, CreateSession(ort.env, path.as_ptr(), options.raw()), ReleaseSession)?
+        };
+        let mut engine =
+            Self { ort, session, signature: Signature::default(), input_names: Vec::new(), output_names: Vec::new() };
+        let api = ort.api;
+        for (name, info) in
+            engine.ports(api.SessionGetInputCount, api.SessionGetInputName, api.SessionGetInputTypeInfo)?
+        {
+            let Some(info) = info else {
+                bail!(Config, "input {name:?} is not a tensor of a type that can be served; export it as one")
+            };
+            engine.signature.inputs.push(info);
+            engine.input_names.push(name);
+        }
+        for (name, info) in
+            engine.ports(api.SessionGetOutputCount, api.SessionGetOutputName, api.SessionGetOutputTypeInfo)?
+        {
+            let Some(info) = info else {
+                tracing::warn!(
+                    "output {name:?} of {} is left out: it is not a tensor of a type that can be served",
+                    file.display()
+                );
+                continue;
+            };
+            engine.signature.outputs.push(info);
+            engine.output_names.push(name);
+        }
+        if engine.signature.inputs.is_empty() || engine.signature.outputs.is_empty() {
+            bail!(
+                Config,
+                "the model needs at least one input tensor and one output tensor, but has {}",
+                engine.signature
+            );
+        }
+        Ok(engine)
+    }
+
+    /// The inputs or the outputs, given the three functions that tell of them.
+    fn ports(
+        &self,
+        get_count: unsafe extern "system" fn(*const sys::OrtSession, *mut usize) -> sys::OrtStatusPtr,
+        get_name: unsafe extern "system" fn(
+            *const sys::OrtSession,
+            usize,
+            *mut sys::OrtAllocator,
+            *mut *mut c_char,
+        ) -> sys::OrtStatusPtr,
+        get_type: unsafe extern "system" fn(
+            *const sys::OrtSession,
+            usize,
+            *mut *mut sys::OrtTypeInfo,
+        ) -> sys::OrtStatusPtr,
+    ) -> Result<Vec<(CString, Option<TensorInfo>)>> {
+        let (ort, session, mut count) = (self.ort, self.session.raw(), 0);
+        // SAFETY: the session is live.
+        unsafe { ort.check(get_count(session, &mut count))? };
+        let port = |index| {
+            let (mut raw_name, mut raw_type) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: `index` is below the count. The name is copied before it is freed, and the type is ours to release.
+            let (name, kind) = unsafe {
+                ort.check(get_name(session, index, ort.allocator, &mut raw_name))?;
+                let name = CStr::from_ptr(raw_name).to_owned();
+                call!(ort, AllocatorFree(ort.allocator, raw_name.cast()))?;
+                ort.check(get_type(session, index, &mut raw_type))?;
+                (name, Owned::new(raw_type, ort.api.ReleaseTypeInfo)?)
+            };
+            let info = self.tensor_info(&name, &kind)?;
+            Ok((name, info))
+        };
+        (0..count).map(port).collect()
+    }
+
+    /// `None` for a sequence, a map, or an element type that no protocol carries.
+    fn tensor_info(&self, name: &CStr, kind: &Owned<sys::OrtTypeInfo>) -> Result<Option<TensorInfo>> {
+        let (ort, mut tensor, mut element, mut rank) = (self.ort, ptr::null(), 0_i32, 0);
+        // SAFETY: `tensor` borrows from `kind` and is checked for null; `dims` has the length that is passed with it.
+        let dims = unsafe {
+            call!(ort, CastTypeInfoToTensorInfo(kind.raw(), &mut tensor))?;
+            if tensor.is_null() {
+                return Ok(None);
+            }
+            call!(ort, GetTensorElementType(tensor, (&raw mut element).cast()))?;
+            call!(ort, GetDimensionsCount(tensor, &mut rank))?;
+            let mut dims = vec![0_i64; rank];
+            call!(ort, GetDimensions(tensor, dims.as_mut_ptr(), rank))?;
+            (ort.api.TensorTypeAndShape_HasShape)(tensor).then_some(dims)
+        };
+        let dims = dims.map(|dims| dims.into_iter().map(|size| size.try_into().ok()).collect());
+        Ok(value::dtype_of(element).map(|dtype| TensorInfo {
+            name: name.to_string_lossy().into(),
+            dtype,
+            dims,
+            lod_levels: 0,
+        }))
+    }
+
+    fn run(&self, inputs: &[Input]) -> Result<Vec<Tensor>> {
+        assert_eq!(inputs.len(), self.input_names.len(), "one tensor for each input");
+        let pointers = |names: &[CString]| names.iter().map(|name| name.as_ptr()).collect::<Few<_>>();
+        let (ort, input_names, output_names) = (self.ort, pointers(&self.input_names), pointers(&self.output_names));
+        let values: Few<_> = inputs.iter().map(|input| input.value.raw().cast_const()).collect();
+        let mut outputs: Few<_> = output_names.iter().map(|_| ptr::null_mut()).collect();
+        // SAFETY: each array has the length passed with it, a session may be run by many threads at once, and the
+        // outputs of a run that succeeded are ours to release.
+        let outputs: Few<_> = unsafe {
+            let (names, wanted) = (input_names.as_ptr(), output_names.as_ptr());
+            call!(
+                ort,
+                Run(
+                    self.session.raw(),
+                    ptr::null(),
+                    names,
+                    values.as_ptr(),
+                    values.len(),
+                    wanted,
+                    outputs.len(),
+                    outputs.as_mut_ptr()
+                )
+            )?;
+            outputs.into_iter().map(|output| Owned::new(output, ort.api.ReleaseValue)).collect()
+        };
+        outputs
+            .into_iter()
+            .zip(&self.signature.outputs)
+            .map(|(output, info)| value::output(ort, output?, info.dtype, inputs))
+            .collect()
+    }
+}
+
+impl Engine for OnnxEngine {
+    fn describe(&self) -> String {
+        format!("ONNX Runtime {} (CPU)", self.ort.version)
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(OnnxExecutor { engine: self, submitted: VecDeque::new() }))
+    }
+}
+
+/// The CPU has no copy to overlap, so a run happens when it is waited for.
+struct OnnxExecutor {
+    submitted: VecDeque<Few<Input>>,
+    engine: Arc<OnnxEngine>,
+}
+
+impl Executor for OnnxExecutor {
+    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+        self.submitted.push_back(inputs.iter().map(|input| Input::new(self.engine.ort, input)).collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<Tensor>> {
+        self.engine.run(&self.submitted.pop_front().expect("a run is submitted before it is waited for"))
+    }
+}

@@ -1,0 +1,141 @@
+//! Tensors to and from ONNX Runtime's values.
+
+use std::{ptr, slice};
+
+use bytes::Bytes;
+use ort_sys::{self as sys, ONNXTensorElementDataType as Element};
+use smallvec::SmallVec;
+
+use super::api::{Ort, Owned, call, create};
+use crate::{
+    error::{Result, error},
+    tensor::{DType, Data, Gather, Shape, Tensor},
+};
+
+const TYPES: [(DType, Element); 14] = [
+    (DType::F32, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT),
+    (DType::I64, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64),
+    (DType::I32, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32),
+    (DType::U8, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8),
+    (DType::I8, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8),
+    (DType::U16, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16),
+    (DType::I16, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16),
+    (DType::U32, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32),
+    (DType::U64, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64),
+    (DType::F16, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16),
+    (DType::BF16, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16),
+    (DType::F64, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE),
+    (DType::Bool, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL),
+    (DType::String, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING),
+];
+
+/// An output up to this size is copied, so that its memory goes back to the engine from the thread that took it.
+const COPIED_OUTPUT: usize = 1024;
+
+/// The code is a plain integer, because a newer library knows types that the bindings' enum does not.
+pub fn dtype_of(code: i32) -> Option<DType> {
+    TYPES.iter().find(|entry| entry.1 as i32 == code).map(|entry| entry.0)
+}
+
+pub struct Input {
+    pub value: Owned<sys::OrtValue>,
+    /// What `value` points into. Declared after it, so dropped after it.
+    bytes: Bytes,
+}
+
+impl Input {
+    pub fn new(ort: &Ort, tensor: &Gather) -> Result<Self> {
+        let entry = TYPES.iter().find(|entry| entry.0 == tensor.dtype());
+        let element = entry.ok_or_else(|| error!(InvalidInput, "ONNX Runtime has no {} tensors", tensor.dtype()))?.1;
+        let dims: SmallVec<[i64; 4]> = tensor.shape().iter().map(|&size| size as i64).collect();
+        if tensor.dtype() != DType::String {
+            let bytes = tensor.aligned_bytes();
+            let data = bytes.as_ptr().cast_mut().cast();
+            // SAFETY: the bytes are aligned, fill the shape and outlive the value; a run never writes to its inputs.
+            let value = unsafe {
+                create!(
+                    ort,
+                    CreateTensorWithDataAsOrtValue(ort.cpu, data, bytes.len(), dims.as_ptr(), dims.len(), element),
+                    ReleaseValue
+                )?
+            };
+            return Ok(Self { value, bytes });
+        }
+        // SAFETY: there are as many strings as the shape has places, and each is copied into a buffer of its length.
+        unsafe {
+            let value =
+                create!(ort, CreateTensorAsOrtValue(ort.allocator, dims.as_ptr(), dims.len(), element), ReleaseValue)?;
+            for (index, string) in tensor.strings().enumerate() {
+                let mut place = ptr::null_mut();
+                call!(ort, GetResizedStringTensorElementBuffer(value.raw(), index, string.len(), &mut place))?;
+                ptr::copy_nonoverlapping(string.as_ptr(), place.cast(), string.len());
+            }
+            Ok(Self { value, bytes: Bytes::new() })
+        }
+    }
+}
+
+/// An output's elements, still in the engine's memory.
+struct Elements {
+    _value: Owned<sys::OrtValue>,
+    start: *const u8,
+    length: usize,
+}
+
+// SAFETY: the pointer is into the value, which moves with it and which nothing changes.
+unsafe impl Send for Elements {}
+
+impl AsRef<[u8]> for Elements {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the value holds `length` bytes at `start`, and keeps its allocator alive even after its session.
+        unsafe { slice::from_raw_parts(self.start, self.length) }
+    }
+}
+
+/// Takes over one output, of type `dtype`, of a run that had these `inputs`.
+pub fn output(ort: &Ort, value: Owned<sys::OrtValue>, dtype: DType, inputs: &[Input]) -> Result<Tensor> {
+    let (mut element, mut dims, mut rank) = (0_i32, ptr::null(), 0);
+    // SAFETY: on success `dims` points at `rank` dimensions inside the value.
+    let shape: Shape = unsafe {
+        call!(
+            ort,
+            GetTensorElementTypeAndShapeDataReference(value.raw(), (&raw mut element).cast(), &mut dims, &mut rank)
+        )?;
+        (0..rank).map(|axis| *dims.add(axis) as usize).collect()
+    };
+    if dtype_of(element) != Some(dtype) {
+        return Err(error!(Engine, "the model gave ONNX type {element} for an output that it declares as {dtype}"));
+    }
+    let count: usize = shape.iter().product();
+    let data = match dtype {
+        DType::String => Data::Strings(strings(ort, &value, count)?),
+        _ if count == 0 => Data::Dense(Bytes::new()),
+        _ => {
+            let mut start = ptr::null_mut();
+            // SAFETY: the value is a dense tensor.
+            unsafe { call!(ort, GetTensorMutableData(value.raw(), &mut start))? };
+            let elements = Elements { _value: value, start: start.cast(), length: count * dtype.size() };
+            // A model that passes an input straight through gives back that input's memory, which it does not own.
+            let lender = inputs.iter().find(|input| input.bytes.as_ptr_range().contains(&elements.start));
+            Data::Dense(match lender {
+                Some(input) => input.bytes.slice_ref(elements.as_ref()),
+                None if elements.length <= COPIED_OUTPUT => Bytes::copy_from_slice(elements.as_ref()),
+                None => Bytes::from_owner(elements),
+            })
+        }
+    };
+    Tensor::new(dtype, shape, data)
+}
+
+fn strings(ort: &Ort, value: &Owned<sys::OrtValue>, count: usize) -> Result<Vec<Bytes>> {
+    let (mut length, mut starts) = (0, vec![0; count]);
+    // SAFETY: the value holds `count` strings, and both buffers have the sizes that are passed with them.
+    let all = unsafe {
+        call!(ort, GetStringTensorDataLength(value.raw(), &mut length))?;
+        let mut all = vec![0_u8; length];
+        call!(ort, GetStringTensorContent(value.raw(), all.as_mut_ptr().cast(), length, starts.as_mut_ptr(), count))?;
+        Bytes::from(all)
+    };
+    starts.push(length);
+    Ok(starts.windows(2).map(|pair| all.slice(pair[0]..pair[1])).collect())
+}

@@ -1,0 +1,100 @@
+//! Finds, or fetches, the engine libraries and tools.
+
+pub mod cache;
+pub mod catalog;
+pub mod child;
+mod fetch;
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use self::{cache::Shelf, catalog::Package};
+use crate::{
+    error::{Error, Kind, Result, bail, error},
+    spec::ToolSpec,
+};
+
+pub struct Libraries(ToolSpec);
+
+impl Libraries {
+    pub fn new(spec: ToolSpec) -> Self {
+        Self(spec)
+    }
+
+    pub fn shelf(&self, name: &str) -> Result<Shelf> {
+        Shelf::new(self.0.cache_dir.as_deref(), name)
+    }
+
+    pub fn python(&self) -> &Path {
+        self.0.python.as_deref().unwrap_or(Path::new("python3"))
+    }
+
+    /// Where the user said that the package is.
+    pub fn chosen(&self, package: &Package) -> Option<&Path> {
+        let paths = [
+            (&catalog::ONNXRUNTIME, &self.0.onnxruntime),
+            (&catalog::PADDLE2ONNX, &self.0.paddle2onnx),
+            (&catalog::PADDLE3, &self.0.paddle3),
+        ];
+        paths.into_iter().find(|(known, _)| known.name == package.name)?.1.as_deref()
+    }
+
+    /// The package's main library: where the user said, beside the binary, or in the cache.
+    pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
+        if let Some(chosen) = self.chosen(package) {
+            let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
+            let (name, variable) = (package.name, package.name.to_uppercase());
+            let missing = || {
+                let (chosen, library) = (chosen.display(), package.library);
+                error!(
+                    MissingLibrary,
+                    "there is no {library}* at {chosen}; correct or unset --{name} or OARLOCK_{variable}"
+                )
+            };
+            return found.and_then(|path| std::path::absolute(path).ok()).map(Some).ok_or_else(missing);
+        }
+        let binary = env::current_exe().unwrap_or_default();
+        let beside = binary.parent().into_iter().flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
+        // The two converters' libraries have one name, so only their folders tell them apart.
+        let loose = package.name == catalog::ONNXRUNTIME.name;
+        let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();
+        let cached = self.shelf("libraries").ok().map(|shelf| shelf.path().join(entry_name(package)));
+        Ok(beside.chain(cached).find_map(|folder| library_in(&folder, package)))
+    }
+
+    /// The package's main library in the cache, fetched first if it is not there.
+    pub fn fetch(&self, package: &Package) -> Result<PathBuf> {
+        let name = package.name;
+        let wheels: Vec<_> = package.wheels.iter().filter(|wheel| wheel.arch == env::consts::ARCH).collect();
+        if wheels.is_empty() {
+            bail!(MissingLibrary, "{name} has no pinned build for {}; point --{name} at your own", env::consts::ARCH);
+        }
+        if !self.0.fetch {
+            bail!(
+                MissingLibrary,
+                "{name} is not installed and --nofetch forbids fetching it; run `serving fetch {name}`, or point --{name} at it"
+            );
+        }
+        let fetched = self.shelf("libraries").and_then(|shelf| {
+            shelf.prune(u64::MAX);
+            shelf.entry(&entry_name(package), |into| {
+                wheels.iter().try_for_each(|wheel| fetch::unpack_wheel(wheel, self.python(), &shelf, into))
+            })
+        });
+        let folder = fetched.map_err(|error| Error { kind: Kind::MissingLibrary, ..error })?;
+        library_in(&folder, package).ok_or_else(|| {
+            error!(MissingLibrary, "{} has lost its library; delete that folder to fetch it again", folder.display())
+        })
+    }
+}
+
+fn entry_name(package: &Package) -> String {
+    format!("{}-{}-{}", package.name, package.version, env::consts::ARCH)
+}
+
+fn library_in(folder: &Path, package: &Package) -> Option<PathBuf> {
+    let files = fs::read_dir(folder).ok()?.flatten();
+    files.filter(|file| file.file_name().to_string_lossy().starts_with(package.library)).map(|file| file.path()).min()
+}

@@ -1,0 +1,39 @@
+//! The marker file, whose change asks for a reload.
+
+use std::{fs, time::SystemTime};
+
+use crate::{
+    libraries::cache::sha256,
+    spec::{ReloadSpec, Trigger},
+};
+
+/// What the trigger looks at.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mark {
+    Time(SystemTime),
+    Content(Vec<u8>),
+}
+
+impl Mark {
+    /// `None` while the marker is missing or unreadable, which never asks for anything.
+    pub fn read(spec: &ReloadSpec) -> Option<Self> {
+        let metadata = fs::metadata(&spec.marker).ok().filter(fs::Metadata::is_file)?;
+        Some(match spec.trigger {
+            Trigger::Never => return None,
+            Trigger::TimeDiffers | Trigger::TimeLater => Self::Time(metadata.modified().ok()?),
+            Trigger::Content => Self::Content(sha256([&spec.marker]).ok()?.into()),
+            Trigger::Text => {
+                let bytes = fs::read(&spec.marker).ok()?;
+                Self::Content(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().into())
+            }
+        })
+    }
+
+    /// Whether this asks for a reload of the version that was loaded at `loaded`.
+    pub fn supersedes(&self, loaded: Option<&Self>, trigger: Trigger) -> bool {
+        match (self, loaded) {
+            (Self::Time(now), Some(Self::Time(then))) if trigger == Trigger::TimeLater => now > then,
+            _ => Some(self) != loaded,
+        }
+    }
+}

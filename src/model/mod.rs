@@ -1,0 +1,13 @@
+//! A model through its life: the first load, and a thread that swaps in each later version or keeps the old one.
+
+mod marker;
+mod notifier;
+mod policy;
+mod reloader;
+mod version;
+
+pub use self::{
+    notifier::Notifier,
+    reloader::{FirstLoad, Model, Reloader},
+    version::Version,
+};

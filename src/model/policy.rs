@@ -1,0 +1,118 @@
+//! When to load a new version. Pure: the time, the marker and the files go in, an action comes out.
+
+use std::time::{Duration, Instant};
+
+use super::marker::Mark;
+use crate::{prepare::Fingerprint, spec::Trigger};
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Rest,
+    LookAgainAt(Instant),
+    /// Load these files, then call [`Policy::finished`].
+    Load(Fingerprint),
+}
+
+pub struct Policy {
+    trigger: Trigger,
+    settle: Duration,
+    /// The marker when the live version was loaded; `None` outside when there is no live version.
+    live: Option<Option<Mark>>,
+    pending: Option<Pending>,
+}
+
+struct Pending {
+    mark: Option<Mark>,
+    files: Fingerprint,
+    due: Instant,
+    failures: u32,
+}
+
+impl Policy {
+    pub fn new(trigger: Trigger, settle: Duration, live: Option<Option<Mark>>) -> Self {
+        Self { trigger, settle, live, pending: None }
+    }
+
+    pub fn next(&mut self, now: Instant, mark: Option<Mark>, files: impl FnOnce() -> Fingerprint) -> Action {
+        let superseded =
+            |loaded: &Option<Mark>| mark.as_ref().is_some_and(|mark| mark.supersedes(loaded.as_ref(), self.trigger));
+        if !self.live.as_ref().is_none_or(superseded) {
+            self.pending = None;
+            return Action::Rest;
+        }
+        let files = files();
+        // New files, or a new request after a failure, start afresh. A marker touched again and again does not.
+        let goes_on = |pending: &Pending| pending.files == files && (pending.failures == 0 || pending.mark == mark);
+        let (due, failures) = self
+            .pending
+            .take()
+            .filter(goes_on)
+            .map_or((now + self.settle, 0), |pending| (pending.due, pending.failures));
+        self.pending = Some(Pending { mark, files: files.clone(), due, failures });
+        if now < due { Action::LookAgainAt(due) } else { Action::Load(files) }
+    }
+
+    /// After a failure, returns how long until the next try.
+    pub fn finished(&mut self, now: Instant, succeeded: bool) -> Option<Duration> {
+        if succeeded {
+            self.live = self.pending.take().map(|pending| pending.mark);
+        }
+        let pending = self.pending.as_mut()?;
+        let wait = (FIRST_RETRY * (1 << pending.failures.min(10))).min(LONGEST_RETRY);
+        (pending.due, pending.failures) = (now + wait, pending.failures + 1);
+        Some(wait)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use super::*;
+
+    const SETTLE: Duration = Duration::from_millis(100);
+
+    fn mark(millis: u64) -> Option<Mark> {
+        Some(Mark::Time(UNIX_EPOCH + Duration::from_millis(millis)))
+    }
+
+    fn files(size: u64) -> Fingerprint {
+        Fingerprint::Files(vec![Some((1, size, 0, 0))])
+    }
+
+    #[test]
+    fn loads_once_the_files_have_stopped_changing() {
+        let (mut policy, start) = (Policy::new(Trigger::TimeDiffers, SETTLE, Some(mark(5))), Instant::now());
+        assert_eq!(policy.next(start, mark(5), || unreachable!()), Action::Rest);
+        assert_eq!(policy.next(start, None, || unreachable!()), Action::Rest);
+        assert_eq!(policy.next(start, mark(4), || files(1)), Action::LookAgainAt(start + SETTLE));
+        assert_eq!(policy.next(start + SETTLE, mark(4), || files(2)), Action::LookAgainAt(start + 2 * SETTLE));
+        assert_eq!(policy.next(start + 2 * SETTLE, mark(6), || files(2)), Action::Load(files(2)));
+        assert_eq!(policy.finished(start + 2 * SETTLE, true), None);
+        assert_eq!(policy.next(start + 2 * SETTLE, mark(6), || unreachable!()), Action::Rest);
+    }
+
+    #[test]
+    fn timestamp_gt_ignores_an_earlier_time() {
+        let (mut policy, start) = (Policy::new(Trigger::TimeLater, Duration::ZERO, Some(mark(5))), Instant::now());
+        assert_eq!(policy.next(start, mark(4), || files(1)), Action::Rest);
+        assert_eq!(policy.next(start, mark(6), || files(1)), Action::Load(files(1)));
+    }
+
+    #[test]
+    fn failures_back_off_until_something_changes() {
+        let (mut policy, mut now) = (Policy::new(Trigger::Never, Duration::ZERO, None), Instant::now());
+        for seconds in [1, 2, 4, 8, 16, 32, 60, 60] {
+            assert_eq!(policy.next(now, None, || files(1)), Action::Load(files(1)));
+            assert_eq!(policy.finished(now, false), Some(Duration::from_secs(seconds)));
+            let due = now + Duration::from_secs(seconds);
+            assert_eq!(policy.next(now, None, || files(1)), Action::LookAgainAt(due));
+            now = due;
+        }
+        policy.finished(now, false);
+        assert_eq!(policy.next(now, None, || files(2)), Action::Load(files(2)));
+    }
+}

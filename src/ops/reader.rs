@@ -1,0 +1,110 @@
+//! GeneralReaderOp: a request's feeds to the tensors that the next ops take, checked against their real signatures.
+
+use crate::{
+    error::{Result, bail, error, list, quote},
+    request::Feed,
+    tensor::{Name, Shape, Tensor, TensorInfo, element_count},
+};
+
+/// One input of one op that the request must supply.
+pub struct Intake {
+    /// The op's input, under the name that a request gives it.
+    pub info: TensorInfo,
+    pub alias: Name,
+    /// The names of the op's other inputs; a feed that bears one is never taken for this one by alias.
+    pub siblings: Vec<Name>,
+    pub slot: usize,
+}
+
+impl Intake {
+    /// The position of this input's feed in `feeds`, and its tensor.
+    pub fn read(&self, feeds: &[Feed]) -> Result<(usize, Tensor)> {
+        let by_alias = |feed: &Feed| {
+            !self.siblings.contains(&feed.name)
+                && (feed.name == self.alias || feed.alias == self.alias || feed.label() == self.info.name)
+        };
+        let Some(position) =
+            feeds.iter().position(|feed| feed.name == self.info.name).or_else(|| feeds.iter().position(by_alias))
+        else {
+            let came = list(feeds.iter().take(16).map(|feed| quote(feed.label())));
+            bail!(InvalidInput, "the request lacks the tensor {self}; its tensors are: {came}");
+        };
+        let tensor =
+            self.tensor(&feeds[position]).map_err(|error| error.about(format_args!("tensor {}", self.names())))?;
+        Ok((position, tensor))
+    }
+
+    fn tensor(&self, feed: &Feed) -> Result<Tensor> {
+        if feed.dtype != self.info.dtype {
+            bail!(InvalidInput, "expected type {}, but {} came", self.info.dtype, feed.dtype);
+        }
+        let as_sent = feed.shape.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Shape>>();
+        let completed = feed.short_shape.then(|| complete(feed, as_sent.as_ref(), &self.info)).flatten();
+        let shape = completed.or(as_sent).ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "expected shape {}, but {:?} came; send the real size of every dimension",
+                self.info.shape_text(),
+                feed.shape
+            )
+        })?;
+        check_shape(&self.info, &shape)?;
+        let tensor = Tensor::new(feed.dtype, shape, feed.data.clone())?.with_lod(feed.lod.clone())?;
+        check_lod(&self.info, &tensor).map(|()| tensor)
+    }
+
+    fn names(&self) -> String {
+        if self.alias == self.info.name {
+            format!("{:?}", self.alias)
+        } else {
+            format!("{:?} (alias {:?})", self.info.name, self.alias)
+        }
+    }
+}
+
+impl std::fmt::Display for Intake {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} {}", self.names(), self.info.dtype, self.info.shape_text())
+    }
+}
+
+pub fn check_shape(info: &TensorInfo, shape: &[usize]) -> Result<()> {
+    if info.fits(shape) {
+        return Ok(());
+    }
+    let advice = match () {
+        _ if info.fits(&[&[1], shape].concat()) => "; add the batch dimension in front",
+        _ if shape.first() == Some(&1) && info.fits(&shape[1..]) => {
+            "; it has one batch dimension too many (batch=True in Paddle's clients)"
+        }
+        _ => "",
+    };
+    bail!(InvalidInput, "expected shape {}, but {shape:?} came{advice}", info.shape_text())
+}
+
+pub fn check_lod(info: &TensorInfo, tensor: &Tensor) -> Result<()> {
+    let came = tensor.lod().levels().len();
+    if info.lod_levels > 0 && came != info.lod_levels {
+        bail!(InvalidInput, "expected {} level(s) of lod offsets, but {came} came", info.lod_levels);
+    }
+    Ok(())
+}
+
+/// For byte types Paddle's client sends its config's shape, which has no batch dimension and may have lost, or kept
+/// as -1, a variable one. Finds the shape that the data fills, where only one dimension is left to work out.
+fn complete(feed: &Feed, as_sent: Option<&Shape>, info: &TensorInfo) -> Option<Shape> {
+    let count = feed.data.elements(feed.dtype);
+    if as_sent.is_some_and(|shape| info.fits(shape) && element_count(shape) == Some(count)) {
+        return None;
+    }
+    let restored = info.signed_dims().filter(|dims| dims.iter().filter(|&&size| size >= 0).eq(&feed.shape));
+    let patterns = [[&[-1], &feed.shape[..]].concat(), feed.shape.to_vec(), [&[1], &feed.shape[..]].concat()];
+    // A config's `[-1]` or `[1]` stands for rows of whatever the model takes.
+    let rows = info.signed_dims().filter(|_| matches!(feed.shape[..], [-1 | 1]));
+    patterns.into_iter().chain(restored).chain(rows).find_map(|pattern| {
+        let known: Shape = pattern.iter().filter_map(|&size| usize::try_from(size).ok()).collect();
+        let open = count.checked_div(element_count(&known)?).filter(|_| known.len() + 1 >= pattern.len())?;
+        let shape: Shape = pattern.iter().map(|&size| usize::try_from(size).unwrap_or(open)).collect();
+        (info.fits(&shape) && count > 0 && element_count(&shape) == Some(count)).then_some(shape)
+    })
+}

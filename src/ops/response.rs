@@ -1,0 +1,46 @@
+//! GeneralResponseOp: the outputs that a request asked for, grouped by the node that made them.
+
+use crate::{
+    request::{Fetched, NodeOutput},
+    tensor::{Name, Tensor},
+};
+
+/// What one predecessor of the response has to give.
+pub struct Source {
+    pub node: Name,
+    pub offers: Vec<Offer>,
+}
+
+pub struct Offer {
+    pub name: Name,
+    pub alias: Name,
+    pub slot: usize,
+    /// Whether a request that names no fetches gets it.
+    pub by_default: bool,
+    pub with_lod: bool,
+}
+
+impl Source {
+    /// An alias wins over a name.
+    pub fn offer(&self, fetch: &str) -> Option<&Offer> {
+        self.offers
+            .iter()
+            .find(|offer| offer.alias == fetch)
+            .or_else(|| self.offers.iter().find(|offer| offer.name == fetch))
+    }
+
+    /// `None` if it has nothing that was asked for.
+    pub fn respond(&self, fetches: &[Name], slots: &[Option<Tensor>]) -> Option<NodeOutput> {
+        let defaults = self.offers.iter().filter(|offer| fetches.is_empty() && offer.by_default);
+        let fetch = |offer: &Offer| {
+            let mut tensor = slots[offer.slot].clone().expect("the response runs after its dependencies");
+            if !offer.with_lod {
+                tensor.take_lod();
+            }
+            Fetched { name: offer.name.clone(), alias: offer.alias.clone(), tensor }
+        };
+        let tensors: Vec<Fetched> =
+            defaults.chain(fetches.iter().filter_map(|fetch| self.offer(fetch))).map(fetch).collect();
+        (!tensors.is_empty()).then(|| NodeOutput { node: self.node.clone(), tensors })
+    }
+}

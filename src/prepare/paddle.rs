@@ -1,0 +1,102 @@
+//! Paddle models to ONNX, by the official converter in a child process, since it aborts on what it cannot convert.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use super::layout::{PaddleFiles, folder_of};
+use crate::{
+    error::{Error, Result, bail, error, list},
+    libraries::{
+        Libraries, cache,
+        catalog::{PADDLE2ONNX, PADDLE3, Package},
+        child,
+    },
+};
+
+const SCRIPT: &str = include_str!("convert.py");
+/// The script's exit status when the converter's library does not load.
+const CANNOT_LOAD: i32 = 3;
+const TIME_LIMIT: Duration = Duration::from_secs(1800);
+const CACHED_BYTES: u64 = 8 << 30;
+const CONVERTED: &str = "model.onnx";
+
+/// The ONNX file for this content, from the cache if it was ever converted.
+pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
+    let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
+    let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
+    let shelf = libraries.shelf("converted")?;
+    let entry = shelf.entry(&format!("{}-{}-{digest}", package.name, package.version), |into| {
+        shelf.prune(CACHED_BYTES);
+        convert(files, &digest, package, libraries, shelf.scratch()?.path(), into)
+    })?;
+    Ok(entry.join(CONVERTED))
+}
+
+fn convert(
+    files: &PaddleFiles,
+    digest: &str,
+    package: &Package,
+    libraries: &Libraries,
+    scratch: &Path,
+    into: &Path,
+) -> Result<()> {
+    let library = libraries.find(package)?.map_or_else(|| libraries.fetch(package), Ok)?;
+    let source = files.program.display();
+
+    // The converter reads copies: it tells formats by file name, and the originals could change under it.
+    let program = scratch.join(if files.is_json { "model.json" } else { "model.pdmodel" });
+    let parameters = scratch.join("model.pdiparams");
+    fs::copy(&files.program, &program).map_err(Error::file("copy", &files.program))?;
+    let mut combined = File::create(&parameters).map_err(Error::file("write", &parameters))?;
+    for path in &files.parameters {
+        File::open(path).and_then(|mut file| io::copy(&mut file, &mut combined)).map_err(Error::file("copy", path))?;
+    }
+    if cache::sha256([&program, &parameters])? != digest {
+        bail!(Config, "{source} changed while it was read; finish copying it, then try again");
+    }
+    super::paddle_parameters::check_whole(&parameters, files.parameter_count)
+        .map_err(|problem| error!(Config, "the parameters of {source} {problem}; copy them again"))?;
+
+    tracing::info!("converting {source} to ONNX with paddle2onnx {}", package.version);
+    let mut python = Command::new(libraries.python());
+    python.args(["-I", "-S", "-c", SCRIPT]).arg(&library).arg(&program);
+    python.arg(if files.parameters.is_empty() { Path::new("") } else { &parameters }).arg(into.join(CONVERTED));
+    let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let search = [folder_of(&library).into()]
+        .into_iter()
+        .chain(std::env::split_paths(&search).filter(|path| path.is_absolute()));
+    python.env("LD_LIBRARY_PATH", std::env::join_paths(search).unwrap_or_default());
+    let progress = |time: Duration| tracing::info!("still converting {source} after {} s", time.as_secs());
+    let finished = child::run(&mut python, scratch, TIME_LIMIT, progress).map_err(|cause| {
+        let python = libraries.python().display();
+        error!(
+            MissingLibrary,
+            "cannot run {python} to convert {source}: {cause}; install Python 3, set --python, or serve an ONNX export"
+        )
+    })?;
+    if finished.status.success() && into.join(CONVERTED).is_file() {
+        return Ok(());
+    }
+    if finished.status.code() == Some(CANNOT_LOAD) {
+        bail!(
+            MissingLibrary,
+            "cannot load the converter {}; it needs CPython and glibc. It said:{}",
+            library.display(),
+            finished.tail()
+        );
+    }
+    let words: Vec<&str> = finished.output.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+    let named: Vec<_> =
+        files.operators.iter().filter(|name| words.contains(&name.as_str())).map(|name| format!("`{name}`")).collect();
+    let cause = if named.is_empty() { String::new() } else { format!(" at operator {}", list(named)) };
+    bail!(
+        Config,
+        "{source} cannot be converted to ONNX{cause}; export the model without the operators that the converter lacks. It said:{}",
+        finished.tail()
+    )
+}

@@ -1,0 +1,257 @@
+//! The facade over models and workflows. It keeps no globals, so two runtimes can share a process.
+
+mod cache;
+mod failures;
+mod routes;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use arc_swap::ArcSwap;
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+
+use self::{
+    failures::FailureLog,
+    routes::{Loaded, Routes},
+};
+use crate::{
+    error::{Error, Kind, Report, Result, bail, error},
+    libraries::Libraries,
+    metrics::{RequestMetrics, prometheus},
+    model::{FirstLoad, Model, Notifier, Reloader, Version},
+    request::{Request, Response},
+    spec::{ModelKey, Spec, ToolSpec},
+    tensor::TensorInfo,
+};
+
+pub struct Runtime {
+    switch: Arc<Switch>,
+    /// Locked for the whole of [`apply`](Self::apply).
+    reloaders: Mutex<BTreeMap<ModelKey, Reloader>>,
+    libraries: Arc<Libraries>,
+    notifier: Arc<Notifier>,
+    metrics: RequestMetrics,
+    failures: FailureLog,
+    in_progress: AtomicUsize,
+}
+
+/// The live routes. Requests only load them; whoever replaces them holds `noticed`.
+struct Switch {
+    routes: ArcSwap<Routes>,
+    /// Notices already logged, which binding the workflows again would repeat.
+    noticed: Mutex<BTreeSet<String>>,
+}
+
+impl Runtime {
+    /// A runtime that serves nothing and has no threads yet.
+    pub fn new(tools: ToolSpec) -> Self {
+        Self {
+            switch: Arc::new(Switch { routes: ArcSwap::from_pointee(Routes::empty()), noticed: Mutex::default() }),
+            reloaders: Mutex::default(),
+            libraries: Arc::new(Libraries::new(tools)),
+            notifier: Arc::default(),
+            metrics: RequestMetrics::default(),
+            failures: FailureLog::default(),
+            in_progress: AtomicUsize::new(0),
+        }
+    }
+
+    /// Serves `spec` from now on: loads the models that are new or changed, and frees those that are gone.
+    /// On errors nothing changes. A missing library is no error while some service can answer without it.
+    pub fn apply(&self, spec: Spec) -> Result<(), Vec<Error>> {
+        let mut reloaders = self.reloaders.lock();
+        let known: Vec<Arc<Model>> =
+            self.switch.routes.load().models.values().map(|loaded| loaded.model.clone()).collect();
+        let changed = spec.models.iter().filter(|model| known.iter().all(|known| *known.spec != **model));
+        let loads: Vec<FirstLoad> = changed.map(|model| FirstLoad::run(model.clone(), &self.libraries)).collect();
+
+        let mut noticed = self.switch.noticed.lock();
+        let mut models = self.switch.routes.load().models.clone();
+        models.retain(|key, _| spec.models.iter().any(|model| model.key == *key));
+        for FirstLoad { model, version, .. } in &loads {
+            models.insert(model.spec.key.clone(), Loaded { model: model.clone(), version: version.clone() });
+        }
+        let mut report = Report::default();
+        let routes = Routes::bind(Arc::new(spec), models, &mut report);
+        let some_answer = routes.services.iter().any(Result::is_ok);
+        for load in &loads {
+            match &load.version {
+                Ok(version) => version.log_live(),
+                Err(error) if error.kind == Kind::MissingLibrary && some_answer => {
+                    tracing::error!("serving without {error}")
+                }
+                Err(error) => report.errors.push(load.model.spec.origin.locate(error.clone())),
+            }
+        }
+        let mut ended: Vec<Reloader> = Vec::new();
+        let kept: BTreeSet<ModelKey> = routes.models.keys().cloned().collect();
+        self.switch.publish(routes, report, &mut noticed)?;
+        drop(noticed);
+
+        ended.extend(reloaders.extract_if(.., |key, _| !kept.contains(key)).map(|(_, reloader)| reloader));
+        for load in loads {
+            let (switch, key) = (self.switch.clone(), load.model.spec.key.clone());
+            let reloader = Reloader::start(load, self.libraries.clone(), self.notifier.clone(), move |version| {
+                switch.swap(version)
+            });
+            ended.extend(reloaders.insert(key, reloader.map_err(|error| vec![error])?));
+        }
+        Ok(())
+    }
+
+    /// The models that are not loaded, each with its reason.
+    pub fn unavailable(&self) -> Vec<Error> {
+        let routes = self.switch.routes.load();
+        routes
+            .models
+            .values()
+            .filter_map(|loaded| Some(loaded.model.spec.origin.locate(loaded.version.clone().err()?)))
+            .collect()
+    }
+
+    /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
+    pub async fn infer(&self, service: &str, mut request: Request) -> Result<Response> {
+        let (started, routes) = (Instant::now(), self.switch.routes.load_full());
+        let deadline = request.urgency.deadline.or_else(|| Some(started + routes.spec.default_timeout?));
+        request.urgency.deadline = deadline;
+        let work = AssertUnwindSafe(self.answer(&routes, service, &request)).catch_unwind();
+        let outcome = match deadline {
+            Some(deadline) if deadline <= started => None,
+            Some(deadline) => tokio::time::timeout_at(deadline.into(), work).await.ok(),
+            None => Some(work.await),
+        };
+        let outcome = match outcome {
+            Some(outcome) => outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic))),
+            None => Err(error!(
+                DeadlineExceeded,
+                "the deadline passed after {} ms here; allow more time, or add capacity",
+                started.elapsed().as_millis()
+            )),
+        };
+        match &outcome {
+            _ if request.debug => return outcome,
+            Ok(_) => self.metrics.successes.add(1),
+            Err(error) => self.record_failure(error, request.log_id),
+        }
+        self.metrics.nanos.add(started.elapsed().as_nanos() as u64);
+        outcome
+    }
+
+    async fn answer(&self, routes: &Routes, service: &str, request: &Request) -> Result<Response> {
+        let _admitted = routes.spec.max_concurrency.map(|most| Admitted::new(&self.in_progress, most)).transpose()?;
+        let (position, service) = routes.service(service)?;
+        let key = routes.cache.key(position, request);
+        if let Some(response) = key.and_then(|key| routes.cache.get(key, position, request)) {
+            self.metrics.cache_hits.add(1);
+            return Ok(response);
+        }
+        let response = service.run(request).await?;
+        key.into_iter().for_each(|key| routes.cache.put(key, position, request, &response));
+        Ok(response)
+    }
+
+    /// Counts and logs a failed request. A front end calls it for those that it refuses itself.
+    pub fn record_failure(&self, error: &Error, log_id: u64) {
+        self.metrics.count_failure(error.kind);
+        self.failures.record(error, log_id);
+    }
+
+    /// An error unless the service exists and can answer.
+    pub fn check_service(&self, name: &str) -> Result<()> {
+        self.switch.routes.load().service(name).map(|_| ())
+    }
+
+    pub fn readiness(&self) -> Result<()> {
+        self.switch.routes.load().readiness()
+    }
+
+    /// The name and the inputs of the first service that can answer.
+    pub fn example(&self) -> Option<(String, Vec<TensorInfo>)> {
+        let routes = self.switch.routes.load();
+        let (spec, service) = routes
+            .spec
+            .services
+            .iter()
+            .zip(&routes.services)
+            .find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
+        let inputs: BTreeMap<_, _> = service.intakes().map(|intake| (&intake.info.name, intake.info.clone())).collect();
+        Some((spec.name.to_string(), inputs.into_values().collect()))
+    }
+
+    pub fn status(&self) -> serde_json::Value {
+        status::describe(&self.switch.routes.load(), &self.metrics)
+    }
+
+    pub fn prometheus(&self) -> String {
+        let routes = self.switch.routes.load();
+        prometheus::render(
+            &self.metrics,
+            &routes.models.iter().map(|(key, loaded)| (key, &*loaded.model.metrics)).collect::<Vec<_>>(),
+        )
+    }
+}
+
+impl Drop for Runtime {
+    /// The routes go first, because each reloader waits until nothing else holds its model.
+    fn drop(&mut self) {
+        let _replacing = self.switch.noticed.lock();
+        self.switch.routes.store(Arc::new(Routes::empty()));
+    }
+}
+
+impl Switch {
+    /// Puts a reloaded version in service, if every workflow can use it.
+    fn swap(&self, version: Arc<Version>) -> Result<()> {
+        let mut noticed = self.noticed.lock();
+        let live = self.routes.load_full();
+        let (mut models, mut report) = (live.models.clone(), Report::default());
+        match models.get_mut(&version.spec.key) {
+            Some(loaded) if Arc::ptr_eq(&loaded.model.spec, &version.spec) => loaded.version = Ok(version),
+            _ => bail!(Unavailable, "the model was removed meanwhile"),
+        }
+        let routes = Routes::bind(live.spec.clone(), models, &mut report);
+        self.publish(routes, report, &mut noticed).map_err(|mut errors| errors.swap_remove(0))
+    }
+
+    fn publish(&self, routes: Routes, report: Report, noticed: &mut BTreeSet<String>) -> Result<(), Vec<Error>> {
+        if !report.errors.is_empty() {
+            return Err(report.errors);
+        }
+        report
+            .notices
+            .into_iter()
+            .filter(|notice| noticed.insert(notice.clone()))
+            .for_each(|notice| tracing::warn!("{notice}"));
+        self.routes.swap(Arc::new(routes)).cache.clear();
+        Ok(())
+    }
+}
+
+/// One place under `max_concurrency`.
+struct Admitted<'a>(&'a AtomicUsize);
+
+impl<'a> Admitted<'a> {
+    fn new(count: &'a AtomicUsize, most: usize) -> Result<Self> {
+        match count.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)) {
+            Ok(_) => Ok(Self(count)),
+            Err(_) => bail!(Overloaded, "{most} requests are in progress, which is --max_concurrency; retry shortly"),
+        }
+    }
+}
+
+impl Drop for Admitted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,71 @@
+//! The runtime's state as JSON.
+
+use serde_json::{Value, json};
+
+use super::routes::{Loaded, Routes};
+use crate::{metrics::RequestMetrics, spec::Trigger, tensor::TensorInfo};
+
+pub fn describe(routes: &Routes, requests: &RequestMetrics) -> Value {
+    let services = routes.spec.services.iter().zip(&routes.services).map(|(spec, service)| {
+        let bound = || service.iter();
+        let feeds = bound().flat_map(|service| service.intakes()).map(|intake| {
+            let mut feed = tensor(&intake.info);
+            feed["alias"] = intake.alias.as_str().into();
+            feed
+        });
+        let fetches = bound().flat_map(|service| service.sources()).flat_map(|source| {
+            source
+                .offers
+                .iter()
+                .map(|offer| json!({"node": &*source.node, "name": &*offer.name, "alias": &*offer.alias}))
+        });
+        json!({
+            "name": &*spec.name,
+            "workflows": spec.workflows.iter().map(|workflow| &*workflow.name).collect::<Vec<_>>(),
+            "error": service.as_ref().err().map(|error| &error.message),
+            "feeds": feeds.collect::<Vec<_>>(),
+            "fetches": fetches.collect::<Vec<_>>(),
+        })
+    });
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "requests": requests.to_json(),
+        "cache": {"capacity_bytes": routes.spec.cache_bytes, "bytes": routes.cache.bytes()},
+        "services": services.collect::<Vec<_>>(),
+        "models": routes.models.values().map(model).collect::<Vec<_>>(),
+    })
+}
+
+fn model(loaded: &Loaded) -> Value {
+    let (spec, live) = (&loaded.model.spec, loaded.version.as_ref().ok());
+    let last_reload = loaded.model.last_reload.lock().clone().map(|attempt| {
+        json!({
+            "result": if attempt.error.is_none() { "success" } else { "failure" },
+            "error": attempt.error.map(|error| error.message),
+            "epoch_seconds": attempt.epoch_micros as f64 / 1e6,
+            "seconds": attempt.took.as_secs_f64(),
+        })
+    });
+    json!({
+        "name": &*spec.key.name,
+        "version": spec.key.version,
+        "generation": live.map(|live| live.generation),
+        "state": live.map_or("unavailable", |live| if live.batcher.is_broken() { "broken" } else { "ready" }),
+        "error": loaded.version.as_ref().err().map(|error| &error.message),
+        "path": spec.path.to_string_lossy(),
+        "watched_file": (spec.reload.trigger != Trigger::Never).then(|| spec.reload.marker.to_string_lossy()),
+        "last_reload": last_reload,
+        "engine": live.map(|live| &live.engine),
+        "inputs": live.map(|live| live.signature().inputs.iter().map(tensor).collect::<Vec<_>>()),
+        "outputs": live.map(|live| live.signature().outputs.iter().map(tensor).collect::<Vec<_>>()),
+        "merges": live.map(|live| live.batcher.unmerged().is_none() && spec.batching.max_items.is_some()),
+        "batching": live.map(|live| live.batching()),
+        "queued": live.map(|live| live.batcher.queued()),
+        "metrics": loaded.model.metrics.to_json(),
+        "config": spec.config,
+    })
+}
+
+fn tensor(info: &TensorInfo) -> Value {
+    json!({"name": &*info.name, "type": info.dtype.to_string(), "shape": info.signed_dims(), "lod_levels": info.lod_levels})
+}

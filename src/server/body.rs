@@ -1,0 +1,88 @@
+//! HTTP bodies: read within the limits, and sent without a copy.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    task::{self, Poll},
+    time::Instant,
+};
+
+use bytes::{Buf, Bytes};
+use http::HeaderMap;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::{call, context::Context};
+use crate::{
+    error::{Result, error},
+    tensor::Buffer,
+    wire::{budget::Charge, chunks::Chunks, grpc},
+};
+
+/// Reads a whole body. In gRPC's framing, `max_body_size` applies to the message after the prefix.
+pub async fn read(
+    mut body: Incoming,
+    is_grpc: bool,
+    deadline: Option<Instant>,
+    context: &Context,
+) -> Result<(Bytes, Charge)> {
+    let (budget, started, prefix) = (&context.budget, Instant::now(), if is_grpc { grpc::PREFIX } else { 0 });
+    let mut declared = body.size_hint().exact().unwrap_or(0) as usize;
+    budget.check_body(declared.saturating_sub(prefix), "")?;
+    // A body that comes in one piece stays where the connection read it.
+    let (mut first, mut joined, mut length, mut charge) = (Bytes::new(), Buffer::default(), 0, budget.charge());
+    while !body.is_end_stream() {
+        let allowed = started + context.read_allowance(length);
+        let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
+        let frame = tokio::time::timeout_at(until.into(), body.frame()).await;
+        let Some(frame) = frame.map_err(|_| if until < allowed { call::late() } else { context.too_slow() })? else {
+            break;
+        };
+        let frame = frame.map_err(|cause| error!(Malformed, "the body broke off after {length} bytes: {cause}"))?;
+        let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) else { continue };
+        if is_grpc && length == 0 {
+            declared = grpc::declared_length(&data).map_or(declared, |message| prefix + message);
+            budget.check_body(declared.saturating_sub(prefix), "")?;
+        }
+        length += data.len();
+        budget.check_body(length.saturating_sub(prefix), "at least ")?;
+        charge.raise_to(length)?;
+        if length == data.len() {
+            first = data;
+        } else {
+            joined.reserve_towards(first.len() + data.len(), declared);
+            joined.extend_from_slice(&std::mem::take(&mut first));
+            joined.extend_from_slice(&data);
+        }
+    }
+    Ok((if joined.is_empty() { first } else { joined.freeze() }, charge))
+}
+
+#[derive(Default)]
+pub struct ReplyBody {
+    pub data: Option<Chunks>,
+    pub trailers: Option<HeaderMap>,
+}
+
+impl Body for ReplyBody {
+    type Data = Chunks;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut task::Context<'_>,
+    ) -> Poll<Option<Result<Frame<Chunks>, Infallible>>> {
+        Poll::Ready(self.data.take().map(Frame::data).or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.data.is_none() && self.trailers.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self.trailers {
+            None => SizeHint::with_exact(self.data.as_ref().map_or(0, Chunks::remaining) as u64),
+            Some(_) => SizeHint::default(),
+        }
+    }
+}

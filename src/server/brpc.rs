@@ -1,0 +1,111 @@
+//! A brpc connection: many calls in flight, answered in any order, on one task.
+
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
+
+use bytes::{Buf, BytesMut};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::{
+    call::{self, Call, Format},
+    context::{Context, stopping},
+};
+use crate::{
+    error::Result,
+    wire::{
+        brpc::{self, Decoder, Frame},
+        chunks::Chunks,
+    },
+};
+
+/// Past either of these the connection is not read, so the client waits instead of the server growing.
+const MOST_IN_FLIGHT: usize = 4096;
+const MOST_UNSENT: usize = 16 << 20;
+
+pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Context, over_limit: bool) {
+    let (mut reader, mut writer) = stream.split();
+    let mut decoder = Decoder::new(first_bytes, context.budget.clone());
+    let (mut calls, mut out) = (FuturesUnordered::new(), Chunks::default());
+    let (mut last_call, mut patrol) = (pin!(context.last_call()), tokio::time::interval(context.patrol()));
+    patrol.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    // Counted in patrols, so that a request reads no clock for them.
+    let (mut quiet_for, mut unfinished_for) = (Duration::ZERO, None);
+    let (mut open, mut closing, mut fresh_bytes) = (true, false, true);
+    loop {
+        while open && fresh_bytes {
+            match decoder.next_frame() {
+                Ok(Some(frame)) => {
+                    calls.push(answer(context, frame, over_limit));
+                    (unfinished_for, closing) = (None, closing || over_limit);
+                }
+                Ok(None) => fresh_bytes = false,
+                Err(error) => {
+                    tracing::warn!("closing a brpc connection: {}", context.refused(error, 0));
+                    open = false;
+                }
+            }
+        }
+        if (closing || !open) && calls.is_empty() && !out.has_remaining() {
+            return;
+        }
+        let reads = open && calls.len() < MOST_IN_FLIGHT && out.remaining() < MOST_UNSENT;
+        let mut space = decoder.space();
+        // In this order, every reply that is ready joins the buffer before it is written.
+        tokio::select! {
+            biased;
+            Some((id, reply)) = calls.next() => brpc::write_reply(&mut out, id, reply),
+            written = writer.write_buf(&mut out), if out.has_remaining() => match written {
+                Ok(1..) => quiet_for = Duration::ZERO,
+                _ => return,
+            },
+            read = reader.read_buf(&mut space), if reads => match read {
+                Ok(1..) => fresh_bytes = true,
+                // The client has gone, and dropping its calls cancels them.
+                _ => return,
+            },
+            () = &mut last_call, if !closing => closing = true,
+            _ = patrol.tick() => {
+                let unfinished = decoder.unfinished().filter(|_| reads);
+                unfinished_for = unfinished.map(|_| unfinished_for.map_or(Duration::ZERO, |time| time + context.patrol()));
+                if let Some((bytes, id)) = unfinished && unfinished_for >= Some(context.read_allowance(bytes)) {
+                    let error = context.refused(context.too_slow(), 0);
+                    id.into_iter().for_each(|id| brpc::write_reply(&mut out, id, Err(error.clone())));
+                    open = false;
+                }
+                if context.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
+                    return;
+                }
+                quiet_for = if calls.is_empty() && unfinished.is_none() { quiet_for + context.patrol() } else { Duration::ZERO };
+            }
+        }
+    }
+}
+
+/// The call's id, and its payload with its attachment.
+async fn answer(context: &Context, frame: Frame, over_limit: bool) -> (i64, Result<(Chunks, String)>) {
+    let reply = async {
+        let brpc::Call { head, payload, charge } = frame.call.map_err(|error| context.refused(error, 0))?;
+        let (service, method) = (String::from_utf8_lossy(&head.service), String::from_utf8_lossy(&head.method));
+        let admitted = if context.is_draining() { Err(stopping()) } else { context.admit(over_limit) };
+        let debug = admitted.and_then(|()| call::is_debug(context, &service, &method));
+        let call = Call {
+            service: &service,
+            debug: debug.map_err(|error| context.refused(error, head.log_id))?,
+            format: Format::Protobuf,
+            compression: head.compression,
+            accepts_gzip: false,
+            deadline: head.timeout.map(|timeout| Instant::now() + timeout),
+            log_id: head.log_id,
+            body: payload,
+            charge,
+        };
+        call::serve(context, call).await.map(|reply| (reply.body, reply.trace))
+    };
+    (frame.id, reply.await)
+}

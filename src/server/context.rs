@@ -1,0 +1,111 @@
+//! What every connection of one server shares.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::sync::watch;
+
+use crate::{
+    error::{Error, Result, bail, error},
+    runtime::Runtime,
+    spec::ServerSpec,
+    wire::budget::Budget,
+};
+
+/// The slowest that a client may send, beyond the time that `read_timeout` grants any request.
+const BYTES_A_SECOND: f64 = 65536.0;
+
+/// How long a quiet connection stays open once the server is draining, for requests that are already on their way.
+pub const LAST_CALL: Duration = Duration::from_millis(100);
+
+pub struct Context {
+    pub runtime: Arc<Runtime>,
+    pub spec: ServerSpec,
+    pub budget: Arc<Budget>,
+    pub connections: AtomicUsize,
+    /// Set from the moment that a stop is asked for.
+    pub unready: AtomicBool,
+    draining: AtomicBool,
+    drain: watch::Sender<bool>,
+}
+
+impl Context {
+    pub fn new(runtime: Arc<Runtime>, spec: ServerSpec) -> Self {
+        Self {
+            runtime,
+            budget: Budget::new(spec.max_body_size, spec.max_buffered_bytes),
+            spec,
+            connections: AtomicUsize::new(0),
+            unready: AtomicBool::new(false),
+            draining: AtomicBool::new(false),
+            drain: watch::Sender::new(false),
+        }
+    }
+
+    pub fn start_draining(&self) {
+        self.draining.store(true, Relaxed);
+        self.drain.send_replace(true);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed)
+    }
+
+    /// Ends [`LAST_CALL`] after draining starts, or after now if it has.
+    pub async fn last_call(&self) {
+        _ = self.drain.subscribe().wait_for(|draining| *draining).await;
+        tokio::time::sleep(LAST_CALL).await;
+    }
+
+    pub fn readiness(&self) -> Result<()> {
+        if self.unready.load(Relaxed) {
+            return Err(stopping());
+        }
+        self.runtime.readiness()
+    }
+
+    /// How long a client may have taken to send `bytes` of a request.
+    pub fn read_allowance(&self, bytes: usize) -> Duration {
+        self.spec.read_timeout + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)
+    }
+
+    /// How often a connection is checked for being idle or too slow.
+    pub fn patrol(&self) -> Duration {
+        self.spec.read_timeout.min(self.spec.idle_timeout.unwrap_or(Duration::MAX)) / 4
+    }
+
+    pub fn too_slow(&self) -> Error {
+        let seconds = self.spec.read_timeout.as_secs();
+        error!(
+            SlowClient,
+            "the request did not arrive within --read_timeout_s, {seconds} s plus one for each 64 KiB; send it faster, and all of it"
+        )
+    }
+
+    /// Whether a connection may be served; one past the limit is kept only to tell it so.
+    pub fn admit(&self, over_limit: bool) -> Result<()> {
+        if over_limit {
+            bail!(
+                Overloaded,
+                "{} connections are open, which is --max_connections; retry shortly, or reuse one",
+                self.spec.max_connections
+            );
+        }
+        Ok(())
+    }
+
+    /// Counts and logs a request that never reached the runtime.
+    pub fn refused(&self, error: Error, log_id: u64) -> Error {
+        self.runtime.record_failure(&error, log_id);
+        error
+    }
+}
+
+pub fn stopping() -> Error {
+    error!(Unavailable, "the server is stopping; retry on another")
+}

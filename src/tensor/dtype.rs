@@ -1,0 +1,143 @@
+//! Element types.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DType {
+    Bool,
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    I32,
+    U64,
+    I64,
+    F16,
+    BF16,
+    F32,
+    F64,
+    Complex64,
+    Complex128,
+    /// Byte strings of any length, not necessarily text.
+    String,
+}
+
+/// The numbers of `elem_type`, `feed_type` and `fetch_type`.
+const PADDLE_CODES: [(i32, DType); 13] = [
+    (0, DType::I64),
+    (1, DType::F32),
+    (2, DType::I32),
+    (3, DType::F64),
+    (4, DType::I16),
+    (5, DType::F16),
+    (6, DType::BF16),
+    (7, DType::U8),
+    (8, DType::I8),
+    (9, DType::Bool),
+    (10, DType::Complex64),
+    (11, DType::Complex128),
+    (20, DType::String),
+];
+
+impl DType {
+    /// Bytes in one element; 0 for strings, which are held apart.
+    pub fn size(self) -> usize {
+        match self {
+            Self::String => 0,
+            Self::Bool | Self::U8 | Self::I8 => 1,
+            Self::U16 | Self::I16 | Self::F16 | Self::BF16 => 2,
+            Self::U32 | Self::I32 | Self::F32 => 4,
+            Self::U64 | Self::I64 | Self::F64 | Self::Complex64 => 8,
+            Self::Complex128 => 16,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    pub fn from_paddle(code: i32) -> Option<Self> {
+        PADDLE_CODES.iter().find(|entry| entry.0 == code).map(|entry| entry.1)
+    }
+
+    pub fn to_paddle(self) -> Option<i32> {
+        PADDLE_CODES.iter().find(|entry| entry.1 == self).map(|entry| entry.0)
+    }
+
+    /// `0 INT64, 1 FP32, ...`, for messages.
+    pub fn paddle_codes() -> String {
+        crate::error::list(PADDLE_CODES.iter().map(|(code, dtype)| format!("{code} {dtype}")))
+    }
+
+    /// One element holding `value`, rounded or clamped as a cast does. Not for the request path.
+    pub fn encode(self, value: f64) -> Vec<u8> {
+        match self {
+            Self::String => Vec::new(),
+            Self::Bool => vec![u8::from(value != 0.0)],
+            Self::U8 => vec![value as u8],
+            Self::I8 => (value as i8).to_le_bytes().into(),
+            Self::U16 => (value as u16).to_le_bytes().into(),
+            Self::I16 => (value as i16).to_le_bytes().into(),
+            Self::U32 => (value as u32).to_le_bytes().into(),
+            Self::I32 => (value as i32).to_le_bytes().into(),
+            Self::U64 => (value as u64).to_le_bytes().into(),
+            Self::I64 => (value as i64).to_le_bytes().into(),
+            Self::F16 => f16::from_f64(value).to_le_bytes().into(),
+            Self::BF16 => bf16::from_f64(value).to_le_bytes().into(),
+            Self::F32 => (value as f32).to_le_bytes().into(),
+            Self::F64 => value.to_le_bytes().into(),
+            Self::Complex64 => [Self::F32.encode(value), Self::F32.encode(0.0)].concat(),
+            Self::Complex128 => [Self::F64.encode(value), Self::F64.encode(0.0)].concat(),
+        }
+    }
+
+    /// The value of one element (the real part of a complex one). Not for the request path.
+    pub fn decode(self, element: &[u8]) -> f64 {
+        let mut wide = [0; 8];
+        let length = element.len().min(8);
+        wide[..length].copy_from_slice(&element[..length]);
+        let bits = u64::from_le_bytes(wide);
+        match self {
+            Self::String | Self::Bool | Self::U8 | Self::U16 | Self::U32 | Self::U64 => bits as f64,
+            Self::I8 => f64::from(bits as i8),
+            Self::I16 => f64::from(bits as i16),
+            Self::I32 => f64::from(bits as i32),
+            Self::I64 => bits as i64 as f64,
+            Self::F16 => f16::from_bits(bits as u16).to_f64(),
+            Self::BF16 => bf16::from_bits(bits as u16).to_f64(),
+            Self::F32 | Self::Complex64 => f64::from(f32::from_bits(bits as u32)),
+            Self::F64 | Self::Complex128 => f64::from_bits(bits),
+        }
+    }
+
+    /// Whether an element can hold `value`, a float's rounding aside.
+    pub fn holds(self, value: f64) -> bool {
+        self.is_float() || (self != Self::String && self.decode(&self.encode(value)) == value)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Bool => "BOOL",
+            Self::U8 => "UINT8",
+            Self::I8 => "INT8",
+            Self::U16 => "UINT16",
+            Self::I16 => "INT16",
+            Self::U32 => "UINT32",
+            Self::I32 => "INT32",
+            Self::U64 => "UINT64",
+            Self::I64 => "INT64",
+            Self::F16 => "FP16",
+            Self::BF16 => "BF16",
+            Self::F32 => "FP32",
+            Self::F64 => "FP64",
+            Self::Complex64 => "COMPLEX64",
+            Self::Complex128 => "COMPLEX128",
+            Self::String => "STRING",
+        })
+    }
+}

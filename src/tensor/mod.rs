@@ -1,0 +1,197 @@
+//! Tensors as reference-counted views: cloning and slicing one copies no elements.
+
+pub mod buffer;
+mod dtype;
+mod gather;
+mod lod;
+mod signature;
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+pub use self::{
+    buffer::Buffer,
+    dtype::DType,
+    gather::Gather,
+    lod::Lod,
+    signature::{Signature, TensorInfo},
+};
+use crate::error::{Result, bail};
+
+#[cfg(target_endian = "big")]
+compile_error!("tensor bytes go between the wire and the engine unchanged, which needs a little-endian machine");
+
+pub type Name = smol_str::SmolStr;
+pub type Shape = smallvec::SmallVec<[usize; 4]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Data {
+    /// Little-endian elements in row-major order, at any alignment.
+    Dense(Bytes),
+    Strings(Vec<Bytes>),
+}
+
+/// Its data always fills its shape, and its offsets always cover its rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Shape,
+    data: Data,
+    lod: Lod,
+}
+
+impl Data {
+    /// How many whole elements of `dtype` there are.
+    pub fn elements(&self, dtype: DType) -> usize {
+        match self {
+            Self::Dense(bytes) => bytes.len() / dtype.size().max(1),
+            Self::Strings(strings) => strings.len(),
+        }
+    }
+
+    pub fn memory(&self) -> usize {
+        match self {
+            Self::Dense(bytes) => bytes.len(),
+            Self::Strings(strings) => strings.iter().map(|string| string.len() + size_of::<Bytes>()).sum(),
+        }
+    }
+
+    /// A copy that keeps no larger buffer alive.
+    pub fn detached(&self) -> Self {
+        match self {
+            Self::Dense(bytes) => Self::Dense(Bytes::copy_from_slice(bytes)),
+            Self::Strings(strings) => Self::Strings(strings.iter().map(|each| Bytes::copy_from_slice(each)).collect()),
+        }
+    }
+}
+
+/// The elements in `shape`, unless the dimensions other than 0 multiply past what memory could hold.
+pub fn element_count(shape: &[usize]) -> Option<usize> {
+    const MOST: usize = 1 << 48;
+    let product = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size.max(1)))?;
+    (product <= MOST).then_some(if shape.contains(&0) { 0 } else { product })
+}
+
+impl Tensor {
+    pub fn new(dtype: DType, shape: Shape, data: Data) -> Result<Self> {
+        let Some(expected) = element_count(&shape) else {
+            bail!(InvalidInput, "shape {shape:?} overflows: its dimensions multiply to more than 2^48");
+        };
+        assert_eq!(dtype == DType::String, matches!(data, Data::Strings(_)), "data does not suit the type");
+        if let Data::Dense(bytes) = &data
+            && bytes.len() % dtype.size() != 0
+        {
+            let (needed, came) = (expected * dtype.size(), bytes.len());
+            bail!(InvalidInput, "shape {shape:?} needs {needed} bytes of {dtype}, but {came} came");
+        }
+        let came = data.elements(dtype);
+        if came != expected {
+            bail!(InvalidInput, "shape {shape:?} needs {expected} {dtype} values, but {came} came");
+        }
+        Ok(Self { dtype, shape, data, lod: Lod::default() })
+    }
+
+    /// Fills `shape` from `values`, which must have enough. A string tensor gets their decimal text.
+    pub fn from_values(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
+        let values = values.into_iter().take(shape.iter().product());
+        let data = match dtype {
+            DType::String => Data::Strings(values.map(|value| value.to_string().into()).collect()),
+            _ => Data::Dense(values.flat_map(|value| dtype.encode(value)).collect()),
+        };
+        Self::new(dtype, shape.into(), data).expect("enough values for the shape")
+    }
+
+    pub fn with_lod(self, lod: Lod) -> Result<Self> {
+        if !lod.is_empty() && self.shape.is_empty() {
+            bail!(InvalidInput, "a scalar has no rows for its lod to group; give it a shape");
+        }
+        lod.check(self.rows())?;
+        Ok(Self { lod, ..self })
+    }
+
+    pub fn take_lod(&mut self) -> Lod {
+        std::mem::take(&mut self.lod)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn lod(&self) -> &Lod {
+        &self.lod
+    }
+
+    pub fn data(&self) -> &Data {
+        &self.data
+    }
+
+    /// The elements; empty for a string tensor.
+    pub fn bytes(&self) -> &Bytes {
+        static EMPTY: Bytes = Bytes::new();
+        if let Data::Dense(bytes) = &self.data { bytes } else { &EMPTY }
+    }
+
+    /// The elements of a string tensor; empty for any other.
+    pub fn strings(&self) -> &[Bytes] {
+        if let Data::Strings(strings) = &self.data { strings } else { &[] }
+    }
+
+    /// The elements as numbers. Not for the request path.
+    pub fn values(&self) -> impl Iterator<Item = f64> {
+        self.bytes().chunks_exact(self.dtype.size().max(1)).map(|element| self.dtype.decode(element))
+    }
+
+    /// The first dimension; 0 for a scalar, which cannot be sliced.
+    pub fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(0)
+    }
+
+    /// The unit of batching: outer sequences if there are offsets, else rows.
+    pub fn items(&self) -> usize {
+        self.lod.levels().first().map_or(self.rows(), |outer| outer.len() - 1)
+    }
+
+    pub fn slice_items(&self, items: Range<usize>) -> Self {
+        let (lod, rows) = self.lod.slice(items);
+        let per_row: usize = self.shape[1..].iter().product();
+        let (start, end) = (rows.start * per_row, rows.end * per_row);
+        let data = match &self.data {
+            Data::Dense(bytes) => Data::Dense(bytes.slice(start * self.dtype.size()..end * self.dtype.size())),
+            Data::Strings(strings) => Data::Strings(strings[start..end].to_vec()),
+        };
+        let mut shape = self.shape.clone();
+        shape[0] = rows.len();
+        Self { dtype: self.dtype, shape, data, lod }
+    }
+
+    /// Keeps the first `size` places of an inner axis.
+    pub fn crop(mut self, axis: usize, size: usize) -> Self {
+        let inner: usize = self.shape[axis + 1..].iter().product();
+        let (kept, whole) = (size * inner, (self.shape[axis] * inner).max(1));
+        if size < self.shape[axis] {
+            self.data = match &self.data {
+                Data::Strings(strings) => {
+                    Data::Strings(strings.chunks(whole).flat_map(|run| &run[..kept]).cloned().collect())
+                }
+                Data::Dense(bytes) => {
+                    let mut out = Buffer::with_capacity(bytes.len() / whole * kept);
+                    let element = self.dtype.size();
+                    bytes.chunks(whole * element).for_each(|run| out.extend_from_slice(&run[..kept * element]));
+                    Data::Dense(out.freeze())
+                }
+            };
+            self.shape[axis] = size;
+        }
+        self
+    }
+
+    /// A copy that keeps no larger buffer alive.
+    pub fn detached(&self) -> Self {
+        Self { dtype: self.dtype, shape: self.shape.clone(), data: self.data.detached(), lod: self.lod.clone() }
+    }
+}

@@ -1,0 +1,60 @@
+//! What a model says of its inputs and outputs.
+
+use std::fmt;
+
+use super::{DType, Name};
+use crate::error::list;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TensorInfo {
+    pub name: Name,
+    pub dtype: DType,
+    /// `None` when even the rank is unknown; a `None` inside is a variable dimension.
+    pub dims: Option<Vec<Option<usize>>>,
+    /// Levels of LoD offsets that the engine takes or gives with this tensor.
+    pub lod_levels: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Signature {
+    pub inputs: Vec<TensorInfo>,
+    pub outputs: Vec<TensorInfo>,
+}
+
+impl TensorInfo {
+    pub fn fits(&self, shape: &[usize]) -> bool {
+        self.dims.as_ref().is_none_or(|dims| {
+            dims.len() == shape.len() && dims.iter().zip(shape).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
+        })
+    }
+
+    /// Whether the first dimension can take any size.
+    pub fn has_variable_rows(&self) -> bool {
+        self.dims.as_ref().is_none_or(|dims| dims.first() == Some(&None))
+    }
+
+    pub fn fixed_rows(&self) -> Option<usize> {
+        *self.dims.as_ref()?.first()?
+    }
+
+    /// The dimensions, with -1 for a variable one.
+    pub fn signed_dims(&self) -> Option<Vec<i64>> {
+        Some(self.dims.as_ref()?.iter().map(|dim| dim.map_or(-1, |size| size as i64)).collect())
+    }
+
+    pub fn shape_text(&self) -> String {
+        self.signed_dims().map_or("[any shape]".into(), |dims| format!("{dims:?}"))
+    }
+}
+
+impl fmt::Display for TensorInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {} {}", self.name, self.dtype, self.shape_text())
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} -> {}", list(&self.inputs), list(&self.outputs))
+    }
+}

@@ -1,0 +1,236 @@
+//! brpc's `baidu_std` framing: `PRPC`, the body's size, the meta's size, then meta, payload and attachment.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut, buf::Limit};
+use prost::Message;
+
+use super::{
+    budget::{Budget, Charge},
+    chunks::Chunks,
+    compression::Compression,
+    status,
+};
+use crate::{
+    error::{Error, Result, bail, error},
+    proto::brpc::{RpcMeta, RpcResponseMeta},
+    tensor::Buffer,
+};
+
+pub const MAGIC: &[u8] = b"PRPC";
+const HEADER: usize = 12;
+const LARGEST_META: usize = 64 << 10;
+/// The room for one read. A larger body gets a buffer of its own.
+const READ: usize = 16 << 10;
+
+/// A request frame. A call that is refused still has an id to answer to.
+pub struct Frame {
+    pub id: i64,
+    pub call: Result<Call>,
+}
+
+pub struct Call {
+    pub head: Head,
+    pub payload: Bytes,
+    pub charge: Charge,
+}
+
+#[derive(Debug)]
+pub struct Head {
+    pub service: Bytes,
+    pub method: Bytes,
+    pub compression: Compression,
+    pub timeout: Option<Duration>,
+    pub log_id: u64,
+    payload_length: usize,
+}
+
+/// Cuts a byte stream into frames.
+pub struct Decoder {
+    buffer: BytesMut,
+    state: State,
+    budget: Arc<Budget>,
+}
+
+enum State {
+    Header,
+    /// A large body, read straight into its own buffer.
+    Body {
+        id: i64,
+        head: Head,
+        body: Buffer,
+        length: usize,
+        charge: Charge,
+    },
+    /// What is left of a refused body.
+    Skip(usize),
+}
+
+impl Decoder {
+    pub fn new(first_bytes: BytesMut, budget: Arc<Budget>) -> Self {
+        Self { buffer: first_bytes, state: State::Header, budget }
+    }
+
+    /// Where the next bytes go. Call [`next_frame`](Self::next_frame) until it has none before asking again.
+    pub fn space(&mut self) -> Limit<&mut (dyn BufMut + Send)> {
+        let (space, room): (&mut (dyn BufMut + Send), _) = match &mut self.state {
+            State::Body { body, length, .. } => {
+                body.reserve_towards((*length - body.len()).min(READ), *length);
+                let room = (*length).min(body.capacity()) - body.len();
+                (&mut **body, room)
+            }
+            _ => {
+                if self.buffer.capacity() - self.buffer.len() < READ / 4 {
+                    self.buffer.reserve(READ);
+                }
+                (&mut self.buffer, usize::MAX)
+            }
+        };
+        space.limit(room)
+    }
+
+    /// How many bytes of an unfinished frame have come, if there is one, and its id once that is known.
+    pub fn unfinished(&self) -> Option<(usize, Option<i64>)> {
+        match &self.state {
+            State::Header if self.buffer.is_empty() => None,
+            State::Header => {
+                Some((self.buffer.len(), meta(&self.buffer).ok().flatten().map(|found| found.0.correlation_id())))
+            }
+            State::Body { id, body, .. } => Some((body.len(), Some(*id))),
+            State::Skip(_) => Some((0, None)),
+        }
+    }
+
+    /// After an error the stream cannot be followed further.
+    pub fn next_frame(&mut self) -> Result<Option<Frame>> {
+        loop {
+            match std::mem::replace(&mut self.state, State::Header) {
+                State::Skip(left) if left > self.buffer.len() => {
+                    self.state = State::Skip(left - self.buffer.len());
+                    self.buffer.clear();
+                    return Ok(None);
+                }
+                State::Skip(left) => self.buffer.advance(left),
+                State::Body { id, head, body, length, mut charge } => {
+                    if let Err(error) = charge.raise_to(body.len()) {
+                        self.state = State::Skip(length - body.len());
+                        return Ok(Some(Frame { id, call: Err(error) }));
+                    }
+                    if body.len() < length {
+                        self.state = State::Body { id, head, body, length, charge };
+                        return Ok(None);
+                    }
+                    let payload = body.freeze().slice(..head.payload_length);
+                    return Ok(Some(Frame { id, call: Ok(Call { head, payload, charge }) }));
+                }
+                State::Header => {
+                    let Some((meta, meta_length, length)) = meta(&self.buffer)? else { return Ok(None) };
+                    let (id, start) = (meta.correlation_id(), HEADER + meta_length);
+                    let head = match self.budget.check_body(meta_length + length, "").and_then(|()| head(meta, length))
+                    {
+                        Ok(head) => head,
+                        Err(error) => {
+                            self.state = State::Skip(start + length);
+                            return Ok(Some(Frame { id, call: Err(error) }));
+                        }
+                    };
+                    let mut charge = self.budget.charge();
+                    if self.buffer.len() >= start + length {
+                        let payload =
+                            self.buffer.split_to(start + length).freeze().slice(start..start + head.payload_length);
+                        return Ok(Some(Frame {
+                            id,
+                            call: charge.raise_to(length).map(|()| Call { head, payload, charge }),
+                        }));
+                    }
+                    if length < READ {
+                        return Ok(None);
+                    }
+                    let mut body = Buffer::default();
+                    body.reserve_towards(self.buffer.len() - start, length);
+                    body.extend_from_slice(&self.buffer[start..]);
+                    self.buffer.clear();
+                    self.state = State::Body { id, head, body, length, charge };
+                }
+            }
+        }
+    }
+}
+
+/// The meta at the start of `bytes`, its length and the length of what follows it; `None` until it has all come.
+fn meta(bytes: &[u8]) -> Result<Option<(RpcMeta, usize, usize)>> {
+    if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+        bail!(Malformed, "a brpc frame does not start with PRPC; the sizes in the frame before it may be wrong");
+    }
+    let Some(mut sizes) = bytes.get(MAGIC.len()..HEADER) else { return Ok(None) };
+    let (body, length) = (sizes.get_u32() as usize, sizes.get_u32() as usize);
+    if length > body.min(LARGEST_META) {
+        bail!(
+            Malformed,
+            "a brpc frame of {body} bytes declares a meta of {length}; it must fit the frame and {LARGEST_META}"
+        );
+    }
+    let Some(encoded) = bytes.get(HEADER..HEADER + length) else { return Ok(None) };
+    let meta = RpcMeta::decode(Bytes::copy_from_slice(encoded))
+        .map_err(|cause| error!(Malformed, "a brpc frame's meta cannot be parsed: {cause}"))?;
+    Ok(Some((meta, length, body - length)))
+}
+
+fn head(meta: RpcMeta, length: usize) -> Result<Head> {
+    let compression = match meta.compress_type() {
+        0 => Compression::None,
+        1 => Compression::Snappy,
+        2 => Compression::Gzip,
+        3 => Compression::Zlib,
+        other => {
+            bail!(Malformed, "compress_type {other} is not supported; use 0 (none), 1 (snappy), 2 (gzip) or 3 (zlib)")
+        }
+    };
+    if meta.chunk_info.is_some() || meta.stream_settings.is_some() || meta.content_type() != 0 {
+        bail!(
+            Malformed,
+            "chunk_info, stream_settings and content_type are not supported; send one whole protobuf request"
+        );
+    }
+    let attachment = meta.attachment_size();
+    let Some(payload_length) = usize::try_from(attachment).ok().and_then(|attachment| length.checked_sub(attachment))
+    else {
+        bail!(Malformed, "attachment_size is {attachment}, but only {length} bytes follow the meta");
+    };
+    let Some(request) = meta.request else { bail!(Malformed, "the frame's meta has no `request`") };
+    let timeout = u64::try_from(request.timeout_ms()).ok().filter(|&millis| millis > 0).map(Duration::from_millis);
+    Ok(Head {
+        log_id: request.log_id() as u64,
+        service: request.service_name,
+        method: request.method_name,
+        compression,
+        timeout,
+        payload_length,
+    })
+}
+
+/// Appends the reply to call `id`: a payload with its attachment, or an error.
+pub fn write_reply(out: &mut Chunks, id: i64, reply: Result<(Chunks, String), Error>) {
+    let (response, (payload, attachment)) = match reply {
+        Ok(reply) => (RpcResponseMeta { error_code: Some(0), error_text: None }, reply),
+        Err(error) => {
+            let (code, text) = (status::of(error.kind).brpc, status::text(&error).into());
+            (RpcResponseMeta { error_code: Some(code), error_text: Some(text) }, Default::default())
+        }
+    };
+    let meta = RpcMeta {
+        response: Some(response),
+        compress_type: Some(0),
+        correlation_id: Some(id),
+        attachment_size: (!attachment.is_empty()).then_some(attachment.len() as i32),
+        ..RpcMeta::default()
+    };
+    let meta_length = meta.encoded_len();
+    out.tail().reserve(HEADER + meta_length);
+    out.tail().put_slice(MAGIC);
+    out.tail().put_u32((meta_length + payload.remaining() + attachment.len()) as u32);
+    out.tail().put_u32(meta_length as u32);
+    meta.encode_raw(out.tail());
+    out.append(payload);
+    out.tail().put_slice(attachment.as_bytes());
+}

@@ -1,0 +1,69 @@
+//! The bounds on request bytes: of one request, and of all that are held at once.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use crate::error::{Result, bail};
+
+pub struct Budget {
+    pub max_body: usize,
+    max_total: usize,
+    held: AtomicUsize,
+}
+
+/// One request's share, given back on drop.
+pub struct Charge {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Budget {
+    pub fn new(max_body: usize, max_total: usize) -> Arc<Self> {
+        Arc::new(Self { max_body, max_total, held: AtomicUsize::new(0) })
+    }
+
+    pub fn charge(self: &Arc<Self>) -> Charge {
+        Charge { budget: self.clone(), bytes: 0 }
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    /// `state` completes "the request is ... bytes".
+    pub fn check_body(&self, bytes: usize, state: &str) -> Result<()> {
+        if bytes > self.max_body {
+            bail!(
+                TooLarge,
+                "the request is {state}{bytes} bytes, over --max_body_size of {}; send less at once, or raise that flag",
+                self.max_body
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Charge {
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    /// Raises the share to `bytes` that have really come.
+    pub fn raise_to(&mut self, bytes: usize) -> Result<()> {
+        let (more, most) = (bytes.saturating_sub(self.bytes), self.budget.max_total);
+        if self.budget.held.fetch_update(Relaxed, Relaxed, |held| (held + more <= most).then_some(held + more)).is_err()
+        {
+            bail!(Overloaded, "requests in progress hold --max_buffered_bytes, {most}; retry shortly");
+        }
+        self.bytes += more;
+        Ok(())
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.held.fetch_sub(self.bytes, Relaxed);
+    }
+}

@@ -1,0 +1,162 @@
+//! Reads a `Request` in brpc's JSON dialect, straight into tensor bytes.
+//!
+//! Keys are the field names; unknown keys and nulls are skipped; a number may come as a string.
+
+use std::fmt;
+
+use base64::{
+    Engine,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use bytes::Bytes;
+use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
+
+use super::{
+    field::{self, Draft, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, too_many},
+    json_values::{Any, Context, Entry, Place, entries},
+};
+use crate::{
+    error::{Result, error},
+    request::Request,
+    tensor::{Buffer, Data},
+};
+
+pub fn read(body: &[u8]) -> Result<Request> {
+    let context = Context::default();
+    let mut parser = serde_json::Deserializer::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+    let parsed = parser.deserialize_map(RequestReader(&context)).and_then(|request| parser.end().map(|()| request));
+    parsed.map_err(|cause| {
+        context.refusal.take().unwrap_or_else(|| {
+            let form = r#"{"tensor":[{"name":"x","elem_type":1,"shape":[1,2],"float_data":[0.5,1.5]}]}"#;
+            let cause: String = cause.to_string().chars().take(300).collect();
+            error!(Malformed, "the body is not a JSON Request: {cause}; the form is {form}, and binary protobuf needs Content-Type: application/proto")
+        })
+    })
+}
+
+struct RequestReader<'a>(&'a Context);
+
+impl<'de> Visitor<'de> for RequestReader<'_> {
+    type Value = Request;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object with a `tensor` array")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Request, A::Error> {
+        let mut request = Request::default();
+        entries(self.0, object, |entry| {
+            match entry.key {
+                "tensor" => entry.object.next_value_seed(Any(Tensors(self.0, &mut request))),
+                "fetch_var_names" => entry.read(Place::List, &"string", |value| {
+                    let full = request.fetches.len() == MOST_TENSORS;
+                    let name =
+                        if full { Err(too_many("fetch names", MOST_TENSORS)) } else { field::name(value.text()?) };
+                    Some(name.map(|name| request.fetches.push(name)))
+                }),
+                "profile_server" => entry.set("true or false", &mut request.profile, |value| value.boolean().map(Ok)),
+                "log_id" => {
+                    entry.set("a whole number of 0 or more", &mut request.log_id, |value| value.whole().map(Ok))
+                }
+                _ => return entry.skip().map(|()| false),
+            }
+            .map(|()| true)
+        })?;
+        Ok(request)
+    }
+}
+
+struct Tensors<'a>(&'a Context, &'a mut Request);
+
+impl<'de> Visitor<'de> for Tensors<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an array of objects in `tensor`")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut tensors: A) -> Result<(), A::Error> {
+        while let Some(draft) = tensors.next_element_seed(Any(TensorReader(self.0)))? {
+            let feed = if self.1.feeds.len() == MOST_TENSORS {
+                Err(too_many("tensors", MOST_TENSORS))
+            } else {
+                draft.finish()
+            };
+            self.1.feeds.push(feed.map_err(|error| self.0.refuse(error))?);
+        }
+        Ok(())
+    }
+}
+
+struct TensorReader<'a>(&'a Context);
+
+impl<'de> Visitor<'de> for TensorReader<'_> {
+    type Value = Draft;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object for each tensor")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Draft, A::Error> {
+        let mut draft = Draft::default();
+        entries(self.0, object, |entry| {
+            match entry.key {
+                "name" => entry.set("a string", &mut draft.name, |value| value.text().map(field::name)),
+                "alias_name" => entry.set("a string", &mut draft.alias, |value| value.text().map(field::name)),
+                "elem_type" => entry.set("a type's number", &mut draft.elem_type, |value| value.whole().map(Ok)),
+                "shape" => entry.whole_numbers("dimensions in one shape", MOST_DIMENSIONS, &mut draft.shape),
+                "lod" => entry.whole_numbers("offsets in one lod", MOST_OFFSETS, &mut draft.lod),
+                key => {
+                    match field::NUMERIC.into_iter().chain([field::STRINGS, field::RAW]).find(|field| field.name == key)
+                    {
+                        Some(field) => data(entry, field)
+                            .map(|data| draft.data.extend((data.memory() > 0).then_some((field, data)))),
+                        None => return entry.skip().map(|()| false),
+                    }
+                }
+            }
+            .map(|()| true)
+        })?;
+        Ok(draft)
+    }
+}
+
+fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Result<Data, A::Error> {
+    const BASE64: GeneralPurpose = GeneralPurpose::new(
+        &base64::alphabet::STANDARD,
+        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+    );
+    let (mut bytes, mut strings, count) = (Buffer::default(), Vec::new(), &entry.context.strings);
+    match field {
+        field::STRINGS => {
+            entry.read(Place::List, &"string", |value| {
+                strings.push(Bytes::copy_from_slice(value.text()?.as_bytes()));
+                Some(if count.replace(count.get() + 1) == MOST_STRINGS {
+                    Err(too_many("strings", MOST_STRINGS))
+                } else {
+                    Ok(())
+                })
+            })?;
+            return Ok(Data::Strings(strings));
+        }
+        field::RAW => entry.read(Place::Single, &"a base64 string", |value| {
+            let text = value.text()?;
+            bytes = Buffer::with_capacity(base64::decoded_len_estimate(text.len()));
+            let mut decode = |text: &str| {
+                bytes.clear();
+                BASE64.decode_vec(text, &mut bytes).ok()
+            };
+            // The `base64` command wraps its lines.
+            decode(text).or_else(|| decode(&text.replace(['\n', '\r'], ""))).map(Ok)
+        })?,
+        _ => entry.read(Place::List, &field.scalar, |value| {
+            bytes.reserve_towards(64, 0);
+            value.push_as(field.scalar, &mut bytes).map(Ok)
+        })?,
+    }
+    Ok(Data::Dense(bytes.freeze()))
+}

@@ -1,0 +1,125 @@
+//! Writes a `Response` in brpc's JSON dialect: 64-bit integers as numbers, floats widened, defaults left out.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+
+use super::field;
+use crate::{
+    error::{Result, error},
+    request::{Fetched, Response},
+    tensor::{Buffer, DType},
+    wire::chunks::Chunks,
+};
+
+/// `call` is the start and end of the whole call.
+pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
+    let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
+    let mut out = Buffer::with_capacity(256 + tensors.map(|fetched| fetched.tensor.bytes().len() * 5).sum::<usize>());
+    out.extend_from_slice(b"{\"outputs\":[");
+    for output in &response.outputs {
+        out.extend_from_slice(b"{\"tensor\":[");
+        for fetched in &output.tensors {
+            tensor(&mut out, fetched)?;
+        }
+        close(&mut out, b"],\"engine_name\":");
+        string(&mut out, &output.node);
+        out.extend_from_slice(b"},");
+    }
+    close(&mut out, b"],");
+    array(&mut out, "profile_time", field::profile_time(response, call), integer);
+    close(&mut out, b"}");
+    let mut chunks = Chunks::default();
+    chunks.push(out.freeze());
+    Ok(chunks)
+}
+
+/// Every member is written with a comma after it, which its container's end replaces.
+fn close(out: &mut Vec<u8>, end: &[u8]) {
+    out.pop_if(|last| *last == b',');
+    out.extend_from_slice(end);
+}
+
+fn key(out: &mut Vec<u8>, name: &str) {
+    out.push(b'"');
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(b"\":");
+}
+
+fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
+    let (tensor, elem_type) = (&fetched.tensor, field::elem_type(fetched)?);
+    let (field, bytes) = (field::field_of(tensor.dtype()), tensor.bytes());
+    out.push(b'{');
+    match field.scalar {
+        DType::F32 => {
+            array(out, field.name, bytes.as_chunks().0.iter().map(|each| f32::from_le_bytes(*each).into()), float)
+        }
+        DType::F64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each)), float),
+        DType::I64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i64::from_le_bytes(*each)), integer),
+        DType::I32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i32::from_le_bytes(*each)), integer),
+        DType::Bool => array(out, field.name, bytes.iter(), |out, &each| {
+            out.extend_from_slice(if each == 0 { b"false" } else { b"true" })
+        }),
+        DType::String => {
+            let texts = tensor.strings().iter().map(|each| str::from_utf8(each)).collect::<Result<Vec<_>, _>>();
+            let texts = texts.map_err(|_| {
+                error!(
+                    InvalidInput,
+                    "output {:?} holds bytes that are not UTF-8, which JSON cannot carry; use protobuf", fetched.alias
+                )
+            })?;
+            array(out, field.name, texts.into_iter(), string);
+        }
+        _ if bytes.is_empty() => {}
+        _ => {
+            key(out, field.name);
+            string(out, &BASE64_STANDARD.encode(bytes));
+            out.push(b',');
+        }
+    }
+    if elem_type != 0 {
+        key(out, "elem_type");
+        integer(out, elem_type);
+        out.push(b',');
+    }
+    let (outer, inner) = field::lod_fields(tensor.lod());
+    for (name, values) in [("shape", tensor.shape()), ("lod", outer), ("inner_lod", &inner)] {
+        array(out, name, values.iter().copied(), integer);
+    }
+    for (name, value) in [("name", &fetched.name), ("alias_name", &fetched.alias)] {
+        key(out, name);
+        string(out, value);
+        out.push(b',');
+    }
+    close(out, b"},");
+    Ok(())
+}
+
+/// Writes nothing for an empty one.
+fn array<T>(out: &mut Vec<u8>, name: &str, values: impl Iterator<Item = T>, write: impl Fn(&mut Vec<u8>, T)) {
+    let mut values = values.peekable();
+    if values.peek().is_some() {
+        key(out, name);
+        out.push(b'[');
+        for value in values {
+            write(out, value);
+            out.push(b',');
+        }
+        close(out, b"],");
+    }
+}
+
+fn integer(out: &mut Vec<u8>, value: impl itoa::Integer) {
+    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+}
+
+fn float(out: &mut Vec<u8>, value: f64) {
+    match value {
+        f64::INFINITY => string(out, "Infinity"),
+        f64::NEG_INFINITY => string(out, "-Infinity"),
+        _ if value.is_nan() => string(out, "NaN"),
+        _ => out.extend_from_slice(zmij::Buffer::new().format_finite(value).as_bytes()),
+    }
+}
+
+fn string(out: &mut Vec<u8>, text: &str) {
+    serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+}

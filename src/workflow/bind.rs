@@ -1,0 +1,192 @@
+//! Resolves a workflow's names against loaded model versions, so that a request looks nothing up.
+
+use std::sync::Arc;
+
+use super::graph::{Graph, Step, Wire};
+use crate::{
+    error::{Report, list},
+    model::Version,
+    ops::{
+        declared,
+        infer::Infer,
+        reader::Intake,
+        response::{Offer, Source},
+    },
+    spec::{Edge, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
+    tensor::{Name, TensorInfo},
+};
+
+/// `version` has every model that the workflow uses. With errors in `report`, the graph must not be run.
+pub fn graph(spec: &WorkflowSpec, version: &dyn Fn(&ModelKey) -> Arc<Version>, report: &mut Report) -> Graph {
+    let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
+    let mut binder = Binder { spec, graph, made: Vec::new(), report };
+    for (index, node) in spec.nodes.iter().enumerate() {
+        let made = match &node.op {
+            OpSpec::Reader => {
+                binder.graph.readers.push((node.name.clone(), Vec::new()));
+                None
+            }
+            OpSpec::Infer(key) => {
+                let joins_stage =
+                    spec.parallel && spec.nodes[..index].last().is_some_and(|before| before.stage == node.stage);
+                Some(binder.infer(node, version(key), joins_stage))
+            }
+            OpSpec::Response => {
+                let sources = node.edges.iter().filter_map(|edge| binder.source(node, edge)).collect();
+                binder.graph.response = (node.name.clone(), sources);
+                None
+            }
+        };
+        binder.made.push(made);
+    }
+    binder.graph
+}
+
+struct Binder<'a> {
+    spec: &'a WorkflowSpec,
+    graph: Graph,
+    /// For each node so far that is a model: its version, and the slot of its first output.
+    made: Vec<Option<(Arc<Version>, usize)>>,
+    report: &'a mut Report,
+}
+
+impl Binder<'_> {
+    fn infer(&mut self, node: &NodeSpec, version: Arc<Version>, joins_stage: bool) -> (Arc<Version>, usize) {
+        let signature = version.signature();
+        declared::check(&version.spec, signature, node.stage == 1, self.report);
+        for edge in &node.edges {
+            self.check_renames(node, edge, Some(&signature.inputs));
+        }
+        let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &version, info)).collect();
+        let first = self.take_slots(signature.outputs.len());
+        let step = Step {
+            node: node.name.clone(),
+            op: Box::new(Infer(version.clone())),
+            inputs,
+            outputs: first..self.graph.slots,
+        };
+        match self.graph.stages.last_mut() {
+            Some(stage) if joins_stage => stage.push(step),
+            _ => self.graph.stages.push(vec![step]),
+        }
+        (version, first)
+    }
+
+    fn take_slots(&mut self, count: usize) -> usize {
+        self.graph.slots += count;
+        self.graph.slots - count
+    }
+
+    /// An input comes from the one earlier model that gives its name, and failing that from the reader.
+    fn wire(&mut self, node: &NodeSpec, version: &Version, info: &TensorInfo) -> Option<Wire> {
+        let mut givers = node.edges.iter().filter_map(|edge| {
+            let (giver, first) = self.made[edge.from].as_ref()?;
+            let name = name_before(edge, &info.name)?;
+            let position = giver.signature().outputs.iter().position(|output| output.name == *name)?;
+            Some((&self.spec.nodes[edge.from].name, &giver.signature().outputs[position], first + position))
+        });
+        let problem = match (givers.next(), givers.next()) {
+            (Some((a, ..)), Some((b, ..))) => {
+                format!("both {a:?} and {b:?} give it; `rename` the one that is not meant")
+            }
+            (Some((giver, output, _)), None) if output.dtype != info.dtype => {
+                format!("{giver:?} gives {output}; add a Cast to one of the models")
+            }
+            (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
+            (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
+                Some(edge) => return Some(self.intake(edge, version, info)),
+                None => {
+                    let given = node
+                        .edges
+                        .iter()
+                        .filter_map(|edge| self.made[edge.from].as_ref())
+                        .flat_map(|made| &made.0.signature().outputs);
+                    let rename = format!("rename {{ from: \"OUTPUT\" to: {:?} }}", info.name);
+                    format!(
+                        "the nodes before it give {}; in a chain the names must match, or the dependency needs `{rename}`",
+                        list(given)
+                    )
+                }
+            },
+        };
+        self.report.error(&node.origin, format!("node {:?} takes {info}, but {problem}", node.name));
+        None
+    }
+
+    fn intake(&mut self, edge: &Edge, version: &Version, info: &TensorInfo) -> Wire {
+        let in_request = |name: &Name| name_before(edge, name).unwrap_or(name).clone();
+        let name = in_request(&info.name);
+        let declared = version.spec.feeds.iter().find(|feed| feed.name == name);
+        let intake = Intake {
+            alias: declared.map_or(&name, |feed| &feed.alias).clone(),
+            siblings: version
+                .signature()
+                .inputs
+                .iter()
+                .map(|other| in_request(&other.name))
+                .filter(|other| *other != name)
+                .collect(),
+            info: TensorInfo { name, ..info.clone() },
+            slot: self.take_slots(1),
+        };
+        let wire = Wire { slot: intake.slot, from_reader: true };
+        // Readers are the first nodes, so a reader's index is the same in both lists.
+        self.graph.readers[edge.from].1.push(intake);
+        wire
+    }
+
+    /// `inputs` is `None` for the response, where a rename gives a new alias.
+    fn check_renames(&mut self, node: &NodeSpec, edge: &Edge, inputs: Option<&[TensorInfo]>) {
+        let outputs = self.made[edge.from].as_ref().map(|made| &made.0.signature().outputs[..]);
+        let lacks = |side: Option<&[TensorInfo]>, name: &Name| {
+            side.is_some_and(|all| all.iter().all(|info| info.name != *name))
+        };
+        for (from, to) in &edge.renames {
+            // With several models before it, a node may also rename a tensor out of its way.
+            let unwanted = lacks(inputs, to) && lacks(inputs, from);
+            if lacks(outputs, from) || unwanted {
+                let sides = format!(
+                    "{:?} gives {}; this node takes {}",
+                    self.spec.nodes[edge.from].name,
+                    list(outputs.unwrap_or(&[])),
+                    list(inputs.unwrap_or(&[]))
+                );
+                self.report.error(&node.origin, format!("`rename` from {from:?} to {to:?} matches no tensor: {sides}"));
+            }
+        }
+    }
+
+    fn source(&mut self, node: &NodeSpec, edge: &Edge) -> Option<Source> {
+        self.check_renames(node, edge, None);
+        let (version, first) = self.made[edge.from].as_ref()?;
+        let (signature, fetches) = (version.signature(), &version.spec.fetches);
+        let offer = |position: usize, alias: &Name, by_default, with_lod| {
+            let info = &signature.outputs[position];
+            let alias =
+                edge.renames.iter().find(|rename| rename.0 == info.name).map_or(alias, |rename| &rename.1).clone();
+            Offer {
+                name: info.name.clone(),
+                alias,
+                slot: first + position,
+                by_default,
+                with_lod: with_lod || info.lod_levels > 0,
+            }
+        };
+        let declared = fetches.iter().enumerate().filter_map(|(index, fetch)| {
+            Some(offer(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
+        });
+        let mut offers: Vec<Offer> = declared.collect();
+        for (position, info) in signature.outputs.iter().enumerate() {
+            if !offers.iter().any(|offer| offer.name == info.name) {
+                offers.push(offer(position, &info.name, fetches.is_empty(), true));
+            }
+        }
+        Some(Source { node: self.spec.nodes[edge.from].name.clone(), offers })
+    }
+}
+
+/// The name before `edge` of the tensor that is `name` after it; `None` if that name is renamed away.
+fn name_before<'a>(edge: &'a Edge, name: &'a Name) -> Option<&'a Name> {
+    let renamed = edge.renames.iter().find(|rename| rename.1 == *name).map(|rename| &rename.0);
+    renamed.or(edge.renames.iter().all(|rename| rename.0 != *name).then_some(name))
+}

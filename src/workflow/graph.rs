@@ -1,0 +1,138 @@
+//! A workflow with every name resolved: tensors pass between its nodes through numbered slots.
+
+use std::ops::Range;
+
+use futures_util::future::try_join_all;
+use smallvec::SmallVec;
+
+use crate::{
+    error::{Result, list},
+    ops::{
+        Op,
+        reader::{self, Intake},
+        response::Source,
+    },
+    request::{Request, Response, Span, epoch_micros},
+    tensor::{Name, Tensor},
+};
+
+pub struct Graph {
+    pub readers: Vec<(Name, Vec<Intake>)>,
+    /// The steps of one stage run at the same time.
+    pub stages: Vec<Vec<Step>>,
+    pub response: (Name, Vec<Source>),
+    pub slots: usize,
+}
+
+pub struct Step {
+    pub node: Name,
+    pub op: Box<dyn Op>,
+    pub inputs: Vec<Wire>,
+    pub outputs: Range<usize>,
+}
+
+pub struct Wire {
+    pub slot: usize,
+    /// The reader fills a slot for each input that it feeds, and has checked it; an op's output may feed many.
+    pub from_reader: bool,
+}
+
+/// One request's way through one graph.
+pub struct Run {
+    slots: SmallVec<[Option<Tensor>; 2]>,
+    spans: Vec<Span>,
+}
+
+impl Graph {
+    /// Runs the readers, marking in `used` the feeds that they took.
+    pub fn read(&self, request: &Request, used: &mut [bool]) -> Result<Run> {
+        let mut run = Run { slots: (0..self.slots).map(|_| None).collect(), spans: Vec::new() };
+        for (node, intakes) in &self.readers {
+            let start = clock(request);
+            for intake in intakes {
+                let (position, tensor) = intake.read(&request.feeds)?;
+                (used[position], run.slots[intake.slot]) = (true, Some(tensor));
+            }
+            let made = intakes.iter().filter_map(|intake| Some((&intake.info.name, run.slots[intake.slot].as_ref()?)));
+            run.spans.extend(span(request, node, start, made));
+        }
+        Ok(run)
+    }
+
+    /// Runs the rest, and adds its outputs and spans to `response`.
+    pub async fn finish(&self, request: &Request, mut run: Run, response: &mut Response) -> Result<()> {
+        for stage in &self.stages {
+            if let [step] = &stage[..] {
+                let inputs = step.inputs(&mut run)?;
+                run.store(step, step.run(inputs, request).await?);
+            } else {
+                let runs = stage
+                    .iter()
+                    .map(|step| Ok(step.run(step.inputs(&mut run)?, request)))
+                    .collect::<Result<Vec<_>>>()?;
+                stage.iter().zip(try_join_all(runs).await?).for_each(|(step, outcome)| run.store(step, outcome));
+            }
+        }
+        let ((node, sources), start, before) = (&self.response, clock(request), response.outputs.len());
+        response.outputs.extend(sources.iter().filter_map(|source| source.respond(&request.fetches, &run.slots)));
+        let sent = response.outputs[before..]
+            .iter()
+            .flat_map(|output| &output.tensors)
+            .map(|fetched| (&fetched.alias, &fetched.tensor));
+        response.spans.extend(run.spans.into_iter().chain(span(request, node, start, sent)));
+        Ok(())
+    }
+}
+
+impl Step {
+    fn inputs(&self, run: &mut Run) -> Result<Vec<Tensor>> {
+        let input = |(wire, info): (&Wire, _)| {
+            let slot = &mut run.slots[wire.slot];
+            let tensor =
+                if wire.from_reader { slot.take() } else { slot.clone() }.expect("a step runs after its dependencies");
+            if !wire.from_reader {
+                let checked = reader::check_shape(info, tensor.shape()).and_then(|()| reader::check_lod(info, &tensor));
+                checked.map_err(|error| {
+                    error.about(format_args!("node {:?}: input {:?} from the node before", self.node, info.name))
+                })?;
+            }
+            Ok(tensor)
+        };
+        self.inputs.iter().zip(&self.op.signature().inputs).map(input).collect()
+    }
+
+    async fn run(&self, inputs: Vec<Tensor>, request: &Request) -> Result<(Vec<Tensor>, Option<Span>)> {
+        let start = clock(request);
+        let outputs = self
+            .op
+            .run(inputs, request.urgency)
+            .await
+            .map_err(|error| error.about(format_args!("node {:?}", self.node)))?;
+        let span =
+            span(request, &self.node, start, self.op.signature().outputs.iter().map(|info| &info.name).zip(&outputs));
+        Ok((outputs, span))
+    }
+}
+
+impl Run {
+    fn store(&mut self, step: &Step, (outputs, span): (Vec<Tensor>, Option<Span>)) {
+        self.slots[step.outputs.clone()].iter_mut().zip(outputs).for_each(|(slot, output)| *slot = Some(output));
+        self.spans.extend(span);
+    }
+}
+
+/// The time, if the request wants spans.
+fn clock(request: &Request) -> Option<i64> {
+    (request.profile || request.debug).then(epoch_micros)
+}
+
+fn span<'a>(
+    request: &Request,
+    node: &Name,
+    start: Option<i64>,
+    made: impl Iterator<Item = (&'a Name, &'a Tensor)>,
+) -> Option<Span> {
+    let (start, end) = (start?, epoch_micros());
+    let describe = || list(made.map(|(name, tensor)| format!("{name} {} {:?}", tensor.dtype(), tensor.shape())));
+    Some(Span { node: node.clone(), start, end, description: request.debug.then(describe).unwrap_or_default() })
+}
