@@ -35,3 +35,6 @@ mod server;
 /// The `serving` binary's entry point, and no part of the interface.
 #[doc(hidden)]
 pub mod cli;
+
+#[cfg(any(test, fuzzing))]
+pub mod parser_checks;

@@ -1,1 +1,250 @@
+//! The batcher's promise as a seeded property, against a test double of an engine.
 
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use fastrand::Rng;
+use futures_util::{FutureExt, future::join_all};
+
+use super::*;
+use crate::{
+    error::{Kind, bail},
+    tensor::{DType, Gather, Lod, TensorInfo},
+};
+
+const POISON: f64 = 666.0;
+const PANIC: f64 = 667.0;
+/// A batch with this value gives one row too few, as a detector might.
+const VANISH: f64 = 668.0;
+
+/// Takes `x` [n, width], `scale` [1] and, with LoD levels, `words` [rows, 1].
+/// Gives each row's scaled sum and its negation and, with LoD, each word plus its row's first value, twice: once
+/// plain and once with offsets.
+struct Double {
+    signature: Signature,
+    fixed: Option<usize>,
+    runs: AtomicUsize,
+    broken: AtomicBool,
+    /// Held to keep the engine busy.
+    gate: Mutex<()>,
+    first_values: Mutex<Vec<f64>>,
+}
+
+fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
+    let info = |name: &str, dims: &[Option<usize>], lod_levels| TensorInfo {
+        name: name.into(),
+        dtype: DType::F32,
+        dims: Some(dims.into()),
+        lod_levels,
+    };
+    let mut signature = Signature {
+        inputs: vec![info("x", &[fixed, None], 0), info("scale", &[Some(1)], 0)],
+        outputs: vec![info("sum", &[fixed, Some(1)], 0), info("negated", &[fixed, None], 0)],
+    };
+    if lod_levels > 0 {
+        signature.inputs.push(info("words", &[None, Some(1)], lod_levels));
+        signature.outputs.extend([info("tags", &[None, Some(1)], 0), info("phrases", &[None, Some(1)], lod_levels)]);
+    }
+    Arc::new(Double {
+        signature,
+        fixed,
+        runs: 0.into(),
+        broken: false.into(),
+        gate: Mutex::default(),
+        first_values: Mutex::default(),
+    })
+}
+
+fn compute(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let (x, shape): (Vec<f64>, _) = (inputs[0].values().collect(), inputs[0].shape());
+    if x.contains(&POISON) {
+        bail!(Engine, "poison");
+    }
+    if x.contains(&PANIC) {
+        std::panic::resume_unwind(Box::new("planted panic"));
+    }
+    let scale = inputs[1].values().next().unwrap();
+    let kept = x.chunks(shape[1]).filter(|row| !row.contains(&VANISH));
+    let sums: Vec<f64> = kept.map(|row| row.iter().sum::<f64>() * scale).collect();
+    let mut outputs = vec![
+        Tensor::from_values(DType::F32, &[sums.len(), 1], sums),
+        Tensor::from_values(DType::F32, shape, x.iter().map(|value| -value)),
+    ];
+    if let Some(words) = inputs.get(2) {
+        let tagged = |item: usize| {
+            words.slice_items(item..item + 1).values().map(|word| word + x[item * shape[1]]).collect::<Vec<_>>()
+        };
+        let tags = Tensor::from_values(DType::F32, words.shape(), (0..words.items()).flat_map(tagged));
+        outputs.extend([tags.clone(), tags.with_lod(words.lod().clone())?]);
+    }
+    Ok(outputs)
+}
+
+impl Engine for Double {
+    fn describe(&self) -> String {
+        "double".into()
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn executor(self: Arc<Self>, _: usize) -> Result<Box<dyn Executor>> {
+        Ok(Box::new((self, Vec::new())))
+    }
+}
+
+impl Executor for (Arc<Double>, Vec<Tensor>) {
+    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+        self.1 = inputs.iter().map(Gather::to_tensor).collect();
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<Tensor>> {
+        let (engine, inputs) = self;
+        engine.runs.fetch_add(1, Relaxed);
+        drop(engine.gate.lock());
+        engine.first_values.lock().extend(inputs[0].values().next());
+        thread::sleep(Duration::from_micros(60));
+        if engine.broken.load(Relaxed) || engine.fixed.is_some_and(|size| size != inputs[0].rows()) {
+            bail!(Engine, "refused");
+        }
+        compute(inputs)
+    }
+}
+
+fn spec() -> BatchSpec {
+    BatchSpec {
+        threads: 1,
+        max_items: Some(32),
+        split: true,
+        overrun: false,
+        delay: Duration::ZERO,
+        max_queue: 1024,
+        independent: None,
+        shared_inputs: vec!["scale".into()],
+        pad: Vec::new(),
+        buckets: Vec::new(),
+    }
+}
+
+fn start(engine: &Arc<Double>, spec: &BatchSpec) -> (Batcher, Arc<ModelMetrics>) {
+    let metrics = Arc::<ModelMetrics>::default();
+    (Batcher::start(&"test".into(), engine.clone(), spec, Rehearsal::default(), metrics.clone()).unwrap(), metrics)
+}
+
+fn block_on<F: Future>(future: F) -> F::Output {
+    let tokio = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    tokio.block_on(async { tokio::time::timeout(Duration::from_secs(60), future).await.expect("a request was lost") })
+}
+
+fn random_request(random: &mut Rng, lod_levels: usize, specials: &[f64]) -> Vec<Tensor> {
+    let (items, width) = (if random.bool() { 1 } else { random.usize(1..14) }, random.usize(1..5));
+    let mut x: Vec<f64> = (0..items * width).map(|_| random.i32(-99..100).into()).collect();
+    if random.u8(..10) == 0 {
+        x[random.usize(..items * width)] = random.choice(specials).copied().unwrap();
+    }
+    let mut inputs = vec![
+        Tensor::from_values(DType::F32, &[items, width], x),
+        Tensor::from_values(DType::F32, &[1], [random.u8(1..3).into()]),
+    ];
+    let (mut levels, mut count) = (Vec::new(), items);
+    for _ in 0..lod_levels {
+        let mut level = vec![0];
+        (0..count).for_each(|index| level.push(level[index] + random.usize(0..4)));
+        count = level[count];
+        levels.push(level);
+    }
+    let words = Tensor::from_values(DType::F32, &[count, 1], (0..count).map(|_| random.u16(..).into()));
+    inputs.extend((lod_levels > 0).then(|| words.with_lod(Lod::new(levels)).unwrap()));
+    inputs
+}
+
+#[test]
+fn every_answer_equals_the_solo_answer() {
+    let (mut requests, mut runs, mut reruns) = (0, 0, 0);
+    for seed in 0..300 {
+        let mut random = Rng::with_seed(seed);
+        let fixed = (random.u8(..4) == 0).then(|| random.usize(1..7));
+        let lod_levels = if fixed.is_some() { 0 } else { random.usize(0..3) };
+        let spec = BatchSpec {
+            threads: random.usize(1..4),
+            max_items: (random.u8(..8) > 0).then(|| random.usize(1..20)),
+            split: random.bool(),
+            overrun: random.bool(),
+            delay: Duration::from_micros(random.u64(..2) * 300),
+            pad: random.bool().then(|| ("x".into(), 0.0)).into_iter().collect(),
+            buckets: random.bool().then_some(2).into_iter().collect(),
+            ..spec()
+        };
+        let (batcher, metrics) = start(&double(fixed, lod_levels), &spec);
+        assert_eq!(
+            batcher.unmerged().is_some(),
+            spec.max_items.is_none() && fixed.is_none(),
+            "seed {seed}: {:?}",
+            batcher.unmerged()
+        );
+        let specials = if fixed.is_none() && seed % 3 == 0 { &[POISON, PANIC, VANISH][..] } else { &[POISON, PANIC] };
+        let call = |_| {
+            let (inputs, cancels) = (random_request(&mut random, lod_levels, specials), random.u8(..8) == 0);
+            let (expected, answer) =
+                (crate::error::catch_panic(|| compute(&inputs)), batcher.infer(inputs, Urgency::default()));
+            async move {
+                if let Some(answer) = if cancels { answer.now_or_never() } else { Some(answer.await) } {
+                    assert_eq!(answer, expected, "seed {seed}");
+                }
+            }
+        };
+        block_on(join_all((0..40).map(call)));
+        assert_eq!(batcher.queued(), 0, "seed {seed}");
+        (requests, runs, reruns) = (requests + 40, runs + metrics.runs.get(), reruns + metrics.reruns.get());
+    }
+    assert!(reruns > requests / 50 && runs > requests / 4, "too little was exercised: {runs} runs, {reruns} reruns");
+}
+
+fn row(value: f64) -> Vec<Tensor> {
+    vec![Tensor::from_values(DType::F32, &[1, 1], [value]), Tensor::from_values(DType::F32, &[1], [1.0])]
+}
+
+/// Polls once, which queues the request.
+fn queued(batcher: &Batcher, value: f64, urgency: Urgency) -> impl Future<Output = Result<Vec<Tensor>>> {
+    let answer = batcher.infer(row(value), urgency).shared();
+    _ = answer.clone().now_or_never();
+    answer
+}
+
+#[test]
+fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
+    let engine = double(None, 0);
+    let (batcher, _) = start(&engine, &BatchSpec { delay: Duration::from_secs(30), ..spec() });
+    engine.broken.store(true, Relaxed);
+    engine.runs.store(0, Relaxed);
+    let answers = block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), Urgency::default()))));
+    assert!(answers.iter().all(|answer| answer.as_ref().is_err_and(|error| error.kind == Kind::EngineBroken)));
+    assert_eq!((engine.runs.load(Relaxed), batcher.is_broken()), (2, true));
+    engine.broken.store(false, Relaxed);
+    batcher.retry_if_broken();
+    assert!(!batcher.is_broken());
+}
+
+#[test]
+fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_the_refused() {
+    let engine = double(None, 0);
+    let (batcher, _) = start(&engine, &BatchSpec { max_items: None, max_queue: 4, ..spec() });
+    engine.first_values.lock().clear();
+    engine.runs.store(0, Relaxed);
+    let gate = engine.gate.lock();
+    let running = queued(&batcher, 1.0, Urgency::default());
+    while engine.runs.load(Relaxed) == 0 {
+        thread::yield_now();
+    }
+    drop(queued(&batcher, 2.0, Urgency::default()));
+    let plain = queued(&batcher, 3.0, Urgency::default());
+    let late = queued(&batcher, 4.0, Urgency { deadline: Some(Instant::now()), priority: 0 });
+    let urgent = [5.0, 6.0].map(|value| queued(&batcher, value, Urgency { deadline: None, priority: 1 }));
+    let refused = queued(&batcher, 7.0, Urgency::default());
+    drop(gate);
+    let answers = block_on(join_all([running, plain, late, refused].into_iter().chain(urgent)));
+    let kinds: Vec<_> = answers.into_iter().map(|answer| answer.err().map(|error| error.kind)).collect();
+    assert_eq!(kinds, [None, None, Some(Kind::DeadlineExceeded), Some(Kind::Overloaded), None, None]);
+    assert_eq!(*engine.first_values.lock(), [1.0, 5.0, 6.0, 3.0]);
+}

@@ -2,9 +2,9 @@
 
 pub mod flags;
 mod paddle;
-mod prototxt;
+pub mod prototxt;
 pub mod settings;
-mod text;
+pub mod text;
 
 use std::path::Path;
 

@@ -114,7 +114,9 @@ mod tests {
         let root = TempDir::new().unwrap();
         let shelf = Shelf::new(Some(root.path()), "things").unwrap();
         let entries = [("fresh", 0), ("older", 2), ("oldest", 3)].map(|(name, hours)| {
-            let entry = shelf.entry(name, |folder| Ok(fs::write(folder.join("file"), [0; 10]).unwrap())).unwrap();
+            let entry = shelf
+                .entry(name, |folder| fs::write(folder.join("file"), [0; 10]).map_err(Error::file("fill", folder)))
+                .unwrap();
             File::open(&entry).unwrap().set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
             entry
         });

@@ -13,6 +13,8 @@ pub struct Intake {
     pub alias: Name,
     /// The names of the op's other inputs; a feed that bears one is never taken for this one by alias.
     pub siblings: Vec<Name>,
+    /// The first dimension that the model was exported with, where `info` takes any number of rows in its place.
+    pub fixed_batch: Option<usize>,
     pub slot: usize,
 }
 
@@ -39,7 +41,7 @@ impl Intake {
             bail!(InvalidInput, "expected type {}, but {} came", self.info.dtype, feed.dtype);
         }
         let as_sent = feed.shape.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Shape>>();
-        let completed = feed.short_shape.then(|| complete(feed, as_sent.as_ref(), &self.info)).flatten();
+        let completed = feed.short_shape.then(|| complete(feed, as_sent.as_ref(), self)).flatten();
         let shape = completed.or(as_sent).ok_or_else(|| {
             error!(
                 InvalidInput,
@@ -92,16 +94,20 @@ pub fn check_lod(info: &TensorInfo, tensor: &Tensor) -> Result<()> {
 
 /// For byte types Paddle's client sends its config's shape, which has no batch dimension and may have lost, or kept
 /// as -1, a variable one. Finds the shape that the data fills, where only one dimension is left to work out.
-fn complete(feed: &Feed, as_sent: Option<&Shape>, info: &TensorInfo) -> Option<Shape> {
-    let count = feed.data.elements(feed.dtype);
+fn complete(feed: &Feed, as_sent: Option<&Shape>, intake: &Intake) -> Option<Shape> {
+    let (info, count) = (&intake.info, feed.data.elements(feed.dtype));
     if as_sent.is_some_and(|shape| info.fits(shape) && element_count(shape) == Some(count)) {
         return None;
     }
-    let restored = info.signed_dims().filter(|dims| dims.iter().filter(|&&size| size >= 0).eq(&feed.shape));
+    let mut exported = info.signed_dims();
+    if let Some((first, size)) = exported.as_mut().and_then(|dims| dims.first_mut()).zip(intake.fixed_batch) {
+        *first = size as i64;
+    }
+    let restored = exported.filter(|dims| dims.iter().filter(|&&size| size >= 0).eq(&feed.shape));
     let patterns = [[&[-1], &feed.shape[..]].concat(), feed.shape.to_vec(), [&[1], &feed.shape[..]].concat()];
     // A config's `[-1]` or `[1]` stands for rows of whatever the model takes.
     let rows = info.signed_dims().filter(|_| matches!(feed.shape[..], [-1 | 1]));
-    patterns.into_iter().chain(restored).chain(rows).find_map(|pattern| {
+    restored.into_iter().chain(patterns).chain(rows).find_map(|pattern| {
         let known: Shape = pattern.iter().filter_map(|&size| usize::try_from(size).ok()).collect();
         let open = count.checked_div(element_count(&known)?).filter(|_| known.len() + 1 >= pattern.len())?;
         let shape: Shape = pattern.iter().map(|&size| usize::try_from(size).unwrap_or(open)).collect();

@@ -1,1 +1,57 @@
+//! What no flag can reach yet: a spec that changes while serving, and two runtimes in one process.
 
+use super::*;
+use crate::{
+    config::{self, flags::Flags},
+    request::Feed,
+    tensor::{DType, Lod, Tensor},
+};
+
+fn example() -> config::Config {
+    let mut report = Report::default();
+    let config = config::load(&Flags::parse(&["--flagfile=conf/proj.conf".into()], &mut report), &mut report);
+    assert_eq!(report.errors, []);
+    config
+}
+
+fn price(runtime: &Runtime) -> Result<f32, Kind> {
+    let data = Tensor::from_values(DType::F32, &[1, 13], [0.0; 13]).data().clone();
+    let feed = Feed {
+        name: "x".into(),
+        alias: "".into(),
+        dtype: DType::F32,
+        shape: [1, 13][..].into(),
+        short_shape: false,
+        data,
+        lod: Lod::default(),
+    };
+    let answer = runtime.infer("GeneralModelService", Request { feeds: vec![feed], ..Request::default() });
+    let response =
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(answer).map_err(|error| error.kind)?;
+    Ok(response.outputs[0].tensors[0].tensor.values().next().unwrap() as f32)
+}
+
+#[test]
+fn models_come_and_go_in_one_runtime_while_another_serves() {
+    let config::Config { spec, tools, .. } = example();
+    let (changing, steady) = (Runtime::new(tools.clone()), Runtime::new(tools));
+    steady.apply(spec.clone()).unwrap();
+    assert_eq!(price(&changing), Err(Kind::NoService));
+
+    changing.apply(spec.clone()).unwrap();
+    let version = |runtime: &Runtime| {
+        Arc::downgrade(runtime.switch.routes.load().models.values().next().unwrap().version.as_ref().unwrap())
+    };
+    let first = version(&changing);
+    changing.apply(spec.clone()).unwrap();
+    assert!(first.ptr_eq(&version(&changing)), "an unchanged model was loaded again");
+
+    let mut wrong = spec;
+    wrong.models[0].path = "conf/general_infer_0".into();
+    assert!(changing.apply(wrong).unwrap_err()[0].message.contains("holds no model"));
+    assert_eq!(price(&changing), Ok(22.738298));
+
+    changing.apply(Spec::default()).unwrap();
+    assert_eq!((price(&changing), first.strong_count()), (Err(Kind::NoService), 0));
+    assert_eq!(price(&steady), Ok(22.738298));
+}

@@ -36,7 +36,7 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
     patrol.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     // Counted in patrols, so that a request reads no clock for them.
     let (mut quiet_for, mut unfinished_for) = (Duration::ZERO, None);
-    let (mut open, mut closing, mut fresh_bytes) = (true, false, true);
+    let (mut open, mut closing, mut fresh_bytes, mut just_answered) = (true, false, true, false);
     loop {
         while open && fresh_bytes {
             match decoder.next_frame() {
@@ -59,7 +59,10 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
         // In this order, every reply that is ready joins the buffer before it is written.
         tokio::select! {
             biased;
-            Some((id, reply)) = calls.next() => brpc::write_reply(&mut out, id, reply),
+            Some((id, reply)) = calls.next() => {
+                just_answered |= reply.is_ok();
+                brpc::write_reply(&mut out, id, reply);
+            }
             written = writer.write_buf(&mut out), if out.has_remaining() => match written {
                 Ok(1..) => quiet_for = Duration::ZERO,
                 _ => return,
@@ -69,7 +72,11 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
                 // The client has gone, and dropping its calls cancels them.
                 _ => return,
             },
-            () = &mut last_call, if !closing => closing = true,
+            // brpc has no goodbye. A client that was just answered gets time to call again, and to be told why not.
+            () = &mut last_call, if !closing => {
+                closing = calls.is_empty() && !out.has_remaining() && !std::mem::take(&mut just_answered);
+                last_call.set(context.last_call());
+            }
             _ = patrol.tick() => {
                 let unfinished = decoder.unfinished().filter(|_| reads);
                 unfinished_for = unfinished.map(|_| unfinished_for.map_or(Duration::ZERO, |time| time + context.patrol()));

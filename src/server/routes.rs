@@ -7,10 +7,10 @@ use std::{
 
 use http::{
     HeaderMap, HeaderValue, Request, Response, StatusCode, Version,
-    header::{ACCEPT_ENCODING, AsHeaderName, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
+    header::{ACCEPT_ENCODING, AsHeaderName, CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
     request::Parts,
 };
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 
 use super::{
     body::{self, ReplyBody},
@@ -79,11 +79,20 @@ async fn infer(
     over_limit: bool,
 ) -> Result<Response<ReplyBody>> {
     let log_id = header(head, LOG_ID).and_then(|text| text.parse().ok()).unwrap_or(0);
+    let has_body = !body.is_end_stream();
     let read = async {
         context.admit(over_limit)?;
         read_call(context, head, body, is_grpc, log_id).await
     };
-    let call = read.await.map_err(|error| context.refused(error, log_id))?;
+    let call = match read.await.map_err(|error| context.refused(error, log_id)) {
+        // The rest of the body will not be read, so the connection cannot carry another request.
+        Err(error) if head.version != Version::HTTP_2 && has_body => {
+            let mut response = http_failure(&error);
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            return Ok(response);
+        }
+        call => call?,
+    };
     let debug = call.debug;
     let answer = call::serve(context, call).await?;
     if debug && !is_grpc {

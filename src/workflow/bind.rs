@@ -127,6 +127,7 @@ impl Binder<'_> {
                 .filter(|other| *other != name)
                 .collect(),
             info: TensorInfo { name, ..info.clone() },
+            fixed_batch: version.batcher.fixed_batch().filter(|_| info.has_variable_rows()),
             slot: self.take_slots(1),
         };
         let wire = Wire { slot: intake.slot, from_reader: true };

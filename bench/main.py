@@ -1,0 +1,204 @@
+"""The benchmarks. Every figure is a ratio within one run; the exit status is 1 if one misses its target."""
+
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads
+from support.messages import Response, request
+from support.server import Server, wait_for
+from traffic import Call, closed_loop, open_loop
+
+PASSES = 3
+SECONDS = 5
+CORES = sorted(os.sched_getaffinity(0))
+
+
+@dataclass
+class Row:
+    name: str
+    passes: list[float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def holds(self) -> bool:
+        value = statistics.median(self.passes)
+        return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
+
+    def __str__(self) -> str:
+        target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}" if self.at_most else ""
+        figure = f"{statistics.median(self.passes):.4g} ({min(self.passes):.4g} to {max(self.passes):.4g})"
+        return f"{self.name:68} {figure:28} {target} {'' if self.holds() else 'MISSED'}".rstrip()
+
+
+@contextmanager
+def on_cores(cores: list[int]) -> Iterator[None]:
+    """Processes and threads that start inside stay there."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@contextmanager
+def serving(engine: str, *flags: str, cores: list[int] = CORES[:1]) -> Iterator[tuple[Any, Path]]:
+    """A server of MiniLM, with the linear example beside it as `neighbour`. The caller moves to the last core."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flagfile = configs.write(folder, {"minilm": None, "neighbour": None}, engine=engine)
+        shutil.copy(downloads.minilm(), folder / "minilm/model.onnx")
+        shutil.copy(ROOT / "conf/uci_housing/model.onnx", folder / "neighbour")
+        with on_cores(cores):
+            server = Server(flagfile, *flags, cwd=folder)
+        with server, on_cores(CORES[-1:]):
+            yield server, folder
+
+
+class MiniLm:
+    """The engine called directly, on one thread of the server's core."""
+
+    def __init__(self, tokens: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session = onnxruntime.InferenceSession(downloads.minilm(), options)
+        ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
+        self.feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        self.expected = self.session.run(None, self.feed)[0].ravel()
+
+    def rate(self, batch: int) -> float:
+        feed = {name: np.repeat(value, batch, 0) for name, value in self.feed.items()}
+        with on_cores(CORES[:1]):
+            self.session.run(None, feed)
+            start, rows = time.perf_counter(), 0
+            while (took := time.perf_counter() - start) < SECONDS:
+                rows += len(self.session.run(None, feed)[0])
+        return rows / took
+
+    def call(self, timeout_ms: int | None = None) -> Call:
+        def check(payload: bytes) -> None:
+            served = np.array(Response.FromString(payload).outputs[0].tensor[0].float_data)
+            if np.abs(served - self.expected).max() > 1e-4:
+                raise ValueError("MiniLM gave a wrong answer")
+
+        return Call("minilm", request(**self.feed).SerializeToString(), check, timeout_ms)
+
+
+def neighbour_call() -> Call:
+    def check(payload: bytes) -> None:
+        if abs(Response.FromString(payload).outputs[0].tensor[0].float_data[0] - HOUSE_PRICE) > 1e-5:
+            raise ValueError("the linear model gave a wrong answer")
+
+    return Call("neighbour", request(x=[HOUSE]).SerializeToString(), check)
+
+
+def batching() -> Iterator[Row]:
+    for tokens in 8, 32:
+        model, means, ratios = MiniLm(tokens), [], []
+        with serving("runtime_thread_num: 1") as (server, _):
+            for _pass in range(PASSES):
+                before = server.model("minilm")["metrics"]["batch_size"]
+                served = closed_loop(server.port, model.call(), 32, SECONDS).rate()
+                after = server.model("minilm")["metrics"]["batch_size"]
+                means.append((after["sum"] - before["sum"]) / (after["count"] - before["count"]))
+                ratios.append(served / model.rate(round(means[-1])))
+        yield Row(f"MiniLM, {tokens} tokens, 32 clients: mean batch", means, at_least=8)
+        yield Row("  throughput / the engine's own at that batch size", ratios, at_least=0.9)
+
+
+def memory() -> Iterator[Row]:
+    def resident(threads: int) -> tuple[int, int]:
+        with serving(f"runtime_thread_num: {threads}") as (server, _):
+            closed_loop(server.port, call, 32, SECONDS)
+            return server.proc("VmRSS"), server.proc("VmHWM")
+
+    call = MiniLm(32).call()
+    passes = [(resident(1), resident(4)) for _ in range(PASSES)]
+    yield Row("MiniLM, 32 tokens, 32 clients: resident MiB with 1 runtime thread", [one[0] / 1024 for one, _ in passes])
+    yield Row("  resident memory, 4 threads / 1", [four[0] / one[0] for one, four in passes], at_most=1.3)
+    yield Row("  peak memory, 4 threads / 1", [four[1] / one[1] for one, four in passes], at_most=1.3)
+
+
+def reload() -> Iterator[Row]:
+    model, stop = MiniLm(32), threading.Event()
+    streams = [(model.call(), model.rate(1) * 0.4), (neighbour_call(), 200.0)]
+    with serving("runtime_thread_num: 1", "--reload_settle_ms=0", cores=CORES[:2]) as (server, folder):
+
+        def reload_without_pause() -> None:
+            while not stop.is_set():
+                (folder / "minilm/marker").touch()
+                time.sleep(0.05)
+
+        def p99s() -> list[float]:
+            with on_cores(CORES[:2]):
+                outcomes = open_loop(server.port, streams, 2 * SECONDS)
+            if any(outcome.refusals for outcome in outcomes):
+                raise ValueError("a request failed")
+            return [outcome.p99() for outcome in outcomes]
+
+        passes, counts = [], []
+        for _ in range(PASSES):
+            steady, before = p99s(), server.model("minilm")["generation"]
+            stop.clear()
+            toucher = threading.Thread(target=reload_without_pause, daemon=True)
+            toucher.start()
+            passes.append((steady, p99s()))
+            stop.set()
+            toucher.join()
+            counts.append(server.model("minilm")["generation"] - before)
+            time.sleep(3)
+    yield Row(f"MiniLM at 40% load, reloaded without pause: reloads in {2 * SECONDS} s", counts, at_least=1)
+    for index, name in enumerate(["MiniLM", "the neighbour"]):
+        yield Row(f"  steady p99 of {name}, ms", [steady[index] * 1000 for steady, _ in passes])
+        yield Row(
+            "    p99 during reloads / steady", [busy[index] / steady[index] for steady, busy in passes], at_most=2
+        )
+
+
+def overload() -> Iterator[Row]:
+    model = MiniLm(32)
+    with serving("runtime_thread_num: 1") as (server, _):
+        for timeout_ms in None, 1000:
+            ratios, growth, call = [], [], model.call(timeout_ms)
+            for _pass in range(PASSES):
+                peak = closed_loop(server.port, model.call(), 64, SECONDS).rate()
+                before = server.proc("VmRSS")
+                (outcome,) = open_loop(server.port, [(call, 10 * peak)], 2 * SECONDS)
+                ratios.append(outcome.rate() / peak)
+                growth.append(server.proc("VmRSS") / before)
+                wait_for(lambda: server.model("minilm")["queued"] == 0)
+            deadline = f"deadline {timeout_ms} ms" if timeout_ms else "no deadline"
+            yield Row(f"MiniLM at 10 times capacity, {deadline}: good answers / peak", ratios, at_least=0.9)
+            yield Row("  resident memory after / before", growth, at_most=1.2)
+
+
+CASES: dict[str, Callable[[], Iterator[Row]]] = {case.__name__: case for case in (batching, memory, reload, overload)}
+
+
+def main() -> None:
+    if len(CORES) < 2 or not set(sys.argv[1:]) <= set(CASES):
+        sys.exit(f"usage: bin/bench [{' | '.join(CASES)}]..., on a machine with two cores or more")
+    print(f"{BINARY.name}: median (least to most) of {PASSES} passes")
+    missed = False
+    for name in sys.argv[1:] or CASES:
+        for row in CASES[name]():
+            print(row, flush=True)
+            missed |= not row.holds()
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

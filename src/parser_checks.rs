@@ -1,0 +1,134 @@
+//! Properties of the parsers that we wrote, on any bytes. `cargo fuzz` and seeded tests both drive them.
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+use crate::{
+    config::{self, flags::Flags},
+    error::{Kind, Report, Result},
+    ops::reader::Intake,
+    request::{Fetched, NodeOutput, Request, Response},
+    tensor::TensorInfo,
+    wire::{
+        brpc::Decoder,
+        budget::Budget,
+        paddle::{json_reader, json_writer, protobuf_reader, protobuf_writer},
+    },
+};
+
+/// The frames are the same however the stream is cut, and every charged byte is given back.
+pub fn brpc_frames(bytes: &[u8]) {
+    let frames = |step: usize| {
+        let budget = Budget::new(40_000, 1 << 20);
+        let (mut decoder, mut seen, mut rest) = (Decoder::new(BytesMut::new(), budget.clone()), Vec::new(), bytes);
+        while !rest.is_empty() {
+            let mut space = decoder.space();
+            let count = rest.len().min(step).min(space.remaining_mut());
+            assert!(count > 0, "the decoder wants no bytes but has no frame");
+            space.put_slice(rest.split_off(..count).unwrap_or_default());
+            while let Some(frame) = decoder.next_frame().transpose() {
+                let Ok(frame) = frame else { return (seen, false) };
+                let payload =
+                    frame.call.and_then(|mut call| call.head.compression.inflate(call.payload, &mut call.charge));
+                assert!(payload.as_ref().map_or(0, Bytes::len) <= budget.max_body);
+                seen.push((frame.id, payload));
+            }
+        }
+        drop(decoder);
+        assert_eq!(budget.held(), 0);
+        (seen, true)
+    };
+    assert_eq!(frames(usize::MAX), frames(1 + bytes.len() / 16));
+}
+
+/// A byte-order mark and CRLF change nothing.
+pub fn flag_file(bytes: &[u8]) {
+    let findings = |bytes: &[u8]| {
+        let mut report = Report::default();
+        Flags::check_file("f", &config::text::decode(bytes)?, &mut report);
+        Some((report.errors, report.notices))
+    };
+    let plain = findings(bytes);
+    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains(['\r', '\0'])) {
+        assert_eq!(plain, findings(format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes()));
+    }
+}
+
+/// A file that does not pass has an error to show.
+pub fn prototxt(bytes: &[u8]) {
+    let mut report = Report::default();
+    let kind = config::prototxt::check("f".as_ref(), bytes.into(), &mut report);
+    assert!(kind.is_some() || !report.errors.is_empty());
+}
+
+pub fn json_request(bytes: &[u8]) {
+    echo(json_reader::read(bytes));
+}
+
+pub fn protobuf_request(bytes: &[u8]) {
+    echo(protobuf_reader::read(&Bytes::copy_from_slice(bytes)));
+}
+
+/// A refusal blames the request. What is accepted can be sliced, and written as valid JSON and as protobuf.
+fn echo(request: Result<Request>) {
+    let request = match request {
+        Ok(request) => request,
+        Err(error) => return assert!(matches!(error.kind, Kind::Malformed | Kind::InvalidInput | Kind::TooLarge)),
+    };
+    for feed in request.feeds {
+        for dims in [None, Some(vec![None, Some(2)]), Some(vec![None, None, Some(3)])] {
+            let info = TensorInfo { name: feed.name.clone(), dtype: feed.dtype, dims, lod_levels: 0 };
+            let intake = Intake { alias: feed.alias.clone(), siblings: Vec::new(), fixed_batch: None, slot: 0, info };
+            let Ok((_, tensor)) = intake.read(std::slice::from_ref(&feed)) else { continue };
+            assert!(intake.info.fits(tensor.shape()));
+            if tensor.items() > 0 {
+                assert_eq!(tensor.slice_items(0..tensor.items()), tensor);
+            }
+            let tensors = vec![Fetched { name: feed.name.clone(), alias: feed.alias.clone(), tensor }];
+            let response = Response { outputs: vec![NodeOutput { node: "n".into(), tensors }], spans: Vec::new() };
+            assert!(protobuf_writer::write(&response, [1, 2]).is_ok());
+            if let Ok(json) = json_writer::write(&response, [1, 2]) {
+                assert!(serde_json::from_reader::<_, serde_json::Value>(bytes::Buf::reader(json)).is_ok());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use fastrand::Rng;
+
+    /// Runs `check` on each file of `fuzz/seeds/NAME`, and on seeded mutations of it.
+    fn mutate(name: &str, check: fn(&[u8])) {
+        let mut paths: Vec<_> =
+            fs::read_dir(format!("fuzz/seeds/{name}")).unwrap().map(|entry| entry.unwrap().path()).collect();
+        paths.sort();
+        assert!(!paths.is_empty());
+        for path in paths {
+            let (seed, mut random) = (fs::read(&path).unwrap(), Rng::with_seed(1));
+            check(&seed);
+            for _ in 0..1500 {
+                let mut bytes = seed.clone();
+                for _ in 0..random.u8(1..4) {
+                    // Most structure is near the start.
+                    let at = random.usize(..=bytes.len().min(400));
+                    let (end, from) = ((at + random.usize(..4)).min(bytes.len()), random.usize(..seed.len()));
+                    let insert = if random.bool() {
+                        vec![random.u8(..)]
+                    } else {
+                        seed[from..(from + random.usize(..9)).min(seed.len())].into()
+                    };
+                    bytes.splice(at..end, insert);
+                }
+                check(&bytes);
+            }
+        }
+    }
+
+    macro_rules! mutations {
+        ($($name:ident),+) => { $(#[test] fn $name() { mutate(stringify!($name), super::$name) })+ };
+    }
+
+    mutations!(brpc_frames, flag_file, prototxt, json_request, protobuf_request);
+}

@@ -1,0 +1,80 @@
+import os
+import shutil
+
+import pytest
+
+from support import ROOT, configs
+from support.clients import CLIENTS
+from support.server import Server
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="add the tests with very large downloads or long run times")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def need():
+    """need(program, ...) skips the test by name without them; in CI it fails instead."""
+
+    def check(*programs):
+        if missing := [program for program in programs if not shutil.which(program)]:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {' and '.join(missing)} on PATH")
+
+    return check
+
+
+@pytest.fixture
+def samples():
+    folder = ROOT.parent / "shared/samples"
+    if not folder.is_dir():
+        pytest.skip("needs other people's sample files in ../shared/samples")
+    return folder
+
+
+@pytest.fixture
+def start(tmp_path):
+    """start(flag, ...) runs a server in the test's folder until the test ends."""
+    servers = []
+
+    def start(*arguments, cwd=tmp_path, **options):
+        servers.append(Server(*arguments, cwd=cwd, **options))
+        return servers[-1]
+
+    yield start
+    logs = [server.log for server in servers]
+    for server in servers:
+        server.close()
+    print(*logs)
+    assert not any("panicked" in log for log in logs)
+
+
+@pytest.fixture
+def serve(start, tmp_path):
+    """serve(models, flag, ..., engine=...) writes a config tree and starts a server on it."""
+    return lambda models, *flags, **options: start(configs.write(tmp_path, models, **options), *flags)
+
+
+@pytest.fixture(params=CLIENTS, ids=lambda kind: kind.__name__)
+def connect(request):
+    """connect(server) gives a client; the test runs once for each protocol."""
+    clients = []
+
+    def connect(server):
+        clients.append(request.param(server.port))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture(scope="session")
+def example():
+    with Server("--flagfile=conf/proj.conf", cwd=ROOT) as server:
+        yield server

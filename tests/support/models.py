@@ -1,0 +1,53 @@
+"""Small real ONNX models, in ONNX's text syntax."""
+
+import numpy as np
+import onnx
+import onnx.parser
+
+
+def parse(graph, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> model {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model
+
+
+def identity(kind="float", dims="N, W"):
+    return parse(f"({kind}[{dims}] x) => ({kind}[{dims}] y) {{ y = Identity(x) }}")
+
+
+def plus(amount, x="x", y="y", dims="N, W"):
+    return parse(f"(float[{dims}] {x}) => (float[{dims}] {y}) {{ {y} = Add({x}, amount) }}", amount=np.float32(amount))
+
+
+def heavy_plus(amount, side=256):
+    """y = x + amount, from a large weight, so that a version has real memory and a run takes real time."""
+    graph = """(float[N, 1] x) => (float[N, 1] y) {
+        wide = Expand(x, width)
+        product = MatMul(wide, zeros)
+        sum = Add(product, amounts)
+        most = ReduceMax(sum, last)
+        y = Add(x, most)
+    }"""
+    zeros, amounts = np.zeros((side, side), np.float32), np.full(side, amount, np.float32)
+    return parse(graph, width=[1, side], zeros=zeros, amounts=amounts, last=[1])
+
+
+def lookup():
+    """y = 10 * ids; an id of 100 or more fails the run."""
+    table = np.arange(100, dtype=np.float32) * 10
+    return parse("(int64[N] ids) => (float[N] y) { y = Gather(table, ids) }", table=table)
+
+
+def spinner():
+    """y = x, after about x milliseconds or a few times that."""
+    graph = """(float[N] x) => (float[N] y) {
+        most = ReduceMax <keepdims = 0> (x)
+        rounds = Cast <to = 7> (most)
+        spun = Loop(rounds, yes, zeros) <body = body (int64 i, bool go, float[A, B] a) => (bool on, float[A, B] b) {
+            on = Identity(go)
+            b = MatMul(a, a)
+        }>
+        zero = ReduceMax <keepdims = 0> (spun)
+        y = Add(x, zero)
+    }"""
+    return parse(graph, yes=True, zeros=np.zeros((400, 400), np.float32))

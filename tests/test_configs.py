@@ -1,0 +1,240 @@
+"""Flags and prototxt files: what is accepted, what is noticed, and what each error says."""
+
+import re
+import shutil
+import socket
+
+import pytest
+from google.protobuf import text_format
+
+from support import HOUSE, HOUSE_PRICE, ROOT, configs, downloads, models
+from support.clients import Brpc
+from support.messages import message
+from support.server import run
+
+
+@pytest.fixture
+def check(tmp_path):
+    """Writes a tree, applies `edit` (file, old, new) and runs `serving check` on it."""
+
+    def check(*flags, edit=None, **options):
+        flagfile = configs.write(tmp_path, models.plus(1, dims="N, 13"), **options)
+        if edit:
+            path = tmp_path / edit[0]
+            assert edit[1] in path.read_text()
+            path.write_text(path.read_text().replace(edit[1], edit[2], 1))
+        return run("check", flagfile, *flags, cwd=tmp_path)
+
+    return check
+
+
+def fails(result, *words):
+    assert result.returncode == 1, result.stdout
+    for each in words:
+        assert each in result.stdout
+
+
+SAVED_AS = {
+    "bom-crlf": lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "tabs-and-trailing-space": lambda text: text.replace("  ", "\t").replace("\n", " \t\n\n").encode(),
+    "pasted-spaces": lambda text: text.replace("  ", "\u00a0\u3000").replace(": ", ":\u00a0").encode(),
+    "gbk-comments": lambda text: ("# 模型配置\n" + text.replace("\n", '  # 注释 "{\n')).encode("gbk"),
+    "no-last-newline": lambda text: (text + "# конец 🙂").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_files_as_people_save_them_read_the_same(start, tmp_path, example, form):
+    shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    for path in [*tmp_path.rglob("*.prototxt"), tmp_path / "conf/proj.conf"]:
+        path.write_bytes(SAVED_AS[form](path.read_text()))
+    server = start("--flagfile=conf/proj.conf")
+    assert server.model()["config"] == example.model()["config"]
+    assert server.status()["services"] == example.status()["services"]
+    assert "WARN" not in server.log
+
+
+def test_list_syntax_angle_brackets_and_binary_files(start, tmp_path):
+    general = "feed_var: [<name: 'x'; alias_name: 'in' \"put\", feed_type: 0x1 shape: [-1, 13] is_lod_tensor: False>]"
+    flagfile = configs.write(tmp_path, models.plus(1, dims="N, 13"), general={"m": general})
+    assert start(flagfile).status()["services"][0]["feeds"][0]["alias"] == "input"
+    parsed = text_format.Parse(general, message("baidu.paddle_serving.configure.GeneralModelConfig")())
+    (tmp_path / "conf/m_general.prototxt").write_bytes(parsed.SerializeToString())
+    assert start(flagfile).status()["services"][0]["feeds"][0]["alias"] == "input"
+
+
+def test_paths_start_at_the_working_directory_and_then_beside_the_flag_file(start, tmp_path):
+    for name, amount in ("beside", 1), ("cwd", 2), ("empty", 3):
+        (tmp_path / name).mkdir()
+        configs.write(tmp_path / name, {"other" if name == "empty" else "m": models.plus(amount)})
+    shutil.rmtree(tmp_path / "empty/conf")
+    for cwd, expected in ("empty", 1), ("cwd", 2):
+        with Brpc(start("--flagfile=../beside/proj.conf", cwd=tmp_path / cwd).port) as client:
+            assert client.infer(x=[[0]])["y"] == expected
+
+
+def test_gflags_syntax(serve, tmp_path):
+    (tmp_path / "more.conf").write_text('# comment\n\n  -request-cache-size = "0x10"  # bytes\n--thread 3\n')
+    server = serve(models.plus(1), "-request_cache_size", "5", "--flagfile", "more.conf", "--nofetch", "-fetch=Y")
+    assert server.status()["cache"]["capacity_bytes"] == 16
+    assert "3 at a time" in server.model()["batching"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--reload_interval=3", "unknown flag --reload_interval; the nearest is --reload_interval_s"),
+        ("--prot=1", "the nearest is --port"),
+        ("--port=70000", '--port takes a whole number from 0 to 65535, not "70000"'),
+        ("--use_calib=maybe", "--use_calib takes true or false"),
+        ("--precision=fp8", "one of fp32, fp16, bf16, int8"),
+        ("--max_body_size", "--max_body_size needs a value"),
+        ("--max_buffered_bytes=5", "must hold one request"),
+        ("--flagfile=missing.conf", "cannot read missing.conf"),
+        ("--workflow_file=nowhere", "conf/nowhere is neither in the working directory nor beside a flag file"),
+        ("--workflow_file=resource.prototxt", "`model_toolkit_path` belongs in a resource file"),
+        ("--gpu_ids=0,1", "`gpu_ids` names a GPU"),
+        *((f"--{name}", f"--{name}=true is not supported") for name in ["use_trt", "use_xpu", "use_ascend_cl"]),
+        *((f"--{name}", f"--{name}=true is not supported") for name in ["enable_cube", "use_encryption_model"]),
+        ("--dist_nranks=2", "--dist_nranks=2 is not supported"),
+    ],
+)
+def test_bad_flags(check, flag, words):
+    fails(check(flag), words)
+
+
+def test_flag_files_name_the_line_and_cannot_include_themselves(check):
+    fails(check(edit=("proj.conf", "--workflow_path=conf", "port=1")), 'proj.conf:2:1: "port=1" belongs to no flag')
+    fails(check(edit=("proj.conf", "--workflow_path=conf", "--flagfile=proj.conf")), "includes itself")
+    skipped = check(edit=("proj.conf", "--workflow_path=conf", "--num_thread=4"))
+    assert skipped.returncode == 0
+    assert "proj.conf:2:1: skipped an unknown flag --num_thread; the nearest is --num_threads" in skipped.stdout
+
+
+def test_each_setting_without_effect_gets_one_line(check):
+    flags = "use_calib gpuid=1 log_dir=log v=2 ir_optim use_mkl precision=FP16 workdir=w prometheus_port=1 g".split()  # noqa: SIM905
+    fields = ["enable_ir_optimization: true", "gpu_memory_mb: 5", "batch_infer_size: 8", 'version_file: "v"']
+    result = check(*(f"--{flag}" for flag in flags), engine="\n".join(fields))
+    assert result.returncode == 0
+    noticed = re.findall(r"(?:--|`)(\w+)\S* has no effect", result.stdout)
+    assert sorted(noticed) == sorted(re.match(r"\w+", each)[0] for each in flags + fields)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *(f"{name}: true" for name in ["use_gpu", "use_trt", "use_xpu", "use_ascend_cl", "encrypted_model"]),
+        *["gpu_ids: 0", "enable_dist_model: true", "dist_nranks: 2", 'dist_endpoints: "a"'],
+        *["sparse_param_service_type: REMOTE", "runtime_thread_num: -1", "length_buckets: [8, 4]"],
+    ],
+)
+def test_what_cannot_be_driven_is_refused_by_name(check, field):
+    fails(check(engine=field), f"error: conf/m_toolkit.prototxt:7:3: `{field.split(':')[0]}`", f"    7 |   {field}")
+
+
+TOOLKIT, RESOURCE, SERVICE = (f"conf/{name}.prototxt" for name in ["m_toolkit", "resource", "infer_service"])
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ((TOOLKIT, "model_dir", "model_data_path"), ":4:3: `model_data_path` is now `model_dir`"),
+        ((TOOLKIT, "model_dir", "modeldir"), ":4:3: EngineDesc has no field `modeldir`; the nearest is `model_dir`"),
+        ((TOOLKIT, 'model_dir: "m"', ""), ":1:1: this EngineDesc lacks what is required; add `model_dir`"),
+        ((TOOLKIT, 'model_dir: "m"', 'model_dir: "gone"'), ':4:3: `model_dir` "gone" is neither'),
+        ((TOOLKIT, 'model_dir: "m"', 'model_dir: "conf"'), ':4:3: model "m": conf holds no model'),
+        ((TOOLKIT, '"m"', "“m”"), ':2:9: invalid token; write strings in plain "quotes"'),
+        ((TOOLKIT, '"m"', "m"), 'put the value in "quotes"'),
+        ((TOOLKIT, "name:", "name ="), "write `field: value`"),
+        ((TOOLKIT, "}", ""), "close the last `{`"),
+        ((TOOLKIT, "}", 'name: "n" }'), "keep one of the two"),
+        ((TOOLKIT, "PADDLE_INFER", "FLUID_CPU_ANALYSIS"), ':3:3: engine `type` "FLUID_CPU_ANALYSIS" is obsolete'),
+        ((TOOLKIT, "timestamp_ne", "mtime"), ':6:3: `reloadable_type` "mtime" is unknown'),
+        ((RESOURCE, "general_model_path", "#"), "there are 0 `general_model_path` and 1 `model_toolkit_file`"),
+        ((RESOURCE, "m_general", "absent"), "resource.prototxt:4:1: cannot read conf/absent.prototxt"),
+        ((RESOURCE, "\n", '\ncube_config_file: "c"\n'), ":2:1: `cube_config_file` is not supported"),
+        ((SERVICE, "['m']", "['m', 'n']"), 'there is no workflow "n"; the workflow file has: m'),
+        ((SERVICE, "}", "enable_map_request_to_workflow: true }"), "`enable_map_request_to_workflow` is not supported"),
+        (("conf/workflow.prototxt", "Sequence", "Serial"), ':3:3: `workflow_type` "Serial" is unknown'),
+    ],
+    ids=range(18),
+)
+def test_an_error_gives_its_place_and_the_fix(check, edit, words):
+    fails(check(edit=edit), words)
+
+
+def test_names_and_types_are_held_against_the_model_but_shapes_only_warn(check):
+    fails(
+        check(general={"m": '\nfeed_var { name: "image" feed_type: 1 }\nfetch_var { name: "y" fetch_type: 0 }'}),
+        'm_general.prototxt:2:12: model "m" has no feed "image": the config has "image"; '
+        'its inputs are "x" FP32 [-1, 13]',
+        'fetch "y" is declared INT64, but model "m" has "y" FP32 [-1, 13]; set `fetch_type: 1`',
+    )
+    loose = check(general={"m": 'feed_var { name: "x" feed_type: 1 is_lod_tensor: true shape: [3, 640] }'})
+    assert loose.returncode == 0 and "declared with shape [3, 640]" in loose.stdout
+
+
+def test_check_reports_every_error_at_once_and_opens_no_port(check):
+    result = check("--prot=1", engine="use_xpu: true", edit=("conf/workflow.prototxt", "Sequence", "Serial"))
+    assert result.stdout.count("error: ") == 3
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert check("--host=127.0.0.1", f"--port={taken.getsockname()[1]}").returncode == 0
+
+
+def test_a_port_in_the_service_file_wins_and_a_taken_one_is_explained(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        flagfile = configs.write(tmp_path, models.plus(1), services=f"port: {port} " + configs.service("S", "m"))
+        result = run(flagfile, "--host=127.0.0.1", "--port=0", cwd=tmp_path)
+    fails(result, "--port=0 has no effect", f"cannot listen on 127.0.0.1:{port}", "choose another --port")
+
+
+def test_single_files_are_known_by_content_and_checked_for_schema_only(tmp_path):
+    contents = {
+        "flag": "--use_trt\n--flagfile=nowhere",
+        "empty": "# nothing\n",
+        "service": "port: 1",
+        "resource": 'cube_config_path: "nowhere"',
+        "workflow": configs.workflow("w", configs.node("n", "Mystery", "absent")),
+        "general_model": "feed_var {}",
+    }
+    for kind, text in contents.items():
+        (tmp_path / "file").write_text(text)
+        result = run("check", "file", cwd=tmp_path)
+        assert (result.returncode, result.stdout) == (0, f"file: ok ({kind} file)\n")
+    (tmp_path / "file").write_text("engine { }")
+    fails(run("check", "file", "absent", cwd=tmp_path), "the nearest is `engines`", "cannot read absent")
+    fails(run("check", ROOT / "conf/uci_housing/model.onnx"), "neither text nor a binary")
+
+
+def test_every_sample_file_passes_but_the_obsolete_one(samples):
+    patterns = "launcher/**/*.prototxt", "launcher/*/argv.txt", "paddle/*.prototxt", "paddle/*.conf"
+    results = {path: run("check", path) for pattern in patterns for path in samples.glob(pattern)}
+    failed = {path.name: result.stdout for path, result in results.items() if result.returncode}
+    assert len(results) > 60 and list(failed) == ["PaddlePaddle__PaddleSeg__1.prototxt"]
+    assert "`model_data_path` is now `model_dir`" in failed["PaddlePaddle__PaddleSeg__1.prototxt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal"),
+    [
+        *[("one_cpu", None), ("async", None), ("prom_cache", None), ("gpu_trt", "`use_trt` is not supported")],
+        *[("mixed_gpu_cpu", "`use_gpu` is not supported"), ("ocr_ops_trt", '"GeneralRecOp" is not supported')],
+        *[("remote_master", '"GeneralRemoteOp" is not supported'), ("two_models", "in a chain the names must match")],
+    ],
+)
+def test_the_launchers_trees_serve_or_are_refused_by_name(samples, start, tmp_path, name, refusal):
+    shutil.copytree(samples / "launcher" / name, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for folder in [tmp_path, *tmp_path.glob("workdir_*")]:
+        folder.chmod(0o755)
+    shutil.copytree(downloads.uci_housing(tmp_path), tmp_path / "uci_housing_model_b")
+    arguments = (tmp_path / "argv.txt").read_text().split()
+    if refusal:
+        return fails(run("check", *arguments, cwd=tmp_path), refusal)
+    service = next(tmp_path.glob("*/infer_service.prototxt"))
+    service.write_text(re.sub(r"port: \d+", "", service.read_text()))
+    with Brpc(start(*arguments, "--prometheus_port=0").port) as client:
+        assert client.infer(x=[HOUSE])["price"].item() == pytest.approx(HOUSE_PRICE)

@@ -1,0 +1,109 @@
+"""Paddle Serving 0.9.0's released client and launcher, unmodified."""
+
+import json
+import os
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+
+from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, WORK, downloads, models
+from support.messages import POOL
+from support.server import run
+
+
+@pytest.fixture(scope="module")
+def python(need):
+    if not (WORK / "stock/python").exists():
+        need("micromamba", "cc")
+        subprocess.run([ROOT / "tests/stock-paddle-client", WORK / "stock"], check=True, timeout=1800)
+    return WORK / "stock/python"
+
+
+@pytest.fixture
+def predict(python, tmp_path):
+    def predict(mode, server, config, *calls):
+        command = [python, ROOT / "tests/scripts/stock_clients.py", mode, str(server.port), config, json.dumps(calls)]
+        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+        assert "RESULTS" in done.stdout, done.stdout + done.stderr
+        return json.loads(done.stdout.split("RESULTS")[1].splitlines()[0]), done.stdout + done.stderr
+
+    return predict
+
+
+@pytest.mark.parametrize("mode", ["brpc", "json", "proto", "grpc", "json-gzip", "proto-gzip"])
+def test_each_client_mode(example, predict, mode):
+    config = ROOT / "conf/general_infer_0/general_model.prototxt"
+    calls = [{"x": ["float32", HOUSE]}, False], [{"x": ["float32", [HOUSE] * 200]}, True]
+    (one, many, bad), output = predict(mode, example, config, *calls, [{"x": ["float32", [HOUSE[:12]]]}, True])
+    assert one == {"price": [[pytest.approx(HOUSE_PRICE, abs=2e-6)]]}
+    np.testing.assert_allclose(many["price"], np.full((200, 1), HOUSE_PRICE), rtol=1e-6)
+    assert bad is None and (mode != "brpc" or "expected shape [-1, 13], but [1, 12] came" in output)
+
+
+def test_the_brpc_client_with_aliases_offsets_bytes_and_strings(serve, predict, tmp_path):
+    graph = """(int64[R, 1] ids_real, uint8[N, 2, 2] img_real, string[S, 1] s_real)
+        => (int64[R, 1] ids_out, float[N, 2, 2] img_out, float[S, 1] s_out) {
+        ids_out = Neg(ids_real)
+        img_out = Cast <to = 1> (img_real)
+        s_out = Cast <to = 1> (s_real)
+    }"""
+    general = """feed_var { name: "ids_real" alias_name: "ids" is_lod_tensor: true feed_type: 0 shape: -1 }
+        feed_var { name: "img_real" alias_name: "img" feed_type: 7 shape: 2 shape: 2 }
+        feed_var { name: "s_real" alias_name: "s" feed_type: 20 shape: 1 }
+        fetch_var { name: "ids_out" alias_name: "a" is_lod_tensor: true fetch_type: 0 shape: -1 }
+        fetch_var { name: "img_out" alias_name: "b" fetch_type: 1 }
+        fetch_var { name: "s_out" alias_name: "c" fetch_type: 1 }"""
+    server, image = serve(models.parse(graph), general={"m": general}), np.arange(8).reshape(2, 2, 2).tolist()
+    feed = {"ids": ["int64", [[1], [2], [3]]], "ids.lod": [0, 2, 3], "img": ["uint8", image], "s": "2.5"}
+    (result,), _ = predict("brpc", server, tmp_path / "conf/m_general.prototxt", [feed, True])
+    assert result == {"a": [[-1], [-2], [-3]], "a.lod": [0, 2, 3], "b": image, "c": [[2.5]]}
+
+
+def test_the_launcher_starts_us_on_the_original_paddle_folder(python, need, start, predict, tmp_path):
+    need("setsid")
+    downloads.uci_housing(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    command = [
+        "setsid",
+        "-w",
+        python,
+        "-m",
+        "paddle_serving_server.serve",
+        "--model",
+        "uci_housing_model",
+        "--port",
+        port,
+    ]
+    try:
+        server = start(command=command, SERVING_BIN=f"{BINARY} --host=127.0.0.1")
+        config = tmp_path / "uci_housing_client/serving_client_conf.prototxt"
+        (result,), _ = predict("brpc", server, config, [{"x": ["float32", HOUSE]}, False])
+    finally:
+        stopped = run("stop", cwd=tmp_path)
+    assert result == {"price": [[pytest.approx(HOUSE_PRICE, abs=2e-6)]]}
+    assert stopped.returncode == 0 and server.process.wait(30) == 0
+
+
+FIELDS = """
+import json
+from paddle_serving_server.proto import general_model_config_pb2 as a, server_configure_pb2 as b
+from paddle_serving_client.proto import general_model_service_pb2 as c
+messages = [m for module in (a, b, c) for m in module.DESCRIPTOR.message_types_by_name.values()]
+print(json.dumps([
+    [m.full_name, f.name, f.number, f.type, f.label == f.LABEL_REPEATED, f.label == f.LABEL_REQUIRED,
+     f.default_value if f.has_default_value else None] for m in messages for f in m.fields
+]))
+"""
+
+
+def test_our_schemas_have_every_field_of_the_stock_ones(python):
+    fields = json.loads(subprocess.check_output([python, "-c", FIELDS]).splitlines()[-1])
+    assert len(fields) > 90
+    for message, name, *stock, default in fields:
+        ours = POOL.FindMessageTypeByName(message).fields_by_name[name]
+        assert [ours.number, ours.type, ours.is_repeated, ours.is_required] == stock, (message, name)
+        assert default is None or ours.default_value == default, (message, name)
