@@ -18,7 +18,7 @@ import onnxruntime
 
 from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads
 from support.messages import Response, request
-from support.server import Server, wait_for
+from support.server import Server
 from traffic import Call, closed_loop, open_loop
 
 PASSES = 3
@@ -169,20 +169,20 @@ def reload() -> Iterator[Row]:
 
 
 def overload() -> Iterator[Row]:
+    """On one core the refusals take their time from the engine, so that row shows their cost and has no target."""
     model = MiniLm(32)
-    with serving("runtime_thread_num: 1") as (server, _):
-        for timeout_ms in None, 1000:
-            ratios, growth, call = [], [], model.call(timeout_ms)
+    for cores, timeout_ms in (2, None), (2, 1000), (1, None):
+        ratios, growth = [], []
+        with serving("runtime_thread_num: 1", cores=CORES[:cores]) as (server, _):
             for _pass in range(PASSES):
                 peak = closed_loop(server.port, model.call(), 64, SECONDS).rate()
                 before = server.proc("VmRSS")
-                (outcome,) = open_loop(server.port, [(call, 10 * peak)], 2 * SECONDS)
+                (outcome,) = open_loop(server.port, [(model.call(timeout_ms), 10 * peak)], 2 * SECONDS)
                 ratios.append(outcome.rate() / peak)
                 growth.append(server.proc("VmRSS") / before)
-                wait_for(lambda: server.model("minilm")["queued"] == 0)
-            deadline = f"deadline {timeout_ms} ms" if timeout_ms else "no deadline"
-            yield Row(f"MiniLM at 10 times capacity, {deadline}: good answers / peak", ratios, at_least=0.9)
-            yield Row("  resident memory after / before", growth, at_most=1.2)
+        case = f"{cores} core(s), " + (f"deadline {timeout_ms} ms" if timeout_ms else "no deadline")
+        yield Row(f"MiniLM at 10 x capacity, {case}: answers / peak", ratios, at_least=0.9 if cores > 1 else None)
+        yield Row("  resident memory after / before", growth, at_most=1.2)
 
 
 CASES: dict[str, Callable[[], Iterator[Row]]] = {case.__name__: case for case in (batching, memory, reload, overload)}

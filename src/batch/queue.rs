@@ -129,9 +129,9 @@ impl Queue {
     fn drop_hopeless(&self, state: &mut State, takes: &Takes, now: Instant) -> bool {
         // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
         // answers that come too late, so those that cannot finish give way to those that can.
-        let backlog = state.waiting.len() > takes.len();
-        let finish =
-            now + if backlog { state.recent_runs[0].min(state.recent_runs[1]) * 5 / 4 } else { Duration::ZERO };
+        // With more than a batch to take their place, they also need room for a slow run, which would lose them all.
+        let batches_behind = (state.waiting.len() - takes.len()).div_ceil(takes.len()).min(2);
+        let finish = now + state.recent_runs[0].min(state.recent_runs[1]) * batches_behind as u32;
         let before = state.waiting.len();
         for &(position, _) in takes.iter().rev() {
             let job = &state.waiting[position].job;
