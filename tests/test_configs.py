@@ -148,6 +148,7 @@ TOOLKIT, RESOURCE, SERVICE = (f"conf/{name}.prototxt" for name in ["m_toolkit", 
         ((TOOLKIT, 'model_dir: "m"', 'model_dir: "conf"'), ':4:3: model "m": conf holds no model'),
         ((TOOLKIT, '"m"', "“m”"), ':2:9: invalid token; write strings in plain "quotes"'),
         ((TOOLKIT, '"m"', "m"), 'put the value in "quotes"'),
+        ((TOOLKIT, "type:", "\x1b[1mtype:"), "remove the control character on line 3"),
         ((TOOLKIT, "name:", "name ="), "write `field: value`"),
         ((TOOLKIT, "}", ""), "close the last `{`"),
         ((TOOLKIT, "}", 'name: "n" }'), "keep one of the two"),
@@ -160,7 +161,7 @@ TOOLKIT, RESOURCE, SERVICE = (f"conf/{name}.prototxt" for name in ["m_toolkit", 
         ((SERVICE, "}", "enable_map_request_to_workflow: true }"), "`enable_map_request_to_workflow` is not supported"),
         (("conf/workflow.prototxt", "Sequence", "Serial"), ':3:3: `workflow_type` "Serial" is unknown'),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_an_error_gives_its_place_and_the_fix(check, edit, words):
     fails(check(edit=edit), words)

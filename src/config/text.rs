@@ -27,8 +27,18 @@ pub fn decode(bytes: &[u8]) -> Option<String> {
     };
     // DOS editors end a file with Ctrl-Z.
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
-    let binary = text.chars().any(|c| c < ' ' && !c.is_whitespace());
-    (!binary).then(|| text.replace("\r\n", "\n").replace('\r', "\n") + "\n")
+    (!text.contains(is_control)).then(|| text.replace("\r\n", "\n").replace('\r', "\n") + "\n")
+}
+
+fn is_control(c: char) -> bool {
+    c < ' ' && !c.is_whitespace()
+}
+
+/// Why `decode` took `bytes` for binary, for someone who meant them as text.
+pub fn why_not_text(bytes: &[u8]) -> String {
+    let at = bytes.iter().position(|&byte| is_control(byte.into())).unwrap_or(0);
+    let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
+    format!("check the path, or remove the control character on line {line}")
 }
 
 /// White space of any script, and the invisible marks that come with pasted text.

@@ -81,8 +81,10 @@ impl Flags {
             return;
         };
         let Some(content) = text::decode(&bytes) else {
-            return report
-                .error(named_at, format!("--flagfile: {} is not a text file; check the path", path.display()));
+            return report.error(
+                named_at,
+                format!("--flagfile: {} is not a text file; {}", path.display(), text::why_not_text(&bytes)),
+            );
         };
         self.folders.insert(0, path.parent().unwrap_or(Path::new("")).into());
         open_files.push(identity);

@@ -160,8 +160,11 @@ impl Document {
                 let message = DynamicMessage::decode(schema.clone(), &bytes[..]).ok();
                 let message = message.filter(|message| message.unknown_fields().next().is_none());
                 if message.is_none() {
-                    let problem =
-                        format!("this is neither text nor a binary {} message; check the path", schema.name());
+                    let problem = format!(
+                        "this is neither text nor a binary {} message; {}",
+                        schema.name(),
+                        text::why_not_text(bytes)
+                    );
                     found.error(&self.root().origin(), problem);
                 }
                 message
