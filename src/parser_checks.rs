@@ -61,11 +61,11 @@ pub fn prototxt(bytes: &[u8]) {
 }
 
 pub fn json_request(bytes: &[u8]) {
-    echo(json_reader::read(bytes));
+    echo(json_reader::read(&Bytes::copy_from_slice(bytes), &mut Budget::new(1 << 20, 1 << 20).charge()));
 }
 
 pub fn protobuf_request(bytes: &[u8]) {
-    echo(protobuf_reader::read(&Bytes::copy_from_slice(bytes)));
+    echo(protobuf_reader::read(&Bytes::copy_from_slice(bytes), &mut Budget::new(1 << 20, 1 << 20).charge()));
 }
 
 /// A refusal blames the request. What is accepted can be sliced, and written as valid JSON and as protobuf.

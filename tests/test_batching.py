@@ -229,7 +229,7 @@ PAD_BOTH = 'pad { input: "x" value: 99 } pad { input: "mask" value: 0 } '
 @pytest.mark.parametrize(("settings", "expected"), [(held(4), 1), (held(2) + "length_buckets: [4]", 2)])
 def test_padding_is_cropped_back_and_buckets_keep_lengths_apart(serve, settings, expected):
     server = serve(models.parse(MASKED, inner=[1]), engine=PAD_BOTH + settings)
-    lengths = [2, 9, 4, 5]
+    lengths = [2, 9, 4, 12]
     replies = together(server, *(request(x=[[size] * size], mask=np.ones((1, size), np.int64)) for size in lengths))
     assert [(arrays(each)["y"].tolist(), arrays(each)["total"].item()) for each in replies] == [
         ([[size] * size], size * size) for size in lengths
@@ -285,3 +285,56 @@ def test_an_engine_that_fails_its_trial_input_drops_readiness(serve):
         (reply,) = together(server, request(x=[1]))
         seen.add((reply.code if isinstance(reply, Refused) else 0, server.get("/ready")[0]))
     assert {(0, 200), (-5100, 200), (2003, 503)} <= seen and (0, 503) not in seen
+
+
+SUBTLE = {
+    "trims to the longest unpadded row": models.parse(
+        """(int64[N, L] x) => (int64[N, K] y) {
+            used = Sign(x)
+            lengths = ReduceSum(used, one)
+            longest = ReduceMax <keepdims = 0> (lengths, zero)
+            y = Slice(x, zero, longest, one)
+        }""",
+        zero=[0],
+        one=[1],
+    ),
+    **{
+        f"interacts only above {threshold}": models.parse(
+            """(float[N, 4] x) => (float[N, 4] y) {
+                shifted = Sub(x, threshold)
+                above = Relu(shifted)
+                most = ReduceMax(above)
+                scale = Add(most, one)
+                y = Div(above, scale)
+            }""",
+            threshold=np.float32(threshold),
+            one=np.float32(1),
+        )
+        for threshold in (5, 5000)
+    },
+    "treats late places of a fixed batch differently": models.parse(
+        "(float[16, 1] x) => (float[16, 1] y) { y = Mul(x, signs) }", signs=np.float32([[1]] * 8 + [[-1]] * 8)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SUBTLE)
+def test_the_probe_is_not_fooled(serve, name):
+    assert not serve(SUBTLE[name], engine=ASYNC).model()["merges"]
+
+
+def test_padding_never_multiplies_a_requests_size_without_bound(serve):
+    server = serve(models.plus(1, dims="N, H, W"), engine=ASYNC + 'queue_delay_us: 200000 pad { input: "x" value: 0 }')
+    shapes = [(1, 1, 1 << 18), (1, 1 << 18, 1), (1, 64, 1), (1, 1, 64), (1, 100, 1), (1, 128, 3)]
+    replies = together(server, *(request(x=np.zeros(shape, np.float32)) for shape in shapes))
+    assert [arrays(reply)["y"].shape for reply in replies] == shapes
+    assert batches(server)[0] >= 4
+
+
+def test_a_model_whose_time_depends_on_values_never_runs_on_a_network_thread(serve):
+    server = serve(models.spinner(), engine=ASYNC)
+    with Brpc(server.port) as client:
+        for _ in range(300):
+            client.infer(x=[0])
+        assert client.refusal(request(x=[1e6]), timeout_ms=50).code == 1008
+    assert server.model()["metrics"]["batches_closed"]["in_place"] == 0

@@ -3,14 +3,16 @@
 import http.client
 import json
 import signal
+import socket
 import subprocess
+import time
 
 import numpy as np
 import onnx
 import pytest
 
 from support import models
-from support.clients import CLIENTS, Brpc, Grpc, Refused, code
+from support.clients import CLIENTS, Brpc, Grpc, Refused, code, frame
 from support.load import Load
 from support.messages import arrays, request
 from support.server import run, wait_for
@@ -120,3 +122,17 @@ def test_a_stale_or_forged_record_signals_nobody(tmp_path):
         survived = stranger.poll() is None
         stranger.kill()
     assert survived and result.returncode == 1 and "no running server" in result.stdout
+
+
+def test_a_drain_waits_for_an_upload_but_not_for_a_silent_http2_client(serve):
+    server, call = serve(models.plus(1)), frame(request(x=[[1] * 10_000]).SerializeToString())
+    with Brpc(server.port) as client, socket.create_connection(("127.0.0.1", server.port), 30) as silent:
+        silent.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
+        silent.recv(1)
+        client.socket.sendall(call[:1000])
+        wait_for(lambda: server.status()["buffered_bytes"])
+        server.process.terminate()
+        time.sleep(1)
+        client.socket.sendall(call[1000:])
+        assert client.receive()[1].code == 2003
+        assert server.process.wait(20) == 0

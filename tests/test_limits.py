@@ -1,5 +1,6 @@
 """Overload, deadlines and the stated limits: each refusal is prompt, and in its protocol's own terms."""
 
+import gzip
 import socket
 import struct
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from support import models
 from support.clients import Brpc, Grpc, HttpJson, HttpProto, Refused, code, frame
-from support.messages import Request, Tensor, arrays, request
+from support.messages import Request, Tensor, arrays, request, tensor
 from support.server import wait_for
 
 ONE_AT_A_TIME = "--num_threads=1"
@@ -204,3 +205,56 @@ def test_a_client_that_never_reads_cannot_make_the_server_grow(serve):
         for _ in range(1500):
             connection.sendall(payload)
     assert server.proc("VmHWM") < 500 << 10
+
+
+def test_neither_empty_rows_nor_tiny_ones_can_make_endless_work(serve):
+    server = serve(models.identity("uint8"), engine="runtime_thread_num: 1 batch_infer_size: 1")
+    with Brpc(server.port) as client:
+        for shape in [2**31 - 1, 0], [0, 2**27]:
+            assert "is empty, but" in client.refusal(request(Tensor(name="x", elem_type=7, shape=shape))).text
+        assert "raise `batch_infer_size`" in client.refusal(request(x=np.zeros((2**20, 1), np.uint8))).text
+
+
+def test_slow_runs_in_the_past_refuse_nobody_now(serve):
+    server = serve(models.spinner(), ONE_AT_A_TIME)
+    with Brpc(server.port) as client:
+        for _ in range(2):
+            client.infer(x=[500])
+        for call_id in range(20):
+            client.send(request(x=[0]), call_id=call_id, timeout_ms=1500)
+        assert not any(isinstance(client.receive()[1], Refused) for _ in range(20))
+
+
+def test_decoded_bytes_count_against_the_budget(serve, connect):
+    client = connect(serve(models.identity("int64"), "--max_body_size=3000000", "--max_buffered_bytes=3000000"))
+    refused = client.refusal(request(x=np.zeros((1, 500_000), np.int64)))
+    assert refused.code == code(client, "too large") and "decoded" in refused.text
+
+
+def test_replies_that_nobody_reads_count_against_the_budget(serve):
+    server = serve(models.identity(), "--max_body_size=30000000", "--max_buffered_bytes=30000000")
+    body = request(tensor("x", np.zeros((1, 5_000_000), np.float32), raw=True)).SerializeToString()
+    head = f"POST /m/inference HTTP/1.1\r\nContent-Type: application/proto\r\nContent-Length: {len(body)}\r\n\r\n"
+    for unread in frame(body), head.encode() + body:
+        with raw(server, unread) as connection, Brpc(server.port) as other:
+            connection.recv(1)
+            other.socket.sendall(frame(body))
+            assert other.receive()[1].code == 2004
+        wait_for(lambda: server.status()["buffered_bytes"] == 0)
+
+
+def test_a_fast_start_does_not_pay_for_a_long_silence(serve):
+    server = serve(models.identity(), "--read_timeout_s=1")
+    for start in declared(50 << 20):
+        with raw(server, start + bytes(40 << 20)) as connection:
+            assert b"--read_timeout_s" in connection.recv(1000)
+
+
+def test_the_default_deadline_and_max_concurrency_cover_decoding(serve):
+    server = serve(models.identity("int64"), "--request_timeout_ms=10", "--max_concurrency=2")
+    payload = gzip.compress(b"\x0a\x85\x80\x80\x08\x0a\x80\x80\x80\x08" + bytes(1 << 24))
+    with Brpc(server.port) as client:
+        client.socket.sendall(frame(payload, compress_type=2) * 20)
+        refusals = [client.receive()[1] for _ in range(20)]
+    assert {each.code for each in refusals} == {1008, 2004}
+    assert all("being read" in each.text for each in refusals if each.code == 1008)

@@ -158,7 +158,11 @@ BAD_VERSIONS = {
     "renamed input": (models.plus(9, x="input", dims="N, 1"), "would break clients"),
     "other width": (models.plus(9, dims="N, 2"), '"x" FP32 [-1, 2]'),
     "other type": (models.identity("double", "N, 1"), "would break clients"),
-    "renamed output": (models.plus(9, y="z", dims="N, 1"), 'has no fetch "y"'),
+    "renamed output": (models.plus(9, y="z", dims="N, 1"), "would break clients"),
+    "other output width": (
+        models.parse("(float[N, 1] x) => (float[N, 2] y) { y = Concat <axis = 1> (x, x) }"),
+        "[-1, 2]",
+    ),
     "fails to run": (FAILS_AT_RUN_TIME, "trial run failed"),
 }
 DECLARED = {"m": 'fetch_var { name: "y" fetch_type: 1 }'}

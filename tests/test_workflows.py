@@ -109,3 +109,9 @@ def test_a_graph_that_cannot_run_is_refused_with_its_place(tmp_path, nodes, word
     assert any(words in line and "error: conf/workflow.prototxt:" in line for line in result.stdout.splitlines()), (
         result.stdout
     )
+
+
+def test_a_chain_whose_shapes_can_never_agree_is_refused_at_start(tmp_path):
+    chain = {"a": models.plus(1, "x", "h", "N, 4"), "b": models.plus(1, "h", "y", "N, 2")}
+    result = run("check", configs.write(tmp_path, chain, workflows=workflow("w", READER, A, B, OUT)), cwd=tmp_path)
+    assert 'node "b" takes "h" FP32 [-1, 2], but "a" gives "h" FP32 [-1, 4]' in result.stdout

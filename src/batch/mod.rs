@@ -26,17 +26,21 @@ pub use self::sample::Outline;
 use self::{job::Job, policy::Policy, queue::Queue, runner::Runner};
 use crate::{
     engine::{Engine, Executor},
-    error::{Error, Result, error},
+    error::{Error, Result, bail, error},
     metrics::ModelMetrics,
     request::Urgency,
     spec::BatchSpec,
     tensor::{Name, Signature, Tensor},
 };
 
+/// The most batches that one request is split into, since each one's outputs are kept until the last has run.
+const MOST_PIECES: usize = 1 << 19;
+
 /// Dropping it waits for its threads, so that belongs off the request path.
 pub struct Batcher {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    may_run_in_place: bool,
     /// The engine's signature, but with any number of rows where a fixed batch is filled and split.
     pub signature: Signature,
     /// Why no trial run could be made, if none could.
@@ -100,7 +104,8 @@ impl Batcher {
             policy,
             metrics,
         });
-        let mut batcher = Self { shared, threads: Vec::new(), signature, untried, padding_deviation };
+        let may_run_in_place = engine.time_follows_shape() && spec.delay.is_zero();
+        let mut batcher = Self { shared, threads: Vec::new(), may_run_in_place, signature, untried, padding_deviation };
         for slot in 0..spec.threads {
             let shared = batcher.shared.clone();
             let thread = thread::Builder::new().name(format!("runtime-{slot}")).spawn(move || shared.serve(slot));
@@ -117,8 +122,8 @@ impl Batcher {
     pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency) -> Result<Vec<Tensor>> {
         let Shared { queue, runner, executors, policy, metrics } = &*self.shared;
         let (work, since) = (runner.classify(inputs), Instant::now());
-        if queue.len() == 0
-            && policy.delay.is_zero()
+        if self.may_run_in_place
+            && queue.len() == 0
             && urgency.deadline.is_none_or(|deadline| since < deadline)
             && runner.runs_as_is(&work)
             && work.items.is_none_or(|items| items <= policy.max_items)
@@ -126,6 +131,15 @@ impl Batcher {
             && let Some(mut executor) = executors.iter().find_map(Mutex::try_lock)
         {
             return runner.run_in_place(&mut **executor, &work, since);
+        }
+        if (policy.hard_limit || (policy.split && !policy.overrun))
+            && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES)
+        {
+            let (rows, size) = (work.size(), policy.max_items);
+            bail!(
+                TooLarge,
+                "{rows} rows are more than {MOST_PIECES} batches of {size}; send fewer, or raise `batch_infer_size`"
+            );
         }
         let (job, answer) = Job::new(work, urgency, since);
         queue.push(job.clone())?;

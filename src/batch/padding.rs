@@ -27,6 +27,13 @@ pub fn fill(info: &TensorInfo, spec: &BatchSpec) -> Result<Vec<u8>> {
     Ok(info.dtype.encode(*value))
 }
 
+/// The configured buckets, or else one within which padding adds at most 4096 places to a row.
+pub fn buckets(signature: &Signature, spec: &BatchSpec) -> Vec<usize> {
+    let padded = signature.inputs.iter().filter(|info| spec.pad.iter().any(|pad| pad.0 == info.name));
+    let axes = padded.map(|info| variable_axes(info).count()).max().unwrap_or(1).max(1);
+    if spec.buckets.is_empty() { vec![1 << (12 / axes)] } else { spec.buckets.clone() }
+}
+
 /// Finds the crops by lengthening one axis at a time, and returns how far padding moves a made-up answer.
 pub fn learn(rows: &mut Rows, signature: &Signature, sampler: &Sampler, executor: &mut dyn Executor) -> Result<f64> {
     let padded_inputs = signature.inputs.iter().enumerate().filter(|(index, _)| !rows.fills[*index].is_empty());

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     engine::Executor,
-    error::{Result, bail, list},
+    error::{Error, Result, bail, list},
     spec::BatchSpec,
     tensor::{DType, Gather, Name, Signature, Tensor, TensorInfo},
 };
@@ -110,7 +110,7 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
         fixed,
         cuts: cuts.collect(),
         fills: inputs.iter().map(|info| padding::fill(info, spec)).collect::<Result<_>>()?,
-        buckets: spec.buckets.clone(),
+        buckets: padding::buckets(signature, spec),
         crops: Vec::new(),
     })
 }
@@ -137,62 +137,102 @@ fn fit(rows: &Rows, inputs: Vec<Tensor>) -> Vec<Tensor> {
     inputs.into_iter().zip(&rows.shared).map(fitted).collect()
 }
 
-/// Learns what each output's rows count, then holds merged runs against solo runs. The error is why they differ.
+/// The probe's requests, each with what it gives alone.
+struct Round {
+    works: Vec<Work>,
+    solos: Vec<Vec<Tensor>>,
+}
+
+impl Round {
+    fn run(rows: &Rows, sampler: &Sampler, executor: &mut dyn Executor) -> Result<Self> {
+        let works = single_items(rows, (0..REQUESTS).map(|number| sampler.request(number)).collect::<Result<_>>()?);
+        let solos =
+            works.iter().map(|work| executor.run_whole(&fit(rows, work.inputs.clone()))).collect::<Result<_>>()?;
+        Ok(Self { works, solos })
+    }
+
+    /// Answers that are all the same, or all NaN, would agree however the rows mixed.
+    fn shows_something(&self) -> bool {
+        self.solos.iter().any(|solo| !has_nan(solo)) && self.solos.iter().any(|solo| *solo != self.solos[0])
+    }
+
+    /// Finds what each output's rows count. The error is an output that follows nothing.
+    fn learn_cuts(&self, rows: &mut Rows, signature: &Signature) -> Result<(), usize> {
+        let lod_inputs =
+            signature.inputs.iter().enumerate().filter(|(index, info)| info.lod_levels > 0 && !rows.shared[*index]);
+        let by_input = lod_inputs.flat_map(|(index, _)| [Cut::RowsOf(index), Cut::InnerSequencesOf(index)]);
+        let candidates: Vec<Cut> = [Cut::Items].into_iter().chain(by_input).collect();
+        let mut outcome = Ok(());
+        for (index, cut) in rows.cuts.iter_mut().enumerate().filter(|(_, cut)| **cut != Cut::Whole) {
+            let explains = |cut: &&Cut| {
+                self.works
+                    .iter()
+                    .zip(&self.solos)
+                    .all(|(work, solo)| rows.fixed.or(cut.share(work)) == Some(solo[index].items()))
+            };
+            match candidates.iter().find(explains) {
+                Some(found) => *cut = *found,
+                None => outcome = outcome.and(Err(index)),
+            }
+        }
+        outcome
+    }
+
+    /// Holds merged runs against the solo runs, with `slack` times the usual tolerance.
+    fn check(&self, rows: &Rows, signature: &Signature, executor: &mut dyn Executor, slack: f64) -> Result<(), String> {
+        for group in GROUPS {
+            let group = &group[..group.len().min(rows.fixed.unwrap_or(REQUESTS))];
+            let parts: Vec<&Work> = group.iter().map(|&number| &self.works[number]).collect();
+            let merged = rows
+                .run(executor, &parts)
+                .map_err(failed)?
+                .ok_or("the rows of its outputs do not follow the rows of the input")?;
+            for (answer, &number) in merged.iter().zip(group) {
+                for (index, (together, alone)) in answer.iter().zip(&self.solos[number]).enumerate() {
+                    let differs = |alone: &Tensor| deviation(together, alone) > slack * tolerance(alone.dtype());
+                    // A fixed batch's solo run has the row in every place, and each place must agree.
+                    let differs = match rows.fixed.filter(|_| rows.cuts[index] != Cut::Whole) {
+                        Some(size) => {
+                            alone.items() != size
+                                || (0..size).any(|place| differs(&alone.slice_items(place..place + 1)))
+                        }
+                        None => differs(alone),
+                    };
+                    if differs {
+                        let name = &signature.outputs[index].name;
+                        return Err(format!("output {name:?} of a row changes with the rows beside it"));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn failed(error: Error) -> String {
+    format!("a probe run failed ({error})")
+}
+
+/// Learns the cuts, then tests for independence. The error is why rows may not share a batch.
 fn compare(
     rows: &mut Rows,
     signature: &Signature,
     sampler: &Sampler,
     executor: &mut dyn Executor,
 ) -> Result<(), String> {
-    let failed = |error| format!("a probe run failed ({error})");
-    let works =
-        single_items(rows, (0..REQUESTS).map(|number| sampler.request(number)).collect::<Result<_>>().map_err(failed)?);
-    let mut solos = Vec::new();
-    for work in &works {
-        solos.push(executor.run_whole(&fit(rows, work.inputs.clone())).map_err(failed)?);
-    }
-    let name = |index: usize| &signature.outputs[index].name;
-    let lod_inputs =
-        || signature.inputs.iter().enumerate().filter(|(index, info)| info.lod_levels > 0 && !rows.shared[*index]);
-    let candidates: Vec<Cut> = [Cut::Items]
-        .into_iter()
-        .chain(lod_inputs().flat_map(|(index, _)| [Cut::RowsOf(index), Cut::InnerSequencesOf(index)]))
-        .collect();
-    let mut uncut = None;
-    for (index, cut) in rows.cuts.iter_mut().enumerate().filter(|(_, cut)| **cut != Cut::Whole) {
-        let explains = |cut: &&Cut| {
-            works.iter().zip(&solos).all(|(work, solo)| rows.fixed.or(cut.share(work)) == Some(solo[index].items()))
-        };
-        match candidates.iter().find(explains) {
-            Some(found) => *cut = *found,
-            None => uncut = uncut.or(Some(index)),
-        }
-    }
-    if let Some(index) = uncut {
-        return Err(format!("the rows of output {:?} do not follow the rows of the input", name(index)));
-    }
-    if solos.iter().all(|solo| has_nan(solo)) {
-        return Err("made-up input gives NaN, so the probe shows nothing".into());
-    }
-    for group in GROUPS {
-        let group = &group[..group.len().min(rows.fixed.unwrap_or(REQUESTS))];
-        let parts: Vec<&Work> = group.iter().map(|&number| &works[number]).collect();
-        let merged = rows
-            .run(executor, &parts)
-            .map_err(failed)?
-            .ok_or("the rows of its outputs do not follow the rows of the input")?;
-        for (answer, &number) in merged.iter().zip(group) {
-            for (index, (together, alone)) in answer.iter().zip(&solos[number]).enumerate() {
-                let alone = if rows.fixed.is_some() && rows.cuts[index] != Cut::Whole {
-                    &alone.slice_items(0..1)
-                } else {
-                    alone
-                };
-                if deviation(together, alone) > tolerance(alone.dtype()) {
-                    return Err(format!("output {:?} of a row changes with the rows beside it", name(index)));
-                }
-            }
-        }
+    /// Large inputs magnify rounding, while rows that interact differ by far more.
+    const HARSH_SLACK: f64 = 10.0;
+    let plain = Round::run(rows, sampler, executor).map_err(failed)?;
+    plain.learn_cuts(rows, signature).map_err(|index| {
+        format!("the rows of output {:?} do not follow the rows of the input", signature.outputs[index].name)
+    })?;
+    plain.check(rows, signature, executor, 1.0)?;
+    // A model may well refuse the harsher values.
+    let harsh = Round::run(rows, &sampler.harsher(), executor).ok();
+    harsh.iter().try_for_each(|round| round.check(rows, signature, executor, HARSH_SLACK))?;
+    // A batch of one has no neighbours to mix with.
+    if rows.fixed != Some(1) && !harsh.iter().chain([&plain]).any(Round::shows_something) {
+        return Err("all made-up input gives the same answer or NaN, so the probe shows nothing".into());
     }
     Ok(())
 }

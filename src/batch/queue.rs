@@ -35,7 +35,7 @@ pub struct Queue {
 struct State {
     waiting: VecDeque<Waiting>,
     closed: bool,
-    /// How long the last two batches took.
+    /// How long the last two batches took, since a thread was last idle.
     recent_runs: [Duration; 2],
 }
 
@@ -110,7 +110,10 @@ impl Queue {
             let now = Instant::now();
             match self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now) {
                 Decision::Idle if state.closed => return None,
-                Decision::Idle => self.changed.wait(&mut state),
+                Decision::Idle => {
+                    state.recent_runs = Default::default();
+                    self.changed.wait(&mut state);
+                }
                 Decision::WaitUntil(time) => _ = self.changed.wait_until(&mut state, time),
                 Decision::Run(takes, _) if self.drop_hopeless(&mut state, &takes, now) => {}
                 Decision::Run(takes, closed) => {
@@ -131,11 +134,12 @@ impl Queue {
         // answers that come too late, so those that cannot finish give way to those that can.
         // With more than a batch to take their place, they also need room for a slow run, which would lose them all.
         let batches_behind = (state.waiting.len() - takes.len()).div_ceil(takes.len()).min(2);
-        let finish = now + state.recent_runs[0].min(state.recent_runs[1]) * batches_behind as u32;
+        let needed = state.recent_runs[0].min(state.recent_runs[1]) * batches_behind as u32;
         let before = state.waiting.len();
         for &(position, _) in takes.iter().rev() {
             let job = &state.waiting[position].job;
-            if job.is_late(finish) {
+            // One that has not yet waited half its time is not of that backlog, and gets its chance.
+            if job.is_late(now + needed.min(now - job.since)) {
                 self.metrics.dropped.count(Dropped::Deadline);
                 job.finish(Err(error!(
                     DeadlineExceeded,

@@ -8,7 +8,7 @@ use std::{
 use crate::tensor::{DType, Tensor};
 
 const QUICK: Duration = Duration::from_micros(50);
-/// A run in place this long shows that the model's time depends on values, not only on shapes.
+/// A run in place this long shows that the model's time depends on values after all.
 const STALL: Duration = Duration::from_millis(20);
 /// Quick runs in a row that a shape needs. The count shares a word with the shape's hash.
 const STREAK: u64 = 7;

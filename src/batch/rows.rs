@@ -10,6 +10,9 @@ use crate::{
     tensor::{Gather, Tensor},
 };
 
+/// A request with more rows is never padded, since its cost would grow with a stranger's length times all of them.
+const MOST_PADDED_ROWS: usize = 1024;
+
 #[derive(Clone, Debug, Default)]
 pub struct Rows {
     /// For each input, whether it is always passed once for a batch.
@@ -20,6 +23,7 @@ pub struct Rows {
     pub cuts: Vec<Cut>,
     /// For each input, the element that pads it; empty if it is not padded.
     pub fills: Vec<Vec<u8>>,
+    /// Ascending upper lengths. Past the last, each doubling is a bucket, so that padding at most doubles a length.
     pub buckets: Vec<usize>,
     pub crops: Vec<Crop>,
 }
@@ -104,12 +108,16 @@ impl Rows {
     }
 
     pub fn joins(&self, a: &Work, b: &Work) -> bool {
-        let bucket = |size: &usize| self.buckets.partition_point(|bound| bound < size);
+        let bucket = |&size: &usize| match self.buckets.partition_point(|&bound| bound < size) {
+            past if past == self.buckets.len() => past + size.next_power_of_two().ilog2() as usize,
+            within => within,
+        };
         a.shared == b.shared
             && a.inputs.iter().zip(&b.inputs).enumerate().all(|(index, (x, y))| match () {
                 _ if a.shared[index] => x == y,
                 _ if x.shape().len() != y.shape().len() || x.lod().levels().len() != y.lod().levels().len() => false,
                 _ if self.fills[index].is_empty() => x.shape()[1..] == y.shape()[1..],
+                _ if x.rows().max(y.rows()) > MOST_PADDED_ROWS => false,
                 _ => x.shape()[1..].iter().map(bucket).eq(y.shape()[1..].iter().map(bucket)),
             })
     }

@@ -46,6 +46,7 @@ pub struct Sampler {
     pub length: usize,
     /// Whether all LoD inputs have the same sequence lengths.
     tied: bool,
+    harsh: bool,
 }
 
 pub fn has_nan(outputs: &[Tensor]) -> bool {
@@ -101,7 +102,7 @@ impl Sampler {
                 }
                 tried.push(styles.clone());
                 for tied in [false, true].into_iter().take(1 + usize::from(several_lod)) {
-                    let sampler = Self { inputs: inputs.clone(), styles: styles.clone(), length, tied };
+                    let sampler = Self { inputs: inputs.clone(), styles: styles.clone(), length, tied, harsh: false };
                     match sampler.request(REQUESTS - 1).and_then(|request| executor.run_whole(&request)) {
                         Ok(outputs) if !has_nan(&outputs) => return Ok(sampler),
                         Ok(_) => fallback = fallback.or(Some(sampler)),
@@ -133,6 +134,11 @@ impl Sampler {
                 self.styles[index] = plain;
             }
         }
+    }
+
+    /// The same with large floats, and rows that end in zeros as padded ones do, each request's at another place.
+    pub fn harsher(&self) -> Self {
+        Self { harsh: true, ..self.clone() }
     }
 
     /// Request number `number`: one item, or as many as a fixed first dimension asks for.
@@ -174,6 +180,13 @@ impl Sampler {
                 Style::Bits => f64::from(random.u8(0..2)),
                 Style::Ones => 1.0,
                 Style::Zeros => 0.0,
+            });
+            let width = shape.last().copied().filter(|_| shape.len() > 1 || !lod.is_empty()).unwrap_or(1);
+            let values = values.enumerate().map(|(place, value)| match () {
+                _ if !self.harsh => value,
+                _ if place % width > width * number / REQUESTS || (width == 1 && number == 1) => 0.0,
+                _ if info.dtype.is_float() => value * 20.0,
+                _ => value,
             });
             Tensor::from_values(info.dtype, shape, values).with_lod(lod.clone())
         };

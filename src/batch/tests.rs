@@ -88,6 +88,10 @@ impl Engine for Double {
         &self.signature
     }
 
+    fn time_follows_shape(&self) -> bool {
+        true
+    }
+
     fn executor(self: Arc<Self>, _: usize) -> Result<Box<dyn Executor>> {
         Ok(Box::new((self, Vec::new())))
     }

@@ -79,6 +79,10 @@ impl Engine for WithOffsets {
         &self.signature
     }
 
+    fn time_follows_shape(&self) -> bool {
+        self.inner.time_follows_shape()
+    }
+
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
         Ok(Box::new(OffsetExecutor { inner: self.inner.clone().executor(slot)?, engine: self }))
     }

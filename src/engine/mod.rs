@@ -19,6 +19,9 @@ pub trait Engine: Send + Sync {
 
     fn signature(&self) -> &Signature;
 
+    /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
+    fn time_follows_shape(&self) -> bool;
+
     /// One for each runtime thread; `slot` counts them from 0.
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>>;
 }

@@ -71,8 +71,7 @@ impl Version {
             (new, _) => new.is_none(),
         };
         let takes = |old: &TensorInfo| new.inputs.iter().any(|new| like(new, old) && as_wide(new, old));
-        // Fetches that the config declares are held against the config, when the workflows are bound.
-        let gives = |old: &TensorInfo| !self.spec.fetches.is_empty() || new.outputs.iter().any(|new| like(new, old));
+        let gives = |old: &TensorInfo| new.outputs.iter().any(|new| like(new, old) && new.may_match(old));
         if new.inputs.len() != old.inputs.len() || !old.inputs.iter().all(takes) || !old.outputs.iter().all(gives) {
             bail!(
                 Config,

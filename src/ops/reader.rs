@@ -52,6 +52,7 @@ impl Intake {
         })?;
         check_shape(&self.info, &shape)?;
         let tensor = Tensor::new(feed.dtype, shape, feed.data.clone())?.with_lod(feed.lod.clone())?;
+        check_hollow(&self.info, tensor.shape())?;
         check_lod(&self.info, &tensor).map(|()| tensor)
     }
 
@@ -82,6 +83,20 @@ pub fn check_shape(info: &TensorInfo, shape: &[usize]) -> Result<()> {
         _ => "",
     };
     bail!(InvalidInput, "expected shape {}, but {shape:?} came{advice}", info.shape_text())
+}
+
+/// A tensor with a 0 in its shape costs nothing to send, while its other dimensions can still size a model's outputs.
+fn check_hollow(info: &TensorInfo, shape: &[usize]) -> Result<()> {
+    const MOST: usize = 1 << 22;
+    let is_chosen = |axis: usize| info.dims.as_ref().is_none_or(|dims| dims[axis].is_none());
+    let chosen = shape.iter().enumerate().filter(|&(axis, &size)| size > 0 && is_chosen(axis)).map(|(_, size)| size);
+    if shape.contains(&0) && chosen.product::<usize>() > MOST {
+        bail!(
+            TooLarge,
+            "shape {shape:?} is empty, but its other variable dimensions multiply to more than {MOST}; make them smaller"
+        );
+    }
+    Ok(())
 }
 
 pub fn check_lod(info: &TensorInfo, tensor: &Tensor) -> Result<()> {

@@ -8,18 +8,14 @@ use std::{
 
 use prost::Message;
 
-use super::onnx_file;
+use super::onnx_file::{self, Survey};
 use crate::{
     error::{Error, Result, bail, error, list},
     proto::paddle_program::Program,
 };
 
 pub enum Layout {
-    /// `external` is relative to the model's folder.
-    Onnx {
-        model: PathBuf,
-        external: Vec<PathBuf>,
-    },
+    Onnx(PathBuf, Survey),
     Paddle(PaddleFiles),
 }
 
@@ -76,7 +72,7 @@ impl Layout {
 
     pub fn files(&self) -> Vec<PathBuf> {
         match self {
-            Self::Onnx { model, external } => {
+            Self::Onnx(model, Survey { external, .. }) => {
                 [model.clone()].into_iter().chain(external.iter().map(|file| folder_of(model).join(file))).collect()
             }
             Self::Paddle(paddle) => [&paddle.program].into_iter().chain(&paddle.parameters).cloned().collect(),
@@ -118,7 +114,7 @@ fn combined<'a>(program: &str, names: &'a BTreeSet<String>) -> Option<&'a String
 }
 
 fn onnx(model: PathBuf) -> Result<Layout> {
-    Ok(Layout::Onnx { external: onnx_file::external_files(&model)?, model })
+    onnx_file::survey(&model).map(|survey| Layout::Onnx(model, survey))
 }
 
 fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {

@@ -17,23 +17,28 @@ use crate::{
 };
 
 pub fn load(spec: &ModelSpec, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-    let open = |file: &Path| OnnxEngine::load(libraries, file, spec.intra_op_threads);
-    let engine = match Layout::of(&spec.path)? {
-        Layout::Paddle(files) => open(&paddle::to_onnx(&files, libraries)?)?,
-        Layout::Onnx { model, external } if external.is_empty() => open(&model)?,
+    let (model, survey) = match Layout::of(&spec.path)? {
+        Layout::Onnx(model, survey) => (model, survey),
+        Layout::Paddle(files) => {
+            let model = paddle::to_onnx(&files, libraries)?;
+            onnx_file::survey(&model).map(|survey| (model, survey))?
+        }
+    };
+    let open = |file: &Path| OnnxEngine::load(libraries, file, spec.intra_op_threads, !survey.open_ended);
+    let engine = if survey.external.is_empty() {
+        open(&model)?
+    } else {
         // The engine maps external weights instead of reading them, so overwriting the user's files would change
         // live answers. It gets private copies, which stay mapped after their names are gone.
-        Layout::Onnx { model, external } => {
-            let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch())?;
-            let name = Path::new(model.file_name().unwrap_or_default());
-            for file in external.iter().map(AsRef::as_ref).chain([name]) {
-                let (from, to) = (folder_of(&model).join(file), copy.path().join(file));
-                fs::create_dir_all(folder_of(&to))
-                    .and_then(|()| fs::copy(&from, &to))
-                    .map_err(Error::file("copy", &from))?;
-            }
-            open(&copy.path().join(name))?
+        let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch())?;
+        let name = Path::new(model.file_name().unwrap_or_default());
+        for file in survey.external.iter().map(AsRef::as_ref).chain([name]) {
+            let (from, to) = (folder_of(&model).join(file), copy.path().join(file));
+            fs::create_dir_all(folder_of(&to))
+                .and_then(|()| fs::copy(&from, &to))
+                .map_err(Error::file("copy", &from))?;
         }
+        open(&copy.path().join(name))?
     };
     companion::wrap(Arc::new(engine))
 }

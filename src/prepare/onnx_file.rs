@@ -1,4 +1,4 @@
-//! Walks an ONNX file without reading its weights, to see that it is whole and which other files it names.
+//! Walks an ONNX file without reading its weights, to see that it is whole and what it needs.
 
 use std::{
     collections::BTreeSet,
@@ -11,6 +11,18 @@ use crate::error::{Error, Result, bail, error};
 
 const DEEPEST: usize = 64;
 const LONGEST_ENTRY: u64 = 4096;
+/// Operators whose work can be set by a tensor's values.
+const OPEN_ENDED: &str = "Loop Scan If SequenceMap NonMaxSuppression Range Expand Tile ConstantOfShape Resize Upsample Pad \
+    OneHot MaxUnpool Col2Im CenterCropPad AffineGrid RoiAlign DFT STFT BlackmanWindow HammingWindow HannWindow \
+    MelWeightMatrix BeamSearch GreedySearch Sampling";
+
+#[derive(Default)]
+pub struct Survey {
+    /// The files that hold external weights, relative to the model's folder.
+    pub external: BTreeSet<PathBuf>,
+    /// Whether a request's values, and not only its shapes, may decide how long it runs.
+    pub open_ended: bool,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Message {
@@ -22,6 +34,8 @@ enum Message {
     SparseTensor,
     Tensor,
     ExternalData,
+    /// A string, not a message.
+    OperatorType,
 }
 
 /// The message in a field that can lead to a tensor, by the field numbers of ONNX's schema.
@@ -31,6 +45,7 @@ fn inner(message: Message, field: u64) -> Option<Message> {
         (Model, 7) | (Attribute, 6 | 11) => Some(Graph),
         (Model, 25) => Some(Function),
         (Graph, 1) | (Function, 7) => Some(Node),
+        (Node, 4) => Some(OperatorType),
         (Node, 5) => Some(Attribute),
         (Graph, 15) | (Attribute, 22 | 23) => Some(SparseTensor),
         (Graph, 5) | (Attribute, 5 | 10) | (SparseTensor, 1 | 2) => Some(Tensor),
@@ -47,11 +62,10 @@ struct Entry {
     value: String,
 }
 
-/// The files that hold the model's external weights, relative to its folder.
-pub fn external_files(path: &Path) -> Result<Vec<PathBuf>> {
+pub fn survey(path: &Path) -> Result<Survey> {
     let file = File::open(path).map_err(Error::file("read", path))?;
     let length = file.metadata().map_err(Error::file("read", path))?.len();
-    let mut walk = Walk { reader: BufReader::new(file), position: 0, found: BTreeSet::new() };
+    let mut walk = Walk { reader: BufReader::new(file), position: 0, found: Survey::default() };
     let walked =
         if length == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { walk.message(Message::Model, length, 0) };
     walked.map_err(|cause| match cause.kind() {
@@ -63,7 +77,7 @@ pub fn external_files(path: &Path) -> Result<Vec<PathBuf>> {
         _ => Error::file("read", path)(cause),
     })?;
     let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    if let Some(outside) = walk.found.iter().find(|file| !file.components().all(inside)) {
+    if let Some(outside) = walk.found.external.iter().find(|file| !file.components().all(inside)) {
         bail!(
             Config,
             "{} keeps weights outside its folder, in {}; save it with them beside it",
@@ -71,13 +85,13 @@ pub fn external_files(path: &Path) -> Result<Vec<PathBuf>> {
             outside.display()
         );
     }
-    Ok(walk.found.into_iter().collect())
+    Ok(walk.found)
 }
 
 struct Walk {
     reader: BufReader<File>,
     position: u64,
-    found: BTreeSet<PathBuf>,
+    found: Survey,
 }
 
 impl Walk {
@@ -94,11 +108,13 @@ impl Walk {
             let stop = self.position.checked_add(length).filter(|&stop| stop <= end && key >= 8 && depth < DEEPEST);
             let stop = stop.ok_or(io::ErrorKind::InvalidData)?;
             match inner(message, key >> 3).filter(|_| key & 7 == 2) {
-                Some(Message::ExternalData) if length <= LONGEST_ENTRY => {
-                    let mut bytes = vec![0; length as usize];
-                    self.reader.read_exact(&mut bytes)?;
-                    let entry = <Entry as prost::Message>::decode(&bytes[..])?;
-                    self.found.extend((entry.key == "location").then(|| entry.value.into()));
+                Some(Message::ExternalData) => {
+                    let entry = <Entry as prost::Message>::decode(&self.short_bytes(length)?[..])?;
+                    self.found.external.extend((entry.key == "location").then(|| entry.value.into()));
+                }
+                Some(Message::OperatorType) => {
+                    let name = self.short_bytes(length)?;
+                    self.found.open_ended |= OPEN_ENDED.split(' ').any(|known| known.as_bytes() == name);
                 }
                 Some(inner) => self.message(inner, stop, depth + 1)?,
                 None => self.reader.seek_relative(length as i64)?,
@@ -106,6 +122,14 @@ impl Walk {
             self.position = stop;
         }
         Ok(())
+    }
+
+    fn short_bytes(&mut self, length: u64) -> io::Result<Vec<u8>> {
+        if length > LONGEST_ENTRY {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let mut bytes = vec![0; length as usize];
+        self.reader.read_exact(&mut bytes).map(|()| bytes)
     }
 
     fn varint(&mut self) -> io::Result<u64> {

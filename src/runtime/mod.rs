@@ -120,14 +120,21 @@ impl Runtime {
             .collect()
     }
 
-    /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, service: &str, mut request: Request) -> Result<Response> {
+    /// Takes a place under `max_concurrency` and starts the clock, before a front end spends anything on decoding.
+    pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission<'_>> {
         let (started, routes) = (Instant::now(), self.switch.routes.load_full());
-        let deadline = request.urgency.deadline.or_else(|| Some(started + routes.spec.default_timeout?));
+        let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
+        let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
+        Ok(Admission { deadline, started, routes, _place: place })
+    }
+
+    /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
+    pub async fn infer(&self, admission: &Admission<'_>, service: &str, mut request: Request) -> Result<Response> {
+        let &Admission { deadline, started, ref routes, .. } = admission;
         request.urgency.deadline = deadline;
-        let work = AssertUnwindSafe(self.answer(&routes, service, &request)).catch_unwind();
+        let work = AssertUnwindSafe(self.answer(routes, service, &request)).catch_unwind();
         let outcome = match deadline {
-            Some(deadline) if deadline <= started => None,
+            Some(deadline) if deadline <= Instant::now() => None,
             Some(deadline) => tokio::time::timeout_at(deadline.into(), work).await.ok(),
             None => Some(work.await),
         };
@@ -149,7 +156,6 @@ impl Runtime {
     }
 
     async fn answer(&self, routes: &Routes, service: &str, request: &Request) -> Result<Response> {
-        let _admitted = routes.spec.max_concurrency.map(|most| Admitted::new(&self.in_progress, most)).transpose()?;
         let (position, service) = routes.service(service)?;
         let key = routes.cache.key(position, request);
         if let Some(response) = key.and_then(|key| routes.cache.get(key, position, request)) {
@@ -238,11 +244,19 @@ impl Switch {
     }
 }
 
-/// One place under `max_concurrency`.
-struct Admitted<'a>(&'a AtomicUsize);
+/// A request that has been let in, with the model versions that it will get.
+pub struct Admission<'a> {
+    pub deadline: Option<Instant>,
+    started: Instant,
+    routes: Arc<Routes>,
+    _place: Option<Place<'a>>,
+}
 
-impl<'a> Admitted<'a> {
-    fn new(count: &'a AtomicUsize, most: usize) -> Result<Self> {
+/// One place under `max_concurrency`.
+struct Place<'a>(&'a AtomicUsize);
+
+impl<'a> Place<'a> {
+    fn take(count: &'a AtomicUsize, most: usize) -> Result<Self> {
         match count.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)) {
             Ok(_) => Ok(Self(count)),
             Err(_) => bail!(Overloaded, "{most} requests are in progress, which is --max_concurrency; retry shortly"),
@@ -250,7 +264,7 @@ impl<'a> Admitted<'a> {
     }
 }
 
-impl Drop for Admitted<'_> {
+impl Drop for Place<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

@@ -25,7 +25,8 @@ fn price(runtime: &Runtime) -> Result<f32, Kind> {
         data,
         lod: Lod::default(),
     };
-    let answer = runtime.infer("GeneralModelService", Request { feeds: vec![feed], ..Request::default() });
+    let admission = runtime.admit(None).unwrap();
+    let answer = runtime.infer(&admission, "GeneralModelService", Request { feeds: vec![feed], ..Request::default() });
     let response =
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(answer).map_err(|error| error.kind)?;
     Ok(response.outputs[0].tensors[0].tensor.values().next().unwrap() as f32)

@@ -26,13 +26,13 @@ pub async fn read(
     deadline: Option<Instant>,
     context: &Context,
 ) -> Result<(Bytes, Charge)> {
-    let (budget, started, prefix) = (&context.budget, Instant::now(), if is_grpc { grpc::PREFIX } else { 0 });
+    let mut allowed = Instant::now() + context.spec.read_timeout;
+    let (budget, prefix) = (&context.budget, if is_grpc { grpc::PREFIX } else { 0 });
     let mut declared = body.size_hint().exact().unwrap_or(0) as usize;
     budget.check_body(declared.saturating_sub(prefix), "")?;
     // A body that comes in one piece stays where the connection read it.
     let (mut first, mut joined, mut length, mut charge) = (Bytes::new(), Buffer::default(), 0, budget.charge());
     while !body.is_end_stream() {
-        let allowed = started + context.read_allowance(length);
         let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
         let frame = tokio::time::timeout_at(until.into(), body.frame()).await;
         let Some(frame) = frame.map_err(|_| if until < allowed { call::late() } else { context.too_slow() })? else {
@@ -50,6 +50,8 @@ pub async fn read(
         if length == data.len() {
             first = data;
         } else {
+            let now = Instant::now();
+            allowed = now + context.patience(allowed.saturating_duration_since(now), data.len());
             joined.reserve_towards(first.len() + data.len(), declared);
             joined.extend_from_slice(&std::mem::take(&mut first));
             joined.extend_from_slice(&data);

@@ -35,14 +35,17 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
     let (mut last_call, mut patrol) = (pin!(context.last_call()), tokio::time::interval(context.patrol()));
     patrol.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     // Counted in patrols, so that a request reads no clock for them.
-    let (mut quiet_for, mut unfinished_for) = (Duration::ZERO, None);
+    let mut quiet_for = Duration::ZERO;
+    // For an unfinished frame: the time that it has left, and its bytes at the last patrol.
+    let mut arriving: Option<(Duration, usize)> = None;
+    let mut told_of_drain = false;
     let (mut open, mut closing, mut fresh_bytes, mut just_answered) = (true, false, true, false);
     loop {
         while open && fresh_bytes {
             match decoder.next_frame() {
                 Ok(Some(frame)) => {
                     calls.push(answer(context, frame, over_limit));
-                    (unfinished_for, closing) = (None, closing || over_limit);
+                    (arriving, closing, told_of_drain) = (None, closing || over_limit, context.is_draining());
                 }
                 Ok(None) => fresh_bytes = false,
                 Err(error) => {
@@ -74,13 +77,17 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
             },
             // brpc has no goodbye. A client that was just answered gets time to call again, and to be told why not.
             () = &mut last_call, if !closing => {
-                closing = calls.is_empty() && !out.has_remaining() && !std::mem::take(&mut just_answered);
+                let uploading = decoder.unfinished().is_some() && !told_of_drain;
+                closing = calls.is_empty() && !out.has_remaining() && !uploading && !std::mem::take(&mut just_answered);
                 last_call.set(context.last_call());
             }
             _ = patrol.tick() => {
                 let unfinished = decoder.unfinished().filter(|_| reads);
-                unfinished_for = unfinished.map(|_| unfinished_for.map_or(Duration::ZERO, |time| time + context.patrol()));
-                if let Some((bytes, id)) = unfinished && unfinished_for >= Some(context.read_allowance(bytes)) {
+                arriving = unfinished.map(|(bytes, _)| match arriving {
+                    None => (context.spec.read_timeout, bytes),
+                    Some((left, seen)) => (context.patience(left.saturating_sub(context.patrol()), bytes.saturating_sub(seen)), bytes),
+                });
+                if let Some((_, id)) = unfinished && arriving.is_some_and(|(left, _)| left < context.patrol() / 2) {
                     let error = context.refused(context.too_slow(), 0);
                     id.into_iter().for_each(|id| brpc::write_reply(&mut out, id, Err(error.clone())));
                     open = false;

@@ -17,6 +17,8 @@ use crate::{
 };
 
 const SMALLEST_GZIPPED: usize = 512;
+/// A larger reply counts against the budget until it has left, since a client may be slow to read it.
+const LARGEST_UNCHARGED: usize = 64 << 10;
 /// Compressed bytes can grow a thousandfold.
 const LIGHT_TO_INFLATE: usize = 1024;
 
@@ -61,17 +63,19 @@ pub async fn serve(context: &Context, call: Call<'_>) -> Result<Reply> {
     let start = epoch_micros();
     let heavy =
         body.len() > if compression == Compression::None { light_bytes(format, false) } else { LIGHT_TO_INFLATE };
+    let read = if format == Format::Json { json_reader::read } else { protobuf_reader::read };
     let decode = move || {
         let body = compression.inflate(body, &mut charge)?;
-        Ok((if format == Format::Json { json_reader::read(&body)? } else { protobuf_reader::read(&body)? }, charge))
+        Ok((read(&body, &mut charge)?, charge))
     };
     let refuse = |error: Error| context.refused(context.runtime.check_service(service).err().unwrap_or(error), log_id);
-    let (mut request, _charge): (Request, Charge) = run(heavy, deadline, decode).await.map_err(refuse)?;
-    (request.debug, request.urgency.deadline) = (debug, deadline);
+    let admission = context.runtime.admit(deadline).map_err(refuse)?;
+    let (mut request, charge): (Request, Charge) = run(heavy, admission.deadline, decode).await.map_err(refuse)?;
+    request.debug = debug;
     let log_id = if request.log_id == 0 { log_id } else { request.log_id };
     request.log_id = log_id;
 
-    let response = context.runtime.infer(service, request).await?;
+    let response = context.runtime.infer(&admission, service, request).await?;
     let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
     let heavy =
         tensors.map(|fetched| fetched.tensor.data().memory()).sum::<usize>() > light_bytes(format, accepts_gzip);
@@ -84,9 +88,13 @@ pub async fn serve(context: &Context, call: Call<'_>) -> Result<Reply> {
         };
         let gzipped = accepts_gzip && body.remaining() >= SMALLEST_GZIPPED;
         let trace = if debug { trace(&response) } else { String::new() };
-        Ok(Reply { body: if gzipped { compression::gzip(body) } else { body }, gzipped, trace })
+        let mut body = if gzipped { compression::gzip(body) } else { body };
+        if body.remaining() > LARGEST_UNCHARGED {
+            body.hold(charge.for_reply(body.remaining()));
+        }
+        Ok(Reply { body, gzipped, trace })
     };
-    run(heavy, None, encode).await.map_err(|error| context.refused(error, log_id))
+    run(heavy, admission.deadline, encode).await.map_err(|error| context.refused(error, log_id))
 }
 
 /// The size up to which encoding or decoding takes under about a millisecond.
@@ -104,6 +112,7 @@ async fn run<T: Send + 'static>(
         return catch_panic(work);
     }
     let task = tokio::task::spawn_blocking(|| catch_panic(work));
+    let _cancel = CancelOnDrop(task.abort_handle());
     let finished = match deadline {
         Some(deadline) => tokio::time::timeout_at(deadline.into(), task).await.map_err(|_| late())?,
         None => task.await,
@@ -111,8 +120,20 @@ async fn run<T: Send + 'static>(
     finished.unwrap_or_else(|_| Err(super::context::stopping()))
 }
 
+/// Keeps work that nobody waits for any more from starting.
+struct CancelOnDrop(tokio::task::AbortHandle);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
 pub fn late() -> Error {
-    error!(DeadlineExceeded, "the deadline passed while the request was being read; allow more time")
+    error!(
+        DeadlineExceeded,
+        "the deadline passed while the request was being read or its reply written; allow more time"
+    )
 }
 
 fn trace(response: &Response) -> String {

@@ -69,9 +69,10 @@ impl Context {
         self.runtime.readiness()
     }
 
-    /// How long a client may have taken to send `bytes` of a request.
-    pub fn read_allowance(&self, bytes: usize) -> Duration {
-        self.spec.read_timeout + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)
+    /// How long a request that had `left` may still take to arrive, now that `bytes` more have come.
+    /// Never more than `read_timeout`, so that a fast start cannot pay for a long silence.
+    pub fn patience(&self, left: Duration, bytes: usize) -> Duration {
+        (left + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)).min(self.spec.read_timeout)
     }
 
     /// How often a connection is checked for being idle or too slow.
@@ -83,7 +84,7 @@ impl Context {
         let seconds = self.spec.read_timeout.as_secs();
         error!(
             SlowClient,
-            "the request did not arrive within --read_timeout_s, {seconds} s plus one for each 64 KiB; send it faster, and all of it"
+            "the request fell {seconds} s (--read_timeout_s) behind a pace of 64 KiB a second; send it faster, and all of it"
         )
     }
 

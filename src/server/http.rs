@@ -31,6 +31,8 @@ use super::{
 
 pub const HTTP2_START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
+/// How many last calls of a drain a connection with no work is kept for.
+const SPARE_CALLS: u32 = 15;
 const LARGEST_HEAD: u32 = 64 << 10;
 
 struct Connection {
@@ -40,6 +42,8 @@ struct Connection {
     active: AtomicBool,
     /// Whether bytes have come that are no request yet.
     unfinished_head: AtomicBool,
+    /// Each reply that has yet to leave holds a clone.
+    unsent: Arc<()>,
 }
 
 pub async fn serve(
@@ -54,6 +58,7 @@ pub async fn serve(
         in_flight: AtomicUsize::new(0),
         active: AtomicBool::new(true),
         unfinished_head: AtomicBool::new(false),
+        unsent: Arc::default(),
     });
     let service = service_fn(|request: http::Request<_>| {
         let in_flight = InFlight::new(state.clone());
@@ -62,6 +67,9 @@ pub async fn serve(
             let mut response = routes::route(context, port, over_limit, request).await;
             if version != Version::HTTP_2 && (over_limit || context.is_draining()) {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            if let Some(data) = &mut response.body_mut().data {
+                data.witness = Some(in_flight.0.unsent.clone());
             }
             Ok::<_, Infallible>(response)
         }
@@ -98,14 +106,22 @@ async fn drive<C: Future>(connection: C, shut_down: fn(Pin<&mut C>), state: &Con
     let (mut connection, mut last_call) = (pin!(connection), pin!(context.last_call()));
     let mut patrol = tokio::time::interval(context.patrol());
     patrol.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let (mut quiet_for, mut head_for, mut closing) = (Duration::ZERO, None, false);
+    let (mut quiet_for, mut head_for, mut closing, mut spare_calls) = (Duration::ZERO, None, false, SPARE_CALLS);
     loop {
         tokio::select! {
             biased;
             _ = &mut connection => return false,
-            () = &mut last_call, if !closing => {
-                shut_down(connection.as_mut());
-                closing = true;
+            () = &mut last_call => {
+                if !std::mem::replace(&mut closing, true) {
+                    shut_down(connection.as_mut());
+                }
+                // A polite HTTP/2 close waits for the client to answer a ping, which one that is not reading never does.
+                let busy = state.in_flight.load(Relaxed) > 0 || Arc::strong_count(&state.unsent) > 1;
+                spare_calls = if busy { SPARE_CALLS } else { spare_calls - 1 };
+                if spare_calls == 0 {
+                    return false;
+                }
+                last_call.set(context.last_call());
             }
             _ = patrol.tick() => {
                 let active = state.active.swap(false, Relaxed) || state.in_flight.load(Relaxed) > 0;

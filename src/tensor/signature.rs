@@ -28,6 +28,12 @@ impl TensorInfo {
         })
     }
 
+    /// Whether some shape fits both.
+    pub fn may_match(&self, other: &Self) -> bool {
+        let (Some(ours), Some(theirs)) = (&self.dims, &other.dims) else { return true };
+        ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.is_none() || b.is_none() || a == b)
+    }
+
     /// Whether the first dimension can take any size.
     pub fn has_variable_rows(&self) -> bool {
         self.dims.as_ref().is_none_or(|dims| dims.first() == Some(&None))

@@ -1,4 +1,4 @@
-//! The bounds on request bytes: of one request, and of all that are held at once.
+//! The bounds on bytes: of one request, and of all requests and replies that are held at once.
 
 use std::sync::{
     Arc,
@@ -17,6 +17,8 @@ pub struct Budget {
 pub struct Charge {
     budget: Arc<Budget>,
     bytes: usize,
+    /// Added, but too few yet to be worth an atomic operation.
+    unbooked: usize,
 }
 
 impl Budget {
@@ -25,7 +27,7 @@ impl Budget {
     }
 
     pub fn charge(self: &Arc<Self>) -> Charge {
-        Charge { budget: self.clone(), bytes: 0 }
+        Charge { budget: self.clone(), bytes: 0, unbooked: 0 }
     }
 
     pub fn held(&self) -> usize {
@@ -53,12 +55,36 @@ impl Charge {
     /// Raises the share to `bytes` that have really come.
     pub fn raise_to(&mut self, bytes: usize) -> Result<()> {
         let (more, most) = (bytes.saturating_sub(self.bytes), self.budget.max_total);
+        if bytes > most {
+            bail!(
+                TooLarge,
+                "decoded, the request takes more than --max_buffered_bytes of {most}; send less at once, or raise that flag"
+            );
+        }
         if self.budget.held.fetch_update(Relaxed, Relaxed, |held| (held + more <= most).then_some(held + more)).is_err()
         {
-            bail!(Overloaded, "requests in progress hold --max_buffered_bytes, {most}; retry shortly");
+            bail!(Overloaded, "requests and unsent replies hold --max_buffered_bytes, {most}; retry shortly");
         }
         self.bytes += more;
         Ok(())
+    }
+
+    /// Adds the memory that decoding is about to take.
+    pub fn add(&mut self, bytes: usize) -> Result<()> {
+        self.unbooked += bytes;
+        if self.unbooked < 64 << 10 {
+            return Ok(());
+        }
+        let more = std::mem::take(&mut self.unbooked);
+        self.raise_to(self.bytes + more)
+    }
+
+    /// Makes this the share of a reply. An answer is never thrown away, so it may overdraw the budget, which then
+    /// refuses new requests.
+    pub fn for_reply(mut self, bytes: usize) -> Self {
+        self.budget.held.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        self.bytes = bytes;
+        self
     }
 }
 

@@ -1,6 +1,6 @@
 //! Bytes on their way out: small ones packed together, large ones by reference, all for one vectored write.
 
-use std::{collections::VecDeque, io::IoSlice};
+use std::{collections::VecDeque, io::IoSlice, sync::Arc};
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -12,6 +12,8 @@ pub struct Chunks {
     sealed: VecDeque<Bytes>,
     sealed_length: usize,
     tail: BytesMut,
+    /// Dropped with these chunks, so that its other holder can tell whether they are still waiting to leave.
+    pub witness: Option<Arc<()>>,
 }
 
 impl Chunks {
@@ -21,9 +23,10 @@ impl Chunks {
     }
 
     pub fn push(&mut self, bytes: Bytes) {
-        if bytes.len() < COPIED {
-            return self.tail.extend_from_slice(&bytes);
-        }
+        if bytes.len() < COPIED { self.tail.extend_from_slice(&bytes) } else { self.seal(bytes) }
+    }
+
+    fn seal(&mut self, bytes: Bytes) {
         self.sealed_length += self.tail.len() + bytes.len();
         if !self.tail.is_empty() {
             self.sealed.push_back(self.tail.split().freeze());
@@ -32,8 +35,27 @@ impl Chunks {
     }
 
     pub fn append(&mut self, other: Self) {
-        other.sealed.into_iter().for_each(|bytes| self.push(bytes));
+        other.sealed.into_iter().for_each(|bytes| self.seal(bytes));
         self.push(other.tail.freeze());
+    }
+
+    /// Keeps `owner` alive until the last byte so far has been written, through any `append`.
+    pub fn hold(&mut self, owner: impl Send + 'static) {
+        struct Holding<T>(Bytes, T);
+
+        impl<T> AsRef<[u8]> for Holding<T> {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+
+        if !self.tail.is_empty() {
+            let tail = self.tail.split().freeze();
+            self.seal(tail);
+        }
+        if let Some(last) = self.sealed.pop_back() {
+            self.sealed.push_back(Bytes::from_owner(Holding(last, owner)));
+        }
     }
 
     fn slices(&self) -> impl Iterator<Item = &[u8]> {

@@ -92,6 +92,9 @@ impl Binder<'_> {
             (Some((giver, output, _)), None) if output.dtype != info.dtype => {
                 format!("{giver:?} gives {output}; add a Cast to one of the models")
             }
+            (Some((giver, output, _)), None) if !output.may_match(info) => {
+                format!("{giver:?} gives {output}; export the models with shapes that agree")
+            }
             (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
             (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
                 Some(edge) => return Some(self.intake(edge, version, info)),

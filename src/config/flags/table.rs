@@ -101,7 +101,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("max_buffered_bytes", BYTES, "0", Works("Bytes of all requests held; 0 is 1 GiB or twice max_body_size")),
         flag("max_connections", Int(1, i32::MAX as i64), "10000", Works("Open connections")),
         flag("idle_timeout_s", Int(-1, i32::MAX as i64), "80", Works("Seconds until an idle connection closes; 0 is never")),
-        flag("read_timeout_s", Int(1, i32::MAX as i64), "30", Works("Seconds to send a request, plus one for each 64 KiB")),
+        flag("read_timeout_s", Int(1, i32::MAX as i64), "30", Works("Seconds that an upload may fall behind 64 KiB a second")),
     ]),
     ("Monitoring", &[
         flag("enable_prometheus", Bool, "false", Works("Serve /metrics on the Prometheus port")),

@@ -32,12 +32,13 @@ pub struct OnnxEngine {
     ort: &'static Ort,
     session: Owned<sys::OrtSession>,
     signature: Signature,
+    time_follows_shape: bool,
     input_names: Vec<CString>,
     output_names: Vec<CString>,
 }
 
 impl OnnxEngine {
-    pub fn load(libraries: &Libraries, file: &Path, intra_op_threads: usize) -> Result<Self> {
+    pub fn load(libraries: &Libraries, file: &Path, intra_op_threads: usize, time_follows_shape: bool) -> Result<Self> {
         let ort = Ort::get(libraries)?;
         let path =
             CString::new(file.as_os_str().as_bytes()).map_err(|_| error!(Config, "the model's path has a NUL"))?;
@@ -49,8 +50,14 @@ impl OnnxEngine {
             call!(ort, AddSessionConfigEntry(options.raw(), c"session.force_spinning_stop".as_ptr(), c"1".as_ptr()))?;
             create!(ort, CreateSession(ort.env, path.as_ptr(), options.raw()), ReleaseSession)?
         };
-        let mut engine =
-            Self { ort, session, signature: Signature::default(), input_names: Vec::new(), output_names: Vec::new() };
+        let mut engine = Self {
+            ort,
+            session,
+            time_follows_shape,
+            signature: Signature::default(),
+            input_names: Vec::new(),
+            output_names: Vec::new(),
+        };
         let api = ort.api;
         for (name, info) in
             engine.ports(api.SessionGetInputCount, api.SessionGetInputName, api.SessionGetInputTypeInfo)?
@@ -183,6 +190,10 @@ impl Engine for OnnxEngine {
 
     fn signature(&self) -> &Signature {
         &self.signature
+    }
+
+    fn time_follows_shape(&self) -> bool {
+        self.time_follows_shape
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {

@@ -19,10 +19,11 @@ use crate::{
     error::{Result, error},
     request::Request,
     tensor::{Buffer, Data},
+    wire::budget::Charge,
 };
 
-pub fn read(body: &[u8]) -> Result<Request> {
-    let context = Context::default();
+pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
+    let context = Context::new(charge);
     let mut parser = serde_json::Deserializer::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
     let parsed = parser.deserialize_map(RequestReader(&context)).and_then(|request| parser.end().map(|()| request));
     parsed.map_err(|cause| {
@@ -34,9 +35,9 @@ pub fn read(body: &[u8]) -> Result<Request> {
     })
 }
 
-struct RequestReader<'a>(&'a Context);
+struct RequestReader<'a, 'c>(&'a Context<'c>);
 
-impl<'de> Visitor<'de> for RequestReader<'_> {
+impl<'de> Visitor<'de> for RequestReader<'_, '_> {
     type Value = Request;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -66,9 +67,9 @@ impl<'de> Visitor<'de> for RequestReader<'_> {
     }
 }
 
-struct Tensors<'a>(&'a Context, &'a mut Request);
+struct Tensors<'a, 'c>(&'a Context<'c>, &'a mut Request);
 
-impl<'de> Visitor<'de> for Tensors<'_> {
+impl<'de> Visitor<'de> for Tensors<'_, '_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -92,9 +93,9 @@ impl<'de> Visitor<'de> for Tensors<'_> {
     }
 }
 
-struct TensorReader<'a>(&'a Context);
+struct TensorReader<'a, 'c>(&'a Context<'c>);
 
-impl<'de> Visitor<'de> for TensorReader<'_> {
+impl<'de> Visitor<'de> for TensorReader<'_, '_> {
     type Value = Draft;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -130,15 +131,17 @@ fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Result<
         &base64::alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
     );
-    let (mut bytes, mut strings, count) = (Buffer::default(), Vec::new(), &entry.context.strings);
+    let (mut bytes, mut strings, context) = (Buffer::default(), Vec::new(), entry.context);
     match field {
         field::STRINGS => {
             entry.read(Place::List, &"string", |value| {
-                strings.push(Bytes::copy_from_slice(value.text()?.as_bytes()));
-                Some(if count.replace(count.get() + 1) == MOST_STRINGS {
+                let text = value.text()?;
+                strings.push(Bytes::copy_from_slice(text.as_bytes()));
+                let full = context.strings.replace(context.strings.get() + 1) == MOST_STRINGS;
+                Some(if full {
                     Err(too_many("strings", MOST_STRINGS))
                 } else {
-                    Ok(())
+                    context.charge(size_of::<Bytes>() + text.len())
                 })
             })?;
             return Ok(Data::Strings(strings));
@@ -155,7 +158,7 @@ fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Result<
         })?,
         _ => entry.read(Place::List, &field.scalar, |value| {
             bytes.reserve_towards(64, 0);
-            value.push_as(field.scalar, &mut bytes).map(Ok)
+            value.push_as(field.scalar, &mut bytes).map(|()| context.charge(field.scalar.size()))
         })?,
     }
     Ok(Data::Dense(bytes.freeze()))

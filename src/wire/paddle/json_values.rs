@@ -1,6 +1,9 @@
 //! JSON values as they stream past, for a reader that builds no tree.
 
-use std::{cell::Cell, fmt};
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+};
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 
@@ -8,20 +11,29 @@ use super::field::too_many;
 use crate::{
     error::{Error, Result},
     tensor::DType,
+    wire::budget::Charge,
 };
 
 /// How deep a value under an unknown key may nest.
 const DEEPEST: usize = 32;
 
-#[derive(Default)]
-pub struct Context {
+pub struct Context<'c> {
+    charge: RefCell<&'c mut Charge>,
     /// Our own error, which serde's could carry only as text.
     pub refusal: Cell<Option<Error>>,
     /// How many string elements the request has had.
     pub strings: Cell<usize>,
 }
 
-impl Context {
+impl<'c> Context<'c> {
+    pub fn new(charge: &'c mut Charge) -> Self {
+        Self { charge: charge.into(), refusal: Cell::default(), strings: Cell::default() }
+    }
+
+    pub fn charge(&self, bytes: usize) -> Result<()> {
+        self.charge.borrow_mut().add(bytes)
+    }
+
     pub fn refuse<E: de::Error>(&self, error: Error) -> E {
         self.refusal.set(Some(error));
         E::custom("refused")
@@ -86,8 +98,8 @@ impl Scalar<'_> {
 }
 
 /// Hands the value of `key`, or each value of its flat array, to `take`, which says `None` to one that does not suit.
-struct Scalars<'a, F> {
-    context: &'a Context,
+struct Scalars<'a, 'c, F> {
+    context: &'a Context<'c>,
     key: &'a str,
     expects: &'a dyn fmt::Display,
     place: Place,
@@ -101,7 +113,7 @@ pub enum Place {
     InList,
 }
 
-impl<F: FnMut(Scalar) -> Option<Result<()>>> Scalars<'_, F> {
+impl<F: FnMut(Scalar) -> Option<Result<()>>> Scalars<'_, '_, F> {
     fn one<E: de::Error>(self, value: Scalar, seen: Unexpected) -> Result<(), E> {
         match (self.place != Place::List).then(|| (self.take)(value)).flatten() {
             Some(taken) => taken.map_err(|error| self.context.refuse(error)),
@@ -110,7 +122,7 @@ impl<F: FnMut(Scalar) -> Option<Result<()>>> Scalars<'_, F> {
     }
 }
 
-impl<'de, F: FnMut(Scalar) -> Option<Result<()>>> Visitor<'de> for Scalars<'_, F> {
+impl<'de, F: FnMut(Scalar) -> Option<Result<()>>> Visitor<'de> for Scalars<'_, '_, F> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -167,13 +179,13 @@ impl<'de, V: Visitor<'de>> DeserializeSeed<'de> for Any<V> {
 }
 
 /// An object that is being read, just after one of its keys.
-pub struct Entry<'a, A> {
-    pub context: &'a Context,
+pub struct Entry<'a, 'c, A> {
+    pub context: &'a Context<'c>,
     pub object: &'a mut A,
     pub key: &'a str,
 }
 
-impl<'de, A: MapAccess<'de>> Entry<'_, A> {
+impl<'de, A: MapAccess<'de>> Entry<'_, '_, A> {
     pub fn read(
         self,
         place: Place,
@@ -199,11 +211,11 @@ impl<'de, A: MapAccess<'de>> Entry<'_, A> {
     }
 
     pub fn whole_numbers(self, what: &str, most: usize, list: &mut impl Extend<i64>) -> Result<(), A::Error> {
-        let mut count = 0;
+        let (mut count, context) = (0, self.context);
         self.read(Place::List, &DType::I32, |value| {
             list.extend([value.whole::<i32>()?.into()]);
             count += 1;
-            Some(if count > most { Err(too_many(what, most)) } else { Ok(()) })
+            Some(if count > most { Err(too_many(what, most)) } else { context.charge(size_of::<i64>()) })
         })
     }
 
@@ -245,12 +257,12 @@ impl Visitor<'_> for Key {
 }
 
 #[derive(Clone, Copy)]
-struct Skip<'a> {
-    context: &'a Context,
+struct Skip<'a, 'c> {
+    context: &'a Context<'c>,
     depth: usize,
 }
 
-impl Skip<'_> {
+impl Skip<'_, '_> {
     fn deeper<E: de::Error>(self) -> Result<Self, E> {
         let deeper = Self { depth: self.depth + 1, ..self };
         if self.depth == DEEPEST {
@@ -265,7 +277,7 @@ macro_rules! skip_scalars {
     ($($visit:ident($($kind:ty)?)),+) => { $(fn $visit<E>(self $(, _: $kind)?) -> Result<(), E> { Ok(()) })+ };
 }
 
-impl<'de> Visitor<'de> for Skip<'_> {
+impl<'de> Visitor<'de> for Skip<'_, '_> {
     type Value = ();
 
     skip_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str), visit_unit());

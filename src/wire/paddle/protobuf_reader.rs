@@ -8,15 +8,16 @@ use crate::{
     error::{Error, Result, error},
     request::{Feed, Request},
     tensor::{Buffer, DType, Data, Name},
+    wire::budget::Charge,
 };
 
-pub fn read(body: &Bytes) -> Result<Request> {
+pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
     let mut request = Request::default();
     let (mut rest, mut strings) = (&body[..], 0);
     while let Some((number, value)) = next_field(&mut rest)? {
         match number {
             1 if request.feeds.len() == MOST_TENSORS => return Err(too_many("tensors", MOST_TENSORS)),
-            1 => request.feeds.push(tensor(body, value.bytes("tensor")?, &mut strings)?),
+            1 => request.feeds.push(tensor(body, value.bytes("tensor")?, &mut strings, charge)?),
             2 if request.fetches.len() == MOST_TENSORS => return Err(too_many("fetch names", MOST_TENSORS)),
             2 => request.fetches.push(value.name("fetch_var_names")?),
             3 => request.profile = value.varint("profile_server")? != 0,
@@ -94,13 +95,17 @@ struct Elements<'a> {
 }
 
 impl<'a> Elements<'a> {
-    fn add(&mut self, field: Field, value: Value<'a>) -> Result<()> {
+    fn add(&mut self, field: Field, value: Value<'a>, charge: &mut Charge) -> Result<()> {
         let size = field.scalar.size();
         match value {
             _ if !field.scalar.is_float() => {
-                if let Value::Delimited(packed) = value {
-                    self.owned.reserve_towards(packed.iter().filter(|&&byte| byte < 0x80).count() * size, 0);
-                }
+                let count = if let Value::Delimited(packed) = value {
+                    packed.iter().filter(|&&byte| byte < 0x80).count()
+                } else {
+                    1
+                };
+                charge.add(count * size)?;
+                self.owned.reserve_towards(count * size, 0);
                 value.each_varint(field.name, |number| {
                     match field.scalar {
                         DType::I64 => self.owned.extend_from_slice(&number.to_le_bytes()),
@@ -128,7 +133,7 @@ impl<'a> Elements<'a> {
 }
 
 /// `all_strings` counts the strings of the whole request.
-fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize) -> Result<Feed> {
+fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut Charge) -> Result<Feed> {
     let (mut draft, mut strings, mut raw) = (Draft::default(), Vec::new(), &[][..]);
     let mut numeric: smallvec::SmallVec<[(Field, Elements); 1]> = Default::default();
     while let Some((number, value)) = next_field(&mut rest)? {
@@ -139,12 +144,13 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize) -> Result<Feed
                     numeric.push((field, Elements::default()));
                     numeric.len() - 1
                 });
-                numeric[position].1.add(field, value)?;
+                numeric[position].1.add(field, value, charge)?;
             }
             9 if *all_strings == MOST_STRINGS => return Err(too_many("strings", MOST_STRINGS)),
             9 => {
                 strings.push(body.slice_ref(value.bytes("data")?));
                 *all_strings += 1;
+                charge.add(size_of::<Bytes>())?;
             }
             10 => draft.elem_type = (value.varint("elem_type")? as i32).into(),
             11 => value.each_varint("shape", |size| {
@@ -156,6 +162,7 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize) -> Result<Feed
                 }
             })?,
             12 => value.each_varint("lod", |offset| {
+                charge.add(size_of::<i64>())?;
                 draft.lod.push((offset as i32).into());
                 if draft.lod.len() > MOST_OFFSETS { Err(too_many("offsets in one lod", MOST_OFFSETS)) } else { Ok(()) }
             })?,
