@@ -152,7 +152,7 @@ def test_a_paddle_3_json_model_agrees_with_paddle_itself(start, tmp_path):
     program = tmp_path / "model/inference.json"
     program.write_text(program.read_text().replace('"1.relu"', '"1.cumprod"'))
     result = run("check", "--model", tmp_path / "model")
-    assert result.returncode == 1 and "cumprod" in result.stdout
+    assert result.returncode == 1 and "at operator `cumprod`;" in result.stdout
 
 
 @pytest.mark.full
@@ -171,4 +171,5 @@ def test_minilm_agrees_with_the_engine_called_directly(serve, tmp_path, padded):
     direct = [engine.run(None, each)[0] for each in feeds]
     deviation = max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(served, direct, strict=True))
     print("deviation:", deviation)
+    assert (server.model()["metrics"]["batches_closed"]["unlike_shapes"] == 0) == padded
     assert deviation < 1e-5 and server.model()["metrics"]["batch_size"]["mean"] > 8

@@ -14,6 +14,9 @@ use crate::{
     proto::paddle_program::Program,
 };
 
+/// Where a Paddle 3 program lists its operations.
+pub const JSON_OPERATIONS: &str = "/program/regions/0/blocks/0/ops";
+
 pub enum Layout {
     Onnx(PathBuf, Survey),
     Paddle(PaddleFiles),
@@ -126,7 +129,7 @@ fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {
     let damaged = || error!(Config, "{} is cut short or is not a Paddle program; copy it again", program.display());
     if bytes.starts_with(b"{") {
         let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(|_| damaged())?;
-        let operations = json["program"]["regions"][0]["blocks"][0]["ops"].as_array().ok_or_else(damaged)?;
+        let operations = json.pointer(JSON_OPERATIONS).and_then(|all| all.as_array()).ok_or_else(damaged)?;
         let parameter_count = operations.iter().filter(|operation| operation["#"] == "p").count();
         let parameters = combined.into_iter().collect();
         return Ok(Layout::Paddle(PaddleFiles {

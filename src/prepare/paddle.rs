@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::layout::{PaddleFiles, folder_of};
+use super::layout::{JSON_OPERATIONS, PaddleFiles, folder_of};
 use crate::{
     error::{Error, Result, bail, error, list},
     libraries::{
@@ -21,6 +21,7 @@ use crate::{
 const SCRIPT: &str = include_str!("convert.py");
 /// The script's exit status when the converter's library does not load.
 const CANNOT_LOAD: i32 = 3;
+const UNSUPPORTED: &str = "Due to the unsupported operators";
 const TIME_LIMIT: Duration = Duration::from_secs(1800);
 const CACHED_BYTES: u64 = 8 << 30;
 const CONVERTED: &str = "model.onnx";
@@ -72,7 +73,8 @@ fn convert(
         .chain(std::env::split_paths(&search).filter(|path| path.is_absolute()));
     python.env("LD_LIBRARY_PATH", std::env::join_paths(search).unwrap_or_default());
     let progress = |time: Duration| tracing::info!("still converting {source} after {} s", time.as_secs());
-    let finished = child::run(&mut python, scratch, TIME_LIMIT, progress).map_err(|cause| {
+    let mut run = || child::run(&mut python, scratch, TIME_LIMIT, progress);
+    let finished = run().map_err(|cause| {
         let python = libraries.python().display();
         error!(
             MissingLibrary,
@@ -91,12 +93,32 @@ fn convert(
         );
     }
     let words: Vec<&str> = finished.output.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
-    let named: Vec<_> =
-        files.operators.iter().filter(|name| words.contains(&name.as_str())).map(|name| format!("`{name}`")).collect();
+    let mut named: Vec<String> =
+        files.operators.iter().filter(|name| words.contains(&name.as_str())).cloned().collect();
+    if files.is_json && finished.output.contains(UNSUPPORTED) {
+        named.extend(first_unsupported(&program, || run().is_ok_and(|finished| finished.output.contains(UNSUPPORTED))));
+    }
+    let named: Vec<String> = named.iter().map(|name| format!("`{name}`")).collect();
     let cause = if named.is_empty() { String::new() } else { format!(" at operator {}", list(named)) };
     bail!(
         Config,
         "{source} cannot be converted to ONNX{cause}; export the model without the operators that the converter lacks. It said:{}",
         finished.tail()
     )
+}
+
+/// The converter for JSON programs does not say which operator it lacks, so this finds the shortest start of the
+/// program that it `refuses`. `copy` is overwritten with each try.
+fn first_unsupported(copy: &Path, mut refuses: impl FnMut() -> bool) -> Option<String> {
+    let mut program: serde_json::Value = serde_json::from_slice(&fs::read(copy).ok()?).ok()?;
+    let all = program.pointer(JSON_OPERATIONS)?.as_array()?.clone();
+    let accepted = (1..=all.len()).collect::<Vec<_>>().partition_point(|&length| {
+        // The parameters all stay, since their file is read whole.
+        let kept = all.iter().enumerate().filter(|(index, operation)| *index < length || operation["#"] == "p");
+        if let Some(operations) = program.pointer_mut(JSON_OPERATIONS) {
+            *operations = kept.map(|(_, operation)| operation.clone()).collect();
+        }
+        !(fs::write(copy, program.to_string()).is_ok() && refuses())
+    });
+    Some(all.get(accepted)?["#"].as_str()?.rsplit('.').next()?.into())
 }
