@@ -157,9 +157,11 @@ pub fn nearest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S
     let word: String = word.chars().take(100).collect::<String>().to_lowercase();
     let likeness = |candidate: &S| {
         let candidate = candidate.as_ref().to_lowercase();
-        strsim::jaro_winkler(&word, &candidate) + strsim::normalized_damerau_levenshtein(&word, &candidate)
+        let edits = strsim::osa_distance(&word, &candidate) as f64 / word.len().max(candidate.len()).max(1) as f64;
+        strsim::jaro_winkler(&word, &candidate) - edits
     };
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let scored = candidates.into_iter().map(|candidate| (likeness(&candidate), candidate));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
 }
 
 /// `a, b, c`, or `none`.

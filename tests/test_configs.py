@@ -87,6 +87,7 @@ def test_gflags_syntax(serve, tmp_path):
     ("flag", "words"),
     [
         ("--reload_interval=3", "unknown flag --reload_interval; the nearest is --reload_interval_s"),
+        ("--queue_delay_us=1", "is a field of the model_toolkit file"),
         ("--prot=1", "the nearest is --port"),
         ("--port=70000", '--port takes a whole number from 0 to 65535, not "70000"'),
         ("--use_calib=maybe", "--use_calib takes true or false"),
@@ -149,6 +150,7 @@ TOOLKIT, RESOURCE, SERVICE = (f"conf/{name}.prototxt" for name in ["m_toolkit", 
         ((TOOLKIT, '"m"', "“m”"), ':2:9: invalid token; write strings in plain "quotes"'),
         ((TOOLKIT, '"m"', "m"), 'put the value in "quotes"'),
         ((TOOLKIT, "type:", "\x1b[1mtype:"), "remove the control character on line 3"),
+        (("conf/workflow.prototxt", "  }\n", ""), "`nodes` cannot stand inside `nodes`; a `}` may be missing"),
         ((TOOLKIT, "name:", "name ="), "write `field: value`"),
         ((TOOLKIT, "}", ""), "close the last `{`"),
         ((TOOLKIT, "}", 'name: "n" }'), "keep one of the two"),
@@ -161,7 +163,7 @@ TOOLKIT, RESOURCE, SERVICE = (f"conf/{name}.prototxt" for name in ["m_toolkit", 
         ((SERVICE, "}", "enable_map_request_to_workflow: true }"), "`enable_map_request_to_workflow` is not supported"),
         (("conf/workflow.prototxt", "Sequence", "Serial"), ':3:3: `workflow_type` "Serial" is unknown'),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_an_error_gives_its_place_and_the_fix(check, edit, words):
     fails(check(edit=edit), words)
@@ -181,6 +183,8 @@ def test_names_and_types_are_held_against_the_model_but_shapes_only_warn(check):
 def test_check_reports_every_error_at_once_and_opens_no_port(check):
     result = check("--prot=1", engine="use_xpu: true", edit=("conf/workflow.prototxt", "Sequence", "Serial"))
     assert result.stdout.count("error: ") == 3
+    behind_a_refusal = check("--host=127.0.0.1:1", engine="use_gpu: true", general={"m": 'feed_var { name: "z" }'})
+    fails(behind_a_refusal, "`use_gpu`", 'has no feed "z"', "with no port")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert check("--host=127.0.0.1", f"--port={taken.getsockname()[1]}").returncode == 0
 
@@ -208,7 +212,9 @@ def test_single_files_are_known_by_content_and_checked_for_schema_only(tmp_path)
         assert (result.returncode, result.stdout) == (0, f"file: ok ({kind} file)\n")
     (tmp_path / "file").write_text("engine { }")
     fails(run("check", "file", "absent", cwd=tmp_path), "the nearest is `engines`", "cannot read absent")
-    fails(run("check", ROOT / "conf/uci_housing/model.onnx"), "neither text nor a binary")
+    fails(run("check", ROOT / "conf/uci_housing/model.onnx"), "serving check --model")
+    (tmp_path / "file").write_bytes(bytes(range(256)))
+    fails(run("check", "file", cwd=tmp_path), "neither text nor a binary")
 
 
 def test_every_sample_file_passes_but_the_obsolete_one(samples):

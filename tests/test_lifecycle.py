@@ -26,7 +26,7 @@ def test_a_bare_onnx_file_is_enough_and_several_form_a_chain(start, tmp_path):
     with Brpc(server.port) as client:
         assert client.infer(x=[[0]])["y"] == 11
     batching = [model["batching"] for model in server.status()["models"]]
-    assert batching == ["merged, up to 8 rows, on 3 thread(s)", "each request whole, 2 at a time"]
+    assert batching == ["merged, up to 8 rows, on 3 thread(s)", "whole, 2 at a time"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.onnx", "b.onnx"]
 
 
@@ -35,6 +35,8 @@ def test_help_version_and_stray_words(tmp_path):
     assert "\nLimits:\n" in text and "--max_body_size=536870912" in text and max(map(len, text.splitlines())) <= 120
     assert run("-V").stdout.startswith("Oarlock ")
     assert "the nearest command is `check`" in run("chek").stdout
+    assert "write --port 9393" in run("stop", 9393).stdout
+    assert "--name=false" in run("check", "--use_calib", "False").stdout
     assert "write --model ." in run(".").stdout
     assert "serve a model without configs with --model" in run(cwd=tmp_path).stdout
 
@@ -44,6 +46,7 @@ def test_readiness_drops_and_serving_goes_on_through_the_grace_time(serve, how):
     server = serve(models.plus(1), "--shutdown_grace_s=3")
     assert server.get("/ready")[0] == 200
     server.process.send_signal(how)
+    server.process.send_signal(signal.SIGTERM)  # As a wrapper repeats it to the process group.
     wait_for(lambda: server.get("/ready")[0] == 503)
     for kind in CLIENTS:
         with kind(server.port) as client:
@@ -98,6 +101,7 @@ def test_a_drain_cannot_hang(serve, flag, signals, words):
         for _ in range(signals):
             server.process.terminate()
             wait_for(lambda: "stopping" in server.log)
+            time.sleep(0.7)
         assert server.process.wait(30) == 1 and words in server.log
 
 

@@ -173,3 +173,13 @@ def test_minilm_agrees_with_the_engine_called_directly(serve, tmp_path, padded):
     print("deviation:", deviation)
     assert (server.model()["metrics"]["batches_closed"]["unlike_shapes"] == 0) == padded
     assert deviation < 1e-5 and server.model()["metrics"]["batch_size"]["mean"] > 8
+
+
+def test_the_wrong_folder_file_or_weights_are_named_as_such(tmp_path):
+    detector = shutil.copytree(downloads.ocr_detector()[0], tmp_path / "det")
+    assert f"name that: {detector}" in run("check", "--model", tmp_path).stdout
+    assert "is not a model; name a model's folder" in run("check", "--model", detector / "inference.pdiparams").stdout
+    shutil.copy(downloads.ocr_detector()[0].parent / "ch_ppocr_mobile_v2_cls_infer/inference.pdmodel", detector)
+    assert "from the same export" in run("check", "--model", detector).stdout
+    (detector / "inference.pdiparams").unlink()
+    assert "det/inference.pdiparams is missing" in run("check", "--model", detector).stdout

@@ -174,9 +174,10 @@ def test_json_dialect(serve):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        (b"", "not a JSON Request"),
+        (b"", "the body is empty; POST"),
+        (b'{"tensor": [{"name": "x", "shape": [1], "floatData": [1]}]}', 'no data, and its key "floatData" is unknown'),
         (b'{"tensor": [', "line 1 column 12"),
-        (b'{"feed": [{"x": [1]}]}', 'lacks the tensor "x"'),
+        (b'{"feed": [{"x": [1]}]}', 'no `tensor`, and the key "feed" is unknown'),
         (b'{"tensor": [{"float_data": [[1, 2]]}]}', "a flat array of FP32 values in `float_data`"),
         (b'{"tensor": [{"float_data": [1, null]}]}', "a flat array of FP32"),
         (b'{"tensor": [{"float_data": [1e39]}]}', "a flat array of FP32"),

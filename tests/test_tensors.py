@@ -89,7 +89,7 @@ BAD_REQUESTS = [
     (request(house(), house()), 'tensor "x" came twice'),
     (request(house(name="")), "neither `name` nor `alias_name`"),
     (request(x=np.zeros((1, 13), np.int64)), 'tensor "x": expected type FP32, but INT64 came'),
-    (request(house(elem_type=0)), "carried in int64_data, but float_data came; set elem_type to 1"),
+    (request(house(elem_type=0)), "carried in int64_data, but float_data came; move the data, or set elem_type to 1"),
     (request(house(elem_type=99)), 'tensor "x": elem_type 99 is no type'),
     (request(Tensor(name="x", elem_type=10, shape=[1], complex64_data=[1, 2])), "but COMPLEX64 came"),
     (request(house(tensor_content=b"1234")), "both float_data and tensor_content"),

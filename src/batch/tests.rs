@@ -26,7 +26,8 @@ struct Double {
     broken: AtomicBool,
     /// Held to keep the engine busy.
     gate: Mutex<()>,
-    first_values: Mutex<Vec<f64>>,
+    /// The `x` of each run.
+    seen: Mutex<Vec<Tensor>>,
 }
 
 fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
@@ -50,7 +51,7 @@ fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
         runs: 0.into(),
         broken: false.into(),
         gate: Mutex::default(),
-        first_values: Mutex::default(),
+        seen: Mutex::default(),
     })
 }
 
@@ -107,7 +108,7 @@ impl Executor for (Arc<Double>, Vec<Tensor>) {
         let (engine, inputs) = self;
         engine.runs.fetch_add(1, Relaxed);
         drop(engine.gate.lock());
-        engine.first_values.lock().extend(inputs[0].values().next());
+        engine.seen.lock().push(inputs[0].clone());
         thread::sleep(Duration::from_micros(60));
         if engine.broken.load(Relaxed) || engine.fixed.is_some_and(|size| size != inputs[0].rows()) {
             bail!(Engine, "refused");
@@ -234,7 +235,7 @@ fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
 fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_the_refused() {
     let engine = double(None, 0);
     let (batcher, _) = start(&engine, &BatchSpec { max_items: None, max_queue: 4, ..spec() });
-    engine.first_values.lock().clear();
+    engine.seen.lock().clear();
     engine.runs.store(0, Relaxed);
     let gate = engine.gate.lock();
     let running = queued(&batcher, 1.0, Urgency::default());
@@ -250,5 +251,18 @@ fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_t
     let answers = block_on(join_all([running, plain, late, refused].into_iter().chain(urgent)));
     let kinds: Vec<_> = answers.into_iter().map(|answer| answer.err().map(|error| error.kind)).collect();
     assert_eq!(kinds, [None, None, Some(Kind::DeadlineExceeded), Some(Kind::Overloaded), None, None]);
-    assert_eq!(*engine.first_values.lock(), [1.0, 5.0, 6.0, 3.0]);
+    assert_eq!(engine.seen.lock().iter().flat_map(Tensor::values).collect::<Vec<_>>(), [1.0, 5.0, 6.0, 3.0]);
+}
+
+#[test]
+fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_values() {
+    let (live, _) = start(&double(None, 0), &spec());
+    let request = vec![Tensor::from_values(DType::F32, &[3, 11], [77.0; 33]), row(0.0).remove(1)];
+    block_on(live.infer(request, Urgency::default())).unwrap();
+
+    let next = double(None, 0);
+    let rehearsal = Rehearsal { recent: live.recent_shapes(), ..Rehearsal::default() };
+    Batcher::start(&"test".into(), next.clone(), &spec(), rehearsal, Arc::default()).unwrap();
+    let last = next.seen.lock().pop().unwrap();
+    assert!(last.shape() == [3, 11] && last.values().all(|value| value != 77.0));
 }

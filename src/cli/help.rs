@@ -6,7 +6,7 @@ const USAGE: &str = "\
 Oarlock serves ONNX and Paddle models to Paddle Serving's clients, over brpc, HTTP and gRPC on one port.
 
 Usage:
-  serving --flagfile=proj.conf          Serve what Paddle Serving's config files describe
+  serving [start] --flagfile=proj.conf  Serve what Paddle Serving's config files describe
   serving --model DIR_OR_FILE...        Serve models with no config files
   serving check FLAGS...                Report every error that serving would meet, without opening a port
   serving check FILE...                 Check prototxt and flag files for syntax and schema

@@ -13,6 +13,7 @@ use crate::{
     error::{Error, Origin, Report, Result, error, list, nearest},
     libraries::{Libraries, catalog},
     runtime::Runtime,
+    server,
 };
 
 const COMMANDS: [&str; 6] = ["start", "check", "fetch", "stop", "kill", "help"];
@@ -57,6 +58,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
 fn stray_word(word: &str) -> Error {
     let advice = match word.to_lowercase().as_str() {
         "true" | "false" => "a switch takes its value after `=`, as in --name=false".into(),
+        _ if word.parse::<u16>().is_ok() => format!("for a port, write --port {word}"),
         _ if Path::new(word).exists() => format!("to serve it, write --model {word} or --flagfile={word}"),
         _ => format!("the nearest command is `{}`, and --help lists them", nearest(word, COMMANDS).unwrap_or_default()),
     };
@@ -80,9 +82,14 @@ fn start(flags: &Flags, report: &mut Report) {
 
 /// Loads every model whose config is sound, as serving would.
 fn check_all(flags: &Flags, report: &mut Report) {
+    // Without the flags that name them, the default config files would only add false errors.
+    if !report.errors.is_empty() && flags.names().all(|name| name != "model" && !name.ends_with("_path")) {
+        return;
+    }
     let config = config::load(flags, report);
     log_notices(report);
     let (models, services) = (config.spec.models.len(), config.spec.services.len());
+    report.keep(server::check_addresses(&config.server));
     let runtime = Runtime::new(config.tools);
     report.errors.extend(runtime.apply(config.spec).err().unwrap_or_else(|| runtime.unavailable()));
     if report.errors.is_empty() {
@@ -91,6 +98,9 @@ fn check_all(flags: &Flags, report: &mut Report) {
 }
 
 fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
+    if flags.names().next().is_some() && !Path::new(&files[0]).exists() {
+        return report.errors.push(stray_word(&files[0]));
+    }
     if let Some(name) = flags.names().find(|name| !name.starts_with("log_")) {
         return report.error(
             &Origin::CommandLine,
@@ -98,6 +108,13 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
         );
     }
     for file in files {
+        if Path::new(file).is_dir() || file.ends_with(".onnx") || file.ends_with(".pdmodel") {
+            report.error(
+                &Origin::CommandLine,
+                format!("{file} is not a config file; to check a model, run `serving check --model {file}`"),
+            );
+            continue;
+        }
         let mut found = Report::default();
         if let Some(kind) = config::check_file(Path::new(file), &mut found).filter(|_| found.errors.is_empty()) {
             say(format_args!("{file}: ok ({kind} file)"));

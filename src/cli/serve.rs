@@ -3,6 +3,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -17,6 +18,8 @@ use crate::{
     spec::ServerSpec,
     wire::paddle::example_request,
 };
+
+const ONE_SIGNAL: Duration = Duration::from_millis(500);
 
 pub fn run(mut config: Config) -> Result<(), Vec<Error>> {
     fit_descriptors(&mut config.server);
@@ -56,7 +59,11 @@ async fn serve(Config { spec, server, tools }: Config) -> Result<(), Vec<Error>>
     let second_signal = async {
         signals.next().await;
         _ = stop.send(());
-        signals.next().await;
+        // Wrappers such as `timeout` signal the process and then its group, which is one request to stop.
+        let first = Instant::now();
+        while first.elapsed() < ONE_SIGNAL {
+            signals.next().await;
+        }
     };
     tokio::select! {
         served = server.serve(async { _ = stopped.await }) => served.map_err(one),

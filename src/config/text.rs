@@ -1,6 +1,11 @@
 //! Config text as people save it: any byte-order mark, any line ending, comments in any encoding.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    env,
+    fs::File,
+    io::{ErrorKind, Read},
+    path::Path,
+};
 
 use crate::error::{Error, Origin, Result, bail};
 
@@ -9,6 +14,15 @@ const LARGEST_FILE: u64 = 16 << 20;
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    if read.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound) && path.is_relative() {
+        let here = env::current_dir().unwrap_or_default();
+        bail!(
+            Config,
+            "cannot read {}: there is no such file; a relative path starts at {}, or else beside a flag file",
+            path.display(),
+            here.display()
+        );
+    }
     if read.map_err(Error::file("read", path))? as u64 > LARGEST_FILE {
         bail!(Config, "{} is over 16 MiB, which no config file is; check the path", path.display());
     }

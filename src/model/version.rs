@@ -86,14 +86,14 @@ impl Version {
         let (spec, threads) = (&self.spec.batching, self.spec.batching.threads);
         let text = match (self.batcher.unmerged(), self.batcher.fixed_batch(), spec.max_items) {
             (None, Some(size), None) => {
-                format!("each request alone, filled or split to the model's fixed batch of {size}, {threads} at a time")
+                format!("alone, filled or split to the model's fixed batch of {size}, {threads} at a time")
             }
             (None, Some(size), Some(_)) => {
                 format!("merged, filled or split to the model's fixed batch of {size}, on {threads} thread(s)")
             }
             (None, None, Some(most)) => format!("merged, up to {most} rows, on {threads} thread(s)"),
             (Some(reason), _, Some(_)) => format!("unmerged, on {threads} thread(s), because {reason}"),
-            (_, _, None) => format!("each request whole, {threads} at a time"),
+            (_, _, None) => format!("whole, {threads} at a time"),
         };
         match self.batcher.padding_deviation {
             Some(deviation) => {

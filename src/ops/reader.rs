@@ -76,9 +76,10 @@ pub fn check_shape(info: &TensorInfo, shape: &[usize]) -> Result<()> {
         return Ok(());
     }
     let advice = match () {
+        _ if shape.is_empty() => "; `shape` may be missing",
         _ if info.fits(&[&[1], shape].concat()) => "; add the batch dimension in front",
         _ if shape.first() == Some(&1) && info.fits(&shape[1..]) => {
-            "; it has one batch dimension too many (batch=True in Paddle's clients)"
+            "; it has one batch dimension too many; with Paddle's clients, pass batch=True"
         }
         _ => "",
     };

@@ -38,7 +38,17 @@ impl Layout {
         if !fs::metadata(path).map_err(Error::file("read", path))?.is_dir() {
             let names = file_names(folder_of(path))?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            return if is_program(&name, &names) { paddle(path.into(), &names) } else { onnx(path.into()) };
+            return match () {
+                _ if is_program(&name, &names) => paddle(path.into(), &names),
+                _ if name.to_lowercase().ends_with(".onnx") => onnx(path.into()),
+                _ => onnx(path.into()).map_err(|_| {
+                    error!(
+                        Config,
+                        "{} is not a model; name a model's folder or an .onnx file, and unpack an archive first",
+                        path.display()
+                    )
+                }),
+            };
         }
         let names = file_names(path)?;
         if names.contains("encrypt_model") && names.contains("encrypt_params") {
@@ -60,9 +70,10 @@ impl Layout {
             ([], [model]) => onnx(path.join(model)),
             ([], []) => bail!(
                 Config,
-                "{} holds no model: it needs an .onnx file, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}",
+                "{} holds no model: it needs an .onnx file, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
                 path.display(),
-                list(names.iter().take(12))
+                list(names.iter().take(12)),
+                inner_folders(path)
             ),
             _ => bail!(
                 Config,
@@ -93,6 +104,18 @@ fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     let names =
         entries.filter(|entry| entry.path().is_file()).map(|entry| entry.file_name().to_string_lossy().into_owned());
     Ok(names.filter(|name| !name.starts_with('.')).collect())
+}
+
+/// Advice for someone who named the folder above the model's.
+fn inner_folders(folder: &Path) -> String {
+    let inner =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    let inner: BTreeSet<String> = inner.map(|path| path.display().to_string()).collect();
+    if inner.is_empty() {
+        String::new()
+    } else {
+        format!("; if the model is in one of its folders, name that: {}", list(inner.iter().take(12)))
+    }
 }
 
 fn is_program(name: &str, names: &BTreeSet<String>) -> bool {
@@ -155,6 +178,10 @@ fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {
     let parameter_count = separate.len();
     let parameters: Vec<PathBuf> = combined.map_or_else(|| separate.collect(), |file| vec![file]);
     if let Some(missing) = parameters.iter().find(|file| !file.is_file()) {
+        let namesake = program.with_extension("pdiparams");
+        if program.extension().is_some() && !parameters.iter().any(|file| file.is_file()) {
+            bail!(Config, "the parameter file {} is missing; copy it in", namesake.display());
+        }
         bail!(
             Config,
             "the parameter file {} is missing, and there is no combined one (.pdiparams or __params__); copy it in",

@@ -99,12 +99,14 @@ fn convert(
         named.extend(first_unsupported(&program, || run().is_ok_and(|finished| finished.output.contains(UNSUPPORTED))));
     }
     let named: Vec<String> = named.iter().map(|name| format!("`{name}`")).collect();
-    let cause = if named.is_empty() { String::new() } else { format!(" at operator {}", list(named)) };
-    bail!(
-        Config,
-        "{source} cannot be converted to ONNX{cause}; export the model without the operators that the converter lacks. It said:{}",
-        finished.tail()
-    )
+    let cause = match () {
+        _ if !named.is_empty() => format!(" at operator {}; export the model without it", list(named)),
+        _ if finished.output.contains("Failed to load parameters") => {
+            "; check that its parameter file is from the same export".into()
+        }
+        _ => "; export it again, or serve an ONNX export".into(),
+    };
+    bail!(Config, "{source} cannot be converted to ONNX{cause}. The converter said:{}", finished.tail())
 }
 
 /// The converter for JSON programs does not say which operator it lacks, so this finds the shortest start of the

@@ -23,7 +23,7 @@ use tokio::{
 
 use self::{context::Context, routes::Port};
 use crate::{
-    error::{Error, Result, error},
+    error::{Error, Result, bail, error},
     runtime::Runtime,
     spec::ServerSpec,
 };
@@ -49,6 +49,7 @@ pub struct Server {
 
 impl Bound {
     pub fn new(spec: ServerSpec) -> Result<Self> {
+        check_addresses(&spec)?;
         let (main, address) = bind(&spec.host, spec.port, "--host", "--port")?;
         let metrics =
             spec.prometheus.as_ref().map(|(host, port)| bind(host, *port, "--prometheus_host", "--prometheus_port"));
@@ -68,15 +69,32 @@ impl Bound {
     }
 }
 
-fn bind(host: &str, port: u16, host_flag: &str, port_flag: &str) -> Result<(TcpSocket, SocketAddr)> {
+/// What can be known of the addresses without taking them.
+pub fn check_addresses(spec: &ServerSpec) -> Result<()> {
+    resolve(&spec.host, spec.port, "--host")?;
+    let Some((host, port)) = &spec.prometheus else { return Ok(()) };
+    if *port == spec.port && *port != 0 {
+        bail!(Config, "--prometheus_port is {port}, the serving port; give it one of its own");
+    }
+    resolve(host, *port, "--prometheus_host").map(|_| ())
+}
+
+fn resolve(host: &str, port: u16, host_flag: &str) -> Result<SocketAddr> {
     // IPv4 first, because that is where `localhost` leads Paddle's clients.
     let address = (host.trim_matches(['[', ']']), port)
         .to_socket_addrs()
         .ok()
         .and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
-    let address = address.ok_or_else(|| {
-        error!(Config, "{host_flag} {host:?} is not an address or a known name; use one such as 127.0.0.1")
-    })?;
+    address.ok_or_else(|| {
+        error!(
+            Config,
+            "{host_flag} {host:?} is not an address or a known name; use one such as 127.0.0.1, with no port"
+        )
+    })
+}
+
+fn bind(host: &str, port: u16, host_flag: &str, port_flag: &str) -> Result<(TcpSocket, SocketAddr)> {
+    let address = resolve(host, port, host_flag)?;
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
@@ -88,9 +106,7 @@ fn bind(host: &str, port: u16, host_flag: &str, port_flag: &str) -> Result<(TcpS
 
 fn cannot_listen(address: SocketAddr, cause: &io::Error, host_flag: &str, port_flag: &str) -> Error {
     let advice = match cause.kind() {
-        io::ErrorKind::AddrInUse => format!(
-            "stop what listens there, or choose another {port_flag} (a `port` in the service file wins over --port)"
-        ),
+        io::ErrorKind::AddrInUse => format!("stop what listens there, or choose another {port_flag}"),
         io::ErrorKind::PermissionDenied => format!("choose a {port_flag} of 1024 or more"),
         _ => format!("{host_flag} must be an address of this machine"),
     };

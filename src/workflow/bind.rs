@@ -106,7 +106,7 @@ impl Binder<'_> {
                         .flat_map(|made| &made.0.signature().outputs);
                     let rename = format!("rename {{ from: \"OUTPUT\" to: {:?} }}", info.name);
                     format!(
-                        "the nodes before it give {}; in a chain the names must match, or the dependency needs `{rename}`",
+                        "the nodes before it give {}; in a chain the names must match, or in a workflow file the dependency needs `{rename}`",
                         list(given)
                     )
                 }

@@ -2,7 +2,10 @@
 
 use super::table::{self, Flag, Type};
 use crate::{
-    config::text::{self, is_blank},
+    config::{
+        prototxt,
+        text::{self, is_blank},
+    },
     error::{Origin, Report, nearest, quote},
 };
 
@@ -136,6 +139,9 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
 }
 
 pub fn explain_unknown(name: &str) -> String {
+    if prototxt::is_engine_field(name) {
+        return format!("unknown flag --{name}; `{name}` is a field of the model_toolkit file");
+    }
     let known = table::all().map(|flag| flag.name).chain(table::ALIASES.map(|alias| alias.0));
     format!("unknown flag --{name}; the nearest is --{}", nearest(name, known).unwrap_or_default())
 }

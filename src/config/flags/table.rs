@@ -86,7 +86,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
     ("Serving", &[
         flag("host", Text, "0.0.0.0", Works("Address to listen on")),
         flag("port", PORT, "8010", Works("Port for brpc, HTTP and gRPC; 9393 with --model; 0 takes a free one")),
-        flag("num_threads", THREADS, "10", Works("Requests that a synchronous model runs at once; also --thread")),
+        flag("num_threads", THREADS, "10", Works("Requests that a synchronous model runs at once, 0 meaning 10; also --thread")),
         flag("bthread_concurrency", THREADS, "10", Works("Network threads, at most one a core")),
         flag("request_cache_size", BYTES, "0", Works("Bytes of answers to cache")),
         flag("reload_interval_s", COUNT, "10", Works("Seconds between looks at reload markers, besides file events")),

@@ -21,13 +21,14 @@ pub fn model(
     flags: &Flags,
     report: &mut Report,
 ) -> Option<ModelSpec> {
-    let mut block = Block { place, flags, report, sound: true };
+    let mut block = Block { place, flags, report, loadable: true };
     block.apply_flags(&mut desc, index);
     block.report_unsupported(&desc);
     block.report_inert(&desc);
 
     let path = flags.resolve(&desc.model_dir);
     if !path.exists() {
+        block.loadable = false;
         let setting = if place.is_some() { "`model_dir`" } else { "--model" };
         let problem =
             format!("{setting} {:?} is neither in the working directory nor beside a flag file", desc.model_dir);
@@ -45,7 +46,7 @@ pub fn model(
         config: as_json(&desc),
         origin: block.at("model_dir"),
     };
-    block.sound.then_some(model)
+    block.loadable.then_some(model)
 }
 
 /// The fields that are set.
@@ -63,7 +64,8 @@ struct Block<'a> {
     place: Option<Place<'a>>,
     flags: &'a Flags,
     report: &'a mut Report,
-    sound: bool,
+    /// Whether the model could be loaded in spite of any errors, so that `check` can find the rest.
+    loadable: bool,
 }
 
 impl Block<'_> {
@@ -74,7 +76,6 @@ impl Block<'_> {
     }
 
     fn error(&mut self, field: &str, message: String) {
-        self.sound = false;
         self.report.error(&self.at(field), message);
     }
 
@@ -164,6 +165,7 @@ impl Block<'_> {
 
     fn threads(&mut self, field: &str, count: i32) -> usize {
         if !(0..=table::MOST_THREADS).contains(&count.into()) {
+            self.loadable = false;
             self.error(field, format!("`{field}` must be from 0 to {}, not {count}", table::MOST_THREADS));
         }
         count.max(0) as usize
@@ -236,8 +238,11 @@ impl Block<'_> {
                 "reloadable_meta",
                 "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"".into(),
             );
-        } else if trigger != Trigger::Never && self.place.is_some() && !marker.exists() {
-            let notice = format!("the marker {} does not exist; creating it reloads the model", marker.display());
+        } else if trigger != Trigger::Never && self.loadable && !marker.exists() {
+            let notice = format!(
+                "the marker {} does not exist; to reload the model, replace its files and then create it",
+                marker.display()
+            );
             self.report.notice(&self.at("reloadable_meta"), notice);
         }
         ReloadSpec {

@@ -40,6 +40,11 @@ fn descriptor(name: &str) -> MessageDescriptor {
     POOL.get_message_by_name(&format!("baidu.paddle_serving.configure.{name}")).expect("a message of configure.proto")
 }
 
+/// Whether an `engines` block has a field of this name.
+pub fn is_engine_field(name: &str) -> bool {
+    descriptor("EngineDesc").get_field_by_name(name).is_some()
+}
+
 /// A message that is the whole of a config file.
 pub trait TopLevel: prost::Message + Default {
     const NAME: &str;
@@ -219,7 +224,10 @@ impl Document {
                     schema.name()
                 )
             }
-            _ if self.root.children.iter().any(|top| top.name == name) && !parent.name.is_empty() => {
+            _ if name == parent.name
+                || (self.root.children.iter().any(|top| top.name == name) && !parent.name.is_empty())
+                || (name, &*parent.name) == ("nodes", "dependencies") =>
+            {
                 format!("`{name}` cannot stand inside `{}`; a `}}` may be missing above it", parent.name)
             }
             _ => {
@@ -247,7 +255,9 @@ fn advice(error: &ParseError, rest: &str) -> String {
         _ if message.contains("string character") => "close the string on this line",
         _ if message.contains("expected a string") => "put the value in \"quotes\"",
         _ if message.contains("enum") => "docs/configuration.md lists the values",
-        Some('"' | '\'') => "numbers and true or false take no quotes, and a field needs its colon",
+        Some('"' | '\'') => {
+            "numbers and true or false take no quotes, a list is written [0, 1], and a field needs its colon"
+        }
         _ => "a field is written `name: value` or `name { ... }`",
     }
     .into()

@@ -91,7 +91,7 @@ impl Draft {
                 let fix = field
                     .carries
                     .and_then(DType::to_paddle)
-                    .map_or("move the data".into(), |code| format!("set elem_type to {code}"));
+                    .map_or("move the data".into(), |code| format!("move the data, or set elem_type to {code}"));
                 bail!(
                     InvalidInput,
                     "elem_type {code} ({dtype}) is carried in {}, but {} came; {fix}",

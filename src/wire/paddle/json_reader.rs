@@ -16,21 +16,25 @@ use super::{
     json_values::{Any, Context, Entry, Place, entries},
 };
 use crate::{
-    error::{Result, error},
+    error::{Result, bail, error, quote},
     request::Request,
     tensor::{Buffer, Data},
     wire::budget::Charge,
 };
 
+const FORM: &str = r#"{"tensor":[{"name":"x","elem_type":1,"shape":[1,2],"float_data":[0.5,1.5]}]}"#;
+
 pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
+    if body.is_empty() {
+        bail!(Malformed, "the body is empty; POST a request such as {FORM}");
+    }
     let context = Context::new(charge);
     let mut parser = serde_json::Deserializer::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
     let parsed = parser.deserialize_map(RequestReader(&context)).and_then(|request| parser.end().map(|()| request));
     parsed.map_err(|cause| {
         context.refusal.take().unwrap_or_else(|| {
-            let form = r#"{"tensor":[{"name":"x","elem_type":1,"shape":[1,2],"float_data":[0.5,1.5]}]}"#;
             let cause: String = cause.to_string().chars().take(300).collect();
-            error!(Malformed, "the body is not a JSON Request: {cause}; the form is {form}, and binary protobuf needs Content-Type: application/proto")
+            error!(Malformed, "the body is not a JSON Request: {cause}; the form is {FORM}, and binary protobuf needs Content-Type: application/proto")
         })
     })
 }
@@ -46,7 +50,7 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
 
     fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Request, A::Error> {
         let mut request = Request::default();
-        entries(self.0, object, |entry| {
+        let skipped = entries(self.0, object, |entry| {
             match entry.key {
                 "tensor" => entry.object.next_value_seed(Any(Tensors(self.0, &mut request))),
                 "fetch_var_names" => entry.read(Place::List, &"string", |value| {
@@ -63,7 +67,14 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
             }
             .map(|()| true)
         })?;
-        Ok(request)
+        match skipped.filter(|_| request.feeds.is_empty()) {
+            Some(key) => Err(self.0.refuse(error!(
+                InvalidInput,
+                "the request has no `tensor`, and the key {} is unknown; the form is {FORM}",
+                quote(&key)
+            ))),
+            None => Ok(request),
+        }
     }
 }
 
@@ -104,7 +115,7 @@ impl<'de> Visitor<'de> for TensorReader<'_, '_> {
 
     fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Draft, A::Error> {
         let mut draft = Draft::default();
-        entries(self.0, object, |entry| {
+        let skipped = entries(self.0, object, |entry| {
             match entry.key {
                 "name" => entry.set("a string", &mut draft.name, |value| value.text().map(field::name)),
                 "alias_name" => entry.set("a string", &mut draft.alias, |value| value.text().map(field::name)),
@@ -122,7 +133,15 @@ impl<'de> Visitor<'de> for TensorReader<'_, '_> {
             }
             .map(|()| true)
         })?;
-        Ok(draft)
+        match skipped.filter(|_| draft.data.is_empty() && !draft.shape.contains(&0)) {
+            Some(key) => Err(self.0.refuse(error!(
+                InvalidInput,
+                "tensor {} has no data, and its key {} is unknown; the form is {FORM}",
+                quote(&draft.name),
+                quote(&key)
+            ))),
+            None => Ok(draft),
+        }
     }
 }
 

@@ -225,11 +225,13 @@ impl<'de, A: MapAccess<'de>> Entry<'_, '_, A> {
 }
 
 /// Calls `each` for every key of an object, and refuses a known key that comes twice. `each` says whether it knew it.
+/// Returns the first key that it did not know.
 pub fn entries<'de, A: MapAccess<'de>>(
     context: &Context,
     mut object: A,
     mut each: impl FnMut(Entry<A>) -> Result<bool, A::Error>,
-) -> Result<(), A::Error> {
+) -> Result<Option<smol_str::SmolStr>, A::Error> {
+    let mut skipped = None;
     let mut seen: smallvec::SmallVec<[smol_str::SmolStr; 8]> = Default::default();
     while let Some(key) = object.next_key_seed(Any(Key))? {
         if seen.contains(&key) {
@@ -237,9 +239,11 @@ pub fn entries<'de, A: MapAccess<'de>>(
         }
         if each(Entry { context, object: &mut object, key: &key })? {
             seen.push(key);
+        } else {
+            skipped.get_or_insert(key);
         }
     }
-    Ok(())
+    Ok(skipped)
 }
 
 struct Key;
