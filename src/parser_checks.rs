@@ -3,7 +3,10 @@
 use bytes::{BufMut, Bytes, BytesMut};
 
 use crate::{
-    config::{self, flags::Flags},
+    config::{
+        self,
+        flags::syntax::{self, Item},
+    },
     error::{Kind, Report, Result},
     ops::reader::Intake,
     request::{Fetched, NodeOutput, Request, Response},
@@ -44,8 +47,13 @@ pub fn brpc_frames(bytes: &[u8]) {
 pub fn flag_file(bytes: &[u8]) {
     let findings = |bytes: &[u8]| {
         let mut report = Report::default();
-        Flags::check_file("f", &config::text::decode(bytes)?, &mut report);
-        Some((report.errors, report.notices))
+        let words = syntax::split_file("f", &config::text::decode(bytes)?, &mut report);
+        let items = syntax::parse(words, &mut report).into_iter().map(|item| match item {
+            Item::Set { flag, values, origin } => (flag.name.to_owned(), values, origin),
+            Item::Unknown { name, origin } => (name, Vec::new(), origin),
+            Item::Operand(word) => (word.text, Vec::new(), word.origin),
+        });
+        Some((items.collect::<Vec<_>>(), report.errors))
     };
     let plain = findings(bytes);
     if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains(['\r', '\0'])) {

@@ -1,5 +1,10 @@
 //! Every flag: its type, its default, and what it does here.
 
+use std::sync::LazyLock;
+
+use Effect::{Inert, Refused, Works};
+use Type::{Bool, Choice, Int, List, Text};
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Type {
     Bool,
@@ -29,9 +34,6 @@ pub struct Flag {
     pub default: &'static str,
     pub effect: Effect,
 }
-
-use Effect::{Inert, Refused, Works};
-use Type::{Bool, Choice, Int, List, Text};
 
 const PORT: Type = Int(0, 65535);
 const COUNT: Type = Int(0, i32::MAX as i64);
@@ -193,10 +195,13 @@ const BORROWED: [(Type, &str, &str); 4] = [
 ];
 
 pub fn all() -> impl Iterator<Item = Flag> {
-    let borrowed = BORROWED.into_iter().flat_map(|(kind, reason, names)| {
-        names.split_whitespace().map(move |name| flag(name, kind, "", Inert(reason)))
+    static ALL: LazyLock<Vec<Flag>> = LazyLock::new(|| {
+        let borrowed = BORROWED.into_iter().flat_map(|(kind, reason, names)| {
+            names.split_whitespace().map(move |name| flag(name, kind, "", Inert(reason)))
+        });
+        GROUPS.iter().flat_map(|group| group.1).copied().chain(borrowed).collect()
     });
-    GROUPS.iter().flat_map(|group| group.1).copied().chain(borrowed)
+    ALL.iter().copied()
 }
 
 pub fn find(name: &str) -> Option<Flag> {
