@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from support import HOUSE, HOUSE_PRICE, ROOT, downloads, models
 from support.clients import Brpc
@@ -183,3 +184,20 @@ def test_the_wrong_folder_file_or_weights_are_named_as_such(tmp_path):
     assert "from the same export" in run("check", "--model", detector).stdout
     (detector / "inference.pdiparams").unlink()
     assert "det/inference.pdiparams is missing" in run("check", "--model", detector).stdout
+
+
+@pytest.mark.full
+def test_a_dynamically_quantised_model_merges_only_when_told_to(serve, tmp_path):
+    """Its activations are scaled by the range of the whole batch."""
+    (tmp_path / "m").mkdir()
+    quantize_dynamic(downloads.minilm().resolve(), tmp_path / "m/model.onnx", per_channel=True, reduce_range=True)
+    assert "changes with the rows beside it" in serve({"m": None}, engine="runtime_thread_num: 1").model()["batching"]
+    server = serve({"m": None}, engine="runtime_thread_num: 1 queue_delay_us: 100000 row_independence: INDEPENDENT")
+    tokens = np.random.default_rng(0).integers(1000, 30000, (32, 1, 32))
+    messages = [request(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0) for ids in tokens]
+    with Brpc(server.port) as client:
+        merged, alone = client.call_all(messages), [client.call(each) for each in messages]
+    pairs = [[arrays(reply)["last_hidden_state"].ravel() for reply in pair] for pair in zip(merged, alone, strict=True)]
+    cosine = min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs)
+    print("deviation:", max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs), "cosine:", cosine)
+    assert 0.9 < cosine < 0.99999
