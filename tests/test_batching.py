@@ -35,13 +35,15 @@ def rows(start, count):
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
-    [("", 3), ("allow_split_request: false", 4), ("enable_overrun: true", 2)],
+    ("settings", "sizes", "expected"),
+    [
+        ("", [3, 2, 6, 1], 3),
+        ("allow_split_request: false", [3, 2, 6, 1, 3], 4),
+        ("enable_overrun: true", [3, 2, 1, 6], 2),
+    ],
 )
-def test_split_and_overrun(serve, settings, expected):
-    """Capacity 4 and requests of 3, 2, 6 and 1 rows; a last request of 3 fills what would otherwise wait."""
-    sizes = [3, 2, 6, 1] + ([3] if "false" in settings else [])
-    sizes = [3, 2, 1, 6] if "overrun" in settings else sizes
+def test_split_and_overrun(serve, settings, sizes, expected):
+    """The capacity is 4, and the sizes leave no last batch waiting for more."""
     server = serve(models.plus(1), engine=held(4) + settings)
     got = answers(server, *(request(x=rows(100 * index, size)) for index, size in enumerate(sizes)))
     assert got == [rows(100 * index + 1, size) for index, size in enumerate(sizes)]

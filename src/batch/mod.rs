@@ -132,9 +132,7 @@ impl Batcher {
         {
             return runner.run_in_place(&mut **executor, &work, since);
         }
-        if (policy.hard_limit || (policy.split && !policy.overrun))
-            && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES)
-        {
+        if policy.splits_long_requests() && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES) {
             let (rows, size) = (work.size(), policy.max_items);
             bail!(
                 TooLarge,

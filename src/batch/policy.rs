@@ -39,6 +39,11 @@ pub enum Decision {
 }
 
 impl Policy {
+    /// Whether a request of more than `max_items` runs in pieces.
+    pub fn splits_long_requests(&self) -> bool {
+        self.hard_limit || (self.split && !self.overrun)
+    }
+
     /// The first request always runs next, so none starves; later ones join it if their shapes allow.
     pub fn decide<'a, Q: Queued + 'a>(
         &self,

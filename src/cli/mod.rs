@@ -89,7 +89,7 @@ fn check_all(flags: &Flags, report: &mut Report) {
     let config = config::load(flags, report);
     log_notices(report);
     let (models, services) = (config.spec.models.len(), config.spec.services.len());
-    report.keep(server::check_addresses(&config.server));
+    report.keep(server::addresses(&config.server));
     let runtime = Runtime::new(config.tools);
     report.errors.extend(runtime.apply(config.spec).err().unwrap_or_else(|| runtime.unavailable()));
     if report.errors.is_empty() {

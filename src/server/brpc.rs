@@ -32,8 +32,7 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
     let (mut reader, mut writer) = stream.split();
     let mut decoder = Decoder::new(first_bytes, context.budget.clone());
     let (mut calls, mut out) = (FuturesUnordered::new(), Chunks::default());
-    let (mut last_call, mut patrol) = (pin!(context.last_call()), tokio::time::interval(context.patrol()));
-    patrol.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let (mut last_call, mut patrol) = (pin!(context.last_call()), context.patrols());
     // Counted in patrols, so that a request reads no clock for them.
     let mut quiet_for = Duration::ZERO;
     // For an unfinished frame: the time that it has left, and its bytes at the last patrol.

@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Interval, MissedTickBehavior},
+};
 
 use crate::{
     error::{Error, Result, bail, error},
@@ -78,6 +81,13 @@ impl Context {
     /// How often a connection is checked for being idle or too slow.
     pub fn patrol(&self) -> Duration {
         self.spec.read_timeout.min(self.spec.idle_timeout.unwrap_or(Duration::MAX)) / 4
+    }
+
+    /// Ticks every [`patrol`](Self::patrol). Missed ticks are not made up, since each counts as time that has passed.
+    pub fn patrols(&self) -> Interval {
+        let mut patrols = tokio::time::interval(self.patrol());
+        patrols.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        patrols
     }
 
     pub fn too_slow(&self) -> Error {

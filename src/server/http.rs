@@ -104,8 +104,7 @@ pub async fn serve(
 async fn drive<C: Future>(connection: C, shut_down: fn(Pin<&mut C>), state: &Connection, watches_head: bool) -> bool {
     let context = &state.context;
     let (mut connection, mut last_call) = (pin!(connection), pin!(context.last_call()));
-    let mut patrol = tokio::time::interval(context.patrol());
-    patrol.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut patrol = context.patrols();
     let (mut quiet_for, mut head_for, mut closing, mut spare_calls) = (Duration::ZERO, None, false, SPARE_CALLS);
     loop {
         tokio::select! {

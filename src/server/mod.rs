@@ -49,10 +49,9 @@ pub struct Server {
 
 impl Bound {
     pub fn new(spec: ServerSpec) -> Result<Self> {
-        check_addresses(&spec)?;
-        let (main, address) = bind(&spec.host, spec.port, "--host", "--port")?;
-        let metrics =
-            spec.prometheus.as_ref().map(|(host, port)| bind(host, *port, "--prometheus_host", "--prometheus_port"));
+        let (main, metrics) = addresses(&spec)?;
+        let (main, address) = bind(main, "--host", "--port")?;
+        let metrics = metrics.map(|address| bind(address, "--prometheus_host", "--prometheus_port"));
         let (metrics, metrics_address) = metrics.transpose()?.unzip();
         Ok(Self { spec, main, metrics, address, metrics_address })
     }
@@ -69,14 +68,14 @@ impl Bound {
     }
 }
 
-/// What can be known of the addresses without taking them.
-pub fn check_addresses(spec: &ServerSpec) -> Result<()> {
-    resolve(&spec.host, spec.port, "--host")?;
-    let Some((host, port)) = &spec.prometheus else { return Ok(()) };
+/// The serving address and that of the metrics, checked as far as they can be without taking them.
+pub fn addresses(spec: &ServerSpec) -> Result<(SocketAddr, Option<SocketAddr>)> {
+    let main = resolve(&spec.host, spec.port, "--host")?;
+    let Some((host, port)) = &spec.prometheus else { return Ok((main, None)) };
     if *port == spec.port && *port != 0 {
         bail!(Config, "--prometheus_port is {port}, the serving port; give it one of its own");
     }
-    resolve(host, *port, "--prometheus_host").map(|_| ())
+    Ok((main, Some(resolve(host, *port, "--prometheus_host")?)))
 }
 
 fn resolve(host: &str, port: u16, host_flag: &str) -> Result<SocketAddr> {
@@ -93,8 +92,7 @@ fn resolve(host: &str, port: u16, host_flag: &str) -> Result<SocketAddr> {
     })
 }
 
-fn bind(host: &str, port: u16, host_flag: &str, port_flag: &str) -> Result<(TcpSocket, SocketAddr)> {
-    let address = resolve(host, port, host_flag)?;
+fn bind(address: SocketAddr, host_flag: &str, port_flag: &str) -> Result<(TcpSocket, SocketAddr)> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
