@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads
+from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads, hosts
 from support.messages import Response, request
 from support.server import Server
 from traffic import Call, closed_loop, open_loop
@@ -185,7 +185,32 @@ def overload() -> Iterator[Row]:
         yield Row("  resident memory after / before", growth, at_most=1.2)
 
 
-CASES: dict[str, Callable[[], Iterator[Row]]] = {case.__name__: case for case in (batching, memory, reload, overload)}
+def embedding() -> Iterator[Row]:
+    """bench/host.cpp prints a line of figures for each pass."""
+
+    def passes(*arguments: object) -> list[list[float]]:
+        return [list(map(float, line.split())) for line in hosts.call(host, *arguments, cwd=folder).splitlines()]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, engine = Path(name), hosts.call(BINARY, "fetch", "onnxruntime").strip()
+        host = hosts.build([*hosts.CPP, "-O2"], folder / "host", ROOT / "bench/host.cpp", "-ldl")
+        with on_cores(CORES[:1]):
+            times = passes(
+                "call", PASSES, engine, ROOT / "conf/uci_housing/model.onnx", f"--flagfile={ROOT}/conf/proj.conf"
+            )
+        yield Row("The example model from C: microseconds of a bare ONNX Runtime call", [bare for _, bare in times])
+        yield Row("  a blocking call in synchronous mode / that", [ours / bare for ours, bare in times], at_most=2)
+
+        flagfile = configs.write(folder, {"minilm": None}, engine="runtime_thread_num: 1")
+        shutil.copy(downloads.minilm(), folder / "minilm/model.onnx")
+        runs = passes("threads", PASSES, flagfile)
+        yield Row("MiniLM, 8 tokens, 32 host threads: mean batch", [batch for batch, _ in runs], at_least=8)
+        yield Row("  throughput / that of one host thread", [gain for _, gain in runs])
+
+
+CASES: dict[str, Callable[[], Iterator[Row]]] = {
+    case.__name__: case for case in (batching, memory, reload, overload, embedding)
+}
 
 
 def main() -> None:

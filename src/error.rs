@@ -7,6 +7,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong, as far as a caller can act on it. Each protocol maps these to its own codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
+    /// A host or an op passed what its interface rules out.
+    InvalidArgument,
     /// A flag, config file or model folder is wrong.
     Config,
     /// A library or tool that a model needs is not to be had.
@@ -20,15 +22,22 @@ pub enum Kind {
     SlowClient,
     NoService,
     NoMethod,
+    /// There is no model or output of the name that a host gave.
+    NotFound,
     /// A bound was reached; the same request may succeed later.
     Overloaded,
     DeadlineExceeded,
+    Cancelled,
     /// The server is stopping or the model is not loaded; another replica may answer.
     Unavailable,
     /// The engine failed on this request.
     Engine,
     /// The engine fails whatever it is given.
     EngineBroken,
+    /// A user-defined op failed on this request.
+    Op,
+    /// The runtime's threads stayed behind in a parent process.
+    Forked,
     Internal,
 }
 
@@ -64,9 +73,23 @@ impl Error {
     }
 
     pub fn from_panic(payload: Box<dyn Any + Send>) -> Self {
-        let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
-        error!(Internal, "a bug in Oarlock stopped this work; please report it: {}", text.unwrap_or("panic"))
+        error!(Internal, "a bug in Oarlock stopped this work; please report it: {}", panic_text(&*payload))
     }
+
+    /// Several errors as one, of the first one's kind.
+    pub fn all(errors: Vec<Self>) -> Self {
+        let messages: Vec<&str> = errors.iter().map(|error| &*error.message).collect();
+        Self { kind: errors.first().map_or(Kind::Internal, |first| first.kind), message: messages.join("\n") }
+    }
+}
+
+pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("panic")
+}
+
+/// The dynamic loader's own words.
+pub fn loader_reason(cause: &libloading::Error) -> String {
+    std::error::Error::source(cause).map_or(cause.to_string(), ToString::to_string)
 }
 
 /// Runs `work`, turning a panic into an error.
@@ -139,6 +162,10 @@ impl Report {
         if !self.notices.contains(&notice) {
             self.notices.push(notice);
         }
+    }
+
+    pub fn log_notices(&mut self) {
+        self.notices.drain(..).for_each(|notice| tracing::warn!("{notice}"));
     }
 
     /// The value, or `None` after recording the error.

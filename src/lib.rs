@@ -1,10 +1,15 @@
-//! Oarlock, a model-serving runtime. `docs/architecture.md` describes the layers.
+//! Oarlock, a model-serving runtime, as a Rust library.
 //!
-//! A module imports only from the groups above its own. There is no public Rust interface yet.
+//! [`Options`] opens a [`Runtime`] from the flags of the `serving` command, and an [`Op`] adds a workflow node of your
+//! own. `docs/embedding.md` is the manual, and `docs/architecture.md` describes the layers.
+#![warn(missing_docs)]
+
+// A module imports only from the groups above its own.
 
 mod error;
 mod proto;
 
+mod process;
 mod tensor;
 
 mod metrics;
@@ -17,6 +22,7 @@ mod libraries;
 
 mod engine;
 
+mod abi;
 mod prepare;
 
 mod batch;
@@ -32,9 +38,20 @@ mod runtime;
 
 mod server;
 
+mod embed;
+
+mod api;
+mod ffi;
+
 /// The `serving` binary's entry point, and no part of the interface.
 #[doc(hidden)]
 pub mod cli;
 
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub mod parser_checks;
+
+pub use self::{
+    api::{Element, Error, ErrorKind, Op, OpCall, OpSetup, Options, Request, Response, Runtime, Tensor, TensorInfo},
+    tensor::DType,
+};

@@ -4,7 +4,15 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use smallvec::SmallVec;
 
-use crate::tensor::{DType, Data, Lod, Name, Tensor};
+use crate::{
+    error::{Result, bail, list, quote},
+    tensor::{DType, Data, Lod, Name, Tensor},
+};
+
+pub const MOST_TENSORS: usize = 1024;
+pub const MOST_DIMENSIONS: usize = 32;
+pub const MOST_STRINGS: usize = 1 << 20;
+pub const MOST_OFFSETS: usize = 1 << 24;
 
 /// Dropping the future that serves a request cancels it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +33,8 @@ pub struct Urgency {
     pub deadline: Option<Instant>,
     /// Higher goes first in a queue.
     pub priority: u32,
+    /// Whether the caller's thread has nothing else to do, so that an engine may run on it for any length of time.
+    pub lends_thread: bool,
 }
 
 /// An input as the client sent it, not yet held against any model.
@@ -41,6 +51,18 @@ pub struct Feed {
 }
 
 impl Feed {
+    pub fn of(name: &str, tensor: &Tensor) -> Self {
+        Self {
+            name: name.into(),
+            alias: Name::default(),
+            dtype: tensor.dtype(),
+            shape: tensor.shape().iter().map(|&size| size as i64).collect(),
+            short_shape: false,
+            data: tensor.data().clone(),
+            lod: tensor.lod().clone(),
+        }
+    }
+
     /// The name that the client knows it by.
     pub fn label(&self) -> &str {
         if self.name.is_empty() { &self.alias } else { &self.name }
@@ -51,6 +73,46 @@ impl Feed {
 pub struct Response {
     pub outputs: Vec<NodeOutput>,
     pub spans: Vec<Span>,
+}
+
+impl Response {
+    pub fn into_tensors(self) -> impl Iterator<Item = (Label, Tensor)> {
+        self.outputs.into_iter().flat_map(|NodeOutput { node, tensors }| {
+            tensors
+                .into_iter()
+                .map(move |Fetched { name, alias, tensor }| (Label { node: node.clone(), name, alias }, tensor))
+        })
+    }
+}
+
+/// What a host knows an output by.
+#[derive(Clone, Debug)]
+pub struct Label {
+    pub node: Name,
+    pub name: Name,
+    pub alias: Name,
+}
+
+/// The position of the one output that has this alias or, failing that, name.
+pub fn find_output<'a>(labels: impl Iterator<Item = &'a Label> + Clone, wanted: &str) -> Result<usize> {
+    let by_alias = labels.clone().any(|label| label.alias == wanted);
+    let mut found =
+        labels.clone().enumerate().filter(|(_, label)| wanted == if by_alias { &label.alias } else { &label.name });
+    match (found.next(), found.next()) {
+        (Some((position, _)), None) => Ok(position),
+        (Some((_, a)), Some((_, b))) => bail!(
+            InvalidArgument,
+            "both {:?} and {:?} gave an output {wanted:?}; go through the outputs with their nodes, or `rename` one",
+            a.node,
+            b.node
+        ),
+        _ => bail!(
+            NotFound,
+            "the response has no output {}; it has {}",
+            quote(wanted),
+            list(labels.map(|label| quote(&label.alias)))
+        ),
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,10 @@
 //! What to serve, whichever config dialect said it.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bytes::Bytes;
 
@@ -44,8 +48,7 @@ impl fmt::Display for ModelKey {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
     pub key: ModelKey,
-    /// A model file, or a folder with one model.
-    pub path: PathBuf,
+    pub source: Source,
     pub intra_op_threads: usize,
     pub batching: BatchSpec,
     pub reload: ReloadSpec,
@@ -59,6 +62,34 @@ pub struct ModelSpec {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    /// A model file, or a folder with one model.
+    Files(PathBuf),
+    Op(UserOpSpec),
+}
+
+impl ModelSpec {
+    /// `None` for a user-defined op.
+    pub fn path(&self) -> Option<&Path> {
+        if let Source::Files(path) = &self.source { Some(path) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct UserOpSpec {
+    pub kind: Name,
+    pub node: Name,
+    pub params: Vec<Param>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Param {
+    pub key: String,
+    pub value: String,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct BatchSpec {
     pub threads: usize,
     /// The most items in a batch; `None` runs each request whole and alone.
@@ -148,6 +179,7 @@ pub struct NodeSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum OpSpec {
     Reader,
+    /// A model, or a user-defined op, which is served like one.
     Infer(ModelKey),
     Response,
 }
@@ -172,7 +204,8 @@ impl ServiceSpec {
 pub struct ToolSpec {
     /// `None` when there is no home folder to put one in.
     pub cache_dir: Option<PathBuf>,
-    pub fetch: bool,
+    /// Why a missing one may not be fetched, if it may not.
+    pub no_fetch: Option<&'static str>,
     pub onnxruntime: Option<PathBuf>,
     pub paddle2onnx: Option<PathBuf>,
     pub paddle3: Option<PathBuf>,

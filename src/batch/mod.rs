@@ -16,7 +16,7 @@ mod tests;
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -28,6 +28,7 @@ use crate::{
     engine::{Engine, Executor},
     error::{Error, Result, bail, error},
     metrics::ModelMetrics,
+    process::threads,
     request::Urgency,
     spec::BatchSpec,
     tensor::{Name, Signature, Tensor},
@@ -40,7 +41,10 @@ const MOST_PIECES: usize = 1 << 19;
 pub struct Batcher {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    /// Whether a shape that has measured quick may run on its caller's thread.
     may_run_in_place: bool,
+    /// Whether any request may run on a thread that is lent, since it would merge with no other anyway.
+    may_borrow_threads: bool,
     /// The engine's signature, but with any number of rows where a fixed batch is filled and split.
     pub signature: Signature,
     /// Why no trial run could be made, if none could.
@@ -76,7 +80,10 @@ impl Batcher {
     ) -> Result<Self> {
         let mut executors = (0..spec.threads).map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
         let mut signature = engine.signature().clone();
-        let findings = probe::examine(spec, &signature, &mut *executors[0], rehearsal.warmups, &rehearsal.recent)?;
+        let findings = match engine.is_pure() {
+            true => probe::examine(spec, &signature, &mut *executors[0], rehearsal.warmups, &rehearsal.recent)?,
+            false => probe::leave_alone(spec, &signature)?,
+        };
         let fixed = findings.rows.fixed.filter(|_| findings.unmerged.is_none());
         if fixed.is_some() {
             let inputs = signature
@@ -96,7 +103,8 @@ impl Batcher {
             hard_limit: fixed.is_some(),
             delay: spec.delay,
         };
-        let (untried, padding_deviation) = (findings.trial.as_ref().err().cloned(), findings.padding_deviation);
+        let untried = findings.trial.as_ref().err().filter(|_| engine.is_pure()).cloned();
+        let padding_deviation = findings.padding_deviation;
         let shared = Arc::new(Shared {
             queue: Queue::new(policy, spec.max_queue, metrics.clone()),
             runner: Runner::new(model.clone(), findings, metrics.clone()),
@@ -104,16 +112,18 @@ impl Batcher {
             policy,
             metrics,
         });
-        let may_run_in_place = engine.time_follows_shape() && spec.delay.is_zero();
-        let mut batcher = Self { shared, threads: Vec::new(), may_run_in_place, signature, untried, padding_deviation };
+        let mut batcher = Self {
+            shared,
+            threads: Vec::new(),
+            may_run_in_place: engine.time_follows_shape() && spec.delay.is_zero(),
+            may_borrow_threads: engine.is_pure() && !policy.merge,
+            signature,
+            untried,
+            padding_deviation,
+        };
         for slot in 0..spec.threads {
             let shared = batcher.shared.clone();
-            let thread = thread::Builder::new().name(format!("runtime-{slot}")).spawn(move || shared.serve(slot));
-            batcher
-                .threads
-                .push(thread.map_err(|cause| {
-                    error!(Config, "cannot start {} threads: {cause}; ask for fewer", spec.threads)
-                })?);
+            batcher.threads.push(threads::spawn(&format!("runtime-{slot}"), move || shared.serve(slot))?);
         }
         Ok(batcher)
     }
@@ -122,15 +132,17 @@ impl Batcher {
     pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency) -> Result<Vec<Tensor>> {
         let Shared { queue, runner, executors, policy, metrics } = &*self.shared;
         let (work, since) = (runner.classify(inputs), Instant::now());
-        if self.may_run_in_place
+        // A run in place cannot be left at a deadline, so with one it has to be quick.
+        let is_lent = self.may_borrow_threads && urgency.lends_thread && urgency.deadline.is_none();
+        if (is_lent || self.may_run_in_place)
             && queue.len() == 0
             && urgency.deadline.is_none_or(|deadline| since < deadline)
             && runner.runs_as_is(&work)
             && work.items.is_none_or(|items| items <= policy.max_items)
-            && runner.quick.contains(&work.inputs)
+            && (is_lent || runner.quick.contains(&work.inputs))
             && let Some(mut executor) = executors.iter().find_map(Mutex::try_lock)
         {
-            return runner.run_in_place(&mut **executor, &work, since);
+            return runner.run_in_place(&mut **executor, &work, since, is_lent);
         }
         if policy.splits_long_requests() && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES) {
             let (rows, size) = (work.size(), policy.max_items);
@@ -184,7 +196,9 @@ impl Shared {
     fn serve(&self, slot: usize) {
         let mut last_run = Duration::ZERO;
         while let Some(batch) = self.queue.next_batch(&self.runner.rows, last_run) {
-            last_run = self.runner.run_batch(&mut **self.executors[slot].lock(), &batch);
+            // Its own executor may be running on a lent thread, for long.
+            let free = self.executors[slot..].iter().chain(&self.executors[..slot]).find_map(Mutex::try_lock);
+            last_run = self.runner.run_batch(&mut **free.unwrap_or_else(|| self.executors[slot].lock()), &batch);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     engine::Executor,
-    error::{Error, Result, bail, list},
+    error::{Error, Result, bail, error, list},
     spec::BatchSpec,
     tensor::{DType, Gather, Name, Signature, Tensor, TensorInfo},
 };
@@ -75,6 +75,13 @@ pub fn examine(
         }
     };
     Ok(Findings { rows, unmerged, trial, padding_deviation })
+}
+
+/// For an engine that must see nothing but real requests.
+pub fn leave_alone(spec: &BatchSpec, signature: &Signature) -> Result<Findings> {
+    let reason = "it may have side effects";
+    let trial = Err(error!(Config, "{reason}"));
+    Ok(Findings { rows: layout(spec, signature)?, unmerged: Some(reason.into()), trial, padding_deviation: None })
 }
 
 /// What the signature and the config say, before anything has run.

@@ -135,7 +135,13 @@ impl Rows {
             false => Gather::new(all().map(|part| &part.inputs[index]), &self.fills[index]),
         };
         let inputs: SmallVec<[Gather; 4]> = (0..self.shared.len()).map(gather).collect();
-        let outputs = executor.run(&inputs)?;
+        let mut outputs = executor.run(&inputs)?;
+        // A shared input that the model passes through would hand one request's memory, maybe borrowed, to the others.
+        for output in outputs.iter_mut().filter(|_| parts.len() > 1) {
+            if parts[0].inputs.iter().any(|input| output.shares_memory_with(input)) {
+                *output = output.detached();
+            }
+        }
 
         let size_of = |crop: &Crop, shape: &[usize]| shape[crop.input_axis].checked_add_signed(crop.offset);
         let crop_fits = |crop: &Crop| {

@@ -72,14 +72,17 @@ impl Runner {
         work.items.is_none() || self.rows.fixed.is_none_or(|size| work.items == Some(size))
     }
 
-    pub fn run_in_place(&self, executor: &mut dyn Executor, work: &Work, since: Instant) -> Answer {
+    /// A thread that `is_lent` expects nothing of the run's time.
+    pub fn run_in_place(&self, executor: &mut dyn Executor, work: &Work, since: Instant, is_lent: bool) -> Answer {
         self.metrics.closed.count(Closed::InPlace);
         self.metrics.queue_time.record(0);
         self.metrics.batch_size.record(work.size() as u64);
         let answer = catch_panic(|| executor.run_whole(&work.inputs));
         let time = since.elapsed();
         self.metrics.latency.record_time(time);
-        self.quick.measured_in_place(&work.inputs, time);
+        if !is_lent {
+            self.quick.measured_in_place(&work.inputs, time);
+        }
         answer.inspect(|_| self.succeeded(time)).map_err(|error| self.diagnose(executor, error, 1))
     }
 
@@ -181,6 +184,9 @@ impl Runner {
 
     /// Tells a broken engine from a bad request, by whether the input that passed at load still does.
     fn diagnose(&self, executor: &mut dyn Executor, error: Error, requests: usize) -> Error {
+        if error.kind == Kind::Unavailable {
+            return error;
+        }
         let suspicious = self.failures.fetch_add(1, Relaxed) + 1 >= SUSPICIOUS_FAILURES || requests > 1;
         if error.kind != Kind::EngineBroken && (!suspicious || self.passes_trial(executor)) {
             return error;

@@ -1,6 +1,7 @@
 //! The batcher's promise as a seeded property, against a test double of an engine.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread;
 
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
@@ -244,8 +245,8 @@ fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_t
     }
     drop(queued(&batcher, 2.0, Urgency::default()));
     let plain = queued(&batcher, 3.0, Urgency::default());
-    let late = queued(&batcher, 4.0, Urgency { deadline: Some(Instant::now()), priority: 0 });
-    let urgent = [5.0, 6.0].map(|value| queued(&batcher, value, Urgency { deadline: None, priority: 1 }));
+    let late = queued(&batcher, 4.0, Urgency { deadline: Some(Instant::now()), ..Urgency::default() });
+    let urgent = [5.0, 6.0].map(|value| queued(&batcher, value, Urgency { priority: 1, ..Urgency::default() }));
     let refused = queued(&batcher, 7.0, Urgency::default());
     drop(gate);
     let answers = block_on(join_all([running, plain, late, refused].into_iter().chain(urgent)));

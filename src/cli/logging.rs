@@ -2,16 +2,13 @@
 
 use std::io::{self, Write};
 
-use tracing::Level;
-
-use crate::config::flags::Flags;
+use crate::config::{flags::Flags, settings};
 
 pub fn start(flags: &Flags) {
-    let level = flags.text("log_level").parse().unwrap_or(Level::INFO);
     // A closed standard error must not stop the server, so failures to log are not reported.
     let logger = tracing_subscriber::fmt()
         .with_writer(io::stderr)
-        .with_max_level(level)
+        .with_max_level(settings::log_level(flags))
         .with_target(false)
         .log_internal_errors(false);
     if flags.text("log_format") == "json" { logger.json().flatten_event(true).init() } else { logger.init() }

@@ -4,22 +4,28 @@ mod help;
 mod logging;
 mod registry;
 mod serve;
+mod signals;
 
 use std::{ffi::OsString, path::Path};
 
 use self::logging::{complain, say};
 use crate::{
-    config::{self, flags::Flags, settings},
+    abi::plugin,
+    config::{self, Config, flags::Flags, settings},
+    engine::user::OpTypes,
     error::{Error, Origin, Report, Result, error, list, nearest},
     libraries::{Libraries, catalog},
+    process,
     runtime::Runtime,
     server,
+    spec::ModelSpec,
 };
 
 const COMMANDS: [&str; 6] = ["start", "check", "fetch", "stop", "kill", "help"];
 
 /// Runs the command with these arguments, the program's name left out, and returns its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
+    process::claim();
     let mut report = Report::default();
     let text = |argument: OsString| {
         report.keep(argument.into_string().map_err(|raw| error!(Config, "the argument {raw:?} is not UTF-8")))
@@ -44,7 +50,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
         _ if !report.errors.is_empty() => {}
         _ => report.errors.push(stray_word(if COMMANDS.contains(&command) { &operands[0] } else { command })),
     }
-    log_notices(&mut report);
+    report.log_notices();
     for error in &report.errors {
         if flags.text("log_format") == "json" {
             tracing::error!("{error}")
@@ -65,18 +71,23 @@ fn stray_word(word: &str) -> Error {
     error!(Config, "{word:?} is neither a command nor a flag's value; {advice}")
 }
 
-fn log_notices(report: &mut Report) {
-    report.notices.drain(..).for_each(|notice| tracing::warn!("{notice}"));
+fn configure(flags: &Flags, report: &mut Report) -> (Config, OpTypes) {
+    let mut op_types = OpTypes::default();
+    plugin::load_all(flags, &mut op_types, report);
+    let config = config::load(flags, &op_types.names(), report);
+    report.log_notices();
+    (config, op_types)
 }
 
 fn start(flags: &Flags, report: &mut Report) {
     if !report.errors.is_empty() {
         return;
     }
-    let config = config::load(flags, report);
-    log_notices(report);
-    if report.errors.is_empty() {
-        report.errors = serve::run(config).err().unwrap_or_default();
+    // First, because a plug-in may start threads as it loads.
+    let signals = report.keep(signals::Held::new().map_err(|cause| error!(Config, "cannot handle signals: {cause}")));
+    let (config, op_types) = configure(flags, report);
+    if let Some(signals) = signals.filter(|_| report.errors.is_empty()) {
+        report.errors = serve::run(config, op_types, signals).err().unwrap_or_default();
     }
 }
 
@@ -86,11 +97,11 @@ fn check_all(flags: &Flags, report: &mut Report) {
     if !report.errors.is_empty() && flags.names().all(|name| name != "model" && !name.ends_with("_path")) {
         return;
     }
-    let config = config::load(flags, report);
-    log_notices(report);
-    let (models, services) = (config.spec.models.len(), config.spec.services.len());
+    let (config, op_types) = configure(flags, report);
+    let (models, services) =
+        (config.spec.models.iter().filter_map(ModelSpec::path).count(), config.spec.services.len());
     report.keep(server::addresses(&config.server));
-    let runtime = Runtime::new(config.tools);
+    let runtime = Runtime::new(config.tools, op_types, None);
     report.errors.extend(runtime.apply(config.spec).err().unwrap_or_else(|| runtime.unavailable()));
     if report.errors.is_empty() {
         say(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));

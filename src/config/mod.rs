@@ -21,10 +21,11 @@ pub struct Config {
 }
 
 /// With errors in `report`, the spec holds only the parts that are sound, so that they can be checked further.
-pub fn load(flags: &Flags, report: &mut Report) -> Config {
+/// `op_types` are the user-defined ones.
+pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
     flags.report_effects(report);
     let mut spec = settings::empty_spec(flags);
-    let port = paddle::load(flags, &mut spec, report);
+    let port = paddle::load(flags, op_types, &mut spec, report);
     Config { spec, server: settings::server(flags, port, report), tools: settings::tools(flags) }
 }
 

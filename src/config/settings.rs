@@ -2,6 +2,8 @@
 
 use std::{env, path::PathBuf, thread, time::Duration};
 
+use tracing::Level;
+
 use super::flags::Flags;
 use crate::{
     error::{Origin, Report},
@@ -9,17 +11,26 @@ use crate::{
 };
 
 pub fn tools(flags: &Flags) -> ToolSpec {
-    let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable =
+        |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(|value| flags.anchor(value.into()));
     let flag = |name| Some(flags.text(name)).filter(|value| !value.is_empty());
     let path = |name, fallback| flag(name).map(|value| flags.resolve(value)).or_else(|| variable(fallback));
     let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let python = flag("python")
+        .map(Into::into)
+        .or_else(|| env::var_os("OARLOCK_PYTHON").filter(|name| !name.is_empty()))
+        .map(PathBuf::from);
     ToolSpec {
         cache_dir: path("cache_dir", "OARLOCK_CACHE").or(user_cache.map(|folder| folder.join("oarlock"))),
-        fetch: flags.is_on("fetch"),
+        no_fetch: match flags.origin("fetch") {
+            None if flags.are_embedded => Some("an embedded runtime downloads only with --fetch"),
+            _ => (!flags.is_on("fetch")).then_some("--nofetch forbids fetching it"),
+        },
         onnxruntime: path("onnxruntime", "OARLOCK_ONNXRUNTIME"),
         paddle2onnx: path("paddle2onnx", "OARLOCK_PADDLE2ONNX"),
         paddle3: path("paddle3", "OARLOCK_PADDLE3"),
-        python: flag("python").map(PathBuf::from).or_else(|| variable("OARLOCK_PYTHON")),
+        // A bare name is for the search path.
+        python: python.map(|python| if python.components().count() > 1 { flags.anchor(python) } else { python }),
     }
 }
 
@@ -66,5 +77,27 @@ pub fn server(flags: &Flags, port: u16, report: &mut Report) -> ServerSpec {
         read_timeout: seconds("read_timeout_s"),
         shutdown_grace: seconds("shutdown_grace_s"),
         shutdown_timeout: seconds("shutdown_timeout_s"),
+    }
+}
+
+pub fn log_level(flags: &Flags) -> Level {
+    flags.text("log_level").parse().unwrap_or(Level::INFO)
+}
+
+/// Reports what only the `serving` command, or only a runtime that listens, can honour.
+pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
+    const OF_THE_PORTS: &str = "host port bthread_concurrency shutdown_grace_s max_body_size max_buffered_bytes \
+        max_connections idle_timeout_s read_timeout_s enable_prometheus prometheus_port prometheus_host";
+    if let Some(word) = flags.operands.first() {
+        let advice = "pass only flags, such as --flagfile=proj.conf, without a program's name or a command";
+        report.error(&Origin::CommandLine, format!("the argument {word:?} belongs to no flag; {advice}"));
+    }
+    for name in ["help", "version"].into_iter().filter(|name| flags.is_on(name)) {
+        report.error(&Origin::CommandLine, format!("--{name} is for the `serving` command; remove it"));
+    }
+    let of_the_ports =
+        OF_THE_PORTS.split_whitespace().filter(|_| !listens).map(|name| (name, "the host opens no port"));
+    for (name, reason) in of_the_ports.chain([("log_format", "log lines go to the host")]) {
+        flags.origin(name).into_iter().for_each(|at| report.notice(at, format!("--{name} has no effect: {reason}")));
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod companion;
 pub mod onnx;
+pub mod user;
 
 use std::sync::Arc;
 
@@ -21,6 +22,11 @@ pub trait Engine: Send + Sync {
 
     /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
     fn time_follows_shape(&self) -> bool;
+
+    /// Whether a run does nothing but compute its outputs, so that it may get made-up input, or a caller's thread.
+    fn is_pure(&self) -> bool {
+        true
+    }
 
     /// One for each runtime thread; `slot` counts them from 0.
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>>;

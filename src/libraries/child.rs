@@ -10,12 +10,17 @@ use std::{
 };
 
 pub struct Finished {
-    pub status: ExitStatus,
+    /// `None` if a host's own handling of SIGCHLD took it, which leaves the program's files to judge by.
+    pub status: Option<ExitStatus>,
     /// Standard output and standard error together.
     pub output: String,
 }
 
 impl Finished {
+    pub fn has_failed(&self) -> bool {
+        self.status.is_some_and(|status| !status.success())
+    }
+
     /// The last lines of output, indented for an error message.
     pub fn tail(&self) -> String {
         let lines: Vec<&str> = self.output.lines().filter(|line| !line.trim().is_empty()).collect();
@@ -36,6 +41,10 @@ pub fn run(
     // SAFETY: the closure makes only system calls, which are safe between fork and exec.
     unsafe {
         command.pre_exec(|| {
+            let mut none = std::mem::zeroed();
+            libc::sigemptyset(&mut none);
+            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
             Ok(())
@@ -44,12 +53,14 @@ pub fn run(
     let mut child = command.spawn()?;
     let (started, mut next_tick) = (Instant::now(), TICK);
     let status = loop {
-        if let Some(status) = child.try_wait()? {
-            break status;
+        match child.try_wait() {
+            Ok(None) => {}
+            Err(cause) if cause.raw_os_error() == Some(libc::ECHILD) => break None,
+            ended => break ended?,
         }
         if started.elapsed() > limit {
             child.kill()?;
-            child.wait()?;
+            _ = child.wait();
             return Err(io::Error::new(io::ErrorKind::TimedOut, format!("it was stopped after {} s", limit.as_secs())));
         }
         if started.elapsed() > next_tick {

@@ -66,7 +66,7 @@ fn download(wheel: &Wheel, python: &Path, scratch: &Path) -> Result<PathBuf> {
             python.display()
         )
     })?;
-    let file = fs::read_dir(&target).into_iter().flatten().flatten().next().filter(|_| finished.status.success());
+    let file = fs::read_dir(&target).into_iter().flatten().flatten().next().filter(|_| !finished.has_failed());
     file.map(|file| file.path()).ok_or_else(|| {
         error!(
             MissingLibrary,

@@ -13,6 +13,7 @@ use std::{
 use self::{cache::Shelf, catalog::Package};
 use crate::{
     error::{Error, Kind, Result, bail, error},
+    process,
     spec::ToolSpec,
 };
 
@@ -41,7 +42,7 @@ impl Libraries {
         paths.into_iter().find(|(known, _)| known.name == package.name)?.1.as_deref()
     }
 
-    /// The package's main library: where the user said, beside the binary, or in the cache.
+    /// The package's main library: where the user said, beside the program or `liboarlock.so`, or in the cache.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
@@ -55,8 +56,12 @@ impl Libraries {
             };
             return found.and_then(|path| std::path::absolute(path).ok()).map(Some).ok_or_else(missing);
         }
-        let binary = env::current_exe().unwrap_or_default();
-        let beside = binary.parent().into_iter().flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
+        let ours = [env::current_exe().ok(), process::file_at(library_in as *const _)];
+        let beside = ours
+            .iter()
+            .flatten()
+            .filter_map(|file| file.parent())
+            .flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
         // The two converters' libraries have one name, so only their folders tell them apart.
         let loose = package.name == catalog::ONNXRUNTIME.name;
         let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();
@@ -71,10 +76,10 @@ impl Libraries {
         if wheels.is_empty() {
             bail!(MissingLibrary, "{name} has no pinned build for {}; point --{name} at your own", env::consts::ARCH);
         }
-        if !self.0.fetch {
+        if let Some(reason) = self.0.no_fetch {
             bail!(
                 MissingLibrary,
-                "{name} is not installed and --nofetch forbids fetching it; run `serving fetch {name}`, or point --{name} at it"
+                "{name} is not installed and {reason}; run `serving fetch {name}`, or point --{name} at it"
             );
         }
         let fetched = self.shelf("libraries").and_then(|shelf| {

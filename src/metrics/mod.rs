@@ -190,9 +190,14 @@ impl RequestMetrics {
             Kind::DeadlineExceeded => Refused::Deadline,
             Kind::TooLarge => Refused::TooLarge,
             Kind::SlowClient => Refused::SlowClient,
-            Kind::Malformed | Kind::InvalidInput | Kind::NoService | Kind::NoMethod => Refused::BadRequest,
-            Kind::Unavailable | Kind::MissingLibrary => Refused::Unavailable,
-            Kind::Config | Kind::Engine | Kind::EngineBroken | Kind::Internal => return,
+            Kind::Malformed
+            | Kind::InvalidInput
+            | Kind::NoService
+            | Kind::NoMethod
+            | Kind::NotFound
+            | Kind::InvalidArgument => Refused::BadRequest,
+            Kind::Unavailable | Kind::MissingLibrary | Kind::Forked => Refused::Unavailable,
+            Kind::Config | Kind::Engine | Kind::EngineBroken | Kind::Op | Kind::Cancelled | Kind::Internal => return,
         });
     }
 

@@ -7,7 +7,6 @@ mod reloader;
 mod version;
 
 pub use self::{
-    notifier::Notifier,
-    reloader::{FirstLoad, Model, Reloader},
+    reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, Surroundings},
     version::Version,
 };

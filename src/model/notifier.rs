@@ -7,7 +7,11 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::{Arc, mpsc::SyncSender},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender, SyncSender},
+    },
+    time::Duration,
 };
 
 use notify::{
@@ -15,6 +19,8 @@ use notify::{
     event::{AccessKind, AccessMode},
 };
 use parking_lot::Mutex;
+
+use crate::process::threads;
 
 /// Each subscriber's folders, and how to wake it.
 type Subscribers = BTreeMap<usize, (BTreeSet<PathBuf>, SyncSender<()>)>;
@@ -24,6 +30,30 @@ pub struct Notifier {
     /// Apart from `watches`, because changing a watch waits for the thread that reads this.
     subscribers: Arc<Mutex<Subscribers>>,
     watches: Mutex<Watches>,
+    /// After `watches`, whose watcher tells its thread to end but does not wait for it.
+    thread: WatcherThread,
+}
+
+/// Dropping it waits for the thread's end, so that a closed runtime leaves no thread or descriptor behind.
+#[derive(Default)]
+struct WatcherThread(Mutex<Option<Receiver<libc::pid_t>>>);
+
+/// Says which thread drops it.
+struct Farewell(Sender<libc::pid_t>);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        _ = self.0.send(threads::id());
+    }
+}
+
+impl Drop for WatcherThread {
+    fn drop(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(5);
+        if let Some(id) = self.0.get_mut().take().and_then(|farewell| farewell.recv_timeout(PATIENCE).ok()) {
+            threads::wait_for_end(id, PATIENCE);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -73,8 +103,10 @@ impl Notifier {
     }
 
     fn start(&self) -> Option<RecommendedWatcher> {
-        let subscribers = self.subscribers.clone();
+        let (subscribers, (farewell, heard)) = (self.subscribers.clone(), mpsc::channel());
+        let farewell = Farewell(farewell);
         let handle = move |event: notify::Result<Event>| {
+            let _dropped_by_the_watchers_thread = &farewell;
             // Reading a file is an event too, and the reloader reads.
             let changes = |event: &Event| {
                 !event.kind.is_access() || event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))
@@ -88,6 +120,7 @@ impl Notifier {
             }
         };
         notify::recommended_watcher(handle)
+            .inspect(|_| *self.thread.0.lock() = Some(heard))
             .inspect_err(|cause| tracing::warn!("no file events, so markers are only polled: {cause}"))
             .ok()
     }

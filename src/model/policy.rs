@@ -55,6 +55,11 @@ impl Policy {
         if now < due { Action::LookAgainAt(due) } else { Action::Load(files) }
     }
 
+    /// For a load that the policy did not ask for.
+    pub fn loaded(&mut self, mark: Option<Mark>) {
+        (self.live, self.pending) = (Some(mark), None);
+    }
+
     /// After a failure, returns how long until the next try.
     pub fn finished(&mut self, now: Instant, succeeded: bool) -> Option<Duration> {
         if succeeded {

@@ -1,6 +1,7 @@
 //! Carries out the reload policy. Each model has its own thread, so a slow or failing one holds up no other.
 
 use std::{
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,6 +12,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::{
     marker::Mark,
@@ -19,13 +21,15 @@ use super::{
     version::Version,
 };
 use crate::{
+    engine::user::OpTypes,
     error::{Error, Result, error},
     libraries::Libraries,
     metrics::{ModelMetrics, Reloaded},
     prepare::Fingerprint,
+    process::{return_memory, threads},
     request::epoch_micros,
-    spec::{ModelSpec, Trigger},
-    tensor::buffer,
+    spec::{ModelSpec, Source, Trigger},
+    tensor::{Name, buffer},
 };
 
 /// The pause after a file event, which bounds the work that a busy folder can cause.
@@ -55,86 +59,120 @@ pub struct FirstLoad {
 }
 
 impl FirstLoad {
-    pub fn run(spec: ModelSpec, libraries: &Libraries) -> Self {
+    pub fn run(spec: ModelSpec, libraries: &Libraries, op_types: &OpTypes) -> Self {
         let model = Arc::new(Model { spec: Arc::new(spec), metrics: Arc::default(), last_reload: Mutex::default() });
         let Model { spec, metrics, .. } = &*model;
         let mark = Mark::read(&spec.reload);
-        let version = Version::load(spec, &Fingerprint::of(&spec.path), None, libraries, metrics);
+        let version = match &spec.source {
+            Source::Files(path) => Version::load(spec, (path, &Fingerprint::of(path)), None, libraries, metrics)
+                .map_err(|error| error.about(&spec.key)),
+            Source::Op(op) => op_types
+                .create(op)
+                .and_then(|engine| Version::start(spec, engine, None, metrics))
+                .map_err(|error| error.about(format_args!("op {} of node {:?}", op.kind, op.node))),
+        };
         return_memory();
-        Self { version: version.map(Arc::new).map_err(|error| error.about(&spec.key)), model, mark }
+        Self { version: version.map(Arc::new), model, mark }
     }
+}
+
+/// One try at a reload.
+pub struct ReloadEvent {
+    pub model: Name,
+    /// Of the version that serves now; 0 if there is none.
+    pub generation: u64,
+    pub error: Option<Error>,
+}
+
+pub type OnReload = dyn Fn(ReloadEvent) + Send + Sync;
+
+/// What the reloaders of one runtime share.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub libraries: Arc<Libraries>,
+    pub notifier: Arc<Notifier>,
+    /// Called on a reloader's thread, so it must not wait for a reload.
+    pub on_reload: Option<Arc<OnReload>>,
 }
 
 /// Dropping it waits for a load in progress and for the model's last request, then frees the model.
 pub struct Reloader {
-    wake: SyncSender<()>,
-    stop: Arc<AtomicBool>,
+    inbox: Arc<Inbox>,
     thread: Option<JoinHandle<()>>,
 }
 
+struct Inbox {
+    wake: SyncSender<()>,
+    stop: AtomicBool,
+    /// Those who have asked for a reload, and wait to hear how it went.
+    orders: Mutex<Vec<oneshot::Sender<Result<()>>>>,
+}
+
 impl Reloader {
-    /// `publish` puts a version in service, or says why the workflows cannot use it.
+    /// `publish` puts a version in service, or says why the workflows cannot use it. `None` without files to reload.
     pub fn start(
         first: FirstLoad,
-        libraries: Arc<Libraries>,
-        notifier: Arc<Notifier>,
+        surroundings: Surroundings,
         publish: impl Fn(Arc<Version>) -> Result<()> + Send + 'static,
-    ) -> Result<Self> {
-        let ((wake, woken), stop) = (mpsc::sync_channel(1), Arc::new(AtomicBool::new(false)));
+    ) -> Result<Option<Self>> {
+        let Some(path) = first.model.spec.path().map(PathBuf::from) else { return Ok(None) };
+        let (wake, woken) = mpsc::sync_channel(1);
+        let inbox = Arc::new(Inbox { wake, stop: AtomicBool::new(false), orders: Mutex::default() });
         let (reload, live) = (&first.model.spec.reload, first.version.ok());
         let policy = Policy::new(reload.trigger, reload.settle, live.is_some().then_some(first.mark));
-        let work =
-            Work { model: first.model, live, retired: Vec::new(), policy, libraries, publish: Box::new(publish) };
-        let (own_wake, own_stop) = (wake.clone(), stop.clone());
-        let thread = thread::Builder::new()
-            .name("reloader".into())
-            .spawn(move || work.run(&notifier, &own_wake, &woken, &own_stop));
-        Ok(Self { wake, stop, thread: Some(thread.map_err(|cause| error!(Config, "cannot start a thread: {cause}"))?) })
+        let (model, publish, own_inbox) = (first.model, Box::new(publish), inbox.clone());
+        let work = Work { model, path, live, retired: Vec::new(), policy, surroundings, publish };
+        Ok(Some(Self { inbox, thread: Some(threads::spawn("reloader", move || work.run(&own_inbox, &woken))?) }))
+    }
+
+    /// Asks for one load of the files as they are from now on, whatever the marker says.
+    pub fn order(&self) -> impl Future<Output = Result<()>> + use<> {
+        let (reply, outcome) = oneshot::channel();
+        self.inbox.orders.lock().push(reply);
+        _ = self.inbox.wake.try_send(());
+        async { outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "the model was removed meanwhile"))) }
     }
 }
 
 impl Drop for Reloader {
     fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
-        _ = self.wake.try_send(());
+        self.inbox.stop.store(true, Relaxed);
+        _ = self.inbox.wake.try_send(());
         _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 struct Work {
     model: Arc<Model>,
+    path: PathBuf,
     live: Option<Arc<Version>>,
     /// Replaced versions, held until their last request is done, so that no request pays for freeing one.
     retired: Vec<Arc<Version>>,
     policy: Policy,
-    libraries: Arc<Libraries>,
+    surroundings: Surroundings,
     publish: Box<dyn Fn(Arc<Version>) -> Result<()> + Send>,
 }
 
 impl Work {
-    fn run(mut self, notifier: &Notifier, wake: &SyncSender<()>, woken: &Receiver<()>, stop: &AtomicBool) {
+    fn run(mut self, inbox: &Inbox, woken: &Receiver<()>) {
         let (spec, subscriber) = (self.model.spec.clone(), Arc::as_ptr(&self.model).addr());
-        let mut had_marker = false;
-        while !stop.load(Relaxed) {
+        let (notifier, mut had_marker) = (self.surroundings.notifier.clone(), false);
+        while !inbox.stop.load(Relaxed) {
             if spec.reload.trigger != Trigger::Never {
-                notifier.follow(subscriber, &[&spec.reload.marker, &spec.path], wake);
+                notifier.follow(subscriber, &[&spec.reload.marker, &self.path], &inbox.wake);
             }
+            let orders = std::mem::take(&mut *inbox.orders.lock());
             let mark = Mark::read(&spec.reload);
             if std::mem::replace(&mut had_marker, mark.is_some()) && mark.is_none() {
                 tracing::warn!(model = %spec.key.name, "the marker {} is gone; the loaded version stays", spec.reload.marker.display());
             }
-            let wait = match self.policy.next(Instant::now(), mark, || Fingerprint::of(&spec.path)) {
-                Action::Rest => spec.reload.poll,
-                Action::LookAgainAt(time) => time.saturating_duration_since(Instant::now()).min(spec.reload.poll),
-                Action::Load(files) => {
-                    self.reload(&files);
-                    Duration::ZERO
-                }
-            };
+            let wait = if orders.is_empty() { self.follow_policy(mark) } else { self.obey(orders, mark) };
             self.free_retired();
             self.live.iter().for_each(|live| live.batcher.retry_if_broken());
-            buffer::release_idle();
-            if woken.recv_timeout(if self.retired.is_empty() { wait } else { wait.min(RETIRE_POLL) }).is_ok() {
+            buffer::release_older_than(buffer::KEPT_IDLE);
+            let was_woken =
+                woken.recv_timeout(if self.retired.is_empty() { wait } else { wait.min(RETIRE_POLL) }).is_ok();
+            if was_woken && !inbox.stop.load(Relaxed) {
                 thread::sleep(EVENT_PAUSE);
             }
         }
@@ -147,28 +185,59 @@ impl Work {
         }
     }
 
-    fn reload(&mut self, files: &Fingerprint) {
+    /// Returns how long until the next look.
+    fn follow_policy(&mut self, mark: Option<Mark>) -> Duration {
+        let poll = self.model.spec.reload.poll;
+        match self.policy.next(Instant::now(), mark, || Fingerprint::of(&self.path)) {
+            Action::Rest => poll,
+            Action::LookAgainAt(time) => time.saturating_duration_since(Instant::now()).min(poll),
+            Action::Load(files) => {
+                let outcome = self.reload(&files);
+                let retry = self.policy.finished(Instant::now(), outcome.is_ok()).unwrap_or_default();
+                self.announce(outcome, &format!(", and the next try is in {} s", retry.as_secs()));
+                Duration::ZERO
+            }
+        }
+    }
+
+    /// A failure is for those who asked to act on, so it is not tried again.
+    fn obey(&mut self, orders: Vec<oneshot::Sender<Result<()>>>, mark: Option<Mark>) -> Duration {
+        let outcome = self.reload(&Fingerprint::of(&self.path));
+        if outcome.is_ok() {
+            self.policy.loaded(mark);
+        }
+        self.announce(outcome.clone(), "");
+        let outcome = outcome.map_err(|error| error.about(&self.model.spec.key));
+        orders.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
+        Duration::ZERO
+    }
+
+    fn reload(&mut self, files: &Fingerprint) -> Result<()> {
         let (Model { spec, metrics, last_reload }, started) = (&*self.model, Instant::now());
-        let loaded = Version::load(spec, files, self.live.as_deref(), &self.libraries, metrics).map(Arc::new);
+        let libraries = &self.surroundings.libraries;
+        let loaded = Version::load(spec, (&self.path, files), self.live.as_deref(), libraries, metrics).map(Arc::new);
         let outcome = loaded.and_then(|version| (self.publish)(version.clone()).map(|()| version));
-        let retry = self.policy.finished(Instant::now(), outcome.is_ok()).unwrap_or_default();
         *last_reload.lock() = Some(Attempt {
             epoch_micros: epoch_micros(),
             took: started.elapsed(),
             error: outcome.as_ref().err().cloned(),
         });
         metrics.reloads.count(if outcome.is_ok() { Reloaded::Success } else { Reloaded::Failure });
-        match outcome {
-            Ok(version) => {
-                version.log_live();
-                self.retired.extend(self.live.replace(version));
-            }
-            Err(error) => {
-                let state =
-                    if self.live.is_some() { "the old version keeps serving" } else { "the model stays unavailable" };
-                tracing::error!(model = %spec.key.name, "reload failed; {state}, and the next try is in {} s: {error}", retry.as_secs());
-                return_memory();
-            }
+        let version = outcome.inspect_err(|_| return_memory())?;
+        version.log_live();
+        self.retired.extend(self.live.replace(version));
+        Ok(())
+    }
+
+    fn announce(&self, outcome: Result<()>, retry: &str) {
+        let (model, error) = (self.model.spec.key.name.clone(), outcome.err());
+        if let Some(error) = &error {
+            let state =
+                if self.live.is_some() { "the old version keeps serving" } else { "the model stays unavailable" };
+            tracing::error!(%model, "reload failed; {state}{retry}: {error}");
+        }
+        if let Some(on_reload) = &self.surroundings.on_reload {
+            on_reload(ReloadEvent { model, generation: self.live.as_ref().map_or(0, |live| live.generation), error });
         }
     }
 
@@ -180,14 +249,5 @@ impl Work {
             return_memory();
         }
         !self.retired.is_empty()
-    }
-}
-
-/// glibc would keep what loading and a freed model leave behind, and the process would stay at its peak size.
-fn return_memory() {
-    // SAFETY: `malloc_trim` may be called at any time from any thread.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

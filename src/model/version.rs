@@ -1,9 +1,10 @@
 //! One loaded, tried and warmed version of a model.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use crate::{
     batch::{Batcher, Rehearsal},
+    engine::Engine,
     error::{Result, bail, catch_panic, list},
     libraries::Libraries,
     metrics::ModelMetrics,
@@ -24,29 +25,38 @@ impl Version {
     /// Fails unless the files were the same from start to end, and the result can take over from `live`.
     pub fn load(
         spec: &Arc<ModelSpec>,
-        files: &Fingerprint,
+        (path, files): (&Path, &Fingerprint),
         live: Option<&Self>,
         libraries: &Libraries,
         metrics: &Arc<ModelMetrics>,
     ) -> Result<Self> {
         catch_panic(|| {
-            let engine = prepare::load(spec, libraries)?;
-            if Fingerprint::of(&spec.path) != *files {
+            let engine = prepare::load(path, spec, libraries)?;
+            if Fingerprint::of(path) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
-            let rehearsal = Rehearsal {
-                warmups: spec.warmups.iter().map(|inputs| warmup(inputs, engine.signature())).collect::<Result<_>>()?,
-                recent: live.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
-            };
-            let version = Self {
-                spec: spec.clone(),
-                generation: live.map_or(1, |live| live.generation + 1),
-                engine: engine.describe(),
-                batcher: Batcher::start(&spec.key.name, engine, &spec.batching, rehearsal, metrics.clone())?,
-            };
-            live.map_or(Ok(()), |live| version.check_replaces(live))?;
-            Ok(version)
+            Self::start(spec, engine, live, metrics)
         })
+    }
+
+    pub fn start(
+        spec: &Arc<ModelSpec>,
+        engine: Arc<dyn Engine>,
+        live: Option<&Self>,
+        metrics: &Arc<ModelMetrics>,
+    ) -> Result<Self> {
+        let rehearsal = Rehearsal {
+            warmups: spec.warmups.iter().map(|inputs| warmup(inputs, engine.signature())).collect::<Result<_>>()?,
+            recent: live.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
+        };
+        let version = Self {
+            spec: spec.clone(),
+            generation: live.map_or(1, |live| live.generation + 1),
+            engine: engine.describe(),
+            batcher: Batcher::start(&spec.key.name, engine, &spec.batching, rehearsal, metrics.clone())?,
+        };
+        live.map_or(Ok(()), |live| version.check_replaces(live))?;
+        Ok(version)
     }
 
     pub fn signature(&self) -> &Signature {
@@ -105,7 +115,8 @@ impl Version {
 
     pub fn log_live(&self) {
         let (model, generation) = (&self.spec.key.name, self.generation);
-        tracing::info!(%model, generation, "loaded {} on {}: {}", self.spec.path.display(), self.engine, self.signature());
+        let files = self.spec.path().map(|path| format!("{} on ", path.display())).unwrap_or_default();
+        tracing::info!(%model, generation, "loaded {files}{}: {}", self.engine, self.signature());
         if self.batcher.unmerged().is_some()
             && self.spec.batching.max_items.is_some()
             && self.spec.batching.independent.is_none()

@@ -3,7 +3,7 @@
 use crate::{
     error::{Result, bail, error, list, quote},
     request::Feed,
-    tensor::{Name, Shape, Tensor, TensorInfo, element_count},
+    tensor::{DType, Name, Shape, Tensor, TensorInfo, element_count},
 };
 
 /// One input of one op that the request must supply.
@@ -53,6 +53,9 @@ impl Intake {
         check_shape(&self.info, &shape)?;
         let tensor = Tensor::new(feed.dtype, shape, feed.data.clone())?.with_lod(feed.lod.clone())?;
         check_hollow(&self.info, tensor.shape())?;
+        if tensor.dtype() == DType::Bool && tensor.bytes().iter().any(|&byte| byte > 1) {
+            bail!(InvalidInput, "raw BOOL bytes must be 0 or 1");
+        }
         check_lod(&self.info, &tensor).map(|()| tensor)
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     request::{Fetched, NodeOutput},
-    tensor::{Name, Tensor},
+    tensor::{Name, Tensor, TensorInfo},
 };
 
 /// What one predecessor of the response has to give.
@@ -12,9 +12,9 @@ pub struct Source {
 }
 
 pub struct Offer {
-    pub name: Name,
     pub alias: Name,
     pub slot: usize,
+    pub info: TensorInfo,
     /// Whether a request that names no fetches gets it.
     pub by_default: bool,
     pub with_lod: bool,
@@ -26,7 +26,7 @@ impl Source {
         self.offers
             .iter()
             .find(|offer| offer.alias == fetch)
-            .or_else(|| self.offers.iter().find(|offer| offer.name == fetch))
+            .or_else(|| self.offers.iter().find(|offer| offer.info.name == fetch))
     }
 
     /// `None` if it has nothing that was asked for.
@@ -37,7 +37,7 @@ impl Source {
             if !offer.with_lod {
                 tensor.take_lod();
             }
-            Fetched { name: offer.name.clone(), alias: offer.alias.clone(), tensor }
+            Fetched { name: offer.info.name.clone(), alias: offer.alias.clone(), tensor }
         };
         let tensors: Vec<Fetched> =
             defaults.chain(fetches.iter().filter_map(|fetch| self.offer(fetch))).map(fetch).collect();

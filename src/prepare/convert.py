@@ -54,8 +54,10 @@ def main() -> None:
     )
     if not converted or length.value <= 0:
         sys.exit("the converter gave no model")
-    with open(output, "wb") as file:
+    # The name appears only for a whole file, since the caller may never learn the exit status.
+    with open(output + b".part", "wb") as file:
         file.write(ctypes.string_at(model, length.value))
+    os.rename(output + b".part", output)
 
 
 if __name__ == "__main__":

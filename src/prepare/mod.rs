@@ -16,8 +16,8 @@ use crate::{
     spec::ModelSpec,
 };
 
-pub fn load(spec: &ModelSpec, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-    let (model, survey) = match Layout::of(&spec.path)? {
+pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
+    let (model, survey) = match Layout::of(path)? {
         Layout::Onnx(model, survey) => (model, survey),
         Layout::Paddle(files) => {
             let model = paddle::to_onnx(&files, libraries)?;

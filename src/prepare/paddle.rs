@@ -81,10 +81,10 @@ fn convert(
             "cannot run {python} to convert {source}: {cause}; install Python 3, set --python, or serve an ONNX export"
         )
     })?;
-    if finished.status.success() && into.join(CONVERTED).is_file() {
+    if !finished.has_failed() && into.join(CONVERTED).is_file() {
         return Ok(());
     }
-    if finished.status.code() == Some(CANNOT_LOAD) {
+    if finished.status.and_then(|status| status.code()) == Some(CANNOT_LOAD) {
         bail!(
             MissingLibrary,
             "cannot load the converter {}; it needs CPython and glibc. It said:{}",

@@ -1,6 +1,7 @@
 //! The facade over models and workflows. It keeps no globals, so two runtimes can share a process.
 
 mod cache;
+mod catalog;
 mod failures;
 mod routes;
 mod status;
@@ -18,18 +19,20 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 
+pub use self::{catalog::Entry, routes::DEFAULT_SERVICE};
 use self::{
     failures::FailureLog,
     routes::{Loaded, Routes},
 };
 use crate::{
-    error::{Error, Kind, Report, Result, bail, error},
+    engine::user::OpTypes,
+    error::{Error, Kind, Report, Result, bail, error, list, quote},
     libraries::Libraries,
     metrics::{RequestMetrics, prometheus},
-    model::{FirstLoad, Model, Notifier, Reloader, Version},
+    model::{FirstLoad, Model, OnReload, Reloader, Surroundings, Version},
     request::{Request, Response},
     spec::{ModelKey, Spec, ToolSpec},
     tensor::TensorInfo,
@@ -39,8 +42,8 @@ pub struct Runtime {
     switch: Arc<Switch>,
     /// Locked for the whole of [`apply`](Self::apply).
     reloaders: Mutex<BTreeMap<ModelKey, Reloader>>,
-    libraries: Arc<Libraries>,
-    notifier: Arc<Notifier>,
+    surroundings: Surroundings,
+    op_types: OpTypes,
     metrics: RequestMetrics,
     failures: FailureLog,
     in_progress: AtomicUsize,
@@ -55,12 +58,16 @@ struct Switch {
 
 impl Runtime {
     /// A runtime that serves nothing and has no threads yet.
-    pub fn new(tools: ToolSpec) -> Self {
+    pub fn new(tools: ToolSpec, op_types: OpTypes, on_reload: Option<Arc<OnReload>>) -> Self {
         Self {
             switch: Arc::new(Switch { routes: ArcSwap::from_pointee(Routes::empty()), noticed: Mutex::default() }),
             reloaders: Mutex::default(),
-            libraries: Arc::new(Libraries::new(tools)),
-            notifier: Arc::default(),
+            surroundings: Surroundings {
+                libraries: Arc::new(Libraries::new(tools)),
+                notifier: Arc::default(),
+                on_reload,
+            },
+            op_types,
             metrics: RequestMetrics::default(),
             failures: FailureLog::default(),
             in_progress: AtomicUsize::new(0),
@@ -74,7 +81,8 @@ impl Runtime {
         let known: Vec<Arc<Model>> =
             self.switch.routes.load().models.values().map(|loaded| loaded.model.clone()).collect();
         let changed = spec.models.iter().filter(|model| known.iter().all(|known| *known.spec != **model));
-        let loads: Vec<FirstLoad> = changed.map(|model| FirstLoad::run(model.clone(), &self.libraries)).collect();
+        let loads: Vec<FirstLoad> =
+            changed.map(|model| FirstLoad::run(model.clone(), &self.surroundings.libraries, &self.op_types)).collect();
 
         let mut noticed = self.switch.noticed.lock();
         let mut models = self.switch.routes.load().models.clone();
@@ -102,12 +110,26 @@ impl Runtime {
         ended.extend(reloaders.extract_if(.., |key, _| !kept.contains(key)).map(|(_, reloader)| reloader));
         for load in loads {
             let (switch, key) = (self.switch.clone(), load.model.spec.key.clone());
-            let reloader = Reloader::start(load, self.libraries.clone(), self.notifier.clone(), move |version| {
-                switch.swap(version)
-            });
-            ended.extend(reloaders.insert(key, reloader.map_err(|error| vec![error])?));
+            let reloader = Reloader::start(load, self.surroundings.clone(), move |version| switch.swap(version));
+            ended.extend(reloaders.remove(&key));
+            reloaders.extend(reloader.map_err(|error| vec![error])?.map(|reloader| (key, reloader)));
         }
         Ok(())
+    }
+
+    /// Loads the files of the model of this name, or of every model, whatever their markers say.
+    pub async fn reload(&self, name: Option<&str>) -> Result<()> {
+        let orders: Vec<_> = {
+            let reloaders = self.reloaders.lock();
+            if let Some(name) = name.filter(|name| reloaders.keys().all(|key| key.name != *name)) {
+                let known = list(reloaders.keys().map(|key| &key.name));
+                bail!(NotFound, "there is no model {}; the models are {known}", quote(name));
+            }
+            let chosen = reloaders.iter().filter(|(key, _)| name.is_none_or(|name| key.name == name));
+            chosen.map(|(_, reloader)| reloader.order()).collect()
+        };
+        let errors: Vec<Error> = join_all(orders).await.into_iter().filter_map(Result::err).collect();
+        if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
     }
 
     /// The models that are not loaded, each with its reason.
@@ -129,13 +151,27 @@ impl Runtime {
     }
 
     /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, admission: &Admission<'_>, service: &str, mut request: Request) -> Result<Response> {
+    pub async fn infer(&self, admission: &Admission<'_>, service: &str, request: Request) -> Result<Response> {
+        self.infer_with_timer(admission, service, request, |deadline| tokio::time::sleep_until(deadline.into())).await
+    }
+
+    pub async fn infer_with_timer<F: Future<Output = ()>>(
+        &self,
+        admission: &Admission<'_>,
+        service: &str,
+        mut request: Request,
+        sleep_until: impl FnOnce(Instant) -> F,
+    ) -> Result<Response> {
         let &Admission { deadline, started, ref routes, .. } = admission;
         request.urgency.deadline = deadline;
         let work = AssertUnwindSafe(self.answer(routes, service, &request)).catch_unwind();
         let outcome = match deadline {
             Some(deadline) if deadline <= Instant::now() => None,
-            Some(deadline) => tokio::time::timeout_at(deadline.into(), work).await.ok(),
+            Some(deadline) => tokio::select! {
+                biased;
+                outcome = work => Some(outcome),
+                () = sleep_until(deadline) => None,
+            },
             None => Some(work.await),
         };
         let outcome = match outcome {
@@ -193,6 +229,14 @@ impl Runtime {
             .find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
         let inputs: BTreeMap<_, _> = service.intakes().map(|intake| (&intake.info.name, intake.info.clone())).collect();
         Some((spec.name.to_string(), inputs.into_values().collect()))
+    }
+
+    pub fn models(&self) -> Vec<Entry> {
+        catalog::models(&self.switch.routes.load())
+    }
+
+    pub fn services(&self) -> Vec<Entry> {
+        catalog::services(&self.switch.routes.load())
     }
 
     pub fn status(&self) -> serde_json::Value {

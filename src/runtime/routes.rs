@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The name by which Paddle's clients mean the default service.
-const DEFAULT_SERVICE: &str = "GeneralModelService";
+pub const DEFAULT_SERVICE: &str = "GeneralModelService";
 
 #[derive(Clone)]
 pub struct Loaded {

@@ -17,7 +17,7 @@ pub fn describe(routes: &Routes, requests: &RequestMetrics) -> Value {
             source
                 .offers
                 .iter()
-                .map(|offer| json!({"node": &*source.node, "name": &*offer.name, "alias": &*offer.alias}))
+                .map(|offer| json!({"node": &*source.node, "name": &*offer.info.name, "alias": &*offer.alias}))
         });
         json!({
             "name": &*spec.name,
@@ -52,7 +52,7 @@ fn model(loaded: &Loaded) -> Value {
         "generation": live.map(|live| live.generation),
         "state": live.map_or("unavailable", |live| if live.batcher.is_broken() { "broken" } else { "ready" }),
         "error": loaded.version.as_ref().err().map(|error| &error.message),
-        "path": spec.path.to_string_lossy(),
+        "path": spec.path().map(|path| path.to_string_lossy()),
         "watched_file": (spec.reload.trigger != Trigger::Never).then(|| spec.reload.marker.to_string_lossy()),
         "last_reload": last_reload,
         "engine": live.map(|live| &live.engine),

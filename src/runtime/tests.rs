@@ -4,27 +4,18 @@ use super::*;
 use crate::{
     config::{self, flags::Flags},
     request::Feed,
-    tensor::{DType, Lod, Tensor},
+    tensor::{DType, Tensor},
 };
 
 fn example() -> config::Config {
     let mut report = Report::default();
-    let config = config::load(&Flags::parse(&["--flagfile=conf/proj.conf".into()], &mut report), &mut report);
+    let config = config::load(&Flags::parse(&["--flagfile=conf/proj.conf".into()], &mut report), &[], &mut report);
     assert_eq!(report.errors, []);
     config
 }
 
 fn price(runtime: &Runtime) -> Result<f32, Kind> {
-    let data = Tensor::from_values(DType::F32, &[1, 13], [0.0; 13]).data().clone();
-    let feed = Feed {
-        name: "x".into(),
-        alias: "".into(),
-        dtype: DType::F32,
-        shape: [1, 13][..].into(),
-        short_shape: false,
-        data,
-        lod: Lod::default(),
-    };
+    let feed = Feed::of("x", &Tensor::from_values(DType::F32, &[1, 13], [0.0; 13]));
     let admission = runtime.admit(None).unwrap();
     let answer = runtime.infer(&admission, "GeneralModelService", Request { feeds: vec![feed], ..Request::default() });
     let response =
@@ -35,7 +26,7 @@ fn price(runtime: &Runtime) -> Result<f32, Kind> {
 #[test]
 fn models_come_and_go_in_one_runtime_while_another_serves() {
     let config::Config { spec, tools, .. } = example();
-    let (changing, steady) = (Runtime::new(tools.clone()), Runtime::new(tools));
+    let [changing, steady] = [tools.clone(), tools].map(|tools| Runtime::new(tools, OpTypes::default(), None));
     steady.apply(spec.clone()).unwrap();
     assert_eq!(price(&changing), Err(Kind::NoService));
 
@@ -48,7 +39,7 @@ fn models_come_and_go_in_one_runtime_while_another_serves() {
     assert!(first.ptr_eq(&version(&changing)), "an unchanged model was loaded again");
 
     let mut wrong = spec;
-    wrong.models[0].path = "conf/general_infer_0".into();
+    wrong.models[0].source = crate::spec::Source::Files("conf/general_infer_0".into());
     assert!(changing.apply(wrong).unwrap_err()[0].message.contains("holds no model"));
     assert_eq!(price(&changing), Ok(22.738298));
 

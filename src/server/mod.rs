@@ -24,12 +24,13 @@ use tokio::{
 use self::{context::Context, routes::Port};
 use crate::{
     error::{Error, Result, bail, error},
+    process,
     runtime::Runtime,
     spec::ServerSpec,
 };
 
 /// Connections past `max_connections` that are kept long enough to be refused in their own protocol.
-pub const REFUSED_AT_ONCE: usize = 64;
+const REFUSED_AT_ONCE: usize = 64;
 const BACKLOG: u32 = 4096;
 
 /// Ports that are ours but refuse connections, so that a clash shows before the models load and no probe passes early.
@@ -48,7 +49,8 @@ pub struct Server {
 }
 
 impl Bound {
-    pub fn new(spec: ServerSpec) -> Result<Self> {
+    pub fn new(mut spec: ServerSpec) -> Result<Self> {
+        fit_descriptors(&mut spec);
         let (main, metrics) = addresses(&spec)?;
         let (main, address) = bind(main, "--host", "--port")?;
         let metrics = metrics.map(|address| bind(address, "--prometheus_host", "--prometheus_port"));
@@ -65,6 +67,27 @@ impl Bound {
         let (main, metrics) =
             (listen(self.main, "--port")?, self.metrics.map(|socket| listen(socket, "--prometheus_port")).transpose()?);
         Ok(Server { context: Arc::new(Context::new(runtime, self.spec)), main, metrics })
+    }
+}
+
+/// The Tokio runtime that a server needs.
+pub fn threads(spec: &ServerSpec) -> tokio::runtime::Builder {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(spec.io_threads).max_blocking_threads(spec.io_threads.max(2));
+    builder.thread_name("network").enable_all();
+    builder
+}
+
+/// Keeps connections from using up the files that a reload needs.
+fn fit_descriptors(spec: &mut ServerSpec) {
+    const RESERVED: usize = 128 + REFUSED_AT_ONCE;
+    let files = process::open_files_limit(spec.max_connections + RESERVED);
+    let room = files.saturating_sub(RESERVED).max(1);
+    if room < spec.max_connections {
+        tracing::warn!(
+            "--max_connections is lowered to {room}, since only {files} files may be open; raise `ulimit -n`"
+        );
+        spec.max_connections = room;
     }
 }
 

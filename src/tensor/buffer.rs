@@ -10,10 +10,12 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::error::{Result, error};
+
 const SMALLEST_POOLED: usize = 128 << 10;
 const POOL_BYTES: usize = 256 << 20;
 const POOL_BUFFERS: usize = 64;
-const KEPT_IDLE: Duration = Duration::from_secs(10);
+pub const KEPT_IDLE: Duration = Duration::from_secs(10);
 
 static POOL: Mutex<Vec<(Vec<u8>, Instant)>> = Mutex::new(Vec::new());
 
@@ -23,6 +25,13 @@ pub struct Buffer(Vec<u8>);
 impl Buffer {
     pub fn with_capacity(capacity: usize) -> Self {
         Self(take_pooled(capacity).unwrap_or_else(|| Vec::with_capacity(capacity)))
+    }
+
+    /// For a size that a host or an op chose, which must not abort the process.
+    pub fn try_with_capacity(capacity: usize) -> Result<Self> {
+        let mut bytes = take_pooled(capacity).unwrap_or_default();
+        bytes.try_reserve_exact(capacity).map_err(|_| error!(TooLarge, "there is no memory for {capacity} bytes"))?;
+        Ok(Self(bytes))
     }
 
     /// Makes room for `more` bytes of a body that is said to have `total`.
@@ -59,9 +68,9 @@ fn take_pooled(capacity: usize) -> Option<Vec<u8>> {
     Some(pool.remove(index).0)
 }
 
-/// Frees the pooled buffers that nothing has wanted for a while.
-pub fn release_idle() {
-    let _freed_after_unlock: Vec<_> = POOL.lock().extract_if(.., |(_, since)| since.elapsed() > KEPT_IDLE).collect();
+/// Frees the pooled buffers that nothing has wanted for this long.
+pub fn release_older_than(age: Duration) {
+    let _freed_after_unlock: Vec<_> = POOL.lock().extract_if(.., |(_, since)| since.elapsed() >= age).collect();
 }
 
 impl Drop for Buffer {

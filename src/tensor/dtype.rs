@@ -4,22 +4,39 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+/// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum DType {
+    /// A byte that is 0 or 1.
     Bool,
+    /// `u8`.
     U8,
+    /// `i8`.
     I8,
+    /// `u16`.
     U16,
+    /// `i16`.
     I16,
+    /// `u32`.
     U32,
+    /// `i32`.
     I32,
+    /// `u64`.
     U64,
+    /// `i64`.
     I64,
+    /// IEEE half precision.
     F16,
+    /// The upper half of an `f32`.
     BF16,
+    /// `f32`.
     F32,
+    /// `f64`.
     F64,
+    /// Two `f32`.
     Complex64,
+    /// Two `f64`.
     Complex128,
     /// Byte strings of any length, not necessarily text.
     String,
@@ -44,7 +61,7 @@ const PADDLE_CODES: [(i32, DType); 13] = [
 
 impl DType {
     /// Bytes in one element; 0 for strings, which are held apart.
-    pub fn size(self) -> usize {
+    pub(crate) fn size(self) -> usize {
         match self {
             Self::String => 0,
             Self::Bool | Self::U8 | Self::I8 => 1,
@@ -55,25 +72,25 @@ impl DType {
         }
     }
 
-    pub fn is_float(self) -> bool {
+    pub(crate) fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
-    pub fn from_paddle(code: i32) -> Option<Self> {
+    pub(crate) fn from_paddle(code: i32) -> Option<Self> {
         PADDLE_CODES.iter().find(|entry| entry.0 == code).map(|entry| entry.1)
     }
 
-    pub fn to_paddle(self) -> Option<i32> {
+    pub(crate) fn to_paddle(self) -> Option<i32> {
         PADDLE_CODES.iter().find(|entry| entry.1 == self).map(|entry| entry.0)
     }
 
     /// `0 INT64, 1 FP32, ...`, for messages.
-    pub fn paddle_codes() -> String {
+    pub(crate) fn paddle_codes() -> String {
         crate::error::list(PADDLE_CODES.iter().map(|(code, dtype)| format!("{code} {dtype}")))
     }
 
     /// One element holding `value`, rounded or clamped as a cast does. Not for the request path.
-    pub fn encode(self, value: f64) -> Vec<u8> {
+    pub(crate) fn encode(self, value: f64) -> Vec<u8> {
         match self {
             Self::String => Vec::new(),
             Self::Bool => vec![u8::from(value != 0.0)],
@@ -95,7 +112,7 @@ impl DType {
     }
 
     /// The value of one element (the real part of a complex one). Not for the request path.
-    pub fn decode(self, element: &[u8]) -> f64 {
+    pub(crate) fn decode(self, element: &[u8]) -> f64 {
         let mut wide = [0; 8];
         let length = element.len().min(8);
         wide[..length].copy_from_slice(&element[..length]);
@@ -114,7 +131,7 @@ impl DType {
     }
 
     /// Whether an element can hold `value`, a float's rounding aside.
-    pub fn holds(self, value: f64) -> bool {
+    pub(crate) fn holds(self, value: f64) -> bool {
         self.is_float() || (self != Self::String && self.decode(&self.encode(value)) == value)
     }
 }

@@ -17,7 +17,7 @@ pub use self::{
     lod::Lod,
     signature::{Signature, TensorInfo},
 };
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, error};
 
 #[cfg(target_endian = "big")]
 compile_error!("tensor bytes go between the wire and the engine unchanged, which needs a little-endian machine");
@@ -73,21 +73,35 @@ pub fn element_count(shape: &[usize]) -> Option<usize> {
     (product <= MOST).then_some(if shape.contains(&0) { 0 } else { product })
 }
 
+pub fn checked_count(shape: &[usize]) -> Result<usize> {
+    element_count(shape)
+        .ok_or_else(|| error!(InvalidInput, "shape {shape:?} overflows: its dimensions multiply to more than 2^48"))
+}
+
+/// An error unless this many elements fill `shape`.
+pub fn check_count(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
+    let expected = checked_count(shape)?;
+    if came != expected {
+        bail!(InvalidInput, "shape {shape:?} needs {expected} {dtype} values, but {came} came");
+    }
+    Ok(())
+}
+
+/// An error unless this many bytes of a dense type fill `shape`.
+pub fn check_size(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
+    if !came.is_multiple_of(dtype.size()) {
+        let needed = checked_count(shape)? * dtype.size();
+        bail!(InvalidInput, "shape {shape:?} needs {needed} bytes of {dtype}, but {came} came");
+    }
+    check_count(dtype, shape, came / dtype.size())
+}
+
 impl Tensor {
     pub fn new(dtype: DType, shape: Shape, data: Data) -> Result<Self> {
-        let Some(expected) = element_count(&shape) else {
-            bail!(InvalidInput, "shape {shape:?} overflows: its dimensions multiply to more than 2^48");
-        };
         assert_eq!(dtype == DType::String, matches!(data, Data::Strings(_)), "data does not suit the type");
-        if let Data::Dense(bytes) = &data
-            && bytes.len() % dtype.size() != 0
-        {
-            let (needed, came) = (expected * dtype.size(), bytes.len());
-            bail!(InvalidInput, "shape {shape:?} needs {needed} bytes of {dtype}, but {came} came");
-        }
-        let came = data.elements(dtype);
-        if came != expected {
-            bail!(InvalidInput, "shape {shape:?} needs {expected} {dtype} values, but {came} came");
+        match &data {
+            Data::Dense(bytes) => check_size(dtype, &shape, bytes.len())?,
+            Data::Strings(strings) => check_count(dtype, &shape, strings.len())?,
         }
         Ok(Self { dtype, shape, data, lod: Lod::default() })
     }
@@ -188,6 +202,18 @@ impl Tensor {
             self.shape[axis] = size;
         }
         self
+    }
+
+    /// The same tensor, copied if its elements are not aligned for their type.
+    pub fn aligned(self) -> Self {
+        if self.bytes().is_empty() || self.bytes().as_ptr().align_offset(self.dtype.size()) == 0 {
+            return self;
+        }
+        Gather::single(&self).to_tensor()
+    }
+
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        other.bytes().as_ptr_range().contains(&self.bytes().as_ptr())
     }
 
     /// A copy that keeps no larger buffer alive.

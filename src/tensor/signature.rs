@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::{DType, Name};
-use crate::error::list;
+use super::{DType, Lod, Name};
+use crate::error::{Result, bail, list};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorInfo {
@@ -22,6 +22,22 @@ pub struct Signature {
 }
 
 impl TensorInfo {
+    /// What a user-defined op says of a tensor: `shape` has -1 for a variable dimension, and is `None` for any rank.
+    pub fn declare(name: &str, dtype: DType, shape: Option<&[i64]>, lod_levels: usize) -> Result<Self> {
+        if let Some(shape) = shape.filter(|shape| shape.iter().any(|&size| size < -1)) {
+            bail!(InvalidArgument, "{name:?} is declared with the shape {shape:?}; write -1 for a size that may vary");
+        }
+        if lod_levels > Lod::MAX_LEVELS {
+            bail!(
+                InvalidArgument,
+                "{name:?} is declared with {lod_levels} lod levels; the most is {}",
+                Lod::MAX_LEVELS
+            );
+        }
+        let dims = shape.map(|shape| shape.iter().map(|&size| size.try_into().ok()).collect());
+        Ok(Self { name: name.into(), dtype, dims, lod_levels })
+    }
+
     pub fn fits(&self, shape: &[usize]) -> bool {
         self.dims.as_ref().is_none_or(|dims| {
             dims.len() == shape.len() && dims.iter().zip(shape).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))

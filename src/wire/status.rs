@@ -13,6 +13,7 @@ pub struct Status {
 pub fn of(kind: Kind) -> Status {
     let (brpc, http, grpc) = match kind {
         Kind::NoService => (1001, StatusCode::NOT_FOUND, 12),
+        Kind::NotFound => (1001, StatusCode::NOT_FOUND, 5),
         Kind::NoMethod => (1002, StatusCode::NOT_FOUND, 12),
         Kind::Malformed | Kind::InvalidInput => (1003, StatusCode::BAD_REQUEST, 3),
         Kind::TooLarge => (1003, StatusCode::PAYLOAD_TOO_LARGE, 8),
@@ -20,8 +21,10 @@ pub fn of(kind: Kind) -> Status {
         Kind::DeadlineExceeded => (1008, StatusCode::GATEWAY_TIMEOUT, 4),
         Kind::Unavailable | Kind::MissingLibrary | Kind::EngineBroken => (2003, StatusCode::SERVICE_UNAVAILABLE, 14),
         Kind::Overloaded => (2004, StatusCode::SERVICE_UNAVAILABLE, 8),
-        Kind::Engine => (-5100, StatusCode::INTERNAL_SERVER_ERROR, 13),
-        Kind::Config | Kind::Internal => (2001, StatusCode::INTERNAL_SERVER_ERROR, 13),
+        Kind::Engine | Kind::Op => (-5100, StatusCode::INTERNAL_SERVER_ERROR, 13),
+        Kind::Config | Kind::Internal | Kind::InvalidArgument | Kind::Cancelled | Kind::Forked => {
+            (2001, StatusCode::INTERNAL_SERVER_ERROR, 13)
+        }
     };
     Status { brpc, http, grpc }
 }

@@ -90,10 +90,10 @@ impl Binder<'_> {
                 format!("both {a:?} and {b:?} give it; `rename` the one that is not meant")
             }
             (Some((giver, output, _)), None) if output.dtype != info.dtype => {
-                format!("{giver:?} gives {output}; add a Cast to one of the models")
+                format!("{giver:?} gives {output}; make the types agree, as with a Cast in a model")
             }
             (Some((giver, output, _)), None) if !output.may_match(info) => {
-                format!("{giver:?} gives {output}; export the models with shapes that agree")
+                format!("{giver:?} gives {output}; make the shapes agree")
             }
             (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
             (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
@@ -169,7 +169,7 @@ impl Binder<'_> {
             let alias =
                 edge.renames.iter().find(|rename| rename.0 == info.name).map_or(alias, |rename| &rename.1).clone();
             Offer {
-                name: info.name.clone(),
+                info: info.clone(),
                 alias,
                 slot: first + position,
                 by_default,
@@ -181,7 +181,7 @@ impl Binder<'_> {
         });
         let mut offers: Vec<Offer> = declared.collect();
         for (position, info) in signature.outputs.iter().enumerate() {
-            if !offers.iter().any(|offer| offer.name == info.name) {
+            if !offers.iter().any(|offer| offer.info.name == info.name) {
                 offers.push(offer(position, &info.name, fetches.is_empty(), true));
             }
         }

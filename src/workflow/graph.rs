@@ -12,7 +12,7 @@ use crate::{
         reader::{self, Intake},
         response::Source,
     },
-    request::{Request, Response, Span, epoch_micros},
+    request::{Request, Response, Span, Urgency, epoch_micros},
     tensor::{Name, Tensor},
 };
 
@@ -64,11 +64,13 @@ impl Graph {
         for stage in &self.stages {
             if let [step] = &stage[..] {
                 let inputs = step.inputs(&mut run)?;
-                run.store(step, step.run(inputs, request).await?);
+                run.store(step, step.run(inputs, request, request.urgency).await?);
             } else {
+                // On the caller's one thread they would run in turn.
+                let urgency = Urgency { lends_thread: false, ..request.urgency };
                 let runs = stage
                     .iter()
-                    .map(|step| Ok(step.run(step.inputs(&mut run)?, request)))
+                    .map(|step| Ok(step.run(step.inputs(&mut run)?, request, urgency)))
                     .collect::<Result<Vec<_>>>()?;
                 stage.iter().zip(try_join_all(runs).await?).for_each(|(step, outcome)| run.store(step, outcome));
             }
@@ -101,13 +103,15 @@ impl Step {
         self.inputs.iter().zip(&self.op.signature().inputs).map(input).collect()
     }
 
-    async fn run(&self, inputs: Vec<Tensor>, request: &Request) -> Result<(Vec<Tensor>, Option<Span>)> {
+    async fn run(
+        &self,
+        inputs: Vec<Tensor>,
+        request: &Request,
+        urgency: Urgency,
+    ) -> Result<(Vec<Tensor>, Option<Span>)> {
         let start = clock(request);
-        let outputs = self
-            .op
-            .run(inputs, request.urgency)
-            .await
-            .map_err(|error| error.about(format_args!("node {:?}", self.node)))?;
+        let outputs =
+            self.op.run(inputs, urgency).await.map_err(|error| error.about(format_args!("node {:?}", self.node)))?;
         let span =
             span(request, &self.node, start, self.op.signature().outputs.iter().map(|info| &info.name).zip(&outputs));
         Ok((outputs, span))

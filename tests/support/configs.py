@@ -5,9 +5,15 @@ import onnx
 
 def node(name, op, *dependencies):
     """A dependency is a node's name, or its name and more text."""
+    return own_node(name, f"General{op}Op", *dependencies)
+
+
+def own_node(name, op, /, *dependencies, more="", **params):
     pairs = [(each, "") if isinstance(each, str) else each for each in dependencies]
-    edges = "".join(f'    dependencies {{ name: "{other}" mode: "RO" {more} }}\n' for other, more in pairs)
-    return f'  nodes {{\n    name: "{name}"\n    type: "General{op}Op"\n{edges}  }}\n'
+    lines = [f'name: "{name}"', f'type: "{op}"', *filter(None, [more])]
+    lines += [f'params {{ key: "{key}" value: "{value}" }}' for key, value in params.items()]
+    lines += [f'dependencies {{ name: "{other}" mode: "RO" {text} }}' for other, text in pairs]
+    return "  nodes {\n" + "".join(f"    {line}\n" for line in lines) + "  }\n"
 
 
 def workflow(name, *nodes, kind="Sequence"):

@@ -25,12 +25,27 @@ pub struct Flags {
     /// The folders of the flag files, the last read first.
     folders: Vec<PathBuf>,
     unknown: Vec<(String, Origin)>,
+    /// Every value that any flag was given, in order.
+    history: Vec<(&'static str, String, Origin)>,
+    /// Whether a host gave them. It may change its working directory later.
+    pub are_embedded: bool,
 }
 
 impl Flags {
     /// The last setting of a flag wins.
     pub fn parse(arguments: &[String], report: &mut Report) -> Self {
-        let mut flags = Self::default();
+        Self::default().read(arguments, None, report)
+    }
+
+    pub fn embedded(arguments: &[String], file: Option<&Path>, report: &mut Report) -> Self {
+        Self { are_embedded: true, ..Self::default() }.read(arguments, file, report)
+    }
+
+    fn read(self, arguments: &[String], file: Option<&Path>, report: &mut Report) -> Self {
+        let mut flags = self;
+        if let Some(file) = file {
+            flags.take_file(&flags.resolve(file), &Origin::CommandLine, &mut Vec::new(), report);
+        }
         let words = arguments.iter().map(|text| Word { text: text.clone(), origin: Origin::CommandLine });
         flags.take(syntax::parse(words.collect(), report), &mut Vec::new(), report);
         for (name, origin) in &flags.unknown {
@@ -62,7 +77,10 @@ impl Flags {
                         self.take_file(&self.resolve(file), &origin, open_files, report);
                     }
                 }
-                Item::Set { flag, values, origin } => _ = self.set.insert(flag.name, (values, origin)),
+                Item::Set { flag, values, origin } => {
+                    self.history.extend(values.iter().map(|value| (flag.name, value.clone(), origin.clone())));
+                    self.set.insert(flag.name, (values, origin));
+                }
                 Item::Unknown { name, origin } => self.unknown.push((name, origin)),
                 Item::Operand(word) if open_files.is_empty() => self.operands.push(word.text),
                 Item::Operand(word) => report_stray(&word, report),
@@ -114,7 +132,25 @@ impl Flags {
         // A file that is yet to be made, such as a reload marker, belongs where its folder is.
         let in_a_folder =
             || candidates().find(|candidate| candidate.parent().is_some_and(|folder| folder.join(".").is_dir()));
-        candidates().find(|candidate| candidate.exists()).or_else(in_a_folder).unwrap_or_else(|| path.into())
+        self.anchor(
+            candidates().find(|candidate| candidate.exists()).or_else(in_a_folder).unwrap_or_else(|| path.into()),
+        )
+    }
+
+    /// Makes a path independent of the working directory, where that could change.
+    pub fn anchor(&self, path: PathBuf) -> PathBuf {
+        std::path::absolute(&path).ok().filter(|_| self.are_embedded).unwrap_or(path)
+    }
+
+    /// For a flag whose settings add up: each value once.
+    pub fn accumulated(&self, name: &str) -> Vec<(&str, &Origin)> {
+        let mut all: Vec<(&str, &Origin)> = Vec::new();
+        for (_, value, origin) in self.history.iter().filter(|entry| entry.0 == known(name).name) {
+            if !value.is_empty() && all.iter().all(|earlier| self.resolve(earlier.0) != self.resolve(value)) {
+                all.push((value, origin));
+            }
+        }
+        all
     }
 
     /// The flags that are set.

@@ -74,6 +74,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("workflow_file", Text, "workflow.prototxt", Works("The workflow file")),
         flag("resource_path", Text, "conf", Works("Folder of the resource file")),
         flag("resource_file", Text, "resource.prototxt", Works("The resource file")),
+        flag("op_library", List(&Text), "", Works("Shared libraries with user-defined ops; may be repeated")),
     ]),
     ("Without config files", &[
         flag("model", List(&Text), "", Works("Model folders or .onnx files; several form a chain")),

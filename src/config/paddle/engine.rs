@@ -9,7 +9,7 @@ use crate::{
     },
     error::{Origin, Report},
     proto::configure::{EngineDesc, engine_desc::RowIndependence},
-    spec::{BatchSpec, ModelKey, ModelSpec, ReloadSpec, Trigger, WarmupInput},
+    spec::{BatchSpec, ModelKey, ModelSpec, ReloadSpec, Source, Trigger, WarmupInput},
     tensor::Lod,
 };
 
@@ -36,7 +36,7 @@ pub fn model(
     }
     let model = ModelSpec {
         key: ModelKey::unversioned(&desc.name),
-        path,
+        source: Source::Files(path),
         intra_op_threads: block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1),
         batching: block.batching(&desc),
         reload: block.reload(&desc),
@@ -49,8 +49,13 @@ pub fn model(
     block.loadable.then_some(model)
 }
 
+/// How many requests a synchronous model runs at once.
+pub fn whole_at_once(flags: &Flags) -> usize {
+    Some(flags.number("num_threads")).filter(|&count| count > 0).unwrap_or(DEFAULT_THREADS)
+}
+
 /// The fields that are set.
-fn as_json(desc: &EngineDesc) -> serde_json::Value {
+pub fn as_json(desc: &impl serde::Serialize) -> serde_json::Value {
     let mut json = serde_json::to_value(desc).unwrap_or_default();
     if let Some(fields) = json.as_object_mut() {
         fields.retain(|_, value| {
@@ -200,10 +205,8 @@ impl Block<'_> {
             ];
             self.inert(&fields, "`runtime_thread_num` is 0, so each request runs whole");
         }
-        let whole_at_once =
-            Some(self.flags.number("num_threads")).filter(|&count| count > 0).unwrap_or(DEFAULT_THREADS);
         BatchSpec {
-            threads: if merges { threads } else { whole_at_once },
+            threads: if merges { threads } else { whole_at_once(self.flags) },
             max_items: merges.then(|| desc.batch_infer_size().max(1) as usize),
             split: desc.allow_split_request(),
             overrun: desc.enable_overrun(),

@@ -3,6 +3,7 @@
 mod engine;
 mod quick;
 mod resource;
+mod user_op;
 mod workflow;
 
 use super::{
@@ -12,14 +13,17 @@ use super::{
 use crate::{
     error::{Origin, Report, list},
     proto::configure::{InferService, InferServiceConf, ResourceConf, WorkflowConf},
-    spec::{ServiceSpec, Spec, WorkflowSpec},
+    spec::{ModelSpec, ServiceSpec, Spec, WorkflowSpec},
 };
 
 /// Each name that a file defines, with its meaning unless that had errors.
 type Defined<T> = Vec<(String, Option<T>)>;
 
 /// Fills in the models and services, and returns the port.
-pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
+pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
+    for name in op_types.iter().filter(|name| workflow::BUILT_IN.contains(name)) {
+        report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
+    }
     if let Some(origin) = flags.origin("precision").filter(|_| flags.text("precision") != "fp32") {
         let precision = flags.text("precision");
         report.notice(
@@ -28,7 +32,7 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
         );
     }
     if flags.origin("model").is_some() {
-        return quick::load(flags, spec, report);
+        return quick::load(flags, op_types, spec, report);
     }
     if let Some(origin) = flags.origin("op") {
         report.notice(origin, "--op has no effect without --model: the workflow file names the ops");
@@ -39,8 +43,9 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
 
     let engines = resource_file.map(|(conf, document)| resource::engines(&conf, document.root(), flags, report));
     let engine_names = engines.as_ref().filter(|engines| engines.complete).map(|engines| engines.names());
+    let (known, mut ops) = (workflow::Known { flags, engines: engine_names.as_deref(), op_types }, Vec::new());
     let workflows =
-        workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), engine_names.as_deref(), report));
+        workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), known, &mut ops, report));
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
 
     let Some((conf, document)) = service_file else { return flags.number("port") as u16 };
@@ -54,9 +59,19 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
             report.error(&place.at("name"), format!("there are two services named {:?}; rename one", each.name));
         }
         let service = service(each, place, workflows.as_ref(), report);
-        let sound =
-            |service: &ServiceSpec| service.models().all(|key| spec.models.iter().any(|model| model.key == *key));
+        let sound = |service: &ServiceSpec| {
+            service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
+        };
         spec.services.extend(service.filter(sound));
+    }
+    let is_served = |op: &ModelSpec| spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == op.key);
+    for op in ops.into_iter().filter(is_served) {
+        if spec.models.iter().any(|model| model.key == op.key) {
+            report
+                .error(&op.origin, format!("this node is served as {:?}, and so is another; rename one", op.key.name));
+        } else {
+            spec.models.push(op);
+        }
     }
     if report.errors.is_empty() {
         report_unused(&conf, document.root(), workflows.unwrap_or_default(), spec, report);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{
     engine, resource,
-    workflow::{INFER, READER, RESPONSE, explain_op},
+    workflow::{BUILT_IN, INFER, READER, RESPONSE, explain_op},
 };
 use crate::{
     config::flags::Flags,
@@ -16,9 +16,9 @@ use crate::{
 const LAUNCHER_PORT: u16 = 9393;
 
 /// Fills in the models and the service, and returns the port.
-pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
+pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
     let paths = flags.list("model");
-    report_other_flags(flags, paths.len(), report);
+    report_other_flags(flags, op_types, paths.len(), report);
     spec.models = paths.iter().enumerate().filter_map(|(index, path)| model(path, index, flags, report)).collect();
     if spec.models.len() == paths.len() {
         let models = spec.models.iter().map(|model| (model.key.name.to_string(), OpSpec::Infer(model.key.clone())));
@@ -34,7 +34,7 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> u16 {
     if flags.origin("port").is_some() { flags.number("port") as u16 } else { LAUNCHER_PORT }
 }
 
-fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
+fn report_other_flags(flags: &Flags, op_types: &[&str], models: usize, report: &mut Report) {
     for name in ["inferservice", "workflow", "resource"]
         .iter()
         .flat_map(|stem| [format!("{stem}_path"), format!("{stem}_file")])
@@ -48,8 +48,15 @@ fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
             report.notice(origin, format!("--{name} has more values than there are models; the rest have no effect"));
         }
     }
-    for op in flags.list("op").iter().filter(|op| ![READER, INFER, RESPONSE].contains(&op.as_str())) {
-        report.error(flags.origin("op").unwrap_or(&Origin::CommandLine), format!("--op: {}", explain_op(op)));
+    for op in flags.list("op").iter().filter(|op| !BUILT_IN.contains(&op.as_str())) {
+        let problem = match op_types.contains(&op.as_str()) {
+            true => format!("{op} is user-defined, so it needs a node in a workflow file; use --flagfile, not --model"),
+            false => explain_op(op, op_types),
+        };
+        report.error(flags.origin("op").unwrap_or(&Origin::CommandLine), format!("--op: {problem}"));
+    }
+    if let Some(origin) = flags.origin("op_library") {
+        report.notice(origin, "--op_library has no effect with --model: only a workflow file can use its ops");
     }
 }
 

@@ -1,32 +1,51 @@
 //! The workflow file to graphs that are known to be runnable.
 
-use super::Defined;
+use super::{Defined, user_op};
 use crate::{
-    config::{flags::table, prototxt::Place},
+    config::{
+        flags::{Flags, table},
+        prototxt::Place,
+    },
     error::{Report, list, nearest},
     proto::configure::{DagNode, Workflow, WorkflowConf},
-    spec::{Edge, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
+    spec::{Edge, ModelKey, ModelSpec, NodeSpec, OpSpec, WorkflowSpec},
 };
 
 pub const READER: &str = "GeneralReaderOp";
 pub const INFER: &str = "GeneralInferOp";
 pub const RESPONSE: &str = "GeneralResponseOp";
+pub const BUILT_IN: [&str; 3] = [READER, INFER, RESPONSE];
 
-/// `engines` is `None` when the engines' names are not all known.
-pub fn all(conf: &WorkflowConf, root: Place, engines: Option<&[&str]>, report: &mut Report) -> Defined<WorkflowSpec> {
+/// What a workflow can refer to.
+#[derive(Clone, Copy)]
+pub struct Known<'a> {
+    pub flags: &'a Flags,
+    /// `None` when the engines' names are not all known.
+    pub engines: Option<&'a [&'a str]>,
+    pub op_types: &'a [&'a str],
+}
+
+/// Adds what serves each node of a user-defined type to `user_ops`.
+pub fn all(
+    conf: &WorkflowConf,
+    root: Place,
+    known: Known,
+    user_ops: &mut Vec<ModelSpec>,
+    report: &mut Report,
+) -> Defined<WorkflowSpec> {
     let mut defined: Defined<WorkflowSpec> = Vec::new();
     for (index, each) in conf.workflows.iter().enumerate() {
         let place = root.nth("workflows", index);
         if defined.iter().any(|(name, _)| *name == each.name) {
             report.error(&place.at("name"), format!("there are two workflows named {:?}; rename one", each.name));
         }
-        defined.push((each.name.clone(), workflow(each, place, engines, report)));
+        defined.push((each.name.clone(), workflow(each, place, known, user_ops, report)));
     }
     defined
 }
 
-/// Why an op type that is none of the three cannot run.
-pub fn explain_op(op: &str) -> String {
+/// Why an op type that is neither built in nor one of `op_types` cannot run.
+pub fn explain_op(op: &str, op_types: &[&str]) -> String {
     let reason = match op {
         "GeneralDistKVInferOp" | "GeneralDistKVQuantInferOp" | "GeneralDistKVOp" | "GeneralSingleKVOp" => {
             table::NO_CUBE
@@ -36,14 +55,21 @@ pub fn explain_op(op: &str) -> String {
         }
         "GeneralRemoteOp" => table::NO_REMOTE,
         _ => {
-            let meant = nearest(op, [READER, INFER, RESPONSE]).unwrap_or(INFER);
-            return format!("op type {op:?} is unknown; the nearest is {meant}, of {READER}, {INFER} and {RESPONSE}");
+            let known = [&BUILT_IN, op_types].concat();
+            let (meant, advice) = (nearest(op, &known).unwrap_or(&INFER), "an op of your own needs --op_library");
+            return format!("op type {op:?} is unknown; the nearest is {meant}, of {}; {advice}", list(&known));
         }
     };
     format!("op type {op:?} is not supported: {reason}")
 }
 
-fn workflow(conf: &Workflow, place: Place, engines: Option<&[&str]>, report: &mut Report) -> Option<WorkflowSpec> {
+fn workflow(
+    conf: &Workflow,
+    place: Place,
+    known: Known,
+    user_ops: &mut Vec<ModelSpec>,
+    report: &mut Report,
+) -> Option<WorkflowSpec> {
     let errors = report.errors.len();
     if !["Sequence", "Parallel"].contains(&conf.workflow_type.as_str()) {
         let problem =
@@ -52,7 +78,7 @@ fn workflow(conf: &Workflow, place: Place, engines: Option<&[&str]>, report: &mu
     }
     let places: Vec<Place> = (0..conf.nodes.len()).map(|index| place.nth("nodes", index)).collect();
     let ops: Vec<Option<OpSpec>> =
-        conf.nodes.iter().zip(&places).map(|(node, &at)| op(node, at, engines, report)).collect();
+        conf.nodes.iter().zip(&places).map(|(node, &at)| op(&conf.name, node, at, known, user_ops, report)).collect();
     let edges: Vec<Vec<Edge>> = (0..conf.nodes.len()).map(|index| edges(conf, index, places[index], report)).collect();
     let stages = match stages(&edges) {
         Ok(stages) => stages,
@@ -86,17 +112,33 @@ fn workflow(conf: &Workflow, place: Place, engines: Option<&[&str]>, report: &mu
     (report.errors.len() == errors).then_some(spec)
 }
 
-fn op(node: &DagNode, place: Place, engines: Option<&[&str]>, report: &mut Report) -> Option<OpSpec> {
+fn op(
+    workflow: &str,
+    node: &DagNode,
+    place: Place,
+    known: Known,
+    user_ops: &mut Vec<ModelSpec>,
+    report: &mut Report,
+) -> Option<OpSpec> {
     let op = match node.r#type.as_str() {
         READER => OpSpec::Reader,
         INFER => OpSpec::Infer(ModelKey::unversioned(&node.name)),
         RESPONSE => OpSpec::Response,
+        other if known.op_types.contains(&other) => {
+            user_ops.push(user_op::model(workflow, node, place, known.flags, report));
+            OpSpec::Infer(user_ops.last()?.key.clone())
+        }
         other => {
-            report.error(&place.at("type"), explain_op(other));
+            report.error(&place.at("type"), explain_op(other, known.op_types));
             return None;
         }
     };
-    if let Some(engines) = engines.filter(|engines| node.r#type == INFER && !engines.contains(&node.name.as_str())) {
+    if BUILT_IN.contains(&node.r#type.as_str()) {
+        user_op::report_inert(node, place, report);
+    }
+    if let Some(engines) =
+        known.engines.filter(|engines| node.r#type == INFER && !engines.contains(&node.name.as_str()))
+    {
         let problem = format!("a {INFER} runs the engine named like its node, and there is no engine {:?}", node.name);
         report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));
     }
@@ -178,7 +220,7 @@ fn check_roles(conf: &Workflow, ops: &[OpSpec], edges: &[Vec<Edge>], place: Plac
                 "has no input; add `dependencies { name: \"NODE\" mode: \"RO\" }`"
             }
             OpSpec::Response if from(&OpSpec::Reader) => {
-                "returns models' outputs; let it depend on GeneralInferOp nodes only"
+                "returns the outputs of models and ops; let it depend on those, not on a reader"
             }
             _ if from(&OpSpec::Response) => "depends on the GeneralResponseOp, which must come last",
             OpSpec::Reader | OpSpec::Infer(_) if !edges.iter().flatten().any(|edge| edge.from == index) => {

@@ -3,7 +3,7 @@
 //! The C API rather than the `ort` crate, because it lets many threads run one session and so share its weights.
 
 use std::{
-    ffi::CStr,
+    ffi::{CStr, c_void},
     path::{Path, PathBuf},
     ptr::{self, NonNull},
 };
@@ -11,9 +11,11 @@ use std::{
 use ort_sys as sys;
 use parking_lot::Mutex;
 
+use super::telemetry;
 use crate::{
-    error::{Result, bail, error},
+    error::{Result, bail, error, loader_reason},
     libraries::{Libraries, catalog::ONNXRUNTIME},
+    process::{self, exit},
 };
 
 pub struct Ort {
@@ -72,7 +74,7 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: `new` took ownership, and this is the only release.
-        unsafe { (self.release)(self.raw()) }
+        exit::release(self.raw().cast(), || unsafe { (self.release)(self.raw()) });
     }
 }
 
@@ -82,14 +84,13 @@ impl Ort {
         static LOADED: Mutex<Option<&'static Ort>> = Mutex::new(None);
         let mut loaded = LOADED.lock();
         if let Some(ort) = *loaded {
-            if libraries
-                .chosen(&ONNXRUNTIME)
-                .is_some_and(|chosen| std::path::absolute(chosen).is_ok_and(|chosen| !ort.path.starts_with(chosen)))
-            {
+            let chosen = libraries.chosen(&ONNXRUNTIME).and_then(|_| libraries.find(&ONNXRUNTIME).transpose());
+            if let Some(chosen) = chosen.transpose()?.filter(|chosen| !is_same_file(chosen, &ort.path)) {
                 bail!(
                     Config,
-                    "this process already uses ONNX Runtime at {}; it cannot load another",
-                    ort.path.display()
+                    "this process already uses ONNX Runtime at {}, so it cannot load {}; give all its runtimes the same --onnxruntime",
+                    ort.path.display(),
+                    chosen.display()
                 );
             }
             return Ok(ort);
@@ -108,8 +109,9 @@ impl Ort {
     }
 
     fn open(path: &Path) -> Result<Self> {
+        let _pass = exit::enter()?;
         let unusable = |cause: libloading::Error| {
-            let reason = std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string);
+            let reason = loader_reason(&cause);
             let advice =
                 "if it is in the cache, delete its folder to fetch it again; else point --onnxruntime at a working one";
             error!(MissingLibrary, "cannot load {} as ONNX Runtime: {reason}; {advice}", path.display())
@@ -134,8 +136,15 @@ impl Ort {
                 "{path} is ONNX Runtime {version}, but 1.{least} or later is needed; run `serving fetch onnxruntime`"
             );
         };
+        let inside = base.GetApi as *const c_void;
+        // SAFETY: the address is of a function of the library, which is never unloaded.
+        unsafe {
+            exit::guard(inside);
+            telemetry::turn_off(inside)?;
+        }
+        let path = if path.is_absolute() { path.into() } else { process::file_at(inside).unwrap_or(path.into()) };
         let (mut env, mut cpu, mut allocator) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-        let ort = Self { api, env, cpu, allocator, version, path: path.into() };
+        let ort = Self { api, env, cpu, allocator, version, path };
         // SAFETY: each call gets a valid place for its result, and `env` is used only after it was made.
         unsafe {
             // Errors come back as statuses. Its own log would repeat them, with tensor values.
@@ -167,4 +176,8 @@ impl Ort {
             Err(error!(Engine, "ONNX Runtime: {}", message.split_whitespace().collect::<Vec<_>>().join(" ")))
         }
     }
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    a == b || a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }

@@ -1,6 +1,7 @@
 //! ONNX Runtime on the CPU: one session, run by every executor at once.
 
 mod api;
+mod telemetry;
 mod value;
 
 use std::{
@@ -23,6 +24,7 @@ use super::{Engine, Executor};
 use crate::{
     error::{Result, bail, error},
     libraries::Libraries,
+    process::exit,
     tensor::{Gather, Signature, Tensor, TensorInfo},
 };
 
@@ -39,7 +41,7 @@ pub struct OnnxEngine {
 
 impl OnnxEngine {
     pub fn load(libraries: &Libraries, file: &Path, intra_op_threads: usize, time_follows_shape: bool) -> Result<Self> {
-        let ort = Ort::get(libraries)?;
+        let (ort, _pass) = (Ort::get(libraries)?, exit::enter()?);
         let path =
             CString::new(file.as_os_str().as_bytes()).map_err(|_| error!(Config, "the model's path has a NUL"))?;
         // SAFETY: the options and the strings outlive the calls that read them.
@@ -209,11 +211,15 @@ struct OnnxExecutor {
 
 impl Executor for OnnxExecutor {
     fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+        let _pass = exit::enter()?;
         self.submitted.push_back(inputs.iter().map(|input| Input::new(self.engine.ort, input)).collect::<Result<_>>()?);
         Ok(())
     }
 
     fn wait(&mut self) -> Result<Vec<Tensor>> {
-        self.engine.run(&self.submitted.pop_front().expect("a run is submitted before it is waited for"))
+        let pass = exit::enter();
+        let inputs = self.submitted.pop_front().expect("a run is submitted before it is waited for");
+        pass.as_ref().map_err(Clone::clone)?;
+        self.engine.run(&inputs)
     }
 }

@@ -1,4 +1,4 @@
-//! What both encodings share: which field of `Tensor` carries which type, and the limits on a request.
+//! What both encodings share: which field of `Tensor` carries which type.
 
 use bytes::Bytes;
 use serde_json::json;
@@ -10,10 +10,6 @@ use crate::{
     tensor::{DType, Data, Lod, Name, TensorInfo},
 };
 
-pub const MOST_TENSORS: usize = 1024;
-pub const MOST_DIMENSIONS: usize = 32;
-pub const MOST_STRINGS: usize = 1 << 20;
-pub const MOST_OFFSETS: usize = 1 << 24;
 const LONGEST_NAME: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,9 +98,6 @@ impl Draft {
             None if dtype == DType::String => Data::Strings(Vec::new()),
             None => Data::Dense(Bytes::new()),
         };
-        if matches!(&data, Data::Dense(bytes) if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1)) {
-            bail!(InvalidInput, "raw BOOL bytes must be 0 or 1");
-        }
         let short_shape = matches!(dtype, DType::F16 | DType::U8 | DType::I8 | DType::String);
         Ok(Feed {
             name: self.name,

@@ -12,12 +12,12 @@ use bytes::Bytes;
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{
-    field::{self, Draft, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, too_many},
+    field::{self, Draft, too_many},
     json_values::{Any, Context, Entry, Place, entries},
 };
 use crate::{
     error::{Result, bail, error, quote},
-    request::Request,
+    request::{MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
     tensor::{Buffer, Data},
     wire::budget::Charge,
 };

@@ -3,10 +3,10 @@
 use bytes::{Buf, Bytes};
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-use super::field::{self, Draft, Field, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, too_many};
+use super::field::{self, Draft, Field, too_many};
 use crate::{
     error::{Error, Result, error},
-    request::{Feed, Request},
+    request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
     tensor::{Buffer, DType, Data, Name},
     wire::budget::Charge,
 };

@@ -1,0 +1,457 @@
+// Oarlock's C interface. docs/embedding.md is its manual. Generated from src/abi and src/ffi; do not edit.
+//
+// Errors     A function that can fail returns an oarlock_error, which the caller frees, or NULL for success.
+//            It writes to its result arguments only on success. NULL is an error wherever it is not allowed by name.
+// Text       UTF-8 with a NUL at its end. A path may be any bytes.
+// Structs    One that starts with `struct_size` may grow at its end. Nothing here is ever removed or renumbered.
+// Callbacks  A runtime calls them one at a time, on a thread of its own that holds no lock. They may call any function
+//            here, but must not throw, and a slow one holds up those behind it.
+
+#ifndef OARLOCK_H
+#define OARLOCK_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Changes only if a program built against an earlier header could stop working. It is the SONAME's number.
+#define OARLOCK_ABI_MAJOR 1
+
+// Grows when functions, fields or codes are added.
+#define OARLOCK_ABI_MINOR 0
+
+// For oarlock_request.flags: copy the inputs' data, so that it is free again when the call returns, and a deadline or
+// a cancellation never waits for an engine that is reading it.
+#define OARLOCK_COPY_INPUTS 1
+
+// For oarlock_options.flags: also serve brpc, HTTP and gRPC on --host and --port, and metrics if the flags ask.
+#define OARLOCK_LISTEN 1
+
+// The rank of an oarlock_tensor_info that fits any shape.
+#define OARLOCK_ANY_RANK -1
+
+// Cancels the requests that name it.
+typedef struct oarlock_cancel oarlock_cancel;
+
+// A code and a message. Functions that can fail return one, which the caller frees, or NULL for success.
+typedef struct oarlock_error oarlock_error;
+
+// Models or services as they were at one moment. It never changes, and outlives its runtime.
+typedef struct oarlock_list oarlock_list;
+
+// One request while an op runs on it. Borrowed.
+typedef struct oarlock_op_call oarlock_op_call;
+
+// One node while its op is created. Borrowed.
+typedef struct oarlock_op_setup oarlock_op_setup;
+
+// The outputs of one request. It never changes, shares no memory with the request, and outlives its runtime.
+typedef struct oarlock_response oarlock_response;
+
+// Loaded models and workflows, with their threads.
+typedef struct oarlock_runtime oarlock_runtime;
+
+// What went wrong, as far as a caller can act on it. Later releases may add codes.
+typedef int32_t oarlock_code;
+
+// An element type. The numbers are those of ONNX.
+typedef uint32_t oarlock_type;
+
+// One level of LoD offsets. They start at 0, and end at the number of rows or of the next level's sequences.
+typedef struct oarlock_lod_level {
+  const size_t *offsets;
+  size_t count;
+} oarlock_lod_level;
+
+// A named tensor. It owns nothing. An array with no items may be NULL.
+typedef struct oarlock_tensor {
+  const char *name;
+  oarlock_type type;
+  // Must be 0.
+  uint32_t reserved;
+  // `rank` sizes, the batch dimension included.
+  const int64_t *shape;
+  size_t rank;
+  // The elements in row-major order. What Oarlock hands out is aligned for its type.
+  const void *data;
+  // The size of `data` in bytes; for strings, that of the array of oarlock_string.
+  size_t size;
+  // `lod_levels` levels, outermost first, that group the rows into sequences.
+  const struct oarlock_lod_level *lod;
+  size_t lod_levels;
+} oarlock_tensor;
+
+// One request. Zero it, set `struct_size`, then set what you need. It can be used for any number of calls at once.
+// The inputs' `data` is borrowed, and must stay unchanged, until the answer comes; all else only for the call.
+typedef struct oarlock_request {
+  // sizeof(oarlock_request).
+  size_t struct_size;
+  // 0 or OARLOCK_COPY_INPUTS.
+  uint64_t flags;
+  // The service's name; NULL for the default.
+  const char *service;
+  // Each is named like a feed or its alias.
+  const struct oarlock_tensor *inputs;
+  size_t input_count;
+  // The aliases or names of the outputs wanted; none means all.
+  const char *const *fetches;
+  size_t fetch_count;
+  // Microseconds from the call until OARLOCK_DEADLINE_EXCEEDED; 0 leaves it to --request_timeout_ms.
+  uint64_t timeout_us;
+  // May be NULL.
+  const struct oarlock_cancel *cancel;
+  // Shown in the log if the request fails.
+  uint64_t log_id;
+} oarlock_request;
+
+// Gets the answer to a request: either `response` or `error` is NULL, and the callback owns the other.
+typedef void (*oarlock_done)(void *user, struct oarlock_response *response, struct oarlock_error *error);
+
+// What a model, service or op takes or gives. It owns nothing.
+typedef struct oarlock_tensor_info {
+  const char *name;
+  oarlock_type type;
+  // The number of dimensions, or OARLOCK_ANY_RANK.
+  int32_t rank;
+  // `rank` sizes, with -1 for one that may vary.
+  const int64_t *shape;
+  // The levels of LoD offsets that the tensor must have.
+  size_t lod_levels;
+} oarlock_tensor_info;
+
+// A model or a service. Later releases may add fields at its end.
+typedef struct oarlock_entry {
+  size_t struct_size;
+  const char *name;
+  // As in oarlock_reload; 0 for a service.
+  uint64_t generation;
+  // NULL, or why it cannot answer and so has no tensors here.
+  const struct oarlock_error *error;
+  const struct oarlock_tensor_info *inputs;
+  size_t input_count;
+  const struct oarlock_tensor_info *outputs;
+  size_t output_count;
+} oarlock_entry;
+
+// How severe a log line is. Later releases may add higher numbers, for less severe lines.
+typedef int32_t oarlock_log_level;
+
+// One try at a reload. Later releases may add fields at its end.
+typedef struct oarlock_reload {
+  size_t struct_size;
+  const char *model;
+  // Of the version that serves now: 1 for the first, one more with each reload, and 0 if there is none.
+  uint64_t generation;
+  // NULL if the new version is serving; otherwise the old one still is.
+  const struct oarlock_error *error;
+} oarlock_reload;
+
+// What an op may call. It comes as a table so that a plug-in links to nothing, and it lasts for ever.
+// A `setup` or `call` lasts until the function that got it returns, and is for one thread at a time.
+typedef struct oarlock_op_api {
+  // The size of this table, which later releases extend at its end.
+  size_t struct_size;
+  // An error for the op to return; `message` is copied. A client gets OARLOCK_INVALID_INPUT, OARLOCK_TOO_LARGE,
+  // OARLOCK_OVERLOADED, OARLOCK_UNAVAILABLE and OARLOCK_DEADLINE_EXCEEDED as they are, and OARLOCK_OP_FAILED for any
+  // other code.
+  struct oarlock_error *(*error_new)(oarlock_code code, const char *message);
+  // Frees an error from this table that the op does not return.
+  void (*error_free)(struct oarlock_error *error);
+  // The node's name, which lasts as long as `setup`; NULL if that is NULL.
+  const char *(*node_name)(struct oarlock_op_setup *setup);
+  // The value of the node's parameter `key`, which lasts as long as `setup`; NULL if there is none.
+  // A parameter that the op never asks for is logged as having no effect.
+  const char *(*parameter)(struct oarlock_op_setup *setup, const char *key);
+  // Declares the next input; `info` is copied. The op sees LoD offsets only if it declares their levels.
+  struct oarlock_error *(*add_input)(struct oarlock_op_setup *setup, const struct oarlock_tensor_info *info);
+  // Declares an output; `info` is copied.
+  struct oarlock_error *(*add_output)(struct oarlock_op_setup *setup, const struct oarlock_tensor_info *info);
+  // Sets the output of this name to a copy of `tensor`.
+  struct oarlock_error *(*set_output)(struct oarlock_op_call *call, const struct oarlock_tensor *tensor);
+  // Like `set_output`, without the copy and not for strings. `tensor` has no `data` and no `size`; instead `*data`
+  // gets aligned, zeroed memory for its elements, which the op fills before it returns.
+  struct oarlock_error *(*new_output)(struct oarlock_op_call *call, const struct oarlock_tensor *tensor, void **data);
+} oarlock_op_api;
+
+// A user-defined op type. A workflow uses it by naming `type` on a node.
+// Its functions must not throw, and each error that they return passes to Oarlock.
+typedef struct oarlock_op {
+  // sizeof(oarlock_op).
+  size_t struct_size;
+  const char *type;
+  // Passed to `create`.
+  void *user;
+  // Called once for each node of this type, as the runtime opens. It reads the node's parameters, declares at least
+  // one input and one output, and may set `*state`, which starts as `user`. An error fails the opening, and
+  // `destroy` is then not called for this node.
+  struct oarlock_error *(*create)(void *user,
+                                  const struct oarlock_op_api *api,
+                                  struct oarlock_op_setup *setup,
+                                  void **state);
+  // Called for each request, on as many threads at once as the node's `concurrency`. `inputs` are in the order of
+  // their declaration, fit it, and last until it returns. It sets every output. An error fails this request alone.
+  struct oarlock_error *(*run)(void *state,
+                               const struct oarlock_op_api *api,
+                               struct oarlock_op_call *call,
+                               const struct oarlock_tensor *inputs,
+                               size_t input_count);
+  // Called after a node's last `run`. May be NULL.
+  void (*destroy)(void *state);
+} oarlock_op;
+
+// What a host chooses in code; everything else is a flag. Zero it, set `struct_size`, then set what you need.
+typedef struct oarlock_options {
+  // sizeof(oarlock_options).
+  size_t struct_size;
+  // 0 or OARLOCK_LISTEN.
+  uint64_t flags;
+  // Passed to the three callbacks.
+  void *user;
+  // Gets each log line of at least --log_level, which lasts until it returns. Without it nothing is logged.
+  void (*log)(void *user, oarlock_log_level level, const char *line);
+  // Hears of each try at a reload, after the fact. `reload` lasts until it returns.
+  void (*on_reload)(void *user, const struct oarlock_reload *reload);
+  // The last callback of a runtime that opened: every request is answered and every op destroyed.
+  void (*release)(void *user);
+  // `op_count` op types for the workflows to use. The tables are copied.
+  const struct oarlock_op *const *ops;
+  size_t op_count;
+} oarlock_options;
+
+// One element of a string tensor: any bytes, with no NUL to end them. `data` may be NULL if `size` is 0.
+typedef struct oarlock_string {
+  const char *data;
+  size_t size;
+} oarlock_string;
+
+#define OARLOCK_LOG_ERROR 1
+
+#define OARLOCK_LOG_WARNING 2
+
+#define OARLOCK_LOG_INFO 3
+
+// The code of a NULL error.
+#define OARLOCK_OK 0
+
+// An argument is NULL or out of range: a mistake in the calling code.
+#define OARLOCK_INVALID_ARGUMENT 1
+
+// A flag, config file or model folder is wrong.
+#define OARLOCK_CONFIG 2
+
+// An engine library or converter is not to be had.
+#define OARLOCK_MISSING_LIBRARY 3
+
+// The request does not fit the model.
+#define OARLOCK_INVALID_INPUT 4
+
+// The request is past a size limit.
+#define OARLOCK_TOO_LARGE 5
+
+// There is no service, model or output of that name.
+#define OARLOCK_NOT_FOUND 6
+
+// A queue or --max_concurrency is full. The same request may succeed later.
+#define OARLOCK_OVERLOADED 7
+
+// The request's time ran out.
+#define OARLOCK_DEADLINE_EXCEEDED 8
+
+// The request's oarlock_cancel was triggered.
+#define OARLOCK_CANCELLED 9
+
+// The runtime is closed, the process is exiting, or the model is not loaded.
+#define OARLOCK_UNAVAILABLE 10
+
+// The engine failed on this request.
+#define OARLOCK_ENGINE_FAILED 11
+
+// The engine fails whatever it is given. Reload the model.
+#define OARLOCK_ENGINE_BROKEN 12
+
+// A user-defined op failed on this request.
+#define OARLOCK_OP_FAILED 13
+
+// The process was forked while a runtime was open.
+#define OARLOCK_FORKED 14
+
+// A bug in Oarlock, such as a panic, was caught. Please report it.
+#define OARLOCK_INTERNAL 15
+
+#define OARLOCK_FP32 1
+
+#define OARLOCK_UINT8 2
+
+#define OARLOCK_INT8 3
+
+#define OARLOCK_UINT16 4
+
+#define OARLOCK_INT16 5
+
+#define OARLOCK_INT32 6
+
+#define OARLOCK_INT64 7
+
+// Each element is an oarlock_string.
+#define OARLOCK_STRING 8
+
+// Each element is a byte, 0 or 1.
+#define OARLOCK_BOOL 9
+
+#define OARLOCK_FP16 10
+
+#define OARLOCK_FP64 11
+
+#define OARLOCK_UINT32 12
+
+#define OARLOCK_UINT64 13
+
+#define OARLOCK_COMPLEX64 14
+
+#define OARLOCK_COMPLEX128 15
+
+#define OARLOCK_BF16 16
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The OARLOCK_ABI_MAJOR of the library that is running. Any thread.
+uint32_t oarlock_abi_major(void);
+
+// The OARLOCK_ABI_MINOR of the library that is running. Any thread.
+uint32_t oarlock_abi_minor(void);
+
+// The release, such as "1.2.3". The text lasts for ever. Any thread.
+const char *oarlock_version(void);
+
+// OARLOCK_OK for NULL. Borrows `error`. Any thread.
+oarlock_code oarlock_error_code(const struct oarlock_error *error);
+
+// What went wrong and what to do, in UTF-8 and in a network client's words; "" for NULL. It may have several lines.
+// The text lasts as long as `error`. Any thread.
+const char *oarlock_error_message(const struct oarlock_error *error);
+
+// Frees `error`, which may be NULL. Any thread, once no other uses it.
+void oarlock_error_free(struct oarlock_error *error);
+
+// Frees unchanged `text` from oarlock_runtime_status or oarlock_runtime_metrics, or NULL. Any thread.
+void oarlock_text_free(char *text);
+
+// Runs `request` and waits for its answer. Requests from several threads are merged as a network client's are.
+// The model may run on the calling thread. The caller frees `*response`. Any thread, any number at once.
+struct oarlock_error *oarlock_infer(const struct oarlock_runtime *runtime,
+                                    const struct oarlock_request *request,
+                                    struct oarlock_response **response);
+
+// Starts `request` without waiting. If this returns NULL, `done` is called exactly once, perhaps before that, and the
+// inputs' data is borrowed until then. If it returns an error, `done` is never called and nothing is borrowed.
+// Any thread, any number at once.
+struct oarlock_error *oarlock_infer_async(const struct oarlock_runtime *runtime,
+                                          const struct oarlock_request *request,
+                                          oarlock_done done,
+                                          void *user);
+
+// A token that any number of requests, on any runtimes, can name. The caller frees `*cancel`. Any thread.
+struct oarlock_error *oarlock_cancel_new(struct oarlock_cancel **cancel);
+
+// Ends every request that names `cancel`, now and in future, with OARLOCK_CANCELLED, unless its answer is ready first.
+// A run that an engine has begun is not interrupted. Borrows `cancel`. Any thread, but no signal handler.
+struct oarlock_error *oarlock_cancel_trigger(const struct oarlock_cancel *cancel);
+
+// Frees `cancel`, which may be NULL. Requests that have been started with it go on. Any thread, once no other uses it.
+void oarlock_cancel_free(struct oarlock_cancel *cancel);
+
+// The models, by name, each with its own tensors. The caller frees `*list`. Any thread.
+struct oarlock_error *oarlock_runtime_models(const struct oarlock_runtime *runtime, struct oarlock_list **list);
+
+// The services, the default first, each with the tensors that a request sends and may fetch.
+// The caller frees `*list`. Any thread.
+struct oarlock_error *oarlock_runtime_services(const struct oarlock_runtime *runtime, struct oarlock_list **list);
+
+// The number of entries; 0 for NULL. Borrows `list`. Any thread.
+size_t oarlock_list_count(const struct oarlock_list *list);
+
+// The entry at `index`, which lasts as long as `list`. Any thread.
+struct oarlock_error *oarlock_list_get(const struct oarlock_list *list,
+                                       size_t index,
+                                       const struct oarlock_entry **entry);
+
+// Frees `list`, which may be NULL. Any thread, once no other uses it.
+void oarlock_list_free(struct oarlock_list *list);
+
+// The number of outputs; 0 for NULL. Borrows `response`. Any thread.
+size_t oarlock_response_count(const struct oarlock_response *response);
+
+// The output at `index`, named by its alias. It lasts as long as `response`. Any thread.
+struct oarlock_error *oarlock_response_get(const struct oarlock_response *response,
+                                           size_t index,
+                                           const struct oarlock_tensor **tensor);
+
+// The one output with this alias or, failing that, name. It lasts as long as `response`. Any thread.
+struct oarlock_error *oarlock_response_find(const struct oarlock_response *response,
+                                            const char *name,
+                                            const struct oarlock_tensor **tensor);
+
+// The name of the workflow node that made the output at `index`. It lasts as long as `response`. Any thread.
+struct oarlock_error *oarlock_response_node(const struct oarlock_response *response, size_t index, const char **node);
+
+// Frees `response`, which may be NULL. Any thread, once no other uses it.
+void oarlock_response_free(struct oarlock_response *response);
+
+// Opens a runtime from `count` of the flags of `serving`, such as "--flagfile=proj.conf" or "--model=m.onnx", with
+// no program name before them. It returns when every model is loaded. `options` may be NULL.
+// The arguments are borrowed for the call. The caller frees `*runtime`; after an error no callback comes. Any thread.
+struct oarlock_error *oarlock_runtime_open(const char *const *arguments,
+                                           size_t count,
+                                           const struct oarlock_options *options,
+                                           struct oarlock_runtime **runtime);
+
+// Like oarlock_runtime_open, with the flags in the file at `path`. The caller frees `*runtime`. Any thread.
+struct oarlock_error *oarlock_runtime_open_file(const char *path,
+                                                const struct oarlock_options *options,
+                                                struct oarlock_runtime **runtime);
+
+// Refuses new calls with OARLOCK_UNAVAILABLE and lets accepted ones finish, for up to --shutdown_timeout_s; an error
+// says that some were cut off. When it returns, the last callback has returned and the runtime's threads have ended.
+// Inside any runtime's callback or op it starts the same, but does not wait.
+// Borrows `runtime`, which must still be freed. Any thread, at any time, any number of times.
+struct oarlock_error *oarlock_runtime_close(const struct oarlock_runtime *runtime);
+
+// Closes `runtime`, which may be NULL, and frees it. Responses and lists stay valid.
+// Any thread, once no other uses it; its own callbacks may while this waits for them. To stop threads that are still
+// calling, use oarlock_runtime_close first.
+void oarlock_runtime_free(struct oarlock_runtime *runtime);
+
+// Loads the files of `model`, or of every model for NULL, whatever their markers say, and returns when the new
+// versions serve. After an error the old one still does. Requests go on meanwhile. Borrows both. Any thread.
+struct oarlock_error *oarlock_runtime_reload(const struct oarlock_runtime *runtime, const char *model);
+
+// NULL if every service can answer, as for /ready. Borrows `runtime`. Any thread.
+struct oarlock_error *oarlock_runtime_ready(const struct oarlock_runtime *runtime);
+
+// The ports in use, which --port=0 leaves to the system; 0 for one that is not open. Borrows `runtime`. Any thread.
+struct oarlock_error *oarlock_runtime_ports(const struct oarlock_runtime *runtime,
+                                            uint16_t *serving,
+                                            uint16_t *metrics);
+
+// The runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
+struct oarlock_error *oarlock_runtime_status(const struct oarlock_runtime *runtime, char **text);
+
+// The metrics, in Prometheus's text format. The caller frees `*text` with oarlock_text_free. Any thread.
+struct oarlock_error *oarlock_runtime_metrics(const struct oarlock_runtime *runtime, char **text);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* OARLOCK_H */
+
+#ifndef OARLOCK_PLUGIN_OP_H
+#define OARLOCK_PLUGIN_OP_H
+#ifdef __cplusplus
+extern "C"
+#endif
+// Defined by a library for --op_library, not by Oarlock: its op types from index 0, then NULL.
+// The plug-in owns the tables, which Oarlock copies. Called on any thread, once for each runtime that opens.
+__attribute__((visibility("default"))) const oarlock_op *oarlock_plugin_op(size_t index);
+#endif  // OARLOCK_PLUGIN_OP_H

@@ -1,0 +1,313 @@
+// A C++17 wrapper of oarlock.h, whose comments hold here too. Errors are thrown as oarlock::Error.
+// An exception that leaves a callback ends the program, as one that leaves a thread does.
+#ifndef OARLOCK_HPP
+#define OARLOCK_HPP
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "oarlock.h"
+
+namespace oarlock {
+
+class Error : public std::runtime_error {
+ public:
+  Error(oarlock_code code, const std::string &message) : std::runtime_error(message), code_(code) {}
+  explicit Error(const oarlock_error *error) : Error(oarlock_error_code(error), oarlock_error_message(error)) {}
+  oarlock_code code() const noexcept { return code_; }
+
+ private:
+  oarlock_code code_;
+};
+
+namespace detail {
+
+template <auto release>
+struct Release {
+  template <class T>
+  void operator()(T *handle) const noexcept { release(handle); }
+};
+
+template <class T, auto release>
+using Owned = std::unique_ptr<T, Release<release>>;
+
+}  // namespace detail
+
+// Throws, and frees, what a function of oarlock.h returned.
+inline void check(oarlock_error *returned) {
+  if (detail::Owned<oarlock_error, oarlock_error_free> error{returned}) throw Error(error.get());
+}
+
+template <class T>
+constexpr oarlock_type type_of() {
+  if constexpr (std::is_same_v<T, float>) return OARLOCK_FP32;
+  else if constexpr (std::is_same_v<T, double>) return OARLOCK_FP64;
+  else if constexpr (std::is_same_v<T, bool>) return OARLOCK_BOOL;
+  else if constexpr (std::is_same_v<T, oarlock_string>) return OARLOCK_STRING;
+  else {
+    static_assert(std::is_integral_v<T> && sizeof(T) <= 8, "no tensor holds this type; pass an oarlock_tensor");
+    constexpr bool is_signed = std::is_signed_v<T>;
+    if (sizeof(T) == 1) return is_signed ? OARLOCK_INT8 : OARLOCK_UINT8;
+    if (sizeof(T) == 2) return is_signed ? OARLOCK_INT16 : OARLOCK_UINT16;
+    if (sizeof(T) == 4) return is_signed ? OARLOCK_INT32 : OARLOCK_UINT32;
+    return is_signed ? OARLOCK_INT64 : OARLOCK_UINT64;
+  }
+}
+
+// Elements that something else owns.
+template <class T>
+class Span {
+ public:
+  Span(const T *data, size_t size) : data_(data), size_(size) {}
+  const T *data() const noexcept { return data_; }
+  size_t size() const noexcept { return size_; }
+  const T *begin() const noexcept { return data_; }
+  const T *end() const noexcept { return data_ + size_; }
+  const T &operator[](size_t index) const noexcept { return data_[index]; }
+
+ private:
+  const T *data_;
+  size_t size_;
+};
+
+// Copies share one token.
+class Cancel {
+ public:
+  Cancel() {
+    oarlock_cancel *made = nullptr;
+    check(oarlock_cancel_new(&made));
+    handle_.reset(made, oarlock_cancel_free);
+  }
+  void trigger() const { check(oarlock_cancel_trigger(get())); }
+  const oarlock_cancel *get() const noexcept { return handle_.get(); }
+
+ private:
+  std::shared_ptr<oarlock_cancel> handle_;
+};
+
+// It borrows the inputs' elements, which must last until the answer comes. It keeps everything else itself.
+class Request {
+ public:
+  using Lod = std::vector<std::vector<size_t>>;
+
+  // For any type: `size` bytes at `data`.
+  Request &input(std::string name, oarlock_type type, std::vector<int64_t> shape, const void *data, size_t size,
+                 Lod lod = {}) {
+    inputs_.push_back({std::move(name), type, std::move(shape), data, size, std::move(lod)});
+    return *this;
+  }
+  // `values` is a vector, an array or a Span.
+  template <class Values>
+  Request &input(std::string name, std::vector<int64_t> shape, const Values &values, Lod lod = {}) {
+    using T = std::decay_t<decltype(*std::data(values))>;
+    return input(std::move(name), type_of<T>(), std::move(shape), std::data(values), std::size(values) * sizeof(T),
+                 std::move(lod));
+  }
+  // A temporary vector would be gone before it is read.
+  template <class T>
+  Request &input(std::string, std::vector<int64_t>, std::vector<T> &&, Lod = {}) = delete;
+
+  Request &service(std::string name) { return service_ = std::move(name), *this; }
+  Request &fetch(std::string name) { return fetches_.push_back(std::move(name)), *this; }
+  Request &cancel(const Cancel &token) { return cancel_.assign(1, token), *this; }
+  Request &log_id(uint64_t id) { return plain_.log_id = id, *this; }
+  Request &copy_inputs() { return plain_.flags |= OARLOCK_COPY_INPUTS, *this; }
+  // A time that has already run out fails the request; it does not mean no limit.
+  Request &timeout(std::chrono::microseconds time) {
+    return plain_.timeout_us = static_cast<uint64_t>(std::max<int64_t>(time.count(), 1)), *this;
+  }
+
+ private:
+  friend class Runtime;
+
+  struct Input {
+    std::string name;
+    oarlock_type type;
+    std::vector<int64_t> shape;
+    const void *data;
+    size_t size;
+    Lod lod;
+  };
+
+  template <class Call>
+  void send(Call call) const {
+    std::vector<oarlock_tensor> tensors;
+    std::vector<oarlock_lod_level> levels;
+    std::vector<const char *> fetches;
+    for (const Input &each : inputs_)
+      for (const auto &level : each.lod) levels.push_back({level.data(), level.size()});
+    const oarlock_lod_level *lod = levels.data();
+    for (const Input &each : inputs_) {
+      tensors.push_back({each.name.c_str(), each.type, 0, each.shape.data(), each.shape.size(), each.data, each.size,
+                         lod, each.lod.size()});
+      lod += each.lod.size();
+    }
+    for (const std::string &name : fetches_) fetches.push_back(name.c_str());
+    oarlock_request request = plain_;
+    request.struct_size = sizeof request;
+    request.service = service_.empty() ? nullptr : service_.c_str();
+    request.inputs = tensors.data(), request.input_count = tensors.size();
+    request.fetches = fetches.data(), request.fetch_count = fetches.size();
+    request.cancel = cancel_.empty() ? nullptr : cancel_[0].get();
+    check(call(&request));
+  }
+
+  oarlock_request plain_{};
+  std::string service_;
+  std::vector<Input> inputs_;
+  std::vector<std::string> fetches_;
+  std::vector<Cancel> cancel_;
+};
+
+// What it hands out lasts as long as it does, so keep it in a variable.
+class Response {
+ public:
+  explicit Response(oarlock_response *owned = nullptr) noexcept : handle_(owned) {}
+  size_t size() const noexcept { return oarlock_response_count(get()); }
+  const oarlock_tensor &at(size_t index) const & {
+    const oarlock_tensor *tensor = nullptr;
+    return check(oarlock_response_get(get(), index, &tensor)), *tensor;
+  }
+  const oarlock_tensor &find(const std::string &name) const & {
+    const oarlock_tensor *tensor = nullptr;
+    return check(oarlock_response_find(get(), name.c_str(), &tensor)), *tensor;
+  }
+  template <class T>
+  Span<T> values(const std::string &name) const & {
+    const oarlock_tensor &tensor = find(name);
+    if (tensor.type != type_of<T>()) {
+      throw Error(OARLOCK_INVALID_ARGUMENT, "output \"" + name + "\" has the oarlock_type " +
+                                                std::to_string(tensor.type) + ", not " + std::to_string(type_of<T>()));
+    }
+    return {static_cast<const T *>(tensor.data), tensor.size / sizeof(T)};
+  }
+  void at(size_t) const && = delete;
+  void find(const std::string &) const && = delete;
+  template <class T>
+  void values(const std::string &) const && = delete;
+  const oarlock_response *get() const noexcept { return handle_.get(); }
+
+ private:
+  detail::Owned<oarlock_response, oarlock_response_free> handle_;
+};
+
+class List {
+ public:
+  explicit List(oarlock_list *owned) noexcept : handle_(owned) {}
+  size_t size() const noexcept { return oarlock_list_count(handle_.get()); }
+  const oarlock_entry &at(size_t index) const & {
+    const oarlock_entry *entry = nullptr;
+    return check(oarlock_list_get(handle_.get(), index, &entry)), *entry;
+  }
+  void at(size_t) const && = delete;
+
+ private:
+  detail::Owned<oarlock_list, oarlock_list_free> handle_;
+};
+
+struct Options {
+  bool listen = false;
+  std::function<void(oarlock_log_level, const char *line)> log;
+  std::function<void(const oarlock_reload &)> on_reload;
+  std::vector<const oarlock_op *> ops;
+};
+
+// Any number of threads may use it. Its destructor closes it.
+class Runtime {
+ public:
+  // Gets a response, or an error that lasts for the call.
+  using Done = std::function<void(Response, const Error *)>;
+
+  explicit Runtime(const std::vector<std::string> &flags, Options options = {}) {
+    auto kept = std::make_unique<Options>(std::move(options));
+    oarlock_options raw{};
+    raw.struct_size = sizeof raw;
+    raw.flags = kept->listen ? OARLOCK_LISTEN : 0;
+    raw.user = kept.get();
+    raw.ops = kept->ops.data(), raw.op_count = kept->ops.size();
+    raw.log = [](void *user, oarlock_log_level level, const char *line) noexcept {
+      if (auto &log = static_cast<Options *>(user)->log) log(level, line);
+    };
+    raw.on_reload = [](void *user, const oarlock_reload *reload) noexcept {
+      if (auto &on_reload = static_cast<Options *>(user)->on_reload) on_reload(*reload);
+    };
+    raw.release = [](void *user) noexcept { delete static_cast<Options *>(user); };
+    std::vector<const char *> arguments;
+    for (const std::string &flag : flags) arguments.push_back(flag.c_str());
+    oarlock_runtime *opened = nullptr;
+    check(oarlock_runtime_open(arguments.data(), arguments.size(), &raw, &opened));
+    kept.release();
+    handle_.reset(opened);
+  }
+  Runtime(Runtime &&) = default;
+  Runtime &operator=(Runtime &&) = default;
+  // Closes first, so that callbacks of the drain still find the handle here.
+  ~Runtime() {
+    if (handle_) oarlock_error_free(oarlock_runtime_close(get()));
+  }
+
+  Response infer(const Request &request) const {
+    oarlock_response *response = nullptr;
+    request.send([&](const oarlock_request *raw) { return oarlock_infer(get(), raw, &response); });
+    return Response(response);
+  }
+  // If this throws, `done` is never called.
+  void infer_async(const Request &request, Done done) const {
+    auto kept = std::make_unique<Done>(std::move(done));
+    const oarlock_done deliver = [](void *user, oarlock_response *response, oarlock_error *failure) noexcept {
+      const std::unique_ptr<Done> callback(static_cast<Done *>(user));
+      const detail::Owned<oarlock_error, oarlock_error_free> owned(failure);
+      const Error error(failure);
+      (*callback)(Response(response), failure ? &error : nullptr);
+    };
+    request.send([&](const oarlock_request *raw) { return oarlock_infer_async(get(), raw, deliver, kept.get()); });
+    kept.release();
+  }
+  // Waiting for the future inside one of this runtime's callbacks would never end.
+  std::future<Response> infer_async(const Request &request) const {
+    auto promise = std::make_shared<std::promise<Response>>();
+    auto future = promise->get_future();
+    infer_async(request, [promise](Response response, const Error *error) {
+      error ? promise->set_exception(std::make_exception_ptr(*error)) : promise->set_value(std::move(response));
+    });
+    return future;
+  }
+
+  void reload() const { check(oarlock_runtime_reload(get(), nullptr)); }
+  void reload(const std::string &model) const { check(oarlock_runtime_reload(get(), model.c_str())); }
+  void check_ready() const { check(oarlock_runtime_ready(get())); }
+  void close() const { check(oarlock_runtime_close(get())); }
+  List models() const { return List(made(oarlock_runtime_models)); }
+  List services() const { return List(made(oarlock_runtime_services)); }
+  std::string status() const { return Text(made(oarlock_runtime_status)).get(); }
+  std::string metrics() const { return Text(made(oarlock_runtime_metrics)).get(); }
+  uint16_t port() const {
+    uint16_t serving = 0, metrics = 0;
+    return check(oarlock_runtime_ports(get(), &serving, &metrics)), serving;
+  }
+  const oarlock_runtime *get() const noexcept { return handle_.get(); }
+
+ private:
+  using Text = detail::Owned<char, oarlock_text_free>;
+
+  template <class T>
+  T *made(oarlock_error *(*make)(const oarlock_runtime *, T **)) const {
+    T *result = nullptr;
+    return check(make(get(), &result)), result;
+  }
+
+  detail::Owned<oarlock_runtime, oarlock_runtime_free> handle_;
+};
+
+}  // namespace oarlock
+
+#endif  // OARLOCK_HPP

@@ -1,0 +1,68 @@
+//! A workflow node of a user-defined type. It is served like a synchronous model, named `WORKFLOW/NODE`.
+
+use std::time::Duration;
+
+use super::engine::{as_json, whole_at_once};
+use crate::{
+    config::{
+        flags::{Flags, table::MOST_THREADS},
+        prototxt::Place,
+    },
+    error::Report,
+    proto::configure::DagNode,
+    spec::{BatchSpec, ModelKey, ModelSpec, Param, ReloadSpec, Source, Trigger, UserOpSpec},
+};
+
+pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report: &mut Report) -> ModelSpec {
+    let mut params: Vec<Param> = Vec::new();
+    for (index, param) in node.params.iter().enumerate() {
+        let origin = place.nth("params", index).at("key");
+        if params.iter().any(|earlier| earlier.key == param.key) {
+            report.error(&origin, format!("parameter {:?} is given twice; remove one", param.key));
+        }
+        if param.value.contains('\0') {
+            report.error(&origin, format!("parameter {:?} has a NUL in its value; remove it", param.key));
+        }
+        params.push(Param { key: param.key.clone(), value: param.value.clone(), origin });
+    }
+    if node.concurrency.is_some_and(|count| !(1..=MOST_THREADS).contains(&count.into())) {
+        report.error(&place.at("concurrency"), format!("`concurrency` must be from 1 to {MOST_THREADS}"));
+    }
+    if node.max_queue_size() == 0 {
+        report.error(&place.at("max_queue_size"), "`max_queue_size` must be 1 or more");
+    }
+    ModelSpec {
+        key: ModelKey::unversioned(&format!("{workflow}/{}", node.name)),
+        source: Source::Op(UserOpSpec { kind: node.r#type.as_str().into(), node: node.name.as_str().into(), params }),
+        intra_op_threads: 1,
+        batching: BatchSpec {
+            threads: node.concurrency.map_or_else(|| whole_at_once(flags), |count| count as usize),
+            max_queue: node.max_queue_size() as usize,
+            ..BatchSpec::default()
+        },
+        reload: ReloadSpec {
+            marker: Default::default(),
+            trigger: Trigger::Never,
+            poll: Duration::MAX,
+            settle: Duration::ZERO,
+        },
+        feeds: Vec::new(),
+        fetches: Vec::new(),
+        warmups: Vec::new(),
+        // Parameters may hold secrets, and the status is public.
+        config: as_json(&DagNode { params: Vec::new(), ..node.clone() }),
+        origin: place.at("type"),
+    }
+}
+
+/// For a node of a built-in type.
+pub fn report_inert(node: &DagNode, place: Place, report: &mut Report) {
+    let fields = [
+        ("params", !node.params.is_empty()),
+        ("concurrency", node.concurrency.is_some()),
+        ("max_queue_size", node.max_queue_size.is_some()),
+    ];
+    for (field, _) in fields.into_iter().filter(|(_, is_set)| *is_set) {
+        report.notice(&place.at(field), format!("`{field}` has no effect: only a user-defined op's node has it"));
+    }
+}

@@ -1,0 +1,125 @@
+//! The thread that owns an embedded runtime from its first load to its last callback.
+//!
+//! Since no host thread owns any of it, a close can be asked for from anywhere, or never.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::OptionFuture;
+use tokio::sync::oneshot;
+use tracing::Dispatch;
+
+use super::{Flag, Open, Options, callbacks::CallbackThread};
+use crate::{
+    abi::plugin,
+    config::{self, Config, flags::Flags, settings},
+    error::{Error, Report, Result, error},
+    model::OnReload,
+    process::{fork, threads},
+    runtime::Runtime,
+    server::{self, Bound},
+    tensor::buffer,
+};
+
+pub struct Keeper {
+    pub flags: Flags,
+    pub report: Report,
+    pub options: Options,
+    pub log: Option<Dispatch>,
+    pub stop: Arc<Flag>,
+    pub callback_thread: CallbackThread,
+    pub presence: fork::Presence,
+}
+
+impl Keeper {
+    /// Drops `opened` if it cannot open, and returns why.
+    pub fn run(mut self, opened: oneshot::Sender<Open>) -> Result<()> {
+        let mut opened = Some(opened);
+        let outcome = self.configure().and_then(|config| self.serve(config, &mut opened));
+        buffer::release_older_than(Duration::ZERO);
+        let Self { options, callback_thread, presence, .. } = self;
+        options
+            .release
+            .filter(|_| opened.is_none())
+            .into_iter()
+            .for_each(|last| callback_thread.callbacks().finish_with(last));
+        drop((callback_thread, presence));
+        outcome
+    }
+
+    fn configure(&mut self) -> Result<Config> {
+        let Self { flags, report, options, .. } = self;
+        settings::report_embedded(flags, options.listen, report);
+        if report.errors.is_empty() {
+            plugin::load_all(flags, &mut options.op_types, report);
+        }
+        let config = report.errors.is_empty().then(|| config::load(flags, &options.op_types.names(), report));
+        report.log_notices();
+        config.filter(|_| report.errors.is_empty()).ok_or_else(|| Error::all(std::mem::take(&mut report.errors)))
+    }
+
+    fn serve(
+        &mut self,
+        Config { spec, server, tools }: Config,
+        opened: &mut Option<oneshot::Sender<Open>>,
+    ) -> Result<()> {
+        let (listens, time_limit) = (self.options.listen, server.shutdown_timeout);
+        let mut builder =
+            if listens { server::threads(&server) } else { tokio::runtime::Builder::new_current_thread() };
+        let tokio = builder.enable_time().on_thread_start(threads::adopter()).build();
+        let tokio = tokio.map_err(|cause| error!(Config, "cannot start the runtime's threads: {cause}"))?;
+        let bound = listens.then(|| Bound::new(server)).transpose()?;
+        let addresses = bound.as_ref().map_or([None; 2], |bound| [Some(bound.address), bound.metrics_address]);
+
+        let runtime = Arc::new(Runtime::new(tools, std::mem::take(&mut self.options.op_types), self.reload_observer()));
+        runtime.apply(spec).map_err(Error::all)?;
+        let outcome = tokio.block_on(async {
+            let server = bound.map(|bound| bound.listen(runtime.clone())).transpose()?;
+            addresses[0].iter().for_each(|address| tracing::info!("listening on {address} (brpc, HTTP and gRPC)"));
+            let (cut_off, (token, mut drained)) = (Arc::new(Flag::default()), oneshot::channel());
+            let callbacks = self.callback_thread.callbacks();
+            let open = Open {
+                runtime: runtime.clone(),
+                tokio: tokio.handle().clone(),
+                callbacks: callbacks.clone(),
+                log: self.log.clone(),
+                cut_off: cut_off.clone(),
+                addresses,
+                _drained: token,
+            };
+            // By way of the callback thread, so that the host has had every line of the start when it gets this.
+            opened
+                .take()
+                .into_iter()
+                .zip([open])
+                .for_each(|(opened, open)| callbacks.post(move || _ = opened.send(open)));
+
+            let drain = async {
+                self.stop.wait().await;
+                if tokio::time::timeout(time_limit, &mut drained).await.is_err() {
+                    cut_off.set();
+                    _ = drained.await;
+                    let seconds = time_limit.as_secs();
+                    return Err(error!(
+                        Unavailable,
+                        "calls were still in progress after {seconds} s and were cut off; raise --shutdown_timeout_s"
+                    ));
+                }
+                Ok(())
+            };
+            let served = OptionFuture::from(server.map(|server| server.serve(self.stop.wait())));
+            let (drained, served) = tokio::join!(drain, served);
+            drained.and(served.unwrap_or(Ok(())))
+        });
+        // The network's tasks go first, so that the models are freed here.
+        drop(tokio);
+        outcome
+    }
+
+    fn reload_observer(&self) -> Option<Arc<OnReload>> {
+        let (observer, callbacks) = (self.options.on_reload.clone()?, self.callback_thread.callbacks());
+        Some(Arc::new(move |event| {
+            let observer = observer.clone();
+            callbacks.post(move || observer(event));
+        }))
+    }
+}

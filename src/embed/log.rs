@@ -1,0 +1,70 @@
+//! One runtime's log lines, as plain text for its host.
+
+use std::{fmt, sync::Arc};
+
+use tracing::{
+    Dispatch, Event, Level, Metadata, Subscriber,
+    field::{Field, Visit},
+    span::{Attributes, Id, Record},
+    subscriber::Interest,
+};
+
+use super::callbacks::Callbacks;
+use crate::config::{flags::Flags, settings};
+
+pub type Log = dyn Fn(Level, &str) + Send + Sync;
+
+pub fn dispatch(log: Arc<Log>, flags: &Flags, callbacks: Callbacks) -> Dispatch {
+    Dispatch::new(HostLog { log, level: settings::log_level(flags), callbacks })
+}
+
+struct HostLog {
+    log: Arc<Log>,
+    level: Level,
+    callbacks: Callbacks,
+}
+
+impl Subscriber for HostLog {
+    /// `tracing` keeps this answer for the whole process, where another runtime may want more.
+    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
+        if is_ours(metadata) { Interest::sometimes() } else { Interest::never() }
+    }
+
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        is_ours(metadata) && *metadata.level() <= self.level
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let (mut line, log, level) = (Line::default(), self.log.clone(), *event.metadata().level());
+        event.record(&mut line);
+        self.callbacks.post(move || log(level, &(line.message + &line.fields)));
+    }
+
+    // No span is enabled, so none of these is called.
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+fn is_ours(metadata: &Metadata<'_>) -> bool {
+    metadata.is_event() && metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
+}
+
+#[derive(Default)]
+struct Line {
+    message: String,
+    fields: String,
+}
+
+impl Visit for Line {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        match field.name() {
+            "message" => self.message = format!("{value:?}"),
+            name => self.fields += &format!(" {name}={value:?}"),
+        }
+    }
+}

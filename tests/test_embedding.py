@@ -1,0 +1,188 @@
+"""The C interface, through the scenarios in tests/hosts. A scenario that passes prints only what it means to."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+from support import ROOT, configs, downloads, hosts, models
+from support.clients import Brpc
+from support.configs import node, own_node, workflow
+from support.messages import request, tensor
+from support.server import environment, run
+
+MERGING = "runtime_thread_num: 2"
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    folder, sources = tmp_path_factory.mktemp("hosts"), sorted((ROOT / "tests/hosts").glob("*.cpp"))
+    hosts.prefix()
+    with ThreadPoolExecutor() as pool:
+        built = pool.map(
+            lambda more: hosts.build([*hosts.CPP, *more], folder / f"{len(more)}", *sources), [[], hosts.ASAN]
+        )
+        return dict(zip(["plain", "sanitized"], built, strict=True))
+
+
+@pytest.fixture
+def play(programs, tmp_path):
+    """play(scenario, flag, ...) runs under AddressSanitizer, with its leak check, unless told `build="plain"`."""
+    return lambda *arguments, build="sanitized", **more: hosts.call(programs[build], *arguments, cwd=tmp_path, **more)
+
+
+@pytest.fixture
+def plus(tmp_path):
+    """The model m adds 1; two.onnx and three.onnx lie beside it."""
+    onnx.save(models.plus(2), tmp_path / "two.onnx")
+    onnx.save(models.plus(3), tmp_path / "three.onnx")
+    return configs.write(tmp_path, models.plus(1), engine=MERGING)
+
+
+@pytest.fixture
+def zoo(tmp_path):
+    through = models.parse("(float[N, W] x) => (float[N, W] x) { unused = Identity(x) }")
+    zoo = {"plus": models.plus(1), "lookup": models.lookup(), "strings": models.identity("string"), "through": through}
+    return configs.write(tmp_path, zoo)
+
+
+@pytest.fixture
+def hooked(tmp_path):
+    hook = own_node("hook", "Hook", "in", more="concurrency: 1 max_queue_size: 2")
+    return configs.write(
+        tmp_path, models.plus(1), workflows=workflow("w", node("in", "Reader"), hook, node("out", "Response", "hook"))
+    )
+
+
+def test_tensors_of_every_kind_come_back_and_outlive_their_inputs(play, zoo):
+    assert play("tensors", zoo) == ""
+
+
+def test_models_and_services_are_listed_with_their_tensors(play, tmp_path):
+    general = (
+        'feed_var { name: "x" alias_name: "in" feed_type: 1 } fetch_var { name: "y" alias_name: "out" fetch_type: 1 }'
+    )
+    flagfile = configs.write(tmp_path, models.plus(1, dims="N, 1"), general={"m": general})
+    listed = "m 1: x 1 -1 1; y 1 -1 1;\nm 0: in 1 -1 1; out 1 -1 1;\n"
+    assert play("listing", flagfile) == listed + run("--version").stdout
+
+
+def test_an_error_has_the_text_that_a_network_client_gets(play, zoo, start):
+    two, ids = np.float32([1, 2]), np.int64([100])
+    short = tensor("x", [two])
+    short.shape[1] = 3
+    cases = [
+        (6, "nothing", request()),
+        (4, "plus", request()),
+        (4, "plus", request(x=two)),
+        (4, "plus", request(short)),
+        (4, "plus", request(x=ids[None])),
+        (4, "plus", request(tensor("x", two[:, None], lod=[0, 3]))),
+        (4, "plus", request(x=two[None], fetch=["z"])),
+        (11, "lookup", request(ids=ids)),
+    ]
+    with Brpc(start(zoo).port) as client:
+        told = [f"{code} {client.refusal(message, service=name).text}" for code, name, message in cases]
+    assert play("refusals", zoo).splitlines() == told
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "bad_arguments",
+        "failed_openings",
+        "reloading",
+        "calls_from_callbacks",
+        "cycles_with_ports",
+        "the_process_is_left_alone",
+    ],
+)
+def test_with_a_model(play, plus, scenario):
+    assert play(scenario, plus) == ""
+
+
+@pytest.mark.parametrize(
+    "scenario", ["deadlines_and_cancellation", "the_default_time_limit", "borrowing", "draining", "a_drain_out_of_time"]
+)
+def test_with_an_op_that_holds_requests(play, hooked, scenario):
+    assert play(scenario, hooked) == ""
+
+
+def test_a_runtime_can_be_freed_in_any_callback(play, hooked, tmp_path):
+    file = tmp_path / "conf/workflow.prototxt"
+    file.write_text(file.read_text().replace("max_queue_size: 2", ""))
+    assert play("closing_from_callbacks", hooked) == ""
+
+
+def test_a_thousand_cycles_leave_no_thread_descriptor_or_memory(play, plus):
+    assert play("a_thousand_cycles", plus, seconds=600) == ""
+
+
+@pytest.mark.parametrize("engine", ["", f"{MERGING} queue_delay_us: 2000"])
+def test_each_thread_gets_its_own_answer_merged_or_not(play, tmp_path, engine):
+    status = json.loads(play("many_threads", configs.write(tmp_path, models.plus(1), engine=engine), "--thread=3"))
+    sizes = status["models"][0]["metrics"]["batch_size"]
+    assert (sizes["sum"], sizes["count"] < 800) == (800, bool(engine))
+
+
+def test_an_answer_never_holds_another_callers_memory(play, tmp_path):
+    model = models.parse("(float[N, 1] x, float[1000] table) => (float[N, 1] y, float[1000] table) { y = Identity(x) }")
+    engine = "runtime_thread_num: 1 batch_infer_size: 2 queue_delay_us: 30000000 row_independence: INDEPENDENT"
+    assert play("a_shared_input_passed_through", configs.write(tmp_path, model, engine=engine)) == ""
+
+
+def test_two_runtimes_share_the_engine_and_nothing_else(play, plus, tmp_path):
+    (tmp_path / "same.so").symlink_to(run("fetch", "onnxruntime").stdout.strip())
+    assert play("two_runtimes", plus) == ""
+
+
+def test_a_host_can_open_the_network_port(programs, plus, tmp_path, connect):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([programs["sanitized"], "listening", plus], cwd=tmp_path, env=environment(), **pipes) as host:
+        host.port = int(host.stdout.readline())
+        assert connect(host).call(request(x=[[5.0]])).outputs[0].tensor[0].float_data == [6]
+    assert host.returncode == 0
+
+
+def test_a_handle_inherited_over_fork_gives_an_error(play, plus):
+    assert play("forking", plus, build="plain") == ""
+
+
+@pytest.mark.parametrize("build", ["plain", "sanitized"])
+@pytest.mark.parametrize("engine", ["", MERGING])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "never_closing",
+        "closing_from_an_early_exit_handler",
+        "closing_from_a_late_exit_handler",
+        "exiting_from_a_callback",
+    ],
+)
+def test_exit_under_load_neither_crashes_nor_hangs(play, tmp_path, scenario, engine, build):
+    flagfile = configs.write(tmp_path, models.spinner(), engine=engine)
+    assert play(scenario, flagfile, build=build) == ("" if scenario == "never_closing" else "closed\n")
+
+
+def test_exit_from_a_signal_handler_does_not_wait_for_the_call_that_it_interrupted(play, hooked):
+    assert play("exiting_from_a_signal_handler", hooked, build="plain", seconds=25) == "closed\n"
+
+
+def test_a_paddle_model_converts_in_a_host_that_ignores_its_children(play, tmp_path):
+    tools = [f"--{name}={run('fetch', name).stdout.strip()}" for name in ("onnxruntime", "paddle2onnx")]
+    model = downloads.uci_housing(tmp_path / "example")
+    assert play("children_are_ignored", f"--model={model}", "--cache_dir=fresh", *tools, build="plain") == "22.738\n"
+
+
+def test_the_engine_never_asks_the_environment_about_telemetry(play, plus, tmp_path):
+    """So its answer comes from us. The engine alone does ask, which shows that the spy works."""
+    spy = hosts.plugin(tmp_path / "spy.so", ROOT / "tests/hosts/getenv_spy.c")
+    alone = hosts.call(
+        sys.executable, "-c", "import onnxruntime as o; o.InferenceSession('two.onnx')", cwd=tmp_path, LD_PRELOAD=spy
+    )
+    assert "the environment was asked" in alone
+    assert play("the_process_is_left_alone", plus, build="plain", LD_PRELOAD=spy) == ""

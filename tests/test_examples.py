@@ -1,0 +1,155 @@
+"""The installed files, and examples/ built against them outside the source tree."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from support import HOUSE, HOUSE_PRICE, ROOT, hosts
+from support.clients import Brpc
+from support.server import environment
+
+CMAKE = Path(sys.executable).with_name("cmake")
+WAYS = [(tool, linkage) for tool in ("pkg-config", "cmake") for linkage in ("shared", "static")]
+
+
+@pytest.fixture(scope="module")
+def outside(tmp_path_factory):
+    """A copy of the examples and the installation, which so shows that it can be moved."""
+    folder = tmp_path_factory.mktemp("outside")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    shutil.copytree(hosts.prefix(), folder / "prefix", symlinks=True)
+    return folder
+
+
+def by_pkg_config(outside, build, linkage, *more):
+    def ask(*words):
+        return hosts.call("pkg-config", *words, PKG_CONFIG_PATH=outside / "prefix/lib/pkgconfig").split()
+
+    flags = ask("--cflags", "--libs", "oarlock" if linkage == "shared" else "oarlock-static")
+    flags += [f"-Wl,-rpath,{folder}" for folder in ask("--variable=libdir", "oarlock")]
+    examples = outside / "examples"
+    hosts.call(*hosts.C, *more, examples / "c_host/host.c", *flags, "-o", build / "c_host")
+    hosts.call(*hosts.CPP, *more, examples / "cpp_host/host.cpp", *flags, "-o", build / "cpp_host")
+    plugin = "-shared", "-fPIC", examples / "plugin/scale.c", *ask("--cflags", "oarlock")
+    hosts.call(*hosts.C, *more, *plugin, "-o", build / "libscale.so")
+
+
+@pytest.fixture(scope="module", params=WAYS, ids="-".join)
+def built(request, outside, need, tmp_path_factory):
+    (tool, linkage), build = request.param, tmp_path_factory.mktemp("build")
+    need("pkg-config" if tool == "pkg-config" else "make")
+    if tool == "pkg-config":
+        by_pkg_config(outside, build, linkage)
+    else:
+        hosts.call(
+            CMAKE,
+            "-S",
+            outside / "examples",
+            "-B",
+            build,
+            f"-DCMAKE_PREFIX_PATH={outside}/prefix",
+            f"-DLINKAGE={linkage}",
+        )
+        hosts.call(CMAKE, "--build", build, "--parallel", "2")
+    for host in "c_host", "cpp_host":
+        assert ("[liboarlock.so.1]" in hosts.call("readelf", "--dynamic", build / host)) == (linkage == "shared")
+    return build
+
+
+def check_c_host(build, *runner):
+    assert hosts.call(*runner, build / "c_host", ROOT / "conf/proj.conf", seconds=600) == f"price: {HOUSE_PRICE}\n"
+
+
+def check_cpp_host(build, folder, *runner):
+    """The new model adds 1 to every price."""
+    shutil.copytree(ROOT / "conf", folder / "conf")
+    model = onnx.load(folder / "conf/uci_housing/model.onnx")
+    bias = next(weight for weight in model.graph.initializer if np.prod(weight.dims) == 1)
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 1, bias.name))
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*runner, build / "cpp_host"], cwd=folder, env=environment(), **options) as host:
+        assert host.stdout.readline() == "price: 18.9012; waiting for a reload\n"
+        onnx.save(model, folder / "conf/uci_housing/model.onnx")
+        (folder / "conf/uci_housing/fluid_time_file").touch()
+        assert (
+            host.stdout.read() == "general_infer_0 is at generation 2\nseen: 18.9012\nseen: 19.9012\nprice: 19.9012\n"
+        )
+    assert host.returncode == 0
+
+
+def check_plugin_in_a_host(build, folder, *runner):
+    """The C host looks for `price`, so the op's output goes by that name."""
+    text = (ROOT / "examples/plugin/scaled_workflow.prototxt").read_text()
+    rename = 'name: "to_dollars" rename { from: "dollars" to: "price" } mode'
+    (folder / "renamed.prototxt").write_text(text.replace('name: "to_dollars" mode', rename))
+    flags = f"--flagfile={ROOT}/conf/proj.conf", "--workflow_file=renamed.prototxt", f"--op_library={build}/libscale.so"
+    (folder / "scaled.conf").write_text("\n".join(flags))
+    assert hosts.call(*runner, build / "c_host", folder / "scaled.conf", seconds=600) == "price: 18901.152344\n"
+
+
+def test_the_c_host_prices_a_house(built):
+    check_c_host(built)
+    assert len((ROOT / "examples/c_host/host.c").read_text().splitlines()) < 30
+
+
+def test_the_cpp_host_sees_a_reload(built, tmp_path):
+    check_cpp_host(built, tmp_path)
+
+
+def test_the_plugin_runs_in_a_host_and_in_the_server(built, start, tmp_path):
+    check_plugin_in_a_host(built, tmp_path)
+    server = start(f"--flagfile={ROOT}/examples/plugin/proj.conf", f"--op_library={built}/libscale.so")
+    with Brpc(server.port) as client:
+        assert client.infer(x=[HOUSE])["dollars"] == pytest.approx(1000 * HOUSE_PRICE)
+
+
+@pytest.mark.parametrize("checker", ["asan", pytest.param("valgrind", marks=pytest.mark.full)])
+def test_the_examples_are_clean_of_memory_errors_and_leaks(outside, tmp_path, need, checker):
+    # Rust's hash tables point into the middle of their memory, so those that last for ever count as "possibly lost".
+    leaks = "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-leak-kinds=definite,indirect"
+    valgrind = ["valgrind", "--quiet", "--error-exitcode=9", "--fair-sched=yes", *leaks]
+    runner = valgrind if checker == "valgrind" else []
+    need("pkg-config", *runner[:1])
+    by_pkg_config(outside, tmp_path, "shared", *([] if runner else hosts.ASAN))
+    check_c_host(tmp_path, *runner)
+    check_cpp_host(tmp_path, tmp_path, *runner)
+    check_plugin_in_a_host(tmp_path, tmp_path, *runner)
+
+
+def test_the_libraries_export_the_headers_functions_and_nothing_else():
+    code = re.sub("//.*", "", (ROOT / "include/oarlock.h").read_text())
+    declared, lib = set(re.findall(r"\b(oarlock_\w+)\(", code)) - {"oarlock_plugin_op"}, hosts.prefix() / "lib"
+    for options in ["--dynamic", lib / "liboarlock.so"], ["--extern-only", lib / "liboarlock.a"]:
+        assert set(re.findall(r"^\w+ \w (\S+)", hosts.call("nm", "--defined-only", *options), re.M)) == declared
+
+
+@pytest.mark.parametrize("compiler", [[*hosts.C, "-xc"], [*hosts.CPP, "-xc++"]], ids=["c99", "c++17"])
+def test_the_header_compiles_clean_and_its_layout_is_frozen(compiler, tmp_path):
+    sizes = {"string": 16, "lod_level": 16, "tensor": 64, "tensor_info": 32}
+    offsets = {"request": ("log_id", 72), "options": ("op_count", 56), "op": ("destroy", 40)}
+    offsets |= {"op_api": ("new_output", 64), "entry": ("output_count", 56), "reload": ("error", 24)}
+    checks = [f"sizeof(oarlock_{name}) == {size}" for name, size in sizes.items()]
+    checks += [f"offsetof(oarlock_{name}, {field}) == {offset}" for name, (field, offset) in offsets.items()]
+    lines = [f"typedef char check{index}[{check} ? 1 : -1];" for index, check in enumerate(checks)]
+    (tmp_path / "twice").write_text("\n".join(["#include <oarlock.h>"] * 2 + lines) + "\n")
+    assert hosts.call(*compiler, "-fsyntax-only", f"-I{ROOT}/include", tmp_path / "twice") == ""
+
+
+def test_an_installation_needs_no_cache_and_survives_dlclose(tmp_path):
+    hosts.call(ROOT / "bin/install", tmp_path, seconds=1200)
+    script = f"""if True:
+        import _ctypes, ctypes, os
+        library, runtime = ctypes.CDLL("{tmp_path}/lib/liboarlock.so"), ctypes.c_void_p()
+        assert len(os.listdir("/proc/self/task")) == 1
+        assert not library.oarlock_runtime_open_file(b"{ROOT}/conf/proj.conf", None, ctypes.byref(runtime))
+        library.oarlock_runtime_free(runtime)
+        _ctypes.dlclose(library._handle)
+        print(open("/proc/self/maps").read())
+    """
+    assert f"{tmp_path}/lib/onnxruntime/" in hosts.call(sys.executable, "-c", script, OARLOCK_CACHE=tmp_path / "none")
