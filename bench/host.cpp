@@ -155,5 +155,6 @@ void compare_threads(int passes, const char *flag) {
 }  // namespace
 
 int main(int argc, char **argv) {
-  argc == 6 ? compare_calls(std::atoi(argv[2]), argv[3], argv[4], argv[5]) : compare_threads(std::atoi(argv[2]), argv[3]);
+  argc == 6 ? compare_calls(std::atoi(argv[2]), argv[3], argv[4], argv[5])
+            : compare_threads(std::atoi(argv[2]), argv[3]);
 }

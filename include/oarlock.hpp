@@ -34,7 +34,9 @@ namespace detail {
 template <auto release>
 struct Release {
   template <class T>
-  void operator()(T *handle) const noexcept { release(handle); }
+  void operator()(T *handle) const noexcept {
+    release(handle);
+  }
 };
 
 template <class T, auto release>
@@ -49,10 +51,14 @@ inline void check(oarlock_error *returned) {
 
 template <class T>
 constexpr oarlock_type type_of() {
-  if constexpr (std::is_same_v<T, float>) return OARLOCK_FP32;
-  else if constexpr (std::is_same_v<T, double>) return OARLOCK_FP64;
-  else if constexpr (std::is_same_v<T, bool>) return OARLOCK_BOOL;
-  else if constexpr (std::is_same_v<T, oarlock_string>) return OARLOCK_STRING;
+  if constexpr (std::is_same_v<T, float>)
+    return OARLOCK_FP32;
+  else if constexpr (std::is_same_v<T, double>)
+    return OARLOCK_FP64;
+  else if constexpr (std::is_same_v<T, bool>)
+    return OARLOCK_BOOL;
+  else if constexpr (std::is_same_v<T, oarlock_string>)
+    return OARLOCK_STRING;
   else {
     static_assert(std::is_integral_v<T> && sizeof(T) <= 8, "no tensor holds this type; pass an oarlock_tensor");
     constexpr bool is_signed = std::is_signed_v<T>;

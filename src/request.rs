@@ -76,12 +76,15 @@ pub struct Response {
 }
 
 impl Response {
-    pub fn into_tensors(self) -> impl Iterator<Item = (Label, Tensor)> {
-        self.outputs.into_iter().flat_map(|NodeOutput { node, tensors }| {
-            tensors
-                .into_iter()
-                .map(move |Fetched { name, alias, tensor }| (Label { node: node.clone(), name, alias }, tensor))
-        })
+    /// The tensors of all nodes, in one list.
+    pub fn into_outputs<T>(self, make: impl Fn(Label, Tensor) -> T) -> Vec<T> {
+        let mut all = Vec::with_capacity(self.outputs.iter().map(|output| output.tensors.len()).sum());
+        for NodeOutput { node, tensors } in self.outputs {
+            for Fetched { name, alias, tensor } in tensors {
+                all.push(make(Label { node: node.clone(), name, alias }, tensor));
+            }
+        }
+        all
     }
 }
 

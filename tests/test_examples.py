@@ -95,7 +95,8 @@ def check_plugin_in_a_host(build, folder, *runner):
 
 def test_the_c_host_prices_a_house(built):
     check_c_host(built)
-    assert len((ROOT / "examples/c_host/host.c").read_text().splitlines()) < 30
+    source = (ROOT / "examples/c_host/host.c").read_text()
+    assert len(source.splitlines()) < 30 and source in (ROOT / "docs/embedding.md").read_text()
 
 
 def test_the_cpp_host_sees_a_reload(built, tmp_path):
@@ -114,6 +115,7 @@ def test_the_examples_are_clean_of_memory_errors_and_leaks(outside, tmp_path, ne
     # Rust's hash tables point into the middle of their memory, so those that last for ever count as "possibly lost".
     leaks = "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-leak-kinds=definite,indirect"
     valgrind = ["valgrind", "--quiet", "--error-exitcode=9", "--fair-sched=yes", *leaks]
+    valgrind.append(f"--suppressions={ROOT}/tests/hosts/valgrind.supp")
     runner = valgrind if checker == "valgrind" else []
     need("pkg-config", *runner[:1])
     by_pkg_config(outside, tmp_path, "shared", *([] if runner else hosts.ASAN))

@@ -9,7 +9,7 @@ use std::{
 use super::{
     error::{self, answer, oarlock_code, oarlock_error},
     pointers::{self, SizeTagged, User},
-    tensor::{self, Views, oarlock_tensor, oarlock_tensor_info},
+    tensor::{self, View, oarlock_tensor, oarlock_tensor_info},
 };
 use crate::{
     engine::user::{Call, OpTypes, Run, Setup},
@@ -153,12 +153,13 @@ pub(crate) unsafe fn register(op: *const oarlock_op, author: Author, types: &mut
         }?;
         let instance = Instance { state: User::new(state), destroy, author };
         Ok(Box::new(move |call| {
-            let (signature, _pass) = (call.signature.clone(), author.enter()?);
-            let names = signature.inputs.iter().map(|info| pointers::to_short_c(&info.name));
-            let inputs = Views::new(names.zip(std::mem::take(&mut call.inputs)));
+            let _pass = author.enter()?;
+            let given = call.signature.inputs.iter().zip(call.inputs.drain(..));
+            let views: Vec<View> = given.map(|(info, tensor)| View::new(&info.name, tensor)).collect();
+            let inputs: Vec<oarlock_tensor> = views.iter().map(View::raw).collect();
             let mut call = oarlock_op_call { call, unfinished: Vec::new() };
             // SAFETY: the arguments are as the header says, and the error is ours.
-            unsafe { error::take(run(instance.state(), &API, &mut call, inputs.raw.as_ptr(), inputs.raw.len())) }?;
+            unsafe { error::take(run(instance.state(), &API, &mut call, inputs.as_ptr(), inputs.len())) }?;
             call.unfinished.into_iter().try_for_each(|(feed, buffer, elements)| {
                 deliver(call.call, Feed { data: Data::Dense(buffer.freeze().slice(elements)), ..feed })
             })

@@ -12,7 +12,7 @@ use super::pointers::{self, ShortText, start_of};
 use crate::{
     error::{Result, bail, error, quote},
     request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS},
-    tensor::{Buffer, DType, Data, Lod, Name, Shape, Tensor, TensorInfo, check_count, check_size},
+    tensor::{Buffer, DType, Data, Lod, Name, Shape, Tensor, TensorInfo, buffer, check_count, check_size, shape_from},
 };
 
 /// An element type. The numbers are those of ONNX.
@@ -58,8 +58,6 @@ const TYPES: [(oarlock_type, DType); 16] = [
     (OARLOCK_COMPLEX128, DType::Complex128),
     (OARLOCK_BF16, DType::BF16),
 ];
-
-const _: () = assert!(size_of::<usize>() == size_of::<i64>(), "shapes go to C as they are");
 
 /// One element of a string tensor: any bytes, with no NUL to end them. `data` may be NULL if `size` is 0.
 #[repr(C)]
@@ -154,12 +152,13 @@ impl oarlock_tensor {
             if self.reserved != 0 {
                 bail!(InvalidArgument, "`reserved` must be 0");
             }
+            let mut lod = Vec::new();
             // SAFETY: as the caller promises.
-            let (shape, lod) = unsafe {
-                let levels = pointers::array(self.lod, self.lod_levels, Lod::MAX_LEVELS, "lod")?.iter();
-                let levels = levels
-                    .map(|level| Ok(pointers::array(level.offsets, level.count, MOST_OFFSETS, "offsets")?.to_vec()));
-                (pointers::array(self.shape, self.rank, MOST_DIMENSIONS, "shape")?, levels.collect::<Result<_>>()?)
+            let shape = unsafe {
+                for level in pointers::array(self.lod, self.lod_levels, Lod::MAX_LEVELS, "lod")? {
+                    lod.push(pointers::array(level.offsets, level.count, MOST_OFFSETS, "offsets")?.to_vec());
+                }
+                pointers::array(self.shape, self.rank, MOST_DIMENSIONS, "shape")?
             };
             Ok(Feed {
                 name: name.into(),
@@ -176,13 +175,15 @@ impl oarlock_tensor {
 }
 
 pub(super) fn sizes(shape: &[i64]) -> Result<Shape> {
-    let sizes: Option<Shape> = shape.iter().map(|&size| size.try_into().ok()).collect();
-    sizes.ok_or_else(|| {
+    shape_from(shape).ok_or_else(|| {
         error!(InvalidInput, "shape {shape:?} has a negative size; send the real size of every dimension")
     })
 }
 
 pub(crate) fn copy(bytes: &[u8]) -> Result<Bytes> {
+    if bytes.len() < buffer::SMALLEST_POOLED {
+        return Ok(buffer::copy_of(bytes));
+    }
     let mut buffer = Buffer::try_with_capacity(bytes.len())?;
     buffer.extend_from_slice(bytes);
     Ok(buffer.freeze())
@@ -202,48 +203,44 @@ impl oarlock_tensor_info {
     }
 }
 
-/// Tensors laid out for C, with all that they point to.
-pub(crate) struct Views {
-    pub raw: SmallVec<[oarlock_tensor; 1]>,
-    /// On the heap and never changed, so that the pointers into it hold.
-    _held: Vec<Held>,
-}
-
-struct Held {
+/// A tensor, with all else that C's view of it points to.
+pub(crate) struct View {
     name: ShortText,
     tensor: Tensor,
     strings: Vec<oarlock_string>,
     lod: Vec<oarlock_lod_level>,
 }
 
-impl Views {
-    pub fn new(tensors: impl Iterator<Item = (ShortText, Tensor)>) -> Self {
-        let hold = |(name, tensor): (ShortText, Tensor)| {
-            let tensor = tensor.aligned();
-            let strings = tensor.strings().iter().map(|each| oarlock_string { data: start_of(each), size: each.len() });
-            let levels = tensor.lod().levels().iter();
-            let lod = levels.map(|level| oarlock_lod_level { offsets: start_of(level), count: level.len() }).collect();
-            Held { name, strings: strings.collect(), lod, tensor }
+impl View {
+    pub fn new(name: &str, tensor: Tensor) -> Self {
+        let (tensor, mut strings, mut lod) = (tensor.aligned(), Vec::new(), Vec::new());
+        for string in tensor.strings() {
+            strings.push(oarlock_string { data: start_of(string), size: string.len() });
+        }
+        for level in tensor.lod().levels() {
+            lod.push(oarlock_lod_level { offsets: start_of(level), count: level.len() });
+        }
+        Self { name: pointers::to_short_c(name), tensor, strings, lod }
+    }
+
+    /// Valid until `self` moves.
+    pub fn raw(&self) -> oarlock_tensor {
+        let Self { name, tensor, strings, lod } = self;
+        let (data, size) = match tensor.dtype() {
+            DType::String => (start_of(strings), size_of_val(&strings[..])),
+            _ => (start_of(tensor.bytes()), tensor.bytes().len()),
         };
-        let held: Vec<Held> = tensors.map(hold).collect();
-        let view = |Held { name, tensor, strings, lod }: &Held| {
-            let (data, size) = match tensor.dtype() {
-                DType::String => (start_of(strings), size_of_val(&strings[..])),
-                _ => (start_of(tensor.bytes()), tensor.bytes().len()),
-            };
-            oarlock_tensor {
-                name: start_of(name),
-                r#type: code_of(tensor.dtype()),
-                reserved: 0,
-                shape: start_of(tensor.shape()),
-                rank: tensor.shape().len(),
-                data,
-                size,
-                lod: start_of(lod),
-                lod_levels: lod.len(),
-            }
-        };
-        Self { raw: held.iter().map(view).collect(), _held: held }
+        oarlock_tensor {
+            name: start_of(name),
+            r#type: code_of(tensor.dtype()),
+            reserved: 0,
+            shape: start_of(tensor.shape()),
+            rank: tensor.shape().len(),
+            data,
+            size,
+            lod: start_of(lod),
+            lod_levels: lod.len(),
+        }
     }
 }
 

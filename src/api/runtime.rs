@@ -67,7 +67,7 @@ pub struct Runtime(Embedded);
 impl Runtime {
     /// Waits for the answer. Requests from several threads are merged as a network client's are.
     pub fn infer(&self, request: Request) -> Result<Response, Error> {
-        self.0.infer(request.start()).map(Response::new).map_err(Error)
+        self.0.infer(&mut request.start()).map(Response::new).map_err(Error)
     }
 
     /// Starts the request now. The future works on any executor, and dropping it cancels the request.
@@ -153,7 +153,7 @@ pub struct Response(Vec<(Label, Tensor)>);
 
 impl Response {
     fn new(response: request::Response) -> Self {
-        Self(response.into_tensors().map(|(label, tensor)| (label, Tensor::wrap(tensor))).collect())
+        Self(response.into_outputs(|label, tensor| (label, Tensor::wrap(tensor))))
     }
 
     /// The one output that has this alias or, failing that, name.

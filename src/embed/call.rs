@@ -1,6 +1,8 @@
 //! One request of a host, from admission to the return of its memory.
 
-use std::{future::pending, sync::Arc, time::Instant};
+use std::{pin::pin, sync::Arc, time::Instant};
+
+use futures_util::future::{Either, OptionFuture, select};
 
 use super::{Flag, Loans, Open, waiting::Alarm};
 use crate::{
@@ -20,50 +22,58 @@ pub struct Call {
 }
 
 impl Call {
-    pub(super) fn run_here(mut self, open: &Open) -> Result<Response> {
+    pub(super) fn run_here(&mut self, open: &Open) -> Result<Response> {
         self.request.urgency.lends_thread = self.cancel.is_none();
         let alarm = Alarm::default();
-        alarm.block_on(self.run(open, |deadline| alarm.sleep_until(deadline)))
+        alarm.block_on(pin!(self.run(open, |deadline| alarm.sleep_until(deadline))))
     }
 
-    pub(super) async fn run_as_task(self, open: &Open) -> Result<Response> {
+    pub(super) async fn run_as_task(&mut self, open: &Open) -> Result<Response> {
         self.run(open, |deadline| tokio::time::sleep_until(deadline.into())).await
     }
 
     async fn run<F: Future<Output = ()>>(
-        self,
+        &mut self,
         open: &Open,
         sleep_until: impl FnOnce(Instant) -> F,
     ) -> Result<Response> {
-        let (Self { service, request, cancel, loans }, runtime) = (self, &open.runtime);
-        let work = async {
-            if cancel.as_ref().is_some_and(|cancel| cancel.is_set()) {
-                drop(request);
-                return Err(cancelled());
-            }
-            let admission = runtime
-                .admit(request.urgency.deadline)
-                .inspect_err(|error| runtime.record_failure(error, request.log_id))?;
-            runtime
-                .infer_with_timer(&admission, service.as_deref().unwrap_or(DEFAULT_SERVICE), request, sleep_until)
-                .await
-        };
-        let cancellation = async {
-            match &cancel {
-                Some(cancel) => cancel.wait().await,
-                None => pending().await,
-            }
-        };
-        let mut outcome = tokio::select! {
-            biased;
-            outcome = work => outcome,
-            () = cancellation => Err(cancelled()),
-            () = open.cut_off.wait() => {
-                Err(error!(Unavailable, "the runtime closed before the request was answered; raise --shutdown_timeout_s"))
-            }
-        };
-        loans.settle(outcome.as_mut().ok()).await;
+        let mut outcome = self.answer(open, sleep_until).await;
+        if !self.loans.is_empty() {
+            self.request.feeds.clear();
+            std::mem::take(&mut self.loans).settle(outcome.as_mut().ok()).await;
+        }
         outcome
+    }
+
+    async fn answer<F: Future<Output = ()>>(
+        &mut self,
+        open: &Open,
+        sleep_until: impl FnOnce(Instant) -> F,
+    ) -> Result<Response> {
+        let (Self { service, request, cancel, .. }, runtime) = (self, &open.runtime);
+        if cancel.as_ref().is_some_and(|cancel| cancel.is_set()) {
+            return Err(cancelled());
+        }
+        let admission = runtime
+            .admit(request.urgency.deadline)
+            .inspect_err(|error| runtime.record_failure(error, request.log_id))?;
+        let service = service.as_deref().unwrap_or(DEFAULT_SERVICE);
+        let work = pin!(runtime.infer_with_timer(&admission, service, request, sleep_until));
+        let interruption = pin!(interruption(cancel.as_deref(), &open.cut_off));
+        match select(work, interruption).await {
+            Either::Left((outcome, _)) => outcome,
+            Either::Right((error, _)) => Err(error),
+        }
+    }
+}
+
+async fn interruption(cancel: Option<&Flag>, cut_off: &Flag) -> Error {
+    tokio::select! {
+        biased;
+        Some(()) = OptionFuture::from(cancel.map(Flag::wait)) => cancelled(),
+        () = cut_off.wait() => {
+            error!(Unavailable, "the runtime closed before the request was answered; raise --shutdown_timeout_s")
+        }
     }
 }
 

@@ -27,6 +27,10 @@ impl AsRef<[u8]> for Loan {
 }
 
 impl Loans {
+    pub fn is_empty(&self) -> bool {
+        self.addresses.is_empty()
+    }
+
     /// `bytes` need only last until [`settle`](Self::settle) has finished, or all that this returned is dropped.
     pub fn borrow(&mut self, bytes: &'static [u8]) -> Bytes {
         let (sender, _) = self.channel.get_or_insert_with(|| {

@@ -93,14 +93,14 @@ impl Embedded {
     }
 
     /// Returns when the answer is known and every loan is back.
-    pub fn infer(&self, call: Call) -> Result<Response> {
+    pub fn infer(&self, call: &mut Call) -> Result<Response> {
         let open = self.enter()?;
         let _calling = Calling::new();
         logging_to(&open.log, || call.run_here(&open))
     }
 
     /// If this succeeds, `done` is called once, on the callback thread, after every loan is back.
-    pub fn submit(&self, call: Call, done: impl FnOnce(Result<Response>) + Send + 'static) -> Result<()> {
+    pub fn submit(&self, mut call: Call, done: impl FnOnce(Result<Response>) + Send + 'static) -> Result<()> {
         let open = self.enter()?;
         open.tokio.clone().spawn(async move {
             let outcome = call.run_as_task(&open).await;
@@ -110,7 +110,7 @@ impl Embedded {
     }
 
     /// For a call without loans. Dropping the future cancels it.
-    pub fn spawn(&self, call: Call) -> impl Future<Output = Result<Response>> + use<> {
+    pub fn spawn(&self, mut call: Call) -> impl Future<Output = Result<Response>> + use<> {
         let (mut reply, answer) = oneshot::channel();
         let started = self.enter().map(|open| {
             open.tokio.clone().spawn(async move {

@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     future::poll_fn,
-    pin::pin,
+    pin::{Pin, pin},
     sync::{
         Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -41,7 +41,7 @@ impl Flag {
 }
 
 pub fn block_on<F: Future>(future: F) -> F::Output {
-    Alarm::default().block_on(future)
+    Alarm::default().block_on(pin!(future))
 }
 
 /// A timer for one future on one blocked thread.
@@ -59,7 +59,7 @@ impl Alarm {
         })
     }
 
-    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+    pub fn block_on<F: Future>(&self, future: Pin<&mut F>) -> F::Output {
         // A Rust host may call from a Tokio task, whose budget would otherwise run out here for good.
         let mut future = pin!(tokio::task::unconstrained(future));
         // Work that runs in place is done at the first poll, and needs nothing to wake it.

@@ -47,6 +47,8 @@ pub trait Executor: Send {
 
     /// Runs tensors that need no joining.
     fn run_whole(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.run(&inputs.iter().map(Gather::single).collect::<SmallVec<[_; 4]>>())
+        let mut gathers = SmallVec::<[_; 4]>::new();
+        inputs.iter().for_each(|input| gathers.push(Gather::single(input)));
+        self.run(&gathers)
     }
 }

@@ -64,18 +64,15 @@ unsafe impl SizeTagged for oarlock_request {
 
 /// # Safety
 /// `request` is null or as the header asks, and the call is run, or dropped, before its data may change.
-unsafe fn read(request: *const oarlock_request) -> Result<Call> {
+unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
     // SAFETY: as the caller promises.
     unsafe {
         let given = pointers::size_tagged(request, "request")?;
         if given.flags & !OARLOCK_COPY_INPUTS != 0 {
             bail!(InvalidArgument, "`request.flags` is {:#x}, but only OARLOCK_COPY_INPUTS is known", given.flags);
         }
-        let mut call = Call {
-            service: pointers::optional_text(given.service, "request.service")?.map(Name::from),
-            ..Call::default()
-        };
-        let Call { request, loans, cancel, .. } = &mut call;
+        let Call { service, request, loans, cancel } = call;
+        *service = pointers::optional_text(given.service, "request.service")?.map(Name::from);
         if given.timeout_us > 0 {
             request.urgency.deadline = Instant::now().checked_add(Duration::from_micros(given.timeout_us));
         }
@@ -94,7 +91,7 @@ unsafe fn read(request: *const oarlock_request) -> Result<Call> {
         for &fetch in pointers::array(given.fetches, given.fetch_count, MOST_TENSORS, "request.fetches")? {
             request.fetches.push(pointers::text(fetch, "a fetch")?.into());
         }
-        Ok(call)
+        Ok(())
     }
 }
 
@@ -108,10 +105,12 @@ pub unsafe extern "C" fn oarlock_infer(
 ) -> *mut oarlock_error {
     export(|| {
         fork::check()?;
+        let mut call = Call::default();
         // SAFETY: the header asks this of the caller, and `infer` returns only when every loan is back.
-        let (runtime, call, place) =
-            unsafe { (pointers::borrow(runtime, "runtime")?, read(request)?, pointers::place(response, "response")?) };
-        place.write(pointers::into_handle(runtime.0.infer(call)?.into()));
+        let (runtime, (), place) = unsafe {
+            (pointers::borrow(runtime, "runtime")?, read(request, &mut call)?, pointers::place(response, "response")?)
+        };
+        place.write(pointers::into_handle(runtime.0.infer(&mut call)?.into()));
         Ok(())
     })
 }
@@ -139,8 +138,10 @@ pub unsafe extern "C" fn oarlock_infer_async(
             // SAFETY: the host gave this function for this pointer, and takes over the handle.
             unsafe { done(user.get(), response, error) }
         };
+        let mut call = Call::default();
         // SAFETY: the header asks this of the caller, and `deliver` runs only when every loan is back.
-        unsafe { pointers::borrow(runtime, "runtime")?.0.submit(read(request)?, deliver) }
+        let (runtime, ()) = unsafe { (pointers::borrow(runtime, "runtime")?, read(request, &mut call)?) };
+        runtime.0.submit(call, deliver)
     })
 }
 

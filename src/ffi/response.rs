@@ -9,7 +9,7 @@ use crate::{
     abi::{
         error::oarlock_error,
         pointers::{self, Boxed, ShortText, start_of},
-        tensor::{Views, oarlock_tensor},
+        tensor::{View, oarlock_tensor},
     },
     error::Result,
     request::{Label, Response, find_output},
@@ -17,22 +17,29 @@ use crate::{
 
 /// The outputs of one request. It never changes, shares no memory with the request, and outlives its runtime.
 pub struct oarlock_response {
-    tensors: Views,
-    /// With each tensor's node again, for C.
-    labels: SmallVec<[(Label, ShortText); 1]>,
+    /// Never changed, so that the pointers into it hold.
+    outputs: Vec<Output>,
+    tensors: SmallVec<[oarlock_tensor; 1]>,
+}
+
+struct Output {
+    label: Label,
+    node: ShortText,
+    view: View,
 }
 
 impl Boxed for oarlock_response {}
 
 impl From<Response> for oarlock_response {
     fn from(response: Response) -> Self {
-        let mut labels = SmallVec::new();
-        let tensors = response.into_tensors().map(|(label, tensor)| {
-            let (alias, node) = (pointers::to_short_c(&label.alias), pointers::to_short_c(&label.node));
-            labels.push((label, node));
-            (alias, tensor)
+        let outputs = response.into_outputs(|label, tensor| Output {
+            node: pointers::to_short_c(&label.node),
+            view: View::new(&label.alias, tensor),
+            label,
         });
-        Self { tensors: Views::new(tensors), labels }
+        let mut tensors = SmallVec::new();
+        outputs.iter().for_each(|output| tensors.push(output.view.raw()));
+        Self { outputs, tensors }
     }
 }
 
@@ -40,7 +47,7 @@ impl From<Response> for oarlock_response {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_response_count(response: *const oarlock_response) -> usize {
     // SAFETY: the header asks this of the caller.
-    unsafe { pointers::borrow(response, "response") }.map_or(0, |response| response.labels.len())
+    unsafe { pointers::borrow(response, "response") }.map_or(0, |response| response.outputs.len())
 }
 
 /// # Safety
@@ -66,7 +73,7 @@ pub unsafe extern "C" fn oarlock_response_get(
     tensor: *mut *const oarlock_tensor,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    unsafe { give(response, (tensor, "tensor"), |response| Ok(item(&response.tensors.raw, index)?)) }
+    unsafe { give(response, (tensor, "tensor"), |response| Ok(item(&response.tensors, index)?)) }
 }
 
 /// The one output with this alias or, failing that, name. It lasts as long as `response`. Any thread.
@@ -79,8 +86,9 @@ pub unsafe extern "C" fn oarlock_response_find(
     // SAFETY: the header asks this of the caller.
     unsafe {
         give(response, (tensor, "tensor"), |response| {
-            let index = find_output(response.labels.iter().map(|label| &label.0), pointers::text(name, "name")?)?;
-            Ok(&response.tensors.raw[index])
+            let index =
+                find_output(response.outputs.iter().map(|output| &output.label), pointers::text(name, "name")?)?;
+            Ok(&response.tensors[index])
         })
     }
 }
@@ -93,7 +101,7 @@ pub unsafe extern "C" fn oarlock_response_node(
     node: *mut *const c_char,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    unsafe { give(response, (node, "node"), |response| Ok(start_of(&item(&response.labels, index)?.1))) }
+    unsafe { give(response, (node, "node"), |response| Ok(start_of(&item(&response.outputs, index)?.node))) }
 }
 
 /// Frees `response`, which may be NULL. Any thread, once no other uses it.

@@ -3,7 +3,7 @@
 use crate::{
     error::{Result, bail, error, list, quote},
     request::Feed,
-    tensor::{DType, Name, Shape, Tensor, TensorInfo, element_count},
+    tensor::{DType, Name, Shape, Tensor, TensorInfo, element_count, shape_from},
 };
 
 /// One input of one op that the request must supply.
@@ -40,7 +40,7 @@ impl Intake {
         if feed.dtype != self.info.dtype {
             bail!(InvalidInput, "expected type {}, but {} came", self.info.dtype, feed.dtype);
         }
-        let as_sent = feed.shape.iter().map(|&size| usize::try_from(size).ok()).collect::<Option<Shape>>();
+        let as_sent = shape_from(&feed.shape);
         let completed = feed.short_shape.then(|| complete(feed, as_sent.as_ref(), self)).flatten();
         let shape = completed.or(as_sent).ok_or_else(|| {
             error!(
@@ -51,7 +51,10 @@ impl Intake {
             )
         })?;
         check_shape(&self.info, &shape)?;
-        let tensor = Tensor::new(feed.dtype, shape, feed.data.clone())?.with_lod(feed.lod.clone())?;
+        let mut tensor = Tensor::new(feed.dtype, shape, feed.data.clone())?;
+        if !feed.lod.is_empty() {
+            tensor = tensor.with_lod(feed.lod.clone())?;
+        }
         check_hollow(&self.info, tensor.shape())?;
         if tensor.dtype() == DType::Bool && tensor.bytes().iter().any(|&byte| byte > 1) {
             bail!(InvalidInput, "raw BOOL bytes must be 0 or 1");

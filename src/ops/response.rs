@@ -29,18 +29,19 @@ impl Source {
             .or_else(|| self.offers.iter().find(|offer| offer.info.name == fetch))
     }
 
-    /// `None` if it has nothing that was asked for.
-    pub fn respond(&self, fetches: &[Name], slots: &[Option<Tensor>]) -> Option<NodeOutput> {
+    /// Adds nothing to `outputs` if it has nothing that was asked for.
+    pub fn respond(&self, fetches: &[Name], slots: &[Option<Tensor>], outputs: &mut Vec<NodeOutput>) {
+        let mut tensors = Vec::with_capacity(if fetches.is_empty() { self.offers.len() } else { fetches.len() });
         let defaults = self.offers.iter().filter(|offer| fetches.is_empty() && offer.by_default);
-        let fetch = |offer: &Offer| {
+        defaults.chain(fetches.iter().filter_map(|fetch| self.offer(fetch))).for_each(|offer| {
             let mut tensor = slots[offer.slot].clone().expect("the response runs after its dependencies");
             if !offer.with_lod {
                 tensor.take_lod();
             }
-            Fetched { name: offer.info.name.clone(), alias: offer.alias.clone(), tensor }
-        };
-        let tensors: Vec<Fetched> =
-            defaults.chain(fetches.iter().filter_map(|fetch| self.offer(fetch))).map(fetch).collect();
-        (!tensors.is_empty()).then(|| NodeOutput { node: self.node.clone(), tensors })
+            tensors.push(Fetched { name: offer.info.name.clone(), alias: offer.alias.clone(), tensor });
+        });
+        if !tensors.is_empty() {
+            outputs.push(NodeOutput { node: self.node.clone(), tensors });
+        }
     }
 }

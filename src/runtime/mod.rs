@@ -11,6 +11,7 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet},
     panic::AssertUnwindSafe,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -151,20 +152,22 @@ impl Runtime {
     }
 
     /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, admission: &Admission<'_>, service: &str, request: Request) -> Result<Response> {
-        self.infer_with_timer(admission, service, request, |deadline| tokio::time::sleep_until(deadline.into())).await
+    pub async fn infer(&self, admission: &Admission<'_>, service: &str, mut request: Request) -> Result<Response> {
+        self.infer_with_timer(admission, service, &mut request, |deadline| tokio::time::sleep_until(deadline.into()))
+            .await
     }
 
     pub async fn infer_with_timer<F: Future<Output = ()>>(
         &self,
         admission: &Admission<'_>,
         service: &str,
-        mut request: Request,
+        request: &mut Request,
         sleep_until: impl FnOnce(Instant) -> F,
     ) -> Result<Response> {
         let &Admission { deadline, started, ref routes, .. } = admission;
         request.urgency.deadline = deadline;
-        let work = AssertUnwindSafe(self.answer(routes, service, &request)).catch_unwind();
+        let work = pin!(self.answer(routes, service, request));
+        let work = AssertUnwindSafe(work).catch_unwind();
         let outcome = match deadline {
             Some(deadline) if deadline <= Instant::now() => None,
             Some(deadline) => tokio::select! {

@@ -57,9 +57,12 @@ impl Routes {
 
     /// The service of this name, which may be qualified by a package, with its position.
     pub fn service(&self, name: &str) -> Result<(usize, &Service)> {
-        let (short, all) = (name.rsplit('.').next().unwrap_or(name), &self.spec.services);
-        let named = all.iter().position(|service| service.name == name || service.name == short);
-        let position = named.or((short == DEFAULT_SERVICE && !all.is_empty()).then_some(0)).ok_or_else(|| {
+        let all = &self.spec.services;
+        let find = |name: &str| {
+            let named = all.iter().position(|service| service.name == name);
+            named.or((name == DEFAULT_SERVICE && !all.is_empty()).then_some(0))
+        };
+        let position = find(name).or_else(|| find(name.rsplit_once('.')?.1)).ok_or_else(|| {
             error!(
                 NoService,
                 "there is no service {}; the services are {}",

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Result, error};
 
-const SMALLEST_POOLED: usize = 128 << 10;
+pub const SMALLEST_POOLED: usize = 128 << 10;
 const POOL_BYTES: usize = 256 << 20;
 const POOL_BUFFERS: usize = 64;
 pub const KEPT_IDLE: Duration = Duration::from_secs(10);
@@ -55,6 +55,26 @@ impl Buffer {
     pub fn freeze(mut self) -> Bytes {
         if self.0.capacity() < SMALLEST_POOLED { std::mem::take(&mut self.0).into() } else { Bytes::from_owner(self) }
     }
+}
+
+/// Like `Bytes::copy_from_slice`, but a few bytes and their reference count share one allocation.
+pub fn copy_of(bytes: &[u8]) -> Bytes {
+    const FEW: usize = 64;
+    #[repr(C, align(16))]
+    struct Few([u8; FEW], usize);
+
+    impl AsRef<[u8]> for Few {
+        fn as_ref(&self) -> &[u8] {
+            &self.0[..self.1]
+        }
+    }
+
+    if !(1..=FEW).contains(&bytes.len()) {
+        return Bytes::copy_from_slice(bytes);
+    }
+    let mut few = Few([0; FEW], bytes.len());
+    few.0[..bytes.len()].copy_from_slice(bytes);
+    Bytes::from_owner(few)
 }
 
 /// The smallest pooled buffer that holds `capacity` without wasting more than it uses.

@@ -27,7 +27,7 @@ impl<'a> Gather<'a> {
     }
 
     pub fn single(tensor: &'a Tensor) -> Self {
-        Self::new([tensor], &[])
+        Self { parts: SmallVec::from_buf([tensor]), shape: Shape::from_slice(&tensor.shape), fill: &[] }
     }
 
     /// The same, borrowed for a shorter time.

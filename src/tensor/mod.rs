@@ -21,6 +21,8 @@ use crate::error::{Result, bail, error};
 
 #[cfg(target_endian = "big")]
 compile_error!("tensor bytes go between the wire and the engine unchanged, which needs a little-endian machine");
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("shapes go to engines and to C unchanged, which needs a 64-bit machine");
 
 pub type Name = smol_str::SmolStr;
 pub type Shape = smallvec::SmallVec<[usize; 4]>;
@@ -73,6 +75,15 @@ pub fn element_count(shape: &[usize]) -> Option<usize> {
     (product <= MOST).then_some(if shape.contains(&0) { 0 } else { product })
 }
 
+/// `None` if a size is negative.
+pub fn shape_from(sizes: &[i64]) -> Option<Shape> {
+    let mut shape = Shape::new();
+    for &size in sizes {
+        shape.push(size.try_into().ok()?);
+    }
+    Some(shape)
+}
+
 pub fn checked_count(shape: &[usize]) -> Result<usize> {
     element_count(shape)
         .ok_or_else(|| error!(InvalidInput, "shape {shape:?} overflows: its dimensions multiply to more than 2^48"))
@@ -89,6 +100,9 @@ pub fn check_count(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
 
 /// An error unless this many bytes of a dense type fill `shape`.
 pub fn check_size(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
+    if element_count(shape).is_some_and(|count| count * dtype.size() == came) {
+        return Ok(());
+    }
     if !came.is_multiple_of(dtype.size()) {
         let needed = checked_count(shape)? * dtype.size();
         bail!(InvalidInput, "shape {shape:?} needs {needed} bytes of {dtype}, but {came} came");

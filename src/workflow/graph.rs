@@ -38,6 +38,7 @@ pub struct Wire {
 }
 
 /// One request's way through one graph.
+#[derive(Default)]
 pub struct Run {
     slots: SmallVec<[Option<Tensor>; 2]>,
     spans: Vec<Span>,
@@ -45,8 +46,8 @@ pub struct Run {
 
 impl Graph {
     /// Runs the readers, marking in `used` the feeds that they took.
-    pub fn read(&self, request: &Request, used: &mut [bool]) -> Result<Run> {
-        let mut run = Run { slots: (0..self.slots).map(|_| None).collect(), spans: Vec::new() };
+    pub fn read(&self, request: &Request, run: &mut Run, used: &mut [bool]) -> Result<()> {
+        (0..self.slots).for_each(|_| run.slots.push(None));
         for (node, intakes) in &self.readers {
             let start = clock(request);
             for intake in intakes {
@@ -54,41 +55,47 @@ impl Graph {
                 (used[position], run.slots[intake.slot]) = (true, Some(tensor));
             }
             let made = intakes.iter().filter_map(|intake| Some((&intake.info.name, run.slots[intake.slot].as_ref()?)));
-            run.spans.extend(span(request, node, start, made));
+            span(request, node, start, made).into_iter().for_each(|span| run.spans.push(span));
         }
-        Ok(run)
+        Ok(())
     }
 
     /// Runs the rest, and adds its outputs and spans to `response`.
-    pub async fn finish(&self, request: &Request, mut run: Run, response: &mut Response) -> Result<()> {
+    pub async fn finish(&self, request: &Request, run: &mut Run, response: &mut Response) -> Result<()> {
         for stage in &self.stages {
             if let [step] = &stage[..] {
-                let inputs = step.inputs(&mut run)?;
-                run.store(step, step.run(inputs, request, request.urgency).await?);
+                let inputs = step.inputs(run)?;
+                let (outputs, span) = step.run(inputs, request, request.urgency).await?;
+                run.store(step, outputs, span);
             } else {
                 // On the caller's one thread they would run in turn.
                 let urgency = Urgency { lends_thread: false, ..request.urgency };
                 let runs = stage
                     .iter()
-                    .map(|step| Ok(step.run(step.inputs(&mut run)?, request, urgency)))
+                    .map(|step| Ok(step.run(step.inputs(run)?, request, urgency)))
                     .collect::<Result<Vec<_>>>()?;
-                stage.iter().zip(try_join_all(runs).await?).for_each(|(step, outcome)| run.store(step, outcome));
+                stage
+                    .iter()
+                    .zip(try_join_all(runs).await?)
+                    .for_each(|(step, (outputs, span))| run.store(step, outputs, span));
             }
         }
         let ((node, sources), start, before) = (&self.response, clock(request), response.outputs.len());
-        response.outputs.extend(sources.iter().filter_map(|source| source.respond(&request.fetches, &run.slots)));
-        let sent = response.outputs[before..]
-            .iter()
-            .flat_map(|output| &output.tensors)
-            .map(|fetched| (&fetched.alias, &fetched.tensor));
-        response.spans.extend(run.spans.into_iter().chain(span(request, node, start, sent)));
+        response.outputs.reserve_exact(sources.len());
+        sources.iter().for_each(|source| source.respond(&request.fetches, &run.slots, &mut response.outputs));
+        if start.is_some() {
+            let sent = response.outputs[before..].iter().flat_map(|output| &output.tensors);
+            let own = span(request, node, start, sent.map(|fetched| (&fetched.alias, &fetched.tensor)));
+            response.spans.extend(run.spans.drain(..).chain(own));
+        }
         Ok(())
     }
 }
 
 impl Step {
     fn inputs(&self, run: &mut Run) -> Result<Vec<Tensor>> {
-        let input = |(wire, info): (&Wire, _)| {
+        let mut inputs = Vec::with_capacity(self.inputs.len());
+        for (wire, info) in self.inputs.iter().zip(&self.op.signature().inputs) {
             let slot = &mut run.slots[wire.slot];
             let tensor =
                 if wire.from_reader { slot.take() } else { slot.clone() }.expect("a step runs after its dependencies");
@@ -98,9 +105,9 @@ impl Step {
                     error.about(format_args!("node {:?}: input {:?} from the node before", self.node, info.name))
                 })?;
             }
-            Ok(tensor)
-        };
-        self.inputs.iter().zip(&self.op.signature().inputs).map(input).collect()
+            inputs.push(tensor);
+        }
+        Ok(inputs)
     }
 
     async fn run(
@@ -119,9 +126,9 @@ impl Step {
 }
 
 impl Run {
-    fn store(&mut self, step: &Step, (outputs, span): (Vec<Tensor>, Option<Span>)) {
+    fn store(&mut self, step: &Step, outputs: Vec<Tensor>, span: Option<Span>) {
         self.slots[step.outputs.clone()].iter_mut().zip(outputs).for_each(|(slot, output)| *slot = Some(output));
-        self.spans.extend(span);
+        span.into_iter().for_each(|span| self.spans.push(span));
     }
 }
 

@@ -37,17 +37,21 @@ impl Service {
     }
 
     pub async fn run(&self, request: &Request) -> Result<Response> {
-        let mut response = Response::default();
-        for (graph, run) in self.graphs.iter().zip(self.read(request)?) {
+        let (mut response, mut runs) = (Response::default(), SmallVec::new());
+        self.read(request, &mut runs)?;
+        for (graph, run) in self.graphs.iter().zip(&mut runs) {
             graph.finish(request, run, &mut response).await?;
         }
         Ok(response)
     }
 
-    /// Checks the whole request before any model runs.
-    fn read(&self, request: &Request) -> Result<SmallVec<[Run; 1]>> {
+    /// Checks the whole request before any model runs, and starts a run for each graph.
+    fn read(&self, request: &Request, runs: &mut SmallVec<[Run; 1]>) -> Result<()> {
         let mut used: SmallVec<[bool; 16]> = smallvec![false; request.feeds.len()];
-        let runs = self.graphs.iter().map(|graph| graph.read(request, &mut used)).collect::<Result<_>>()?;
+        runs.resize_with(self.graphs.len(), Run::default);
+        for (graph, run) in self.graphs.iter().zip(runs) {
+            graph.read(request, run, &mut used)?;
+        }
         if let Some(position) = used.iter().position(|used| !used) {
             let name = request.feeds[position].label();
             let twice = request.feeds.iter().filter(|feed| feed.label() == name).count() > 1;
@@ -63,6 +67,6 @@ impl Service {
                 bail!(InvalidInput, "there is no output {} to fetch; the outputs are {}", quote(fetch), list(known));
             }
         }
-        Ok(runs)
+        Ok(())
     }
 }

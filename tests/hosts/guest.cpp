@@ -16,7 +16,7 @@ std::string process_settings() {
   sigset_t blocked;
   pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
   for (int signal = 1; signal < 32; signal++) {
-    struct sigaction action {};
+    struct sigaction action{};
     sigaction(signal, nullptr, &action);
     settings += " " + std::to_string(reinterpret_cast<uintptr_t>(action.sa_handler) + sigismember(&blocked, signal));
   }
@@ -150,7 +150,9 @@ SCENARIO(exiting_from_a_signal_handler) {
   busy = new Runtime(flags, gate->options());
   std::atexit(close_busy);
   signal(SIGINT, [](int) { std::exit(0); });
-  std::thread([caller = pthread_self()] { wait_until([] { return gate->runs == 1; }), linger(), pthread_kill(caller, SIGINT); }).detach();
+  std::thread([caller = pthread_self()] {
+    wait_until([] { return gate->runs == 1; }), linger(), pthread_kill(caller, SIGINT);
+  }).detach();
   ask(*busy, 1);
   CHECK(false);
 }

@@ -1,6 +1,8 @@
 // What the scenarios share. tests/test_embedding.py runs each in a process of its own: scenarios NAME FLAG...
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdio>
@@ -11,7 +13,6 @@
 #include <mutex>
 #include <oarlock.hpp>
 #include <thread>
-#include <unistd.h>
 
 using namespace std::chrono_literals;
 using oarlock::Request;
@@ -27,20 +28,20 @@ using Flags = std::vector<std::string>;
 #define CHECK(...) ((__VA_ARGS__) ? void() : fail(__FILE__, __LINE__, #__VA_ARGS__))
 
 // The expression must throw this code, with this text in its message.
-#define FAILS(wanted, text, ...)                                                                       \
-  try {                                                                                                \
-    __VA_ARGS__;                                                                                       \
-    fail(__FILE__, __LINE__, "no error from " #__VA_ARGS__);                                           \
-  } catch (const oarlock::Error &error) {                                                              \
-    if (error.code() != wanted || !has(error.what(), text))                                            \
-      fail(__FILE__, __LINE__, "code " + std::to_string(error.code()) + ": " + error.what());          \
+#define FAILS(wanted, text, ...)                                                              \
+  try {                                                                                       \
+    __VA_ARGS__;                                                                              \
+    fail(__FILE__, __LINE__, "no error from " #__VA_ARGS__);                                  \
+  } catch (const oarlock::Error &error) {                                                     \
+    if (error.code() != wanted || !has(error.what(), text))                                   \
+      fail(__FILE__, __LINE__, "code " + std::to_string(error.code()) + ": " + error.what()); \
   }
 
 inline std::map<std::string, void (*)(Flags)> scenarios;
 
-#define SCENARIO(name)                                                      \
-  static void name(Flags flags);                                            \
-  static const bool name##_is_known = (scenarios[#name] = name, true);      \
+#define SCENARIO(name)                                                 \
+  static void name(Flags flags);                                       \
+  static const bool name##_is_known = (scenarios[#name] = name, true); \
   static void name(Flags flags)
 
 inline bool has(const std::string &text, const std::string &part) { return text.find(part) != std::string::npos; }
@@ -102,7 +103,8 @@ class Hook {
     CHECK(!api->add_input(setup, &x));
     return api->add_output(setup, &y);
   }
-  static oarlock_error *run(void *state, const oarlock_op_api *api, oarlock_op_call *call, const oarlock_tensor *x, size_t) {
+  static oarlock_error *run(void *state, const oarlock_op_api *api, oarlock_op_call *call, const oarlock_tensor *x,
+                            size_t) {
     static_cast<Hook *>(state)->runs++;
     static_cast<Hook *>(state)->before_(*x);
     oarlock_tensor y = *x;

@@ -108,7 +108,8 @@ SCENARIO(two_runtimes) {
   const Runtime silent({"--model=three.onnx"});
   FAILS(OARLOCK_INVALID_INPUT, "lacks", silent.infer(Request()));
   auto first = std::make_unique<Runtime>(flags + "--port=1" + "--log_format=json", first_lines.options());
-  CHECK(first_lines.have("3 loaded ") && first_lines.have("2 --port has no effect") && first_lines.have("--log_format"));
+  CHECK(first_lines.have("3 loaded ") && first_lines.have("2 --port has no effect") &&
+        first_lines.have("--log_format"));
   const Runtime second({"--model=two.onnx", "--log_level=warn", "--onnxruntime=same.so"}, second_lines.options());
   CHECK(ask(*first, 0) == 1 && ask(second, 0) == 2 && ask(silent, 0) == 3);
 

@@ -22,7 +22,8 @@ SCENARIO(tensors) {
     const std::vector<float> three{1, 2, 3}, none;
     const auto grouped = runtime.infer(Request().service("plus").input("x", {3, 1}, three, {{0, 2, 3}, {0, 0, 1, 3}}));
     const oarlock_tensor &y = grouped.at(0);
-    CHECK(floats(grouped) == std::vector<float>{2, 3, 4} && y.name == std::string("y") && y.rank == 2 && y.shape[0] == 3);
+    CHECK(floats(grouped) == std::vector<float>{2, 3, 4} && y.name == std::string("y") && y.rank == 2 &&
+          y.shape[0] == 3);
     CHECK(y.lod_levels == 2 && y.lod[0].count == 3 && y.lod[0].offsets[1] == 2 && y.lod[1].offsets[3] == 3);
     const char *node = nullptr;
     check(oarlock_response_node(grouped.get(), 0, &node));
@@ -121,9 +122,10 @@ SCENARIO(bad_arguments) {
     FAILS(code, text, check(oarlock_infer_async(runtime, &grown.request, never, nullptr)));
     CHECK(!response);
   };
-#define REFUSED(code, text, ...)                                                                            \
-  refused(OARLOCK_##code, text, [&]([[maybe_unused]] oarlock_request &request, [[maybe_unused]] oarlock_tensor &x, \
-                                    [[maybe_unused]] uint64_t &later) { __VA_ARGS__; })
+#define REFUSED(code, text, ...)                                                             \
+  refused(OARLOCK_##code, text,                                                              \
+          [&]([[maybe_unused]] oarlock_request &request, [[maybe_unused]] oarlock_tensor &x, \
+              [[maybe_unused]] uint64_t &later) { __VA_ARGS__; })
   REFUSED(INVALID_ARGUMENT, "struct_size 0; set it", request.struct_size = 0);
   REFUSED(INVALID_ARGUMENT, "struct_size", request.struct_size = SIZE_MAX);
   REFUSED(INVALID_ARGUMENT, "too old to know", later = 1);

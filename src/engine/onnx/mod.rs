@@ -35,8 +35,8 @@ pub struct OnnxEngine {
     session: Owned<sys::OrtSession>,
     signature: Signature,
     time_follows_shape: bool,
-    input_names: Vec<CString>,
-    output_names: Vec<CString>,
+    input_names: Names,
+    output_names: Names,
 }
 
 impl OnnxEngine {
@@ -57,8 +57,8 @@ impl OnnxEngine {
             session,
             time_follows_shape,
             signature: Signature::default(),
-            input_names: Vec::new(),
-            output_names: Vec::new(),
+            input_names: Names::default(),
+            output_names: Names::default(),
         };
         let api = ort.api;
         for (name, info) in
@@ -152,36 +152,54 @@ impl OnnxEngine {
         }))
     }
 
+    fn prepare(&self, inputs: &[Gather], prepared: &mut Few<Input>) -> Result<()> {
+        assert_eq!(inputs.len(), self.input_names.pointers.len(), "one tensor for each input");
+        for input in inputs {
+            prepared.push(Input::new(self.ort, input)?);
+        }
+        Ok(())
+    }
+
+    /// `inputs` are from [`prepare`](Self::prepare).
     fn run(&self, inputs: &[Input]) -> Result<Vec<Tensor>> {
-        assert_eq!(inputs.len(), self.input_names.len(), "one tensor for each input");
-        let pointers = |names: &[CString]| names.iter().map(|name| name.as_ptr()).collect::<Few<_>>();
-        let (ort, input_names, output_names) = (self.ort, pointers(&self.input_names), pointers(&self.output_names));
-        let values: Few<_> = inputs.iter().map(|input| input.value.raw().cast_const()).collect();
-        let mut outputs: Few<_> = output_names.iter().map(|_| ptr::null_mut()).collect();
+        let (ort, names, wanted) = (self.ort, &self.input_names.pointers, &self.output_names.pointers);
+        let (mut values, mut made, mut outputs) =
+            (Few::new(), Few::from_elem(ptr::null_mut(), wanted.len()), Few::new());
+        inputs.iter().for_each(|input| values.push(input.value.raw().cast_const()));
         // SAFETY: each array has the length passed with it, a session may be run by many threads at once, and the
         // outputs of a run that succeeded are ours to release.
-        let outputs: Few<_> = unsafe {
-            let (names, wanted) = (input_names.as_ptr(), output_names.as_ptr());
+        unsafe {
+            let (session, names, wanted) = (self.session.raw(), names.as_ptr(), wanted.as_ptr());
             call!(
                 ort,
-                Run(
-                    self.session.raw(),
-                    ptr::null(),
-                    names,
-                    values.as_ptr(),
-                    values.len(),
-                    wanted,
-                    outputs.len(),
-                    outputs.as_mut_ptr()
-                )
+                Run(session, ptr::null(), names, values.as_ptr(), values.len(), wanted, made.len(), made.as_mut_ptr())
             )?;
-            outputs.into_iter().map(|output| Owned::new(output, ort.api.ReleaseValue)).collect()
-        };
-        outputs
-            .into_iter()
-            .zip(&self.signature.outputs)
-            .map(|(output, info)| value::output(ort, output?, info.dtype, inputs))
-            .collect()
+            made.iter().for_each(|&output| outputs.push(Owned::new(output, ort.api.ReleaseValue)));
+        }
+        let mut tensors = Vec::with_capacity(outputs.len());
+        for (output, info) in outputs.drain(..).zip(&self.signature.outputs) {
+            tensors.push(value::output(ort, output?, info.dtype, inputs)?);
+        }
+        Ok(tensors)
+    }
+}
+
+/// Names as a run takes them.
+#[derive(Default)]
+struct Names {
+    pointers: Vec<*const c_char>,
+    owners: Vec<CString>,
+}
+
+// SAFETY: the pointers are into `owners`, whose text never moves or changes.
+unsafe impl Send for Names {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Names {}
+
+impl Names {
+    fn push(&mut self, name: CString) {
+        self.owners.push(name);
+        self.pointers.extend(self.owners.last().map(|name| name.as_ptr()));
     }
 }
 
@@ -211,15 +229,22 @@ struct OnnxExecutor {
 
 impl Executor for OnnxExecutor {
     fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        let _pass = exit::enter()?;
-        self.submitted.push_back(inputs.iter().map(|input| Input::new(self.engine.ort, input)).collect::<Result<_>>()?);
+        let (_pass, mut prepared) = (exit::enter()?, Few::new());
+        self.engine.prepare(inputs, &mut prepared)?;
+        self.submitted.push_back(prepared);
         Ok(())
     }
 
     fn wait(&mut self) -> Result<Vec<Tensor>> {
-        let pass = exit::enter();
-        let inputs = self.submitted.pop_front().expect("a run is submitted before it is waited for");
-        pass.as_ref().map_err(Clone::clone)?;
-        self.engine.run(&inputs)
+        let prepared = self.submitted.pop_front().expect("a run is submitted before it is waited for");
+        let _pass = exit::enter()?;
+        self.engine.run(&prepared)
+    }
+
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
+        let _pass = exit::enter()?;
+        let mut prepared = Few::new();
+        self.engine.prepare(inputs, &mut prepared)?;
+        self.engine.run(&prepared)
     }
 }

@@ -2,15 +2,13 @@
 
 use std::{ptr, slice};
 
-use bytes::Bytes;
-use ort_sys::{self as sys, ONNXTensorElementDataType as Element};
-use smallvec::SmallVec;
-
 use super::api::{Ort, Owned, call, create};
 use crate::{
     error::{Result, error},
-    tensor::{DType, Data, Gather, Shape, Tensor},
+    tensor::{DType, Data, Gather, Shape, Tensor, buffer},
 };
+use bytes::Bytes;
+use ort_sys::{self as sys, ONNXTensorElementDataType as Element};
 
 const TYPES: [(DType, Element); 14] = [
     (DType::F32, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT),
@@ -47,7 +45,8 @@ impl Input {
     pub fn new(ort: &Ort, tensor: &Gather) -> Result<Self> {
         let entry = TYPES.iter().find(|entry| entry.0 == tensor.dtype());
         let element = entry.ok_or_else(|| error!(InvalidInput, "ONNX Runtime has no {} tensors", tensor.dtype()))?.1;
-        let dims: SmallVec<[i64; 4]> = tensor.shape().iter().map(|&size| size as i64).collect();
+        // Sizes are below 2^48, so they read the same as signed numbers.
+        let (dims, rank) = (tensor.shape().as_ptr().cast::<i64>(), tensor.shape().len());
         if tensor.dtype() != DType::String {
             let bytes = tensor.aligned_bytes();
             let data = bytes.as_ptr().cast_mut().cast();
@@ -55,7 +54,7 @@ impl Input {
             let value = unsafe {
                 create!(
                     ort,
-                    CreateTensorWithDataAsOrtValue(ort.cpu, data, bytes.len(), dims.as_ptr(), dims.len(), element),
+                    CreateTensorWithDataAsOrtValue(ort.cpu, data, bytes.len(), dims, rank, element),
                     ReleaseValue
                 )?
             };
@@ -63,8 +62,7 @@ impl Input {
         }
         // SAFETY: there are as many strings as the shape has places, and each is copied into a buffer of its length.
         unsafe {
-            let value =
-                create!(ort, CreateTensorAsOrtValue(ort.allocator, dims.as_ptr(), dims.len(), element), ReleaseValue)?;
+            let value = create!(ort, CreateTensorAsOrtValue(ort.allocator, dims, rank, element), ReleaseValue)?;
             for (index, string) in tensor.strings().enumerate() {
                 let mut place = ptr::null_mut();
                 call!(ort, GetResizedStringTensorElementBuffer(value.raw(), index, string.len(), &mut place))?;
@@ -101,7 +99,7 @@ pub fn output(ort: &Ort, value: Owned<sys::OrtValue>, dtype: DType, inputs: &[In
             ort,
             GetTensorElementTypeAndShapeDataReference(value.raw(), (&raw mut element).cast(), &mut dims, &mut rank)
         )?;
-        (0..rank).map(|axis| *dims.add(axis) as usize).collect()
+        if rank == 0 { Shape::new() } else { Shape::from_slice(slice::from_raw_parts(dims.cast(), rank)) }
     };
     if dtype_of(element) != Some(dtype) {
         return Err(error!(Engine, "the model gave ONNX type {element} for an output that it declares as {dtype}"));
@@ -119,7 +117,7 @@ pub fn output(ort: &Ort, value: Owned<sys::OrtValue>, dtype: DType, inputs: &[In
             let lender = inputs.iter().find(|input| input.bytes.as_ptr_range().contains(&elements.start));
             Data::Dense(match lender {
                 Some(input) => input.bytes.slice_ref(elements.as_ref()),
-                None if elements.length <= COPIED_OUTPUT => Bytes::copy_from_slice(elements.as_ref()),
+                None if elements.length <= COPIED_OUTPUT => buffer::copy_of(elements.as_ref()),
                 None => Bytes::from_owner(elements),
             })
         }
