@@ -116,6 +116,8 @@ typedef struct oarlock_tensor_info {
   const int64_t *shape;
   // The levels of LoD offsets that the tensor must have.
   size_t lod_levels;
+  // Set it to 0. Ignore bits that you do not know.
+  uint64_t flags;
 } oarlock_tensor_info;
 
 // A model or a service. Later releases may add fields at its end.
@@ -178,11 +180,11 @@ typedef struct oarlock_op {
   // sizeof(oarlock_op).
   size_t struct_size;
   const char *type;
-  // Passed to `create`.
+  // Passed to `create`. It must last until the runtime has closed.
   void *user;
-  // Called once for each node of this type, as the runtime opens. It reads the node's parameters, declares at least
-  // one input and one output, and may set `*state`, which starts as `user`. An error fails the opening, and
-  // `destroy` is then not called for this node.
+  // Called for each node of this type, before the node first runs. It reads the node's parameters, declares at least
+  // one input and one output, and may set `*state`, which starts as `user`. An error keeps the node from serving,
+  // and `destroy` is then not called for it.
   struct oarlock_error *(*create)(void *user,
                                   const struct oarlock_op_api *api,
                                   struct oarlock_op_setup *setup,
@@ -217,6 +219,9 @@ typedef struct oarlock_options {
   size_t op_count;
 } oarlock_options;
 
+// What a port is for. Several may share one port.
+typedef int32_t oarlock_protocol;
+
 // One element of a string tensor: any bytes, with no NUL to end them. `data` may be NULL if `size` is 0.
 typedef struct oarlock_string {
   const char *data;
@@ -228,6 +233,14 @@ typedef struct oarlock_string {
 #define OARLOCK_LOG_WARNING 2
 
 #define OARLOCK_LOG_INFO 3
+
+#define OARLOCK_HTTP 1
+
+#define OARLOCK_GRPC 2
+
+#define OARLOCK_BRPC 3
+
+#define OARLOCK_METRICS 4
 
 // The code of a NULL error.
 #define OARLOCK_OK 0
@@ -345,7 +358,8 @@ struct oarlock_error *oarlock_infer(const struct oarlock_runtime *runtime,
 
 // Starts `request` without waiting. If this returns NULL, `done` is called exactly once, perhaps before that, and the
 // inputs' data is borrowed until then. If it returns an error, `done` is never called and nothing is borrowed.
-// Any thread, any number at once.
+// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each until
+// its `done` starts. Other errors go to `done`. Any thread, any number at once.
 struct oarlock_error *oarlock_infer_async(const struct oarlock_runtime *runtime,
                                           const struct oarlock_request *request,
                                           oarlock_done done,
@@ -399,8 +413,9 @@ struct oarlock_error *oarlock_response_node(const struct oarlock_response *respo
 void oarlock_response_free(struct oarlock_response *response);
 
 // Opens a runtime from `count` of the flags of `serving`, such as "--flagfile=proj.conf" or "--model=m.onnx", with
-// no program name before them. It returns when every model is loaded. `options` may be NULL.
-// The arguments are borrowed for the call. The caller frees `*runtime`; after an error no callback comes. Any thread.
+// no program name before them. It returns when the runtime serves, and has delivered its log so far. `options` may be
+// NULL. The arguments are borrowed for the call. The caller frees `*runtime`; after an error no callback comes.
+// Any thread, but not in the initialiser of a library that dlopen is loading, where no new thread can get going.
 struct oarlock_error *oarlock_runtime_open(const char *const *arguments,
                                            size_t count,
                                            const struct oarlock_options *options,
@@ -413,13 +428,13 @@ struct oarlock_error *oarlock_runtime_open_file(const char *path,
 
 // Refuses new calls with OARLOCK_UNAVAILABLE and lets accepted ones finish, for up to --shutdown_timeout_s; an error
 // says that some were cut off. When it returns, the last callback has returned and the runtime's threads have ended.
-// Inside any runtime's callback or op it starts the same, but does not wait.
+// Inside one of its own callbacks or ops it starts the same, but does not wait.
 // Borrows `runtime`, which must still be freed. Any thread, at any time, any number of times.
 struct oarlock_error *oarlock_runtime_close(const struct oarlock_runtime *runtime);
 
 // Closes `runtime`, which may be NULL, and frees it. Responses and lists stay valid.
-// Any thread, once no other uses it; its own callbacks may while this waits for them. To stop threads that are still
-// calling, use oarlock_runtime_close first.
+// Any thread, once no other uses it. Its callbacks may still use it while this waits for them. To stop threads that
+// are still calling, use oarlock_runtime_close first.
 void oarlock_runtime_free(struct oarlock_runtime *runtime);
 
 // Loads the files of `model`, or of every model for NULL, whatever their markers say, and returns when the new
@@ -429,10 +444,10 @@ struct oarlock_error *oarlock_runtime_reload(const struct oarlock_runtime *runti
 // NULL if every service can answer, as for /ready. Borrows `runtime`. Any thread.
 struct oarlock_error *oarlock_runtime_ready(const struct oarlock_runtime *runtime);
 
-// The ports in use, which --port=0 leaves to the system; 0 for one that is not open. Borrows `runtime`. Any thread.
-struct oarlock_error *oarlock_runtime_ports(const struct oarlock_runtime *runtime,
-                                            uint16_t *serving,
-                                            uint16_t *metrics);
+// The port in use, which --port=0 leaves to the system; 0 if none is open. Borrows `runtime`. Any thread.
+struct oarlock_error *oarlock_runtime_port(const struct oarlock_runtime *runtime,
+                                           oarlock_protocol protocol,
+                                           uint16_t *port);
 
 // The runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
 struct oarlock_error *oarlock_runtime_status(const struct oarlock_runtime *runtime, char **text);

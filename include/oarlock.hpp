@@ -18,6 +18,8 @@
 #include "oarlock.h"
 
 namespace oarlock {
+// Renamed whenever a layout here changes, so that code built against different releases can share a program.
+inline namespace abi_1_0 {
 
 class Error : public std::runtime_error {
  public:
@@ -105,32 +107,29 @@ class Request {
  public:
   using Lod = std::vector<std::vector<size_t>>;
 
-  // For any type: `size` bytes at `data`.
-  Request &input(std::string name, oarlock_type type, std::vector<int64_t> shape, const void *data, size_t size,
-                 Lod lod = {}) {
-    inputs_.push_back({std::move(name), type, std::move(shape), data, size, std::move(lod)});
-    return *this;
-  }
-  // `values` is a vector, an array or a Span.
-  template <class Values>
-  Request &input(std::string name, std::vector<int64_t> shape, const Values &values, Lod lod = {}) {
-    using T = std::decay_t<decltype(*std::data(values))>;
-    return input(std::move(name), type_of<T>(), std::move(shape), std::data(values), std::size(values) * sizeof(T),
-                 std::move(lod));
-  }
-  // A temporary vector would be gone before it is read.
-  template <class T>
-  Request &input(std::string, std::vector<int64_t>, std::vector<T> &&, Lod = {}) = delete;
+// A temporary request is passed on by value, so that a reference to a chain of calls never dangles.
+#define OARLOCK_SETTER(head, signature, ...)                \
+  head Request & signature & { return __VA_ARGS__, *this; } \
+  head Request signature && { return __VA_ARGS__, std::move(*this); }
 
-  Request &service(std::string name) { return service_ = std::move(name), *this; }
-  Request &fetch(std::string name) { return fetches_.push_back(std::move(name)), *this; }
-  Request &cancel(const Cancel &token) { return cancel_.assign(1, token), *this; }
-  Request &log_id(uint64_t id) { return plain_.log_id = id, *this; }
-  Request &copy_inputs() { return plain_.flags |= OARLOCK_COPY_INPUTS, *this; }
+  // `values` is a vector, an array or a Span.
+  OARLOCK_SETTER(template <class Values>,
+                 input(std::string name, std::vector<int64_t> shape, Values &&values, Lod lod = {}),
+                 add(std::move(name), std::move(shape), std::forward<Values>(values), std::move(lod)))
+  // For any type: `size` bytes at `data`.
+  OARLOCK_SETTER(,
+                 input(std::string name, oarlock_type type, std::vector<int64_t> shape, const void *data, size_t size,
+                       Lod lod = {}),
+                 inputs_.push_back({std::move(name), type, std::move(shape), data, size, std::move(lod)}))
+  OARLOCK_SETTER(, service(std::string name), service_ = std::move(name))
+  OARLOCK_SETTER(, fetch(std::string name), fetches_.push_back(std::move(name)))
+  OARLOCK_SETTER(, cancel(const Cancel &token), cancel_.assign(1, token))
+  OARLOCK_SETTER(, log_id(uint64_t id), plain_.log_id = id)
+  OARLOCK_SETTER(, copy_inputs(), plain_.flags |= OARLOCK_COPY_INPUTS)
   // A time that has already run out fails the request; it does not mean no limit.
-  Request &timeout(std::chrono::microseconds time) {
-    return plain_.timeout_us = static_cast<uint64_t>(std::max<int64_t>(time.count(), 1)), *this;
-  }
+  OARLOCK_SETTER(, timeout(std::chrono::microseconds time),
+                 plain_.timeout_us = static_cast<uint64_t>(std::max<int64_t>(time.count(), 1)))
+#undef OARLOCK_SETTER
 
  private:
   friend class Runtime;
@@ -143,6 +142,15 @@ class Request {
     size_t size;
     Lod lod;
   };
+
+  template <class Values>
+  void add(std::string name, std::vector<int64_t> shape, Values &&values, Lod lod) {
+    using T = std::decay_t<decltype(*std::data(values))>;
+    static_assert(std::is_lvalue_reference_v<Values> || std::is_same_v<std::decay_t<Values>, Span<T>>,
+                  "a temporary would be gone before it is read; keep the values in a variable");
+    input(std::move(name), type_of<T>(), std::move(shape), std::data(values), std::size(values) * sizeof(T),
+          std::move(lod));
+  }
 
   template <class Call>
   void send(Call call) const {
@@ -227,7 +235,7 @@ struct Options {
   std::vector<const oarlock_op *> ops;
 };
 
-// Any number of threads may use it. Its destructor closes it.
+// Any number of threads may use it. Its destructor closes it, and waits for its callbacks unless it is inside one.
 class Runtime {
  public:
   // Gets a response, or an error that lasts for the call.
@@ -255,11 +263,11 @@ class Runtime {
     handle_.reset(opened);
   }
   Runtime(Runtime &&) = default;
-  Runtime &operator=(Runtime &&) = default;
-  // Closes first, so that callbacks of the drain still find the handle here.
-  ~Runtime() {
-    if (handle_) oarlock_error_free(oarlock_runtime_close(get()));
+  Runtime &operator=(Runtime &&other) noexcept {
+    if (this != &other) drain(), handle_ = std::move(other.handle_);
+    return *this;
   }
+  ~Runtime() { drain(); }
 
   Response infer(const Request &request) const {
     oarlock_response *response = nullptr;
@@ -268,6 +276,7 @@ class Runtime {
   }
   // If this throws, `done` is never called.
   void infer_async(const Request &request, Done done) const {
+    if (!done) throw Error(OARLOCK_INVALID_ARGUMENT, "`done` must not be empty");
     auto kept = std::make_unique<Done>(std::move(done));
     const oarlock_done deliver = [](void *user, oarlock_response *response, oarlock_error *failure) noexcept {
       const std::unique_ptr<Done> callback(static_cast<Done *>(user));
@@ -278,11 +287,12 @@ class Runtime {
     request.send([&](const oarlock_request *raw) { return oarlock_infer_async(get(), raw, deliver, kept.get()); });
     kept.release();
   }
-  // Waiting for the future inside one of this runtime's callbacks would never end.
-  std::future<Response> infer_async(const Request &request) const {
+  // Copies the inputs, since a future can be dropped early. Waiting for it in one of this runtime's callbacks never
+  // ends.
+  [[nodiscard]] std::future<Response> infer_async(Request request) const {
     auto promise = std::make_shared<std::promise<Response>>();
     auto future = promise->get_future();
-    infer_async(request, [promise](Response response, const Error *error) {
+    infer_async(request.copy_inputs(), [promise](Response response, const Error *error) {
       error ? promise->set_exception(std::make_exception_ptr(*error)) : promise->set_value(std::move(response));
     });
     return future;
@@ -296,13 +306,18 @@ class Runtime {
   List services() const { return List(made(oarlock_runtime_services)); }
   std::string status() const { return Text(made(oarlock_runtime_status)).get(); }
   std::string metrics() const { return Text(made(oarlock_runtime_metrics)).get(); }
-  uint16_t port() const {
-    uint16_t serving = 0, metrics = 0;
-    return check(oarlock_runtime_ports(get(), &serving, &metrics)), serving;
+  uint16_t port(oarlock_protocol protocol = OARLOCK_HTTP) const {
+    uint16_t number = 0;
+    return check(oarlock_runtime_port(get(), protocol, &number)), number;
   }
   const oarlock_runtime *get() const noexcept { return handle_.get(); }
 
  private:
+  // Before the handle goes, so that the last callbacks still find it here.
+  void drain() noexcept {
+    if (handle_) oarlock_error_free(oarlock_runtime_close(get()));
+  }
+
   using Text = detail::Owned<char, oarlock_text_free>;
 
   template <class T>
@@ -314,6 +329,7 @@ class Runtime {
   detail::Owned<oarlock_runtime, oarlock_runtime_free> handle_;
 };
 
+}  // namespace abi_1_0
 }  // namespace oarlock
 
 #endif  // OARLOCK_HPP

@@ -53,5 +53,6 @@ pub mod parser_checks;
 
 pub use self::{
     api::{Element, Error, ErrorKind, Op, OpCall, OpSetup, Options, Request, Response, Runtime, Tensor, TensorInfo},
+    embed::Protocol,
     tensor::DType,
 };

@@ -1,6 +1,6 @@
 //! A request and its answer, whichever protocol carried them.
 
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use smallvec::SmallVec;
 
@@ -143,4 +143,9 @@ pub struct Span {
 
 pub fn epoch_micros() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}
+
+/// A time too long to count is a century.
+pub fn deadline_after(time: Duration) -> Instant {
+    Instant::now() + time.min(Duration::from_secs(100 * 365 * 86_400))
 }

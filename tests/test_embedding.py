@@ -97,6 +97,8 @@ def test_an_error_has_the_text_that_a_network_client_gets(play, zoo, start):
         "failed_openings",
         "reloading",
         "calls_from_callbacks",
+        "two_runtimes_close_each_other",
+        "answers_that_wait_count_as_in_progress",
         "cycles_with_ports",
         "the_process_is_left_alone",
     ],
@@ -148,8 +150,13 @@ def test_a_host_can_open_the_network_port(programs, plus, tmp_path, connect):
     assert host.returncode == 0
 
 
-def test_a_handle_inherited_over_fork_gives_an_error(play, plus):
+def test_a_handle_inherited_over_fork_gives_an_error(play, plus, tmp_path):
     assert play("forking", plus, build="plain") == ""
+    assert play("forking_under_load", configs.write(tmp_path, models.spinner()), build="plain") == ""
+
+
+def test_a_request_behind_a_callers_own_run_keeps_its_deadline(play, tmp_path):
+    assert play("waiting_behind_a_lent_thread", configs.write(tmp_path, models.spinner()), build="plain") == ""
 
 
 @pytest.mark.parametrize("build", ["plain", "sanitized"])
@@ -178,11 +185,17 @@ def test_a_paddle_model_converts_in_a_host_that_ignores_its_children(play, tmp_p
     assert play("children_are_ignored", f"--model={model}", "--cache_dir=fresh", *tools, build="plain") == "22.738\n"
 
 
-def test_the_engine_never_asks_the_environment_about_telemetry(play, plus, tmp_path):
+def test_the_engine_never_asks_the_environment_about_telemetry(programs, plus, tmp_path):
     """So its answer comes from us. The engine alone does ask, which shows that the spy works."""
     spy = hosts.plugin(tmp_path / "spy.so", ROOT / "tests/hosts/getenv_spy.c")
-    alone = hosts.call(
-        sys.executable, "-c", "import onnxruntime as o; o.InferenceSession('two.onnx')", cwd=tmp_path, LD_PRELOAD=spy
+    # With a variable such as CI set, it would not get as far as asking.
+    bare = (
+        "env",
+        "-i",
+        "ORT_DISABLE_TELEMETRY=1",
+        f"LD_PRELOAD={spy}",
+        f"OARLOCK_CACHE={environment()['OARLOCK_CACHE']}",
     )
-    assert "the environment was asked" in alone
-    assert play("the_process_is_left_alone", plus, build="plain", LD_PRELOAD=spy) == ""
+    script = "import onnxruntime; onnxruntime.InferenceSession('two.onnx')"
+    assert "the environment was asked" in hosts.call(*bare, sys.executable, "-c", script, cwd=tmp_path)
+    assert hosts.call(*bare, programs["plain"], "the_process_is_left_alone", plus, cwd=tmp_path) == ""

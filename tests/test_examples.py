@@ -133,7 +133,7 @@ def test_the_libraries_export_the_headers_functions_and_nothing_else():
 
 @pytest.mark.parametrize("compiler", [[*hosts.C, "-xc"], [*hosts.CPP, "-xc++"]], ids=["c99", "c++17"])
 def test_the_header_compiles_clean_and_its_layout_is_frozen(compiler, tmp_path):
-    sizes = {"string": 16, "lod_level": 16, "tensor": 64, "tensor_info": 32}
+    sizes = {"string": 16, "lod_level": 16, "tensor": 64, "tensor_info": 40}
     offsets = {"request": ("log_id", 72), "options": ("op_count", 56), "op": ("destroy", 40)}
     offsets |= {"op_api": ("new_output", 64), "entry": ("output_count", 56), "reload": ("error", 24)}
     checks = [f"sizeof(oarlock_{name}) == {size}" for name, size in sizes.items()]
@@ -143,15 +143,41 @@ def test_the_header_compiles_clean_and_its_layout_is_frozen(compiler, tmp_path):
     assert hosts.call(*compiler, "-fsyntax-only", f"-I{ROOT}/include", tmp_path / "twice") == ""
 
 
-def test_an_installation_needs_no_cache_and_survives_dlclose(tmp_path):
+def test_an_installation_needs_no_cache_and_loads_without_a_thread(tmp_path):
     hosts.call(ROOT / "bin/install", tmp_path, seconds=1200)
     script = f"""if True:
-        import _ctypes, ctypes, os
+        import ctypes, os
         library, runtime = ctypes.CDLL("{tmp_path}/lib/liboarlock.so"), ctypes.c_void_p()
         assert len(os.listdir("/proc/self/task")) == 1
         assert not library.oarlock_runtime_open_file(b"{ROOT}/conf/proj.conf", None, ctypes.byref(runtime))
-        library.oarlock_runtime_free(runtime)
-        _ctypes.dlclose(library._handle)
         print(open("/proc/self/maps").read())
     """
     assert f"{tmp_path}/lib/onnxruntime/" in hosts.call(sys.executable, "-c", script, OARLOCK_CACHE=tmp_path / "none")
+
+
+@pytest.mark.parametrize(
+    ("linkage", "body"),
+    [
+        ("liboarlock.so", "static oarlock::Runtime runtime({flag});"),
+        (
+            "liboarlock.a",
+            "oarlock_runtime *one; oarlock::check(oarlock_runtime_open(&flag, 1, 0, &one)); oarlock_runtime_free(one);",
+        ),
+    ],
+    ids=["its destructor would wait under the loader's lock", "the engine points into it"],
+)
+def test_a_module_that_has_opened_a_runtime_outlasts_dlclose(tmp_path, linkage, body):
+    """It opens on a thread that ends first, since a living one would keep it loaded by itself."""
+    work = f'extern "C" void work(const char *flag) {{ std::thread([&] {{ {body} }}).join(); }}'
+    (tmp_path / "module.cpp").write_text(f"#include <oarlock.hpp>\n{work}\n")
+    lib, module = hosts.prefix() / "lib", tmp_path / "module.so"
+    options = "-shared", "-fPIC", "-fno-gnu-unique", f"-I{ROOT}/include", f"-Wl,-rpath,{lib}"
+    hosts.call(*hosts.CPP, *options, tmp_path / "module.cpp", lib / linkage, "-o", module)
+    script = f"""if True:
+        import _ctypes, ctypes
+        module = ctypes.CDLL("{module}")
+        module.work(b"--flagfile={ROOT}/conf/proj.conf")
+        _ctypes.dlclose(module._handle)
+        print(open("/proc/self/maps").read())
+    """
+    assert str(module) in hosts.call(sys.executable, "-c", script, seconds=30)

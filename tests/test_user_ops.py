@@ -1,9 +1,12 @@
 """Ops from --op_library, in the real server."""
 
+import signal
+import subprocess
+
 import numpy as np
 import pytest
 
-from support import ROOT, configs, hosts, models
+from support import BINARY, ROOT, configs, hosts, models
 from support.clients import Brpc, Refused
 from support.configs import node, own_node, workflow
 from support.messages import request, tensor
@@ -41,7 +44,7 @@ def test_strings_and_offsets_pass_through_an_op(serve, library):
     with Brpc(serve(models.plus(1), library, workflows=alone("Echo", type=8, lod=2)).port) as client:
         words = np.array([[b"a\0"], [b""], [b"c"]], object)
         y = client.call(request(tensor("x", words, lod=[0, 2, 0, 1, 3]))).outputs[0].tensor[0]
-        assert (y.data, y.lod, y.inner_lod) == ([b"a\0", b"", b"c"], [0, 2], [0, 1, 3])
+        assert (y.data, y.lod, y.inner_lod) == (["a\0", "", "c"], [0, 2], [0, 1, 3])
         assert "expected 2 level(s) of lod" in client.refusal(request(x=words)).text
 
 
@@ -124,3 +127,16 @@ def test_a_wrong_library_is_refused(library, tmp_path, source, expected):
 def test_an_op_needs_a_workflow_file(library):
     done = run("check", f"--model={ROOT}/conf/uci_housing", "--op=Echo", library)
     assert done.returncode == 1 and "needs a node in a workflow file" in done.stdout
+
+
+def test_a_plugin_that_hangs_as_it_loads_yields_to_a_signal(tmp_path):
+    body = 'fclose(fopen("loading", "w")); sleep(100);'
+    source = (
+        f"#include <stdio.h>\n#include <unistd.h>\n__attribute__((constructor)) static void load(void) {{ {body} }}"
+    )
+    (tmp_path / "slow.c").write_text(source)
+    slow = hosts.plugin(tmp_path / "slow.so", tmp_path / "slow.c")
+    with subprocess.Popen([BINARY, f"--op_library={slow}", "--host=127.0.0.1"], cwd=tmp_path) as server:
+        wait_for((tmp_path / "loading").exists)
+        server.terminate()
+        assert server.wait(30) == -signal.SIGTERM

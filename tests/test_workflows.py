@@ -85,7 +85,7 @@ A, B, OUT = node("a", "Infer", "in"), node("b", "Infer", "a"), node("out", "Resp
         ([READER, A, B], "must end in one GeneralResponseOp, but has 0"),
         ([READER, A, node("b", "Infer", "in"), OUT], 'node "a" leads nowhere'),
         ([READER, A, node("b", "Infer"), node("out", "Response", "a", "b")], 'node "b" has no input'),
-        ([READER, node("out", "Response", "in")], "GeneralInferOp nodes only"),
+        ([READER, node("out", "Response", "in")], "not on a reader"),
         (
             [READER, node("c", "Infer", "in"), node("out", "Response", "c")],
             'no engine "c"; the model_toolkit files have: a, b',

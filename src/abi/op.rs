@@ -14,7 +14,7 @@ use super::{
 use crate::{
     engine::user::{Call, OpTypes, Run, Setup},
     error::{Kind, Result, bail, catch_panic, error},
-    process::exit,
+    process::{self, exit},
     request::Feed,
     tensor::{Buffer, DType, Data, Tensor, checked_count},
 };
@@ -26,11 +26,11 @@ pub struct oarlock_op {
     /// sizeof(oarlock_op).
     pub struct_size: usize,
     pub r#type: *const c_char,
-    /// Passed to `create`.
+    /// Passed to `create`. It must last until the runtime has closed.
     pub user: *mut c_void,
-    /// Called once for each node of this type, as the runtime opens. It reads the node's parameters, declares at least
-    /// one input and one output, and may set `*state`, which starts as `user`. An error fails the opening, and
-    /// `destroy` is then not called for this node.
+    /// Called for each node of this type, before the node first runs. It reads the node's parameters, declares at least
+    /// one input and one output, and may set `*state`, which starts as `user`. An error keeps the node from serving,
+    /// and `destroy` is then not called for it.
     pub create: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -144,6 +144,7 @@ pub(crate) unsafe fn register(op: *const oarlock_op, author: Author, types: &mut
     let (Some(create), Some(run)) = (op.create, op.run) else {
         bail!(InvalidArgument, "op type {name:?} needs both `create` and `run`");
     };
+    process::keep_loaded(run as *const c_void);
     let (user, destroy) = (User::new(op.user), op.destroy);
     let create = move |setup: &mut Setup| -> Result<Run> {
         let (_pass, mut state) = (author.enter()?, user.get());

@@ -103,6 +103,8 @@ pub struct oarlock_tensor_info {
     pub shape: *const i64,
     /// The levels of LoD offsets that the tensor must have.
     pub lod_levels: usize,
+    /// Set it to 0. Ignore bits that you do not know.
+    pub flags: u64,
 }
 
 pub(crate) fn dtype_of(code: oarlock_type) -> Result<DType> {
@@ -193,6 +195,9 @@ impl oarlock_tensor_info {
     /// # Safety
     /// The pointers are as the header asks.
     pub(super) unsafe fn read(&self) -> Result<TensorInfo> {
+        if self.flags != 0 {
+            bail!(InvalidArgument, "`flags` is {:#x}, but must be 0", self.flags);
+        }
         let rank = (self.rank != OARLOCK_ANY_RANK)
             .then(|| usize::try_from(self.rank).map_err(|_| error!(InvalidArgument, "`rank` cannot be {}", self.rank)));
         // SAFETY: as the caller promises.
@@ -259,6 +264,7 @@ impl InfoViews {
             rank: shape.as_ref().map_or(OARLOCK_ANY_RANK, |shape| shape.len() as i32),
             shape: shape.as_deref().map_or(ptr::null(), start_of),
             lod_levels: info.lod_levels,
+            flags: 0,
         };
         Self { raw: infos.iter().zip(&held).map(view).collect(), _held: held }
     }

@@ -1,8 +1,8 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Error, Op, OpCall, OpSetup, Tensor};
 use crate::{
-    embed::{self, Arguments, Call, Embedded},
+    embed::{self, Arguments, Call, Embedded, Protocol},
     engine::user::{Create, Run},
     request::{self, Feed, Label, find_output},
     runtime,
@@ -23,7 +23,7 @@ impl Options {
         Self { arguments: arguments.into_iter().map(Into::into).collect(), ops: Vec::new(), listen: false }
     }
 
-    /// Registers an op type. `create` is called once for each node of that type, as the runtime opens.
+    /// Registers an op type. `create` is called for each node of that type, before the node first runs.
     pub fn op<O: Op>(
         mut self,
         name: &str,
@@ -42,7 +42,7 @@ impl Options {
         Self { listen, ..self }
     }
 
-    /// Returns when every model is loaded.
+    /// Returns when the runtime serves.
     pub fn open(self) -> Result<Runtime, Error> {
         let mut options = embed::Options { listen: self.listen, ..embed::Options::default() };
         self.ops.into_iter().try_for_each(|(name, create)| options.op_types.add(&name, create)).map_err(Error)?;
@@ -91,13 +91,13 @@ impl Runtime {
         self.0.inspect(runtime::Runtime::prometheus).map_err(Error)
     }
 
-    /// The serving port, while it is open.
-    pub fn port(&self) -> Option<u16> {
-        self.0.ports().ok()?[0]
+    /// The port for `protocol`, while one is open.
+    pub fn port(&self, protocol: Protocol) -> Option<u16> {
+        self.0.port(protocol).ok()?
     }
 
     /// Refuses new calls and lets accepted ones finish, for up to `--shutdown_timeout_s`; an error says that some were
-    /// cut off. It waits for the runtime's threads to end, except inside an op.
+    /// cut off. It waits for the runtime's threads to end, except inside one of its own ops.
     pub fn close(&self) -> Result<(), Error> {
         self.0.close().map_err(Error)
     }
@@ -142,7 +142,7 @@ impl Request {
 
     fn start(self) -> Call {
         let Self { service, mut request, timeout } = self;
-        request.urgency.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        request.urgency.deadline = timeout.map(request::deadline_after);
         Call { service, request, ..Call::default() }
     }
 }

@@ -20,10 +20,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 pub use self::sample::Outline;
-use self::{job::Job, policy::Policy, queue::Queue, runner::Runner};
+use self::{
+    job::Job,
+    policy::Policy,
+    queue::{Queue, Turn},
+    runner::Runner,
+};
 use crate::{
     engine::{Engine, Executor},
     error::{Error, Result, bail, error},
@@ -106,7 +111,7 @@ impl Batcher {
         let untried = findings.trial.as_ref().err().filter(|_| engine.is_pure()).cloned();
         let padding_deviation = findings.padding_deviation;
         let shared = Arc::new(Shared {
-            queue: Queue::new(policy, spec.max_queue, metrics.clone()),
+            queue: Queue::new(policy, spec.max_queue, executors.len(), metrics.clone()),
             runner: Runner::new(model.clone(), findings, metrics.clone()),
             executors: executors.into_iter().map(Mutex::new).collect(),
             policy,
@@ -130,7 +135,7 @@ impl Batcher {
 
     /// `inputs` are in the signature's order. Dropping the future takes the request out of the queue.
     pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency) -> Result<Vec<Tensor>> {
-        let Shared { queue, runner, executors, policy, metrics } = &*self.shared;
+        let Shared { queue, runner, policy, metrics, .. } = &*self.shared;
         let (work, since) = (runner.classify(inputs), Instant::now());
         // A run in place cannot be left at a deadline, so with one it has to be quick.
         let is_lent = self.may_borrow_threads && urgency.lends_thread && urgency.deadline.is_none();
@@ -140,8 +145,9 @@ impl Batcher {
             && runner.runs_as_is(&work)
             && work.items.is_none_or(|items| items <= policy.max_items)
             && (is_lent || runner.quick.contains(&work.inputs))
-            && let Some(mut executor) = executors.iter().find_map(Mutex::try_lock)
+            && let Some(turn) = queue.try_turn()
         {
+            let mut executor = self.shared.executor(0, &turn);
             return runner.run_in_place(&mut **executor, &work, since, is_lent);
         }
         if policy.splits_long_requests() && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES) {
@@ -186,8 +192,11 @@ impl Batcher {
 
     /// Gives a broken engine another trial, since an unready server gets no requests to show that it has recovered.
     pub fn retry_if_broken(&self) {
-        if self.is_broken() && self.shared.runner.has_trial() {
-            self.shared.runner.passes_trial(&mut **self.shared.executors[0].lock());
+        if self.is_broken()
+            && self.shared.runner.has_trial()
+            && let Some(turn) = self.shared.queue.try_turn()
+        {
+            self.shared.runner.passes_trial(&mut **self.shared.executor(0, &turn));
         }
     }
 }
@@ -195,11 +204,15 @@ impl Batcher {
 impl Shared {
     fn serve(&self, slot: usize) {
         let mut last_run = Duration::ZERO;
-        while let Some(batch) = self.queue.next_batch(&self.runner.rows, last_run) {
-            // Its own executor may be running on a lent thread, for long.
-            let free = self.executors[slot..].iter().chain(&self.executors[..slot]).find_map(Mutex::try_lock);
-            last_run = self.runner.run_batch(&mut **free.unwrap_or_else(|| self.executors[slot].lock()), &batch);
+        while let Some((batch, turn)) = self.queue.next_batch(&self.runner.rows, last_run) {
+            last_run = self.runner.run_batch(&mut **self.executor(slot, &turn), &batch);
+            turn.end_quietly();
         }
+    }
+
+    /// The one in `slot` if it is free. A turn means that some one is.
+    fn executor<'a>(&'a self, slot: usize, _: &'a Turn) -> MutexGuard<'a, Box<dyn Executor>> {
+        self.executors.iter().cycle().skip(slot).find_map(Mutex::try_lock).expect("there are executors")
     }
 }
 

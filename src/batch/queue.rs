@@ -4,7 +4,10 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{
+            AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     time::{Duration, Instant},
 };
@@ -26,6 +29,8 @@ pub struct Queue {
     changed: Condvar,
     /// The length, readable without the lock.
     length: AtomicUsize,
+    /// How many executors nobody has a [`Turn`] on.
+    free: AtomicUsize,
     policy: Policy,
     bound: usize,
     metrics: Arc<ModelMetrics>,
@@ -60,12 +65,24 @@ impl Queued for Waiting {
 }
 
 impl Queue {
-    pub fn new(policy: Policy, bound: usize, metrics: Arc<ModelMetrics>) -> Self {
-        Self { state: Mutex::default(), changed: Condvar::new(), length: AtomicUsize::new(0), policy, bound, metrics }
+    pub fn new(policy: Policy, bound: usize, executors: usize, metrics: Arc<ModelMetrics>) -> Self {
+        Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            length: AtomicUsize::new(0),
+            free: AtomicUsize::new(executors),
+            policy,
+            bound,
+            metrics,
+        }
     }
 
     pub fn len(&self) -> usize {
         self.length.load(Relaxed)
+    }
+
+    pub fn try_turn(&self) -> Option<Turn<'_>> {
+        self.free.fetch_update(SeqCst, SeqCst, |free| free.checked_sub(1)).ok().map(|_| Turn(self))
     }
 
     pub fn push(&self, job: Arc<Job>) -> Result<()> {
@@ -81,7 +98,7 @@ impl Queue {
         }
         let ahead = state.waiting.iter().rposition(|other| other.job.urgency.priority >= job.urgency.priority);
         state.waiting.insert(ahead.map_or(0, |position| position + 1), Waiting { job, taken: 0 });
-        self.length.store(state.waiting.len(), Relaxed);
+        self.length.store(state.waiting.len(), SeqCst);
         drop(state);
         self.changed.notify_one();
         Ok(())
@@ -103,7 +120,7 @@ impl Queue {
 
     /// Blocks until there is a batch to run; `None` once the queue is closed and empty.
     /// `last_run` is how long this thread's last batch took.
-    pub fn next_batch(&self, rows: &Rows, last_run: Duration) -> Option<Vec<Piece>> {
+    pub fn next_batch(&self, rows: &Rows, last_run: Duration) -> Option<(Vec<Piece>, Turn<'_>)> {
         let mut state = self.state.lock();
         state.recent_runs = [last_run, state.recent_runs[0]];
         loop {
@@ -117,12 +134,17 @@ impl Queue {
                 Decision::WaitUntil(time) => _ = self.changed.wait_until(&mut state, time),
                 Decision::Run(takes, _) if self.drop_hopeless(&mut state, &takes, now) => {}
                 Decision::Run(takes, closed) => {
+                    // Until an executor is free the requests stay here, where they can still leave.
+                    let Some(turn) = self.try_turn() else {
+                        self.changed.wait(&mut state);
+                        continue;
+                    };
                     self.metrics.closed.count(closed);
                     let batch = self.take(&mut state, &takes, now);
                     if !state.waiting.is_empty() {
                         self.changed.notify_one();
                     }
-                    return Some(batch);
+                    return Some((batch, turn));
                 }
             }
         }
@@ -177,5 +199,26 @@ impl Queue {
     pub fn close(&self) {
         self.state.lock().closed = true;
         self.changed.notify_all();
+    }
+}
+
+/// The right to one executor.
+pub struct Turn<'a>(&'a Queue);
+
+impl Turn<'_> {
+    /// For a runtime thread, which looks at the queue next and so need wake nobody.
+    pub fn end_quietly(self) {
+        self.0.free.fetch_add(1, SeqCst);
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.free.fetch_add(1, SeqCst);
+        if self.0.length.load(SeqCst) > 0 {
+            let _not_about_to_wait = self.0.state.lock();
+            self.0.changed.notify_one();
+        }
     }
 }

@@ -6,7 +6,7 @@ mod registry;
 mod serve;
 mod signals;
 
-use std::{ffi::OsString, path::Path};
+use std::{ffi::OsString, path::Path, thread};
 
 use self::logging::{complain, say};
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     engine::user::OpTypes,
     error::{Error, Origin, Report, Result, error, list, nearest},
     libraries::{Libraries, catalog},
-    process,
+    process::{self, threads},
     runtime::Runtime,
     server,
     spec::ModelSpec,
@@ -73,7 +73,12 @@ fn stray_word(word: &str) -> Error {
 
 fn configure(flags: &Flags, report: &mut Report) -> (Config, OpTypes) {
     let mut op_types = OpTypes::default();
-    plugin::load_all(flags, &mut op_types, report);
+    // Threads that a plug-in starts must leave signals to the server, while one that hangs must still yield to them.
+    if flags.origin("op_library").is_some() {
+        thread::scope(|scope| {
+            _ = threads::without_signals(|| scope.spawn(|| plugin::load_all(flags, &mut op_types, report)))
+        });
+    }
     let config = config::load(flags, &op_types.names(), report);
     report.log_notices();
     (config, op_types)
@@ -83,11 +88,9 @@ fn start(flags: &Flags, report: &mut Report) {
     if !report.errors.is_empty() {
         return;
     }
-    // First, because a plug-in may start threads as it loads.
-    let signals = report.keep(signals::Held::new().map_err(|cause| error!(Config, "cannot handle signals: {cause}")));
     let (config, op_types) = configure(flags, report);
-    if let Some(signals) = signals.filter(|_| report.errors.is_empty()) {
-        report.errors = serve::run(config, op_types, signals).err().unwrap_or_default();
+    if report.errors.is_empty() {
+        report.errors = serve::run(config, op_types).err().unwrap_or_default();
     }
 }
 

@@ -23,7 +23,8 @@ use crate::{
 
 const ONE_SIGNAL: Duration = Duration::from_millis(500);
 
-pub fn run(config: Config, op_types: OpTypes, signals: Held) -> Result<(), Vec<Error>> {
+pub fn run(config: Config, op_types: OpTypes) -> Result<(), Vec<Error>> {
+    let signals = Held::new().map_err(|cause| vec![error!(Config, "cannot handle signals: {cause}")])?;
     let tokio = server::threads(&config.server).build();
     let tokio = tokio.map_err(|cause| vec![error!(Config, "cannot start the network threads: {cause}")])?;
     let outcome = tokio.block_on(serve(config, op_types, signals));

@@ -16,7 +16,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 pub struct Held(File);
 
 impl Held {
-    /// Must come before the process has a second thread, since each inherits what is blocked.
+    /// Must come before any thread that takes signals is started, since each inherits what is blocked.
     pub fn new() -> io::Result<Self> {
         let mut signals = MaybeUninit::uninit();
         // SAFETY: the set is filled before it is read, and a new descriptor is ours to close.

@@ -8,7 +8,7 @@ use super::{Flag, Loans, Open, waiting::Alarm};
 use crate::{
     error::{Error, Result, error},
     request::{Request, Response},
-    runtime::DEFAULT_SERVICE,
+    runtime::{Admission, DEFAULT_SERVICE},
     tensor::Name,
 };
 
@@ -22,48 +22,43 @@ pub struct Call {
 }
 
 impl Call {
-    pub(super) fn run_here(&mut self, open: &Open) -> Result<Response> {
-        self.request.urgency.lends_thread = self.cancel.is_none();
-        let alarm = Alarm::default();
-        alarm.block_on(pin!(self.run(open, |deadline| alarm.sleep_until(deadline))))
+    pub(super) fn admit(&self, open: &Open) -> Result<Admission> {
+        let (runtime, request) = (&open.runtime, &self.request);
+        runtime.admit(request.urgency.deadline).inspect_err(|error| runtime.record_failure(error, request.log_id))
     }
 
-    pub(super) async fn run_as_task(&mut self, open: &Open) -> Result<Response> {
-        self.run(open, |deadline| tokio::time::sleep_until(deadline.into())).await
+    pub(super) fn run_here(&mut self, open: &Open) -> Result<Response> {
+        self.request.urgency.lends_thread = self.cancel.is_none();
+        let (admission, alarm) = (self.admit(open)?, Alarm::default());
+        alarm.block_on(pin!(self.run(open, &admission, |deadline| alarm.sleep_until(deadline))))
+    }
+
+    pub(super) async fn run_as_task(&mut self, open: &Open, admission: &Admission) -> Result<Response> {
+        self.run(open, admission, |deadline| tokio::time::sleep_until(deadline.into())).await
     }
 
     async fn run<F: Future<Output = ()>>(
         &mut self,
         open: &Open,
+        admission: &Admission,
         sleep_until: impl FnOnce(Instant) -> F,
     ) -> Result<Response> {
-        let mut outcome = self.answer(open, sleep_until).await;
-        if !self.loans.is_empty() {
-            self.request.feeds.clear();
-            std::mem::take(&mut self.loans).settle(outcome.as_mut().ok()).await;
+        let Self { service, request, cancel, loans } = self;
+        let mut outcome = if cancel.as_ref().is_some_and(|cancel| cancel.is_set()) {
+            Err(cancelled())
+        } else {
+            let service = service.as_deref().unwrap_or(DEFAULT_SERVICE);
+            let work = pin!(open.runtime.infer_with_timer(admission, service, request, sleep_until));
+            match select(work, pin!(interruption(cancel.as_deref(), &open.cut_off))).await {
+                Either::Left((outcome, _)) => outcome,
+                Either::Right((error, _)) => Err(error),
+            }
+        };
+        if !loans.is_empty() {
+            request.feeds.clear();
+            std::mem::take(loans).settle(outcome.as_mut().ok()).await;
         }
         outcome
-    }
-
-    async fn answer<F: Future<Output = ()>>(
-        &mut self,
-        open: &Open,
-        sleep_until: impl FnOnce(Instant) -> F,
-    ) -> Result<Response> {
-        let (Self { service, request, cancel, .. }, runtime) = (self, &open.runtime);
-        if cancel.as_ref().is_some_and(|cancel| cancel.is_set()) {
-            return Err(cancelled());
-        }
-        let admission = runtime
-            .admit(request.urgency.deadline)
-            .inspect_err(|error| runtime.record_failure(error, request.log_id))?;
-        let service = service.as_deref().unwrap_or(DEFAULT_SERVICE);
-        let work = pin!(runtime.infer_with_timer(&admission, service, request, sleep_until));
-        let interruption = pin!(interruption(cancel.as_deref(), &open.cut_off));
-        match select(work, interruption).await {
-            Either::Left((outcome, _)) => outcome,
-            Either::Right((error, _)) => Err(error),
-        }
     }
 }
 

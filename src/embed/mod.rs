@@ -25,10 +25,27 @@ use crate::{
     engine::user::OpTypes,
     error::{Error, Report, Result, error},
     model::OnReload,
-    process::{fork, threads},
+    process::{
+        self, fork,
+        threads::{self, Family},
+    },
     request::Response,
     runtime::Runtime,
 };
+
+/// What a port is for. Several may share one port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Inference over HTTP, and the health and status pages.
+    Http,
+    /// Inference over gRPC.
+    Grpc,
+    /// Inference over brpc.
+    Brpc,
+    /// Prometheus's `/metrics`.
+    Metrics,
+}
 
 pub enum Arguments {
     List(Vec<String>),
@@ -51,6 +68,7 @@ pub struct Options {
 pub struct Embedded {
     open: ArcSwapOption<Open>,
     stop: Arc<Flag>,
+    family: Family,
     keeper: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
@@ -68,21 +86,28 @@ struct Open {
 }
 
 impl Embedded {
-    /// Returns when every model is loaded and the log has been delivered. After an error, no callback comes.
+    /// Returns when the runtime serves and the log has been delivered. After an error, no callback comes.
     pub fn open(arguments: Arguments, options: Options) -> Result<Self> {
         let presence = fork::Presence::new()?;
+        process::keep_loaded(Self::open as *const _);
         let mut report = Report::default();
         let flags = match arguments {
             Arguments::List(arguments) => Flags::embedded(&arguments, None, &mut report),
             Arguments::FlagFile(path) => Flags::embedded(&[], Some(&path), &mut report),
         };
-        let callback_thread = CallbackThread::start()?;
-        let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks()));
         let (stop, (opened, outcome)) = (Arc::new(Flag::default()), oneshot::channel());
-        let keeper = Keeper { flags, report, options, log: log.clone(), stop: stop.clone(), callback_thread, presence };
-        let thread = logging_to(&log, || threads::spawn("keeper", move || keeper.run(opened)))?;
+        let (family, thread) = Family::found(|| {
+            let callback_thread = CallbackThread::start()?;
+            let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks()));
+            let keeper =
+                Keeper { flags, report, options, log: log.clone(), stop: stop.clone(), callback_thread, presence };
+            logging_to(&log, || threads::spawn("keeper", move || keeper.run(opened)))
+        });
+        let thread = thread?;
         match block_on(outcome) {
-            Ok(open) => Ok(Self { open: ArcSwapOption::from_pointee(open), stop, keeper: Mutex::new(Some(thread)) }),
+            Ok(open) => {
+                Ok(Self { open: ArcSwapOption::from_pointee(open), stop, family, keeper: Mutex::new(Some(thread)) })
+            }
             Err(_) => Err(join(thread).err().unwrap_or_else(closed)),
         }
     }
@@ -102,9 +127,15 @@ impl Embedded {
     /// If this succeeds, `done` is called once, on the callback thread, after every loan is back.
     pub fn submit(&self, mut call: Call, done: impl FnOnce(Result<Response>) + Send + 'static) -> Result<()> {
         let open = self.enter()?;
+        let mut admission = call.admit(&open)?;
         open.tokio.clone().spawn(async move {
-            let outcome = call.run_as_task(&open).await;
-            open.callbacks.post(move || done(outcome));
+            let (outcome, place) = (call.run_as_task(&open, &admission).await, admission.place.take());
+            drop(admission);
+            // The place is kept until now, so that --max_concurrency also bounds the answers that wait for their turn.
+            open.callbacks.post(move || {
+                drop(place);
+                done(outcome);
+            });
         });
         Ok(())
     }
@@ -112,14 +143,16 @@ impl Embedded {
     /// For a call without loans. Dropping the future cancels it.
     pub fn spawn(&self, mut call: Call) -> impl Future<Output = Result<Response>> + use<> {
         let (mut reply, answer) = oneshot::channel();
-        let started = self.enter().map(|open| {
+        let started = self.enter().and_then(|open| {
+            let admission = call.admit(&open)?;
             open.tokio.clone().spawn(async move {
                 tokio::select! {
                     biased;
                     () = reply.closed() => {}
-                    outcome = call.run_as_task(&open) => drop(reply.send(outcome)),
+                    outcome = call.run_as_task(&open, &admission) => drop(reply.send(outcome)),
                 }
             });
+            Ok(())
         });
         async move {
             started?;
@@ -138,9 +171,8 @@ impl Embedded {
         Ok(read(&self.enter()?.runtime))
     }
 
-    /// The serving port and that of the metrics, where they are open.
-    pub fn ports(&self) -> Result<[Option<u16>; 2]> {
-        Ok(self.enter()?.addresses.map(|address| address.map(|address| address.port())))
+    pub fn port(&self, protocol: Protocol) -> Result<Option<u16>> {
+        Ok(self.enter()?.addresses[usize::from(protocol == Protocol::Metrics)].map(|address| address.port()))
     }
 
     /// Refuses new calls, drains, and waits until nothing is left, except on a thread that it may be waiting for.
@@ -148,12 +180,9 @@ impl Embedded {
         fork::check()?;
         self.open.store(None);
         self.stop.set();
-        if threads::is_ours() || CALLING.get() {
-            return Ok(());
-        }
         // The lock makes a second caller wait as well.
-        let mut keeper = self.keeper.lock();
-        keeper.take().map_or(Ok(()), join)
+        let wait = || self.keeper.lock().take().map_or(Ok(()), join);
+        if CALLING.get() { Ok(()) } else { self.family.unless_circular(wait).unwrap_or(Ok(())) }
     }
 }
 

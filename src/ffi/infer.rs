@@ -4,7 +4,7 @@ use std::{
     ffi::{c_char, c_void},
     ptr,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use super::{discard, export, response::oarlock_response, runtime::oarlock_runtime};
@@ -17,7 +17,7 @@ use crate::{
     embed::{Call, Flag},
     error::{Result, bail, error},
     process::fork,
-    request::{MOST_TENSORS, Response},
+    request::{MOST_TENSORS, Response, deadline_after},
     tensor::Name,
 };
 
@@ -74,7 +74,7 @@ unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
         let Call { service, request, loans, cancel } = call;
         *service = pointers::optional_text(given.service, "request.service")?.map(Name::from);
         if given.timeout_us > 0 {
-            request.urgency.deadline = Instant::now().checked_add(Duration::from_micros(given.timeout_us));
+            request.urgency.deadline = Some(deadline_after(Duration::from_micros(given.timeout_us)));
         }
         if !given.cancel.is_null() {
             *cancel = Some(pointers::borrow(given.cancel, "request.cancel")?.0.clone());
@@ -121,7 +121,8 @@ pub type oarlock_done =
 
 /// Starts `request` without waiting. If this returns NULL, `done` is called exactly once, perhaps before that, and the
 /// inputs' data is borrowed until then. If it returns an error, `done` is never called and nothing is borrowed.
-/// Any thread, any number at once.
+/// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each until
+/// its `done` starts. Other errors go to `done`. Any thread, any number at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_infer_async(
     runtime: *const oarlock_runtime,

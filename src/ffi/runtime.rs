@@ -15,9 +15,10 @@ use crate::{
         op::{self, Author, oarlock_op},
         pointers::{self, Boxed, SizeTagged, User},
     },
-    embed::{Arguments, Embedded, Options},
+    embed::{Arguments, Embedded, Options, Protocol},
     error::{Result, bail},
     model::ReloadEvent,
+    process,
     runtime::Runtime,
 };
 
@@ -94,6 +95,9 @@ unsafe fn read(options: *const oarlock_options) -> Result<Options> {
             op::register(op, Author::Host, &mut read.op_types)?;
         }
     }
+    let callbacks =
+        [given.log.map(|f| f as *const c_void), given.on_reload.map(|f| f as _), given.release.map(|f| f as _)];
+    callbacks.into_iter().flatten().for_each(process::keep_loaded);
     let user = User::new(given.user);
     if let Some(log) = given.log {
         read.log = Some(Arc::new(move |level, line| {
@@ -140,8 +144,9 @@ unsafe fn open(
 }
 
 /// Opens a runtime from `count` of the flags of `serving`, such as "--flagfile=proj.conf" or "--model=m.onnx", with
-/// no program name before them. It returns when every model is loaded. `options` may be NULL.
-/// The arguments are borrowed for the call. The caller frees `*runtime`; after an error no callback comes. Any thread.
+/// no program name before them. It returns when the runtime serves, and has delivered its log so far. `options` may be
+/// NULL. The arguments are borrowed for the call. The caller frees `*runtime`; after an error no callback comes.
+/// Any thread, but not in the initialiser of a library that dlopen is loading, where no new thread can get going.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_open(
     arguments: *const *const c_char,
@@ -171,7 +176,7 @@ pub unsafe extern "C" fn oarlock_runtime_open_file(
 
 /// Refuses new calls with OARLOCK_UNAVAILABLE and lets accepted ones finish, for up to --shutdown_timeout_s; an error
 /// says that some were cut off. When it returns, the last callback has returned and the runtime's threads have ended.
-/// Inside any runtime's callback or op it starts the same, but does not wait.
+/// Inside one of its own callbacks or ops it starts the same, but does not wait.
 /// Borrows `runtime`, which must still be freed. Any thread, at any time, any number of times.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_close(runtime: *const oarlock_runtime) -> *mut oarlock_error {
@@ -180,8 +185,8 @@ pub unsafe extern "C" fn oarlock_runtime_close(runtime: *const oarlock_runtime) 
 }
 
 /// Closes `runtime`, which may be NULL, and frees it. Responses and lists stay valid.
-/// Any thread, once no other uses it; its own callbacks may while this waits for them. To stop threads that are still
-/// calling, use oarlock_runtime_close first.
+/// Any thread, once no other uses it. Its callbacks may still use it while this waits for them. To stop threads that
+/// are still calling, use oarlock_runtime_close first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_free(runtime: *mut oarlock_runtime) {
     // SAFETY: the header asks this of the caller. The handle is only borrowed for as long as callbacks may use it.
@@ -209,19 +214,32 @@ pub unsafe extern "C" fn oarlock_runtime_ready(runtime: *const oarlock_runtime) 
     export(|| unsafe { pointers::borrow(runtime, "runtime") }?.0.inspect(Runtime::readiness)?)
 }
 
-/// The ports in use, which --port=0 leaves to the system; 0 for one that is not open. Borrows `runtime`. Any thread.
+/// What a port is for. Several may share one port.
+pub type oarlock_protocol = i32;
+
+pub const OARLOCK_HTTP: oarlock_protocol = 1;
+pub const OARLOCK_GRPC: oarlock_protocol = 2;
+pub const OARLOCK_BRPC: oarlock_protocol = 3;
+pub const OARLOCK_METRICS: oarlock_protocol = 4;
+
+/// The port in use, which --port=0 leaves to the system; 0 if none is open. Borrows `runtime`. Any thread.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn oarlock_runtime_ports(
+pub unsafe extern "C" fn oarlock_runtime_port(
     runtime: *const oarlock_runtime,
-    serving: *mut u16,
-    metrics: *mut u16,
+    protocol: oarlock_protocol,
+    port: *mut u16,
 ) -> *mut oarlock_error {
-    // SAFETY: the header asks this of the caller. The two places may be one, so they are borrowed in turn.
-    export(|| unsafe {
-        let ports = pointers::borrow(runtime, "runtime")?.0.ports()?.map(Option::unwrap_or_default);
-        pointers::place(metrics, "metrics")?;
-        pointers::place(serving, "serving")?.write(ports[0]);
-        pointers::place(metrics, "metrics")?.write(ports[1]);
+    export(|| {
+        // SAFETY: the header asks this of the caller.
+        let (runtime, place) = unsafe { (pointers::borrow(runtime, "runtime")?, pointers::place(port, "port")?) };
+        let protocol = match protocol {
+            OARLOCK_HTTP => Protocol::Http,
+            OARLOCK_GRPC => Protocol::Grpc,
+            OARLOCK_BRPC => Protocol::Brpc,
+            OARLOCK_METRICS => Protocol::Metrics,
+            other => bail!(InvalidArgument, "`protocol` is {other}; use one such as OARLOCK_HTTP"),
+        };
+        place.write(runtime.0.port(protocol)?.unwrap_or(0));
         Ok(())
     })
 }

@@ -6,7 +6,7 @@ pub mod imports;
 pub mod threads;
 
 use std::{
-    ffi::{CStr, OsStr, c_void},
+    ffi::{CStr, CString, OsStr, c_void},
     os::unix::ffi::OsStrExt,
     path::PathBuf,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -41,15 +41,30 @@ pub fn open_files_limit(wanted: usize) -> usize {
     }
 }
 
-/// The real path of the program or shared library that is mapped at `address`.
+/// The path by which the shared library at `address` was loaded. `None` unless it is absolute, since a program's own
+/// entry has only the name that it was called by.
 pub fn file_at(address: *const c_void) -> Option<PathBuf> {
-    // SAFETY: all zeros is a valid `Dl_info`. `dladdr` only looks the address up, and the name is copied at once.
-    let path = unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(address, &mut found) == 0 || found.dli_fname.is_null() {
-            return None;
+    Some(PathBuf::from(OsStr::from_bytes(name_at(address)?.to_bytes()))).filter(|path| path.is_absolute())
+}
+
+/// Keeps the shared library at `address`, if there is one, loaded until `exit`. `dlclose` would run its destructors
+/// under the loader's lock, which our threads need in order to end, and then unmap code that we still point to.
+pub fn keep_loaded(address: *const c_void) {
+    let Some(name) = name_at(address) else { return };
+    // SAFETY: nothing new is loaded, and the handle is given back at once.
+    unsafe {
+        match libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) {
+            handle if handle.is_null() => _ = libc::dlerror(),
+            handle => _ = libc::dlclose(handle),
         }
-        PathBuf::from(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()))
-    };
-    path.canonicalize().ok()
+    }
+}
+
+fn name_at(address: *const c_void) -> Option<CString> {
+    // SAFETY: all zeros is a valid `Dl_info`. `dladdr` only looks the address up, and the name is copied at once.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut found) != 0 && !found.dli_fname.is_null())
+            .then(|| CStr::from_ptr(found.dli_fname).into())
+    }
 }

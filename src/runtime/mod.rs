@@ -47,7 +47,7 @@ pub struct Runtime {
     op_types: OpTypes,
     metrics: RequestMetrics,
     failures: FailureLog,
-    in_progress: AtomicUsize,
+    in_progress: Arc<AtomicUsize>,
 }
 
 /// The live routes. Requests only load them; whoever replaces them holds `noticed`.
@@ -71,7 +71,7 @@ impl Runtime {
             op_types,
             metrics: RequestMetrics::default(),
             failures: FailureLog::default(),
-            in_progress: AtomicUsize::new(0),
+            in_progress: Arc::default(),
         }
     }
 
@@ -144,22 +144,22 @@ impl Runtime {
     }
 
     /// Takes a place under `max_concurrency` and starts the clock, before a front end spends anything on decoding.
-    pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission<'_>> {
+    pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission> {
         let (started, routes) = (Instant::now(), self.switch.routes.load_full());
         let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
         let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
-        Ok(Admission { deadline, started, routes, _place: place })
+        Ok(Admission { deadline, started, routes, place })
     }
 
     /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, admission: &Admission<'_>, service: &str, mut request: Request) -> Result<Response> {
+    pub async fn infer(&self, admission: &Admission, service: &str, mut request: Request) -> Result<Response> {
         self.infer_with_timer(admission, service, &mut request, |deadline| tokio::time::sleep_until(deadline.into()))
             .await
     }
 
     pub async fn infer_with_timer<F: Future<Output = ()>>(
         &self,
-        admission: &Admission<'_>,
+        admission: &Admission,
         service: &str,
         request: &mut Request,
         sleep_until: impl FnOnce(Instant) -> F,
@@ -292,26 +292,26 @@ impl Switch {
 }
 
 /// A request that has been let in, with the model versions that it will get.
-pub struct Admission<'a> {
+pub struct Admission {
     pub deadline: Option<Instant>,
     started: Instant,
     routes: Arc<Routes>,
-    _place: Option<Place<'a>>,
+    pub place: Option<Place>,
 }
 
 /// One place under `max_concurrency`.
-struct Place<'a>(&'a AtomicUsize);
+pub struct Place(Arc<AtomicUsize>);
 
-impl<'a> Place<'a> {
-    fn take(count: &'a AtomicUsize, most: usize) -> Result<Self> {
+impl Place {
+    fn take(count: &Arc<AtomicUsize>, most: usize) -> Result<Self> {
         match count.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)) {
-            Ok(_) => Ok(Self(count)),
+            Ok(_) => Ok(Self(count.clone())),
             Err(_) => bail!(Overloaded, "{most} requests are in progress, which is --max_concurrency; retry shortly"),
         }
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Place {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

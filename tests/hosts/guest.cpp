@@ -104,7 +104,7 @@ SCENARIO(forking) {
     const oarlock::Cancel cancel;
     CHECK(0 == in_a_child([&] {
             FAILS(OARLOCK_FORKED, "after the fork", runtime.infer(row(x)));
-            FAILS(OARLOCK_FORKED, "after the fork", runtime.infer_async(row(x)));
+            FAILS(OARLOCK_FORKED, "after the fork", lend(runtime, row(x)));
             FAILS(OARLOCK_FORKED, "after the fork", runtime.reload());
             FAILS(OARLOCK_FORKED, "after the fork", runtime.status());
             FAILS(OARLOCK_FORKED, "after the fork", runtime.close());
@@ -155,4 +155,14 @@ SCENARIO(exiting_from_a_signal_handler) {
   }).detach();
   ask(*busy, 1);
   CHECK(false);
+}
+
+SCENARIO(forking_under_load) {
+  keep_busy(flags);
+  for (int count = 0; count < 50; count++) {
+    CHECK(0 == in_a_child([] {
+            FAILS(OARLOCK_FORKED, "after the fork", busy->infer(Request().input("x", {1}, *input)));
+            delete busy;
+          }));
+  }
 }

@@ -78,6 +78,15 @@ inline Request row(const std::vector<float> &values, const char *service = "") {
   return Request().service(service).input("x", {1, static_cast<int64_t>(values.size())}, values);
 }
 
+// Like the wrapper's future, but with the inputs lent.
+inline std::future<Response> lend(const Runtime &runtime, const Request &request) {
+  auto promise = std::make_shared<std::promise<Response>>();
+  runtime.infer_async(request, [promise](Response response, const oarlock::Error *error) {
+    error ? promise->set_exception(std::make_exception_ptr(*error)) : promise->set_value(std::move(response));
+  });
+  return promise->get_future();
+}
+
 inline float ask(const Runtime &runtime, float x, const char *service = "") {
   const std::vector<float> values{x};
   return floats(runtime.infer(row(values, service))).at(0);
@@ -99,7 +108,8 @@ class Hook {
 
  private:
   static oarlock_error *create(void *, const oarlock_op_api *api, oarlock_op_setup *setup, void **) {
-    const oarlock_tensor_info x{"x", OARLOCK_FP32, OARLOCK_ANY_RANK, nullptr, 0}, y{"y", x.type, x.rank, nullptr, 0};
+    const oarlock_tensor_info x{"x", OARLOCK_FP32, OARLOCK_ANY_RANK, nullptr, 0, 0},
+        y{"y", x.type, x.rank, nullptr, 0, 0};
     CHECK(!api->add_input(setup, &x));
     return api->add_output(setup, &y);
   }

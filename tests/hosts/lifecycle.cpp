@@ -146,7 +146,7 @@ SCENARIO(draining) {
     return oarlock_error_free(error), error != nullptr;
   });
   FAILS(OARLOCK_UNAVAILABLE, "closed", runtime.infer(row(x)));
-  FAILS(OARLOCK_UNAVAILABLE, "closed", runtime.infer_async(row(x)));
+  FAILS(OARLOCK_UNAVAILABLE, "closed", lend(runtime, row(x)));
   FAILS(OARLOCK_UNAVAILABLE, "closed", runtime.reload());
   CHECK(is_pending(closing) && is_pending(closing_too) && gate.destroyed == 0);
   gate.is_open = true;
@@ -176,8 +176,14 @@ SCENARIO(calls_from_callbacks) {
   std::promise<float> done;
   runtime.infer_async(row(x), [&](Response response, const oarlock::Error *) {
     runtime.reload();
-    const Runtime another(flags);
-    done.set_value(ask(another, ask(runtime, floats(response)[0])));
+    float answer = 0;
+    const std::vector<float> next{ask(runtime, floats(response)[0])};
+    // Closing another runtime waits for its callbacks, here as anywhere.
+    Runtime(flags).infer_async(row(next), [&](Response last, const oarlock::Error *) {
+      std::this_thread::sleep_for(50ms);
+      answer = floats(last)[0];
+    });
+    done.set_value(answer);
   });
   CHECK(done.get_future().get() == 4);
 }
@@ -213,4 +219,16 @@ SCENARIO(closing_from_callbacks) {
     wait_until([&] { return threads() == before; });
     CHECK(!runtime && answered == 5 && hook.destroyed == 1 && captured.use_count() == 1);
   }
+}
+
+SCENARIO(two_runtimes_close_each_other) {
+  const Runtime runtimes[2] = {Runtime(flags), Runtime(flags)};
+  std::atomic<int> inside{0}, closed{0};
+  for (int own : {0, 1}) {
+    runtimes[own].infer_async(Request(), [&, own](Response, const oarlock::Error *) {
+      inside++, wait_until([&] { return inside == 2; });
+      runtimes[1 - own].close(), closed++;
+    });
+  }
+  wait_until([&] { return closed == 2; });
 }

@@ -172,9 +172,10 @@ SCENARIO(bad_arguments) {
   INVALID("`runtime`", oarlock_runtime_close(nullptr));
   INVALID("`runtime`", oarlock_runtime_reload(nullptr, nullptr));
   INVALID("`runtime`", oarlock_runtime_ready(nullptr));
-  INVALID("`runtime`", oarlock_runtime_ports(nullptr, &port, &port));
-  INVALID("`metrics`", oarlock_runtime_ports(runtime, &port, nullptr));
-  INVALID("`serving`", oarlock_runtime_ports(runtime, nullptr, &port));
+  INVALID("`runtime`", oarlock_runtime_port(nullptr, OARLOCK_HTTP, &port));
+  INVALID("`protocol` is 0", oarlock_runtime_port(runtime, 0, &port));
+  INVALID("`port`", oarlock_runtime_port(runtime, OARLOCK_HTTP, nullptr));
+  FAILS(OARLOCK_INVALID_ARGUMENT, "`done`", owner.infer_async(Request(), nullptr));
   for (auto describe : {oarlock_runtime_status, oarlock_runtime_metrics}) {
     INVALID("`runtime`", describe(nullptr, &text));
     INVALID("`text`", describe(runtime, nullptr));
@@ -220,7 +221,7 @@ SCENARIO(many_threads) {
       for (int round = 0; round < 50; round++) {
         const float value = static_cast<float>(caller * 100 + round);
         const std::vector<float> x(round % 2 ? 2 : 1000, value);
-        const auto response = caller % 2 ? runtime.infer(row(x)) : runtime.infer_async(row(x)).get();
+        const auto response = caller % 2 ? runtime.infer(row(x)) : lend(runtime, row(x)).get();
         CHECK(floats(response) == std::vector<float>(x.size(), value + 1));
       }
     });
@@ -234,7 +235,7 @@ SCENARIO(a_shared_input_passed_through) {
   const Runtime runtime(flags);
   const std::vector<float> x{1}, expected(1000, 5);
   std::vector<float> first = expected, second = expected;
-  auto one = runtime.infer_async(row(x).input("table", {1000}, first));
+  auto one = lend(runtime, row(x).input("table", {1000}, first));
   const auto two = runtime.infer(row(x).input("table", {1000}, second));
   CHECK(floats(one.get(), "table") == expected);
   std::fill(first.begin(), first.end(), 0.f), std::fill(second.begin(), second.end(), 0.f);
@@ -281,7 +282,7 @@ SCENARIO(borrowing) {
       const Runtime runtime(flags, gate.options());
       const oarlock::Cancel cancel;
       const Request request = copies ? row(x).cancel(cancel).copy_inputs() : row(x).cancel(cancel);
-      auto answer = blocks ? std::async([&] { return runtime.infer(request); }) : runtime.infer_async(request);
+      auto answer = blocks ? std::async([&] { return runtime.infer(request); }) : lend(runtime, request);
       wait_until([&] { return gate.last_input != nullptr; });
       CHECK((gate.last_input == x.data()) == !copies);
       cancel.trigger();
@@ -292,4 +293,39 @@ SCENARIO(borrowing) {
       FAILS(OARLOCK_CANCELLED, "cancelled", answer.get());
     }
   }
+}
+
+// The model runs for about as many milliseconds as its input says, on the threads of those who wait for it.
+SCENARIO(waiting_behind_a_lent_thread) {
+  const Runtime runtime(flags + "--thread=2");
+  const auto spin = [&](float time) {
+    const std::vector<float> x{time};
+    return runtime.infer(Request().input("x", {1}, x));
+  };
+  auto slow = std::async(spin, 1500);
+  wait_until([&] { return has(runtime.status(), "\"in_place\": 1"); });
+  auto quick = std::async(spin, 200);
+  wait_until([&] { return has(runtime.status(), "\"in_place\": 2"); });
+
+  const std::vector<float> lent(1000);
+  FAILS(OARLOCK_DEADLINE_EXCEEDED, "deadline", runtime.infer(Request().input("x", {1000}, lent).timeout(10ms)));
+  CHECK(has(runtime.status(), "\"runs\": 0"));
+  // It takes whichever executor is free first.
+  spin(0);
+  CHECK(has(runtime.status(), "\"runs\": 2"));
+}
+
+SCENARIO(answers_that_wait_count_as_in_progress) {
+  const Runtime runtime(flags + "--max_concurrency=2");
+  const std::vector<float> x{1};
+  std::atomic<int> stage{0};
+  runtime.infer_async(row(x),
+                      [&](Response, const oarlock::Error *) { stage = 1, wait_until([&] { return stage == 2; }); });
+  wait_until([&] { return stage == 1; });
+  const Request &request = row(x).log_id(1);
+  auto first = runtime.infer_async(request), second = runtime.infer_async(request);
+  wait_until([&] { return has(runtime.status(), "\"successes\": 3"); });
+  FAILS(OARLOCK_OVERLOADED, "--max_concurrency", lend(runtime, request));
+  stage = 2;
+  CHECK(floats(first.get()) == floats(second.get()) && ask(runtime, 1) == 2);
 }

@@ -111,7 +111,7 @@ async fn everything_may_be_called_from_a_tokio_task() {
 #[test]
 fn a_hosts_op_answers_on_its_port() {
     let runtime = hooked(&["--host=127.0.0.1", "--port=0"], |_| Ok(())).listen(true).open().unwrap();
-    let mut stream = TcpStream::connect(("127.0.0.1", runtime.port().unwrap())).unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", runtime.port(oarlock::Protocol::Http).unwrap())).unwrap();
     let body = format!(r#"{{"tensor":[{{"name":"x","elem_type":1,"shape":[1,13],"float_data":{:?}}}]}}"#, [0; 13]);
     let head = "POST /GeneralModelService/inference HTTP/1.1\r\nHost: x\r\nConnection: close";
     write!(stream, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
