@@ -79,7 +79,7 @@ def test_the_search_order(start, fresh, tmp_path):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / "libonnxruntime.so.1").symlink_to(library)
         server = start(command=[binary, *flags, *more], **env)
-        return f"from {'' if folder == 'system' else f'{tmp_path / folder}/'}libonnxruntime.so.1\n" in server.log
+        return f"from {tmp_path / folder}/libonnxruntime.so.1\n" in server.log
 
     assert is_used("system") and is_used(f"cache/v1/libraries/{library.parent.name}") and is_used("bin")
     env["OARLOCK_ONNXRUNTIME"] = tmp_path / "variable"
