@@ -84,7 +84,8 @@ fn echo(request: Result<Request>) {
     };
     for feed in request.feeds {
         for dims in [None, Some(vec![None, Some(2)]), Some(vec![None, None, Some(3)])] {
-            let info = TensorInfo { name: feed.name.clone(), dtype: feed.dtype, dims, lod_levels: 0 };
+            let info =
+                TensorInfo { name: feed.name.clone(), dtype: feed.dtype, dims, lod_levels: 0, limits: Vec::new() };
             let intake = Intake { alias: feed.alias.clone(), siblings: Vec::new(), fixed_batch: None, slot: 0, info };
             let Ok((_, tensor)) = intake.read(std::slice::from_ref(&feed)) else { continue };
             assert!(intake.info.fits(tensor.shape()));

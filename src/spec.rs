@@ -49,6 +49,8 @@ impl fmt::Display for ModelKey {
 pub struct ModelSpec {
     pub key: ModelKey,
     pub source: Source,
+    pub backend: Backend,
+    pub precision: Precision,
     pub intra_op_threads: usize,
     pub batching: BatchSpec,
     pub reload: ReloadSpec,
@@ -66,6 +68,55 @@ pub enum Source {
     /// A model file, or a folder with one model.
     Files(PathBuf),
     Op(UserOpSpec),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Backend {
+    #[default]
+    Cpu,
+    /// ONNX Runtime's CUDA provider.
+    Cuda(GpuSpec),
+    TensorRt(GpuSpec, PlanSpec),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct GpuSpec {
+    /// At least one. They are dealt to the runtime threads in turn.
+    pub ids: Vec<u32>,
+    /// Whether the threads on one GPU run at the same time, rather than in turn.
+    pub multi_stream: bool,
+}
+
+/// How to build a TensorRT plan.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlanSpec {
+    /// As the config has them: maybe incomplete, and maybe of tensors that are no inputs.
+    pub shapes: Vec<ShapeRange>,
+    /// The most rows of an input that has no range.
+    pub rows: usize,
+    /// Bytes; `None` leaves it to TensorRT.
+    pub workspace: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ShapeRange {
+    pub name: Name,
+    pub least: Vec<usize>,
+    pub usual: Vec<usize>,
+    pub most: Vec<usize>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Precision {
+    /// Whatever the model is in.
+    #[default]
+    Own,
+    Fp16,
+    /// Calibrated from the samples in this folder, or else dynamic.
+    Int8 {
+        samples: Option<PathBuf>,
+    },
 }
 
 impl ModelSpec {
@@ -108,6 +159,8 @@ pub struct BatchSpec {
     pub pad: Vec<(Name, f64)>,
     /// Ascending upper lengths; padded requests merge only within one.
     pub buckets: Vec<usize>,
+    /// Whether FP32 outputs are computed with less precision, so that they agree only as far as FP16 ones do.
+    pub is_rough: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -209,7 +262,11 @@ pub struct ToolSpec {
     pub onnxruntime: Option<PathBuf>,
     pub paddle2onnx: Option<PathBuf>,
     pub paddle3: Option<PathBuf>,
+    pub tensorrt: Option<PathBuf>,
+    pub onnx_tools: Option<PathBuf>,
     pub python: Option<PathBuf>,
+    /// Whether some model needs ONNX Runtime's build for GPUs, which then serves them all.
+    pub needs_cuda: bool,
 }
 
 /// How to listen, and the bounds on what clients may send.

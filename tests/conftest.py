@@ -10,12 +10,13 @@ from support.server import Server
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the tests with very large downloads or long run times")
+    parser.addoption("--gpu", action="store_true", help="add the tests that need a real GPU")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    for marker in (name for name in ("full", "gpu") if not config.getoption(f"--{name}")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+        items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(scope="session")

@@ -97,8 +97,9 @@ def test_gflags_syntax(serve, tmp_path):
         ("--flagfile=missing.conf", "cannot read missing.conf"),
         ("--workflow_file=nowhere", "conf/nowhere is neither in the working directory nor beside a flag file"),
         ("--workflow_file=resource.prototxt", "`model_toolkit_path` belongs in a resource file"),
-        ("--gpu_ids=0,1", "`gpu_ids` names a GPU"),
-        *((f"--{name}", f"--{name}=true is not supported") for name in ["use_trt", "use_xpu", "use_ascend_cl"]),
+        ("--gpu_ids=zero", "--gpu_ids takes numbers"),
+        ("--min_input_shape=1x3", "takes NAME=SIZES"),
+        *((f"--{name}", f"--{name}=true is not supported") for name in ["use_xpu", "use_ascend_cl"]),
         *((f"--{name}", f"--{name}=true is not supported") for name in ["enable_cube", "use_encryption_model"]),
         ("--dist_nranks=2", "--dist_nranks=2 is not supported"),
     ],
@@ -116,7 +117,7 @@ def test_flag_files_name_the_line_and_cannot_include_themselves(check):
 
 
 def test_each_setting_without_effect_gets_one_line(check):
-    flags = "use_calib gpuid=1 log_dir=log v=2 ir_optim use_mkl precision=FP16 workdir=w prometheus_port=1 g".split()  # noqa: SIM905
+    flags = "use_calib gpuid=1 log_dir=log v=2 ir_optim use_mkl calib_dir=c workdir=w prometheus_port=1 g".split()  # noqa: SIM905
     fields = ["enable_ir_optimization: true", "gpu_memory_mb: 5", "batch_infer_size: 8", 'version_file: "v"']
     result = check(*(f"--{flag}" for flag in flags), engine="\n".join(fields))
     assert result.returncode == 0
@@ -127,8 +128,8 @@ def test_each_setting_without_effect_gets_one_line(check):
 @pytest.mark.parametrize(
     "field",
     [
-        *(f"{name}: true" for name in ["use_gpu", "use_trt", "use_xpu", "use_ascend_cl", "encrypted_model"]),
-        *["gpu_ids: 0", "enable_dist_model: true", "dist_nranks: 2", 'dist_endpoints: "a"'],
+        *(f"{name}: true" for name in ["use_xpu", "use_ascend_cl", "encrypted_model"]),
+        *["enable_dist_model: true", "dist_nranks: 2", 'dist_endpoints: "a"'],
         *["sparse_param_service_type: REMOTE", "runtime_thread_num: -1", "length_buckets: [8, 4]"],
     ],
 )
@@ -183,8 +184,8 @@ def test_names_and_types_are_held_against_the_model_but_shapes_only_warn(check):
 def test_check_reports_every_error_at_once_and_opens_no_port(check):
     result = check("--prot=1", engine="use_xpu: true", edit=("conf/workflow.prototxt", "Sequence", "Serial"))
     assert result.stdout.count("error: ") == 3
-    behind_a_refusal = check("--host=127.0.0.1:1", engine="use_gpu: true", general={"m": 'feed_var { name: "z" }'})
-    fails(behind_a_refusal, "`use_gpu`", 'has no feed "z"', "with no port")
+    behind_a_refusal = check("--host=127.0.0.1:1", engine="use_xpu: true", general={"m": 'feed_var { name: "z" }'})
+    fails(behind_a_refusal, "`use_xpu`", 'has no feed "z"', "with no port")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert check("--host=127.0.0.1", f"--port={taken.getsockname()[1]}").returncode == 0
 
@@ -228,8 +229,8 @@ def test_every_sample_file_passes_but_the_obsolete_one(samples):
 @pytest.mark.parametrize(
     ("name", "refusal"),
     [
-        *[("one_cpu", None), ("async", None), ("prom_cache", None), ("gpu_trt", "`use_trt` is not supported")],
-        *[("mixed_gpu_cpu", "`use_gpu` is not supported"), ("ocr_ops_trt", '"GeneralRecOp" is not supported')],
+        *[("one_cpu", None), ("async", None), ("prom_cache", None), ("gpu_trt", "`use_trt` needs a GPU")],
+        *[("mixed_gpu_cpu", "asks for a GPU"), ("ocr_ops_trt", '"GeneralRecOp" is not supported')],
         *[("remote_master", '"GeneralRemoteOp" is not supported'), ("two_models", "in a chain the names must match")],
     ],
 )
@@ -240,7 +241,7 @@ def test_the_launchers_trees_serve_or_are_refused_by_name(samples, start, tmp_pa
     shutil.copytree(downloads.uci_housing(tmp_path), tmp_path / "uci_housing_model_b")
     arguments = (tmp_path / "argv.txt").read_text().split()
     if refusal:
-        return fails(run("check", *arguments, cwd=tmp_path), refusal)
+        return fails(run("check", *arguments, cwd=tmp_path, CUDA_VISIBLE_DEVICES=""), refusal)
     service = next(tmp_path.glob("*/infer_service.prototxt"))
     service.write_text(re.sub(r"port: \d+", "", service.read_text()))
     with Brpc(start(*arguments, "--prometheus_port=0").port) as client:

@@ -2,6 +2,7 @@
 //!
 //! The contract: a request gets the answer that it would get alone, or an error that says why not.
 
+pub mod drift;
 mod job;
 mod padding;
 mod policy;
@@ -15,6 +16,7 @@ mod sample;
 mod tests;
 
 use std::{
+    ops::RangeInclusive,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -46,6 +48,7 @@ const MOST_PIECES: usize = 1 << 19;
 pub struct Batcher {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    engine: Arc<dyn Engine>,
     /// Whether a shape that has measured quick may run on its caller's thread.
     may_run_in_place: bool,
     /// Whether any request may run on a thread that is lent, since it would merge with no other anyway.
@@ -83,14 +86,21 @@ impl Batcher {
         rehearsal: Rehearsal,
         metrics: Arc<ModelMetrics>,
     ) -> Result<Self> {
-        let mut executors = (0..spec.threads).map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
-        let mut signature = engine.signature().clone();
-        let findings = match engine.is_pure() {
-            true => probe::examine(spec, &signature, &mut *executors[0], rehearsal.warmups, &rehearsal.recent)?,
-            false => probe::leave_alone(spec, &signature)?,
+        let (traits, mut signature) = (engine.traits(), engine.signature().clone());
+        let slots = 0..spec.threads * traits.lanes;
+        let mut executors = slots.clone().map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
+        let findings = match traits.has_side_effects {
+            false => probe::examine(spec, &signature, &mut *executors[0], rehearsal.warmups, &rehearsal.recent)?,
+            true => probe::leave_alone(spec, &signature)?,
         };
+        if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {
+            executors[1..].iter_mut().try_for_each(|executor| executor.run_whole(trial).map(drop))?;
+        }
+        engine.fault().map_or(Ok(()), Err)?;
         let fixed = findings.rows.fixed.filter(|_| findings.unmerged.is_none());
         if fixed.is_some() {
+            let batched = signature.inputs.iter_mut().zip(&findings.rows.shared).filter(|(_, shared)| !**shared);
+            batched.filter_map(|(info, _)| info.limits.first_mut()).for_each(|rows| *rows = 1..=usize::MAX);
             let inputs = signature
                 .inputs
                 .iter_mut()
@@ -100,15 +110,24 @@ impl Batcher {
             let outputs = signature.outputs.iter_mut().filter(|info| info.fixed_rows() == fixed);
             inputs.chain(outputs).filter_map(|info| info.dims.as_mut()).for_each(|dims| dims[0] = None);
         }
+        // A batch must stay within the rows that the engine takes, and so must the last piece of a split request.
+        let (least_rows, most_rows) = findings.rows.range.clone().map_or((0, usize::MAX), RangeInclusive::into_inner);
+        let overrun = spec.overrun && findings.rows.range.is_none();
         let policy = Policy {
-            max_items: fixed.or(spec.max_items).unwrap_or(usize::MAX),
+            max_items: fixed.or(spec.max_items).unwrap_or(usize::MAX).min(most_rows),
             merge: spec.max_items.is_some(),
-            split: spec.split,
-            overrun: spec.overrun,
+            split: spec.split && overrun == spec.overrun && least_rows <= 1,
+            overrun,
             hard_limit: fixed.is_some(),
             delay: spec.delay,
         };
-        let untried = findings.trial.as_ref().err().filter(|_| engine.is_pure()).cloned();
+        if findings.unmerged.is_none() && findings.rows.range.is_some() && policy.splits_long_requests() {
+            let batched = signature.inputs.iter_mut().zip(&findings.rows.shared).filter(|(_, shared)| !**shared);
+            let limits =
+                batched.filter(|(info, _)| info.lod_levels == 0).filter_map(|(info, _)| info.limits.first_mut());
+            limits.for_each(|rows| *rows = *rows.start()..=usize::MAX);
+        }
+        let untried = findings.trial.as_ref().err().filter(|_| !traits.has_side_effects).cloned();
         let padding_deviation = findings.padding_deviation;
         let shared = Arc::new(Shared {
             queue: Queue::new(policy, spec.max_queue, executors.len(), metrics.clone()),
@@ -120,13 +139,14 @@ impl Batcher {
         let mut batcher = Self {
             shared,
             threads: Vec::new(),
-            may_run_in_place: engine.time_follows_shape() && spec.delay.is_zero(),
-            may_borrow_threads: engine.is_pure() && !policy.merge,
+            may_run_in_place: traits.time_follows_shape && spec.delay.is_zero(),
+            may_borrow_threads: !(traits.has_side_effects || traits.is_on_gpu || policy.merge),
+            engine,
             signature,
             untried,
             padding_deviation,
         };
-        for slot in 0..spec.threads {
+        for slot in slots {
             let shared = batcher.shared.clone();
             batcher.threads.push(threads::spawn(&format!("runtime-{slot}"), move || shared.serve(slot))?);
         }
@@ -186,8 +206,17 @@ impl Batcher {
         self.shared.runner.recent.lock().iter().cloned().collect()
     }
 
+    /// The most items in a merged batch.
+    pub fn max_items(&self) -> usize {
+        self.shared.policy.max_items
+    }
+
     pub fn is_broken(&self) -> bool {
-        self.shared.runner.broken.load(Relaxed)
+        self.shared.runner.broken.load(Relaxed) || self.fault().is_some()
+    }
+
+    pub fn fault(&self) -> Option<Error> {
+        self.engine.fault()
     }
 
     /// Gives a broken engine another trial, since an unready server gets no requests to show that it has recovered.

@@ -39,9 +39,12 @@ pub fn learn(rows: &mut Rows, signature: &Signature, sampler: &Sampler, executor
     let padded_inputs = signature.inputs.iter().enumerate().filter(|(index, _)| !rows.fills[*index].is_empty());
     let padded: Vec<(usize, usize)> =
         padded_inputs.flat_map(|(index, info)| variable_axes(info).map(move |axis| (index, axis))).collect();
-    let length = sampler.length;
+    // Within a plan's range, which may be narrower than this.
+    let size = |size| padded.iter().fold(size, |size, &(input, axis)| signature.inputs[input].clamp(axis, size));
+    let longest = size(2 * size(sampler.length));
+    let length = if longest > size(sampler.length) { size(sampler.length) } else { size(longest / 2) };
     let request = |number, longer: &[(usize, usize)]| {
-        sampler.request_with(number, |input, axis| if longer.contains(&(input, axis)) { 2 * length } else { length })
+        sampler.request_with(number, |input, axis| if longer.contains(&(input, axis)) { longest } else { length })
     };
     let short = executor.run_whole(&request(0, &[])?)?;
 
@@ -61,13 +64,12 @@ pub fn learn(rows: &mut Rows, signature: &Signature, sampler: &Sampler, executor
             for (axis, (&before, &after)) in
                 before.shape().iter().zip(after.shape()).enumerate().filter(|(_, sizes)| sizes.0 != sizes.1)
             {
-                if axis == 0 || after != before + length {
+                if axis == 0 || after + length != before + longest {
                     bail!(
                         Config,
                         "output {:?} cannot be cropped back: its axis {axis} goes from {before} to {after} when {name:?} \
-                         goes from {length} to {}, not step for step; remove `pad`",
-                        signature.outputs[output].name,
-                        2 * length
+                         goes from {length} to {longest}, not step for step; remove `pad`",
+                        signature.outputs[output].name
                     );
                 }
                 if !rows.crops.iter().any(|crop| (crop.output, crop.axis) == (output, axis)) {
@@ -86,7 +88,7 @@ pub fn learn(rows: &mut Rows, signature: &Signature, sampler: &Sampler, executor
     let works = single_items(rows, vec![request(0, &[])?, request(1, &padded)?]);
     let parts = [&works[0], &works[1]];
     let alone = rows.run(executor, &parts[..1])?;
-    let together = rows.run(executor, &parts[..rows.fixed.unwrap_or(2).min(2)])?;
+    let together = rows.run(executor, &parts[..rows.most().min(2)])?;
     let Some((alone, together)) = alone.zip(together) else {
         bail!(Config, "the model's outputs cannot be cropped back after padding; remove `pad`");
     };

@@ -49,7 +49,9 @@ pub fn examine(
     match sampler.as_mut().filter(|_| probes) {
         Some(Ok(sampler)) => {
             sampler.vary(executor);
-            unmerged = compare(&mut rows, signature, sampler, executor).err().filter(|_| spec.independent.is_none());
+            unmerged = compare(&mut rows, signature, sampler, executor, spec.is_rough)
+                .err()
+                .filter(|_| spec.independent.is_none());
             if unmerged.is_none() && !spec.pad.is_empty() {
                 padding_deviation = Some(padding::learn(&mut rows, signature, sampler, executor)?);
             }
@@ -112,8 +114,13 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
         .outputs
         .iter()
         .map(|info| if spec.independent == Some(true) && without_rows(info) { Cut::Whole } else { Cut::Items });
+    let shared: Vec<bool> = shared.collect();
+    let counted =
+        inputs.iter().zip(&shared).filter(|(info, shared)| !**shared && info.lod_levels == 0 && fixed.is_none());
+    let ranges = counted.filter_map(|(info, _)| info.limits.first().cloned());
     Ok(Rows {
-        shared: shared.collect(),
+        range: ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end()).max(&1)),
+        shared,
         fixed,
         cuts: cuts.collect(),
         fills: inputs.iter().map(|info| padding::fill(info, spec)).collect::<Result<_>>()?,
@@ -186,9 +193,16 @@ impl Round {
     }
 
     /// Holds merged runs against the solo runs, with `slack` times the usual tolerance.
-    fn check(&self, rows: &Rows, signature: &Signature, executor: &mut dyn Executor, slack: f64) -> Result<(), String> {
+    fn check(
+        &self,
+        rows: &Rows,
+        signature: &Signature,
+        executor: &mut dyn Executor,
+        is_rough: bool,
+        slack: f64,
+    ) -> Result<(), String> {
         for group in GROUPS {
-            let group = &group[..group.len().min(rows.fixed.unwrap_or(REQUESTS))];
+            let group = &group[..group.len().min(rows.most())];
             let parts: Vec<&Work> = group.iter().map(|&number| &self.works[number]).collect();
             let merged = rows
                 .run(executor, &parts)
@@ -196,7 +210,8 @@ impl Round {
                 .ok_or("the rows of its outputs do not follow the rows of the input")?;
             for (answer, &number) in merged.iter().zip(group) {
                 for (index, (together, alone)) in answer.iter().zip(&self.solos[number]).enumerate() {
-                    let differs = |alone: &Tensor| deviation(together, alone) > slack * tolerance(alone.dtype());
+                    let differs =
+                        |alone: &Tensor| deviation(together, alone) > slack * tolerance(alone.dtype(), is_rough);
                     // A fixed batch's solo run has the row in every place, and each place must agree.
                     let differs = match rows.fixed.filter(|_| rows.cuts[index] != Cut::Whole) {
                         Some(size) => {
@@ -226,6 +241,7 @@ fn compare(
     signature: &Signature,
     sampler: &Sampler,
     executor: &mut dyn Executor,
+    is_rough: bool,
 ) -> Result<(), String> {
     /// Large inputs magnify rounding, while rows that interact differ by far more.
     const HARSH_SLACK: f64 = 10.0;
@@ -233,21 +249,22 @@ fn compare(
     plain.learn_cuts(rows, signature).map_err(|index| {
         format!("the rows of output {:?} do not follow the rows of the input", signature.outputs[index].name)
     })?;
-    plain.check(rows, signature, executor, 1.0)?;
+    plain.check(rows, signature, executor, is_rough, 1.0)?;
     // A model may well refuse the harsher values.
     let harsh = Round::run(rows, &sampler.harsher(), executor).ok();
-    harsh.iter().try_for_each(|round| round.check(rows, signature, executor, HARSH_SLACK))?;
+    harsh.iter().try_for_each(|round| round.check(rows, signature, executor, is_rough, HARSH_SLACK))?;
     // A batch of one has no neighbours to mix with.
-    if rows.fixed != Some(1) && !harsh.iter().chain([&plain]).any(Round::shows_something) {
+    if rows.most() > 1 && !harsh.iter().chain([&plain]).any(Round::shows_something) {
         return Err("all made-up input gives the same answer or NaN, so the probe shows nothing".into());
     }
     Ok(())
 }
 
 /// Kernels add in an order that depends on the batch size, so floats agree only this far.
-fn tolerance(dtype: DType) -> f64 {
+fn tolerance(dtype: DType, is_rough: bool) -> f64 {
     match dtype {
         DType::F16 | DType::BF16 => 1e-2,
+        DType::F32 | DType::F64 if is_rough => 1e-2,
         DType::F32 | DType::F64 => 1e-4,
         _ => 0.0,
     }

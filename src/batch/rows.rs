@@ -1,6 +1,6 @@
 //! How one model's inputs merge and its outputs divide: the one place that decides whose rows are whose.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use smallvec::SmallVec;
 
@@ -19,6 +19,8 @@ pub struct Rows {
     pub shared: Vec<bool>,
     /// The only batch size that the engine takes, if it has one.
     pub fixed: Option<usize>,
+    /// The batch sizes that the engine takes, if they may vary but are bounded.
+    pub range: Option<RangeInclusive<usize>>,
     /// For each output, what its first dimension counts.
     pub cuts: Vec<Cut>,
     /// For each input, the element that pads it; empty if it is not padded.
@@ -90,6 +92,11 @@ impl Cut {
 }
 
 impl Rows {
+    /// The most items that the engine takes at once.
+    pub fn most(&self) -> usize {
+        self.fixed.or(self.range.as_ref().map(|range| *range.end())).unwrap_or(usize::MAX)
+    }
+
     /// Every input that is not shared must have the same count of items, or have one that stands for them all.
     pub fn classify(&self, inputs: Vec<Tensor>) -> Work {
         let counts = || inputs.iter().zip(&self.shared).filter(|(_, shared)| !**shared).map(|(input, _)| input.items());

@@ -157,7 +157,7 @@ impl Sampler {
             };
             let dims = info.dims.clone().unwrap_or(vec![None, None]);
             let size = |(axis, dim): (usize, Option<usize>)| {
-                dim.unwrap_or_else(|| if axis == 0 { rows } else { length(index, axis) })
+                dim.unwrap_or_else(|| info.clamp(axis, if axis == 0 { rows } else { length(index, axis) }))
             };
             (dims.into_iter().enumerate().map(size).collect(), Lod::new(levels))
         };

@@ -37,6 +37,7 @@ fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
         dtype: DType::F32,
         dims: Some(dims.into()),
         lod_levels,
+        limits: Vec::new(),
     };
     let mut signature = Signature {
         inputs: vec![info("x", &[fixed, None], 0), info("scale", &[Some(1)], 0)],
@@ -90,8 +91,8 @@ impl Engine for Double {
         &self.signature
     }
 
-    fn time_follows_shape(&self) -> bool {
-        true
+    fn traits(&self) -> crate::engine::Traits {
+        crate::engine::Traits { time_follows_shape: true, ..Default::default() }
     }
 
     fn executor(self: Arc<Self>, _: usize) -> Result<Box<dyn Executor>> {
@@ -130,6 +131,7 @@ fn spec() -> BatchSpec {
         shared_inputs: vec!["scale".into()],
         pad: Vec::new(),
         buckets: Vec::new(),
+        is_rough: false,
     }
 }
 

@@ -10,7 +10,8 @@ Usage:
   serving --model DIR_OR_FILE...        Serve models with no config files
   serving check FLAGS...                Report every error that serving would meet, without opening a port
   serving check FILE...                 Check prototxt and flag files for syntax and schema
-  serving fetch NAME...                 Fetch onnxruntime, paddle2onnx or paddle3 ahead of time
+  serving prepare FLAGS...              Convert models, change their precision and build their plans ahead of time
+  serving fetch NAME...                 Fetch onnxruntime, onnxruntime-gpu, tensorrt-rtx, onnx-tools, paddle2onnx or paddle3
   serving stop [--port N]               Stop the servers started in this folder, or the one on port N
   serving kill [--port N]               The same, without waiting for their requests
 

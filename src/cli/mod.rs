@@ -2,6 +2,7 @@
 
 mod help;
 mod logging;
+mod prepare;
 mod registry;
 mod serve;
 mod signals;
@@ -21,7 +22,7 @@ use crate::{
     spec::ModelSpec,
 };
 
-const COMMANDS: [&str; 6] = ["start", "check", "fetch", "stop", "kill", "help"];
+const COMMANDS: [&str; 7] = ["start", "check", "prepare", "fetch", "stop", "kill", "help"];
 
 /// Runs the command with these arguments, the program's name left out, and returns its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
@@ -35,12 +36,22 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
     logging::start(&flags);
 
     let (command, operands) = flags.operands.split_first().map_or(("start", &[][..]), |(first, rest)| (first, rest));
+    if let Some(origin) = flags.origin("output_dir").filter(|_| command != "prepare") {
+        report.notice(origin, "--output_dir has no effect: it is for `serving prepare`");
+    }
     match command {
         _ if flags.is_on("help") || command == "help" => say(help::text().trim_end()),
         _ if flags.is_on("version") => say(concat!("Oarlock ", env!("CARGO_PKG_VERSION"))),
         "check" if operands.is_empty() => check_all(&flags, &mut report),
         "check" => check_files(&flags, operands, &mut report),
         "fetch" if report.errors.is_empty() => fetch(&flags, operands, &mut report),
+        "prepare" if operands.is_empty() && report.errors.is_empty() => {
+            let (config, _) = configure(&flags, &mut report);
+            let output = Some(flags.text("output_dir")).filter(|folder| !folder.is_empty());
+            if report.errors.is_empty() {
+                prepare::run(config, output.map(Into::into), &mut report);
+            }
+        }
         "start" if operands.is_empty() => start(&flags, &mut report),
         "stop" | "kill" if operands.is_empty() && report.errors.is_empty() => {
             let port = flags.origin("port").map(|_| flags.number("port") as u16);
@@ -139,16 +150,20 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
 }
 
 fn fetch(flags: &Flags, names: &[String], report: &mut Report) {
-    let (libraries, known) = (Libraries::new(settings::tools(flags)), list(catalog::ALL.map(|package| package.name)));
+    let (libraries, known) = (
+        Libraries::new(settings::tools(flags)),
+        list(catalog::ALL.iter().map(|package| package.name).chain(["onnx-tools"])),
+    );
     if names.is_empty() {
         report.error(&Origin::CommandLine, format!("fetch needs one or more of: {known}"));
     }
     for name in names {
         let package = catalog::ALL.into_iter().find(|package| package.name == name);
-        let fetched: Result<_> = package.map_or_else(
-            || Err(error!(Config, "cannot fetch {name:?}; the names are {known}")),
-            |package| libraries.fetch(package),
-        );
+        let fetched: Result<_> = match package {
+            Some(package) => libraries.fetch(package),
+            None if name == "onnx-tools" => libraries.onnx_tools(),
+            None => Err(error!(Config, "cannot fetch {name:?}; the names are {known}")),
+        };
         report.keep(fetched).into_iter().for_each(|path| say(path.display()));
     }
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 use self::flags::Flags;
 use crate::{
     error::Report,
-    spec::{ServerSpec, Spec, ToolSpec},
+    spec::{Backend, ServerSpec, Spec, ToolSpec},
 };
 
 pub struct Config {
@@ -26,7 +26,12 @@ pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
     flags.report_effects(report);
     let mut spec = settings::empty_spec(flags);
     let port = paddle::load(flags, op_types, &mut spec, report);
-    Config { spec, server: settings::server(flags, port, report), tools: settings::tools(flags) }
+    let needs_cuda = spec.models.iter().any(|model| matches!(model.backend, Backend::Cuda(_)));
+    Config {
+        spec,
+        server: settings::server(flags, port, report),
+        tools: ToolSpec { needs_cuda, ..settings::tools(flags) },
+    }
 }
 
 /// Checks one file for syntax and schema alone, and returns the kind that its content shows.

@@ -29,6 +29,9 @@ pub fn tools(flags: &Flags) -> ToolSpec {
         onnxruntime: path("onnxruntime", "OARLOCK_ONNXRUNTIME"),
         paddle2onnx: path("paddle2onnx", "OARLOCK_PADDLE2ONNX"),
         paddle3: path("paddle3", "OARLOCK_PADDLE3"),
+        tensorrt: path("tensorrt", "OARLOCK_TENSORRT"),
+        onnx_tools: path("onnx_tools", "OARLOCK_ONNX_TOOLS"),
+        needs_cuda: false,
         // A bare name is for the search path.
         python: python.map(|python| if python.components().count() > 1 { flags.anchor(python) } else { python }),
     }
@@ -97,7 +100,9 @@ pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     }
     let of_the_ports =
         OF_THE_PORTS.split_whitespace().filter(|_| !listens).map(|name| (name, "the host opens no port"));
-    for (name, reason) in of_the_ports.chain([("log_format", "log lines go to the host")]) {
+    for (name, reason) in
+        of_the_ports.chain([("log_format", "log lines go to the host"), ("output_dir", "it is for `serving prepare`")])
+    {
         flags.origin(name).into_iter().for_each(|at| report.notice(at, format!("--{name} has no effect: {reason}")));
     }
 }

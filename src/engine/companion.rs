@@ -5,9 +5,9 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Engine, Executor};
+use super::{Engine, Executor, Traits};
 use crate::{
-    error::{Result, bail, error},
+    error::{Error, Result, bail, error},
     tensor::{DType, Data, Gather, Lod, Signature, Tensor, TensorInfo},
 };
 
@@ -79,8 +79,12 @@ impl Engine for WithOffsets {
         &self.signature
     }
 
-    fn time_follows_shape(&self) -> bool {
-        self.inner.time_follows_shape()
+    fn traits(&self) -> Traits {
+        self.inner.traits()
+    }
+
+    fn fault(&self) -> Option<Error> {
+        self.inner.fault()
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {

@@ -1,7 +1,10 @@
 //! What runs a model. Nothing in here is async, and nothing knows of batches or requests.
 
 pub mod companion;
+pub mod cuda;
 pub mod onnx;
+pub mod spread;
+pub mod tensorrt;
 pub mod user;
 
 use std::sync::Arc;
@@ -9,9 +12,28 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::{
-    error::Result,
+    error::{Error, Result},
     tensor::{Gather, Signature, Tensor},
 };
+
+/// What decides how an engine may be run.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
+    pub time_follows_shape: bool,
+    /// If so, it gets nothing but real requests, and only on runtime threads.
+    pub has_side_effects: bool,
+    /// If so, it runs only on runtime threads, and each executor's first run is slow.
+    pub is_on_gpu: bool,
+    /// How many batches a runtime thread has in hand at once, so that one is copied while another runs.
+    pub lanes: usize,
+}
+
+impl Default for Traits {
+    fn default() -> Self {
+        Self { time_follows_shape: false, has_side_effects: false, is_on_gpu: false, lanes: 1 }
+    }
+}
 
 /// A loaded model. It holds the weights once, however many executors it makes.
 pub trait Engine: Send + Sync {
@@ -20,15 +42,14 @@ pub trait Engine: Send + Sync {
 
     fn signature(&self) -> &Signature;
 
-    /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
-    fn time_follows_shape(&self) -> bool;
+    fn traits(&self) -> Traits;
 
-    /// Whether a run does nothing but compute its outputs, so that it may get made-up input, or a caller's thread.
-    fn is_pure(&self) -> bool {
-        true
+    /// Why it can do nothing more in this process, once that is so.
+    fn fault(&self) -> Option<Error> {
+        None
     }
 
-    /// One for each runtime thread; `slot` counts them from 0.
+    /// One for each lane of each runtime thread. `slot` counts from 0, through every thread's first lane first.
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>>;
 }
 

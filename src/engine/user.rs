@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Engine, Executor};
+use super::{Engine, Executor, Traits};
 use crate::{
     error::{Error, Kind, Result, bail, error, list, panic_text},
     spec::UserOpSpec,
@@ -154,12 +154,8 @@ impl Engine for UserEngine {
         &self.signature
     }
 
-    fn time_follows_shape(&self) -> bool {
-        false
-    }
-
-    fn is_pure(&self) -> bool {
-        false
+    fn traits(&self) -> Traits {
+        Traits { has_side_effects: true, ..Traits::default() }
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {

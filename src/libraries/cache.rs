@@ -102,7 +102,21 @@ pub fn sha256<P: AsRef<Path>>(files: impl IntoIterator<Item = P>) -> Result<Stri
             hasher.update(&block[..length]);
         }
     }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hexadecimal(&hasher.finalize()))
+}
+
+pub fn sha256_of(text: String) -> String {
+    hexadecimal(&Sha256::digest(text))
+}
+
+fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Removes the entry that holds `file`, so that it is made again. Returns whether it could.
+pub fn discard(file: &Path) -> bool {
+    let Some((entry, shelf)) = file.parent().and_then(|entry| Some((entry, entry.parent()?))) else { return false };
+    TempDir::with_prefix_in("scratch-", shelf).and_then(|scratch| fs::rename(entry, scratch.path().join("old"))).is_ok()
 }
 
 #[cfg(test)]

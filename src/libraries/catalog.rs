@@ -1,8 +1,10 @@
 //! The pinned wheels. Only their shared libraries are used, so one wheel a processor serves every Python.
 
 pub struct Package {
-    /// Its name for `serving fetch`, and of the flag that points at it.
+    /// Its name for `serving fetch`.
     pub name: &'static str,
+    /// The flag that points at it.
+    pub flag: &'static str,
     pub version: &'static str,
     /// How the name of its main library starts.
     pub library: &'static str,
@@ -17,10 +19,11 @@ pub struct Wheel {
     pub sha256: &'static str,
 }
 
-pub const ALL: [&Package; 3] = [&ONNXRUNTIME, &PADDLE2ONNX, &PADDLE3];
+pub const ALL: [&Package; 5] = [&ONNXRUNTIME, &ONNXRUNTIME_GPU, &PADDLE2ONNX, &PADDLE3, &TENSORRT_RTX];
 
 pub const ONNXRUNTIME: Package = Package {
     name: "onnxruntime",
+    flag: "onnxruntime",
     version: "1.32.0",
     library: "libonnxruntime.so",
     wheels: &[
@@ -39,9 +42,49 @@ pub const ONNXRUNTIME: Package = Package {
     ],
 };
 
+pub const ONNXRUNTIME_GPU: Package = Package {
+    name: "onnxruntime-gpu",
+    flag: "onnxruntime",
+    version: "1.32.0",
+    library: "libonnxruntime.so",
+    wheels: &[Wheel {
+        arch: "x86_64",
+        requirement: "onnxruntime-gpu==1.32.0",
+        platform: "manylinux_2_28",
+        sha256: "04d62a0c3df806ece84aa0021b5a5fa7f0ec4a677e96703fb6d7b64c49f12580",
+    }],
+};
+
+/// It has a licence of NVIDIA's own, so it is fetched only by name.
+pub const TENSORRT_RTX: Package = Package {
+    name: "tensorrt-rtx",
+    flag: "tensorrt",
+    version: "1.7.1",
+    library: "libtensorrt_rtx.so",
+    wheels: &[Wheel {
+        arch: "x86_64",
+        requirement: "tensorrt-rtx-cu13-libs==1.7.1.116",
+        platform: "manylinux_2_28",
+        sha256: "e3fd45fed001240d63304e77a2d4006319b839994237cb294b6e7ad72acaabcd",
+    }],
+};
+
+/// The Python packages that change a model's precision, with all that they import.
+pub const ONNX_TOOLS: [&str; 8] = [
+    "onnxruntime==1.32.0",
+    "onnx==1.24.0",
+    "numpy==2.4.6",
+    "protobuf==7.37.1",
+    "ml_dtypes==0.7.0",
+    "flatbuffers==26.12.11",
+    "packaging==26.4",
+    "typing_extensions==4.16.0",
+];
+
 /// Converts `__model__` and `.pdmodel` programs.
 pub const PADDLE2ONNX: Package = Package {
     name: "paddle2onnx",
+    flag: "paddle2onnx",
     version: "1.3.1",
     library: "paddle2onnx_cpp2py_export.",
     wheels: &[
@@ -63,6 +106,7 @@ pub const PADDLE2ONNX: Package = Package {
 /// Converts Paddle 3's `.json` programs, which it reads through Paddle's own libraries.
 pub const PADDLE3: Package = Package {
     name: "paddle3",
+    flag: "paddle3",
     version: "2.1.0",
     library: "paddle2onnx_cpp2py_export.",
     wheels: &[
@@ -83,8 +127,13 @@ pub const PADDLE3: Package = Package {
 
 /// Whether a wheel's member of this name is unpacked: shared libraries and licences, less large unused ones.
 pub fn is_kept(file_name: &str) -> bool {
-    let unused = ["onnxruntime_pybind11_state", "libmklml_intel", "libopenvino_intel_cpu_plugin"];
+    let unused = [
+        "onnxruntime_pybind11_state",
+        "libonnxruntime_providers_tensorrt",
+        "libmklml_intel",
+        "libopenvino_intel_cpu_plugin",
+    ];
     let library = file_name.ends_with(".so") || file_name.contains(".so.");
-    (library || ["LICENSE", "ThirdPartyNotices.txt"].contains(&file_name))
+    (library || ["LICENSE", "LICENSE.txt", "ThirdPartyNotices.txt"].contains(&file_name))
         && !unused.iter().any(|start| file_name.starts_with(start))
 }

@@ -4,6 +4,7 @@ pub mod cache;
 pub mod catalog;
 pub mod child;
 mod fetch;
+mod python_tools;
 
 use std::{
     env, fs,
@@ -34,19 +35,41 @@ impl Libraries {
 
     /// Where the user said that the package is.
     pub fn chosen(&self, package: &Package) -> Option<&Path> {
-        let paths = [
-            (&catalog::ONNXRUNTIME, &self.0.onnxruntime),
-            (&catalog::PADDLE2ONNX, &self.0.paddle2onnx),
-            (&catalog::PADDLE3, &self.0.paddle3),
-        ];
-        paths.into_iter().find(|(known, _)| known.name == package.name)?.1.as_deref()
+        let ToolSpec { onnxruntime, paddle2onnx, paddle3, tensorrt, .. } = &self.0;
+        let paths =
+            [("onnxruntime", onnxruntime), ("paddle2onnx", paddle2onnx), ("paddle3", paddle3), ("tensorrt", tensorrt)];
+        paths.into_iter().find(|(flag, _)| *flag == package.flag)?.1.as_deref()
+    }
+
+    pub fn needs_cuda(&self) -> bool {
+        self.0.needs_cuda
+    }
+
+    /// The folder of the Python packages that change precision, fetched first if need be.
+    pub fn onnx_tools(&self) -> Result<PathBuf> {
+        if let Some(chosen) = &self.0.onnx_tools {
+            return Ok(chosen.clone());
+        }
+        let shelf = self.shelf("libraries")?;
+        shelf.entry(&python_tools::entry_name(self.python(), &shelf)?, |into| {
+            self.may_fetch("onnx-tools", "onnx_tools")?;
+            python_tools::install(self.python(), &shelf, into)
+        })
+    }
+
+    fn may_fetch(&self, name: &str, flag: &str) -> Result<()> {
+        let Some(reason) = self.0.no_fetch else { return Ok(()) };
+        bail!(
+            MissingLibrary,
+            "{name} is not installed and {reason}; run `serving fetch {name}`, or point --{flag} at it"
+        )
     }
 
     /// The package's main library: where the user said, beside the program or `liboarlock.so`, or in the cache.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
-            let (name, variable) = (package.name, package.name.to_uppercase());
+            let (name, variable) = (package.flag, package.flag.to_uppercase());
             let missing = || {
                 let (chosen, library) = (chosen.display(), package.library);
                 error!(
@@ -71,17 +94,12 @@ impl Libraries {
 
     /// The package's main library in the cache, fetched first if it is not there.
     pub fn fetch(&self, package: &Package) -> Result<PathBuf> {
-        let name = package.name;
+        let Package { name, flag, .. } = package;
         let wheels: Vec<_> = package.wheels.iter().filter(|wheel| wheel.arch == env::consts::ARCH).collect();
         if wheels.is_empty() {
-            bail!(MissingLibrary, "{name} has no pinned build for {}; point --{name} at your own", env::consts::ARCH);
+            bail!(MissingLibrary, "{name} has no pinned build for {}; point --{flag} at your own", env::consts::ARCH);
         }
-        if let Some(reason) = self.0.no_fetch {
-            bail!(
-                MissingLibrary,
-                "{name} is not installed and {reason}; run `serving fetch {name}`, or point --{name} at it"
-            );
-        }
+        self.may_fetch(name, flag)?;
         let fetched = self.shelf("libraries").and_then(|shelf| {
             shelf.prune(u64::MAX);
             shelf.entry(&entry_name(package), |into| {

@@ -8,5 +8,5 @@ mod version;
 
 pub use self::{
     reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, Surroundings},
-    version::Version,
+    version::{Version, drift},
 };

@@ -3,12 +3,12 @@
 use std::{path::Path, sync::Arc};
 
 use crate::{
-    batch::{Batcher, Rehearsal},
+    batch::{Batcher, Rehearsal, drift},
     engine::Engine,
     error::{Result, bail, catch_panic, list},
     libraries::Libraries,
     metrics::ModelMetrics,
-    prepare::{self, Fingerprint},
+    prepare::{self, Fingerprint, Onnx},
     spec::{ModelSpec, WarmupInput},
     tensor::{DType, Data, Signature, Tensor, TensorInfo, element_count},
 };
@@ -18,6 +18,8 @@ pub struct Version {
     /// 1 for the model's first version, and one more with each reload.
     pub generation: u64,
     pub engine: String,
+    /// What a change of precision does to the answers, if there was one.
+    pub drift: Option<String>,
     pub batcher: Batcher,
 }
 
@@ -31,11 +33,13 @@ impl Version {
         metrics: &Arc<ModelMetrics>,
     ) -> Result<Self> {
         catch_panic(|| {
-            let engine = prepare::load(path, spec, libraries)?;
+            let (engine, graph) = prepare::load(path, spec, libraries)?;
             if Fingerprint::of(path) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
-            Self::start(spec, engine, live, metrics)
+            let original = graph.and_then(|graph| graph.original);
+            let drift = original.map(|original| drift(spec, &original, || Ok(engine.clone()), libraries));
+            Ok(Self { drift, ..Self::start(spec, engine, live, metrics)? })
         })
     }
 
@@ -53,6 +57,7 @@ impl Version {
             spec: spec.clone(),
             generation: live.map_or(1, |live| live.generation + 1),
             engine: engine.describe(),
+            drift: None,
             batcher: Batcher::start(&spec.key.name, engine, &spec.batching, rehearsal, metrics.clone())?,
         };
         live.map_or(Ok(()), |live| version.check_replaces(live))?;
@@ -80,7 +85,15 @@ impl Version {
             }
             (new, _) => new.is_none(),
         };
-        let takes = |old: &TensorInfo| new.inputs.iter().any(|new| like(new, old) && as_wide(new, old));
+        let reaches = |new: &TensorInfo, old: &TensorInfo| {
+            let bounds = |axis: usize| match old.dims.as_ref().and_then(|dims| dims[axis]) {
+                Some(size) => [size; 2],
+                None => [old.clamp(axis, 0), old.clamp(axis, usize::MAX)],
+            };
+            new.limits.iter().enumerate().all(|(axis, limit)| bounds(axis).iter().all(|size| limit.contains(size)))
+        };
+        let takes =
+            |old: &TensorInfo| new.inputs.iter().any(|new| like(new, old) && as_wide(new, old) && reaches(new, old));
         let gives = |old: &TensorInfo| new.outputs.iter().any(|new| like(new, old) && new.may_match(old));
         if new.inputs.len() != old.inputs.len() || !old.inputs.iter().all(takes) || !old.outputs.iter().all(gives) {
             bail!(
@@ -101,7 +114,7 @@ impl Version {
             (None, Some(size), Some(_)) => {
                 format!("merged, filled or split to the model's fixed batch of {size}, on {threads} thread(s)")
             }
-            (None, None, Some(most)) => format!("merged, up to {most} rows, on {threads} thread(s)"),
+            (None, None, Some(_)) => format!("merged, up to {} rows, on {threads} thread(s)", self.batcher.max_items()),
             (Some(reason), _, Some(_)) => format!("unmerged, on {threads} thread(s), because {reason}"),
             (_, _, None) => format!("whole, {threads} at a time"),
         };
@@ -125,10 +138,28 @@ impl Version {
         } else {
             tracing::info!(%model, "requests run {}", self.batching());
         }
+        self.drift.iter().for_each(|drift| tracing::info!(%model, "in this precision, {drift}"));
         if let Some(error) = &self.batcher.untried {
             tracing::warn!(%model, "there was no trial run; add a `warmup`, since made-up input was refused: {error}");
         }
     }
+}
+
+/// A sentence on how far the `lowered` model strays from its `original`, on the first `warmup` or on made-up input.
+pub fn drift(
+    spec: &ModelSpec,
+    original: &Onnx,
+    lowered: impl Fn() -> Result<Arc<dyn Engine>>,
+    libraries: &Libraries,
+) -> String {
+    let measured = lowered().and_then(|lowered| {
+        let trial = spec.warmups.first().map(|inputs| warmup(inputs, lowered.signature())).transpose()?;
+        drift::measure(original.load(spec, None, libraries)?, lowered, trial)
+    });
+    measured.map_or_else(
+        |cause| format!("the deviation from FP32 could not be measured: {cause}"),
+        |drift| drift.to_string(),
+    )
 }
 
 fn warmup(inputs: &[WarmupInput], signature: &Signature) -> Result<Vec<Tensor>> {

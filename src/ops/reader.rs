@@ -87,6 +87,9 @@ pub fn check_shape(info: &TensorInfo, shape: &[usize]) -> Result<()> {
         _ if shape.first() == Some(&1) && info.fits(&shape[1..]) => {
             "; it has one batch dimension too many; with Paddle's clients, pass batch=True"
         }
+        _ if TensorInfo { limits: Vec::new(), ..info.clone() }.fits(shape) => {
+            "; the plan was built for that range, which `min_input_shape`, `max_input_shape` and `batch_infer_size` set"
+        }
         _ => "",
     };
     bail!(InvalidInput, "expected shape {}, but {shape:?} came{advice}", info.shape_text())

@@ -8,7 +8,7 @@ use std::{
 
 use prost::Message;
 
-use super::onnx_file::{self, Survey};
+use super::Onnx;
 use crate::{
     error::{Error, Result, bail, error, list},
     proto::paddle_program::Program,
@@ -17,8 +17,43 @@ use crate::{
 /// Where a Paddle 3 program lists its operations.
 pub const JSON_OPERATIONS: &str = "/program/regions/0/blocks/0/ops";
 
+/// What a model's path leads to: TensorRT plans, a model that they can be built from, or both.
+pub struct Contents {
+    pub plans: Vec<PathBuf>,
+    /// `None` only beside a plan.
+    source: Option<Result<Layout>>,
+}
+
+impl Contents {
+    pub fn of(path: &Path) -> Result<Self> {
+        let is_plan = |name: &str| [".plan", ".engine"].iter().any(|end| name.to_lowercase().ends_with(end));
+        let is_dir = fs::metadata(path).map_err(Error::file("read", path))?.is_dir();
+        if !is_dir && is_plan(&path.to_string_lossy()) {
+            let namesake = Some(path.with_extension("onnx")).filter(|file| file.is_file());
+            return Ok(Self { plans: vec![path.into()], source: namesake.map(|file| Layout::of(&file)) });
+        }
+        let names = if is_dir { file_names(path)? } else { BTreeSet::new() };
+        let plans: Vec<PathBuf> = names.iter().filter(|name| is_plan(name)).map(|name| path.join(name)).collect();
+        let is_model = |name: &String| name.to_lowercase().ends_with(".onnx") || is_program(name, &names);
+        let source = if plans.is_empty() {
+            Some(Ok(Layout::of(path)?))
+        } else {
+            names.iter().any(is_model).then(|| Layout::of(path))
+        };
+        Ok(Self { plans, source })
+    }
+
+    pub fn source(&self) -> Result<Option<&Layout>> {
+        self.source.as_ref().map(|source| source.as_ref().map_err(Clone::clone)).transpose()
+    }
+
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.source()?.into_iter().flat_map(Layout::files).chain(self.plans.iter().cloned()).collect())
+    }
+}
+
 pub enum Layout {
-    Onnx(PathBuf, Survey),
+    Onnx(Onnx),
     Paddle(PaddleFiles),
 }
 
@@ -34,7 +69,7 @@ pub struct PaddleFiles {
 }
 
 impl Layout {
-    pub fn of(path: &Path) -> Result<Self> {
+    fn of(path: &Path) -> Result<Self> {
         if !fs::metadata(path).map_err(Error::file("read", path))?.is_dir() {
             let names = file_names(folder_of(path))?;
             let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -70,7 +105,7 @@ impl Layout {
             ([], [model]) => onnx(path.join(model)),
             ([], []) => bail!(
                 Config,
-                "{} holds no model: it needs an .onnx file, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
+                "{} holds no model: it needs an .onnx file, a .plan, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
                 path.display(),
                 list(names.iter().take(12)),
                 inner_folders(path)
@@ -84,11 +119,9 @@ impl Layout {
         }
     }
 
-    pub fn files(&self) -> Vec<PathBuf> {
+    fn files(&self) -> Vec<PathBuf> {
         match self {
-            Self::Onnx(model, Survey { external, .. }) => {
-                [model.clone()].into_iter().chain(external.iter().map(|file| folder_of(model).join(file))).collect()
-            }
+            Self::Onnx(onnx) => onnx.files(),
             Self::Paddle(paddle) => [&paddle.program].into_iter().chain(&paddle.parameters).cloned().collect(),
         }
     }
@@ -140,7 +173,7 @@ fn combined<'a>(program: &str, names: &'a BTreeSet<String>) -> Option<&'a String
 }
 
 fn onnx(model: PathBuf) -> Result<Layout> {
-    onnx_file::survey(&model).map(|survey| Layout::Onnx(model, survey))
+    Onnx::read(model).map(Layout::Onnx)
 }
 
 fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {

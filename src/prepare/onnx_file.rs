@@ -7,7 +7,10 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use crate::error::{Error, Result, bail, error};
+use crate::{
+    error::{Error, Result, bail, error},
+    tensor::Name,
+};
 
 const DEEPEST: usize = 64;
 const LONGEST_ENTRY: u64 = 4096;
@@ -22,6 +25,17 @@ pub struct Survey {
     pub external: BTreeSet<PathBuf>,
     /// Whether a request's values, and not only its shapes, may decide how long it runs.
     pub open_ended: bool,
+    pub is_quantised: bool,
+    /// What we rewrote it as, if we did.
+    pub precision: Option<String>,
+    /// Without those that are weights.
+    pub inputs: Vec<Input>,
+}
+
+pub struct Input {
+    pub name: Name,
+    /// `None` when even the rank is unknown; a `None` inside is a variable dimension.
+    pub dims: Option<Vec<Option<usize>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,8 +48,11 @@ enum Message {
     SparseTensor,
     Tensor,
     ExternalData,
-    /// A string, not a message.
+    Input,
+    Metadata,
+    /// These two are strings, not messages.
     OperatorType,
+    TensorName,
 }
 
 /// The message in a field that can lead to a tensor, by the field numbers of ONNX's schema.
@@ -50,6 +67,9 @@ fn inner(message: Message, field: u64) -> Option<Message> {
         (Graph, 15) | (Attribute, 22 | 23) => Some(SparseTensor),
         (Graph, 5) | (Attribute, 5 | 10) | (SparseTensor, 1 | 2) => Some(Tensor),
         (Tensor, 13) => Some(ExternalData),
+        (Tensor, 8) => Some(TensorName),
+        (Graph, 11) => Some(Input),
+        (Model, 14) => Some(Metadata),
         _ => None,
     }
 }
@@ -62,10 +82,32 @@ struct Entry {
     value: String,
 }
 
+/// Declares a message of which one field is read.
+macro_rules! message {
+    ($name:ident: $($attribute:meta),+; $type:ty) => {
+        #[derive(prost::Message)]
+        struct $name(#[prost($($attribute),+)] $type);
+    };
+}
+
+#[derive(prost::Message)]
+struct ValueInfo {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, optional, tag = "2")]
+    kind: Option<Type>,
+}
+
+message!(Type: message, optional, tag = "1"; Option<TensorType>);
+message!(TensorType: message, optional, tag = "2"; Option<Shape>);
+message!(Shape: message, repeated, tag = "1"; Vec<Dimension>);
+message!(Dimension: int64, optional, tag = "1"; Option<i64>);
+
 pub fn survey(path: &Path) -> Result<Survey> {
     let file = File::open(path).map_err(Error::file("read", path))?;
     let length = file.metadata().map_err(Error::file("read", path))?.len();
-    let mut walk = Walk { reader: BufReader::new(file), position: 0, found: Survey::default() };
+    let mut walk =
+        Walk { reader: BufReader::new(file), position: 0, found: Survey::default(), weights: BTreeSet::new() };
     let walked =
         if length == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { walk.message(Message::Model, length, 0) };
     walked.map_err(|cause| match cause.kind() {
@@ -85,6 +127,7 @@ pub fn survey(path: &Path) -> Result<Survey> {
             outside.display()
         );
     }
+    walk.found.inputs.retain(|input| !walk.weights.contains(input.name.as_bytes()));
     Ok(walk.found)
 }
 
@@ -92,6 +135,7 @@ struct Walk {
     reader: BufReader<File>,
     position: u64,
     found: Survey,
+    weights: BTreeSet<Vec<u8>>,
 }
 
 impl Walk {
@@ -115,6 +159,26 @@ impl Walk {
                 Some(Message::OperatorType) => {
                     let name = self.short_bytes(length)?;
                     self.found.open_ended |= OPEN_ENDED.split(' ').any(|known| known.as_bytes() == name);
+                    self.found.is_quantised |= name.ends_with(b"uantizeLinear");
+                }
+                // The depths are those of the main graph.
+                Some(Message::Input) if depth == 1 => {
+                    let ValueInfo { name, kind } = prost::Message::decode(&self.bytes(length)?[..])?;
+                    let shape = kind.and_then(|kind| kind.0?.0);
+                    let dims = shape.map(|shape| shape.0.iter().map(|dim| dim.0?.try_into().ok()).collect());
+                    self.found.inputs.push(Input { name: name.into(), dims });
+                }
+                Some(Message::TensorName) if depth == 2 => {
+                    let name = self.bytes(length)?;
+                    self.weights.insert(name);
+                }
+                Some(Message::Metadata) if length <= LONGEST_ENTRY => {
+                    let entry = <Entry as prost::Message>::decode(&self.bytes(length)?[..]).unwrap_or_default();
+                    self.found.precision =
+                        (entry.key == "oarlock.precision").then_some(entry.value).or(self.found.precision.take());
+                }
+                Some(Message::Input | Message::TensorName | Message::Metadata) => {
+                    self.reader.seek_relative(length as i64)?
                 }
                 Some(inner) => self.message(inner, stop, depth + 1)?,
                 None => self.reader.seek_relative(length as i64)?,
@@ -128,6 +192,11 @@ impl Walk {
         if length > LONGEST_ENTRY {
             return Err(io::ErrorKind::InvalidData.into());
         }
+        self.bytes(length)
+    }
+
+    /// `length` is within the file.
+    fn bytes(&mut self, length: u64) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; length as usize];
         self.reader.read_exact(&mut bytes).map(|()| bytes)
     }

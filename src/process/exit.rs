@@ -100,6 +100,10 @@ extern "C" fn shut() {
     }
 }
 
+pub fn has_begun() -> bool {
+    SHUT.load(SeqCst)
+}
+
 fn own_share() -> usize {
     usize::from(PASSES.get() > 0)
 }

@@ -80,8 +80,12 @@ impl Routes {
             .models
             .iter()
             .find(|(_, loaded)| loaded.version.as_ref().is_ok_and(|version| version.batcher.is_broken()));
-        broken.map_or(Ok(()), |(key, _)| {
-            Err(error!(EngineBroken, "the engine of {key} is broken; reload the model or restart"))
+        broken.map_or(Ok(()), |(key, loaded)| {
+            let fault = loaded.version.as_ref().ok().and_then(|version| version.batcher.fault());
+            Err(fault
+                .map_or(error!(EngineBroken, "the engine of {key} is broken; reload the model or restart"), |fault| {
+                    fault.about(key)
+                }))
         })
     }
 }

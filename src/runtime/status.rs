@@ -56,6 +56,7 @@ fn model(loaded: &Loaded) -> Value {
         "watched_file": (spec.reload.trigger != Trigger::Never).then(|| spec.reload.marker.to_string_lossy()),
         "last_reload": last_reload,
         "engine": live.map(|live| &live.engine),
+        "precision": live.and_then(|live| live.drift.as_ref()),
         "inputs": live.map(|live| live.signature().inputs.iter().map(tensor).collect::<Vec<_>>()),
         "outputs": live.map(|live| live.signature().outputs.iter().map(tensor).collect::<Vec<_>>()),
         "merges": live.map(|live| live.batcher.unmerged().is_none() && spec.batching.max_items.is_some()),
@@ -67,5 +68,9 @@ fn model(loaded: &Loaded) -> Value {
 }
 
 fn tensor(info: &TensorInfo) -> Value {
-    json!({"name": &*info.name, "type": info.dtype.to_string(), "shape": info.signed_dims(), "lod_levels": info.lod_levels})
+    let mut json = json!({"name": &*info.name, "type": info.dtype.to_string(), "shape": info.signed_dims(), "lod_levels": info.lod_levels});
+    if !info.limits.is_empty() {
+        json["allowed"] = info.shape_text().into();
+    }
+    json
 }

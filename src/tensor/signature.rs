@@ -1,6 +1,6 @@
 //! What a model says of its inputs and outputs.
 
-use std::fmt;
+use std::{fmt, ops::RangeInclusive};
 
 use super::{DType, Lod, Name};
 use crate::error::{Result, bail, list};
@@ -13,6 +13,8 @@ pub struct TensorInfo {
     pub dims: Option<Vec<Option<usize>>>,
     /// Levels of LoD offsets that the engine takes or gives with this tensor.
     pub lod_levels: usize,
+    /// The sizes that each dimension may have, if the engine bounds them; otherwise empty.
+    pub limits: Vec<RangeInclusive<usize>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,13 +37,13 @@ impl TensorInfo {
             );
         }
         let dims = shape.map(|shape| shape.iter().map(|&size| size.try_into().ok()).collect());
-        Ok(Self { name: name.into(), dtype, dims, lod_levels })
+        Ok(Self { name: name.into(), dtype, dims, lod_levels, limits: Vec::new() })
     }
 
     pub fn fits(&self, shape: &[usize]) -> bool {
         self.dims.as_ref().is_none_or(|dims| {
             dims.len() == shape.len() && dims.iter().zip(shape).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
-        })
+        }) && self.limits.iter().zip(shape).all(|(limit, size)| limit.contains(size))
     }
 
     /// Whether some shape fits both.
@@ -64,7 +66,20 @@ impl TensorInfo {
         Some(self.dims.as_ref()?.iter().map(|dim| dim.map_or(-1, |size| size as i64)).collect())
     }
 
+    /// The allowed size that is nearest to `size`.
+    pub fn clamp(&self, axis: usize, size: usize) -> usize {
+        self.limits.get(axis).map_or(size, |limit| size.max(*limit.start()).min(*limit.end()))
+    }
+
     pub fn shape_text(&self) -> String {
+        let limit = |limit: &RangeInclusive<usize>| match (limit.start(), limit.end()) {
+            (least, most) if least == most => least.to_string(),
+            (least, &usize::MAX) => format!("{least} or more"),
+            (least, most) => format!("{least} to {most}"),
+        };
+        if !self.limits.is_empty() {
+            return format!("[{}]", list(self.limits.iter().map(limit)));
+        }
         self.signed_dims().map_or("[any shape]".into(), |dims| format!("{dims:?}"))
     }
 }

@@ -3,10 +3,12 @@
 import functools
 import shutil
 import subprocess
+import sysconfig
 
 from . import ROOT, WORK
 from .server import environment
 
+SITE_PACKAGES = sysconfig.get_path("purelib")
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 C = ["cc", "-std=c99", *STRICT]
 CPP = ["c++", "-std=c++17", "-pthread", *STRICT]

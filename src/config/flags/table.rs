@@ -43,14 +43,14 @@ const ANY_INT: Type = Int(i64::MIN, i64::MAX);
 
 pub const MOST_THREADS: i64 = 1024;
 
-pub const NO_GPU: &str = "Oarlock runs on the CPU only for now";
 pub const NO_XPU: &str = "Oarlock cannot drive Kunlun XPUs";
 pub const NO_ASCEND: &str = "Oarlock cannot drive Ascend devices";
 pub const NO_CUBE: &str = "Oarlock has no client for the Cube parameter store";
 pub const NO_DIST: &str = "Oarlock cannot run tensor-parallel models";
 pub const NO_ENCRYPTION: &str = "Oarlock cannot read encrypted models, so it needs a decrypted copy";
 pub const NO_REMOTE: &str = "Oarlock cannot relay to other servers yet";
-pub const GPU_ONLY: &str = "it concerns GPUs and TensorRT";
+pub const GPU_MEMORY: &str = "GPU memory is taken as it is needed";
+pub const WHOLE_GRAPH: &str = "TensorRT runs the whole model or none of it";
 pub const OWN_TUNING: &str = "ONNX Runtime always optimises the graph and plans its memory";
 pub const NO_LITE: &str = "ONNX Runtime runs the model on every CPU";
 pub const NO_AUTH: &str = "there is no product authentication";
@@ -84,7 +84,20 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("runtime_thread_num", List(&THREADS), "0", Works("Threads that run merged batches; 0 runs requests whole")),
         flag("batch_infer_size", List(&COUNT), "32", Works("The most rows in a merged batch")),
         flag("cpu_math_thread_num", List(&THREADS), "1", Works("Threads inside one engine run")),
-        flag("gpu_ids", List(&Text), "-1", Works("Devices; only -1, the CPU, for now")),
+        flag("gpu_ids", List(&Text), "-1", Works("GPUs such as 0,1, dealt to the threads in turn; -1 is the CPU")),
+    ]),
+    ("TensorRT and precision (for every model)", &[
+        flag("use_trt", Bool, "false", Works("Run on TensorRT, on GPU 0 unless --gpu_ids says otherwise")),
+        flag("gpu_multi_stream", Bool, "false", Works("Let the threads on one GPU run at the same time")),
+        flag("min_input_shape", List(&Text), "", Works("The smallest shape of an input, as x=1x3x32x32")),
+        flag("opt_input_shape", List(&Text), "", Works("The shape to tune for; by default the largest")),
+        flag("max_input_shape", List(&Text), "", Works("The largest shape")),
+        flag("trt_workspace_size", Int(1, i64::MAX), "", Works("Bytes of scratch memory for one layer; by default no limit")),
+        flag("trt_use_static", Bool, "false", Works("Keep built plans, which is always done")),
+        flag("precision", Choice(&["fp32", "fp16", "bf16", "int8"]), "fp32", Works("Rewrite models to this; bf16 is refused")),
+        flag("use_calib", Bool, "false", Works("Calibrate int8 from --calib_dir, rather than as it runs")),
+        flag("calib_dir", Text, "", Works("Folder of sample requests, as .npz or .npy files")),
+        flag("output_dir", Text, "", Works("For `serving prepare`: a new folder for the prepared model")),
     ]),
     ("Serving", &[
         flag("host", Text, "0.0.0.0", Works("Address to listen on")),
@@ -119,6 +132,8 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("onnxruntime", Text, "", Works("libonnxruntime.so, or its folder [OARLOCK_ONNXRUNTIME]")),
         flag("paddle2onnx", Text, "", Works("Folder of the converter for Paddle 1 and 2 models [OARLOCK_PADDLE2ONNX]")),
         flag("paddle3", Text, "", Works("Folder of the converter for Paddle 3 .json models [OARLOCK_PADDLE3]")),
+        flag("tensorrt", Text, "", Works("libnvinfer.so or libtensorrt_rtx.so, or its folder [OARLOCK_TENSORRT]")),
+        flag("onnx_tools", Text, "", Works("Folder of the Python packages that change precision [OARLOCK_ONNX_TOOLS]")),
         flag("python", Text, "", Works("The Python that runs pip and the converter [OARLOCK_PYTHON, python3]")),
     ]),
     ("General", &[
@@ -127,10 +142,8 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("undefok", Text, "", Works("Comma-separated names of unknown flags to let pass")),
     ]),
     ("", &[
-        flag("precision", Choice(&["fp32", "fp16", "bf16", "int8"]), "fp32", Works("")),
         flag("device", Choice(&["cpu", "gpu", "arm", "xpu"]), "cpu", Inert("--gpu_ids chooses the device")),
         flag("enable_model_toolkit", Bool, "true", Refused("models always come from model_toolkit files")),
-        flag("use_trt", Bool, "false", Refused(NO_GPU)),
         flag("use_xpu", Bool, "false", Refused(NO_XPU)),
         flag("use_ascend_cl", Bool, "false", Refused(NO_ASCEND)),
         flag("nnadapter_device_names", Text, "", Refused(NO_ASCEND)),
@@ -146,13 +159,9 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("dist_worker_serving_endpoints", Text, "", Refused(NO_REMOTE)),
         flag("fromenv", Text, "", Refused("flags are not read from the environment, so pass them as arguments")),
         flag("tryfromenv", Text, "", Refused("flags are not read from the environment, so pass them as arguments")),
-        flag("use_calib", Bool, "false", Inert(GPU_ONLY)),
-        flag("gpuid", ANY_INT, "0", Inert(GPU_ONLY)),
-        flag("gpu_multi_stream", Bool, "false", Inert(GPU_ONLY)),
-        flag("gpu_memory_mb", ANY_INT, "50", Inert(GPU_ONLY)),
-        flag("min_subgraph_size", List(&Text), "", Inert(GPU_ONLY)),
-        flag("trt_workspace_size", ANY_INT, "33554432", Inert(GPU_ONLY)),
-        flag("trt_use_static", Bool, "false", Inert(GPU_ONLY)),
+        flag("gpuid", ANY_INT, "0", Inert("--gpu_ids chooses the device")),
+        flag("gpu_memory_mb", ANY_INT, "50", Inert(GPU_MEMORY)),
+        flag("min_subgraph_size", List(&Text), "", Inert(WHOLE_GRAPH)),
         flag("mem_optim_off", Bool, "false", Inert(OWN_TUNING)),
         flag("ir_optim", Bool, "false", Inert(OWN_TUNING)),
         flag("use_mkl", Bool, "false", Inert("ONNX Runtime brings its own kernels")),

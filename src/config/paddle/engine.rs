@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::device;
 use crate::{
     config::{
         flags::{Flags, table},
@@ -9,7 +10,7 @@ use crate::{
     },
     error::{Origin, Report},
     proto::configure::{EngineDesc, engine_desc::RowIndependence},
-    spec::{BatchSpec, ModelKey, ModelSpec, ReloadSpec, Source, Trigger, WarmupInput},
+    spec::{Backend, BatchSpec, ModelKey, ModelSpec, Precision, ReloadSpec, Source, Trigger, WarmupInput},
     tensor::Lod,
 };
 
@@ -34,11 +35,18 @@ pub fn model(
             format!("{setting} {:?} is neither in the working directory nor beside a flag file", desc.model_dir);
         block.error("model_dir", format!("{problem}; name a model folder or an .onnx file"));
     }
+    let (precision, mut batching) = (device::precision(flags, block.report), block.batching(&desc));
+    let backend = block.backend(&desc, batching.threads);
+    // Dynamic INT8 is held to the full precision, since its rows really do affect each other.
+    batching.is_rough =
+        backend != Backend::Cpu || !matches!(precision, Precision::Own | Precision::Int8 { samples: None });
     let model = ModelSpec {
         key: ModelKey::unversioned(&desc.name),
         source: Source::Files(path),
+        backend,
+        precision,
         intra_op_threads: block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1),
-        batching: block.batching(&desc),
+        batching,
         reload: block.reload(&desc),
         feeds: Vec::new(),
         fetches: Vec::new(),
@@ -65,26 +73,26 @@ pub fn as_json(desc: &impl serde::Serialize) -> serde_json::Value {
     json
 }
 
-struct Block<'a> {
-    place: Option<Place<'a>>,
-    flags: &'a Flags,
-    report: &'a mut Report,
+pub(super) struct Block<'a> {
+    pub place: Option<Place<'a>>,
+    pub flags: &'a Flags,
+    pub report: &'a mut Report,
     /// Whether the model could be loaded in spite of any errors, so that `check` can find the rest.
-    loadable: bool,
+    pub loadable: bool,
 }
 
 impl Block<'_> {
     /// Where `field` got its value: a flag of the same name wins over the file.
-    fn at(&self, field: &str) -> Origin {
+    pub fn at(&self, field: &str) -> Origin {
         let by_flag = OVERRIDES.contains(&field).then(|| self.flags.origin(field)).flatten();
         by_flag.cloned().or(self.place.map(|place| place.at(field))).unwrap_or_default()
     }
 
-    fn error(&mut self, field: &str, message: String) {
+    pub fn error(&mut self, field: &str, message: String) {
         self.report.error(&self.at(field), message);
     }
 
-    fn inert(&mut self, fields: &[(&str, bool)], reason: &str) {
+    pub fn inert(&mut self, fields: &[(&str, bool)], reason: &str) {
         for (field, _) in fields.iter().filter(|(_, set)| *set) {
             self.report.notice(&self.at(field), format!("`{field}` has no effect: {reason}"));
         }
@@ -97,12 +105,7 @@ impl Block<'_> {
         desc.runtime_thread_num = number("runtime_thread_num").or(desc.runtime_thread_num);
         desc.batch_infer_size = number("batch_infer_size").or(desc.batch_infer_size);
         desc.cpu_math_thread_num = number("cpu_math_thread_num").or(desc.cpu_math_thread_num);
-        if let Some(text) = value("gpu_ids") {
-            match text.split(',').filter(|id| !id.is_empty()).map(|id| id.trim().parse()).collect() {
-                Ok(ids) => (desc.gpu_ids, desc.use_gpu) = (ids, None),
-                Err(_) => self.error("gpu_ids", format!("--gpu_ids takes numbers such as 0,1 or -1, not {text:?}")),
-            }
-        }
+        self.apply_device_flags(desc, index);
     }
 
     fn report_unsupported(&mut self, desc: &EngineDesc) {
@@ -113,20 +116,7 @@ impl Block<'_> {
                 format!("engine `type` {:?} is {state}; write \"PADDLE_INFER\", for ONNX files too", desc.r#type),
             );
         }
-        let names_gpu = desc.gpu_ids.iter().any(|&id| id >= 0);
-        if names_gpu && desc.use_gpu != Some(false) {
-            self.error(
-                "gpu_ids",
-                format!("`gpu_ids` names a GPU, which is not supported: {}; set it to -1", table::NO_GPU),
-            );
-        }
-        self.inert(
-            &[("gpu_ids", names_gpu && desc.use_gpu == Some(false))],
-            "`use_gpu` is false, so the CPU runs the model",
-        );
         for (field, set, reason) in [
-            ("use_gpu", desc.use_gpu(), table::NO_GPU),
-            ("use_trt", desc.use_trt(), table::NO_GPU),
             ("use_xpu", desc.use_xpu(), table::NO_XPU),
             ("use_ascend_cl", desc.use_ascend_cl(), table::NO_ASCEND),
             ("encrypted_model", desc.encrypted_model(), table::NO_ENCRYPTION),
@@ -155,17 +145,6 @@ impl Block<'_> {
         self.inert(&[("combined_model", desc.combined_model.is_some())], "the files in `model_dir` show their layout");
         let versions = [("version_file", desc.version_file.is_some()), ("version_type", desc.version_type.is_some())];
         self.inert(&versions, "`reloadable_meta` decides when a new version loads");
-        let gpu = [
-            ("gpu_multi_stream", desc.gpu_multi_stream()),
-            ("gpu_memory_mb", desc.gpu_memory_mb.is_some()),
-            ("trt_workspace_size", desc.trt_workspace_size.is_some()),
-            ("trt_use_static", desc.trt_use_static()),
-            ("min_subgraph_size", desc.min_subgraph_size.is_some()),
-            ("min_input_shape", !desc.min_input_shape.is_empty()),
-            ("max_input_shape", !desc.max_input_shape.is_empty()),
-            ("opt_input_shape", !desc.opt_input_shape.is_empty()),
-        ];
-        self.inert(&gpu, table::GPU_ONLY);
     }
 
     fn threads(&mut self, field: &str, count: i32) -> usize {
@@ -197,7 +176,7 @@ impl Block<'_> {
         );
         if !merges {
             let fields = [
-                ("batch_infer_size", desc.batch_infer_size.is_some()),
+                ("batch_infer_size", desc.batch_infer_size.is_some() && !desc.use_trt()),
                 ("enable_overrun", desc.enable_overrun.is_some()),
                 ("allow_split_request", desc.allow_split_request.is_some()),
                 ("queue_delay_us", desc.queue_delay_us.is_some()),
@@ -219,6 +198,7 @@ impl Block<'_> {
             shared_inputs: desc.no_batch_inputs.iter().map(Into::into).collect(),
             pad: desc.pad.iter().filter(|_| merges).map(|pad| (pad.input.as_str().into(), pad.value)).collect(),
             buckets: desc.length_buckets.iter().map(|&length| length as usize).collect(),
+            is_rough: false,
         }
     }
 
@@ -272,7 +252,19 @@ impl Block<'_> {
 }
 
 /// Fields that a flag of the same name overrides.
-const OVERRIDES: [&str; 4] = ["runtime_thread_num", "batch_infer_size", "cpu_math_thread_num", "gpu_ids"];
+const OVERRIDES: [&str; 11] = [
+    "runtime_thread_num",
+    "batch_infer_size",
+    "cpu_math_thread_num",
+    "gpu_ids",
+    "use_trt",
+    "gpu_multi_stream",
+    "trt_use_static",
+    "trt_workspace_size",
+    "min_input_shape",
+    "opt_input_shape",
+    "max_input_shape",
+];
 /// What `--num_threads=0` stands for.
 const DEFAULT_THREADS: usize = 10;
 const SHORTEST_POLL: Duration = Duration::from_millis(100);

@@ -1,5 +1,6 @@
 //! Paddle C++ Serving's dialect: its five kinds of prototxt file, or the launcher's `--model`.
 
+mod device;
 mod engine;
 mod quick;
 mod resource;
@@ -23,13 +24,6 @@ type Defined<T> = Vec<(String, Option<T>)>;
 pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
     for name in op_types.iter().filter(|name| workflow::BUILT_IN.contains(name)) {
         report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
-    }
-    if let Some(origin) = flags.origin("precision").filter(|_| flags.text("precision") != "fp32") {
-        let precision = flags.text("precision");
-        report.notice(
-            origin,
-            format!("--precision={precision} has no effect: on the CPU a model keeps its own precision"),
-        );
     }
     if flags.origin("model").is_some() {
         return quick::load(flags, op_types, spec, report);

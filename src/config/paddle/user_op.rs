@@ -34,6 +34,8 @@ pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report
     ModelSpec {
         key: ModelKey::unversioned(&format!("{workflow}/{}", node.name)),
         source: Source::Op(UserOpSpec { kind: node.r#type.as_str().into(), node: node.name.as_str().into(), params }),
+        backend: Default::default(),
+        precision: Default::default(),
         intra_op_threads: 1,
         batching: BatchSpec {
             threads: node.concurrency.map_or_else(|| whole_at_once(flags), |count| count as usize),

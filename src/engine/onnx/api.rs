@@ -13,8 +13,12 @@ use parking_lot::Mutex;
 
 use super::telemetry;
 use crate::{
+    engine::cuda,
     error::{Result, bail, error, loader_reason},
-    libraries::{Libraries, catalog::ONNXRUNTIME},
+    libraries::{
+        Libraries,
+        catalog::{ONNXRUNTIME, ONNXRUNTIME_GPU},
+    },
     process::{self, exit},
 };
 
@@ -24,7 +28,7 @@ pub struct Ort {
     pub cpu: *mut sys::OrtMemoryInfo,
     pub allocator: *mut sys::OrtAllocator,
     pub version: String,
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 // SAFETY: the three objects are never changed or released, and ONNX Runtime lets any thread use them.
@@ -95,8 +99,12 @@ impl Ort {
             }
             return Ok(ort);
         }
-        let ort = match libraries.find(&ONNXRUNTIME)? {
+        // Without a GPU its models fail anyway, and the others need no large download for that.
+        let for_gpus = libraries.needs_cuda() && cuda::device_count().is_ok();
+        let package = if for_gpus { &ONNXRUNTIME_GPU } else { &ONNXRUNTIME };
+        let ort = match libraries.find(package)? {
             Some(path) => Self::open(&path)?,
+            None if for_gpus => Self::open(&libraries.fetch(package)?)?,
             None => {
                 let system = ["libonnxruntime.so.1", "libonnxruntime.so"]
                     .iter()

@@ -1,4 +1,4 @@
-//! ONNX Runtime on the CPU: one session, run by every executor at once.
+//! ONNX Runtime on the CPU or on one GPU: one session, run by every executor at once.
 
 mod api;
 mod telemetry;
@@ -20,7 +20,7 @@ use self::{
     api::{Ort, Owned, call, create},
     value::Input,
 };
-use super::{Engine, Executor};
+use super::{Engine, Executor, Traits};
 use crate::{
     error::{Result, bail, error},
     libraries::Libraries,
@@ -34,13 +34,20 @@ pub struct OnnxEngine {
     ort: &'static Ort,
     session: Owned<sys::OrtSession>,
     signature: Signature,
+    gpu: Option<u32>,
     time_follows_shape: bool,
     input_names: Names,
     output_names: Names,
 }
 
 impl OnnxEngine {
-    pub fn load(libraries: &Libraries, file: &Path, intra_op_threads: usize, time_follows_shape: bool) -> Result<Self> {
+    pub fn load(
+        libraries: &Libraries,
+        file: &Path,
+        intra_op_threads: usize,
+        gpu: Option<u32>,
+        time_follows_shape: bool,
+    ) -> Result<Self> {
         let (ort, _pass) = (Ort::get(libraries)?, exit::enter()?);
         let path =
             CString::new(file.as_os_str().as_bytes()).map_err(|_| error!(Config, "the model's path has a NUL"))?;
@@ -50,11 +57,13 @@ impl OnnxEngine {
             call!(ort, SetIntraOpNumThreads(options.raw(), intra_op_threads as i32))?;
             // Threads that spin between runs would take cores from the network threads and from other models.
             call!(ort, AddSessionConfigEntry(options.raw(), c"session.force_spinning_stop".as_ptr(), c"1".as_ptr()))?;
+            gpu.into_iter().try_for_each(|id| use_cuda(ort, &options, id))?;
             create!(ort, CreateSession(ort.env, path.as_ptr(), options.raw()), ReleaseSession)?
         };
         let mut engine = Self {
             ort,
             session,
+            gpu,
             time_follows_shape,
             signature: Signature::default(),
             input_names: Names::default(),
@@ -149,6 +158,7 @@ impl OnnxEngine {
             dtype,
             dims,
             lod_levels: 0,
+            limits: Vec::new(),
         }))
     }
 
@@ -184,6 +194,24 @@ impl OnnxEngine {
     }
 }
 
+/// A provider that cannot be loaded is an error here, so a session never falls back to the CPU.
+fn use_cuda(ort: &Ort, session: &Owned<sys::OrtSessionOptions>, gpu: u32) -> Result<()> {
+    let id = CString::new(gpu.to_string()).unwrap_or_default();
+    // An exhaustive search for convolution kernels would stall the first request of every new shape.
+    let keys = [c"device_id".as_ptr(), c"cudnn_conv_algo_search".as_ptr()];
+    let values = [id.as_ptr(), c"HEURISTIC".as_ptr()];
+    // SAFETY: both arrays have the length that is passed, and outlive the call.
+    let append = || unsafe {
+        let options = create!(ort, CreateCUDAProviderOptions(), ReleaseCUDAProviderOptions)?;
+        call!(ort, UpdateCUDAProviderOptions(options.raw(), keys.as_ptr(), values.as_ptr(), keys.len()))?;
+        call!(ort, SessionOptionsAppendExecutionProvider_CUDA_V2(session.raw(), options.raw()))
+    };
+    append().map_err(|cause| {
+        let advice = "it needs the onnxruntime-gpu build, with CUDA 13 and cuDNN 9 on the library path; `use_trt` needs none of them";
+        error!(Config, "the CUDA provider of {} does not load: {advice}. {cause}", ort.path.display())
+    })
+}
+
 /// Names as a run takes them.
 #[derive(Default)]
 struct Names {
@@ -205,15 +233,16 @@ impl Names {
 
 impl Engine for OnnxEngine {
     fn describe(&self) -> String {
-        format!("ONNX Runtime {} (CPU)", self.ort.version)
+        format!("ONNX Runtime {} ({})", self.ort.version, self.gpu.map_or("CPU".into(), |id| format!("CUDA, GPU {id}")))
     }
 
     fn signature(&self) -> &Signature {
         &self.signature
     }
 
-    fn time_follows_shape(&self) -> bool {
-        self.time_follows_shape
+    fn traits(&self) -> Traits {
+        let is_on_gpu = self.gpu.is_some();
+        Traits { time_follows_shape: self.time_follows_shape && !is_on_gpu, is_on_gpu, ..Traits::default() }
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {

@@ -1,0 +1,74 @@
+//! `serving prepare`: conversion, precision and plans, ahead of time.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use super::logging::say;
+use crate::{
+    config::Config,
+    error::{Error, Report, Result, bail, catch_panic},
+    libraries::Libraries,
+    model,
+    prepare::{self, Graph, folder_of},
+    spec::ModelSpec,
+};
+
+/// With `output`, each model is also written as a folder that serves by itself: that one, or one inside it.
+pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
+    let libraries = Libraries::new(config.tools);
+    let models: Vec<(&ModelSpec, &Path)> =
+        config.spec.models.iter().filter_map(|spec| Some((spec, spec.path()?))).collect();
+    for &(spec, path) in &models {
+        let folder =
+            output.as_ref().map(|output| if models.len() == 1 { output.clone() } else { output.join(&*spec.key.name) });
+        let prepared = catch_panic(|| {
+            folder.iter().try_for_each(|folder| check_unused(folder))?;
+            let (graph, plans) = prepare::ahead(path, spec, &libraries)?;
+            let lowered = || graph.onnx.load(spec, None, &libraries);
+            if let Some(drift) =
+                graph.original.as_ref().map(|original| model::drift(spec, original, lowered, &libraries))
+            {
+                tracing::info!(model = %spec.key.name, "on the CPU, {drift}");
+            }
+            match &folder {
+                Some(folder) => write(folder, &graph, &plans, path),
+                None => Ok([graph.onnx.file].into_iter().filter(|file| !file.starts_with(path)).chain(plans).collect()),
+            }
+        });
+        match report.keep(prepared.map_err(|error| spec.origin.locate(error.about(&spec.key)))) {
+            Some(files) if files.is_empty() => {
+                tracing::info!(model = %spec.key.name, "it serves as it is, so nothing was made")
+            }
+            files => files.into_iter().flatten().for_each(|file| say(file.display())),
+        }
+    }
+}
+
+fn check_unused(folder: &Path) -> Result<()> {
+    if folder.exists() && !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none()) {
+        bail!(Config, "--output_dir {} is in use; name a new or empty folder", folder.display());
+    }
+    Ok(())
+}
+
+/// The folder appears whole or not at all. Returns its files.
+fn write(folder: &Path, graph: &Graph, plans: &[PathBuf], source: &Path) -> Result<Vec<PathBuf>> {
+    let (parent, unwritable) = (folder_of(folder), Error::file("write", folder));
+    let scratch = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(&unwritable)?;
+    let made = scratch.path().join("model");
+    graph.onnx.copy_to(&made)?;
+    let numbered = |index: usize| if plans.len() == 1 { "model.plan".into() } else { format!("model-{index}.plan") };
+    let plans = plans.iter().enumerate().map(|(index, plan)| (plan.clone(), numbered(index)));
+    let aliases = ["serving_server_conf.prototxt", "serving_server_conf.stream.prototxt"];
+    let aliases = aliases.into_iter().map(|name| (source.join(name), name.into())).filter(|(file, _)| file.is_file());
+    for (from, name) in plans.chain(aliases) {
+        fs::copy(&from, made.join(name)).map_err(Error::file("copy", &from))?;
+    }
+    fs::rename(&made, folder).map_err(&unwritable)?;
+    let mut files: Vec<PathBuf> =
+        fs::read_dir(folder).map_err(&unwritable)?.flatten().map(|entry| entry.path()).collect();
+    files.sort();
+    Ok(files)
+}

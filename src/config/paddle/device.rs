@@ -1,0 +1,168 @@
+//! Where and in what precision an engine runs: the GPU, TensorRT and precision settings of one block.
+
+use std::collections::BTreeMap;
+
+use super::engine::Block;
+use crate::{
+    config::flags::{Flags, table},
+    error::{Origin, Report},
+    proto::configure::EngineDesc,
+    spec::{Backend, GpuSpec, PlanSpec, Precision, ShapeRange},
+};
+
+const SHAPE_FIELDS: [&str; 3] = ["min_input_shape", "opt_input_shape", "max_input_shape"];
+
+/// It is one setting for all models.
+pub fn precision(flags: &Flags, report: &mut Report) -> Precision {
+    let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
+    let (name, has_samples) = (flags.text("precision"), !flags.text("calib_dir").is_empty());
+    let calibrates = name == "int8" && flags.is_on("use_calib");
+    if flags.is_on("use_calib") && !calibrates {
+        report.notice(at("use_calib"), "--use_calib has no effect without --precision=int8");
+    }
+    if has_samples && !calibrates {
+        report.notice(at("calib_dir"), "--calib_dir has no effect without --precision=int8 and --use_calib");
+    }
+    match name {
+        "fp16" => Precision::Fp16,
+        "int8" if calibrates && !has_samples => {
+            let advice = "point --calib_dir at a folder of .npz files, or drop --use_calib";
+            report.error(
+                at("use_calib"),
+                format!("--use_calib calibrates from samples, not from live requests; {advice}"),
+            );
+            Precision::Own
+        }
+        "int8" => Precision::Int8 { samples: calibrates.then(|| flags.resolve(flags.text("calib_dir"))) },
+        "bf16" => {
+            let advice = "use fp16, int8 or fp32, or serve a model that was exported in BF16";
+            report.error(
+                at("precision"),
+                format!("--precision=bf16 is not supported: no tool here rewrites a model to it; {advice}"),
+            );
+            Precision::Own
+        }
+        _ => Precision::Own,
+    }
+}
+
+impl Block<'_> {
+    pub(super) fn apply_device_flags(&mut self, desc: &mut EngineDesc, index: usize) {
+        let flags = self.flags;
+        if let Some(text) = flags.list("gpu_ids").iter().cycle().nth(index) {
+            match text.split(',').filter(|id| !id.is_empty()).map(|id| id.trim().parse()).collect() {
+                Ok(ids) => (desc.gpu_ids, desc.use_gpu) = (ids, None),
+                Err(_) => self.error("gpu_ids", format!("--gpu_ids takes numbers such as 0,1 or -1, not {text:?}")),
+            }
+        }
+        let switch = |name| flags.origin(name).map(|_| flags.is_on(name));
+        desc.use_trt = switch("use_trt").or(desc.use_trt);
+        desc.gpu_multi_stream = switch("gpu_multi_stream").or(desc.gpu_multi_stream);
+        desc.trt_use_static = switch("trt_use_static").or(desc.trt_use_static);
+        let workspace = flags.origin("trt_workspace_size").map(|_| flags.number("trt_workspace_size") as i64);
+        desc.trt_workspace_size = workspace.or(desc.trt_workspace_size);
+        let maps = [&mut desc.min_input_shape, &mut desc.opt_input_shape, &mut desc.max_input_shape];
+        for (field, map) in SHAPE_FIELDS.into_iter().zip(maps) {
+            for (text, origin) in flags.accumulated(field) {
+                match text.rsplit_once('=') {
+                    Some((name, sizes)) => _ = map.insert(name.into(), sizes.into()),
+                    None => self
+                        .report
+                        .error(origin, format!("--{field} takes NAME=SIZES, such as x=1x3x224x224, not {text:?}")),
+                }
+            }
+        }
+    }
+
+    /// `threads` is how many runs the model has at once.
+    pub(super) fn backend(&mut self, desc: &EngineDesc, threads: usize) -> Backend {
+        let ids: Vec<u32> = desc.gpu_ids.iter().filter_map(|&id| id.try_into().ok()).collect();
+        let names_cpu = ids.len() < desc.gpu_ids.len();
+        if names_cpu && !ids.is_empty() {
+            self.error(
+                "gpu_ids",
+                "`gpu_ids` has both -1 and a GPU; one model runs either on the CPU or on GPUs".into(),
+            );
+        }
+        if names_cpu {
+            self.inert(
+                &[("use_gpu", desc.use_gpu()), ("use_trt", desc.use_trt())],
+                "`gpu_ids` is -1, so the CPU runs the model",
+            );
+        }
+        let uses_trt = desc.use_trt() && !names_cpu;
+        let uses_gpu = uses_trt || (!names_cpu && desc.use_gpu.unwrap_or(!ids.is_empty()));
+        self.inert(&[("gpu_ids", !ids.is_empty() && !uses_gpu)], "`use_gpu` is false, so the CPU runs the model");
+        self.inert(&[("gpu_memory_mb", desc.gpu_memory_mb.is_some())], table::GPU_MEMORY);
+        self.inert(&[("min_subgraph_size", desc.min_subgraph_size.is_some())], table::WHOLE_GRAPH);
+        if uses_gpu && ids.len() > threads {
+            let notice = format!("each of {threads} thread(s) has one GPU, so the rest of `gpu_ids` have no effect");
+            self.report.notice(&self.at("gpu_ids"), notice);
+        }
+        let ids = if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() };
+        let gpu = GpuSpec { ids, multi_stream: desc.gpu_multi_stream() };
+        if uses_trt {
+            return Backend::TensorRt(gpu, self.plan(desc));
+        }
+        let of_tensorrt = [
+            ("gpu_multi_stream", desc.gpu_multi_stream()),
+            ("trt_workspace_size", desc.trt_workspace_size.is_some()),
+            ("trt_use_static", desc.trt_use_static()),
+            ("min_input_shape", !desc.min_input_shape.is_empty()),
+            ("max_input_shape", !desc.max_input_shape.is_empty()),
+            ("opt_input_shape", !desc.opt_input_shape.is_empty()),
+        ];
+        self.inert(&of_tensorrt, "it concerns TensorRT, which this model does not use");
+        if uses_gpu { Backend::Cuda(gpu) } else { Backend::Cpu }
+    }
+
+    fn plan(&mut self, desc: &EngineDesc) -> PlanSpec {
+        self.inert(&[("trt_use_static", desc.trt_use_static == Some(false))], "plans are always kept, in the cache");
+        self.inert(&[("cpu_math_thread_num", desc.cpu_math_thread_num() > 1)], "the GPU runs the whole model");
+        if desc.trt_workspace_size.is_some_and(|bytes| bytes < 1) {
+            self.error(
+                "trt_workspace_size",
+                "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses".into(),
+            );
+        }
+        let mut shapes: BTreeMap<&str, ShapeRange> = BTreeMap::new();
+        let maps = [&desc.min_input_shape, &desc.opt_input_shape, &desc.max_input_shape];
+        for (which, (field, map)) in SHAPE_FIELDS.into_iter().zip(maps).enumerate() {
+            for (name, text) in map {
+                let origin = self.entry_at(field, name, map.len());
+                let words =
+                    text.split(|c: char| c.is_whitespace() || ",x[]".contains(c)).filter(|word| !word.is_empty());
+                let sizes: Option<Vec<usize>> =
+                    words.map(|word| word.parse::<u32>().ok().map(|size| size as usize)).collect();
+                let Some(sizes) = sizes else {
+                    self.loadable = false;
+                    self.report.error(
+                        &origin,
+                        format!("`{field}` of {name:?} is {text:?}; write its sizes, such as \"1 3 224 224\""),
+                    );
+                    continue;
+                };
+                let range = shapes.entry(name).or_insert_with(|| ShapeRange {
+                    name: name.into(),
+                    origin,
+                    ..ShapeRange::default()
+                });
+                *[&mut range.least, &mut range.usual, &mut range.most][which] = sizes;
+            }
+        }
+        PlanSpec {
+            shapes: shapes.into_values().collect(),
+            rows: desc.batch_infer_size().max(1) as usize,
+            workspace: desc.trt_workspace_size.map(|bytes| bytes as usize),
+        }
+    }
+
+    /// The line of one of a map's `count` entries.
+    fn entry_at(&self, field: &str, key: &str, count: usize) -> Origin {
+        let has_key =
+            |origin: &Origin| matches!(origin, Origin::Line { text, .. } if text.contains(&format!("{key:?}")));
+        let in_file =
+            self.place.and_then(|place| (0..count).map(|index| place.nth(field, index).at("key")).find(has_key));
+        in_file.unwrap_or_else(|| self.at(field))
+    }
+}

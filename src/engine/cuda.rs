@@ -1,0 +1,319 @@
+//! The CUDA driver, loaded at run time: devices, streams, events and memory.
+//!
+//! Every object makes its device current before it acts, so these belong on our own threads, never on a host's.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{CStr, c_void},
+    ptr, slice,
+    sync::OnceLock,
+};
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use crate::{
+    error::{Error, Kind, Result, bail, error},
+    process::exit,
+};
+
+const OLDEST_DRIVER: i32 = 12_000;
+/// A buffer is never empty, since TensorRT wants an address even for a tensor that is.
+const SMALLEST_BUFFER: usize = 4096;
+
+/// `cuda!(cuFunction(arguments))` calls the driver. The caller vouches for the arguments.
+macro_rules! cuda {
+    ($function:ident($($argument:expr),* $(,)?)) => { check(sys::$function($($argument),*), stringify!($function)) };
+}
+
+fn check(status: sys::CUresult, function: &str) -> Result<()> {
+    if status == sys::CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let text = |read: unsafe fn(sys::CUresult, *mut *const std::ffi::c_char) -> sys::CUresult| {
+        let mut text = ptr::null();
+        // SAFETY: the driver gives a static string, or leaves null for a code that it does not know.
+        unsafe {
+            read(status, &mut text);
+            if text.is_null() { String::new() } else { CStr::from_ptr(text).to_string_lossy().into_owned() }
+        }
+    };
+    let advice = match status {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => "; use fewer threads or a smaller batch, or free the GPU's memory",
+        _ => "",
+    };
+    let (name, words) = (text(sys::cuGetErrorName), text(sys::cuGetErrorString));
+    bail!(Engine, "CUDA's {function} failed with {name} ({}): {words}{advice}", status as u32)
+}
+
+/// How many GPUs there are, or why there is none.
+pub fn device_count() -> Result<u32> {
+    let missing = |what: String| error!(Config, "{what}; to run on the CPU instead, set `gpu_ids` to -1");
+    let _pass = exit::enter()?;
+    // SAFETY: the user vouches for the driver, and each call gets a valid place for its result.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(missing(
+                "there is no NVIDIA driver (libcuda.so.1); install one, or give the container its GPUs".into(),
+            ));
+        }
+        let (mut version, mut count) = (0, 0);
+        cuda!(cuInit(0))
+            .and_then(|()| cuda!(cuDriverGetVersion(&mut version)))
+            .and_then(|()| cuda!(cuDeviceGetCount(&mut count)))
+            .map_err(|cause| {
+                missing(format!("no GPU can be used: {cause}; see nvidia-smi and CUDA_VISIBLE_DEVICES"))
+            })?;
+        if version < OLDEST_DRIVER {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(missing(format!(
+                "the NVIDIA driver is for CUDA {major}.{minor}; install one for CUDA 12 or later"
+            )));
+        }
+        if count == 0 {
+            return Err(missing("the NVIDIA driver sees no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES".into()));
+        }
+        Ok(count as u32)
+    }
+}
+
+pub fn check_id(id: u32) -> Result<()> {
+    let count = device_count()?;
+    if id >= count {
+        bail!(
+            Config,
+            "`gpu_ids` names GPU {id}, but the driver sees {count}, numbered from 0; see CUDA_VISIBLE_DEVICES"
+        );
+    }
+    Ok(())
+}
+
+/// One GPU's primary context, which a host and every library in the process share. It is never released.
+pub struct Device {
+    pub id: u32,
+    pub name: String,
+    /// 86 for compute capability 8.6.
+    pub capability: i32,
+    context: sys::CUcontext,
+    /// An error after which CUDA lets this process do nothing more on the device.
+    fault: OnceLock<Error>,
+}
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn open(id: u32) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<u32, &'static Device>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(device) = open.get(&id) {
+            return Ok(device);
+        }
+        check_id(id)?;
+        let (_pass, mut name) = (exit::enter()?, [0; 256]);
+        let (mut handle, mut major, mut minor, mut context) = (0, 0, 0, ptr::null_mut());
+        // SAFETY: each call gets a valid place for its result, and the name keeps its last NUL.
+        let name = unsafe {
+            use sys::CUdevice_attribute::*;
+            cuda!(cuDeviceGet(&mut handle, id as i32))?;
+            cuda!(cuDeviceGetName(name.as_mut_ptr(), 255, handle))?;
+            cuda!(cuDeviceGetAttribute(&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle))?;
+            cuda!(cuDeviceGetAttribute(&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle))?;
+            cuda!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
+            CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
+        };
+        let device = Self { id, name, capability: major * 10 + minor, context, fault: OnceLock::new() };
+        Ok(open.entry(id).or_insert(Box::leak(Box::new(device))))
+    }
+
+    /// Makes this the calling thread's device, for the driver and for TensorRT.
+    pub fn enter(&self) -> Result<exit::Pass> {
+        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))?;
+        let pass = exit::enter()?;
+        // SAFETY: the context is retained for ever.
+        unsafe { cuda!(cuCtxSetCurrent(self.context)) }.map(|()| pass)
+    }
+
+    pub fn fault(&self) -> Option<&Error> {
+        self.fault.get()
+    }
+
+    /// After `error`: waits until `streams` touch no memory any more. If even that fails, the error is a sticky one.
+    pub fn recover(&self, streams: &[&Stream], error: Error) -> Error {
+        let is_sticky = |stream: &&Stream| stream.synchronize().is_err() && stream.synchronize().is_err();
+        if error.kind != Kind::Engine || !streams.iter().any(is_sticky) {
+            return error;
+        }
+        let fault = || error!(EngineBroken, "GPU {} is unusable until this process restarts: {error}", self.id);
+        self.fault.get_or_init(fault).clone()
+    }
+
+    /// Frees an object of this device. After a fault the driver refuses, and the object is gone anyway.
+    pub fn release(&self, object: *mut c_void, release: impl FnOnce()) {
+        exit::release(object, || {
+            // SAFETY: the context is retained for ever.
+            unsafe { sys::cuCtxSetCurrent(self.context) };
+            release();
+        });
+    }
+}
+
+/// A queue of work on one device. Its methods need that device [entered](Device::enter).
+pub struct Stream(sys::CUstream, &'static Device);
+
+/// A point in a stream's work, for another to wait for.
+pub struct Event(sys::CUevent, &'static Device);
+
+/// Memory on the device, and its twin in pinned host memory, from which copies run by themselves.
+pub struct Mirror {
+    host: *mut u8,
+    address: sys::CUdeviceptr,
+    capacity: usize,
+    device: &'static Device,
+}
+
+// SAFETY: the driver lets any thread use a stream, an event or memory.
+unsafe impl Send for Stream {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Stream {}
+// SAFETY: as for `Stream`.
+unsafe impl Send for Event {}
+// SAFETY: as for `Stream`.
+unsafe impl Send for Mirror {}
+
+impl Stream {
+    pub fn new(device: &'static Device) -> Result<Self> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: the call gets a valid place for its result.
+        unsafe { cuda!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(Self(stream, device))
+    }
+
+    pub fn raw(&self) -> usize {
+        self.0 as usize
+    }
+
+    /// Holds this stream's later work until `other` has done all that it has now.
+    pub fn follow(&self, other: &Self, event: &mut Event) -> Result<()> {
+        // SAFETY: all three are live.
+        unsafe { cuda!(cuEventRecord(event.0, other.0)).and_then(|()| cuda!(cuStreamWaitEvent(self.0, event.0, 0))) }
+    }
+
+    /// Waits for all work so far, asleep rather than spinning.
+    pub fn finish(&self, event: &mut Event) -> Result<()> {
+        // SAFETY: both are live.
+        unsafe { cuda!(cuEventRecord(event.0, self.0)).and_then(|()| cuda!(cuEventSynchronize(event.0))) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { cuda!(cuStreamSynchronize(self.0)) }
+    }
+
+    /// # Safety
+    /// `mirror` is not touched until this stream has finished.
+    pub unsafe fn upload(&self, mirror: &Mirror, size: usize) -> Result<()> {
+        assert!(size <= mirror.capacity, "a copy fits its buffer");
+        // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
+        unsafe {
+            if size == 0 {
+                Ok(())
+            } else {
+                cuda!(cuMemcpyHtoDAsync_v2(mirror.address, mirror.host.cast(), size, self.0))
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`upload`](Self::upload).
+    pub unsafe fn download(&self, mirror: &Mirror, size: usize) -> Result<()> {
+        assert!(size <= mirror.capacity, "a copy fits its buffer");
+        // SAFETY: as above.
+        unsafe {
+            if size == 0 {
+                Ok(())
+            } else {
+                cuda!(cuMemcpyDtoHAsync_v2(mirror.host.cast(), mirror.address, size, self.0))
+            }
+        }
+    }
+}
+
+impl Event {
+    pub fn new(device: &'static Device) -> Result<Self> {
+        use sys::CUevent_flags::*;
+        let mut event = ptr::null_mut();
+        // SAFETY: the call gets a valid place for its result.
+        unsafe { cuda!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as u32 | CU_EVENT_BLOCKING_SYNC as u32)) }?;
+        Ok(Self(event, device))
+    }
+}
+
+impl Mirror {
+    /// It holds no memory yet.
+    pub fn new(device: &'static Device) -> Self {
+        Self { host: ptr::null_mut(), address: 0, capacity: 0, device }
+    }
+
+    /// Makes room for `size` bytes, losing what it held. It at least doubles, so that it seldom has to.
+    pub fn reserve(&mut self, size: usize) -> Result<()> {
+        if self.capacity >= size.max(1) {
+            return Ok(());
+        }
+        let capacity = size.max(2 * self.capacity).max(SMALLEST_BUFFER);
+        *self = Self::new(self.device);
+        // SAFETY: each call gets a valid place for its result. The host's side is zeroed, so that it can be a slice.
+        unsafe {
+            cuda!(cuMemAlloc_v2(&mut self.address, capacity))?;
+            cuda!(cuMemHostAlloc((&raw mut self.host).cast(), capacity, 0))?;
+            self.host.write_bytes(0, capacity);
+        }
+        self.capacity = capacity;
+        Ok(())
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// On the device.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn host(&mut self) -> &mut [u8] {
+        // SAFETY: `reserve` made this many bytes, and whoever starts a copy keeps away until it is done.
+        if self.capacity == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(self.host, self.capacity) } }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours.
+        self.1.release(self.0.cast(), || _ = unsafe { sys::cuStreamDestroy_v2(self.0) });
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        self.1.release(self.0.cast(), || _ = unsafe { sys::cuEventDestroy_v2(self.0) });
+    }
+}
+
+impl Drop for Mirror {
+    fn drop(&mut self) {
+        if self.address == 0 {
+            return;
+        }
+        // SAFETY: the memory is ours, and no copy or run uses it any more.
+        self.device.release(self.host.cast(), || unsafe {
+            sys::cuMemFree_v2(self.address);
+            if !self.host.is_null() {
+                sys::cuMemFreeHost(self.host.cast());
+            }
+        });
+    }
+}

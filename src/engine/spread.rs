@@ -1,0 +1,30 @@
+//! One engine for each GPU, as one. Executors are dealt to them in turn.
+
+use std::sync::Arc;
+
+use super::{Engine, Executor, Traits};
+use crate::{
+    error::{Result, list},
+    tensor::Signature,
+};
+
+/// The engines are of one model, and there is at least one.
+pub struct Spread(pub Vec<Arc<dyn Engine>>);
+
+impl Engine for Spread {
+    fn describe(&self) -> String {
+        list(self.0.iter().map(|engine| engine.describe()))
+    }
+
+    fn signature(&self) -> &Signature {
+        self.0[0].signature()
+    }
+
+    fn traits(&self) -> Traits {
+        self.0[0].traits()
+    }
+
+    fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
+        self.0[slot % self.0.len()].clone().executor(slot / self.0.len())
+    }
+}

@@ -1,0 +1,253 @@
+//! Finds and loads a TensorRT, checks its version before any other call, and builds plans with it.
+
+use std::{
+    collections::BTreeMap,
+    ffi::c_void,
+    fmt, fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use cxx::UniquePtr;
+use parking_lot::Mutex;
+use tracing::{Dispatch, dispatcher};
+
+use super::bridge::ffi::{self, Entries, Flavour, Plan, Range, Recipe};
+use crate::{
+    engine::cuda::Device,
+    error::{Error, Result, bail, error, loader_reason},
+    libraries::{Libraries, catalog::TENSORRT_RTX},
+    process::{self, exit},
+    spec::ShapeRange,
+};
+
+const RTX_FILE: &str = "libtensorrt_rtx.so";
+/// In the order in which a folder is searched. The lean runtime has no builder.
+const FILES: [&str; 3] = ["libnvinfer.so", RTX_FILE, "libnvinfer_lean.so"];
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Version([i32; 3]);
+
+impl Version {
+    /// Before 10.0 the major version counted thousands. No TensorRT-RTX has a number that low.
+    fn of(number: i32) -> Self {
+        let unit = if number < 10_000 { 1000 } else { 10_000 };
+        Self([number / unit, number % unit / 100, number % 100])
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0[0], self.0[1], self.0[2])
+    }
+}
+
+pub struct Library {
+    /// Such as "TensorRT-RTX 1.7.1".
+    pub name: String,
+    pub is_rtx: bool,
+    flavour: &'static Flavour,
+    entries: Entries,
+    /// Why it cannot build plans, if it cannot.
+    no_builder: Option<String>,
+}
+
+impl Library {
+    pub fn find(libraries: &Libraries) -> Result<&'static Self> {
+        Self::open(&Self::locate(libraries)?)
+    }
+
+    /// The one that the user chose; or else the system's TensorRT, a fetched TensorRT-RTX, or the system's.
+    pub fn locate(libraries: &Libraries) -> Result<PathBuf> {
+        if let Some(chosen) = libraries.chosen(&TENSORRT_RTX) {
+            let found = chosen
+                .is_file()
+                .then(|| chosen.into())
+                .or_else(|| FILES.iter().find_map(|start| file_in(chosen, start)));
+            let Some(file) = found else {
+                let (chosen, files) = (chosen.display(), FILES.join("*, "));
+                bail!(MissingLibrary, "{chosen} has none of {files}*; correct or unset --tensorrt or OARLOCK_TENSORRT");
+            };
+            return std::path::absolute(&file).map_err(Error::file("find", &file));
+        }
+        let [standard, rtx] = [ffi::standard(), ffi::rtx()].map(|flavour| Version::of(flavour.header_version()));
+        let (standard_file, rtx_file) = (format!("{}.{}", FILES[0], standard.0[0]), format!("{RTX_FILE}.{}", rtx.0[0]));
+        let installed = |name: &str| entries(Path::new(name), []).ok().map(|[]| PathBuf::from(name));
+        let file = installed(&standard_file).or(libraries.find(&TENSORRT_RTX)?).or_else(|| installed(&rtx_file));
+        file.ok_or_else(|| {
+            error!(
+                MissingLibrary,
+                "TensorRT is not installed ({standard_file} or {rtx_file}); install it, point --tensorrt at it, or run `serving fetch tensorrt-rtx`" ) })
+    }
+
+    fn open(path: &Path) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<PathBuf, &'static Library>> = Mutex::new(BTreeMap::new());
+        let (mut open, _pass) = (OPEN.lock(), exit::enter()?);
+        if let Some(library) = open.get(path) {
+            return Ok(library);
+        }
+        let unusable = |reason: String| error!(MissingLibrary, "cannot use {} as TensorRT: {reason}", path.display());
+        let [get_version, create_runtime, create_builder] =
+            entries(path, ["getInferLibVersion", "createInferRuntime_INTERNAL", "createInferBuilder_INTERNAL"])
+                .map_err(unusable)?;
+        if get_version == 0 || create_runtime == 0 {
+            return Err(unusable("it is another library; point --tensorrt at TensorRT's lib folder".into()));
+        }
+        // SAFETY: this function has had this type in every release, and the library is never unloaded.
+        let version = Version::of(unsafe {
+            exit::guard(get_version as *const c_void);
+            std::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(get_version)()
+        });
+        let is_rtx = version.0[0] < 5;
+        let (product, flavour) = if is_rtx { ("TensorRT-RTX", ffi::rtx()) } else { ("TensorRT", ffi::standard()) };
+        // A release of TensorRT keeps what its major version has had. TensorRT-RTX is held to its minor one.
+        let ([major, minor, _], built_for) = (version.0, Version::of(flavour.header_version()).0);
+        if major != built_for[0] || minor < built_for[1] || (is_rtx && minor != built_for[1]) {
+            let needed =
+                format!("{}.{}{}", built_for[0], built_for[1], if is_rtx { "" } else { " or a later minor version" });
+            return Err(unusable(format!(
+                "it is {product} {version}, but this Oarlock was built for {needed}; install that, or rebuild with TENSORRT_INCLUDE_DIR set to your headers"
+            )));
+        }
+
+        let file = process::file_at(get_version as *const c_void).unwrap_or(path.into());
+        let beside = |name: String| {
+            file.parent().map(|folder| folder.join(&name)).filter(|near| near.exists()).unwrap_or(name.into())
+        };
+        let parser =
+            beside(format!("{}.so.{major}", if is_rtx { "libtensorrt_onnxparser_rtx" } else { "libnvonnxparser" }));
+        let create_parser = match create_builder {
+            0 => Err("it is a runtime without a builder".into()),
+            _ => entries(&parser, ["createNvOnnxParser_INTERNAL"])
+                .map_err(|reason| format!("its ONNX parser does not load: {reason}")),
+        };
+        // Without them, a plan that needs one says so as it loads.
+        let plugins = (!is_rtx)
+            .then(|| entries(&beside(format!("libnvinfer_plugin.so.{major}")), ["initLibNvInferPlugins"]).ok())
+            .flatten();
+        let create_parser = create_parser
+            .and_then(|[entry]| if entry == 0 { Err(format!("{} is no parser", parser.display())) } else { Ok(entry) });
+        let entries = Entries {
+            create_runtime,
+            create_builder,
+            create_parser: *create_parser.as_ref().unwrap_or(&0),
+            init_plugins: plugins.map_or(0, |[entry]| entry),
+        };
+        let library =
+            Self { name: format!("{product} {version}"), is_rtx, flavour, entries, no_builder: create_parser.err() };
+        tracing::info!("using {} from {}", library.name, file.display());
+        Ok(open.entry(path.into()).or_insert(Box::leak(Box::new(library))))
+    }
+
+    /// What sets apart the GPUs that need different plans. `None` only suits TensorRT-RTX.
+    pub fn target(&self, device: Option<&Device>) -> String {
+        match device {
+            Some(device) if !self.is_rtx => {
+                format!("{} (compute capability {})", device.name, device.capability as f32 / 10.0)
+            }
+            _ if is_turing(device) => "Turing GPUs".into(),
+            _ => "RTX GPUs from Ampere on".into(),
+        }
+    }
+
+    pub fn build(
+        &self,
+        onnx_file: &Path,
+        profile: &[ShapeRange],
+        workspace: Option<usize>,
+        device: Option<&Device>,
+        plan_file: &Path,
+    ) -> Result<()> {
+        if let Some(reason) = &self.no_builder {
+            bail!(
+                MissingLibrary,
+                "{} cannot build a plan: {reason}; install all of TensorRT, or serve what `serving prepare` made",
+                self.name
+            );
+        }
+        assert!(self.is_rtx || device.is_some(), "TensorRT builds on a GPU");
+        let _pass = device.map_or_else(exit::enter, Device::enter)?;
+        let range = |range: &ShapeRange| Range {
+            name: range.name.to_string(),
+            least: range.least.clone(),
+            usual: range.usual.clone(),
+            most: range.most.clone(),
+        };
+        let recipe = Recipe {
+            onnx_file: onnx_file.as_os_str().as_bytes().into(),
+            profile: profile.iter().map(range).collect(),
+            workspace: workspace.unwrap_or(0),
+            is_for_turing: is_turing(device),
+        };
+        let build = Build {
+            plan_file: plan_file.into(),
+            log: dispatcher::get_default(Dispatch::clone),
+            started: Instant::now(),
+            next_line: Mutex::new(PROGRESS_EVERY),
+            written: Mutex::new(Ok(())),
+        };
+        // SAFETY: `open` chose the flavour by the library's version, and found both entries.
+        unsafe { self.flavour.build(&self.entries, &recipe, &build) }.map_err(|cause| self.said(&cause))?;
+        build.written.into_inner().map_err(Error::file("write", plan_file))
+    }
+
+    pub(super) fn load(&self, plan: &[u8], device: &Device) -> Result<UniquePtr<Plan>> {
+        let _pass = device.enter()?;
+        // SAFETY: `open` chose the flavour by the library's version, and the device is current.
+        unsafe { self.flavour.load(&self.entries, plan) }.map_err(|cause| self.said(&cause))
+    }
+
+    pub(super) fn said(&self, cause: &cxx::Exception) -> Error {
+        error!(Engine, "{} said: {}", self.name, cause.what().trim().replace('\n', "\n    "))
+    }
+}
+
+fn is_turing(device: Option<&Device>) -> bool {
+    device.is_some_and(|device| device.capability == 75)
+}
+
+fn file_in(folder: &Path, start: &str) -> Option<PathBuf> {
+    let files = fs::read_dir(folder).ok()?.flatten();
+    files.filter(|file| file.file_name().as_bytes().starts_with(start.as_bytes())).map(|file| file.path()).min()
+}
+
+/// Loads a library for good, and gives these functions' addresses; 0 for one that it lacks.
+fn entries<const N: usize>(path: &Path, names: [&str; N]) -> Result<[usize; N], String> {
+    // SAFETY: the user or the pinned hash vouches for the library, and nothing is called here.
+    unsafe {
+        let library = libloading::Library::new(path).map_err(|cause| loader_reason(&cause))?;
+        let addresses = names.map(|name| library.get::<*const c_void>(name).map_or(0, |symbol| *symbol as usize));
+        std::mem::forget(library);
+        Ok(addresses)
+    }
+}
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(3);
+
+/// A build in progress. TensorRT calls it from any of its threads.
+pub struct Build {
+    plan_file: PathBuf,
+    log: Dispatch,
+    started: Instant,
+    next_line: Mutex<Duration>,
+    written: Mutex<io::Result<()>>,
+}
+
+impl Build {
+    pub(super) fn goes_on(&self, phase: String, step: i32) -> bool {
+        let (time, mut next_line) = (self.started.elapsed(), self.next_line.lock());
+        if time >= *next_line {
+            *next_line = time + PROGRESS_EVERY.max(time / 10);
+            dispatcher::with_default(&self.log, || {
+                tracing::info!("still building after {} s: {phase}, step {step}", time.as_secs())
+            });
+        }
+        !exit::has_begun()
+    }
+
+    pub(super) fn finished(&self, plan: &[u8], warnings: String) {
+        warnings.lines().for_each(|line| tracing::warn!("TensorRT: {line}"));
+        *self.written.lock() = fs::write(&self.plan_file, plan);
+    }
+}

@@ -1,0 +1,179 @@
+//! TensorRT: one deserialised plan for each GPU, and a context for each runtime thread.
+
+mod bridge;
+mod executor;
+mod library;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
+use cxx::{UniquePtr, memory::UniquePtrTarget};
+use parking_lot::Mutex;
+
+pub use self::library::Library;
+use self::{
+    bridge::ffi::{self, Port},
+    executor::Lane,
+};
+use super::{
+    Engine, Executor, Traits,
+    cuda::{Device, Stream},
+};
+use crate::{
+    error::{Error, Result, bail, error, list},
+    spec::{BatchSpec, GpuSpec},
+    tensor::{DType, Signature, TensorInfo},
+};
+
+/// By the numbers of `nvinfer1::DataType`. The rest have less than a byte, or no protocol carries them.
+const TYPES: [(i32, DType); 8] = [
+    (0, DType::F32),
+    (1, DType::F16),
+    (2, DType::I8),
+    (3, DType::I32),
+    (4, DType::Bool),
+    (5, DType::U8),
+    (7, DType::BF16),
+    (8, DType::I64),
+];
+
+/// An object of TensorRT's, freed with its device current.
+struct OnDevice<T: UniquePtrTarget>(UniquePtr<T>, &'static Device);
+
+impl<T: UniquePtrTarget> Drop for OnDevice<T> {
+    fn drop(&mut self) {
+        let object = std::mem::replace(&mut self.0, UniquePtr::null()).into_raw();
+        // SAFETY: the pointer was just taken out of one.
+        self.1.release(object.cast(), || drop(unsafe { UniquePtr::from_raw(object) }));
+    }
+}
+
+/// A plan on one GPU, which holds its weights once.
+pub struct Loaded {
+    plan: Mutex<OnDevice<ffi::Plan>>,
+    /// Where every context runs, unless each has a stream of its own.
+    stream: Arc<Stream>,
+    device: &'static Device,
+    library: &'static Library,
+    signature: Signature,
+}
+
+impl Loaded {
+    pub fn new(library: &'static Library, device: &'static Device, plan: &[u8]) -> Result<Self> {
+        let _pass = device.enter()?;
+        let plan = OnDevice(library.load(plan, device)?, device);
+        plan.0.warnings().lines().for_each(|line| tracing::warn!("TensorRT: {line}"));
+        if let count @ 2.. = plan.0.profile_count() {
+            tracing::warn!("the plan has {count} optimisation profiles, and only the first is used");
+        }
+        let mut signature = Signature::default();
+        for port in plan.0.ports().map_err(|cause| library.said(&cause))? {
+            if port.is_input { &mut signature.inputs } else { &mut signature.outputs }.push(info(&port)?);
+        }
+        if signature.inputs.is_empty() || signature.outputs.is_empty() {
+            bail!(Config, "the plan needs at least one input tensor and one output tensor, but has {signature}");
+        }
+        Ok(Self { plan: Mutex::new(plan), stream: Arc::new(Stream::new(device)?), device, library, signature })
+    }
+}
+
+fn info(port: &Port) -> Result<TensorInfo> {
+    let problem = match TYPES.iter().find(|entry| entry.0 == port.data_type) {
+        None => "has a type that no protocol carries; cast it inside the model",
+        Some(_) if !port.is_on_device => "is a shape tensor, whose values size other tensors; make it a constant",
+        Some(_) if !port.is_linear => "has a vectorised format; build the plan with linear inputs and outputs",
+        Some(&(_, dtype)) => {
+            let dims: Vec<Option<usize>> = port.dims.iter().map(|&size| size.try_into().ok()).collect();
+            let bounds = port.least.iter().zip(&port.most).map(|(&least, &most)| least as usize..=most as usize);
+            let limits = if dims.contains(&None) && bounds.len() == dims.len() { bounds.collect() } else { Vec::new() };
+            return Ok(TensorInfo { name: port.name.as_str().into(), dtype, dims: Some(dims), lod_levels: 0, limits });
+        }
+    };
+    Err(error!(Config, "the plan's tensor {:?} {problem}", port.name))
+}
+
+/// One runtime thread's context. Its lanes take turns to give it work.
+struct Worker {
+    context: Mutex<OnDevice<ffi::Context>>,
+    stream: Arc<Stream>,
+    /// Last, since a context must go before its plan.
+    loaded: Arc<Loaded>,
+}
+
+pub struct TensorRtEngine {
+    /// One for each of `gpu_ids`, which may repeat.
+    gpus: Vec<Arc<Loaded>>,
+    workers: Mutex<BTreeMap<usize, Weak<Worker>>>,
+    threads: usize,
+    multi_stream: bool,
+    lanes: usize,
+}
+
+impl TensorRtEngine {
+    /// `load` is called once for each GPU.
+    pub fn new(
+        gpu: &GpuSpec,
+        batching: &BatchSpec,
+        mut load: impl FnMut(&'static Device) -> Result<Loaded>,
+    ) -> Result<Self> {
+        let mut gpus: Vec<Arc<Loaded>> = Vec::new();
+        for &id in &gpu.ids {
+            let known = gpus.iter().find(|loaded| loaded.device.id == id).cloned();
+            gpus.push(known.map_or_else(|| load(Device::open(id)?).map(Arc::new), Ok)?);
+        }
+        if let Some(other) = gpus.iter().find(|other| other.signature != gpus[0].signature) {
+            let (one, another) = (&gpus[0].signature, &other.signature);
+            bail!(
+                Config,
+                "one GPU's plan has {one}, but another's has {another}; remove the plan from the model's folder"
+            );
+        }
+        // While one lane's batch runs, the other's is gathered and copied.
+        let lanes = if batching.max_items.is_some() { 2 } else { 1 };
+        Ok(Self { gpus, workers: Mutex::default(), threads: batching.threads, multi_stream: gpu.multi_stream, lanes })
+    }
+
+    fn worker(&self, thread: usize) -> Result<Arc<Worker>> {
+        let mut workers = self.workers.lock();
+        if let Some(worker) = workers.get(&thread).and_then(Weak::upgrade) {
+            return Ok(worker);
+        }
+        let loaded = self.gpus[thread % self.gpus.len()].clone();
+        let _pass = loaded.device.enter()?;
+        // SAFETY: a worker drops its context before its share of the plan.
+        let context = unsafe { loaded.plan.lock().0.context() }.map_err(|cause| {
+            let advice = "each thread has its own, so if memory ran out, use fewer or lower the largest shapes";
+            loaded.library.said(&cause).about(format_args!("no context on GPU {} ({advice})", loaded.device.id))
+        })?;
+        let context = Mutex::new(OnDevice(context, loaded.device));
+        let stream = if self.multi_stream { Arc::new(Stream::new(loaded.device)?) } else { loaded.stream.clone() };
+        let worker = Arc::new(Worker { context, stream, loaded });
+        workers.insert(thread, Arc::downgrade(&worker));
+        Ok(worker)
+    }
+}
+
+impl Engine for TensorRtEngine {
+    fn describe(&self) -> String {
+        let gpus = self.gpus.iter().map(|loaded| format!("GPU {}, {}", loaded.device.id, loaded.device.name));
+        format!("{} ({})", self.gpus[0].library.name, list(gpus))
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.gpus[0].signature
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { is_on_gpu: true, lanes: self.lanes, ..Traits::default() }
+    }
+
+    fn fault(&self) -> Option<Error> {
+        self.gpus.iter().find_map(|loaded| loaded.device.fault().cloned())
+    }
+
+    fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(Lane::new(self.worker(slot % self.threads)?)?))
+    }
+}

@@ -1,0 +1,62 @@
+// TensorRT's C++ interface as bridge.rs sees it. It names no type of NVIDIA's, so that it is the same for every
+// flavour.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+
+#include "rust/cxx.h"
+
+namespace rust::behavior {
+
+// cxx itself would let an exception that is no std::exception end the process.
+template <typename Try, typename Fail>
+static void trycatch(Try &&work, Fail &&fail) noexcept try {
+  work();
+} catch (const std::exception &error) {
+  fail(error.what());
+} catch (...) {
+  fail("TensorRT threw an exception of an unknown type");
+}
+
+}  // namespace rust::behavior
+
+namespace oarlock::tensorrt {
+
+struct Entries;
+struct Port;
+struct Recipe;
+struct Build;
+struct Outputs;
+
+class Context {
+ public:
+  virtual ~Context() = default;
+  virtual void bind_input(size_t input, rust::Slice<const size_t> shape, uint64_t address) = 0;
+  virtual void enqueue(size_t stream, Outputs &outputs) = 0;
+};
+
+class Plan {
+ public:
+  virtual ~Plan() = default;
+  virtual rust::Vec<Port> ports() const = 0;
+  virtual int32_t profile_count() const = 0;
+  virtual rust::String warnings() const = 0;
+  virtual std::unique_ptr<Context> context() const = 0;
+};
+
+class Flavour {
+ public:
+  virtual int32_t header_version() const = 0;
+  virtual void build(const Entries &entries, const Recipe &recipe, const Build &build) const = 0;
+  virtual std::unique_ptr<Plan> load(const Entries &entries, rust::Slice<const uint8_t> plan) const = 0;
+
+ protected:
+  ~Flavour() = default;
+};
+
+const Flavour &standard();
+const Flavour &rtx();
+
+}  // namespace oarlock::tensorrt

@@ -1,0 +1,148 @@
+//! TensorRT plans: the user's own if one loads, or else one that is built once and cached.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use super::{Graph, profile};
+use crate::{
+    engine::{
+        cuda::{self, Device},
+        tensorrt::{Library, Loaded, TensorRtEngine},
+    },
+    error::{Error, Kind, Result, bail, error, list},
+    libraries::{Libraries, cache},
+    spec::{GpuSpec, ModelSpec, PlanSpec, Precision, ShapeRange},
+};
+
+const CACHED_BYTES: u64 = 16 << 30;
+const PLAN: &str = "model.plan";
+
+/// A model's ONNX form, with all else that decides its plan.
+pub struct Source {
+    pub graph: Graph,
+    digest: String,
+    profile: Vec<ShapeRange>,
+    workspace: Option<usize>,
+}
+
+impl Source {
+    pub fn new(graph: Graph, plan: &PlanSpec, spec: &ModelSpec) -> Result<Self> {
+        let profile = profile::resolve(&graph.onnx.survey.inputs, plan, &spec.batching)?;
+        Ok(Self { digest: graph.onnx.digest()?, graph, profile, workspace: plan.workspace })
+    }
+
+    /// The plan for `device`, and whether it was built just now.
+    fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<(PathBuf, bool)> {
+        let (target, shelf, mut is_new) = (library.target(device), libraries.shelf("plans")?, false);
+        let range = |range: &ShapeRange| {
+            format!("{:?} from {:?} to {:?}, best at {:?}", range.name, range.least, range.most, range.usual)
+        };
+        let shapes =
+            if self.profile.is_empty() { "its fixed shapes".into() } else { list(self.profile.iter().map(range)) };
+        // The digest is of the graph in its final precision.
+        let key = cache::sha256_of(format!("{} {} {target} {shapes} {:?}", self.digest, library.name, self.workspace));
+        let entry = shelf.entry(&key, |into| {
+            shelf.prune(CACHED_BYTES);
+            tracing::info!("building a plan with {} for {target}: {shapes}. This happens once", library.name);
+            let (started, onnx) = (Instant::now(), &self.graph.onnx);
+            library.build(&onnx.file, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(|cause| match cause.kind {
+                Kind::Engine => error!(Config, "no plan can be built for {shapes}; check those shapes, `trt_workspace_size` and the model's operators. {cause}"),
+                _ => cause,
+            })?;
+            if onnx.digest()? != self.digest {
+                bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.file.display());
+            }
+            tracing::info!("built the plan in {:.1} s", started.elapsed().as_secs_f64());
+            is_new = true;
+            Ok(())
+        })?;
+        if !is_new {
+            tracing::info!("the plan for {target} is in the cache");
+        }
+        Ok((entry.join(PLAN), is_new))
+    }
+
+    /// One plan for each kind of GPU among `gpu`'s, without loading any.
+    pub fn build_ahead(&self, library: &Library, gpu: &GpuSpec, libraries: &Libraries) -> Result<Vec<PathBuf>> {
+        let devices: Vec<Option<&Device>> = match cuda::device_count() {
+            Err(_) if library.is_rtx => vec![None],
+            Err(cause) => bail!(Config, "{} builds only on a GPU, unlike TensorRT-RTX, and {cause}", library.name),
+            Ok(_) => gpu.ids.iter().map(|&id| Device::open(id).map(Some)).collect::<Result<_>>()?,
+        };
+        let mut plans: Vec<PathBuf> = Vec::new();
+        for device in devices {
+            let (plan, _) = self.plan(library, device, libraries)?;
+            plans.extend((!plans.contains(&plan)).then_some(plan));
+        }
+        Ok(plans)
+    }
+}
+
+/// Says at once all that this machine lacks.
+fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library> {
+    let gpus = gpu.ids.iter().try_for_each(|&id| cuda::check_id(id));
+    match gpus {
+        Ok(()) => Library::find(libraries),
+        Err(cause) => {
+            let also = Library::locate(libraries).err().map(|more| format!(". Also, {more}")).unwrap_or_default();
+            Err(Error { message: format!("`use_trt` needs a GPU, but {cause}{also}"), ..cause })
+        }
+    }
+}
+
+/// `own` are the plans in the model's folder. `source` is called only if one has to be built, and its graph returned.
+pub fn load(
+    own: &[PathBuf],
+    source: impl Fn() -> Result<Option<Graph>>,
+    (gpu, plan): (&GpuSpec, &PlanSpec),
+    spec: &ModelSpec,
+    libraries: &Libraries,
+) -> Result<(TensorRtEngine, Option<Graph>)> {
+    let (library, mut known) = (requirements(gpu, libraries)?, None);
+    let engine = TensorRtEngine::new(gpu, &spec.batching, |device| {
+        let open = |file: &Path| {
+            let loaded = Loaded::new(library, device, &fs::read(file).map_err(Error::file("read", file))?);
+            loaded.map_err(|cause| cause.about(format_args!("{} does not load on GPU {}", file.display(), device.id)))
+        };
+        let mut refusals = Vec::new();
+        for file in own {
+            match open(file) {
+                Ok(loaded) => {
+                    if spec.precision != Precision::Own || !plan.shapes.is_empty() || plan.workspace.is_some() {
+                        tracing::info!(
+                            "{} serves as it is; precision, shapes and workspace count only if it is rebuilt",
+                            file.display()
+                        );
+                    }
+                    return Ok(loaded);
+                }
+                Err(cause) if matches!(cause.kind, Kind::EngineBroken | Kind::Unavailable) => return Err(cause),
+                Err(cause) => refusals.push(cause),
+            }
+        }
+        let source = match &mut known {
+            Some(source) => source,
+            None => match source()? {
+                Some(graph) => known.insert(Source::new(graph, plan, spec)?),
+                None => bail!(
+                    Config,
+                    "{}\n  A plan runs only on the TensorRT version and the kind of GPU that built it; put its ONNX file beside it to have it rebuilt",
+                    Error::all(refusals)
+                ),
+            },
+        };
+        refusals.iter().for_each(|refusal| tracing::warn!("using a plan from the source beside it, since {refusal}"));
+        let (file, is_new) = source.plan(library, Some(device), libraries)?;
+        match open(&file) {
+            Err(cause) if cause.kind == Kind::Engine && !is_new && cache::discard(&file) => {
+                tracing::warn!("building the plan again, since {cause}");
+                open(&source.plan(library, Some(device), libraries)?.0)
+            }
+            outcome => outcome,
+        }
+    })?;
+    Ok((engine, known.map(|source| source.graph)))
+}

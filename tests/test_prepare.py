@@ -1,0 +1,215 @@
+"""`serving prepare` and precision, with ONNX Runtime's real tools and the real TensorRT-RTX, which builds on a CPU."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from support import HOUSE, HOUSE_PRICE, configs, downloads, gpu, hosts, models
+from support.clients import Brpc
+from support.gpu import layers, shapes
+from support.server import run, wait_for
+
+X = np.random.default_rng(1).normal(size=(4, 64)).astype(np.float32)
+CALIBRATED = "--precision=int8", "--use_calib", "--calib_dir=samples"
+
+
+@pytest.fixture
+def tools(tmp_path):
+    """A cache of the test's own, with the tools from elsewhere."""
+    found = {name.upper(): run("fetch", name).stdout.strip() for name in ("onnxruntime", "paddle2onnx")}
+    (tmp_path / "samples").mkdir()
+    for seed in range(8):
+        np.savez(tmp_path / f"samples/{seed}.npz", x=np.random.default_rng(seed).normal(size=(16, 64)))
+    found |= {"CACHE": tmp_path / "cache", "ONNX_TOOLS": hosts.SITE_PACKAGES}
+    return {f"OARLOCK_{name}": value for name, value in found.items()}
+
+
+@pytest.fixture
+def prepare(tmp_path, tools):
+    """prepare(model, flag, ..., engine=...) gives its output, and with `fails` its error."""
+
+    def prepare(model, *flags, engine="", fails=False, command="prepare", **env):
+        env = {**tools, "OARLOCK_TENSORRT": gpu.real_rtx(), **env}
+        done = run(command, configs.write(tmp_path, model, engine=engine), *flags, cwd=tmp_path, **env)
+        assert done.returncode == int(fails), done.stdout
+        return done.stdout
+
+    return prepare
+
+
+def printed(output):
+    return [Path(line) for line in output.splitlines() if re.fullmatch(r"\S+", line)]
+
+
+def operators(file):
+    return {node.op_type for node in onnx.load(file).graph.node}
+
+
+@pytest.mark.parametrize(
+    ("dims", "flags", "operator"),
+    [
+        ("N, 64", [], None),
+        ("16, 64", [], None),
+        ("N, 64", ["--precision=fp16"], "Cast"),
+        ("N, 64", CALIBRATED, "QuantizeLinear"),
+    ],
+    ids=["dynamic", "fixed", "fp16", "qdq"],
+)
+def test_real_plans_are_built_once(prepare, dims, flags, operator):
+    first = prepare(layers(dims), "--use_trt", *flags)
+    *graph, plan = printed(first)
+    assert "building a plan with TensorRT-RTX 1.7.1" in first and plan.read_bytes()[:4] == b"vtrt"
+    assert ("from [1, 64] to [32, 64]" in first) == (dims == "N, 64")
+    assert [operator in operators(file) for file in graph] == [True] * bool(operator)
+    second = prepare(None, "--use_trt", *flags)
+    assert printed(second) == printed(first) and "is in the cache" in second and "This happens once" not in second
+
+
+def test_a_real_plan_is_built_for_a_paddle_model(tools, tmp_path):
+    model = downloads.uci_housing(tmp_path / "example")
+    done = run("prepare", "--model", model, "--use_trt", f"--tensorrt={gpu.real_rtx()}", **tools)
+    assert [file.name for file in printed(done.stdout)] == ["model.onnx", "model.plan"], done.stdout
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_real_plan_is_built_for_minilm(prepare, tmp_path, precision):
+    (tmp_path / "m").mkdir()
+    shutil.copy(downloads.minilm(), tmp_path / "m/model.onnx")
+    engine = "".join(shapes(name, "1 1", "32 128") for name in ("input_ids", "attention_mask", "token_type_ids"))
+    size = printed(prepare(None, "--use_trt", f"--precision={precision}", engine=engine))[-1].stat().st_size
+    assert 0.9 < size / downloads.minilm().stat().st_size * (2 if precision == "fp16" else 1) < 1.2
+
+
+def test_a_bad_model_or_profile_is_an_error_with_its_place_and_tensorrts_reason(prepare, tmp_path):
+    def error(model, engine=""):
+        output = prepare(model, engine=f"use_trt: true\n  {engine}", fails=True)
+        assert 'error: conf/m_toolkit.prototxt:4:3: model "m": ' in output and not list(
+            tmp_path.glob("cache/*/plans/*/*.plan")
+        )
+        return output
+
+    unknown = models.parse("(float[N, 3] x) => (float[N, 3] y) { y = Nonsense(x) }")
+    assert re.search(r"TensorRT-RTX 1.7.1 said: .*Nonsense", error(unknown))
+    cut = layers()
+    cut.graph.initializer[0].raw_data = b"1234"
+    assert "TensorRT-RTX 1.7.1 said: " in error(cut)
+    assert re.search(
+        r"from \[1, 8\] to \[4, 9\].*TensorRT-RTX 1.7.1 said: ", error(layers("N, W"), shapes("x", "1 8", "4 9"))
+    )
+    assert "m_toolkit.prototxt:8:21: the shapes of" in error(layers(), shapes("x", "5 64", "4 64"))
+    (tmp_path / "m/model.onnx").write_bytes(layers().SerializeToString()[:999])
+    assert "is cut short" in error(None)
+
+
+def test_real_tensorrts_fail_cleanly_on_a_driver_that_cannot_run_them(prepare, tmp_path):
+    driver = {"LD_LIBRARY_PATH": gpu.doubles() / "cuda"}
+    shutil.copy(printed(prepare(layers(), "--use_trt"))[0], tmp_path / "m")
+    (tmp_path / "m/model.onnx").rename(tmp_path / "away")
+    assert "TensorRT-RTX 1.7.1 said: " in prepare(None, "--use_trt", command="check", fails=True, **driver)
+    lean = {"OARLOCK_TENSORRT": downloads.unpacked("tensorrt-lean-cu13-libs==11.4.0.106") / "tensorrt_lean_libs"}
+    assert "TensorRT 11.4.0 said: " in prepare(None, "--use_trt", command="check", fails=True, **driver, **lean)
+    assert "a runtime without a builder" in prepare(layers(), "--use_trt", fails=True, **driver, **lean)
+
+
+@pytest.mark.parametrize(
+    ("flags", "most", "merges"),
+    [(["--precision=fp16"], 0.002, True), (["--precision=int8"], 0.05, False), (CALIBRATED, 0.1, True)],
+    ids=["fp16", "dynamic", "calibrated"],
+)
+def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start, tools, tmp_path, flags, most, merges):
+    server = start(
+        configs.write(tmp_path, layers(), engine="runtime_thread_num: 1"), *flags, "--reload_settle_ms=0", **tools
+    )
+    exact = onnxruntime.InferenceSession(layers().SerializeToString()).run(None, {"x": X})[0]
+    with Brpc(server.port) as client:
+        y = client.infer(x=X)["y"]
+    assert y.dtype == np.float32 and 0 < np.abs(y - exact).max() / np.abs(exact).max() < most
+    share, cosine = re.search(
+        r"up to (\S+) of its largest value, at a cosine of (\S+)", server.model()["precision"]
+    ).groups()
+    # The trial input is larger than the samples, so a calibrated model clips it.
+    assert 0 < float(share) < 3 * most and float(cosine) > 0.97 and server.model()["merges"] == merges
+    (tmp_path / "m/marker").touch()
+    wait_for(lambda: server.model()["generation"] == 2)
+    assert server.log.count("This happens once") == 1 and sorted(each.name for each in (tmp_path / "m").iterdir()) == [
+        "marker",
+        "model.onnx",
+    ]
+
+
+def test_other_samples_give_another_model(prepare, tmp_path):
+    first = printed(prepare(layers(), *CALIBRATED))
+    np.save(tmp_path / "samples/one_row.npy", X[0] * 5)
+    (tmp_path / "samples/._junk.npy").write_text("a Mac's twin")
+    assert printed(prepare(None, *CALIBRATED)) != first
+
+
+@pytest.mark.parametrize(
+    ("sample", "words"),
+    [
+        ({"w": X}, "has ['w'], but the model takes ['x']"),
+        ({"x": X[:, :9]}, "is float32 [4, 9], but the model takes float32 [-1, 64]"),
+        ({"x": X * np.nan}, "has a NaN"),
+        ({"x": np.array([{}], object)}, "cannot be read"),
+    ],
+)
+def test_a_bad_sample_is_named(prepare, tmp_path, sample, words):
+    np.savez(tmp_path / "samples/bad.npz", **sample)
+    output = prepare(layers(), *CALIBRATED, fails=True)
+    assert "samples/bad.npz" in output and words in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--precision=bf16"], "use fp16, int8 or fp32"),
+        (["--precision=int8", "--use_trt"], "add --use_calib and --calib_dir, or use --precision=fp16"),
+        ([*CALIBRATED, "--gpu_ids=0"], "CUDA provider cannot run INT8; add --use_trt"),
+        (["--precision=int8", "--use_calib"], "point --calib_dir at"),
+        ([*CALIBRATED, "--calib_dir=conf"], "has no samples"),
+        (["--precision=int8", "--onnx_tools=conf"], "cannot load onnx-tools"),
+        (["--precision=int8", "--python=/nowhere"], "cannot run /nowhere"),
+        (["--output_dir=m"], "--output_dir m is in use"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_with_the_alternatives(prepare, flags, words):
+    assert words in prepare(layers(), *flags, fails=True)
+
+
+def test_a_model_that_int8_would_not_change_is_refused(prepare):
+    assert "no operator that int8-dynamic quantises" in prepare(models.plus(1), "--precision=int8", fails=True)
+
+
+def test_a_prepared_folder_serves_read_only_without_python_or_a_cache(start, tools, tmp_path):
+    flags = "--precision=fp16", "--output_dir=ready/house"
+    done = run("prepare", "--model", downloads.uci_housing(tmp_path / "example"), *flags, cwd=tmp_path, **tools)
+    assert "ready/house/model.onnx" in done.stdout and "ready/house/serving_server_conf.prototxt" in done.stdout
+    bare = {"PATH": "/nowhere", "OARLOCK_CACHE": "/proc/none", "OARLOCK_ONNXRUNTIME": tools["OARLOCK_ONNXRUNTIME"]}
+    before = {file: file.stat().st_mtime_ns for file in (tmp_path / "ready").rglob("*")}
+    server = start("--model=ready/house", "--precision=fp16", **bare)
+    with Brpc(server.port) as client:
+        assert client.infer(x=[HOUSE])["price"].item() == pytest.approx(HOUSE_PRICE, abs=0.03)
+    assert "in fp16 already" in server.log
+    assert before == {file: file.stat().st_mtime_ns for file in (tmp_path / "ready").rglob("*")}
+
+
+def test_prepared_plans_serve_on_unlike_gpus_with_no_build(start, tmp_path):
+    onnx.save(gpu.affine(), tmp_path / "m.onnx")
+    env, flags = {**gpu.on_doubles(), "DOUBLE_UNLIKE_GPUS": 1}, ["--use_trt", "--gpu_ids=0,1"]
+    done = run("prepare", "--model=m.onnx", *flags, "--output_dir=out", "--cache_dir=cache", cwd=tmp_path, **env)
+    assert [file.name for file in printed(done.stdout)] == ["m.onnx", "model-0.plan", "model-1.plan"]
+    server = start("--model=out", *flags, "--cache_dir=/proc/none", **env)
+    assert "building" not in server.log and "GPU 1, Double-1" in server.model()["engine"]
+
+
+def test_the_tools_are_fetched_unless_that_is_forbidden(prepare, tmp_path):
+    assert "run `serving fetch onnx-tools`" in prepare(
+        layers(), "--precision=fp16", "--nofetch", fails=True, OARLOCK_ONNX_TOOLS=""
+    )
+    assert "cosine of 1.0000" in prepare(None, "--precision=fp16", OARLOCK_ONNX_TOOLS="")
