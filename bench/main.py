@@ -186,22 +186,23 @@ def overload() -> Iterator[Row]:
 
 
 def int8() -> Iterator[Row]:
-    """Dynamic INT8 runs unmerged, and FP32 gets its best case, merged."""
     model, lowest = MiniLm(32), [1.0]
 
     def check(payload: bytes) -> None:
         served = np.array(Response.FromString(payload).outputs[0].tensor[0].float_data)
         lowest[0] = min(lowest[0], served @ model.expected / np.linalg.norm(served) / np.linalg.norm(model.expected))
 
-    rough, engine = Call("minilm", request(**model.feed).SerializeToString(), check), "runtime_thread_num: 1"
-    tools = f"--onnx_tools={hosts.SITE_PACKAGES}"
-    with serving(engine) as (exact, _), on_cores(CORES), serving(engine, "--precision=int8", tools) as (lowered, _):
-        ratios = [
-            closed_loop(lowered.port, rough, 32, SECONDS).rate()
-            / closed_loop(exact.port, model.call(), 32, SECONDS).rate()
-            for _pass in range(PASSES)
-        ]
-    yield Row("MiniLM, 32 tokens, 32 clients: throughput with --precision=int8 / FP32", ratios, at_least=1.6)
+    rough, tools = (
+        Call("minilm", request(**model.feed).SerializeToString(), check),
+        f"--onnx_tools={hosts.SITE_PACKAGES}",
+    )
+    for mode, engine in ("merged", "runtime_thread_num: 1"), ("whole", ""):
+        flags, ratios = (engine, "--thread=1"), []
+        with serving(*flags) as (exact, _), on_cores(CORES), serving(*flags, "--precision=int8", tools) as (lowered, _):
+            for _pass in range(PASSES):
+                rate = closed_loop(lowered.port, rough, 32, SECONDS).rate()
+                ratios.append(rate / closed_loop(exact.port, model.call(), 32, SECONDS).rate())
+        yield Row(f"MiniLM, 32 tokens, 32 clients, {mode}: --precision=int8 / FP32 throughput", ratios, at_least=1.6)
     yield Row("  the lowest cosine of an answer to FP32's", lowest, at_least=0.97)
 
 

@@ -118,11 +118,11 @@ def test_real_tensorrts_fail_cleanly_on_a_driver_that_cannot_run_them(prepare, t
 
 
 @pytest.mark.parametrize(
-    ("flags", "most", "merges"),
-    [(["--precision=fp16"], 0.002, True), (["--precision=int8"], 0.05, False), (CALIBRATED, 0.1, True)],
+    ("flags", "most"),
+    [(["--precision=fp16"], 0.002), (["--precision=int8"], 0.05), (CALIBRATED, 0.1)],
     ids=["fp16", "dynamic", "calibrated"],
 )
-def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start, tools, tmp_path, flags, most, merges):
+def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start, tools, tmp_path, flags, most):
     server = start(
         configs.write(tmp_path, layers(), engine="runtime_thread_num: 1"), *flags, "--reload_settle_ms=0", **tools
     )
@@ -134,13 +134,20 @@ def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start
         r"up to (\S+) of its largest value, at a cosine of (\S+)", server.model()["precision"]
     ).groups()
     # The trial input is larger than the samples, so a calibrated model clips it.
-    assert 0 < float(share) < 3 * most and float(cosine) > 0.97 and server.model()["merges"] == merges
+    assert 0 < float(share) < 3 * most and float(cosine) > 0.97 and server.model()["merges"]
     (tmp_path / "m/marker").touch()
     wait_for(lambda: server.model()["generation"] == 2)
     assert server.log.count("This happens once") == 1 and sorted(each.name for each in (tmp_path / "m").iterdir()) == [
         "marker",
         "model.onnx",
     ]
+
+
+def test_dynamic_int8_excuses_no_other_mixing_of_rows(start, tools, tmp_path):
+    model = layers()
+    model.graph.node[1].CopyFrom(onnx.helper.make_node("Softmax", ["h"], ["r"], axis=0))
+    server = start(configs.write(tmp_path, model, engine="runtime_thread_num: 1"), "--precision=int8", **tools)
+    assert "changes with the rows beside it" in server.model()["batching"]
 
 
 def test_other_samples_give_another_model(prepare, tmp_path):

@@ -76,6 +76,8 @@ pub struct Rehearsal {
     pub warmups: Vec<Vec<Tensor>>,
     /// Used when there are no `warmups`.
     pub recent: Vec<Outline>,
+    /// Is probed in the engine's place. It has the same signature.
+    pub stand_in: Option<Arc<dyn Engine>>,
 }
 
 impl Batcher {
@@ -90,7 +92,7 @@ impl Batcher {
         let slots = 0..spec.threads * traits.lanes;
         let mut executors = slots.clone().map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
         let findings = match traits.has_side_effects {
-            false => probe::examine(spec, &signature, &mut *executors[0], rehearsal.warmups, &rehearsal.recent)?,
+            false => probe::examine(spec, &signature, &mut *executors[0], rehearsal)?,
             true => probe::leave_alone(spec, &signature)?,
         };
         if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {

@@ -1,9 +1,9 @@
 //! What running a freshly loaded model shows: that it works, and whether its rows may share a batch.
 
 use super::{
-    padding,
+    Rehearsal, padding,
     rows::{Cut, Rows, Work},
-    sample::{Outline, REQUESTS, Sampler, deviation, has_nan, single_items},
+    sample::{REQUESTS, Sampler, deviation, has_nan, single_items},
 };
 use crate::{
     engine::Executor,
@@ -30,8 +30,7 @@ pub fn examine(
     spec: &BatchSpec,
     signature: &Signature,
     executor: &mut dyn Executor,
-    warmups: Vec<Vec<Tensor>>,
-    recent: &[Outline],
+    Rehearsal { warmups, recent, stand_in }: Rehearsal,
 ) -> Result<Findings> {
     let mut rows = layout(spec, signature)?;
     let mut unmerged = rule_out(spec, signature, &rows);
@@ -49,7 +48,12 @@ pub fn examine(
     match sampler.as_mut().filter(|_| probes) {
         Some(Ok(sampler)) => {
             sampler.vary(executor);
-            unmerged = compare(&mut rows, signature, sampler, executor, spec.is_rough)
+            let mut stand_in = stand_in.map(|engine| engine.executor(0)).transpose()?;
+            let probed: &mut dyn Executor = match &mut stand_in {
+                Some(stand_in) => &mut **stand_in,
+                None => executor,
+            };
+            unmerged = compare(&mut rows, signature, sampler, probed, spec.is_rough)
                 .err()
                 .filter(|_| spec.independent.is_none());
             if unmerged.is_none() && !spec.pad.is_empty() {

@@ -26,11 +26,9 @@ pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
         let prepared = catch_panic(|| {
             folder.iter().try_for_each(|folder| check_unused(folder))?;
             let (graph, plans) = prepare::ahead(path, spec, &libraries)?;
-            let lowered = || graph.onnx.load(spec, None, &libraries);
-            if let Some(drift) =
-                graph.original.as_ref().map(|original| model::drift(spec, original, lowered, &libraries))
-            {
-                tracing::info!(model = %spec.key.name, "on the CPU, {drift}");
+            if let Some(original) = &graph.original {
+                let [original, lowered] = [original, &graph.onnx].map(|onnx| onnx.load(spec, None, &libraries));
+                tracing::info!(model = %spec.key.name, "on the CPU, {}", model::drift(spec, original, lowered));
             }
             match &folder {
                 Some(folder) => write(folder, &graph, &plans, path),

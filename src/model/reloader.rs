@@ -68,7 +68,7 @@ impl FirstLoad {
                 .map_err(|error| error.about(&spec.key)),
             Source::Op(op) => op_types
                 .create(op)
-                .and_then(|engine| Version::start(spec, engine, None, metrics))
+                .and_then(|engine| Version::start(spec, engine, None, None, metrics))
                 .map_err(|error| error.about(format_args!("op {} of node {:?}", op.kind, op.node))),
         };
         return_memory();

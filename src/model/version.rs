@@ -8,8 +8,8 @@ use crate::{
     error::{Result, bail, catch_panic, list},
     libraries::Libraries,
     metrics::ModelMetrics,
-    prepare::{self, Fingerprint, Onnx},
-    spec::{ModelSpec, WarmupInput},
+    prepare::{self, Fingerprint},
+    spec::{ModelSpec, Precision, WarmupInput},
     tensor::{DType, Data, Signature, Tensor, TensorInfo, element_count},
 };
 
@@ -37,21 +37,28 @@ impl Version {
             if Fingerprint::of(path) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
-            let original = graph.and_then(|graph| graph.original);
-            let drift = original.map(|original| drift(spec, &original, || Ok(engine.clone()), libraries));
-            Ok(Self { drift, ..Self::start(spec, engine, live, metrics)? })
+            let original = graph.and_then(|graph| graph.original).map(|original| original.load(spec, None, libraries));
+            let drift = original.clone().map(|original| drift(spec, original, Ok(engine.clone())));
+            // Dynamic INT8 scales by the whole batch. Whoever asks for it accepts that, but no other mixing of rows.
+            let is_dynamic = spec.precision == Precision::Int8 { samples: None };
+            let stand_in = original
+                .and_then(Result::ok)
+                .filter(|original| is_dynamic && original.signature() == engine.signature());
+            Ok(Self { drift, ..Self::start(spec, engine, stand_in, live, metrics)? })
         })
     }
 
     pub fn start(
         spec: &Arc<ModelSpec>,
         engine: Arc<dyn Engine>,
+        stand_in: Option<Arc<dyn Engine>>,
         live: Option<&Self>,
         metrics: &Arc<ModelMetrics>,
     ) -> Result<Self> {
         let rehearsal = Rehearsal {
             warmups: spec.warmups.iter().map(|inputs| warmup(inputs, engine.signature())).collect::<Result<_>>()?,
             recent: live.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
+            stand_in,
         };
         let version = Self {
             spec: spec.clone(),
@@ -146,15 +153,10 @@ impl Version {
 }
 
 /// A sentence on how far the `lowered` model strays from its `original`, on the first `warmup` or on made-up input.
-pub fn drift(
-    spec: &ModelSpec,
-    original: &Onnx,
-    lowered: impl Fn() -> Result<Arc<dyn Engine>>,
-    libraries: &Libraries,
-) -> String {
-    let measured = lowered().and_then(|lowered| {
+pub fn drift(spec: &ModelSpec, original: Result<Arc<dyn Engine>>, lowered: Result<Arc<dyn Engine>>) -> String {
+    let measured = lowered.and_then(|lowered| {
         let trial = spec.warmups.first().map(|inputs| warmup(inputs, lowered.signature())).transpose()?;
-        drift::measure(original.load(spec, None, libraries)?, lowered, trial)
+        drift::measure(original?, lowered, trial)
     });
     measured.map_or_else(
         |cause| format!("the deviation from FP32 could not be measured: {cause}"),

@@ -37,7 +37,7 @@ pub fn model(
     }
     let (precision, mut batching) = (device::precision(flags, block.report), block.batching(&desc));
     let backend = block.backend(&desc, batching.threads);
-    // Dynamic INT8 is held to the full precision, since its rows really do affect each other.
+    // Dynamic INT8 is probed in FP32.
     batching.is_rough =
         backend != Backend::Cpu || !matches!(precision, Precision::Own | Precision::Int8 { samples: None });
     let model = ModelSpec {
