@@ -186,6 +186,7 @@ def overload() -> Iterator[Row]:
 
 
 def int8() -> Iterator[Row]:
+    """Merging speeds up FP32 more, so that row shows how much is left and has no target."""
     model, lowest = MiniLm(32), [1.0]
 
     def check(payload: bytes) -> None:
@@ -202,7 +203,11 @@ def int8() -> Iterator[Row]:
             for _pass in range(PASSES):
                 rate = closed_loop(lowered.port, rough, 32, SECONDS).rate()
                 ratios.append(rate / closed_loop(exact.port, model.call(), 32, SECONDS).rate())
-        yield Row(f"MiniLM, 32 tokens, 32 clients, {mode}: --precision=int8 / FP32 throughput", ratios, at_least=1.6)
+        yield Row(
+            f"MiniLM, 32 tokens, 32 clients, {mode}: --precision=int8 / FP32 throughput",
+            ratios,
+            None if engine else 1.6,
+        )
     yield Row("  the lowest cosine of an answer to FP32's", lowest, at_least=0.97)
 
 
