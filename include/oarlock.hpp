@@ -3,6 +3,10 @@
 #ifndef OARLOCK_HPP
 #define OARLOCK_HPP
 
+#if __cplusplus < 201703L
+#error "oarlock.hpp needs C++17; compile with -std=c++17, or use oarlock.h"
+#endif
+
 #include <algorithm>
 #include <chrono>
 #include <cstdint>

@@ -245,4 +245,5 @@ def test_the_launchers_trees_serve_or_are_refused_by_name(samples, start, tmp_pa
     service = next(tmp_path.glob("*/infer_service.prototxt"))
     service.write_text(re.sub(r"port: \d+", "", service.read_text()))
     with Brpc(start(*arguments, "--prometheus_port=0").port) as client:
-        assert client.infer(x=[HOUSE])["price"].item() == pytest.approx(HOUSE_PRICE)
+        error = 1e-3 if "fp16" in arguments else 1e-6
+        assert client.infer(x=[HOUSE])["price"].item() == pytest.approx(HOUSE_PRICE, rel=error)

@@ -112,6 +112,7 @@ def test_the_binary_links_no_engine_and_no_python(need):
         "libc",
         "libm",
         "libgcc_s",
+        "libstdc++",
         "libdl",
         "libpthread",
     }

@@ -112,6 +112,8 @@ def test_real_tensorrts_fail_cleanly_on_a_driver_that_cannot_run_them(prepare, t
     shutil.copy(printed(prepare(layers(), "--use_trt"))[0], tmp_path / "m")
     (tmp_path / "m/model.onnx").rename(tmp_path / "away")
     assert "TensorRT-RTX 1.7.1 said: " in prepare(None, "--use_trt", command="check", fails=True, **driver)
+    assert "building" not in prepare(layers(), "--use_trt", "--model=away", command="check", fails=True, **driver)
+    (tmp_path / "m/model.onnx").unlink()
     lean = {"OARLOCK_TENSORRT": downloads.unpacked("tensorrt-lean-cu13-libs==11.4.0.106") / "tensorrt_lean_libs"}
     assert "TensorRT 11.4.0 said: " in prepare(None, "--use_trt", command="check", fails=True, **driver, **lean)
     assert "a runtime without a builder" in prepare(layers(), "--use_trt", fails=True, **driver, **lean)
@@ -134,7 +136,8 @@ def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start
         r"up to (\S+) of its largest value, at a cosine of (\S+)", server.model()["precision"]
     ).groups()
     # The trial input is larger than the samples, so a calibrated model clips it.
-    assert 0 < float(share) < 3 * most and float(cosine) > 0.97 and server.model()["merges"]
+    assert 0 < float(share) < 3 * most and float(cosine) > 0.97
+    assert server.model()["merges"] == (flags != ["--precision=int8"])
     (tmp_path / "m/marker").touch()
     wait_for(lambda: server.model()["generation"] == 2)
     assert server.log.count("This happens once") == 1 and sorted(each.name for each in (tmp_path / "m").iterdir()) == [
@@ -143,11 +146,34 @@ def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start
     ]
 
 
-def test_dynamic_int8_excuses_no_other_mixing_of_rows(start, tools, tmp_path):
-    model = layers()
-    model.graph.node[1].CopyFrom(onnx.helper.make_node("Softmax", ["h"], ["r"], axis=0))
+@pytest.mark.parametrize("axis", [0, 1])
+def test_dynamic_int8_merges_token_models_but_excuses_no_other_mixing_of_rows(start, tools, tmp_path, axis):
+    steps = f"e = Gather(table, ids) h = MatMul(e, w) r = Softmax <axis = {axis}> (h) y = MatMul(r, w)"
+    table, w = np.random.default_rng(0).normal(0, 0.2, (2, 64, 64)).astype(np.float32)
+    model = models.parse(f"(int64[N] ids) => (float[N, 64] y) {{ {steps} }}", table=table, w=w)
     server = start(configs.write(tmp_path, model, engine="runtime_thread_num: 1"), "--precision=int8", **tools)
-    assert "changes with the rows beside it" in server.model()["batching"]
+    assert server.model()["merges"] == (axis == 1)
+
+
+def test_a_ruinous_calibration_is_a_warning(prepare, tmp_path):
+    assert "far from FP32's" not in prepare(layers(), *CALIBRATED)
+    for sample in (tmp_path / "samples").iterdir():
+        np.savez(sample, x=np.zeros((1, 64)))
+    assert "far from FP32's" in prepare(None, *CALIBRATED)
+
+
+def test_real_plans_take_unnamed_dimensions_and_rows_that_follow_a_given_range(prepare):
+    model = models.parse("(float[N, H, W] x, float[N, 1, 1] s) => (float[N, H, W] y) { y = Mul(x, s) }")
+    for tensor in model.graph.input[0], model.graph.output[0]:
+        for dim in tensor.type.tensor_type.shape.dim[1:]:
+            dim.dim_param = "?"
+    output = prepare(model, "--use_trt", engine=shapes("x", "1 48 192", "8 48 192"))
+    assert '"s" from [1, 1, 1] to [8, 1, 1]' in output
+
+
+def test_a_dynamic_int8_folder_is_refused_for_tensorrt(prepare, tmp_path):
+    shutil.copy(printed(prepare(layers(), "--precision=int8"))[0], tmp_path / "m")
+    assert "start from the FP32 model" in prepare(None, "--use_trt", fails=True)
 
 
 def test_other_samples_give_another_model(prepare, tmp_path):
@@ -210,9 +236,19 @@ def test_prepared_plans_serve_on_unlike_gpus_with_no_build(start, tmp_path):
     onnx.save(gpu.affine(), tmp_path / "m.onnx")
     env, flags = {**gpu.on_doubles(), "DOUBLE_UNLIKE_GPUS": 1}, ["--use_trt", "--gpu_ids=0,1"]
     done = run("prepare", "--model=m.onnx", *flags, "--output_dir=out", "--cache_dir=cache", cwd=tmp_path, **env)
-    assert [file.name for file in printed(done.stdout)] == ["m.onnx", "model-0.plan", "model-1.plan"]
+    assert [file.name for file in printed(done.stdout)] == ["m.onnx", "model-0.plan", "model-1.plan", "plans.sources"]
     server = start("--model=out", *flags, "--cache_dir=/proc/none", **env)
     assert "building" not in server.log and "GPU 1, Double-1" in server.model()["engine"]
+
+    onnx.save(gpu.affine(b=100), tmp_path / "out/m.onnx")
+    with Brpc(start("--model=out", *flags, "--cache_dir=cache", **env).port) as client:
+        assert client.infer(x=[[0.0, 0, 0]])["y"].tolist() == [[100] * 3], "a plan of the replaced model served"
+
+
+def test_a_prepared_folder_serves_whatever_the_models_file_was_called(tools, tmp_path):
+    (tmp_path / "model.bin").write_bytes(layers().SerializeToString())
+    assert run("prepare", "--model=model.bin", "--output_dir=out", cwd=tmp_path, **tools).returncode == 0
+    assert run("check", "--model=out", cwd=tmp_path, **tools).returncode == 0
 
 
 def test_the_tools_are_fetched_unless_that_is_forbidden(prepare, tmp_path):

@@ -105,5 +105,8 @@ def test_our_schemas_have_every_field_of_the_stock_ones(python):
     assert len(fields) > 90
     for message, name, *stock, default in fields:
         ours = POOL.FindMessageTypeByName(message).fields_by_name[name]
+        if name == "trt_workspace_size":
+            # Widened to 64 bits, which reads the same, and left without a default.
+            stock[1], default = ours.TYPE_INT64, None
         assert [ours.number, ours.type, ours.is_repeated, ours.is_required] == stock, (message, name)
         assert default is None or ours.default_value == default, (message, name)

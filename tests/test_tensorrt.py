@@ -20,13 +20,14 @@ MERGING = TRT + "runtime_thread_num: 1\n  batch_infer_size: 8\n  "
 
 
 @pytest.fixture(params=[*gpu.FLAVOURS, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("driver", "hardware"))])
-def platform(request):
+def platform(request, tmp_path):
     if request.param in gpu.FLAVOURS:
         return gpu.on_doubles(request.param)
     assert gpu.has_driver(), "--gpu needs an NVIDIA driver"
     if request.param == "driver":
         return {"OARLOCK_TENSORRT": gpu.doubles() / "standard"}
-    if "TensorRT is not installed" in run("prepare", f"--model={ROOT}/conf/uci_housing", "--use_trt").stdout:
+    tried = run("prepare", f"--model={ROOT}/conf/uci_housing", "--use_trt", f"--cache_dir={tmp_path}/unused")
+    if "TensorRT is not installed" in tried.stdout:
         pytest.skip("needs TensorRT: install it, or set OARLOCK_TENSORRT")
     return {}
 
@@ -195,6 +196,15 @@ def test_what_decides_a_plan_decides_its_place_in_the_cache(launch):
     assert [builds(None, "trt_workspace_size: 5000000000"), builds(DOUBLE_TENSORRT=110500)] == [1, 1]
     assert builds(None, "gpu_ids: 0 gpu_ids: 1", "--runtime_thread_num=2", DOUBLE_UNLIKE_GPUS=1) == 1
     assert [builds(None, "", "--precision=fp16", OARLOCK_ONNX_TOOLS=hosts.SITE_PACKAGES) for _ in "12"] == [1, 0]
+
+
+def test_an_idle_gpu_is_preferred_to_a_busy_ones_spare_buffers(launch, tmp_path):
+    server = launch(affine(), MERGING + "gpu_ids: 0 gpu_ids: 1", "--runtime_thread_num=2")
+    with Brpc(server.port) as held, Brpc(server.port) as client:
+        held.send(request(x=[[777.0, 0, 0]]))
+        wait_for(lambda: server.did("holding"))
+        assert [client.infer(x=[[1.0, 1, 1]])["y"].sum() for _ in range(20)] == [9] * 20
+        (tmp_path / "release").touch()
 
 
 def test_the_next_batch_is_copied_while_one_runs(launch, tmp_path):

@@ -36,17 +36,21 @@ fn load(path: &Path, types: &mut OpTypes) -> Result<()> {
     unsafe {
         // Binding every symbol now turns a missing one into this error, rather than a crash at the first request.
         let library = Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL).map_err(|cause| {
-            error!(
-                Config,
-                "cannot load it: {}; build it with -shared -fPIC, and link all that it uses",
-                loader_reason(&cause)
-            )
+            let reason = loader_reason(&cause);
+            let advice = match reason.contains("undefined symbol: oarlock_") {
+                true => "a plug-in calls Oarlock only through the table that its functions are given",
+                false => "build it with -shared -fPIC, and link all that it uses",
+            };
+            error!(Config, "cannot load it: {reason}; {advice}")
         })?;
         let entry = library.get::<unsafe extern "C" fn(usize) -> *const oarlock_op>(ENTRY).map(|entry| *entry);
         std::mem::forget(library);
         let entry =
             entry.map_err(|_| error!(Config, "it does not export {ENTRY}; define that as oarlock.h declares it"))?;
         exit::guard(entry as *const c_void);
+        if !entry(0).is_null() && entry(0) == entry(1) {
+            bail!(Config, "{ENTRY} gives the same op for index 0 and 1; it must return NULL after its last op");
+        }
         let mut ops = (0..MOST_OPS).map(|index| entry(index)).take_while(|op| !op.is_null()).peekable();
         if ops.peek().is_none() {
             bail!(Config, "it holds no op; {ENTRY}(0) must return the first");

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::pointers::{self, ShortText, start_of};
 use crate::{
-    error::{Result, bail, error, quote},
+    error::{Error, Result, bail, error, quote},
     request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS},
     tensor::{Buffer, DType, Data, Lod, Name, Shape, Tensor, TensorInfo, buffer, check_count, check_size, shape_from},
 };
@@ -127,15 +127,17 @@ impl oarlock_tensor {
         let data = || {
             let shape = sizes(&feed.shape)?;
             if feed.dtype == DType::String {
+                let hint = |error| advise(error, "`data` is an array of oarlock_string, and `size` its bytes");
                 // SAFETY: as the caller promises. The array is not read before its length is checked.
-                let all = unsafe { pointers::array_in::<oarlock_string>(self.data, self.size, MOST_STRINGS, "data") }?;
-                check_count(feed.dtype, &shape, all.len())?;
+                let all = unsafe { pointers::array_in::<oarlock_string>(self.data, self.size, MOST_STRINGS, "data") };
+                let all = all.and_then(|all| check_count(feed.dtype, &shape, all.len()).map(|()| all)).map_err(hint)?;
                 // SAFETY: as the caller promises. They are copied, as an engine would do anyway.
                 let string =
                     |each: &oarlock_string| copy(unsafe { pointers::bytes(each.data.cast(), each.size, "data") }?);
                 return all.iter().map(string).collect::<Result<_>>().map(Data::Strings);
             }
-            check_size(feed.dtype, &shape, self.size)?;
+            check_size(feed.dtype, &shape, self.size)
+                .map_err(|error| advise(error, format_args!("`size` is {}, and counts bytes", self.size)))?;
             // SAFETY: as the caller promises.
             take(unsafe { pointers::bytes(self.data, self.size, "data") }?).map(Data::Dense)
         };
@@ -174,6 +176,10 @@ impl oarlock_tensor {
         };
         outline().map_err(|error| error.about(format_args!("tensor {}", quote(name))))
     }
+}
+
+fn advise(error: Error, advice: impl std::fmt::Display) -> Error {
+    Error { message: format!("{error}; {advice}"), ..error }
 }
 
 pub(super) fn sizes(shape: &[i64]) -> Result<Shape> {

@@ -15,6 +15,12 @@ pub struct Drift {
     cosine: f64,
 }
 
+impl Drift {
+    pub fn is_large(&self) -> bool {
+        self.cosine < 0.9
+    }
+}
+
 impl fmt::Display for Drift {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { share, cosine } = self;

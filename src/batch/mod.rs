@@ -65,6 +65,8 @@ struct Shared {
     runner: Runner,
     /// One for each thread, locked while it runs, so that an idle one can be borrowed for a run in place.
     executors: Vec<Mutex<Box<dyn Executor>>>,
+    /// Runtime threads. Each has an equal share of the executors, as its lanes.
+    threads: usize,
     policy: Policy,
     metrics: Arc<ModelMetrics>,
 }
@@ -135,6 +137,7 @@ impl Batcher {
             queue: Queue::new(policy, spec.max_queue, executors.len(), metrics.clone()),
             runner: Runner::new(model.clone(), findings, metrics.clone()),
             executors: executors.into_iter().map(Mutex::new).collect(),
+            threads: spec.threads,
             policy,
             metrics,
         });
@@ -241,9 +244,14 @@ impl Shared {
         }
     }
 
-    /// The one in `slot` if it is free. A turn means that some one is.
+    /// The one in `slot` if it is free, but one of an idle thread before a busy one's spare lane.
+    /// A turn means that some one is free.
     fn executor<'a>(&'a self, slot: usize, _: &'a Turn) -> MutexGuard<'a, Box<dyn Executor>> {
-        self.executors.iter().cycle().skip(slot).find_map(Mutex::try_lock).expect("there are executors")
+        let (all, threads) = (&self.executors, self.threads);
+        let is_idle = |slot: &usize| all[slot % threads..].iter().step_by(threads).all(|lane| !lane.is_locked());
+        let lanes = if all.len() > threads { slot..slot + all.len() } else { 0..0 };
+        let idle = lanes.filter(is_idle).find_map(|slot| all[slot % all.len()].try_lock());
+        idle.or_else(|| all.iter().cycle().skip(slot).find_map(Mutex::try_lock)).expect("there are executors")
     }
 }
 

@@ -56,7 +56,13 @@ fn write(folder: &Path, graph: &Graph, plans: &[PathBuf], source: &Path) -> Resu
     let (parent, unwritable) = (folder_of(folder), Error::file("write", folder));
     let scratch = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(&unwritable)?;
     let made = scratch.path().join("model");
-    graph.onnx.copy_to(&made)?;
+    let copy = graph.onnx.copy_to(&made)?;
+    if !copy.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx")) {
+        fs::rename(&copy, copy.with_added_extension("onnx")).map_err(&unwritable)?;
+    }
+    if !plans.is_empty() {
+        prepare::record_source(&made, graph, plans)?;
+    }
     let numbered = |index: usize| if plans.len() == 1 { "model.plan".into() } else { format!("model-{index}.plan") };
     let plans = plans.iter().enumerate().map(|(index, plan)| (plan.clone(), numbered(index)));
     let aliases = ["serving_server_conf.prototxt", "serving_server_conf.stream.prototxt"];

@@ -98,8 +98,10 @@ pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     for name in ["help", "version"].into_iter().filter(|name| flags.is_on(name)) {
         report.error(&Origin::CommandLine, format!("--{name} is for the `serving` command; remove it"));
     }
-    let of_the_ports =
-        OF_THE_PORTS.split_whitespace().filter(|_| !listens).map(|name| (name, "the host opens no port"));
+    let of_the_ports = OF_THE_PORTS
+        .split_whitespace()
+        .filter(|_| !listens)
+        .map(|name| (name, "the host opens no port without OARLOCK_LISTEN"));
     for (name, reason) in
         of_the_ports.chain([("log_format", "log lines go to the host"), ("output_dir", "it is for `serving prepare`")])
     {

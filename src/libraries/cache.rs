@@ -75,6 +75,7 @@ impl Shelf {
     /// Removes the least recently used entries beyond `bytes`, and scratch folders that a killed process left.
     pub fn prune(&self, bytes: u64) {
         const IN_USE: Duration = Duration::from_secs(3600);
+        const LONGEST_WORK: Duration = Duration::from_secs(24 * 3600);
         let folders = fs::read_dir(&self.0).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
         let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
         let mut folders: Vec<_> = folders.map(|entry| (age(&entry).unwrap_or_default(), entry)).collect();
@@ -83,7 +84,8 @@ impl Shelf {
         for (age, entry) in folders {
             let files = fs::read_dir(entry.path()).into_iter().flatten().flatten();
             total += files.filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>();
-            if age > IN_USE && (total > bytes || entry.file_name().as_encoded_bytes().starts_with(b"scratch-")) {
+            let is_scratch = entry.file_name().as_encoded_bytes().starts_with(b"scratch-");
+            if if is_scratch { age > LONGEST_WORK } else { age > IN_USE && total > bytes } {
                 _ = fs::remove_dir_all(entry.path());
                 _ = fs::remove_file(entry.path().with_added_extension("lock"));
             }

@@ -40,7 +40,9 @@ impl Version {
             let original = graph.and_then(|graph| graph.original).map(|original| original.load(spec, None, libraries));
             let drift = original.clone().map(|original| drift(spec, original, Ok(engine.clone())));
             // Dynamic INT8 scales by the whole batch. Whoever asks for it accepts that, but no other mixing of rows.
-            let is_dynamic = spec.precision == Precision::Int8 { samples: None };
+            // A float input has no bound, so one client's outlier would wipe out the answers of the others.
+            let is_dynamic = spec.precision == Precision::Int8 { samples: None }
+                && !engine.signature().inputs.iter().any(|info| info.dtype.is_float());
             let stand_in = original
                 .and_then(Result::ok)
                 .filter(|original| is_dynamic && original.signature() == engine.signature());
@@ -158,6 +160,10 @@ pub fn drift(spec: &ModelSpec, original: Result<Arc<dyn Engine>>, lowered: Resul
         let trial = spec.warmups.first().map(|inputs| warmup(inputs, lowered.signature())).transpose()?;
         drift::measure(original?, lowered, trial)
     });
+    if measured.as_ref().is_ok_and(drift::Drift::is_large) {
+        let advice = "check it on your own data, and that any calibration samples are like real requests";
+        tracing::warn!(model = %spec.key.name, "in this precision the trial answer is far from FP32's; {advice}");
+    }
     measured.map_or_else(
         |cause| format!("the deviation from FP32 could not be measured: {cause}"),
         |drift| drift.to_string(),

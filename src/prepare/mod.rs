@@ -16,7 +16,7 @@ use std::{
     sync::Arc,
 };
 
-pub use self::layout::folder_of;
+pub use self::{layout::folder_of, plan::record_source};
 use self::{
     layout::{Contents, Layout},
     onnx_file::Survey,
@@ -137,7 +137,7 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
         }
         Backend::TensorRt(gpu, plan) => {
             let source = || contents.source()?.map(|layout| Graph::of(layout, spec, libraries)).transpose();
-            let (engine, graph) = plan::load(&contents.plans, source, (gpu, plan), spec, libraries)?;
+            let (engine, graph) = plan::load(&plan::current(&contents)?, source, (gpu, plan), spec, libraries)?;
             Ok((companion::wrap(Arc::new(engine))?, graph))
         }
     }

@@ -6,7 +6,11 @@ use std::{
     time::Instant,
 };
 
-use super::{Graph, profile};
+use super::{
+    Graph,
+    layout::{Contents, Layout},
+    profile,
+};
 use crate::{
     engine::{
         cuda::{self, Device},
@@ -19,6 +23,10 @@ use crate::{
 
 const CACHED_BYTES: u64 = 16 << 30;
 const PLAN: &str = "model.plan";
+/// Beside a cached plan, its SHA-256.
+const CHECKSUM: &str = "model.sha256";
+/// In a prepared folder: a line for each plan, with its SHA-256 and that of the model that it was built from.
+const SOURCES: &str = "plans.sources";
 
 /// A model's ONNX form, with all else that decides its plan.
 pub struct Source {
@@ -55,6 +63,7 @@ impl Source {
             if onnx.digest()? != self.digest {
                 bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.file.display());
             }
+            fs::write(into.join(CHECKSUM), cache::sha256([into.join(PLAN)])?).map_err(Error::file("write in", into))?;
             tracing::info!("built the plan in {:.1} s", started.elapsed().as_secs_f64());
             is_new = true;
             Ok(())
@@ -79,6 +88,41 @@ impl Source {
         }
         Ok(plans)
     }
+}
+
+/// An intact one fails for a reason that building it again would not mend, such as the driver or memory.
+fn is_damaged(cached: &Path) -> bool {
+    fs::read_to_string(cached.with_file_name(CHECKSUM)).ok() != cache::sha256([cached]).ok()
+}
+
+/// Notes in `folder` that `plans` were built from `graph`.
+pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<()> {
+    let source = graph.onnx.digest()?;
+    let lines = plans.iter().map(|plan| Ok(format!("{} {source}\n", cache::sha256([plan])?)));
+    fs::write(folder.join(SOURCES), lines.collect::<Result<String>>()?).map_err(Error::file("write in", folder))
+}
+
+/// The folder's own plans, but for those that are known to be of another model than the one beside them.
+pub fn current(contents: &Contents) -> Result<Vec<PathBuf>> {
+    let Ok(Some(Layout::Onnx(onnx))) = contents.source() else { return Ok(contents.plans.clone()) };
+    let (sources, mut kept) = (fs::read_to_string(onnx.file.with_file_name(SOURCES)).unwrap_or_default(), Vec::new());
+    let modified = |file: &Path| fs::metadata(file).and_then(|metadata| metadata.modified()).ok();
+    for plan in &contents.plans {
+        let own = if sources.is_empty() { None } else { Some(cache::sha256([plan])?) };
+        let (shown, model) = (plan.display(), onnx.file.display());
+        match sources.lines().find_map(|line| line.strip_prefix(own.as_ref()?)) {
+            Some(source) if source.trim() != onnx.digest()? => {
+                tracing::warn!("{shown} is passed over: it was prepared from another model than {model}");
+                continue;
+            }
+            None if modified(&onnx.file) > modified(plan) => {
+                tracing::warn!("{shown} serves if it loads, though {model} is newer; to serve that, remove the plan");
+            }
+            _ => {}
+        }
+        kept.push(plan.clone());
+    }
+    Ok(kept)
 }
 
 /// Says at once all that this machine lacks.
@@ -137,7 +181,7 @@ pub fn load(
         refusals.iter().for_each(|refusal| tracing::warn!("using a plan from the source beside it, since {refusal}"));
         let (file, is_new) = source.plan(library, Some(device), libraries)?;
         match open(&file) {
-            Err(cause) if cause.kind == Kind::Engine && !is_new && cache::discard(&file) => {
+            Err(cause) if cause.kind == Kind::Engine && !is_new && is_damaged(&file) && cache::discard(&file) => {
                 tracing::warn!("building the plan again, since {cause}");
                 open(&source.plan(library, Some(device), libraries)?.0)
             }

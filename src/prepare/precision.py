@@ -47,7 +47,8 @@ class Samples:
         except Exception as error:
             refuse(f"the sample {file} cannot be read; save plain arrays with numpy.savez: {error}")
         if set(arrays) != set(self.inputs):
-            refuse(f"the sample {file} has {sorted(arrays)}, but the model takes {sorted(self.inputs)}")
+            advice = f"name each array, as in numpy.savez(file, {next(iter(self.inputs))}=...)"
+            refuse(f"the sample {file} has {sorted(arrays)}, but the model takes {sorted(self.inputs)}; {advice}")
         return {name: self.fitted(file, name, array) for name, array in arrays.items()}
 
     def fitted(self, file: str, name: str, array: Any) -> Any:

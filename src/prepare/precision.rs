@@ -61,6 +61,9 @@ pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<O
 fn mode(onnx: &Onnx, spec: &ModelSpec) -> Result<Option<&'static str>> {
     let (model, survey) = (&spec.key.name, &onnx.survey);
     let has_own = survey.precision.as_deref().or(survey.is_quantised.then_some("int8"));
+    if has_own == Some("int8-dynamic") && matches!(spec.backend, Backend::TensorRt(..)) {
+        bail!(Config, "TensorRT runs INT8 only with calibrated ranges, but this is dynamic; start from the FP32 model");
+    }
     if let Some(own) = has_own.filter(|_| spec.precision != Precision::Own) {
         tracing::warn!(%model, "--precision has no effect: the model is in {own} already");
         return Ok(None);

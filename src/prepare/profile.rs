@@ -16,6 +16,18 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
         let notice = format!("the shapes of {names} have no effect: TensorRT needs only those of the inputs, {inputs}");
         tracing::warn!("{}", first.origin.brief(notice));
     }
+    let counts_rows = |input: &Input| {
+        let has_offsets =
+            |other: &Input| [".lod", ".lod1"].iter().any(|end| other.name == format!("{}{end}", input.name));
+        !batching.shared_inputs.contains(&input.name) && !input.name.contains(".lod") && !inputs.iter().any(has_offsets)
+    };
+    let given = |input: &Input| plan.shapes.iter().find(|range| range.name == input.name);
+    // Inputs share their rows, so a range that is given for one holds for those that have none.
+    let batched = inputs.iter().filter(|input| counts_rows(input) && input.dims.iter().flatten().next() == Some(&None));
+    let rows = batched.filter_map(given).find_map(|range| {
+        let most = *range.most.first()?;
+        Some([*range.least.first()?, range.usual.first().copied().unwrap_or(most), most])
+    });
     let (mut profile, mut missing) = (Vec::new(), Vec::new());
     for input in inputs {
         let Some(dims) = &input.dims else {
@@ -25,27 +37,16 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
                 input.name
             );
         };
-        let has_offsets =
-            |other: &Input| [".lod", ".lod1"].iter().any(|end| other.name == format!("{}{end}", input.name));
-        let counts_rows = !batching.shared_inputs.contains(&input.name)
-            && !input.name.contains(".lod")
-            && !inputs.iter().any(has_offsets);
         let with_rows = |rows| dims.iter().map(|dim| dim.unwrap_or(rows)).collect();
-        let range = match plan.shapes.iter().find(|range| range.name == input.name) {
+        let range = match given(input) {
             Some(given) => checked(given, dims).map_err(|cause| error!(Config, "{}", given.origin.brief(cause)))?,
-            None if dims.iter().skip(usize::from(counts_rows)).any(Option::is_none) => {
+            None if dims.iter().skip(usize::from(counts_rows(input))).any(Option::is_none) => {
                 missing.push((&input.name, dims));
                 continue;
             }
             None => {
-                let (least, most) = (with_rows(1), with_rows(plan.rows));
-                ShapeRange {
-                    name: input.name.clone(),
-                    least,
-                    usual: with_rows(plan.rows),
-                    most,
-                    origin: Default::default(),
-                }
+                let [least, usual, most] = rows.unwrap_or([1, plan.rows, plan.rows]).map(with_rows);
+                ShapeRange { name: input.name.clone(), least, usual, most, origin: Default::default() }
             }
         };
         profile.extend(dims.contains(&None).then_some(range));

@@ -268,6 +268,7 @@ struct Runtime : apiv::StubRuntime {
 
 struct Network : apiv::StubNetworkDefinition {
   std::string function;
+  int32_t getNbInputs() const noexcept override { return 0; }
 };
 
 struct Profile : apiv::StubOptimizationProfile {

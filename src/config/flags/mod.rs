@@ -99,10 +99,10 @@ impl Flags {
             return;
         };
         let Some(content) = text::decode(&bytes) else {
-            return report.error(
-                named_at,
-                format!("--flagfile: {} is not a text file; {}", path.display(), text::why_not_text(&bytes)),
-            );
+            let is_model = path.extension().is_some_and(|ending| ending == "onnx");
+            let advice =
+                if is_model { "to serve a model, pass it as --model".into() } else { text::why_not_text(&bytes) };
+            return report.error(named_at, format!("--flagfile: {} is not a text file; {advice}", path.display()));
         };
         self.folders.insert(0, path.parent().unwrap_or(Path::new("")).into());
         open_files.push(identity);

@@ -142,6 +142,9 @@ pub fn explain_unknown(name: &str) -> String {
     if prototxt::is_engine_field(name) {
         return format!("unknown flag --{name}; `{name}` is a field of the model_toolkit file");
     }
+    if let Some((flag, value)) = name.split_once(' ').filter(|(flag, _)| table::find(flag).is_some()) {
+        return format!("unknown flag --{name}; as one argument, write --{flag}={}", value.trim());
+    }
     let known = table::all().map(|flag| flag.name).chain(table::ALIASES.map(|alias| alias.0));
     format!("unknown flag --{name}; the nearest is --{}", nearest(name, known).unwrap_or_default())
 }

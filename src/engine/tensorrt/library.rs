@@ -160,11 +160,7 @@ impl Library {
         plan_file: &Path,
     ) -> Result<()> {
         if let Some(reason) = &self.no_builder {
-            bail!(
-                MissingLibrary,
-                "{} cannot build a plan: {reason}; install all of TensorRT, or serve what `serving prepare` made",
-                self.name
-            );
+            bail!(MissingLibrary, "{} cannot build a plan: {reason}; install all of TensorRT", self.name);
         }
         assert!(self.is_rtx || device.is_some(), "TensorRT builds on a GPU");
         let _pass = device.map_or_else(exit::enter, Device::enter)?;
