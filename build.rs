@@ -21,11 +21,12 @@ fn messages() -> Result<()> {
     println!("cargo:rerun-if-changed=proto");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
-    let mut schema = protox::compile(["configure.proto"], ["proto"])?;
+    let mut schema = protox::compile(["configure.proto", "kserve_config.proto", "kserve_service.proto"], ["proto"])?;
     schema.file.iter_mut().for_each(|file| file.source_code_info = None);
-    fs::write(out.join("configure.bin"), schema.encode_to_vec())?;
+    fs::write(out.join("descriptors.bin"), schema.encode_to_vec())?;
 
-    let all = protox::compile(["configure.proto", "brpc_meta.proto", "paddle_program.proto"], ["proto"])?;
+    let generated = ["configure.proto", "brpc_meta.proto", "paddle_program.proto", "kserve_config.proto"];
+    let all = protox::compile(generated, ["proto"])?;
     prost_build::Config::new()
         .bytes([".brpc"])
         .btree_map(["."])

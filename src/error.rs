@@ -24,6 +24,9 @@ pub enum Kind {
     NoMethod,
     /// There is no model or output of the name that a host gave.
     NotFound,
+    /// The protocol has it, but Oarlock does not, or has not been told to allow it.
+    Unsupported,
+    AlreadyExists,
     /// A bound was reached; the same request may succeed later.
     Overloaded,
     DeadlineExceeded,

@@ -36,6 +36,8 @@ mod workflow;
 
 mod runtime;
 
+mod repository;
+
 mod server;
 
 mod embed;

@@ -84,8 +84,7 @@ fn echo(request: Result<Request>) {
     };
     for feed in request.feeds {
         for dims in [None, Some(vec![None, Some(2)]), Some(vec![None, None, Some(3)])] {
-            let info =
-                TensorInfo { name: feed.name.clone(), dtype: feed.dtype, dims, lod_levels: 0, limits: Vec::new() };
+            let info = TensorInfo::new(&feed.name, feed.dtype, dims);
             let intake = Intake { alias: feed.alias.clone(), siblings: Vec::new(), fixed_batch: None, slot: 0, info };
             let Ok((_, tensor)) = intake.read(std::slice::from_ref(&feed)) else { continue };
             assert!(intake.info.fits(tensor.shape()));
@@ -93,7 +92,7 @@ fn echo(request: Result<Request>) {
                 assert_eq!(tensor.slice_items(0..tensor.items()), tensor);
             }
             let tensors = vec![Fetched { name: feed.name.clone(), alias: feed.alias.clone(), tensor }];
-            let response = Response { outputs: vec![NodeOutput { node: "n".into(), tensors }], spans: Vec::new() };
+            let response = Response { outputs: vec![NodeOutput { node: "n".into(), tensors }], ..Response::default() };
             assert!(protobuf_writer::write(&response, [1, 2]).is_ok());
             if let Ok(json) = json_writer::write(&response, [1, 2]) {
                 assert!(serde_json::from_reader::<_, serde_json::Value>(bytes::Buf::reader(json)).is_ok());

@@ -1,10 +1,11 @@
-//! Messages generated from `proto/`.
+//! Messages generated from `proto/`, and their descriptors.
+
+use std::sync::LazyLock;
+
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 
 pub mod configure {
     include!(concat!(env!("OUT_DIR"), "/baidu.paddle_serving.configure.rs"));
-
-    /// The descriptors of this package, for the text-format parser.
-    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/configure.bin"));
 }
 
 pub mod brpc {
@@ -13,4 +14,26 @@ pub mod brpc {
 
 pub mod paddle_program {
     include!(concat!(env!("OUT_DIR"), "/paddle_program.rs"));
+}
+
+#[allow(clippy::enum_variant_names, reason = "the names are Triton's")]
+pub mod inference {
+    include!(concat!(env!("OUT_DIR"), "/inference.rs"));
+}
+
+/// A message of Paddle's configs or of KServe, by its name without the package.
+pub fn descriptor(name: &str) -> Option<MessageDescriptor> {
+    static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
+        DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..])
+            .expect("build.rs wrote valid descriptors")
+    });
+    let packages = ["baidu.paddle_serving.configure", "inference"];
+    packages.iter().find_map(|package| POOL.get_message_by_name(&format!("{package}.{name}")))
+}
+
+/// As Triton writes messages: fields by their own names, defaults included, and 64-bit integers as numbers.
+pub fn to_json(message: &DynamicMessage) -> serde_json::Value {
+    let options =
+        SerializeOptions::new().use_proto_field_name(true).stringify_64_bit_integers(false).skip_default_fields(false);
+    message.serialize_with_options(serde_json::value::Serializer, &options).unwrap_or_default()
 }

@@ -31,8 +31,10 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Urgency {
     pub deadline: Option<Instant>,
-    /// Higher goes first in a queue.
+    /// 1 goes first in a queue; 0 is the queue's default.
     pub priority: u32,
+    /// The most microseconds to wait in a queue that lets requests say so; 0 is no wish.
+    pub queue_micros: u32,
     /// Whether the caller's thread has nothing else to do, so that an engine may run on it for any length of time.
     pub lends_thread: bool,
 }
@@ -73,6 +75,7 @@ impl Feed {
 pub struct Response {
     pub outputs: Vec<NodeOutput>,
     pub spans: Vec<Span>,
+    pub is_from_cache: bool,
 }
 
 impl Response {

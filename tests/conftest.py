@@ -1,9 +1,10 @@
+import contextlib
 import os
 import shutil
 
 import pytest
 
-from support import ROOT, configs
+from support import ROOT, configs, triton
 from support.clients import CLIENTS
 from support.server import Server
 
@@ -73,6 +74,19 @@ def connect(request):
     yield connect
     for client in clients:
         client.close()
+
+
+@pytest.fixture
+def repository(start, tmp_path):
+    """repository({name: (config, model or {version: model})}, flag, ...) writes one and starts a server on it."""
+    return lambda models, *flags, **env: start(triton.write(tmp_path, models), "--reload_settle_ms=50", *flags, **env)
+
+
+@pytest.fixture(params=triton.CLIENTS, ids=lambda kind: kind.__name__)
+def kserve(request):
+    """kserve(server) gives a tritonclient; the test runs once over HTTP and once over gRPC."""
+    with contextlib.ExitStack() as stack:
+        yield lambda server: stack.enter_context(request.param(server.port))
 
 
 @pytest.fixture(scope="session")

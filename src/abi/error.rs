@@ -69,7 +69,7 @@ impl oarlock_error {
 
 fn code_of(kind: Kind) -> oarlock_code {
     match kind {
-        Kind::InvalidArgument => OARLOCK_INVALID_ARGUMENT,
+        Kind::InvalidArgument | Kind::Unsupported | Kind::AlreadyExists => OARLOCK_INVALID_ARGUMENT,
         Kind::Config => OARLOCK_CONFIG,
         Kind::MissingLibrary => OARLOCK_MISSING_LIBRARY,
         Kind::Malformed | Kind::InvalidInput => OARLOCK_INVALID_INPUT,

@@ -48,13 +48,13 @@ fn load(path: &Path, types: &mut OpTypes) -> Result<()> {
         let entry =
             entry.map_err(|_| error!(Config, "it does not export {ENTRY}; define that as oarlock.h declares it"))?;
         exit::guard(entry as *const c_void);
-        if !entry(0).is_null() && entry(0) == entry(1) {
-            bail!(Config, "{ENTRY} gives the same op for index 0 and 1; it must return NULL after its last op");
-        }
         let mut ops = (0..MOST_OPS).map(|index| entry(index)).take_while(|op| !op.is_null()).peekable();
         if ops.peek().is_none() {
             bail!(Config, "it holds no op; {ENTRY}(0) must return the first");
         }
-        ops.try_for_each(|op| op::register(op, Author::Plugin, types))
+        ops.enumerate().try_for_each(|(index, op)| match index > 0 && op == entry(index - 1) {
+            true => bail!(Config, "{ENTRY} gives one op again and again; it must return NULL after its last"),
+            false => op::register(op, Author::Plugin, types),
+        })
     }
 }

@@ -12,7 +12,10 @@ use super::pointers::{self, ShortText, start_of};
 use crate::{
     error::{Error, Result, bail, error, quote},
     request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS},
-    tensor::{Buffer, DType, Data, Lod, Name, Shape, Tensor, TensorInfo, buffer, check_count, check_size, shape_from},
+    tensor::{
+        Buffer, DType, Data, Lod, Name, Shape, Tensor, TensorInfo, buffer, check_count, check_size, element_count,
+        shape_from,
+    },
 };
 
 /// An element type. The numbers are those of ONNX.
@@ -136,8 +139,12 @@ impl oarlock_tensor {
                     |each: &oarlock_string| copy(unsafe { pointers::bytes(each.data.cast(), each.size, "data") }?);
                 return all.iter().map(string).collect::<Result<_>>().map(Data::Strings);
             }
-            check_size(feed.dtype, &shape, self.size)
-                .map_err(|error| advise(error, format_args!("`size` is {}, and counts bytes", self.size)))?;
+            check_size(feed.dtype, &shape, self.size).map_err(|error| {
+                match element_count(&shape) == Some(self.size) {
+                    true => advise(error, "`size` counts bytes, not elements"),
+                    false => error,
+                }
+            })?;
             // SAFETY: as the caller promises.
             take(unsafe { pointers::bytes(self.data, self.size, "data") }?).map(Data::Dense)
         };

@@ -1,6 +1,10 @@
 //! A queued request. It owns its reply channel, and is answered exactly once, whichever thread gets there first.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -14,6 +18,10 @@ pub struct Job {
     pub work: Work,
     pub urgency: Urgency,
     pub since: Instant,
+    /// When a batch first took of it.
+    pub started: OnceLock<Instant>,
+    /// Whether the queue holds a rest of it that no batch has taken.
+    pub has_rest: AtomicBool,
     progress: Mutex<Progress>,
 }
 
@@ -35,7 +43,11 @@ impl Job {
     pub fn new(work: Work, urgency: Urgency, since: Instant) -> (Arc<Self>, oneshot::Receiver<Answer>) {
         let (reply, answer) = oneshot::channel();
         let progress = Mutex::new(Progress { reply: Some(reply), pieces: Vec::new(), items_done: 0 });
-        (Arc::new(Self { work, urgency, since, progress }), answer)
+        (Arc::new(Self { work, urgency, since, started: OnceLock::new(), has_rest: false.into(), progress }), answer)
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.started.get().map_or(Duration::ZERO, |started| *started - self.since)
     }
 
     /// Whether someone still waits for its answer.

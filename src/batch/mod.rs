@@ -34,7 +34,7 @@ use self::{
 use crate::{
     engine::{Engine, Executor},
     error::{Error, Result, bail, error},
-    metrics::ModelMetrics,
+    metrics::{ModelMetrics, Spent},
     process::threads,
     request::Urgency,
     spec::BatchSpec,
@@ -93,12 +93,16 @@ impl Batcher {
         let (traits, mut signature) = (engine.traits(), engine.signature().clone());
         let slots = 0..spec.threads * traits.lanes;
         let mut executors = slots.clone().map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
+        let warmups = if traits.is_on_gpu { rehearsal.warmups.clone() } else { Vec::new() };
         let findings = match traits.has_side_effects {
             false => probe::examine(spec, &signature, &mut *executors[0], rehearsal)?,
             true => probe::leave_alone(spec, &signature)?,
         };
         if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {
-            executors[1..].iter_mut().try_for_each(|executor| executor.run_whole(trial).map(drop))?;
+            let more = warmups.into_iter().skip(1).map(|inputs| probe::fit(&findings.rows, inputs));
+            for inputs in [trial.clone()].into_iter().chain(more) {
+                executors[1..].iter_mut().try_for_each(|executor| executor.run_whole(&inputs).map(drop))?;
+            }
         }
         engine.fault().map_or(Ok(()), Err)?;
         let fixed = findings.rows.fixed.filter(|_| findings.unmerged.is_none());
@@ -119,7 +123,8 @@ impl Batcher {
         let overrun = spec.overrun && findings.rows.range.is_none();
         let policy = Policy {
             max_items: fixed.or(spec.max_items).unwrap_or(usize::MAX).min(most_rows),
-            merge: spec.max_items.is_some(),
+            merge: spec.max_items.is_some() && !spec.alone,
+            preferred: spec.preferred.clone(),
             split: spec.split && overrun == spec.overrun && least_rows <= 1,
             overrun,
             hard_limit: fixed.is_some(),
@@ -134,11 +139,11 @@ impl Batcher {
         let untried = findings.trial.as_ref().err().filter(|_| !traits.has_side_effects).cloned();
         let padding_deviation = findings.padding_deviation;
         let shared = Arc::new(Shared {
-            queue: Queue::new(policy, spec.max_queue, executors.len(), metrics.clone()),
+            queue: Queue::new(policy.clone(), spec, executors.len(), metrics.clone()),
             runner: Runner::new(model.clone(), findings, metrics.clone()),
             executors: executors.into_iter().map(Mutex::new).collect(),
             threads: spec.threads,
-            policy,
+            policy: policy.clone(),
             metrics,
         });
         let mut batcher = Self {
@@ -155,11 +160,15 @@ impl Batcher {
             let shared = batcher.shared.clone();
             batcher.threads.push(threads::spawn(&format!("runtime-{slot}"), move || shared.serve(slot))?);
         }
+        if spec.levels.have_timeouts() {
+            let shared = batcher.shared.clone();
+            batcher.threads.push(threads::spawn("queue-timer", move || shared.queue.watch_timeouts())?);
+        }
         Ok(batcher)
     }
 
     /// `inputs` are in the signature's order. Dropping the future takes the request out of the queue.
-    pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency) -> Result<Vec<Tensor>> {
+    pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency, spent: &Spent) -> Result<Vec<Tensor>> {
         let Shared { queue, runner, policy, metrics, .. } = &*self.shared;
         let (work, since) = (runner.classify(inputs), Instant::now());
         // A run in place cannot be left at a deadline, so with one it has to be quick.
@@ -173,7 +182,7 @@ impl Batcher {
             && let Some(turn) = queue.try_turn()
         {
             let mut executor = self.shared.executor(0, &turn);
-            return runner.run_in_place(&mut **executor, &work, since, is_lent);
+            return runner.run_in_place(&mut **executor, &work, since, is_lent, spent);
         }
         if policy.splits_long_requests() && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES) {
             let (rows, size) = (work.size(), policy.max_items);
@@ -188,9 +197,22 @@ impl Batcher {
         let answer = answer
             .await
             .unwrap_or_else(|_| Err(error!(Internal, "the request was lost in the queue; please report this")));
-        ticket.job = None;
-        metrics.latency.record_time(since.elapsed());
-        answer
+        let job = ticket.job.take().expect("held until here");
+        // A split request can be answered before all of it has run.
+        if job.has_rest.load(Relaxed) {
+            queue.remove(&job);
+        }
+        let (time, waited) = (since.elapsed(), job.waited());
+        metrics.latency.record_time(time);
+        answer.inspect(|_| {
+            spent.queue_nanos.add_time(waited);
+            spent.run_nanos.add_time(time.saturating_sub(waited));
+        })
+    }
+
+    /// Whether different requests share batches.
+    pub fn merges(&self) -> bool {
+        self.shared.policy.merge && self.unmerged().is_none()
     }
 
     /// Why requests run whole and alone, if they do.
@@ -201,6 +223,10 @@ impl Batcher {
     /// The only batch size that the engine takes, where requests are filled and split to it.
     pub fn fixed_batch(&self) -> Option<usize> {
         self.shared.policy.hard_limit.then_some(self.shared.policy.max_items)
+    }
+
+    pub fn metrics(&self) -> &ModelMetrics {
+        &self.shared.metrics
     }
 
     pub fn queued(&self) -> usize {

@@ -9,11 +9,13 @@ use crate::metrics::Closed;
 /// How many unlike requests a batch looks past, which bounds the time under the queue's lock.
 const LOOK_PAST: usize = 256;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Policy {
     pub max_items: usize,
     /// Whether different requests may share a batch.
     pub merge: bool,
+    /// Ascending sizes that run without waiting, and that a batch is cut back to.
+    pub preferred: Vec<usize>,
     pub split: bool,
     pub overrun: bool,
     /// Whether the engine cannot take more than `max_items`, so that a longer request is split whatever else is set.
@@ -51,18 +53,47 @@ impl Policy {
         joins: impl Fn(&Q, &Q) -> bool,
         now: Instant,
     ) -> Decision {
-        let mut queue = queue.into_iter().enumerate().peekable();
-        let Some(&(_, first)) = queue.peek() else { return Decision::Idle };
+        let mut queue = queue.into_iter().peekable();
+        let Some(&first) = queue.peek() else { return Decision::Idle };
         if first.items().is_none() {
             return Decision::Run(smallvec![(0, 0)], Closed::Unmerged);
         }
+        let (mut takes, end) = self.collect(first, queue, joins, now);
+        let has_waited = !self.delay.is_zero() && first.since() + self.delay <= now;
+        if let Some(count) = self.preferred_count(&takes).filter(|_| self.merge && !has_waited) {
+            takes.truncate(count);
+            return Decision::Run(takes, Closed::Preferred);
+        }
+        end.map_or_else(Decision::WaitUntil, |closed| Decision::Run(takes, closed))
+    }
+
+    /// The most of `takes` that make a preferred size or, if all together pass the largest, that stay within it.
+    fn preferred_count(&self, takes: &Takes) -> Option<usize> {
+        let largest = *self.preferred.last()?;
+        let (mut size, mut exact, mut within) = (0, None, 1);
+        for (count, (_, items)) in (1..).zip(takes) {
+            size += items;
+            exact = self.preferred.contains(&size).then_some(count).or(exact);
+            within = if size <= largest { count } else { within };
+        }
+        exact.or((size > largest).then_some(within))
+    }
+
+    /// All that can join `first`, and why the batch is closed, or else until when it may wait for more.
+    fn collect<'a, Q: Queued + 'a>(
+        &self,
+        first: &Q,
+        queue: impl Iterator<Item = &'a Q>,
+        joins: impl Fn(&Q, &Q) -> bool,
+        now: Instant,
+    ) -> (Takes, Result<Closed, Instant>) {
         let (mut takes, mut room, mut passed) = (Takes::new(), self.max_items, 0);
         let mut wait_until = Some(first.since() + self.delay);
-        for (position, next) in queue {
+        for (position, next) in queue.enumerate() {
             let Some(items) = next.items().filter(|_| position == 0 || joins(first, next)) else {
                 passed += 1;
                 if passed == LOOK_PAST {
-                    return Decision::Run(takes, Closed::UnlikeShapes);
+                    return (takes, Ok(Closed::UnlikeShapes));
                 }
                 continue;
             };
@@ -70,14 +101,14 @@ impl Policy {
                 _ if items <= room || (self.overrun && !self.hard_limit) => items,
                 _ if self.split || (self.hard_limit && position == 0) => room,
                 _ if position == 0 => items,
-                _ => return Decision::Run(takes, Closed::NextTooLarge),
+                _ => return (takes, Ok(Closed::NextTooLarge)),
             };
             takes.push((position, taken));
             if !self.merge {
-                return Decision::Run(takes, Closed::Unmerged);
+                return (takes, Ok(Closed::Unmerged));
             }
             if taken >= room {
-                return Decision::Run(takes, Closed::Full);
+                return (takes, Ok(Closed::Full));
             }
             room -= taken;
             // Waiting must not be what makes a request late.
@@ -85,10 +116,10 @@ impl Policy {
                 wait_until.filter(|&until| next.deadline().is_none_or(|deadline| deadline > until + self.delay));
         }
         match wait_until {
-            Some(until) if until > now && !self.delay.is_zero() => Decision::WaitUntil(until),
-            _ if passed > 0 => Decision::Run(takes, Closed::UnlikeShapes),
-            _ if self.delay.is_zero() => Decision::Run(takes, Closed::QueueEmpty),
-            _ => Decision::Run(takes, Closed::DelayOver),
+            Some(until) if until > now && !self.delay.is_zero() => (takes, Err(until)),
+            _ if passed > 0 => (takes, Ok(Closed::UnlikeShapes)),
+            _ if self.delay.is_zero() => (takes, Ok(Closed::QueueEmpty)),
+            _ => (takes, Ok(Closed::DelayOver)),
         }
     }
 }
@@ -120,9 +151,20 @@ mod tests {
         a.shape == b.shape
     }
 
-    const SPLIT: Policy =
-        Policy { max_items: 8, merge: true, split: true, overrun: false, hard_limit: false, delay: Duration::ZERO };
-    const WHOLE: Policy = Policy { split: false, ..SPLIT };
+    const fn policy(split: bool) -> Policy {
+        Policy {
+            max_items: 8,
+            merge: true,
+            preferred: Vec::new(),
+            split,
+            overrun: false,
+            hard_limit: false,
+            delay: Duration::ZERO,
+        }
+    }
+
+    const SPLIT: Policy = policy(true);
+    const WHOLE: Policy = policy(false);
 
     /// `"3a 2b"` is a request of three items of shape a, then one of two of shape b. Shape `!` cannot merge.
     fn queue(text: &str, since: Instant) -> Vec<Entry> {
@@ -146,14 +188,29 @@ mod tests {
             (WHOLE, "3a 6a 1a", vec![(0, 3)], Closed::NextTooLarge),
             (WHOLE, "20a 1a", vec![(0, 20)], Closed::Full),
             (overrun, "3a 9a 1a", vec![(0, 3), (1, 9)], Closed::Full),
-            (fixed, "20a", vec![(0, 8)], Closed::Full),
-            (fixed, "3a 6a", vec![(0, 3)], Closed::NextTooLarge),
-            (Policy { merge: false, ..fixed }, "3a 1a", vec![(0, 3)], Closed::Unmerged),
+            (fixed.clone(), "20a", vec![(0, 8)], Closed::Full),
+            (fixed.clone(), "3a 6a", vec![(0, 3)], Closed::NextTooLarge),
+            (Policy { merge: false, ..fixed.clone() }, "3a 1a", vec![(0, 3)], Closed::Unmerged),
         ] {
             let now = Instant::now();
             assert_eq!(policy.decide(&queue(text, now), alike, now), Decision::Run(takes.into(), closed), "{text}");
         }
         assert_eq!(SPLIT.decide(&queue("", Instant::now()), alike, Instant::now()), Decision::Idle);
+    }
+
+    #[test]
+    fn preferred_sizes_cut_a_batch_back_until_the_delay_is_over() {
+        let (start, delay) = (Instant::now(), Duration::from_millis(5));
+        let policy = Policy { preferred: vec![2, 4], delay, ..WHOLE };
+        let taken = |text, now| match policy.decide(&queue(text, start), alike, now) {
+            Decision::Run(takes, _) => takes.len(),
+            _ => 0,
+        };
+        for (text, early, late) in
+            [("1a", 0, 1), ("1a 1a 1a", 2, 3), ("1a 1a 2a 3a", 3, 4), ("3a 3a", 1, 2), ("5a", 1, 1)]
+        {
+            assert_eq!((taken(text, start), taken(text, start + delay)), (early, late), "{text}");
+        }
     }
 
     #[test]

@@ -114,10 +114,11 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
         stated(&info.name) || !(info.has_variable_rows() || (fixed.is_some() && info.fixed_rows() == fixed))
     });
     let without_rows = |info: &TensorInfo| !info.has_variable_rows() && (fixed.is_none() || info.fixed_rows() != fixed);
-    let cuts = signature
-        .outputs
-        .iter()
-        .map(|info| if spec.independent == Some(true) && without_rows(info) { Cut::Whole } else { Cut::Items });
+    let cuts = signature.outputs.iter().map(|info| match info.like {
+        Some(input) => Cut::Like(input),
+        None if spec.independent == Some(true) && without_rows(info) => Cut::Whole,
+        None => Cut::Items,
+    });
     let shared: Vec<bool> = shared.collect();
     let counted =
         inputs.iter().zip(&shared).filter(|(info, shared)| !**shared && info.lod_levels == 0 && fixed.is_none());
@@ -125,6 +126,7 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
     Ok(Rows {
         range: ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end()).max(&1)),
         shared,
+        ragged: inputs.iter().map(|info| info.is_ragged).collect(),
         fixed,
         cuts: cuts.collect(),
         fills: inputs.iter().map(|info| padding::fill(info, spec)).collect::<Result<_>>()?,
@@ -145,7 +147,7 @@ fn rule_out(spec: &BatchSpec, signature: &Signature, rows: &Rows) -> Option<Stri
 }
 
 /// Repeats or drops rows until a fixed-batch engine takes `inputs`.
-fn fit(rows: &Rows, inputs: Vec<Tensor>) -> Vec<Tensor> {
+pub fn fit(rows: &Rows, inputs: Vec<Tensor>) -> Vec<Tensor> {
     let fitted = |(input, shared): (Tensor, &bool)| match rows.fixed {
         Some(size) if !shared && input.items() > 0 => {
             Gather::new(std::iter::repeat_n(&input, size.div_ceil(input.items())), &[]).to_tensor().slice_items(0..size)
@@ -181,7 +183,9 @@ impl Round {
         let by_input = lod_inputs.flat_map(|(index, _)| [Cut::RowsOf(index), Cut::InnerSequencesOf(index)]);
         let candidates: Vec<Cut> = [Cut::Items].into_iter().chain(by_input).collect();
         let mut outcome = Ok(());
-        for (index, cut) in rows.cuts.iter_mut().enumerate().filter(|(_, cut)| **cut != Cut::Whole) {
+        for (index, cut) in
+            rows.cuts.iter_mut().enumerate().filter(|(_, cut)| !matches!(cut, Cut::Whole | Cut::Like(_)))
+        {
             let explains = |cut: &&Cut| {
                 self.works
                     .iter()

@@ -22,17 +22,21 @@ use super::{
 use crate::{
     error::{Result, bail, error},
     metrics::{Dropped, ModelMetrics},
+    spec::{BatchSpec, Levels},
 };
 
 pub struct Queue {
     state: Mutex<State>,
     changed: Condvar,
+    /// Wakes whoever watches the timeouts.
+    timer: Condvar,
     /// The length, readable without the lock.
     length: AtomicUsize,
     /// How many executors nobody has a [`Turn`] on.
     free: AtomicUsize,
     policy: Policy,
     bound: usize,
+    levels: Levels,
     metrics: Arc<ModelMetrics>,
 }
 
@@ -40,6 +44,8 @@ pub struct Queue {
 struct State {
     waiting: VecDeque<Waiting>,
     closed: bool,
+    /// No waiting request expires before this.
+    next_expiry: Option<Instant>,
     /// How long the last two batches took, since a thread was last idle.
     recent_runs: [Duration; 2],
 }
@@ -48,6 +54,9 @@ struct Waiting {
     job: Arc<Job>,
     /// Items that earlier batches took.
     taken: usize,
+    /// Its level, and whether it has been demoted within that. The queue is in this order.
+    rank: (u32, bool),
+    expires: Option<Instant>,
 }
 
 impl Queued for Waiting {
@@ -65,14 +74,16 @@ impl Queued for Waiting {
 }
 
 impl Queue {
-    pub fn new(policy: Policy, bound: usize, executors: usize, metrics: Arc<ModelMetrics>) -> Self {
+    pub fn new(policy: Policy, spec: &BatchSpec, executors: usize, metrics: Arc<ModelMetrics>) -> Self {
         Self {
             state: Mutex::default(),
             changed: Condvar::new(),
+            timer: Condvar::new(),
             length: AtomicUsize::new(0),
             free: AtomicUsize::new(executors),
             policy,
-            bound,
+            bound: spec.max_queue,
+            levels: spec.levels.clone(),
             metrics,
         }
     }
@@ -86,36 +97,87 @@ impl Queue {
     }
 
     pub fn push(&self, job: Arc<Job>) -> Result<()> {
+        let (level, rules) = self.levels.of(job.urgency.priority);
+        let own = Some(job.urgency.queue_micros).filter(|&micros| micros > 0 && rules.takes_own_timeout);
+        let timeout = own.map(|micros| Duration::from_micros(micros.into())).into_iter().chain(rules.timeout).min();
+        let expires = timeout.and_then(|timeout| job.since.checked_add(timeout));
+
         let mut state = self.state.lock();
-        if state.waiting.len() >= self.bound {
+        let before = |rank| state.waiting.partition_point(|other| other.rank < rank);
+        let of_level = || state.waiting.partition_point(|other| other.rank.0 <= level) - before((level, false));
+        let full = rules.max_queue.filter(|&most| of_level() >= most);
+        if let Some(most) = full.or((state.waiting.len() >= self.bound).then_some(self.bound)) {
             drop(state);
             self.metrics.dropped.count(Dropped::QueueFull);
             bail!(
                 Overloaded,
-                "{} requests are waiting, which is `max_queue_size`; retry shortly, or add capacity",
-                self.bound
+                "Exceeds maximum queue size: {most} requests are waiting, which is `max_queue_size`; retry shortly, or add capacity"
             );
         }
-        let ahead = state.waiting.iter().rposition(|other| other.job.urgency.priority >= job.urgency.priority);
-        state.waiting.insert(ahead.map_or(0, |position| position + 1), Waiting { job, taken: 0 });
+        let position = before((level, true));
+        state.waiting.insert(position, Waiting { job, taken: 0, rank: (level, false), expires });
+        if expires.is_some_and(|expires| state.next_expiry.is_none_or(|next| expires < next)) {
+            state.next_expiry = expires;
+            self.timer.notify_one();
+        }
         self.length.store(state.waiting.len(), SeqCst);
         drop(state);
         self.changed.notify_one();
         Ok(())
     }
 
+    /// Fails or demotes each request when it has waited for its timeout, until the queue is closed.
+    pub fn watch_timeouts(&self) {
+        let mut state = self.state.lock();
+        while !state.closed {
+            let now = Instant::now();
+            state.waiting.retain_mut(|waiting| self.outlives(waiting, now));
+            state.waiting.make_contiguous().sort_by_key(|waiting| waiting.rank);
+            self.length.store(state.waiting.len(), Relaxed);
+            self.changed.notify_one();
+            state.next_expiry = state.waiting.iter().filter_map(|waiting| waiting.expires).min();
+            match state.next_expiry {
+                // Expiries that are close together share one pass over the queue.
+                Some(time) => _ = self.timer.wait_until(&mut state, time.max(now + Duration::from_micros(200))),
+                None => self.timer.wait(&mut state),
+            }
+        }
+    }
+
+    fn outlives(&self, waiting: &mut Waiting, now: Instant) -> bool {
+        if waiting.expires.take_if(|expires| *expires <= now).is_none() || waiting.taken > 0 {
+            return true;
+        }
+        waiting.rank.1 = self.levels.of(waiting.job.urgency.priority).1.only_demotes;
+        if !waiting.rank.1 {
+            self.metrics.dropped.count(Dropped::Deadline);
+            let waited = (now - waiting.job.since).as_micros();
+            waiting.job.finish(Err(error!(
+                Overloaded,
+                "Request timeout expired: it waited {waited} microseconds in the queue; allow more time, or add capacity"
+            )));
+        }
+        waiting.rank.1
+    }
+
     /// Takes out a job whose caller has left, so that it holds neither a place nor memory.
     pub fn withdraw(&self, job: &Arc<Job>) {
-        let mut state = self.state.lock();
-        if let Some(position) = state.waiting.iter().position(|waiting| Arc::ptr_eq(&waiting.job, job)) {
-            state.waiting.remove(position);
-            self.length.store(state.waiting.len(), Relaxed);
+        if self.remove(job) {
             self.metrics.dropped.count(if job.is_late(Instant::now()) {
                 Dropped::Deadline
             } else {
                 Dropped::Cancelled
             });
         }
+    }
+
+    /// Returns whether it was there.
+    pub fn remove(&self, job: &Arc<Job>) -> bool {
+        let mut state = self.state.lock();
+        let position = state.waiting.iter().position(|waiting| Arc::ptr_eq(&waiting.job, job));
+        let was_there = position.and_then(|position| state.waiting.remove(position)).is_some();
+        self.length.store(state.waiting.len(), Relaxed);
+        was_there
     }
 
     /// Blocks until there is a batch to run; `None` once the queue is closed and empty.
@@ -184,8 +246,10 @@ impl Queue {
             let (start, last) = (waiting.taken, waiting.items().is_none_or(|left| left == items));
             if start == 0 {
                 self.metrics.queue_time.record_time(now - waiting.job.since);
+                _ = waiting.job.started.set(now);
             }
             waiting.taken += items;
+            waiting.job.has_rest.store(!last, Relaxed);
             batch.push(Piece { job: waiting.job.clone(), items: (start > 0 || !last).then_some(start..start + items) });
             if last {
                 state.waiting.remove(position - removed);
@@ -199,6 +263,7 @@ impl Queue {
     pub fn close(&self) {
         self.state.lock().closed = true;
         self.changed.notify_all();
+        self.timer.notify_all();
     }
 }
 

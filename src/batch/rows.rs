@@ -17,6 +17,8 @@ const MOST_PADDED_ROWS: usize = 1024;
 pub struct Rows {
     /// For each input, whether it is always passed once for a batch.
     pub shared: Vec<bool>,
+    /// For each input, whether requests of any shapes join in it.
+    pub ragged: Vec<bool>,
     /// The only batch size that the engine takes, if it has one.
     pub fixed: Option<usize>,
     /// The batch sizes that the engine takes, if they may vary but are bounded.
@@ -38,6 +40,8 @@ pub enum Cut {
     RowsOf(usize),
     /// One row for each inner sequence of this two-level input.
     InnerSequencesOf(usize),
+    /// Not rows: each request has as many elements as it has in this input, and gets them in that shape.
+    Like(usize),
     /// Nothing: every request gets all of it.
     Whole,
 }
@@ -80,12 +84,13 @@ impl Work {
 }
 
 impl Cut {
-    /// How many of the output's items belong to `work`.
+    /// How many of the output's items, or elements for [`Like`](Self::Like), belong to `work`.
     pub fn share(self, work: &Work) -> Option<usize> {
         match self {
             Self::Items => work.items,
             Self::RowsOf(input) => Some(work.inputs[input].rows()),
             Self::InnerSequencesOf(input) => Some(work.inputs[input].lod().levels().last()?.len() - 1),
+            Self::Like(input) => Some(work.inputs[input].shape().iter().product()),
             Self::Whole => None,
         }
     }
@@ -99,7 +104,8 @@ impl Rows {
 
     /// Every input that is not shared must have the same count of items, or have one that stands for them all.
     pub fn classify(&self, inputs: Vec<Tensor>) -> Work {
-        let counts = || inputs.iter().zip(&self.shared).filter(|(_, shared)| !**shared).map(|(input, _)| input.items());
+        let counted = |(input, shared): (&Tensor, &bool)| (!shared && !input.is_absent()).then(|| input.items());
+        let counts = || inputs.iter().zip(&self.shared).filter_map(counted);
         let items = counts().max().unwrap_or(0);
         let broadcasts = items > 1 && self.fixed.is_none_or(|size| size == 1);
         if items == 0 || !counts().all(|count| count == items || (count == 1 && broadcasts)) {
@@ -122,6 +128,7 @@ impl Rows {
         a.shared == b.shared
             && a.inputs.iter().zip(&b.inputs).enumerate().all(|(index, (x, y))| match () {
                 _ if a.shared[index] => x == y,
+                _ if self.ragged[index] => true,
                 _ if x.shape().len() != y.shape().len() || x.lod().levels().len() != y.lod().levels().len() => false,
                 _ if self.fills[index].is_empty() => x.shape()[1..] == y.shape()[1..],
                 _ if x.rows().max(y.rows()) > MOST_PADDED_ROWS => false,
@@ -139,6 +146,7 @@ impl Rows {
 
         let gather = |index: usize| match parts[0].shared[index] {
             true => Gather::single(&parts[0].inputs[index]),
+            false if self.ragged[index] => Gather::ragged(all().map(|part| &part.inputs[index])),
             false => Gather::new(all().map(|part| &part.inputs[index]), &self.fills[index]),
         };
         let inputs: SmallVec<[Gather; 4]> = (0..self.shared.len()).map(gather).collect();
@@ -156,9 +164,11 @@ impl Rows {
                 && parts.iter().all(|part| size_of(crop, part.inputs[crop.input].shape()).is_some())
         };
         let adds_up = |(output, cut): (&Tensor, &Cut)| {
+            let size = if let Cut::Like(_) = cut { output.shape().iter().product() } else { output.items() };
             *cut == Cut::Whole
+                || output.is_absent()
                 || (!output.shape().is_empty()
-                    && all().map(|part| cut.share(part)).sum::<Option<usize>>() == Some(output.items()))
+                    && all().map(|part| cut.share(part)).sum::<Option<usize>>() == Some(size))
         };
         if !outputs.iter().zip(&self.cuts).all(adds_up) || !self.crops.iter().all(crop_fits) {
             return Ok(None);
@@ -167,8 +177,13 @@ impl Rows {
         let mut starts: SmallVec<[usize; 4]> = outputs.iter().map(|_| 0).collect();
         let answer = |part: &&Work| {
             let own = |(index, output): (usize, &Tensor)| {
-                let Some(share) = self.cuts[index].share(part) else { return output.clone() };
+                let Some(share) = self.cuts[index].share(part).filter(|_| !output.is_absent()) else {
+                    return output.clone();
+                };
                 starts[index] += share;
+                if let Cut::Like(input) = self.cuts[index] {
+                    return output.slice_elements(starts[index] - share, part.inputs[input].shape());
+                }
                 let slice = output.slice_items(starts[index] - share..starts[index]);
                 self.crops.iter().filter(|crop| crop.output == index).fold(slice, |slice, crop| {
                     slice.crop(crop.axis, size_of(crop, part.inputs[crop.input].shape()).unwrap_or(0))
@@ -183,7 +198,7 @@ impl Rows {
     pub fn rejoin(&self, pieces: &[&[Tensor]]) -> Option<Vec<Tensor>> {
         let join = |(index, cut): (usize, &Cut)| {
             let (first, all) = (&pieces[0][index], || pieces.iter().map(|piece| &piece[index]));
-            if *cut == Cut::Whole {
+            if *cut == Cut::Whole || first.is_absent() {
                 return Some(first.clone());
             }
             all().all(|each| each.shape()[1..] == first.shape()[1..]).then(|| Gather::new(all(), &[]).to_tensor())

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     engine::Executor,
     error::{Error, Kind, Result, catch_panic, error},
-    metrics::{Closed, ModelMetrics},
+    metrics::{Closed, ModelMetrics, Spent},
     tensor::{Name, Tensor},
 };
 
@@ -73,7 +73,14 @@ impl Runner {
     }
 
     /// A thread that `is_lent` expects nothing of the run's time.
-    pub fn run_in_place(&self, executor: &mut dyn Executor, work: &Work, since: Instant, is_lent: bool) -> Answer {
+    pub fn run_in_place(
+        &self,
+        executor: &mut dyn Executor,
+        work: &Work,
+        since: Instant,
+        is_lent: bool,
+        spent: &Spent,
+    ) -> Answer {
         self.metrics.closed.count(Closed::InPlace);
         self.metrics.queue_time.record(0);
         self.metrics.batch_size.record(work.size() as u64);
@@ -83,7 +90,10 @@ impl Runner {
         if !is_lent {
             self.quick.measured_in_place(&work.inputs, time);
         }
-        answer.inspect(|_| self.succeeded(time)).map_err(|error| self.diagnose(executor, error, 1))
+        let outputs = answer.map_err(|error| self.diagnose(executor, error, 1))?;
+        self.succeeded(work.size(), time);
+        spent.run_nanos.add_time(time);
+        Ok(outputs)
     }
 
     /// Answers every piece, or records its share of an answer. Returns how long that took.
@@ -138,7 +148,7 @@ impl Runner {
             _ => self.rows.run(executor, &parts.iter().map(|part| part.work).collect::<SmallVec<[_; 8]>>()),
         })?;
         let time = started.elapsed();
-        self.succeeded(time);
+        self.succeeded(parts.iter().map(|part| part.work.size()).sum(), time);
         let Some(answers) = answers else {
             self.run_each_whole(executor, parts);
             return Ok(());
@@ -173,9 +183,9 @@ impl Runner {
         }
     }
 
-    fn succeeded(&self, time: Duration) {
-        self.metrics.runs.add(1);
-        self.metrics.run_nanos.add(time.as_nanos() as u64);
+    fn succeeded(&self, size: usize, time: Duration) {
+        self.metrics.runs.record(time);
+        self.metrics.runs_by_size.record(size, time);
         if self.failures.load(Relaxed) > 0 {
             self.failures.store(0, Relaxed);
             self.broken.store(false, Relaxed);

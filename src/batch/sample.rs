@@ -143,7 +143,7 @@ impl Sampler {
 
     /// Request number `number`: one item, or as many as a fixed first dimension asks for.
     pub fn request(&self, number: usize) -> Result<Vec<Tensor>> {
-        self.request_with(number, |_, _| self.length)
+        self.request_with(number, |input, _| self.length + if self.inputs[input].is_ragged { number } else { 0 })
     }
 
     /// `length` gives the size of a variable inner dimension from the input's index and the axis.

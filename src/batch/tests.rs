@@ -1,7 +1,7 @@
 //! The batcher's promise as a seeded property, against a test double of an engine.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::thread;
+use std::{sync::LazyLock, thread};
 
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
@@ -11,6 +11,8 @@ use crate::{
     error::{Kind, bail},
     tensor::{DType, Gather, Lod, TensorInfo},
 };
+
+static SPENT: LazyLock<Spent> = LazyLock::new(Spent::default);
 
 const POISON: f64 = 666.0;
 const PANIC: f64 = 667.0;
@@ -33,11 +35,8 @@ struct Double {
 
 fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
     let info = |name: &str, dims: &[Option<usize>], lod_levels| TensorInfo {
-        name: name.into(),
-        dtype: DType::F32,
-        dims: Some(dims.into()),
         lod_levels,
-        limits: Vec::new(),
+        ..TensorInfo::new(name, DType::F32, Some(dims.into()))
     };
     let mut signature = Signature {
         inputs: vec![info("x", &[fixed, None], 0), info("scale", &[Some(1)], 0)],
@@ -131,7 +130,7 @@ fn spec() -> BatchSpec {
         shared_inputs: vec!["scale".into()],
         pad: Vec::new(),
         buckets: Vec::new(),
-        is_rough: false,
+        ..BatchSpec::default()
     }
 }
 
@@ -195,7 +194,7 @@ fn every_answer_equals_the_solo_answer() {
         let call = |_| {
             let (inputs, cancels) = (random_request(&mut random, lod_levels, specials), random.u8(..8) == 0);
             let (expected, answer) =
-                (crate::error::catch_panic(|| compute(&inputs)), batcher.infer(inputs, Urgency::default()));
+                (crate::error::catch_panic(|| compute(&inputs)), batcher.infer(inputs, Urgency::default(), &SPENT));
             async move {
                 if let Some(answer) = if cancels { answer.now_or_never() } else { Some(answer.await) } {
                     assert_eq!(answer, expected, "seed {seed}");
@@ -204,7 +203,7 @@ fn every_answer_equals_the_solo_answer() {
         };
         block_on(join_all((0..40).map(call)));
         assert_eq!(batcher.queued(), 0, "seed {seed}");
-        (requests, runs, reruns) = (requests + 40, runs + metrics.runs.get(), reruns + metrics.reruns.get());
+        (requests, runs, reruns) = (requests + 40, runs + metrics.runs.count.get(), reruns + metrics.reruns.get());
     }
     assert!(reruns > requests / 50 && runs > requests / 4, "too little was exercised: {runs} runs, {reruns} reruns");
 }
@@ -215,7 +214,7 @@ fn row(value: f64) -> Vec<Tensor> {
 
 /// Polls once, which queues the request.
 fn queued(batcher: &Batcher, value: f64, urgency: Urgency) -> impl Future<Output = Result<Vec<Tensor>>> {
-    let answer = batcher.infer(row(value), urgency).shared();
+    let answer = batcher.infer(row(value), urgency, &SPENT).shared();
     _ = answer.clone().now_or_never();
     answer
 }
@@ -226,7 +225,7 @@ fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
     let (batcher, _) = start(&engine, &BatchSpec { delay: Duration::from_secs(30), ..spec() });
     engine.broken.store(true, Relaxed);
     engine.runs.store(0, Relaxed);
-    let answers = block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), Urgency::default()))));
+    let answers = block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), Urgency::default(), &SPENT))));
     assert!(answers.iter().all(|answer| answer.as_ref().is_err_and(|error| error.kind == Kind::EngineBroken)));
     assert_eq!((engine.runs.load(Relaxed), batcher.is_broken()), (2, true));
     engine.broken.store(false, Relaxed);
@@ -261,7 +260,7 @@ fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_t
 fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_values() {
     let (live, _) = start(&double(None, 0), &spec());
     let request = vec![Tensor::from_values(DType::F32, &[3, 11], [77.0; 33]), row(0.0).remove(1)];
-    block_on(live.infer(request, Urgency::default())).unwrap();
+    block_on(live.infer(request, Urgency::default(), &SPENT)).unwrap();
 
     let next = double(None, 0);
     let rehearsal = Rehearsal { recent: live.recent_shapes(), ..Rehearsal::default() };

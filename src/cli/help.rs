@@ -1,15 +1,19 @@
 //! `--help`.
 
-use crate::config::flags::table::{self, Effect, Type};
+use crate::config::flags::{
+    spelled,
+    table::{self, Effect, Type},
+};
 
 const USAGE: &str = "\
-Oarlock serves ONNX and Paddle models to Paddle Serving's clients, over brpc, HTTP and gRPC on one port.
+Oarlock serves ONNX and Paddle models to Paddle Serving's and Triton's clients, over brpc, HTTP and gRPC.
 
 Usage:
   serving [start] --flagfile=proj.conf  Serve what Paddle Serving's config files describe
+  serving --model-repository=DIR        Serve a Triton model repository
   serving --model DIR_OR_FILE...        Serve models with no config files
   serving check FLAGS...                Report every error that serving would meet, without opening a port
-  serving check FILE...                 Check prototxt and flag files for syntax and schema
+  serving check FILE...                 Check prototxt, config.pbtxt and flag files for syntax and schema
   serving prepare FLAGS...              Convert models, change their precision and build their plans ahead of time
   serving fetch NAME...                 Fetch onnxruntime[-gpu], tensorrt-rtx, onnx-tools, paddle2onnx or paddle3
   serving stop [--port N]               Stop the servers started in this folder, or the one on port N
@@ -24,12 +28,13 @@ pub fn text() -> String {
         text += &format!("\n{title}:\n");
         for flag in *flags {
             let Effect::Works(help) = flag.effect else { continue };
+            let name = spelled(flag.name);
             let form = match (flag.kind, flag.default) {
-                (Type::Bool, "true") => format!("--[no]{}", flag.name),
-                (Type::Bool, _) => format!("--{}", flag.name),
-                (Type::List(_), "") => format!("--{} VALUE...", flag.name),
-                (_, "") => format!("--{}=VALUE", flag.name),
-                (_, default) => format!("--{}={default}", flag.name),
+                (Type::Bool, "true") => format!("--[no]{name}"),
+                (Type::Bool, _) => format!("--{name}"),
+                (Type::List(_), "") => format!("--{name} VALUE..."),
+                (_, "") => format!("--{name}=VALUE"),
+                (_, default) => format!("--{name}={default}"),
             };
             let choices =
                 if let Type::Choice(words) = flag.kind { format!(": {}", words.join(", ")) } else { String::new() };
@@ -40,6 +45,6 @@ pub fn text() -> String {
             };
         }
     }
-    text + "\nPaddle's other flags are known too: each is refused by name, or logs why it has no effect.\n\
-            docs/configuration.md lists them.\n"
+    text + "\nPaddle's and Triton's other flags are known too: each is refused by name, or logs why it has no effect.\n\
+            docs/configuration.md and docs/triton.md list them.\n"
 }

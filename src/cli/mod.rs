@@ -17,9 +17,8 @@ use crate::{
     error::{Error, Origin, Report, Result, error, list, nearest},
     libraries::{Libraries, catalog},
     process::{self, threads},
-    runtime::Runtime,
+    repository::{self, Serving},
     server,
-    spec::ModelSpec,
 };
 
 const COMMANDS: [&str; 7] = ["start", "check", "prepare", "fetch", "stop", "kill", "help"];
@@ -46,7 +45,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
         "check" => check_files(&flags, operands, &mut report),
         "fetch" if report.errors.is_empty() => fetch(&flags, operands, &mut report),
         "prepare" if operands.is_empty() && report.errors.is_empty() => {
-            let (config, _) = configure(&flags, &mut report);
+            let (mut config, _) = configure(&flags, &mut report);
+            config
+                .spec
+                .models
+                .extend(config.repository.iter().flat_map(|source| repository::survey(source, &mut report)));
             let output = Some(flags.text("output_dir")).filter(|folder| !folder.is_empty());
             if report.errors.is_empty() {
                 prepare::run(config, output.map(Into::into), &mut report);
@@ -108,17 +111,23 @@ fn start(flags: &Flags, report: &mut Report) {
 /// Loads every model whose config is sound, as serving would.
 fn check_all(flags: &Flags, report: &mut Report) {
     // Without the flags that name them, the default config files would only add false errors.
-    if !report.errors.is_empty() && flags.names().all(|name| name != "model" && !name.ends_with("_path")) {
+    if !report.errors.is_empty() && flags.names().all(|name| !name.starts_with("model") && !name.ends_with("_path")) {
         return;
     }
-    let (config, op_types) = configure(flags, report);
-    let (models, services) =
-        (config.spec.models.iter().filter_map(ModelSpec::path).count(), config.spec.services.len());
-    report.keep(server::addresses(&config.server));
-    let runtime = Runtime::new(config.tools, op_types, None);
-    report.errors.extend(runtime.apply(config.spec).err().unwrap_or_else(|| runtime.unavailable()));
-    if report.errors.is_empty() {
-        say(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));
+    let (Config { spec, mut repository, server, tools }, op_types) = configure(flags, report);
+    report.keep(server::addresses(&server));
+    if let Some(source) = &mut repository {
+        (source.exits_on_error, source.chosen) = (true, source.chosen.take().filter(|chosen| !chosen.is_empty()));
+    }
+    match Serving::start((spec, repository), tools, op_types, None) {
+        Ok(Serving { runtime, .. }) => {
+            report.errors.extend(runtime.unavailable());
+            if report.errors.is_empty() {
+                let (services, models) = (runtime.services().len(), runtime.models().len());
+                say(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));
+            }
+        }
+        Err(errors) => report.errors.extend(errors),
     }
 }
 
@@ -134,10 +143,10 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
     }
     for file in files {
         if Path::new(file).is_dir() || file.ends_with(".onnx") || file.ends_with(".pdmodel") {
-            report.error(
-                &Origin::CommandLine,
-                format!("{file} is not a config file; to check a model, run `serving check --model {file}`"),
+            let advice = format!(
+                "to check a model, run `serving check --model {file}`, and for a repository, --model-repository"
             );
+            report.error(&Origin::CommandLine, format!("{file} is not a config file; {advice}"));
             continue;
         }
         let mut found = Report::default();

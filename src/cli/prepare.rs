@@ -21,8 +21,11 @@ pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
     let models: Vec<(&ModelSpec, &Path)> =
         config.spec.models.iter().filter_map(|spec| Some((spec, spec.path()?))).collect();
     for &(spec, path) in &models {
-        let folder =
-            output.as_ref().map(|output| if models.len() == 1 { output.clone() } else { output.join(&*spec.key.name) });
+        let folder = output.as_ref().map(|output| match () {
+            _ if config.repository.is_some() => output.join(&*spec.key.name).join(spec.key.version.to_string()),
+            _ if models.len() == 1 => output.clone(),
+            _ => output.join(&*spec.key.name),
+        });
         let prepared = catch_panic(|| {
             folder.iter().try_for_each(|folder| check_unused(folder))?;
             let (graph, plans) = prepare::ahead(path, spec, &libraries)?;

@@ -24,7 +24,8 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 struct Record {
-    port: u16,
+    /// Never empty.
+    ports: Vec<u16>,
     home: String,
     /// The longest that a graceful stop can take.
     stop_seconds: u64,
@@ -42,7 +43,7 @@ fn home() -> String {
     home.canonicalize().unwrap_or(home).to_string_lossy().into_owned()
 }
 
-pub fn register(libraries: &Libraries, port: u16, longest_stop: Duration) -> Result<Registration> {
+pub fn register(libraries: &Libraries, ports: Vec<u16>, longest_stop: Duration) -> Result<Registration> {
     let shelf = libraries.shelf("servers")?;
     shelf.create()?;
     // Clears away the records of killed servers.
@@ -50,7 +51,7 @@ pub fn register(libraries: &Libraries, port: u16, longest_stop: Duration) -> Res
     let write = || {
         let (mut file, path) = tempfile::Builder::new().prefix("server-").tempfile_in(shelf.path())?.into_parts();
         lock(&file, libc::F_SETLK)?;
-        file.write_all(&serde_json::to_vec(&Record { port, home: home(), stop_seconds: longest_stop.as_secs() })?)?;
+        file.write_all(&serde_json::to_vec(&Record { ports, home: home(), stop_seconds: longest_stop.as_secs() })?)?;
         Ok(Registration { _path: path, _locked: file })
     };
     write().map_err(Error::file("write in", shelf.path()))
@@ -114,12 +115,14 @@ impl Running {
 /// Signals the server on `port`, or else all of this home, and waits until they have ended.
 pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Result<()> {
     let (all, home) = (running(libraries.shelf("servers")?.path()), home());
-    let (chosen, others): (Vec<_>, Vec<_>) =
-        all.into_iter().partition(|each| port.map_or(each.record.home == home, |port| each.record.port == port));
+    let (chosen, others): (Vec<_>, Vec<_>) = all
+        .into_iter()
+        .partition(|each| port.map_or(each.record.home == home, |port| each.record.ports.contains(&port)));
     if chosen.is_empty() {
         let place = port.map_or(format!("was started in {home}"), |port| format!("is on port {port}"));
-        let others =
-            list(others.iter().map(|each| format!("--port {} (started in {})", each.record.port, each.record.home)));
+        let others = list(
+            others.iter().map(|each| format!("--port {} (started in {})", each.record.ports[0], each.record.home)),
+        );
         bail!(Config, "no running server {place}; others of this user and cache: {others}");
     }
     for server in &chosen {
@@ -132,13 +135,13 @@ pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Re
                 bail!(
                     Unavailable,
                     "process {pid} on port {} has not stopped; `serving kill` ends it at once",
-                    record.port
+                    record.ports[0]
                 );
             }
             thread::sleep(Duration::from_millis(10));
         }
         _ = fs::remove_file(path);
-        say(format_args!("stopped process {pid} on port {}", record.port));
+        say(format_args!("stopped process {pid} on port {}", record.ports[0]));
     }
     Ok(())
 }

@@ -2,7 +2,6 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -16,8 +15,10 @@ use crate::{
     engine::user::OpTypes,
     error::{Error, error},
     libraries::Libraries,
+    repository::Serving,
     runtime::Runtime,
     server::{self, Bound},
+    spec::Speaks,
     wire::paddle::example_request,
 };
 
@@ -33,27 +34,30 @@ pub fn run(config: Config, op_types: OpTypes) -> Result<(), Vec<Error>> {
     outcome
 }
 
-async fn serve(Config { spec, server, tools }: Config, op_types: OpTypes, signals: Held) -> Result<(), Vec<Error>> {
+async fn serve(
+    Config { spec, repository, server, tools }: Config,
+    op_types: OpTypes,
+    signals: Held,
+) -> Result<(), Vec<Error>> {
     let one = |error| vec![error];
     let signals = Signals::new(signals).map_err(|cause| one(error!(Config, "cannot handle signals: {cause}")))?;
     let longest_stop = server.shutdown_grace + server.shutdown_timeout;
     let bound = Bound::new(server).map_err(one)?;
-    let (address, metrics) = (bound.address, bound.metrics_address);
-    let _registration = registry::register(&Libraries::new(tools.clone()), address.port(), longest_stop)
+    let (addresses, is_triton) = (bound.addresses.clone(), repository.is_some());
+    let ports = addresses.iter().filter(|each| each.1 != Speaks::METRICS).map(|each| each.0.port()).collect();
+    let _registration = registry::register(&Libraries::new(tools.clone()), ports, longest_stop)
         .inspect_err(|error| tracing::warn!("`serving stop` will not find this server: {error}"));
 
-    let runtime = Arc::new(Runtime::new(tools, op_types, None));
-    // Never dropped, because that would wait for a reload in progress.
-    std::mem::forget(runtime.clone());
-    let loader = runtime.clone();
-    tokio::select! {
-        loaded = tokio::task::spawn_blocking(move || loader.apply(spec)) => {
-            loaded.map_err(|cause| one(error!(Internal, "loading stopped on a bug; please report it: {cause}")))??;
+    let serving = tokio::select! {
+        loaded = tokio::task::spawn_blocking(move || Serving::start((spec, repository), tools, op_types, None)) => {
+            loaded.map_err(|cause| one(error!(Internal, "loading stopped on a bug; please report it: {cause}")))??
         }
         () = signals.next() => return Ok(()),
-    }
-    let server = bound.listen(runtime.clone()).map_err(one)?;
-    announce(&runtime, address, metrics);
+    };
+    // Never dropped, because that would wait for a reload in progress.
+    std::mem::forget(serving.clone());
+    let server = bound.listen(serving.clone()).map_err(one)?;
+    announce(&serving.runtime, &addresses, is_triton);
 
     let (stop, stopped) = tokio::sync::oneshot::channel();
     let second_signal = async {
@@ -71,19 +75,37 @@ async fn serve(Config { spec, server, tools }: Config, op_types: OpTypes, signal
     }
 }
 
-fn announce(runtime: &Runtime, address: SocketAddr, metrics: Option<SocketAddr>) {
-    let local = if address.ip().is_unspecified() {
-        SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port())
-    } else {
-        address
-    };
-    let request = runtime.example().and_then(|(service, inputs)| Some((service, example_request(&inputs)?)));
-    let try_it = request.map_or(format!("curl http://{local}/status"), |(service, request)| {
-        format!("curl http://{local}/{service}/inference -d '{}'", request.replace('\'', r"'\''"))
-    });
-    let metrics = metrics.map(|address| format!("Metrics on http://{address}/metrics\n")).unwrap_or_default();
-    // Scripts written for Paddle Serving wait for the last line.
-    say(format_args!(
-        "Listening on {address} (brpc, HTTP and gRPC)\n{metrics}Try:\n  {try_it}\nC++ Serving service started successfully!"
-    ));
+/// Scripts wait for the last lines, which are those of the server that they were written for.
+fn announce(runtime: &Runtime, addresses: &[(SocketAddr, Speaks)], is_triton: bool) {
+    let (mut lines, mut last_lines) = (Vec::new(), Vec::new());
+    for &(address, speaks) in addresses {
+        let is_metrics = speaks == Speaks::METRICS;
+        lines.push(if is_metrics {
+            format!("Metrics on http://{address}/metrics")
+        } else {
+            format!("Listening on {address} ({speaks})")
+        });
+        let services =
+            [(speaks.grpc, "GRPCInferenceService"), (speaks.http, "HTTPService"), (is_metrics, "Metrics Service")];
+        last_lines.extend(services.iter().filter(|each| each.0).map(|each| format!("Started {} at {address}", each.1)));
+    }
+    if let Some(&(address, _)) = addresses.iter().find(|each| each.1.http) {
+        let local = if address.ip().is_unspecified() {
+            SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port())
+        } else {
+            address
+        };
+        let try_it = match runtime.example() {
+            Some((model, _)) if is_triton => Some(format!("curl http://{local}/v2/models/{model}")),
+            example => example.and_then(|(service, inputs)| {
+                Some(format!(
+                    "curl http://{local}/{service}/inference -d '{}'",
+                    example_request(&inputs)?.replace('\'', r"'\''")
+                ))
+            }),
+        };
+        lines.push(format!("Try:\n  {}", try_it.unwrap_or(format!("curl http://{local}/status"))));
+    }
+    lines.extend(if is_triton { last_lines } else { vec!["C++ Serving service started successfully!".into()] });
+    say(lines.join("\n"));
 }

@@ -2,9 +2,11 @@
 
 pub mod flags;
 mod paddle;
+mod ports;
 pub mod prototxt;
 pub mod settings;
 pub mod text;
+pub mod triton;
 
 use std::path::Path;
 
@@ -15,7 +17,9 @@ use crate::{
 };
 
 pub struct Config {
+    /// With a `repository` it has the limits, but nothing yet to serve.
     pub spec: Spec,
+    pub repository: Option<triton::Source>,
     pub server: ServerSpec,
     pub tools: ToolSpec,
 }
@@ -25,16 +29,18 @@ pub struct Config {
 pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
     flags.report_effects(report);
     let mut spec = settings::empty_spec(flags);
-    let port = paddle::load(flags, op_types, &mut spec, report);
+    let repository = triton::source(flags, &mut spec, report);
+    let port = repository.is_none().then(|| paddle::load(flags, op_types, &mut spec, report));
     let needs_cuda = spec.models.iter().any(|model| matches!(model.backend, Backend::Cuda(_)));
     Config {
         spec,
+        repository,
         server: settings::server(flags, port, report),
         tools: ToolSpec { needs_cuda, ..settings::tools(flags) },
     }
 }
 
-/// Checks one file for syntax and schema alone, and returns the kind that its content shows.
+/// Checks one file without those that it names, and returns the kind that its content shows.
 pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
     let bytes = report.keep(text::read_bytes(path))?;
     if let Some(content) = text::decode(&bytes) {
@@ -48,5 +54,9 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
             Some(_) => {}
         }
     }
-    prototxt::check(path, bytes, report)
+    let kind = prototxt::check(path, bytes, report)?;
+    if kind == prototxt::TRITON {
+        triton::check_file(path, report);
+    }
+    Some(kind)
 }

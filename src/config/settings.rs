@@ -4,7 +4,10 @@ use std::{env, path::PathBuf, thread, time::Duration};
 
 use tracing::Level;
 
-use super::flags::Flags;
+use super::{
+    flags::{Flags, spelled, triton},
+    ports,
+};
 use crate::{
     error::{Origin, Report},
     spec::{ServerSpec, Spec, ToolSpec},
@@ -48,7 +51,7 @@ pub fn empty_spec(flags: &Flags) -> Spec {
     }
 }
 
-pub fn server(flags: &Flags, port: u16, report: &mut Report) -> ServerSpec {
+pub fn server(flags: &Flags, port: Option<u16>, report: &mut Report) -> ServerSpec {
     let seconds = |name| Duration::from_secs(flags.number(name) as u64);
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let max_body_size = flags.number("max_body_size");
@@ -62,16 +65,10 @@ pub fn server(flags: &Flags, port: u16, report: &mut Report) -> ServerSpec {
             format!("--max_buffered_bytes must hold one request; raise it to --max_body_size, {max_body_size}, or lower that"),
         );
     }
-    let prometheus = flags.is_on("enable_prometheus");
-    for name in ["prometheus_port", "prometheus_host"] {
-        if let Some(origin) = flags.origin(name).filter(|_| !prometheus) {
-            report.notice(origin, format!("--{name} has no effect without --enable_prometheus"));
-        }
-    }
     ServerSpec {
-        host: flags.text("host").into(),
-        port,
-        prometheus: prometheus.then(|| (flags.text("prometheus_host").into(), flags.number("prometheus_port") as u16)),
+        name: flags.text("id").into(),
+        ports: ports::plan(flags, port, report),
+        allows_shared_memory: flags.is_on("allow_client_shm"),
         io_threads: Some(flags.number("bthread_concurrency")).filter(|&count| count > 0).unwrap_or(cores).min(cores),
         max_body_size,
         max_buffered_bytes,
@@ -84,7 +81,11 @@ pub fn server(flags: &Flags, port: u16, report: &mut Report) -> ServerSpec {
 }
 
 pub fn log_level(flags: &Flags) -> Level {
-    flags.text("log_level").parse().unwrap_or(Level::INFO)
+    match () {
+        _ if !flags.is_on("log_warning") => Level::ERROR,
+        _ if !flags.is_on("log_info") => Level::WARN,
+        _ => flags.text("log_level").parse().unwrap_or(Level::INFO),
+    }
 }
 
 /// Reports what only the `serving` command, or only a runtime that listens, can honour.
@@ -100,11 +101,15 @@ pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     }
     let of_the_ports = OF_THE_PORTS
         .split_whitespace()
+        .chain(triton::OF_PORTS.iter().map(|flag| flag.name))
         .filter(|_| !listens)
         .map(|name| (name, "the host opens no port without OARLOCK_LISTEN"));
     for (name, reason) in
         of_the_ports.chain([("log_format", "log lines go to the host"), ("output_dir", "it is for `serving prepare`")])
     {
-        flags.origin(name).into_iter().for_each(|at| report.notice(at, format!("--{name} has no effect: {reason}")));
+        flags
+            .origin(name)
+            .into_iter()
+            .for_each(|at| report.notice(at, format!("--{} has no effect: {reason}", spelled(name))));
     }
 }

@@ -8,7 +8,7 @@ use super::{Flag, Loans, Open, waiting::Alarm};
 use crate::{
     error::{Error, Result, error},
     request::{Request, Response},
-    runtime::{Admission, DEFAULT_SERVICE},
+    runtime::{Admission, DEFAULT_SERVICE, Target},
     tensor::Name,
 };
 
@@ -23,7 +23,7 @@ pub struct Call {
 
 impl Call {
     pub(super) fn admit(&self, open: &Open) -> Result<Admission> {
-        let (runtime, request) = (&open.runtime, &self.request);
+        let (runtime, request) = (&open.serving.runtime, &self.request);
         runtime.admit(request.urgency.deadline).inspect_err(|error| runtime.record_failure(error, request.log_id))
     }
 
@@ -48,7 +48,8 @@ impl Call {
             Err(cancelled())
         } else {
             let service = service.as_deref().unwrap_or(DEFAULT_SERVICE);
-            let work = pin!(open.runtime.infer_with_timer(admission, service, request, sleep_until));
+            let work =
+                pin!(open.serving.runtime.infer_with_timer(admission, Target::Titled(service), request, sleep_until));
             match select(work, pin!(interruption(cancel.as_deref(), &open.cut_off))).await {
                 Either::Left((outcome, _)) => outcome,
                 Either::Right((error, _)) => Err(error),

@@ -15,7 +15,7 @@ use crate::{
     error::{Error, Report, Result, error},
     model::OnReload,
     process::{fork, threads},
-    runtime::Runtime,
+    repository::Serving,
     server::{self, Bound},
     tensor::buffer,
 };
@@ -59,7 +59,7 @@ impl Keeper {
 
     fn serve(
         &mut self,
-        Config { spec, server, tools }: Config,
+        Config { spec, repository, server, tools }: Config,
         opened: &mut Option<oneshot::Sender<Open>>,
     ) -> Result<()> {
         let (listens, time_limit) = (self.options.listen, server.shutdown_timeout);
@@ -68,17 +68,18 @@ impl Keeper {
         let tokio = builder.enable_time().on_thread_start(threads::adopter()).build();
         let tokio = tokio.map_err(|cause| error!(Config, "cannot start the runtime's threads: {cause}"))?;
         let bound = listens.then(|| Bound::new(server)).transpose()?;
-        let addresses = bound.as_ref().map_or([None; 2], |bound| [Some(bound.address), bound.metrics_address]);
+        let addresses = bound.as_ref().map_or(Vec::new(), |bound| bound.addresses.clone());
 
-        let runtime = Arc::new(Runtime::new(tools, std::mem::take(&mut self.options.op_types), self.reload_observer()));
-        runtime.apply(spec).map_err(Error::all)?;
+        let op_types = std::mem::take(&mut self.options.op_types);
+        let serving =
+            Serving::start((spec, repository), tools, op_types, self.reload_observer()).map_err(Error::all)?;
         let outcome = tokio.block_on(async {
-            let server = bound.map(|bound| bound.listen(runtime.clone())).transpose()?;
-            addresses[0].iter().for_each(|address| tracing::info!("listening on {address} (brpc, HTTP and gRPC)"));
+            let server = bound.map(|bound| bound.listen(serving.clone())).transpose()?;
+            addresses.iter().for_each(|(address, speaks)| tracing::info!("listening on {address} ({speaks})"));
             let (cut_off, (token, mut drained)) = (Arc::new(Flag::default()), oneshot::channel());
             let callbacks = self.callback_thread.callbacks();
             let open = Open {
-                runtime: runtime.clone(),
+                serving: serving.clone(),
                 tokio: tokio.handle().clone(),
                 callbacks: callbacks.clone(),
                 log: self.log.clone(),

@@ -29,8 +29,10 @@ use crate::{
         self, fork,
         threads::{self, Family},
     },
+    repository::Serving,
     request::Response,
     runtime::Runtime,
+    spec::Speaks,
 };
 
 /// What a port is for. Several may share one port.
@@ -74,13 +76,13 @@ pub struct Embedded {
 
 /// Each call in progress holds this, and the keeper takes nothing down until the last has let go.
 struct Open {
-    runtime: Arc<Runtime>,
+    serving: Serving,
     tokio: tokio::runtime::Handle,
     callbacks: Callbacks,
     log: Option<Dispatch>,
     /// Set when a drain has run out of time.
     cut_off: Arc<Flag>,
-    addresses: [Option<SocketAddr>; 2],
+    addresses: Vec<(SocketAddr, Speaks)>,
     /// Last, so that the keeper is the one to drop the runtime.
     _drained: oneshot::Sender<()>,
 }
@@ -164,15 +166,21 @@ impl Embedded {
     pub fn reload(&self, model: Option<&str>) -> Result<()> {
         let open = self.enter()?;
         let _calling = Calling::new();
-        block_on(open.runtime.reload(model))
+        block_on(open.serving.reload(model))
     }
 
     pub fn inspect<T>(&self, read: impl FnOnce(&Runtime) -> T) -> Result<T> {
-        Ok(read(&self.enter()?.runtime))
+        Ok(read(&self.enter()?.serving.runtime))
     }
 
     pub fn port(&self, protocol: Protocol) -> Result<Option<u16>> {
-        Ok(self.enter()?.addresses[usize::from(protocol == Protocol::Metrics)].map(|address| address.port()))
+        let has_it = |speaks: Speaks| match protocol {
+            Protocol::Http => speaks.http,
+            Protocol::Grpc => speaks.grpc,
+            Protocol::Brpc => speaks != Speaks::METRICS,
+            Protocol::Metrics => speaks == Speaks::METRICS,
+        };
+        Ok(self.enter()?.addresses.iter().find(|each| has_it(each.1)).map(|each| each.0.port()))
     }
 
     /// Refuses new calls, drains, and waits until nothing is left, except on a thread that it may be waiting for.

@@ -2,6 +2,8 @@
 
 pub mod companion;
 pub mod cuda;
+pub mod identity;
+pub mod interface;
 pub mod onnx;
 pub mod spread;
 pub mod tensorrt;

@@ -1,6 +1,7 @@
 //! Counters owned by one runtime. Recording is a few atomic adds, with no lock and no label look-up.
 
 pub mod prometheus;
+mod service;
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -9,6 +10,7 @@ use std::{
 
 use serde_json::{Map, Value, json};
 
+pub use self::service::{RunsBySize, ServiceMetrics, Spent, Timer};
 use crate::error::Kind;
 
 #[derive(Debug, Default)]
@@ -17,6 +19,10 @@ pub struct Counter(AtomicU64);
 impl Counter {
     pub fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub fn add_time(&self, time: Duration) {
+        self.add(time.as_nanos() as u64);
     }
 
     pub fn get(&self) -> u64 {
@@ -49,7 +55,7 @@ macro_rules! labels {
 labels! {
     /// Why a batch took no more.
     Closed, Closings:
-    Full "full", QueueEmpty "queue_empty", DelayOver "delay_over", NextTooLarge "next_too_large",
+    Full "full", Preferred "preferred", QueueEmpty "queue_empty", DelayOver "delay_over", NextTooLarge "next_too_large",
     UnlikeShapes "unlike_shapes", Unmerged "unmerged", InPlace "in_place",
 }
 
@@ -63,6 +69,11 @@ labels! {
     Refused, Refusals:
     Overloaded "overloaded", Deadline "deadline", TooLarge "too_large", SlowClient "slow_client",
     BadRequest "bad_request", Unavailable "unavailable",
+}
+
+labels! {
+    /// Why a request to a service failed, in Triton's words.
+    Failed, Failures: Rejected "REJECTED", Cancelled "CANCELED", Backend "BACKEND", Other "OTHER",
 }
 
 labels! {
@@ -134,9 +145,9 @@ pub struct ModelMetrics {
     pub closed: Closings,
     pub dropped: Drops,
     pub reloads: Reloads,
-    /// Engine runs that succeeded, and their time.
-    pub runs: Counter,
-    pub run_nanos: Counter,
+    /// Engine runs that succeeded.
+    pub runs: Timer,
+    pub runs_by_size: RunsBySize,
     /// Engine runs spent on finding the request that failed a batch.
     pub reruns: Counter,
 }
@@ -150,8 +161,8 @@ impl Default for ModelMetrics {
             closed: Closings::default(),
             dropped: Drops::default(),
             reloads: Reloads::default(),
-            runs: Counter::default(),
-            run_nanos: Counter::default(),
+            runs: Timer::default(),
+            runs_by_size: RunsBySize::default(),
             reruns: Counter::default(),
         }
     }
@@ -166,8 +177,8 @@ impl ModelMetrics {
             "batches_closed": object(self.closed.read()),
             "refusals": object(self.dropped.read()),
             "reloads": object(self.reloads.read()),
-            "runs": self.runs.get(),
-            "run_seconds": self.run_nanos.get() as f64 / 1e9,
+            "runs": self.runs.count.get(),
+            "run_seconds": self.runs.nanos.get() as f64 / 1e9,
             "reruns": self.reruns.get(),
         })
     }
@@ -195,6 +206,8 @@ impl RequestMetrics {
             | Kind::NoService
             | Kind::NoMethod
             | Kind::NotFound
+            | Kind::Unsupported
+            | Kind::AlreadyExists
             | Kind::InvalidArgument => Refused::BadRequest,
             Kind::Unavailable | Kind::MissingLibrary | Kind::Forked => Refused::Unavailable,
             Kind::Config | Kind::Engine | Kind::EngineBroken | Kind::Op | Kind::Cancelled | Kind::Internal => return,

@@ -5,6 +5,7 @@ mod notifier;
 mod policy;
 mod reloader;
 mod version;
+mod warmup;
 
 pub use self::{
     reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, Surroundings},

@@ -21,7 +21,7 @@ use super::{
     version::Version,
 };
 use crate::{
-    engine::user::OpTypes,
+    engine::{identity::Identity, user::OpTypes},
     error::{Error, Result, error},
     libraries::Libraries,
     metrics::{ModelMetrics, Reloaded},
@@ -59,12 +59,18 @@ pub struct FirstLoad {
 }
 
 impl FirstLoad {
-    pub fn run(spec: ModelSpec, libraries: &Libraries, op_types: &OpTypes) -> Self {
-        let model = Arc::new(Model { spec: Arc::new(spec), metrics: Arc::default(), last_reload: Mutex::default() });
-        let Model { spec, metrics, .. } = &*model;
+    /// `live` is the version that it is to replace, with that one's model.
+    pub fn run(spec: ModelSpec, live: Option<(&Model, &Version)>, libraries: &Libraries, op_types: &OpTypes) -> Self {
+        let same = live.filter(|(model, _)| model.spec.key == spec.key);
+        let metrics = same.map_or_else(Arc::default, |(model, _)| model.metrics.clone());
+        let model = Arc::new(Model { spec: Arc::new(spec), metrics, last_reload: Mutex::default() });
+        let (Model { spec, metrics, .. }, live) = (&*model, live.map(|(_, version)| version));
         let mark = Mark::read(&spec.reload);
         let version = match &spec.source {
-            Source::Files(path) => Version::load(spec, (path, &Fingerprint::of(path)), None, libraries, metrics)
+            Source::Files(path) => Version::load(spec, (path, &Fingerprint::of(path, spec)), live, libraries, metrics)
+                .map_err(|error| error.about(&spec.key)),
+            Source::Identity(delay) => Identity::new(&spec.interface.clone().unwrap_or_default(), *delay)
+                .and_then(|engine| Version::start(spec, Arc::new(engine), None, live, metrics))
                 .map_err(|error| error.about(&spec.key)),
             Source::Op(op) => op_types
                 .create(op)
@@ -188,7 +194,7 @@ impl Work {
     /// Returns how long until the next look.
     fn follow_policy(&mut self, mark: Option<Mark>) -> Duration {
         let poll = self.model.spec.reload.poll;
-        match self.policy.next(Instant::now(), mark, || Fingerprint::of(&self.path)) {
+        match self.policy.next(Instant::now(), mark, || Fingerprint::of(&self.path, &self.model.spec)) {
             Action::Rest => poll,
             Action::LookAgainAt(time) => time.saturating_duration_since(Instant::now()).min(poll),
             Action::Load(files) => {
@@ -202,7 +208,7 @@ impl Work {
 
     /// A failure is for those who asked to act on, so it is not tried again.
     fn obey(&mut self, orders: Vec<oneshot::Sender<Result<()>>>, mark: Option<Mark>) -> Duration {
-        let outcome = self.reload(&Fingerprint::of(&self.path));
+        let outcome = self.reload(&Fingerprint::of(&self.path, &self.model.spec));
         if outcome.is_ok() {
             self.policy.loaded(mark);
         }

@@ -2,15 +2,16 @@
 
 use std::{path::Path, sync::Arc};
 
+use super::warmup;
 use crate::{
     batch::{Batcher, Rehearsal, drift},
-    engine::Engine,
-    error::{Result, bail, catch_panic, list},
+    engine::{Engine, interface},
+    error::{Result, bail, catch_panic},
     libraries::Libraries,
     metrics::ModelMetrics,
     prepare::{self, Fingerprint},
-    spec::{ModelSpec, Precision, WarmupInput},
-    tensor::{DType, Data, Signature, Tensor, TensorInfo, element_count},
+    spec::{BatchSpec, InterfaceSpec, ModelSpec, Precision},
+    tensor::{Signature, TensorInfo},
 };
 
 pub struct Version {
@@ -20,6 +21,9 @@ pub struct Version {
     pub engine: String,
     /// What a change of precision does to the answers, if there was one.
     pub drift: Option<String>,
+    /// The spec's, as the model completed it.
+    pub interface: Option<InterfaceSpec>,
+    batch_spec: BatchSpec,
     pub batcher: Batcher,
 }
 
@@ -34,7 +38,7 @@ impl Version {
     ) -> Result<Self> {
         catch_panic(|| {
             let (engine, graph) = prepare::load(path, spec, libraries)?;
-            if Fingerprint::of(path) != *files {
+            if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
             let original = graph.and_then(|graph| graph.original).map(|original| original.load(spec, None, libraries));
@@ -57,9 +61,13 @@ impl Version {
         live: Option<&Self>,
         metrics: &Arc<ModelMetrics>,
     ) -> Result<Self> {
+        let (engine, interface) = fronted(engine, spec)?;
+        let batch_spec =
+            interface.as_ref().map_or_else(|| spec.batching.clone(), |own| batch_spec(&spec.batching, own));
+        let alike = live.filter(|live| live.signature().inputs.len() == engine.signature().inputs.len());
         let rehearsal = Rehearsal {
-            warmups: spec.warmups.iter().map(|inputs| warmup(inputs, engine.signature())).collect::<Result<_>>()?,
-            recent: live.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
+            warmups: warmup::requests(&spec.warmups, engine.signature(), interface.as_ref())?,
+            recent: alike.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
             stand_in,
         };
         let version = Self {
@@ -67,14 +75,38 @@ impl Version {
             generation: live.map_or(1, |live| live.generation + 1),
             engine: engine.describe(),
             drift: None,
-            batcher: Batcher::start(&spec.key.name, engine, &spec.batching, rehearsal, metrics.clone())?,
+            batcher: Batcher::start(&spec.key.name, engine, &batch_spec, rehearsal, metrics.clone())?,
+            interface,
+            batch_spec,
         };
-        live.map_or(Ok(()), |live| version.check_replaces(live))?;
+        if version.interface.as_ref().is_some_and(|own| own.fills) && version.batcher.fixed_batch().is_none() {
+            let reason = version.batcher.unmerged().filter(|_| version.signature().inputs[0].fixed_rows().is_some());
+            let reason = reason.unwrap_or("the model has no fixed batch size");
+            bail!(Config, "short requests cannot be filled, because {reason}; remove `fill_fixed_batch`");
+        }
+        // A config that states other tensors than before means the change.
+        let is_stated = spec.interface.as_ref().is_some_and(|own| own.completion.is_none());
+        let is_guarded = |live: &&Self| {
+            Arc::ptr_eq(spec, &live.spec)
+                || (spec.reload.is_guarded && (spec.interface == live.spec.interface || !is_stated))
+        };
+        live.filter(is_guarded).map_or(Ok(()), |live| version.check_replaces(live))?;
         Ok(version)
     }
 
     pub fn signature(&self) -> &Signature {
         &self.batcher.signature
+    }
+
+    /// An error if its engine is broken.
+    pub fn readiness(&self) -> Result<()> {
+        match (self.batcher.fault(), &self.spec.key) {
+            (Some(fault), key) => Err(fault.about(key)),
+            (None, key) if self.batcher.is_broken() => {
+                bail!(EngineBroken, "the engine of {key} is broken; reload the model or restart")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Every request that `live` accepts must still be accepted, and get the outputs that it asks for.
@@ -105,9 +137,10 @@ impl Version {
             |old: &TensorInfo| new.inputs.iter().any(|new| like(new, old) && as_wide(new, old) && reaches(new, old));
         let gives = |old: &TensorInfo| new.outputs.iter().any(|new| like(new, old) && new.may_match(old));
         if new.inputs.len() != old.inputs.len() || !old.inputs.iter().all(takes) || !old.outputs.iter().all(gives) {
+            let other = if self.interface.is_some() { ", or list its inputs and outputs in its config" } else { "" };
             bail!(
                 Config,
-                "its signature would break clients: it is {new}, but the live one is {old}; restart the server to change a signature"
+                "its signature would break clients: it is {new}, but the live one is {old}; restart the server to change a signature{other}"
             );
         }
         Ok(())
@@ -115,13 +148,16 @@ impl Version {
 
     /// How requests reach the engine, in a sentence.
     pub fn batching(&self) -> String {
-        let (spec, threads) = (&self.spec.batching, self.spec.batching.threads);
+        let (spec, threads) = (&self.batch_spec, self.batch_spec.threads);
         let text = match (self.batcher.unmerged(), self.batcher.fixed_batch(), spec.max_items) {
             (None, Some(size), None) => {
                 format!("alone, filled or split to the model's fixed batch of {size}, {threads} at a time")
             }
             (None, Some(size), Some(_)) => {
                 format!("merged, filled or split to the model's fixed batch of {size}, on {threads} thread(s)")
+            }
+            (None, None, Some(_)) if spec.alone => {
+                format!("alone, split to {} rows, on {threads} thread(s)", self.batcher.max_items())
             }
             (None, None, Some(_)) => format!("merged, up to {} rows, on {threads} thread(s)", self.batcher.max_items()),
             (Some(reason), _, Some(_)) => format!("unmerged, on {threads} thread(s), because {reason}"),
@@ -140,8 +176,8 @@ impl Version {
         let files = self.spec.path().map(|path| format!("{} on ", path.display())).unwrap_or_default();
         tracing::info!(%model, generation, "loaded {files}{}: {}", self.engine, self.signature());
         if self.batcher.unmerged().is_some()
-            && self.spec.batching.max_items.is_some()
-            && self.spec.batching.independent.is_none()
+            && self.batch_spec.max_items.is_some()
+            && self.batch_spec.independent.is_none()
         {
             tracing::warn!(%model, "requests run {}; `row_independence` overrides this finding", self.batching());
         } else {
@@ -154,11 +190,28 @@ impl Version {
     }
 }
 
+fn fronted(engine: Arc<dyn Engine>, spec: &ModelSpec) -> Result<(Arc<dyn Engine>, Option<InterfaceSpec>)> {
+    let Some(declared) = &spec.interface else { return Ok((engine, None)) };
+    interface::wrap(engine, declared).map(|(engine, completed)| (engine, Some(completed)))
+}
+
+/// What a config leaves open about batches until its interface is complete.
+fn batch_spec(stated: &BatchSpec, interface: &InterfaceSpec) -> BatchSpec {
+    let (merges, has_rows) = (interface.merges == Some(true), interface.max_batch > 0 || interface.fills);
+    BatchSpec {
+        max_items: (has_rows && (merges || stated.split)).then_some(interface.max_batch.max(1)),
+        alone: !merges,
+        independent: if has_rows { stated.independent } else { Some(false) },
+        ..stated.clone()
+    }
+}
+
 /// A sentence on how far the `lowered` model strays from its `original`, on the first `warmup` or on made-up input.
 pub fn drift(spec: &ModelSpec, original: Result<Arc<dyn Engine>>, lowered: Result<Arc<dyn Engine>>) -> String {
     let measured = lowered.and_then(|lowered| {
-        let trial = spec.warmups.first().map(|inputs| warmup(inputs, lowered.signature())).transpose()?;
-        drift::measure(original?, lowered, trial)
+        let (lowered, interface) = fronted(lowered, spec)?;
+        let trial = warmup::requests(&spec.warmups, lowered.signature(), interface.as_ref())?.into_iter().next();
+        drift::measure(fronted(original?, spec)?.0, lowered, trial)
     });
     if measured.as_ref().is_ok_and(drift::Drift::is_large) {
         let advice = "check it on your own data, and that any calibration samples are like real requests";
@@ -168,37 +221,4 @@ pub fn drift(spec: &ModelSpec, original: Result<Arc<dyn Engine>>, lowered: Resul
         |cause| format!("the deviation from FP32 could not be measured: {cause}"),
         |drift| drift.to_string(),
     )
-}
-
-fn warmup(inputs: &[WarmupInput], signature: &Signature) -> Result<Vec<Tensor>> {
-    const MOST_ELEMENTS: usize = 1 << 28;
-    let tensor = |info: &TensorInfo| {
-        let Some(input) =
-            inputs.iter().find(|input| input.name == info.name).filter(|_| inputs.len() == signature.inputs.len())
-        else {
-            bail!(
-                Config,
-                "a `warmup` has the inputs {}, but the model takes {}",
-                list(inputs.iter().map(|input| &input.name)),
-                list(&signature.inputs)
-            );
-        };
-        let Some(count) = element_count(&input.shape).filter(|&count| count <= MOST_ELEMENTS) else {
-            bail!(Config, "the `warmup` shape {:?} of {info} is too large", input.shape);
-        };
-        let tensor = match info.dtype {
-            DType::String if !input.strings.is_empty() => Tensor::new(
-                info.dtype,
-                input.shape.clone(),
-                Data::Strings(input.strings.iter().cycle().take(count).cloned().collect()),
-            )?,
-            dtype if !input.values.is_empty() && input.values.iter().all(|&value| dtype.holds(value)) => {
-                Tensor::from_values(dtype, &input.shape, input.values.iter().copied().cycle())
-            }
-            DType::String => bail!(Config, "the `warmup` input for {info} needs `strings`"),
-            _ => bail!(Config, "the `warmup` input for {info} needs `values` of that type"),
-        };
-        tensor.with_lod(input.lod.clone()).map_err(|error| error.about(format_args!("the `warmup` input for {info}")))
-    };
-    signature.inputs.iter().map(tensor).collect()
 }

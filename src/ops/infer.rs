@@ -7,12 +7,14 @@ use futures_util::future::BoxFuture;
 use super::Op;
 use crate::{
     error::Result,
+    metrics::ServiceMetrics,
     model::Version,
     request::Urgency,
     tensor::{Lod, Signature, Tensor},
 };
 
-pub struct Infer(pub Arc<Version>);
+/// The metrics are those of the service that it is part of.
+pub struct Infer(pub Arc<Version>, pub Arc<ServiceMetrics>);
 
 impl Op for Infer {
     fn signature(&self) -> &Signature {
@@ -29,7 +31,7 @@ impl Op for Infer {
                 sequences
                     .push((input.rows(), if info.lod_levels == 0 { input.take_lod() } else { input.lod().clone() }));
             }
-            let outputs = self.0.batcher.infer(inputs, urgency).await?;
+            let outputs = self.0.batcher.infer(inputs, urgency, &self.1.spent).await?;
             if sequences.is_empty() {
                 return Ok(outputs);
             }

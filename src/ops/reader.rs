@@ -19,8 +19,8 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// The position of this input's feed in `feeds`, and its tensor.
-    pub fn read(&self, feeds: &[Feed]) -> Result<(usize, Tensor)> {
+    /// The position of this input's feed in `feeds`, unless it is absent, and its tensor.
+    pub fn read(&self, feeds: &[Feed]) -> Result<(Option<usize>, Tensor)> {
         let by_alias = |feed: &Feed| {
             !self.siblings.contains(&feed.name)
                 && (feed.name == self.alias || feed.alias == self.alias || feed.label() == self.info.name)
@@ -28,12 +28,15 @@ impl Intake {
         let Some(position) =
             feeds.iter().position(|feed| feed.name == self.info.name).or_else(|| feeds.iter().position(by_alias))
         else {
+            if self.info.is_optional {
+                return Ok((None, Tensor::absent()));
+            }
             let came = list(feeds.iter().take(16).map(|feed| quote(feed.label())));
             bail!(InvalidInput, "the request lacks the tensor {self}; its tensors are: {came}");
         };
         let tensor =
             self.tensor(&feeds[position]).map_err(|error| error.about(format_args!("tensor {}", self.names())))?;
-        Ok((position, tensor))
+        Ok((Some(position), tensor))
     }
 
     fn tensor(&self, feed: &Feed) -> Result<Tensor> {

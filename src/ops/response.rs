@@ -35,6 +35,9 @@ impl Source {
         let defaults = self.offers.iter().filter(|offer| fetches.is_empty() && offer.by_default);
         defaults.chain(fetches.iter().filter_map(|fetch| self.offer(fetch))).for_each(|offer| {
             let mut tensor = slots[offer.slot].clone().expect("the response runs after its dependencies");
+            if tensor.is_absent() {
+                return;
+            }
             if !offer.with_lod {
                 tensor.take_lod();
             }

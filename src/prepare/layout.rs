@@ -12,6 +12,7 @@ use super::Onnx;
 use crate::{
     error::{Error, Result, bail, error, list},
     proto::paddle_program::Program,
+    spec::{Backend, ModelSpec},
 };
 
 /// Where a Paddle 3 program lists its operations.
@@ -25,10 +26,11 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub fn of(path: &Path) -> Result<Self> {
+    pub fn of(path: &Path, spec: &ModelSpec) -> Result<Self> {
+        let is_given = matches!(&spec.backend, Backend::TensorRt(_, plan) if plan.is_given);
         let is_plan = |name: &str| [".plan", ".engine"].iter().any(|end| name.to_lowercase().ends_with(end));
         let is_dir = fs::metadata(path).map_err(Error::file("read", path))?.is_dir();
-        if !is_dir && is_plan(&path.to_string_lossy()) {
+        if !is_dir && (is_given || is_plan(&path.to_string_lossy())) {
             let namesake = Some(path.with_extension("onnx")).filter(|file| file.is_file());
             return Ok(Self { plans: vec![path.into()], source: namesake.map(|file| Layout::of(&file)) });
         }

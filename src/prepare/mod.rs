@@ -67,7 +67,7 @@ impl Onnx {
 
     /// On the CPU, or on one GPU.
     pub fn load(&self, spec: &ModelSpec, gpu: Option<u32>, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-        let open = |file: &Path| OnnxEngine::load(libraries, file, spec.intra_op_threads, gpu, !self.survey.open_ended);
+        let open = |file: &Path| OnnxEngine::load(libraries, file, spec, gpu, !self.survey.open_ended);
         if self.survey.external.is_empty() {
             return companion::wrap(Arc::new(open(&self.file)?));
         }
@@ -115,17 +115,15 @@ impl Graph {
 
 /// The engine, and the graph that it was made from, unless that was a plan of the user's own.
 pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc<dyn Engine>, Option<Graph>)> {
-    let contents = Contents::of(path)?;
+    let contents = Contents::of(path, spec)?;
     match &spec.backend {
         Backend::Cpu => {
             let graph = Graph::required(&contents, spec, libraries)?;
             Ok((graph.onnx.load(spec, None, libraries)?, Some(graph)))
         }
         Backend::Cuda(gpu) => {
-            let needs = |cause: Error| Error {
-                message: format!("`use_gpu` or `gpu_ids` asks for a GPU, but {cause}"),
-                ..cause
-            };
+            let needs =
+                |cause: Error| Error { message: format!("{} asks for a GPU, but {cause}", gpu.asked_by), ..cause };
             gpu.ids.iter().try_for_each(|&id| cuda::check_id(id)).map_err(needs)?;
             let (graph, mut sessions) = (Graph::required(&contents, spec, libraries)?, BTreeMap::new());
             for &id in &gpu.ids {
@@ -145,7 +143,7 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
 
 /// Does what [`load`] would cache, and returns the graph and its plans.
 pub fn ahead(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Graph, Vec<PathBuf>)> {
-    let graph = || Graph::required(&Contents::of(path)?, spec, libraries);
+    let graph = || Graph::required(&Contents::of(path, spec)?, spec, libraries);
     let Backend::TensorRt(gpu, plan) = &spec.backend else { return Ok((graph()?, Vec::new())) };
     let library = Library::find(libraries)?;
     let source = plan::Source::new(graph()?, plan, spec)?;
@@ -163,10 +161,10 @@ pub enum Fingerprint {
 }
 
 impl Fingerprint {
-    pub fn of(path: &Path) -> Self {
+    pub fn of(path: &Path, spec: &ModelSpec) -> Self {
         let stamp =
             |file| fs::metadata(file).ok().map(|meta| (meta.ino(), meta.len(), meta.ctime(), meta.ctime_nsec()));
-        match Contents::of(path).and_then(|contents| contents.files()) {
+        match Contents::of(path, spec).and_then(|contents| contents.files()) {
             Ok(files) => Self::Files(files.into_iter().map(stamp).collect()),
             Err(error) => Self::Unusable(error.message),
         }

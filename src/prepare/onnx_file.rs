@@ -14,6 +14,8 @@ use crate::{
 
 const DEEPEST: usize = 64;
 const LONGEST_ENTRY: u64 = 4096;
+/// `dim { dim_param: "?" }`.
+const PLACEHOLDER: &[u8] = b"\x0a\x03\x12\x01?";
 /// Operators whose work can be set by a tensor's values.
 const OPEN_ENDED: &str = "Loop Scan If SequenceMap NonMaxSuppression Range Expand Tile ConstantOfShape Resize Upsample Pad \
     OneHot MaxUnpool Col2Im CenterCropPad AffineGrid RoiAlign DFT STFT BlackmanWindow HammingWindow HannWindow \
@@ -30,6 +32,8 @@ pub struct Survey {
     pub precision: Option<String>,
     /// Without those that are weights.
     pub inputs: Vec<Input>,
+    /// Where the file names an input's dimension "?": the offset of each such field's key.
+    pub placeholders: Vec<u64>,
 }
 
 pub struct Input {
@@ -163,7 +167,12 @@ impl Walk {
                 }
                 // The depths are those of the main graph.
                 Some(Message::Input) if depth == 1 => {
-                    let ValueInfo { name, kind } = prost::Message::decode(&self.bytes(length)?[..])?;
+                    let bytes = self.bytes(length)?;
+                    let places = (self.position..).zip(bytes.windows(PLACEHOLDER.len()));
+                    self.found
+                        .placeholders
+                        .extend(places.filter(|place| place.1 == PLACEHOLDER).map(|place| place.0 + 2));
+                    let ValueInfo { name, kind } = prost::Message::decode(&bytes[..])?;
                     let shape = kind.and_then(|kind| kind.0?.0);
                     let dims = shape.map(|shape| shape.0.iter().map(|dim| dim.0?.try_into().ok()).collect());
                     self.found.inputs.push(Input { name: name.into(), dims });

@@ -1,13 +1,14 @@
 //! TensorRT plans: the user's own if one loads, or else one that is built once and cached.
 
 use std::{
-    fs,
+    fs::{self, File, Permissions},
+    os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Instant,
 };
 
 use super::{
-    Graph,
+    Graph, Onnx,
     layout::{Contents, Layout},
     profile,
 };
@@ -56,7 +57,8 @@ impl Source {
             shelf.prune(CACHED_BYTES);
             tracing::info!("building a plan with {} for {target}: {shapes}. This happens once", library.name);
             let (started, onnx) = (Instant::now(), &self.graph.onnx);
-            library.build(&onnx.file, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(|cause| match cause.kind {
+            let scratch = shelf.scratch()?;
+            library.build(&without_placeholders(onnx, scratch.path())?, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(|cause| match cause.kind {
                 Kind::Engine => error!(Config, "no plan can be built for {shapes}; check those shapes, `trt_workspace_size` and the model's operators. {cause}"),
                 _ => cause,
             })?;
@@ -88,6 +90,23 @@ impl Source {
         }
         Ok(plans)
     }
+}
+
+/// TensorRT takes dimensions of one name to be equal, but some exporters name every unknown one "?". Such a model is
+/// built from a copy in `scratch`, where each of those names is a `denotation`, which means nothing to TensorRT.
+fn without_placeholders(onnx: &Onnx, scratch: &Path) -> Result<PathBuf> {
+    const DENOTATION: u8 = 0x1a;
+    if onnx.survey.placeholders.is_empty() {
+        return Ok(onnx.file.clone());
+    }
+    let copy = onnx.copy_to(scratch)?;
+    let rename = || {
+        fs::set_permissions(&copy, Permissions::from_mode(0o600))?;
+        let file = File::options().write(true).open(&copy)?;
+        onnx.survey.placeholders.iter().try_for_each(|&offset| file.write_all_at(&[DENOTATION], offset))
+    };
+    rename().map_err(Error::file("write", &copy))?;
+    Ok(copy)
 }
 
 /// An intact one fails for a reason that building it again would not mend, such as the driver or memory.
@@ -132,7 +151,7 @@ fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library
         Ok(()) => Library::find(libraries),
         Err(cause) => {
             let also = Library::locate(libraries).err().map(|more| format!(". Also, {more}")).unwrap_or_default();
-            Err(Error { message: format!("`use_trt` needs a GPU, but {cause}{also}"), ..cause })
+            Err(Error { message: format!("{} needs a GPU, but {cause}{also}", gpu.asked_by), ..cause })
         }
     }
 }

@@ -54,6 +54,10 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
     if missing.is_empty() {
         return Ok(profile);
     }
+    let names = list(missing.iter().map(|(name, _)| format!("{name:?}")));
+    if let Some(advice) = plan.range_advice {
+        bail!(Config, "TensorRT needs the range of the variable dimensions of {names}; {advice}");
+    }
     let example = |dims: &[Option<usize>], which: usize, between: &str| {
         let inner = if dims.len() >= 4 { [32, 224, 640] } else { [1, 128, 512] };
         let size = |(axis, dim): (usize, &Option<usize>)| {
@@ -69,7 +73,6 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
             flags += &format!(" {name}={}", example(dims, which, "x"));
         }
     }
-    let names = list(missing.iter().map(|(name, _)| format!("{name:?}")));
     bail!(
         Config,
         "TensorRT needs the range of the variable dimensions of {names}. With your own sizes, add these lines to the engine:{lines}\n  or these flags:{flags}"

@@ -3,7 +3,7 @@
 use super::routes::{Loaded, Routes};
 use crate::{
     error::Error,
-    tensor::{Name, Signature, TensorInfo},
+    tensor::{Name, Signature},
 };
 
 pub struct Entry {
@@ -17,28 +17,18 @@ pub struct Entry {
 /// Without user-defined ops.
 pub fn models(routes: &Routes) -> Vec<Entry> {
     let entry = |Loaded { model, version }: &Loaded| Entry {
-        name: model.spec.key.name.clone(),
+        name: routes.title(&model.spec.key.name, model.spec.key.version),
         generation: version.as_ref().map_or(0, |version| version.generation),
         signature: version.as_ref().map(|version| version.signature().clone()).map_err(Clone::clone),
     };
-    routes.models.values().filter(|loaded| loaded.model.spec.path().is_some()).map(entry).collect()
+    routes.models.values().filter(|loaded| !loaded.model.spec.is_op()).map(entry).collect()
 }
 
-/// Tensors go by their aliases, as in requests and responses.
 pub fn services(routes: &Routes) -> Vec<Entry> {
-    let named = |alias: &Name, info: &TensorInfo| TensorInfo { name: alias.clone(), ..info.clone() };
-    let entries = routes.spec.services.iter().zip(&routes.services).map(|(spec, service)| {
-        let signature = service.as_ref().map_err(Clone::clone).map(|service| {
-            let mut inputs: Vec<TensorInfo> = Vec::new();
-            for intake in service.intakes() {
-                if inputs.iter().all(|input| input.name != intake.alias) {
-                    inputs.push(named(&intake.alias, &intake.info));
-                }
-            }
-            let offers = service.sources().flat_map(|source| &source.offers);
-            Signature { inputs, outputs: offers.map(|offer| named(&offer.alias, &offer.info)).collect() }
-        });
-        Entry { name: spec.name.clone(), generation: 0, signature }
+    let entries = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| Entry {
+        name: routes.title(&spec.name, spec.version),
+        generation: 0,
+        signature: service.as_ref().map(|service| service.signature.clone()).map_err(Clone::clone),
     });
     entries.collect()
 }

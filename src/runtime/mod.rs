@@ -1,8 +1,8 @@
 //! The facade over models and workflows. It keeps no globals, so two runtimes can share a process.
 
-mod cache;
 mod catalog;
 mod failures;
+mod ledger;
 mod routes;
 mod status;
 #[cfg(test)]
@@ -23,23 +23,29 @@ use arc_swap::ArcSwap;
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 
-pub use self::{catalog::Entry, routes::DEFAULT_SERVICE};
-use self::{
-    failures::FailureLog,
-    routes::{Loaded, Routes},
+pub use self::{
+    catalog::Entry,
+    ledger::Failure,
+    routes::{DEFAULT_SERVICE, Routes},
 };
+use self::{failures::FailureLog, ledger::Ledger, routes::Loaded};
 use crate::{
     engine::user::OpTypes,
     error::{Error, Kind, Report, Result, bail, error, list, quote},
     libraries::Libraries,
-    metrics::{RequestMetrics, prometheus},
-    model::{FirstLoad, Model, OnReload, Reloader, Surroundings, Version},
+    metrics::{
+        RequestMetrics,
+        prometheus::{self, ServiceFigures},
+    },
+    model::{FirstLoad, OnReload, ReloadEvent, Reloader, Surroundings, Version},
     request::{Request, Response},
-    spec::{ModelKey, Spec, ToolSpec},
-    tensor::TensorInfo,
+    spec::{ModelKey, ModelSpec, Spec, ToolSpec},
+    tensor::{Name, TensorInfo},
+    workflow::Service,
 };
 
 pub struct Runtime {
+    pub ledger: Ledger,
     switch: Arc<Switch>,
     /// Locked for the whole of [`apply`](Self::apply).
     reloaders: Mutex<BTreeMap<ModelKey, Reloader>>,
@@ -61,6 +67,7 @@ impl Runtime {
     /// A runtime that serves nothing and has no threads yet.
     pub fn new(tools: ToolSpec, op_types: OpTypes, on_reload: Option<Arc<OnReload>>) -> Self {
         Self {
+            ledger: Ledger::default(),
             switch: Arc::new(Switch { routes: ArcSwap::from_pointee(Routes::empty()), noticed: Mutex::default() }),
             reloaders: Mutex::default(),
             surroundings: Surroundings {
@@ -76,38 +83,48 @@ impl Runtime {
     }
 
     /// Serves `spec` from now on: loads the models that are new or changed, and frees those that are gone.
-    /// On errors nothing changes. A missing library is no error while some service can answer without it.
+    /// On errors nothing changes.
     pub fn apply(&self, spec: Spec) -> Result<(), Vec<Error>> {
         let mut reloaders = self.reloaders.lock();
-        let known: Vec<Arc<Model>> =
-            self.switch.routes.load().models.values().map(|loaded| loaded.model.clone()).collect();
-        let changed = spec.models.iter().filter(|model| known.iter().all(|known| *known.spec != **model));
+        let is_live = |model: &ModelSpec| {
+            self.switch.routes.load().models.get(&model.key).is_some_and(|known| *known.model.spec == *model)
+        };
         let loads: Vec<FirstLoad> =
-            changed.map(|model| FirstLoad::run(model.clone(), &self.surroundings.libraries, &self.op_types)).collect();
+            spec.models.iter().filter(|model| !is_live(model)).map(|model| self.load(model)).collect();
 
         let mut noticed = self.switch.noticed.lock();
-        let mut models = self.switch.routes.load().models.clone();
-        models.retain(|key, _| spec.models.iter().any(|model| model.key == *key));
+        let live = self.switch.routes.load_full();
+        let (mut models, kept) = (live.models.clone(), spec.models.iter().map(|model| model.key.clone()));
+        let kept: BTreeSet<ModelKey> = kept.collect();
+        models.retain(|key, _| kept.contains(key));
         for FirstLoad { model, version, .. } in &loads {
             models.insert(model.spec.key.clone(), Loaded { model: model.clone(), version: version.clone() });
         }
         let mut report = Report::default();
-        let routes = Routes::bind(Arc::new(spec), models, &mut report);
-        let some_answer = routes.services.iter().any(Result::is_ok);
+        let routes = Routes::bind(Arc::new(spec), models, Some(&live), &mut report);
+        let some_answer = routes.spec.may_lack_engines && routes.services.iter().any(Result::is_ok);
         for load in &loads {
             match &load.version {
-                Ok(version) => version.log_live(),
+                Ok(_) => {}
                 Err(error) if error.kind == Kind::MissingLibrary && some_answer => {
                     tracing::error!("serving without {error}")
                 }
                 Err(error) => report.errors.push(load.model.spec.origin.locate(error.clone())),
             }
         }
-        let mut ended: Vec<Reloader> = Vec::new();
-        let kept: BTreeSet<ModelKey> = routes.models.keys().cloned().collect();
+        // An ensemble that is already live may lose a member, and then waits for it.
+        for (spec, service) in routes.all().filter(|(spec, _)| spec.ensemble.is_some()) {
+            let is_new = live.versions(&spec.name).all(|(old, _)| old != spec);
+            report
+                .errors
+                .extend(service.clone().err().filter(|_| is_new).map(|error| Error { kind: Kind::Config, ..error }));
+        }
+        drop(live);
         self.switch.publish(routes, report, &mut noticed)?;
         drop(noticed);
+        loads.iter().flat_map(|load| &load.version).for_each(|version| version.log_live());
 
+        let mut ended: Vec<Reloader> = Vec::new();
         ended.extend(reloaders.extract_if(.., |key, _| !kept.contains(key)).map(|(_, reloader)| reloader));
         for load in loads {
             let (switch, key) = (self.switch.clone(), load.model.spec.key.clone());
@@ -116,6 +133,29 @@ impl Runtime {
             reloaders.extend(reloader.map_err(|error| vec![error])?.map(|reloader| (key, reloader)));
         }
         Ok(())
+    }
+
+    /// It takes over from the live model of its key or, failing that, from the highest version of its name.
+    fn load(&self, spec: &ModelSpec) -> FirstLoad {
+        let live = {
+            let models = &self.switch.routes.load().models;
+            models
+                .get(&spec.key)
+                .or_else(|| models.values().rfind(|each| each.model.spec.key.name == spec.key.name))
+                .cloned()
+        };
+        let live = live.as_ref().and_then(|live| Some((&*live.model, &**live.version.as_ref().ok()?)));
+        FirstLoad::run(spec.clone(), live, &self.surroundings.libraries, &self.op_types)
+    }
+
+    /// Tells the host of a try to replace a model through [`apply`](Self::apply).
+    pub fn announce(&self, name: &Name, error: Option<Error>) {
+        let routes = self.switch.routes.load();
+        let live = routes.models.values().rfind(|each| each.model.spec.key.name == *name);
+        let generation = live.and_then(|live| live.version.as_ref().ok()).map_or(0, |version| version.generation);
+        if let Some(on_reload) = &self.surroundings.on_reload {
+            on_reload(ReloadEvent { model: name.clone(), generation, error });
+        }
     }
 
     /// Loads the files of the model of this name, or of every model, whatever their markers say.
@@ -152,21 +192,26 @@ impl Runtime {
     }
 
     /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, admission: &Admission, service: &str, mut request: Request) -> Result<Response> {
-        self.infer_with_timer(admission, service, &mut request, |deadline| tokio::time::sleep_until(deadline.into()))
-            .await
+    pub async fn infer(&self, admission: &Admission, target: Target<'_>, request: &mut Request) -> Result<Response> {
+        self.infer_with_timer(admission, target, request, |deadline| tokio::time::sleep_until(deadline.into())).await
     }
 
     pub async fn infer_with_timer<F: Future<Output = ()>>(
         &self,
         admission: &Admission,
-        service: &str,
+        target: Target<'_>,
         request: &mut Request,
         sleep_until: impl FnOnce(Instant) -> F,
     ) -> Result<Response> {
         let &Admission { deadline, started, ref routes, .. } = admission;
+        let service = match target {
+            Target::Titled(title) => self.service(routes, title),
+            Target::Found(service) => Ok(service),
+        };
+        let service = service.inspect_err(|error| self.record_failure(error, request.log_id))?;
+        let tally = (!request.debug).then(|| service.tally(started));
         request.urgency.deadline = deadline;
-        let work = pin!(self.answer(routes, service, request));
+        let work = pin!(service.answer(request));
         let work = AssertUnwindSafe(work).catch_unwind();
         let outcome = match deadline {
             Some(deadline) if deadline <= Instant::now() => None,
@@ -185,25 +230,32 @@ impl Runtime {
                 started.elapsed().as_millis()
             )),
         };
+        let (Some(tally), now) = (tally, Instant::now()) else { return outcome };
+        tally.end(&outcome, now);
         match &outcome {
-            _ if request.debug => return outcome,
-            Ok(_) => self.metrics.successes.add(1),
+            Ok(response) => {
+                self.metrics.successes.add(1);
+                if response.is_from_cache {
+                    self.metrics.cache_hits.add(1);
+                }
+            }
             Err(error) => self.record_failure(error, request.log_id),
         }
-        self.metrics.nanos.add(started.elapsed().as_nanos() as u64);
+        self.metrics.nanos.add_time(now - started);
         outcome
     }
 
-    async fn answer(&self, routes: &Routes, service: &str, request: &Request) -> Result<Response> {
-        let (position, service) = routes.service(service)?;
-        let key = routes.cache.key(position, request);
-        if let Some(response) = key.and_then(|key| routes.cache.get(key, position, request)) {
-            self.metrics.cache_hits.add(1);
-            return Ok(response);
-        }
-        let response = service.run(request).await?;
-        key.into_iter().for_each(|key| routes.cache.put(key, position, request, &response));
-        Ok(response)
+    fn service<'a>(&self, routes: &'a Routes, title: &str) -> Result<&'a Service> {
+        routes.service(title).map_err(|error| {
+            let default = routes.spec.default_service.as_deref().filter(|_| title.ends_with(DEFAULT_SERVICE));
+            let failure = self.ledger.get(default.unwrap_or(title)).failure.filter(|_| error.kind == Kind::NoService);
+            failure.map_or(error, |failure| error!(Unavailable, "service {title:?} did not load: {}", failure.error))
+        })
+    }
+
+    /// What serves at this moment. Holding it keeps replaced models from being freed.
+    pub fn routes(&self) -> Arc<Routes> {
+        self.switch.routes.load_full()
     }
 
     /// Counts and logs a failed request. A front end calls it for those that it refuses itself.
@@ -214,22 +266,20 @@ impl Runtime {
 
     /// An error unless the service exists and can answer.
     pub fn check_service(&self, name: &str) -> Result<()> {
-        self.switch.routes.load().service(name).map(|_| ())
+        self.service(&self.switch.routes.load(), name).map(|_| ())
     }
 
     pub fn readiness(&self) -> Result<()> {
-        self.switch.routes.load().readiness()
+        match self.ledger.failures().into_iter().find(|(_, failure)| failure.is_grave) {
+            Some((name, failure)) => bail!(Unavailable, "model {name:?} did not load: {}", failure.error),
+            None => self.switch.routes.load().readiness(),
+        }
     }
 
     /// The name and the inputs of the first service that can answer.
     pub fn example(&self) -> Option<(String, Vec<TensorInfo>)> {
         let routes = self.switch.routes.load();
-        let (spec, service) = routes
-            .spec
-            .services
-            .iter()
-            .zip(&routes.services)
-            .find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
+        let (spec, service) = routes.all().find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
         let inputs: BTreeMap<_, _> = service.intakes().map(|intake| (&intake.info.name, intake.info.clone())).collect();
         Some((spec.name.to_string(), inputs.into_values().collect()))
     }
@@ -243,16 +293,29 @@ impl Runtime {
     }
 
     pub fn status(&self) -> serde_json::Value {
-        status::describe(&self.switch.routes.load(), &self.metrics)
+        status::describe(&self.switch.routes.load(), &self.ledger, &self.metrics)
     }
 
     pub fn prometheus(&self) -> String {
         let routes = self.switch.routes.load();
-        prometheus::render(
-            &self.metrics,
-            &routes.models.iter().map(|(key, loaded)| (key, &*loaded.model.metrics)).collect::<Vec<_>>(),
-        )
+        let models: Vec<_> = routes.models.iter().map(|(key, loaded)| (key, &*loaded.model.metrics)).collect();
+        let services = routes.services.iter().flatten().map(|service| ServiceFigures {
+            spec: service.spec(),
+            metrics: &service.metrics,
+            runs: service.runs(),
+            queued: service.versions.iter().map(|version| version.batcher.queued()).sum(),
+        });
+        prometheus::render(&self.metrics, &models, &services.collect::<Vec<_>>())
     }
+}
+
+/// The service that a request is for.
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    /// As [`Routes::service`] takes it.
+    Titled(&'a str),
+    /// In the routes of the request's admission.
+    Found(&'a Service),
 }
 
 impl Drop for Runtime {
@@ -273,7 +336,7 @@ impl Switch {
             Some(loaded) if Arc::ptr_eq(&loaded.model.spec, &version.spec) => loaded.version = Ok(version),
             _ => bail!(Unavailable, "the model was removed meanwhile"),
         }
-        let routes = Routes::bind(live.spec.clone(), models, &mut report);
+        let routes = Routes::bind(live.spec.clone(), models, Some(&live), &mut report);
         self.publish(routes, report, &mut noticed).map_err(|mut errors| errors.swap_remove(0))
     }
 
@@ -294,8 +357,8 @@ impl Switch {
 /// A request that has been let in, with the model versions that it will get.
 pub struct Admission {
     pub deadline: Option<Instant>,
-    started: Instant,
-    routes: Arc<Routes>,
+    pub started: Instant,
+    pub routes: Arc<Routes>,
     pub place: Option<Place>,
 }
 

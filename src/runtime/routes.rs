@@ -1,13 +1,14 @@
 //! Everything that a request needs, as one immutable value that is swapped whole.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
-use super::cache::Cache;
 use crate::{
-    error::{Report, Result, error, list, quote},
+    error::{Report, Result, bail, error, list, quote},
+    metrics::ServiceMetrics,
     model::{Model, Version},
-    spec::{ModelKey, ServiceSpec, Spec},
-    workflow::Service,
+    spec::{ModelKey, ServiceSpec, Spec, StepSpec},
+    tensor::Name,
+    workflow::{Bindings, Service, cache::Cache},
 };
 
 /// The name by which Paddle's clients mean the default service.
@@ -23,69 +24,139 @@ pub struct Loaded {
 pub struct Routes {
     pub spec: Arc<Spec>,
     pub models: BTreeMap<ModelKey, Loaded>,
-    /// In the spec's order; an error for a service whose model is not loaded.
-    pub services: Vec<Result<Service>>,
+    /// In the spec's order; an error for a service that cannot answer.
+    pub services: Vec<Result<Arc<Service>>>,
+    /// Each name's positions, the highest version first.
+    names: Names,
+    metrics: BTreeMap<(Name, u64), Arc<ServiceMetrics>>,
     /// It lives and dies with these versions, so it never holds an answer of another.
-    pub cache: Cache,
+    pub cache: Arc<Cache>,
+}
+
+type Names = BTreeMap<Name, Vec<usize>>;
+
+/// Binds each service once, and an ensemble's members before it.
+struct Binder<'a> {
+    routes: &'a Routes,
+    bound: Vec<Option<Result<Arc<Service>>>>,
+}
+
+impl Binder<'_> {
+    fn service(&mut self, position: usize, report: &mut Report) -> Result<Arc<Service>> {
+        if let Some(bound) = &self.bound[position] {
+            return bound.clone();
+        }
+        let (routes, spec) = (self.routes, &self.routes.spec.services[position]);
+        self.bound[position] = Some(Err(error!(Config, "it leads back to this ensemble; remove the circle")));
+        let version = |key| {
+            let loaded = routes.models.get(key).ok_or_else(|| error!(Config, "there is no {key}"))?;
+            Ok((key, loaded.version.clone()?))
+        };
+        let bound = spec.models().map(version).collect::<Result<BTreeMap<_, _>>>().and_then(|versions| {
+            let mut of_members = Report::default();
+            let bindings = Bindings {
+                version: &|key| versions[key].clone(),
+                member: &mut |step| self.member(step, &mut of_members),
+                metrics: routes.metrics[&(spec.name.clone(), spec.version)].clone(),
+                cache: routes.cache.clone(),
+            };
+            let service = Service::bind(&routes.spec, position, bindings, report);
+            report.errors.extend(of_members.errors);
+            report.notices.extend(of_members.notices);
+            service.map(Arc::new)
+        });
+        let bound = bound.map_err(|cause| error!(Unavailable, "service {:?} cannot answer: {cause}", spec.name));
+        self.bound[position].insert(bound).clone()
+    }
+
+    fn member(&mut self, step: &StepSpec, report: &mut Report) -> Result<Arc<Service>> {
+        let (routes, name) = (self.routes, &step.service);
+        let is_wanted =
+            |&position: &usize| step.version.is_none_or(|number| routes.spec.services[position].version == number);
+        match (routes.positions(name).iter().copied().find(is_wanted), step.version) {
+            (Some(position), _) => self.service(position, report),
+            (None, Some(number)) if !routes.positions(name).is_empty() => {
+                bail!(
+                    Config,
+                    "its version {number} is not loaded; change `model_version` here, or its `version_policy`"
+                )
+            }
+            (None, _) => bail!(Config, "no model of that name is loaded"),
+        }
+    }
 }
 
 impl Routes {
-    /// With errors in `report`, the routes must not be published.
-    pub fn bind(spec: Arc<Spec>, models: BTreeMap<ModelKey, Loaded>, report: &mut Report) -> Self {
-        let mut bind = |service: &ServiceSpec| {
-            let version = |key| {
-                models
-                    .get(key)
-                    .map_or_else(|| Err(error!(Config, "there is no {key}")), |loaded| loaded.version.clone())
-            };
-            let versions = service.models().map(|key| Ok((key, version(key)?))).collect::<Result<BTreeMap<_, _>>>();
-            let versions =
-                versions.map_err(|cause| error!(Unavailable, "service {:?} cannot answer: {cause}", service.name))?;
-            Ok(Service::bind(service, &|key| versions[key].clone(), report))
-        };
-        Self {
-            services: spec.services.iter().map(&mut bind).collect(),
-            cache: Cache::new(spec.cache_bytes),
-            spec,
-            models,
+    /// Services keep their figures from `before`. With errors in `report`, the routes must not be published.
+    pub fn bind(
+        spec: Arc<Spec>,
+        models: BTreeMap<ModelKey, Loaded>,
+        before: Option<&Self>,
+        report: &mut Report,
+    ) -> Self {
+        let (mut names, mut metrics) = (Names::new(), BTreeMap::new());
+        for (position, service) in spec.services.iter().enumerate() {
+            names.entry(service.name.clone()).or_default().push(position);
+            let key = (service.name.clone(), service.version);
+            let kept = before.and_then(|before| before.metrics.get(&key)).cloned();
+            metrics.insert(key, kept.unwrap_or_default());
         }
+        names.values_mut().for_each(|all| all.sort_by_key(|&position| Reverse(spec.services[position].version)));
+        let (count, cache) = (spec.services.len(), Arc::new(Cache::new(spec.cache_bytes)));
+        let routes = Self { spec, models, services: Vec::new(), names, metrics, cache };
+        let mut binder = Binder { routes: &routes, bound: vec![None; count] };
+        let services = (0..count).map(|position| binder.service(position, report)).collect();
+        Self { services, ..routes }
     }
 
     pub fn empty() -> Self {
-        Self::bind(Arc::default(), BTreeMap::new(), &mut Report::default())
+        Self::bind(Arc::default(), BTreeMap::new(), None, &mut Report::default())
     }
 
-    /// The service of this name, which may be qualified by a package, with its position.
-    pub fn service(&self, name: &str) -> Result<(usize, &Service)> {
-        let all = &self.spec.services;
-        let find = |name: &str| {
-            let named = all.iter().position(|service| service.name == name);
-            named.or((name == DEFAULT_SERVICE && !all.is_empty()).then_some(0))
+    fn positions(&self, name: &str) -> &[usize] {
+        self.names.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// The services of exactly this name, the highest version first.
+    pub fn versions(&self, name: &str) -> impl Iterator<Item = (&ServiceSpec, &Result<Arc<Service>>)> + use<'_> {
+        self.positions(name).iter().map(|&position| (&self.spec.services[position], &self.services[position]))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&ServiceSpec, &Result<Arc<Service>>)> {
+        self.spec.services.iter().zip(&self.services)
+    }
+
+    /// `NAME` for the highest version of a name, and `NAME:VERSION` for the others.
+    pub fn title(&self, name: &Name, version: u64) -> Name {
+        let is_older = self.versions(name).next().is_some_and(|(highest, _)| highest.version > version);
+        if is_older { format!("{name}:{version}").into() } else { name.clone() }
+    }
+
+    /// The service of this [`title`](Self::title), which may be qualified by a package.
+    pub fn service(&self, title: &str) -> Result<&Service> {
+        let find = |title: &str| {
+            let default = || self.spec.default_service.as_ref().filter(|_| title == DEFAULT_SERVICE);
+            let numbered = || {
+                let (name, number) = title.rsplit_once(':')?;
+                self.versions(name).find(|(spec, _)| Ok(spec.version) == number.parse())
+            };
+            self.versions(title).next().or_else(|| self.versions(default()?).next()).or_else(numbered)
         };
-        let position = find(name).or_else(|| find(name.rsplit_once('.')?.1)).ok_or_else(|| {
-            error!(
-                NoService,
-                "there is no service {}; the services are {}",
-                quote(name),
-                list(all.iter().map(|service| &service.name))
-            )
-        })?;
-        Ok((position, self.services[position].as_ref().map_err(Clone::clone)?))
+        let unqualified = || title.match_indices('.').find_map(|(dot, _)| find(&title[dot + 1..]));
+        let Some((_, service)) = find(title).or_else(unqualified) else {
+            let listed = self.spec.services.iter().filter(|service| !service.is_implied);
+            let known = list(listed.take(50).map(|service| self.title(&service.name, service.version)));
+            if title.ends_with(DEFAULT_SERVICE) && self.spec.default_service.is_none() {
+                bail!(NoService, "there is no default service; set --default_model, or name one of: {known}");
+            }
+            bail!(NoService, "there is no service {}; the services are {known}", quote(title));
+        };
+        service.as_deref().map_err(Clone::clone)
     }
 
     /// An error unless every service can answer.
     pub fn readiness(&self) -> Result<()> {
         self.services.iter().try_for_each(|service| service.as_ref().map(|_| ()).map_err(Clone::clone))?;
-        let broken = self
-            .models
-            .iter()
-            .find(|(_, loaded)| loaded.version.as_ref().is_ok_and(|version| version.batcher.is_broken()));
-        broken.map_or(Ok(()), |(key, loaded)| {
-            let fault = loaded.version.as_ref().ok().and_then(|version| version.batcher.fault());
-            Err(fault
-                .map_or(error!(EngineBroken, "the engine of {key} is broken; reload the model or restart"), |fault| {
-                    fault.about(key)
-                }))
-        })
+        self.models.values().flat_map(|loaded| &loaded.version).try_for_each(|version| version.readiness())
     }
 }

@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::routes::{Loaded, Routes};
+use super::{
+    ledger::Ledger,
+    routes::{Loaded, Routes},
+};
 use crate::{metrics::RequestMetrics, spec::Trigger, tensor::TensorInfo};
 
-pub fn describe(routes: &Routes, requests: &RequestMetrics) -> Value {
-    let services = routes.spec.services.iter().zip(&routes.services).map(|(spec, service)| {
+pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> Value {
+    let services = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| {
         let bound = || service.iter();
         let feeds = bound().flat_map(|service| service.intakes()).map(|intake| {
             let mut feed = tensor(&intake.info);
@@ -21,13 +24,17 @@ pub fn describe(routes: &Routes, requests: &RequestMetrics) -> Value {
         });
         json!({
             "name": &*spec.name,
+            "version": spec.version,
             "workflows": spec.workflows.iter().map(|workflow| &*workflow.name).collect::<Vec<_>>(),
             "error": service.as_ref().err().map(|error| &error.message),
             "feeds": feeds.collect::<Vec<_>>(),
             "fetches": fetches.collect::<Vec<_>>(),
         })
     });
+    let failures =
+        ledger.failures().into_iter().map(|(name, failure)| json!({"name": &*name, "error": failure.error.message}));
     json!({
+        "failed_loads": failures.collect::<Vec<_>>(),
         "version": env!("CARGO_PKG_VERSION"),
         "requests": requests.to_json(),
         "cache": {"capacity_bytes": routes.spec.cache_bytes, "bytes": routes.cache.bytes()},
@@ -59,7 +66,7 @@ fn model(loaded: &Loaded) -> Value {
         "precision": live.and_then(|live| live.drift.as_ref()),
         "inputs": live.map(|live| live.signature().inputs.iter().map(tensor).collect::<Vec<_>>()),
         "outputs": live.map(|live| live.signature().outputs.iter().map(tensor).collect::<Vec<_>>()),
-        "merges": live.map(|live| live.batcher.unmerged().is_none() && spec.batching.max_items.is_some()),
+        "merges": live.map(|live| live.batcher.merges()),
         "batching": live.map(|live| live.batching()),
         "queued": live.map(|live| live.batcher.queued()),
         "metrics": loaded.model.metrics.to_json(),

@@ -11,8 +11,9 @@ use bytes::{Buf, Bytes};
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::sync::mpsc;
 
-use super::{call, context::Context};
+use super::{context::Context, work};
 use crate::{
     error::{Result, error},
     tensor::Buffer,
@@ -21,7 +22,7 @@ use crate::{
 
 /// Reads a whole body. In gRPC's framing, `max_body_size` applies to the message after the prefix.
 pub async fn read(
-    mut body: Incoming,
+    body: &mut Incoming,
     is_grpc: bool,
     deadline: Option<Instant>,
     context: &Context,
@@ -35,7 +36,7 @@ pub async fn read(
     while !body.is_end_stream() {
         let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
         let frame = tokio::time::timeout_at(until.into(), body.frame()).await;
-        let Some(frame) = frame.map_err(|_| if until < allowed { call::late() } else { context.too_slow() })? else {
+        let Some(frame) = frame.map_err(|_| if until < allowed { work::late() } else { context.too_slow() })? else {
             break;
         };
         let frame = frame.map_err(|cause| error!(Malformed, "the body broke off after {length} bytes: {cause}"))?;
@@ -64,6 +65,14 @@ pub async fn read(
 pub struct ReplyBody {
     pub data: Option<Chunks>,
     pub trailers: Option<HeaderMap>,
+    /// In place of both.
+    pub stream: Option<ReplyStream>,
+}
+
+pub struct ReplyStream {
+    pub frames: mpsc::Receiver<Frame<Chunks>>,
+    /// Held until the stream ends, so that its connection does not count as idle.
+    pub keeps_busy: Option<Box<dyn Send>>,
 }
 
 impl Body for ReplyBody {
@@ -72,19 +81,24 @@ impl Body for ReplyBody {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        _: &mut task::Context<'_>,
+        cx: &mut task::Context<'_>,
     ) -> Poll<Option<Result<Frame<Chunks>, Infallible>>> {
+        if let Some(stream) = &mut self.stream {
+            return stream.frames.poll_recv(cx).map(|frame| frame.map(Ok));
+        }
         Poll::Ready(self.data.take().map(Frame::data).or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.data.is_none() && self.trailers.is_none()
+        self.data.is_none() && self.trailers.is_none() && self.stream.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
         match self.trailers {
-            None => SizeHint::with_exact(self.data.as_ref().map_or(0, Chunks::remaining) as u64),
-            Some(_) => SizeHint::default(),
+            None if self.stream.is_none() => {
+                SizeHint::with_exact(self.data.as_ref().map_or(0, Chunks::remaining) as u64)
+            }
+            _ => SizeHint::default(),
         }
     }
 }

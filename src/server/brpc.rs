@@ -21,6 +21,7 @@ use crate::{
     wire::{
         brpc::{self, Decoder, Frame},
         chunks::Chunks,
+        compression::Compression,
     },
 };
 
@@ -112,7 +113,7 @@ async fn answer(context: &Context, frame: Frame, over_limit: bool) -> (i64, Resu
             debug: debug.map_err(|error| context.refused(error, head.log_id))?,
             format: Format::Protobuf,
             compression: head.compression,
-            accepts_gzip: false,
+            accepted: Compression::None,
             deadline: head.timeout.map(|timeout| Instant::now() + timeout),
             log_id: head.log_id,
             body: payload,

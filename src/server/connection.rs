@@ -13,31 +13,30 @@ use super::{
     brpc,
     context::{Context, LAST_CALL},
     http,
-    routes::Port,
 };
-use crate::wire::brpc::MAGIC;
+use crate::{spec::Speaks, wire::brpc::MAGIC};
 
 /// How long a connection over the limit is kept, to be told so.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const LONGEST_LINGER: Duration = Duration::from_secs(5);
 
-pub async fn serve(mut stream: TcpStream, context: &Arc<Context>, port: Port, over_limit: bool) {
+pub async fn serve(mut stream: TcpStream, context: &Arc<Context>, speaks: Speaks, over_limit: bool) {
     // Replies are written whole, so waiting to fill a packet only delays them.
     _ = stream.set_nodelay(true);
     if over_limit {
-        _ = timeout(REFUSAL_TIME, speak(&mut stream, context, port, over_limit)).await;
+        _ = timeout(REFUSAL_TIME, speak(&mut stream, context, speaks, over_limit)).await;
     } else {
-        speak(&mut stream, context, port, over_limit).await;
+        speak(&mut stream, context, speaks, over_limit).await;
     }
     _ = timeout(LONGEST_LINGER, linger(stream)).await;
 }
 
-async fn speak(stream: &mut TcpStream, context: &Arc<Context>, port: Port, over_limit: bool) {
+async fn speak(stream: &mut TcpStream, context: &Arc<Context>, speaks: Speaks, over_limit: bool) {
     let Some(first_bytes) = first_bytes(stream, context).await else { return };
-    if port == Port::Main && first_bytes.starts_with(MAGIC) {
+    if speaks != Speaks::METRICS && first_bytes.starts_with(MAGIC) {
         Box::pin(brpc::serve(stream, first_bytes, context, over_limit)).await;
     } else {
-        Box::pin(http::serve(stream, first_bytes, context, port, over_limit)).await;
+        Box::pin(http::serve(stream, first_bytes, context, speaks, over_limit)).await;
     }
 }
 

@@ -13,8 +13,10 @@ use tokio::{
     time::{Interval, MissedTickBehavior},
 };
 
+use super::kserve::Regions;
 use crate::{
     error::{Error, Result, bail, error},
+    repository::{Repository, Serving},
     runtime::Runtime,
     spec::ServerSpec,
     wire::budget::Budget,
@@ -27,7 +29,9 @@ const BYTES_A_SECOND: f64 = 65536.0;
 pub const LAST_CALL: Duration = Duration::from_millis(100);
 
 pub struct Context {
+    pub repository: Option<Arc<Repository>>,
     pub runtime: Arc<Runtime>,
+    pub regions: Regions,
     pub spec: ServerSpec,
     pub budget: Arc<Budget>,
     pub connections: AtomicUsize,
@@ -38,9 +42,11 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(runtime: Arc<Runtime>, spec: ServerSpec) -> Self {
+    pub fn new(Serving { repository, runtime }: Serving, spec: ServerSpec) -> Self {
         Self {
+            repository,
             runtime,
+            regions: Regions::default(),
             budget: Budget::new(spec.max_body_size, spec.max_buffered_bytes),
             spec,
             connections: AtomicUsize::new(0),
@@ -65,8 +71,12 @@ impl Context {
         tokio::time::sleep(LAST_CALL).await;
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.unready.load(Relaxed)
+    }
+
     pub fn readiness(&self) -> Result<()> {
-        if self.unready.load(Relaxed) {
+        if self.is_stopping() {
             return Err(stopping());
         }
         self.runtime.readiness()

@@ -24,10 +24,8 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{
-    context::Context,
-    routes::{self, Port},
-};
+use super::{context::Context, routes};
+use crate::spec::Speaks;
 
 pub const HTTP2_START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
@@ -50,7 +48,7 @@ pub async fn serve(
     stream: &mut TcpStream,
     first_bytes: BytesMut,
     context: &Arc<Context>,
-    port: Port,
+    speaks: Speaks,
     over_limit: bool,
 ) {
     let state = Arc::new(Connection {
@@ -64,12 +62,15 @@ pub async fn serve(
         let in_flight = InFlight::new(state.clone());
         async move {
             let (context, version) = (&in_flight.0.context, request.version());
-            let mut response = routes::route(context, port, over_limit, request).await;
+            let mut response = routes::route(context, speaks, over_limit, request).await;
             if version != Version::HTTP_2 && (over_limit || context.is_draining()) {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             if let Some(data) = &mut response.body_mut().data {
                 data.witness = Some(in_flight.0.unsent.clone());
+            }
+            if let Some(stream) = &mut response.body_mut().stream {
+                stream.keeps_busy = Some(Box::new((in_flight.0.unsent.clone(), in_flight)));
             }
             Ok::<_, Infallible>(response)
         }

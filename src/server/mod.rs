@@ -1,12 +1,15 @@
-//! Listeners: one port for brpc, HTTP and gRPC, and one for metrics.
+//! Listeners: ports for brpc, HTTP and gRPC, and for metrics.
 
 mod body;
 mod brpc;
 mod call;
 mod connection;
 mod context;
+mod exchange;
 mod http;
+mod kserve;
 mod routes;
+mod work;
 
 use std::{
     io,
@@ -15,18 +18,19 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::OptionFuture;
+use futures_util::future::join_all;
 use tokio::{
     net::{TcpListener, TcpSocket},
     task::JoinSet,
 };
 
-use self::{context::Context, routes::Port};
+use self::context::Context;
 use crate::{
+    config::flags::spelled,
     error::{Error, Result, bail, error},
     process,
-    runtime::Runtime,
-    spec::ServerSpec,
+    repository::Serving,
+    spec::{PortPlan, ServerSpec, Speaks},
 };
 
 /// Connections past `max_connections` that are kept long enough to be refused in their own protocol.
@@ -36,37 +40,36 @@ const BACKLOG: u32 = 4096;
 /// Ports that are ours but refuse connections, so that a clash shows before the models load and no probe passes early.
 pub struct Bound {
     spec: ServerSpec,
-    main: TcpSocket,
-    metrics: Option<TcpSocket>,
-    pub address: SocketAddr,
-    pub metrics_address: Option<SocketAddr>,
+    /// One for each of the spec's ports.
+    sockets: Vec<TcpSocket>,
+    pub addresses: Vec<(SocketAddr, Speaks)>,
 }
 
 pub struct Server {
     context: Arc<Context>,
-    main: TcpListener,
-    metrics: Option<TcpListener>,
+    listeners: Vec<(TcpListener, Speaks)>,
 }
 
 impl Bound {
     pub fn new(mut spec: ServerSpec) -> Result<Self> {
         fit_descriptors(&mut spec);
-        let (main, metrics) = addresses(&spec)?;
-        let (main, address) = bind(main, "--host", "--port")?;
-        let metrics = metrics.map(|address| bind(address, "--prometheus_host", "--prometheus_port"));
-        let (metrics, metrics_address) = metrics.transpose()?.unzip();
-        Ok(Self { spec, main, metrics, address, metrics_address })
+        let bound = addresses(&spec)?.into_iter().zip(&spec.ports).map(|(address, plan)| {
+            bind(address)
+                .map(|(socket, bound)| (socket, (bound, plan.speaks)))
+                .map_err(|cause| cannot_listen(address, &cause, plan))
+        });
+        let (sockets, addresses) = bound.collect::<Result<_>>()?;
+        Ok(Self { spec, sockets, addresses })
     }
 
     /// Needs a Tokio runtime.
-    pub fn listen(self, runtime: Arc<Runtime>) -> Result<Server> {
-        let listen = |socket: TcpSocket, flag| {
-            let address = socket.local_addr().unwrap_or(self.address);
-            socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause, "--host", flag))
-        };
-        let (main, metrics) =
-            (listen(self.main, "--port")?, self.metrics.map(|socket| listen(socket, "--prometheus_port")).transpose()?);
-        Ok(Server { context: Arc::new(Context::new(runtime, self.spec)), main, metrics })
+    pub fn listen(self, serving: Serving) -> Result<Server> {
+        let listeners = self.sockets.into_iter().zip(self.addresses).zip(&self.spec.ports).map(
+            |((socket, (address, speaks)), plan)| {
+                Ok((socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause, plan))?, speaks))
+            },
+        );
+        Ok(Server { listeners: listeners.collect::<Result<_>>()?, context: Arc::new(Context::new(serving, self.spec)) })
     }
 }
 
@@ -91,14 +94,16 @@ fn fit_descriptors(spec: &mut ServerSpec) {
     }
 }
 
-/// The serving address and that of the metrics, checked as far as they can be without taking them.
-pub fn addresses(spec: &ServerSpec) -> Result<(SocketAddr, Option<SocketAddr>)> {
-    let main = resolve(&spec.host, spec.port, "--host")?;
-    let Some((host, port)) = &spec.prometheus else { return Ok((main, None)) };
-    if *port == spec.port && *port != 0 {
-        bail!(Config, "--prometheus_port is {port}, the serving port; give it one of its own");
+/// The address of each port, checked as far as it can be without taking it.
+pub fn addresses(spec: &ServerSpec) -> Result<Vec<SocketAddr>> {
+    for (position, plan) in spec.ports.iter().enumerate().filter(|(_, plan)| plan.port != 0) {
+        if let Some(other) = spec.ports[..position].iter().find(|other| other.port == plan.port) {
+            let (flag, other) = (spelled(plan.port_flag), spelled(other.port_flag));
+            let other = if other == "port" { "the serving port".into() } else { format!("as is --{other}") };
+            bail!(Config, "--{flag} is {}, {other}; give it one of its own", plan.port);
+        }
     }
-    Ok((main, Some(resolve(host, *port, "--prometheus_host")?)))
+    spec.ports.iter().map(|plan| resolve(&plan.host, plan.port, &format!("--{}", spelled(plan.host_flag)))).collect()
 }
 
 fn resolve(host: &str, port: u16, host_flag: &str) -> Result<SocketAddr> {
@@ -115,17 +120,15 @@ fn resolve(host: &str, port: u16, host_flag: &str) -> Result<SocketAddr> {
     })
 }
 
-fn bind(address: SocketAddr, host_flag: &str, port_flag: &str) -> Result<(TcpSocket, SocketAddr)> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.local_addr().map(|bound| (socket, bound))
-    };
-    bind().map_err(|cause| cannot_listen(address, &cause, host_flag, port_flag))
+fn bind(address: SocketAddr) -> io::Result<(TcpSocket, SocketAddr)> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.local_addr().map(|bound| (socket, bound))
 }
 
-fn cannot_listen(address: SocketAddr, cause: &io::Error, host_flag: &str, port_flag: &str) -> Error {
+fn cannot_listen(address: SocketAddr, cause: &io::Error, plan: &PortPlan) -> Error {
+    let [host_flag, port_flag] = [plan.host_flag, plan.port_flag].map(|name| format!("--{}", spelled(name)));
     let advice = match cause.kind() {
         io::ErrorKind::AddrInUse => format!("stop what listens there, or choose another {port_flag}"),
         io::ErrorKind::PermissionDenied => format!("choose a {port_flag} of 1024 or more"),
@@ -145,12 +148,15 @@ impl Server {
             tokio::time::sleep(context.spec.shutdown_grace).await;
             context.start_draining();
         };
-        let metrics = OptionFuture::from(self.metrics.map(|listener| accept(listener, context, Port::Metrics)));
-        let ((), mut connections, _) = tokio::join!(wind_down, accept(self.main, context, Port::Main), metrics);
-        let limit = context.spec.shutdown_timeout;
-        let drained = tokio::time::timeout(limit, async { while connections.join_next().await.is_some() {} }).await;
+        let accepting = self.listeners.into_iter().map(|(listener, speaks)| async move {
+            Some(accept(listener, context, speaks).await).filter(|_| speaks != Speaks::METRICS)
+        });
+        let ((), open) = tokio::join!(wind_down, join_all(accepting));
+        let (limit, mut open): (_, Vec<_>) = (context.spec.shutdown_timeout, open.into_iter().flatten().collect());
+        let ending = open.iter_mut().map(|connections| async { while connections.join_next().await.is_some() {} });
+        let drained = tokio::time::timeout(limit, join_all(ending)).await.map(drop);
         drained.map_err(|_| {
-            let (count, seconds) = (connections.len(), limit.as_secs());
+            let (count, seconds) = (open.iter().map(JoinSet::len).sum::<usize>(), limit.as_secs());
             error!(
                 Unavailable,
                 "{count} connection(s) were still busy after {seconds} s and were cut off; raise --shutdown_timeout_s"
@@ -160,7 +166,7 @@ impl Server {
 }
 
 /// Accepts until the last call of a drain, and returns the connections that are still open.
-async fn accept(listener: TcpListener, context: &Arc<Context>, port: Port) -> JoinSet<()> {
+async fn accept(listener: TcpListener, context: &Arc<Context>, speaks: Speaks) -> JoinSet<()> {
     let (mut connections, mut last_call) = (JoinSet::new(), std::pin::pin!(context.last_call()));
     loop {
         tokio::select! {
@@ -170,12 +176,12 @@ async fn accept(listener: TcpListener, context: &Arc<Context>, port: Port) -> Jo
             accepted = listener.accept() => match accepted {
                 Ok((stream, _)) if connections.len() < context.spec.max_connections + REFUSED_AT_ONCE => {
                     // Metrics are not counted, so that they can be read while the main port is full.
-                    let counted = port == Port::Main;
+                    let counted = speaks != Speaks::METRICS;
                     let over_limit = counted && context.connections.load(Relaxed) >= context.spec.max_connections;
                     let place = (counted && !over_limit).then(|| Place::take(context));
                     let context = context.clone();
                     connections.spawn(async move {
-                        connection::serve(stream, &context, port, over_limit).await;
+                        connection::serve(stream, &context, speaks, over_limit).await;
                         drop(place);
                     });
                 }

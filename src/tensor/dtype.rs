@@ -84,6 +84,16 @@ impl DType {
         PADDLE_CODES.iter().find(|entry| entry.1 == self).map(|entry| entry.0)
     }
 
+    /// The types that KServe has.
+    pub(crate) fn of_kserve() -> impl Iterator<Item = Self> {
+        use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, String, U8, U16, U32, U64};
+        [F32, I64, I32, String, U8, Bool, F16, F64, I8, I16, U16, U32, U64, BF16].into_iter()
+    }
+
+    pub(crate) fn kserve_name(self) -> &'static str {
+        if self == Self::String { "BYTES" } else { self.name() }
+    }
+
     /// `0 INT64, 1 FP32, ...`, for messages.
     pub(crate) fn paddle_codes() -> String {
         crate::error::list(PADDLE_CODES.iter().map(|(code, dtype)| format!("{code} {dtype}")))
@@ -134,11 +144,9 @@ impl DType {
     pub(crate) fn holds(self, value: f64) -> bool {
         self.is_float() || (self != Self::String && self.decode(&self.encode(value)) == value)
     }
-}
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+    fn name(self) -> &'static str {
+        match self {
             Self::Bool => "BOOL",
             Self::U8 => "UINT8",
             Self::I8 => "INT8",
@@ -155,6 +163,12 @@ impl fmt::Display for DType {
             Self::Complex64 => "COMPLEX64",
             Self::Complex128 => "COMPLEX128",
             Self::String => "STRING",
-        })
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
     }
 }

@@ -10,6 +10,8 @@ pub struct Gather<'a> {
     shape: Shape,
     /// One element, for the places that a part with smaller inner dimensions leaves open.
     fill: &'a [u8],
+    /// The shape that the joined elements are given out in, if it is not their own.
+    seen_as: Option<Shape>,
 }
 
 impl<'a> Gather<'a> {
@@ -23,16 +25,38 @@ impl<'a> Gather<'a> {
             shape[0] += part.shape[0];
             shape.iter_mut().zip(&part.shape).skip(1).for_each(|(size, other)| *size = (*size).max(*other));
         }
-        Self { parts, shape, fill }
+        Self { parts, shape, fill, seen_as: None }
+    }
+
+    /// Joins the elements of tensors of one type and any shapes, in one dimension.
+    pub fn ragged(parts: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        let parts: SmallVec<[&Tensor; 1]> = parts.into_iter().collect();
+        let count = parts.iter().map(|part| part.data.elements(part.dtype)).sum();
+        Self { parts, shape: Shape::from_slice(&[count]), fill: &[], seen_as: None }
+    }
+
+    /// `shape` has as many elements. `None` changes nothing.
+    pub fn seen_as(self, shape: Option<Shape>) -> Self {
+        Self { seen_as: shape.or(self.seen_as), ..self }
+    }
+
+    /// One for each request.
+    pub fn parts(&self) -> &[&'a Tensor] {
+        &self.parts
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.parts[0].is_absent()
     }
 
     pub fn single(tensor: &'a Tensor) -> Self {
-        Self { parts: SmallVec::from_buf([tensor]), shape: Shape::from_slice(&tensor.shape), fill: &[] }
+        Self { parts: SmallVec::from_buf([tensor]), shape: Shape::from_slice(&tensor.shape), fill: &[], seen_as: None }
     }
 
     /// The same, borrowed for a shorter time.
     pub fn view(&self) -> Gather<'_> {
-        Gather { parts: self.parts.iter().copied().collect(), shape: self.shape.clone(), fill: self.fill }
+        let (shape, seen_as) = (self.shape.clone(), self.seen_as.clone());
+        Gather { parts: self.parts.iter().copied().collect(), shape, fill: self.fill, seen_as }
     }
 
     pub fn dtype(&self) -> DType {
@@ -40,7 +64,7 @@ impl<'a> Gather<'a> {
     }
 
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        self.seen_as.as_ref().unwrap_or(&self.shape)
     }
 
     pub fn lod(&self) -> Lod {
@@ -60,7 +84,7 @@ impl<'a> Gather<'a> {
     /// Writes [`byte_len`](Self::byte_len) bytes; `out` may be a slice of the engine's own memory.
     pub fn write_to(&self, out: &mut impl BufMut) {
         for part in &self.parts {
-            if self.parts.len() == 1 || part.shape[1..] == self.shape[1..] {
+            if self.parts.len() == 1 || self.fill.is_empty() || part.shape[1..] == self.shape[1..] {
                 out.put_slice(part.bytes());
             } else {
                 let row = part.bytes().len() / part.shape[0].max(1);
@@ -105,7 +129,16 @@ impl<'a> Gather<'a> {
             DType::String => Data::Strings(self.strings().cloned().collect()),
             _ => Data::Dense(self.aligned_bytes()),
         };
-        Tensor { dtype: self.dtype(), shape: self.shape.clone(), data, lod: self.lod() }
+        Tensor { dtype: self.dtype(), shape: self.shape().into(), data, lod: self.lod() }
+    }
+
+    /// Like [`to_tensor`](Self::to_tensor), but a lone part is never copied.
+    pub fn to_view(&self) -> Tensor {
+        if let [only] = self.parts[..] {
+            Tensor { shape: self.shape().into(), ..only.clone() }
+        } else {
+            self.to_tensor()
+        }
     }
 }
 

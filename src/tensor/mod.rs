@@ -8,7 +8,7 @@ mod signature;
 
 use std::ops::Range;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 pub use self::{
     buffer::Buffer,
@@ -34,7 +34,7 @@ pub enum Data {
     Strings(Vec<Bytes>),
 }
 
-/// Its data always fills its shape, and its offsets always cover its rows.
+/// Unless it is [absent](Self::absent), its data fills its shape. Its offsets always cover its rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
     dtype: DType,
@@ -50,6 +50,27 @@ impl Data {
             Self::Dense(bytes) => bytes.len() / dtype.size().max(1),
             Self::Strings(strings) => strings.len(),
         }
+    }
+
+    /// Strings as KServe packs them: each after its length, in four bytes. The error is what is wrong with `bytes`.
+    pub fn unpack_strings(mut bytes: Bytes, most: usize) -> Result<Self> {
+        let mut strings = Vec::new();
+        while !bytes.is_empty() {
+            let length =
+                bytes.try_get_u32_le().ok().map(|length| length as usize).filter(|&length| length <= bytes.len());
+            let Some(length) = length else {
+                bail!(
+                    InvalidInput,
+                    "string {} is cut short; each is a 4-byte length and then its bytes",
+                    strings.len()
+                );
+            };
+            if strings.len() == most {
+                bail!(InvalidInput, "there are more than the {most} strings that the shape has room for");
+            }
+            strings.push(bytes.split_to(length));
+        }
+        Ok(Self::Strings(strings))
     }
 
     pub fn memory(&self) -> usize {
@@ -120,6 +141,33 @@ impl Tensor {
         Ok(Self { dtype, shape, data, lod: Lod::default() })
     }
 
+    /// Stands in the place of an optional input that did not come, and of an output that was not made.
+    pub fn absent() -> Self {
+        Self { dtype: DType::U8, shape: Shape::new(), data: Data::Dense(Bytes::new()), lod: Lod::default() }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.shape.is_empty() && self.data.elements(self.dtype) == 0
+    }
+
+    /// The same elements, without offsets; `None` unless they fill `shape`.
+    pub fn reshaped(self, shape: Shape) -> Option<Self> {
+        Self::new(self.dtype, shape, self.data).ok()
+    }
+
+    /// The elements from `start` on that fill `shape`.
+    pub fn slice_elements(&self, start: usize, shape: &[usize]) -> Self {
+        let data = self.slice_data(start..start + shape.iter().product::<usize>());
+        Self { dtype: self.dtype, shape: shape.into(), data, lod: Lod::default() }
+    }
+
+    fn slice_data(&self, Range { start, end }: Range<usize>) -> Data {
+        match &self.data {
+            Data::Dense(bytes) => Data::Dense(bytes.slice(start * self.dtype.size()..end * self.dtype.size())),
+            Data::Strings(strings) => Data::Strings(strings[start..end].to_vec()),
+        }
+    }
+
     /// Fills `shape` from `values`, which must have enough. A string tensor gets their decimal text.
     pub fn from_values(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
         let values = values.into_iter().take(shape.iter().product());
@@ -187,11 +235,7 @@ impl Tensor {
     pub fn slice_items(&self, items: Range<usize>) -> Self {
         let (lod, rows) = self.lod.slice(items);
         let per_row: usize = self.shape[1..].iter().product();
-        let (start, end) = (rows.start * per_row, rows.end * per_row);
-        let data = match &self.data {
-            Data::Dense(bytes) => Data::Dense(bytes.slice(start * self.dtype.size()..end * self.dtype.size())),
-            Data::Strings(strings) => Data::Strings(strings[start..end].to_vec()),
-        };
+        let data = self.slice_data(rows.start * per_row..rows.end * per_row);
         let mut shape = self.shape.clone();
         shape[0] = rows.len();
         Self { dtype: self.dtype, shape, data, lod }

@@ -15,6 +15,12 @@ pub struct TensorInfo {
     pub lod_levels: usize,
     /// The sizes that each dimension may have, if the engine bounds them; otherwise empty.
     pub limits: Vec<RangeInclusive<usize>>,
+    /// Whether an input may be [absent](super::Tensor::absent).
+    pub is_optional: bool,
+    /// Whether an input's requests join in one batch whatever their shapes.
+    pub is_ragged: bool,
+    /// The input whose shape an output has for each request; a batch gives their elements one after another.
+    pub like: Option<usize>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,6 +30,11 @@ pub struct Signature {
 }
 
 impl TensorInfo {
+    pub fn new(name: &str, dtype: DType, dims: Option<Vec<Option<usize>>>) -> Self {
+        let (name, limits) = (name.into(), Vec::new());
+        Self { name, dtype, dims, lod_levels: 0, limits, is_optional: false, is_ragged: false, like: None }
+    }
+
     /// What a user-defined op says of a tensor: `shape` has -1 for a variable dimension, and is `None` for any rank.
     pub fn declare(name: &str, dtype: DType, shape: Option<&[i64]>, lod_levels: usize) -> Result<Self> {
         if let Some(shape) = shape.filter(|shape| shape.iter().any(|&size| size < -1)) {
@@ -37,7 +48,7 @@ impl TensorInfo {
             );
         }
         let dims = shape.map(|shape| shape.iter().map(|&size| size.try_into().ok()).collect());
-        Ok(Self { name: name.into(), dtype, dims, lod_levels, limits: Vec::new() })
+        Ok(Self { lod_levels, ..Self::new(name, dtype, dims) })
     }
 
     pub fn fits(&self, shape: &[usize]) -> bool {

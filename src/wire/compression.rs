@@ -1,12 +1,9 @@
-//! Inflates requests, never past their limits, and gzips replies.
+//! Inflates requests, never past their limits, and compresses replies.
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use bytes::{Buf, Bytes};
-use flate2::{
-    bufread::{MultiGzDecoder, ZlibDecoder},
-    write::GzEncoder,
-};
+use flate2::bufread::{GzEncoder, MultiGzDecoder, ZlibDecoder, ZlibEncoder};
 
 use super::{budget::Charge, chunks::Chunks};
 use crate::{
@@ -66,12 +63,25 @@ impl Compression {
             charge.raise_to(out.len())?;
         }
     }
-}
 
-pub fn gzip(bytes: Chunks) -> Chunks {
-    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    io::copy(&mut bytes.reader(), &mut encoder)
-        .and_then(|_| encoder.finish())
-        .expect("writing to memory cannot fail")
-        .into()
+    /// Its name in a header.
+    pub fn header(self) -> &'static str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Zlib => "deflate",
+            Self::None | Self::Snappy => "identity",
+        }
+    }
+
+    /// Replies are never in Snappy.
+    pub fn deflate(self, bytes: Chunks) -> Chunks {
+        let (level, mut out) = (flate2::Compression::fast(), Vec::new());
+        let read = match self {
+            Self::Gzip => GzEncoder::new(bytes.reader(), level).read_to_end(&mut out),
+            Self::Zlib => ZlibEncoder::new(bytes.reader(), level).read_to_end(&mut out),
+            Self::None | Self::Snappy => return bytes,
+        };
+        read.expect("reading from memory cannot fail");
+        out.into()
+    }
 }

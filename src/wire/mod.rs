@@ -5,5 +5,23 @@ pub mod budget;
 pub mod chunks;
 pub mod compression;
 pub mod grpc;
+mod json;
+pub mod kserve;
 pub mod paddle;
+mod protobuf;
 pub mod status;
+
+use crate::{
+    error::{Error, Result, error},
+    tensor::Name,
+};
+
+const LONGEST_NAME: usize = 1024;
+
+fn too_many(what: &str, most: usize) -> Error {
+    error!(TooLarge, "the request has more than {most} {what}, which is the limit; send fewer")
+}
+
+fn name(text: &str) -> Result<Name> {
+    if text.len() > LONGEST_NAME { Err(too_many("bytes in one name", LONGEST_NAME)) } else { Ok(text.into()) }
+}

@@ -14,6 +14,8 @@ pub fn of(kind: Kind) -> Status {
     let (brpc, http, grpc) = match kind {
         Kind::NoService => (1001, StatusCode::NOT_FOUND, 12),
         Kind::NotFound => (1001, StatusCode::NOT_FOUND, 5),
+        Kind::Unsupported => (1002, StatusCode::NOT_IMPLEMENTED, 12),
+        Kind::AlreadyExists => (1003, StatusCode::BAD_REQUEST, 6),
         Kind::NoMethod => (1002, StatusCode::NOT_FOUND, 12),
         Kind::Malformed | Kind::InvalidInput => (1003, StatusCode::BAD_REQUEST, 3),
         Kind::TooLarge => (1003, StatusCode::PAYLOAD_TOO_LARGE, 8),
@@ -27,6 +29,17 @@ pub fn of(kind: Kind) -> Status {
         }
     };
     Status { brpc, http, grpc }
+}
+
+/// The same as Triton reports it.
+pub fn of_kserve(kind: Kind) -> Status {
+    let status = of(kind);
+    match kind {
+        Kind::Overloaded => Status { grpc: 14, ..status },
+        Kind::TooLarge => Status { http: StatusCode::BAD_REQUEST, ..status },
+        Kind::Config => Status { http: StatusCode::BAD_REQUEST, grpc: 3, ..status },
+        _ => status,
+    }
 }
 
 /// The message, cut to what fits in gRPC's trailers once escaped.

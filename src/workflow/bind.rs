@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::graph::{Graph, Step, Wire};
 use crate::{
     error::{Report, list},
+    metrics::ServiceMetrics,
     model::Version,
     ops::{
         declared,
@@ -17,9 +18,14 @@ use crate::{
 };
 
 /// `version` has every model that the workflow uses. With errors in `report`, the graph must not be run.
-pub fn graph(spec: &WorkflowSpec, version: &dyn Fn(&ModelKey) -> Arc<Version>, report: &mut Report) -> Graph {
+pub fn graph(
+    spec: &WorkflowSpec,
+    version: &dyn Fn(&ModelKey) -> Arc<Version>,
+    metrics: &Arc<ServiceMetrics>,
+    report: &mut Report,
+) -> Graph {
     let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
-    let mut binder = Binder { spec, graph, made: Vec::new(), report };
+    let mut binder = Binder { spec, graph, made: Vec::new(), metrics, report };
     for (index, node) in spec.nodes.iter().enumerate() {
         let made = match &node.op {
             OpSpec::Reader => {
@@ -47,6 +53,7 @@ struct Binder<'a> {
     graph: Graph,
     /// For each node so far that is a model: its version, and the slot of its first output.
     made: Vec<Option<(Arc<Version>, usize)>>,
+    metrics: &'a Arc<ServiceMetrics>,
     report: &'a mut Report,
 }
 
@@ -61,7 +68,7 @@ impl Binder<'_> {
         let first = self.take_slots(signature.outputs.len());
         let step = Step {
             node: node.name.clone(),
-            op: Box::new(Infer(version.clone())),
+            op: Box::new(Infer(version.clone(), self.metrics.clone())),
             inputs,
             outputs: first..self.graph.slots,
         };

@@ -52,7 +52,8 @@ impl Graph {
             let start = clock(request);
             for intake in intakes {
                 let (position, tensor) = intake.read(&request.feeds)?;
-                (used[position], run.slots[intake.slot]) = (true, Some(tensor));
+                position.into_iter().for_each(|position| used[position] = true);
+                run.slots[intake.slot] = Some(tensor);
             }
             let made = intakes.iter().filter_map(|intake| Some((&intake.info.name, run.slots[intake.slot].as_ref()?)));
             span(request, node, start, made).into_iter().for_each(|span| run.spans.push(span));
@@ -126,6 +127,11 @@ impl Step {
 }
 
 impl Run {
+    /// What the readers have read.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.slots.iter().flatten().filter(|tensor| !tensor.is_absent())
+    }
+
     fn store(&mut self, step: &Step, outputs: Vec<Tensor>, span: Option<Span>) {
         self.slots[step.outputs.clone()].iter_mut().zip(outputs).for_each(|(slot, output)| *slot = Some(output));
         span.into_iter().for_each(|span| self.spans.push(span));

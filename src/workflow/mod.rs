@@ -1,30 +1,102 @@
-//! Services: workflows bound to one version of each of their models, and run for one request at a time.
+//! Services: workflows or ensembles bound to one version of each of their models, and run for one request at a time.
 
 mod bind;
+pub mod cache;
+mod ensemble;
 mod graph;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use smallvec::{SmallVec, smallvec};
 
-use self::graph::{Graph, Run};
+use self::{
+    cache::Cache,
+    graph::{Graph, Run},
+};
 use crate::{
-    error::{Report, Result, bail, list, quote},
+    error::{Kind, Report, Result, bail, list, quote},
+    metrics::ServiceMetrics,
     model::Version,
     ops::{reader::Intake, response::Source},
     request::{Request, Response},
-    spec::{ModelKey, ServiceSpec},
+    spec::{Labels, ModelKey, ServiceSpec, Spec, StepSpec},
+    tensor::{Name, Signature, TensorInfo},
 };
 
 /// A request keeps the service that it started with, and so the same versions from first op to last.
 pub struct Service {
+    all: Arc<Spec>,
+    /// Among the services of `all`.
+    position: usize,
     graphs: Vec<Graph>,
+    /// Tensors go by their aliases, as in requests and responses.
+    pub signature: Signature,
+    /// Above 0, every input has the same number of rows, and no more than this unless the model `splits` them.
+    pub max_batch: usize,
+    pub splits: bool,
+    /// Of its own models; an ensemble has none.
+    pub versions: Vec<Arc<Version>>,
+    labels: Vec<(Name, Labels)>,
+    pub metrics: Arc<ServiceMetrics>,
+    cache: Option<Arc<Cache>>,
+}
+
+/// What a service is bound to. `version` has every model that it uses.
+pub struct Bindings<'a> {
+    pub version: &'a dyn Fn(&ModelKey) -> Arc<Version>,
+    pub member: &'a mut dyn FnMut(&StepSpec) -> Result<Arc<Service>>,
+    pub metrics: Arc<ServiceMetrics>,
+    pub cache: Arc<Cache>,
 }
 
 impl Service {
-    /// `version` has every model that the service uses. With errors in `report`, the service must not be run.
-    pub fn bind(spec: &ServiceSpec, version: &dyn Fn(&ModelKey) -> Arc<Version>, report: &mut Report) -> Self {
-        Self { graphs: spec.workflows.iter().map(|workflow| bind::graph(workflow, version, report)).collect() }
+    /// An ensemble that does not fit its members is the error. With errors in `report`, the service must not be run.
+    pub fn bind(all: &Arc<Spec>, position: usize, bindings: Bindings, report: &mut Report) -> Result<Self> {
+        let (spec, Bindings { version, member, metrics, cache }) = (&all.services[position], bindings);
+        let mut graphs: Vec<Graph> =
+            spec.workflows.iter().map(|each| bind::graph(each, version, &metrics, report)).collect();
+        let mut labels = spec.labels.clone();
+        if let Some(ensemble) = &spec.ensemble {
+            let (graph, inherited) = ensemble::graph(&spec.name, ensemble, member)?;
+            graphs.push(graph);
+            labels.extend(inherited);
+        }
+        let versions: Vec<Arc<Version>> = spec.models().map(version).collect();
+        let of_model = versions.iter().find_map(|version| Some(version.interface.as_ref()?.max_batch));
+        let mut service = Self {
+            all: all.clone(),
+            position,
+            graphs,
+            signature: Signature::default(),
+            max_batch: of_model.or(spec.ensemble.as_ref().map(|ensemble| ensemble.max_batch)).unwrap_or(0),
+            splits: versions.iter().any(|version| version.spec.batching.split),
+            versions,
+            labels,
+            metrics,
+            cache: (spec.is_cached && all.cache_bytes > 0).then_some(cache),
+        };
+        service.signature = service.find_signature();
+        Ok(service)
+    }
+
+    fn find_signature(&self) -> Signature {
+        let named = |alias: &Name, info: &TensorInfo| TensorInfo { name: alias.clone(), ..info.clone() };
+        let mut inputs: Vec<TensorInfo> = Vec::new();
+        for intake in self.intakes() {
+            if inputs.iter().all(|input| input.name != intake.alias) {
+                inputs.push(named(&intake.alias, &intake.info));
+            }
+        }
+        let offers = self.sources().flat_map(|source| &source.offers);
+        Signature { inputs, outputs: offers.map(|offer| named(&offer.alias, &offer.info)).collect() }
+    }
+
+    pub fn spec(&self) -> &ServiceSpec {
+        &self.all.services[self.position]
+    }
+
+    pub fn labels(&self, output: &str) -> Option<&Labels> {
+        self.labels.iter().find(|entry| entry.0 == output).map(|entry| &entry.1)
     }
 
     /// The tensors that a request must supply. One that feeds several models is listed for each.
@@ -36,13 +108,81 @@ impl Service {
         self.graphs.iter().flat_map(|graph| &graph.response.1)
     }
 
-    pub async fn run(&self, request: &Request) -> Result<Response> {
+    /// An error if an engine of its own is broken.
+    pub fn readiness(&self) -> Result<()> {
+        self.versions.iter().try_for_each(|version| version.readiness())
+    }
+
+    /// Engine runs that succeeded. For an ensemble, the requests that it ran.
+    pub fn runs(&self) -> u64 {
+        match self.spec().ensemble {
+            Some(_) => self.metrics.success.count.get().saturating_sub(self.metrics.cache_hit.count.get()),
+            None => self.versions.iter().map(|version| version.batcher.metrics().runs.count.get()).sum(),
+        }
+    }
+
+    /// Starts counting one request, which began at `started`.
+    pub fn tally(&self, started: Instant) -> Tally<'_> {
+        Tally { metrics: &self.metrics, started }
+    }
+
+    pub async fn answer(&self, request: &Request) -> Result<Response> {
+        let cached = self.cache.as_ref().and_then(|cache| {
+            let started = Instant::now();
+            let key = cache.key(self.position, request)?;
+            Some((cache, key, cache.get(key, self.position, request), started.elapsed()))
+        });
+        if let Some((.., Some(response), time)) = cached {
+            self.metrics.cache_hit.record(time);
+            return Ok(response);
+        }
         let (mut response, mut runs) = (Response::default(), SmallVec::new());
         self.read(request, &mut runs)?;
+        let items = self.items(&runs)?;
         for (graph, run) in self.graphs.iter().zip(&mut runs) {
             graph.finish(request, run, &mut response).await?;
         }
+        self.metrics.items.add(if request.debug { 0 } else { items as u64 });
+        if let Some((cache, key, _, time)) = cached {
+            let started = Instant::now();
+            cache.put(key, self.position, request, &response);
+            self.metrics.cache_miss.record(time + started.elapsed());
+        }
         Ok(response)
+    }
+
+    async fn answer_member(&self, request: &Request) -> Result<Response> {
+        let tally = self.tally(Instant::now());
+        let outcome = self.answer(request).await;
+        tally.end(&outcome, Instant::now());
+        outcome
+    }
+
+    /// The rows of a request that has been read; 1 where there is no batch dimension to count.
+    fn items(&self, runs: &[Run]) -> Result<usize> {
+        if self.max_batch == 0 {
+            return Ok(1);
+        }
+        let (name, most) = (&self.spec().name, self.max_batch);
+        let mut all = runs.iter().flat_map(Run::tensors).map(|tensor| tensor.rows());
+        let rows = all.next().unwrap_or(1);
+        if let Some(other) = all.find(|&other| other != rows) {
+            bail!(
+                InvalidInput,
+                "input batch size does not match other inputs for '{name}': both {rows} and {other} came; send as many rows of each"
+            );
+        }
+        if rows == 0 {
+            bail!(InvalidInput, "inference request batch-size must be >= 1 for '{name}'; send at least one row");
+        }
+        if rows > most && !self.splits {
+            let advice = if self.versions.is_empty() { "" } else { ", or set the parameter `allow_split_request`" };
+            bail!(
+                InvalidInput,
+                "inference request batch-size must be <= {most} for '{name}', but {rows} rows came; send fewer, or raise `max_batch_size`{advice}"
+            );
+        }
+        Ok(rows)
     }
 
     /// Checks the whole request before any model runs, and starts a run for each graph.
@@ -68,5 +208,27 @@ impl Service {
             }
         }
         Ok(())
+    }
+}
+
+/// A request in a service's figures. One that is dropped before its end counts as cancelled.
+pub struct Tally<'a> {
+    metrics: &'a ServiceMetrics,
+    started: Instant,
+}
+
+impl Tally<'_> {
+    pub fn end(self, outcome: &Result<Response>, now: Instant) {
+        match outcome {
+            Ok(_) => self.metrics.succeeded(self.started, now),
+            Err(error) => self.metrics.failed(error.kind, now - self.started),
+        }
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Tally<'_> {
+    fn drop(&mut self) {
+        self.metrics.failed(Kind::Cancelled, self.started.elapsed());
     }
 }

@@ -5,6 +5,7 @@
 //   affine    y = A * x + B, plus z if there are two inputs
 //   picky     the same, but a run with an element of 555 fails
 //   nonzero   y = the places of x's elements that are not 0, so its size depends on the data
+//   head      affine, from "images" to "output0", which has only the first 1000 values of each row
 // It computes through the driver's own calls, on the caller's stream, so it also works on a real GPU.
 // An element of 666 is a fatal error, and one of 777 holds the run until the file "release" exists.
 #include <NvInfer.h>
@@ -75,12 +76,18 @@ bool is_within(const Dims &dims, const Dims &least, const Dims &most) {
   return holds;
 }
 
+const int CLASSES = 1000;
+
+// Which of x, y and z a tensor is.
+std::string role(const std::string &name) { return name == "images" ? "x" : name == "output0" ? "y" : name; }
+
 struct Function {
   std::string kind;
   float a = 0, b = 0;
   int inputs = 0;
   Dims dims{};
 
+  Dims of_y(const Dims &x) const { return kind == "head" ? Dims{2, {x.d[0], CLASSES}} : x; }
   bool read(std::istream &in) { return static_cast<bool>(in >> kind >> a >> b >> inputs >> dims); }
 };
 
@@ -130,6 +137,8 @@ struct Run {
       require(waits < 60000, "a held run is released"), usleep(1000);
     const Function &f = plan.function;
     for (size_t at = 0; at < size; at++) y.values[at] = f.a * x.values[at] + f.b + (f.inputs == 2 ? z.values[at] : 0);
+    for (int row = 1; f.kind == "head" && row < f.dims.d[0]; row++)
+      std::copy_n(y.values + row * size / f.dims.d[0], CLASSES, y.values + row * CLASSES);
   }
 };
 
@@ -144,12 +153,14 @@ class Context : public apiv::StubExecutionContext {
   bool setInputShape(const char *name, const Dims &dims) noexcept override {
     const Alone alone(is_in_use_);
     require(is_within(dims, plan_.least, plan_.most), "a shape outside the profile never reaches TensorRT");
-    return shapes_[name] = dims, true;
+    return shapes_[role(name)] = dims, true;
   }
-  Dims getTensorShape(const char *) const noexcept override { return is_late() ? Dims{2, {2, -1}} : shapes_.at("x"); }
+  Dims getTensorShape(const char *) const noexcept override {
+    return is_late() ? Dims{2, {2, -1}} : plan_.function.of_y(shapes_.at("x"));
+  }
   bool setTensorAddress(const char *name, void *address) noexcept override {
     require(reinterpret_cast<uint64_t>(address) % 256 == 0, "an address is aligned to 256 bytes");
-    return addresses_[name] = reinterpret_cast<uint64_t>(address), true;
+    return addresses_[role(name)] = reinterpret_cast<uint64_t>(address), true;
   }
   bool setOutputAllocator(const char *, IOutputAllocator *allocator) noexcept override {
     return allocator_ = allocator, true;
@@ -194,7 +205,7 @@ class Context : public apiv::StubExecutionContext {
     }
     if (!is_late()) {
       cuLaunchHostFunc(stream, [](void *run) { static_cast<Run *>(run)->compute(); }, &run);
-      return cuMemcpyHtoDAsync_v2(addresses_.at("y"), run.y.values, run.size * 4, stream) == 0;
+      return cuMemcpyHtoDAsync_v2(addresses_.at("y"), run.y.values, count(plan_.function.of_y(dims)) * 4, stream) == 0;
     }
     std::vector<int64_t> rows, columns;
     for (size_t at = 0; at < run.size; at++) {
@@ -227,15 +238,19 @@ struct Engine : apiv::StubCudaEngine {
 
   // The output comes first, so that a position among all tensors is never one among the inputs.
   int32_t getNbIOTensors() const noexcept override { return plan.function.inputs + 1; }
-  const char *getIOTensorName(int32_t index) const noexcept override { return std::array{"y", "x", "z"}.at(index); }
+  const char *getIOTensorName(int32_t index) const noexcept override {
+    return plan.function.kind == "head" ? std::array{"output0", "images"}.at(index)
+                                        : std::array{"y", "x", "z"}.at(index);
+  }
   TensorIOMode getTensorIOMode(const char *name) const noexcept override {
-    return *name == 'y' ? TensorIOMode::kOUTPUT : TensorIOMode::kINPUT;
+    return role(name) == "y" ? TensorIOMode::kOUTPUT : TensorIOMode::kINPUT;
   }
   DataType getTensorDataType(const char *name) const noexcept override {
     return is_late(name) ? DataType::kINT64 : DataType::kFLOAT;
   }
   Dims getTensorShape(const char *name) const noexcept override {
-    return is_late(name) ? Dims{2, {2, -1}} : plan.function.dims;
+    const Function &f = plan.function;
+    return is_late(name) ? Dims{2, {2, -1}} : role(name) == "y" ? f.of_y(f.dims) : f.dims;
   }
   TensorLocation getTensorLocation(const char *) const noexcept override { return TensorLocation::kDEVICE; }
   TensorFormat getTensorFormat(const char *) const noexcept override { return TensorFormat::kLINEAR; }
@@ -268,7 +283,6 @@ struct Runtime : apiv::StubRuntime {
 
 struct Network : apiv::StubNetworkDefinition {
   std::string function;
-  int32_t getNbInputs() const noexcept override { return 0; }
 };
 
 struct Profile : apiv::StubOptimizationProfile {

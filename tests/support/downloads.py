@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -24,12 +25,12 @@ def wheel(requirement, *options):
     return next(folder.glob("*.whl"))
 
 
-def unpacked(requirement):
+def unpacked(requirement, *options):
     folder = WORK / "unpacked" / requirement
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.mkdtemp(dir=folder.parent)
-        zipfile.ZipFile(wheel(requirement)).extractall(scratch)
+        zipfile.ZipFile(wheel(requirement, *options)).extractall(scratch)
         Path(scratch).rename(folder)
     return folder
 
@@ -73,3 +74,30 @@ def promtool():
                 subprocess.run([*apt, "download", "prometheus"], cwd=scratch, check=True)
             subprocess.run(["dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), folder], check=True)
     return folder / "usr/bin/promtool"
+
+
+def perf_analyzer():
+    """Its command. It needs a newer C library than Debian 12 has, so it runs on conda-forge's."""
+    program = unpacked("perf-analyzer==2.60.0", "--platform=manylinux_2_38_x86_64") / "perf_analyzer/bin/perf_analyzer"
+    program.chmod(0o755)
+    prefix = WORK / "glibc"
+    libraries = prefix / "x86_64-conda-linux-gnu/sysroot/lib64"
+    if not (prefix / "done").exists():
+        create = ["micromamba", "create", "-qy", "-r", WORK / "mamba", "-p", prefix, "-c", "conda-forge"]
+        subprocess.run([*create, "sysroot_linux-64=2.39", "libstdcxx", "libzlib", "openssl"], check=True, timeout=900)
+        (prefix / "done").touch()
+    # It opens CUDA's runtime for any shared memory, even with no GPU.
+    cuda = unpacked("nvidia-cuda-runtime-cu12==12.8.90") / "nvidia/cuda_runtime/lib"
+    shutil.copy(cuda / "libcudart.so.12", cuda / "libcudart.so")
+    return [libraries / "ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{prefix}/lib:{cuda}", program]
+
+
+def tritonserver():
+    """The real one, 2.51, with its Python backend alone: its command and its environment."""
+    root = unpacked("nvidia-pytriton==0.7.0", "--platform=manylinux_2_35_x86_64")
+    home = root / "pytriton/tritonserver"
+    stub = home / "python_backend_stubs" / f"3.{sys.version_info.minor}" / "triton_python_backend_stub"
+    for program in shutil.copy(stub, home / "backends/python"), home / "bin/tritonserver":
+        Path(program).chmod(0o755)
+    env = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{root}/nvidia_pytriton.libs"}
+    return [home / "bin/tritonserver", f"--backend-directory={home}/backends"], env

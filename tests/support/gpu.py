@@ -122,6 +122,16 @@ def nonzero():
     return _known(models.parse("(float[N, 64] x) => (int64[2, K] y) { y = NonZero(x) }"), "nonzero", 0, 0, "N, 64")
 
 
+def head(rows):
+    """Has the tensors of an image classifier, and is simple enough for the double."""
+    graph = f"""(float[{rows}, 3, 224, 224] images) => (float[{rows}, 1000] output0) {{
+        flat = Flatten(images) first = Slice(flat, start, end, axis) output0 = Add(first, b)
+    }}"""
+    return _known(
+        models.parse(graph, start=[0], end=[1000], axis=[1], b=np.float32(1)), "head", 1, 1, f"{rows}, 3, 224, 224"
+    )
+
+
 def layers(dims="N, 64"):
     """Two dense layers, which every precision changes."""
     graph = f"(float[{dims}] x) => (float[{dims}] y) {{ h = MatMul(x, w) r = Relu(h) y = MatMul(r, v) }}"

@@ -41,7 +41,12 @@ class Server:
         command = command or [BINARY, *map(str, arguments), "--host=127.0.0.1", "--port=0"]
         self.process = subprocess.Popen(command, cwd=cwd, env=environment(**env), stdout=self._log, stderr=self._log)
         try:
-            wait_for(lambda: "started successfully" in self.log or self.process.poll() is not None, 600)
+            wait_for(
+                lambda: (
+                    re.search("started successfully|Started .*Service", self.log) or self.process.poll() is not None
+                ),
+                600,
+            )
             assert self.process.poll() is None, self.log
         except BaseException:
             self.close()

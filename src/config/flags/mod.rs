@@ -2,12 +2,14 @@
 
 pub mod syntax;
 pub mod table;
+pub mod triton;
 
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
 };
 
+pub use self::triton::spelled;
 use self::{
     syntax::{Item, Word},
     table::Effect,
@@ -114,7 +116,7 @@ impl Flags {
     /// Gives each flag that has no effect its notice, and each that cannot be honoured its refusal.
     pub fn report_effects(&self, report: &mut Report) {
         for (name, (values, origin)) in &self.set {
-            let flag = known(name);
+            let (flag, name) = (known(name), spelled(name));
             match flag.effect {
                 Effect::Inert(reason) => report.notice(origin, format!("--{name} has no effect: {reason}")),
                 Effect::Refused(reason) if values[0] != flag.default => {

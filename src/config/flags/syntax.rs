@@ -1,6 +1,9 @@
 //! gflags syntax: arguments and flag-file lines to settings. No I/O.
 
-use super::table::{self, Flag, Type};
+use super::{
+    spelled,
+    table::{self, Flag, Type},
+};
 use crate::{
     config::{
         prototxt,
@@ -103,7 +106,8 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
         let mut next_value = || words.next_if(|word| !is_flag(&word.text)).map(|word| word.text);
         let mut values: Vec<String> = attached.map(String::from).into_iter().collect();
 
-        let negated = name.strip_prefix("no").and_then(table::find).filter(|flag| flag.kind == Type::Bool);
+        let negated =
+            name.strip_prefix("no").and_then(table::find).filter(|flag| matches!(flag.kind, Type::Bool | Type::Truth));
         let flag = match (table::find(&name), negated) {
             (Some(flag), _) => flag,
             (None, Some(flag)) if attached.is_none() => {
@@ -122,8 +126,14 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
             Type::List(_) => values.extend(std::iter::from_fn(next_value)),
             _ if !values.is_empty() => {}
             Type::Bool => values.push("true".into()),
+            Type::Truth => values.push(
+                words
+                    .next_if(|word| plain_form(Type::Truth, &word.text).is_some())
+                    .map_or("true".into(), |word| word.text),
+            ),
             _ => values.extend(next_value()),
         }
+        let name = spelled(&name);
         if values.is_empty() {
             report.error(&origin, format!("--{name} needs a value; write --{name}=VALUE"));
             continue;
@@ -146,7 +156,7 @@ pub fn explain_unknown(name: &str) -> String {
         return format!("unknown flag --{name}; as one argument, write --{flag}={}", value.trim());
     }
     let known = table::all().map(|flag| flag.name).chain(table::ALIASES.map(|alias| alias.0));
-    format!("unknown flag --{name}; the nearest is --{}", nearest(name, known).unwrap_or_default())
+    format!("unknown flag --{name}; the nearest is --{}", spelled(nearest(name, known).unwrap_or_default()))
 }
 
 fn plain_form(kind: Type, value: &str) -> Option<String> {
@@ -155,9 +165,9 @@ fn plain_form(kind: Type, value: &str) -> Option<String> {
         Type::Text => Some(value.into()),
         Type::List(each) => plain_form(*each, value),
         Type::Choice(words) => words.contains(&&*lower).then_some(lower),
-        Type::Bool => match &*lower {
-            "true" | "t" | "yes" | "y" | "1" => Some("true".into()),
-            "false" | "f" | "no" | "n" | "0" => Some("false".into()),
+        Type::Bool | Type::Truth => match &*lower {
+            "true" | "t" | "yes" | "y" | "1" | "on" => Some("true".into()),
+            "false" | "f" | "no" | "n" | "0" | "off" => Some("false".into()),
             _ => None,
         },
         Type::Int(least, most) => {
@@ -172,7 +182,7 @@ fn expected(kind: Type) -> String {
         Type::Text => "text".into(),
         Type::List(each) => expected(*each),
         Type::Choice(words) => format!("one of {}", words.join(", ")),
-        Type::Bool => "true or false".into(),
+        Type::Bool | Type::Truth => "true or false".into(),
         Type::Int(i64::MIN, _) => "a whole number".into(),
         Type::Int(least, i64::MAX) => format!("a whole number of {least} or more"),
         Type::Int(least, most) => format!("a whole number from {least} to {most}"),

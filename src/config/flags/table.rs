@@ -2,12 +2,15 @@
 
 use std::sync::LazyLock;
 
+use super::triton;
 use Effect::{Inert, Refused, Works};
 use Type::{Bool, Choice, Int, List, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Type {
     Bool,
+    /// A switch whose value may also be the next word, as in Triton.
+    Truth,
     /// A whole number in this range.
     Int(i64, i64),
     Text,
@@ -35,9 +38,9 @@ pub struct Flag {
     pub effect: Effect,
 }
 
-const PORT: Type = Int(0, 65535);
-const COUNT: Type = Int(0, i32::MAX as i64);
-const BYTES: Type = Int(0, i64::MAX);
+pub(super) const PORT: Type = Int(0, 65535);
+pub(super) const COUNT: Type = Int(0, i32::MAX as i64);
+pub(super) const BYTES: Type = Int(0, i64::MAX);
 const THREADS: Type = Int(0, MOST_THREADS);
 const ANY_INT: Type = Int(i64::MIN, i64::MAX);
 
@@ -57,12 +60,20 @@ pub const NO_AUTH: &str = "there is no product authentication";
 const LOGS: &str = "logs go to standard error; see --log_level and --log_format";
 const BRPC: &str = "it tunes brpc's internals, which Oarlock does not use";
 
-const fn flag(name: &'static str, kind: Type, default: &'static str, effect: Effect) -> Flag {
+pub(super) const fn flag(name: &'static str, kind: Type, default: &'static str, effect: Effect) -> Flag {
     Flag { name, kind, default, effect }
 }
 
 /// Other spellings, and the flag that each stands for.
-pub const ALIASES: [(&str, &str); 3] = [("thread", "num_threads"), ("V", "version"), ("h", "help")];
+pub const ALIASES: [(&str, &str); 7] = [
+    ("thread", "num_threads"),
+    ("V", "version"),
+    ("h", "help"),
+    ("model_store", "model_repository"),
+    ("exit_timeout_secs", "shutdown_timeout_s"),
+    ("http_max_input_size", "max_body_size"),
+    ("response_cache_byte_size", "request_cache_size"),
+];
 
 #[rustfmt::skip]
 pub const GROUPS: &[(&str, &[Flag])] = &[
@@ -80,6 +91,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("model", List(&Text), "", Works("Model folders or .onnx files; several form a chain")),
         flag("op", List(&Text), "", Works("The op of each model: GeneralInferOp")),
     ]),
+    ("A Triton model repository", triton::OF_REPOSITORIES),
     ("Models (one value a model, reused in turn; they override model_toolkit files)", &[
         flag("runtime_thread_num", List(&THREADS), "0", Works("Threads that run merged batches; 0 runs requests whole")),
         flag("batch_infer_size", List(&COUNT), "32", Works("The most rows in a merged batch")),
@@ -110,6 +122,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("shutdown_grace_s", COUNT, "0", Works("Seconds to go on serving, unready, after SIGINT or SIGTERM")),
         flag("shutdown_timeout_s", COUNT, "30", Works("Seconds that accepted requests then have to finish")),
     ]),
+    ("Triton's ports", triton::OF_PORTS),
     ("Limits", &[
         flag("max_concurrency", COUNT, "0", Works("Requests in progress at once; 0 leaves it to the queues")),
         flag("request_timeout_ms", COUNT, "0", Works("Time limit of a request that brings none; 0 is none")),
@@ -124,7 +137,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("prometheus_port", PORT, "19393", Works("Port of /metrics")),
         flag("prometheus_host", Text, "127.0.0.1", Works("Address of /metrics")),
         flag("log_level", Choice(&["error", "warn", "info"]), "info", Works("The least severe lines to log")),
-        flag("log_format", Choice(&["text", "json"]), "text", Works("The form of log lines")),
+        flag("log_format", Choice(&["text", "json", "default", "iso8601"]), "text", Works("The form of log lines; the last two are text")),
     ]),
     ("Engine libraries", &[
         flag("fetch", Bool, "true", Works("Fetch a missing library through pip; --nofetch forbids it")),
@@ -141,6 +154,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("version", Bool, "false", Works("Print the version; also -V")),
         flag("undefok", Text, "", Works("Comma-separated names of unknown flags to let pass")),
     ]),
+    ("", triton::OTHERS),
     ("", &[
         flag("device", Choice(&["cpu", "gpu", "arm", "xpu"]), "cpu", Inert("--gpu_ids chooses the device")),
         flag("enable_model_toolkit", Bool, "true", Refused("models always come from model_toolkit files")),
@@ -206,7 +220,7 @@ const BORROWED: [(Type, &str, &str); 4] = [
 
 pub fn all() -> impl Iterator<Item = Flag> {
     static ALL: LazyLock<Vec<Flag>> = LazyLock::new(|| {
-        let borrowed = BORROWED.into_iter().flat_map(|(kind, reason, names)| {
+        let borrowed = BORROWED.into_iter().chain(triton::BORROWED).flat_map(|(kind, reason, names)| {
             names.split_whitespace().map(move |name| flag(name, kind, "", Inert(reason)))
         });
         GROUPS.iter().flat_map(|group| group.1).copied().chain(borrowed).collect()

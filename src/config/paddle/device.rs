@@ -100,7 +100,8 @@ impl Block<'_> {
             self.report.notice(&self.at("gpu_ids"), notice);
         }
         let ids = if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() };
-        let gpu = GpuSpec { ids, multi_stream: desc.gpu_multi_stream() };
+        let asked_by = if uses_trt { "`use_trt`" } else { "`use_gpu` or `gpu_ids`" };
+        let gpu = GpuSpec { ids, multi_stream: desc.gpu_multi_stream(), asked_by };
         if uses_trt {
             return Backend::TensorRt(gpu, self.plan(desc));
         }
@@ -129,7 +130,8 @@ impl Block<'_> {
         let maps = [&desc.min_input_shape, &desc.opt_input_shape, &desc.max_input_shape];
         for (which, (field, map)) in SHAPE_FIELDS.into_iter().zip(maps).enumerate() {
             for (name, text) in map {
-                let origin = self.entry_at(field, name, map.len());
+                let in_file = self.place.filter(|_| self.flags.origin(field).is_none());
+                let origin = in_file.map_or_else(|| self.at(field), |place| place.entry_at(field, name, map.len()));
                 let words =
                     text.split(|c: char| c.is_whitespace() || ",x[]".contains(c)).filter(|word| !word.is_empty());
                 let sizes: Option<Vec<usize>> =
@@ -154,15 +156,8 @@ impl Block<'_> {
             shapes: shapes.into_values().collect(),
             rows: desc.batch_infer_size().max(1) as usize,
             workspace: desc.trt_workspace_size.map(|bytes| bytes as usize),
+            is_given: false,
+            range_advice: None,
         }
-    }
-
-    /// The line of one of a map's `count` entries.
-    fn entry_at(&self, field: &str, key: &str, count: usize) -> Origin {
-        let has_key =
-            |origin: &Origin| matches!(origin, Origin::Line { text, .. } if text.contains(&format!("{key:?}")));
-        let in_file =
-            self.place.and_then(|place| (0..count).map(|index| place.nth(field, index).at("key")).find(has_key));
-        in_file.unwrap_or_else(|| self.at(field))
     }
 }

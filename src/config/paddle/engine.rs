@@ -10,7 +10,10 @@ use crate::{
     },
     error::{Origin, Report},
     proto::configure::{EngineDesc, engine_desc::RowIndependence},
-    spec::{Backend, BatchSpec, ModelKey, ModelSpec, Precision, ReloadSpec, Source, Trigger, WarmupInput},
+    spec::{
+        Backend, BatchSpec, ModelKey, ModelSpec, Precision, ReloadSpec, SessionSpec, Source, Trigger, Warmup,
+        WarmupInput,
+    },
     tensor::Lod,
 };
 
@@ -43,15 +46,17 @@ pub fn model(
     let model = ModelSpec {
         key: ModelKey::unversioned(&desc.name),
         source: Source::Files(path),
+        revision: 0,
+        interface: None,
         backend,
         precision,
-        intra_op_threads: block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1),
+        session: SessionSpec::on_threads(block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1)),
         batching,
         reload: block.reload(&desc),
         feeds: Vec::new(),
         fetches: Vec::new(),
         warmups: block.warmups(&desc),
-        config: as_json(&desc),
+        config: as_json(&desc).into(),
         origin: block.at("model_dir"),
     };
     block.loadable.then_some(model)
@@ -198,7 +203,7 @@ impl Block<'_> {
             shared_inputs: desc.no_batch_inputs.iter().map(Into::into).collect(),
             pad: desc.pad.iter().filter(|_| merges).map(|pad| (pad.input.as_str().into(), pad.value)).collect(),
             buckets: desc.length_buckets.iter().map(|&length| length as usize).collect(),
-            is_rough: false,
+            ..BatchSpec::default()
         }
     }
 
@@ -233,12 +238,15 @@ impl Block<'_> {
             trigger,
             poll: Duration::from_secs(self.flags.number("reload_interval_s") as u64).max(SHORTEST_POLL),
             settle: Duration::from_millis(self.flags.number("reload_settle_ms") as u64),
+            is_guarded: false,
         }
     }
 
-    fn warmups(&mut self, desc: &EngineDesc) -> Vec<Vec<WarmupInput>> {
+    fn warmups(&mut self, desc: &EngineDesc) -> Vec<Warmup> {
         let mut convert = |input: &crate::proto::configure::WarmupInput| WarmupInput {
             name: input.name.as_str().into(),
+            dtype: None,
+            data: None,
             shape: input.shape.iter().map(|&size| size as usize).collect(),
             values: input.values.clone(),
             strings: input.strings.iter().map(|string| string.clone().into()).collect(),
@@ -247,7 +255,8 @@ impl Block<'_> {
                 Lod::default()
             }),
         };
-        desc.warmup.iter().map(|warmup| warmup.input.iter().map(&mut convert).collect()).collect()
+        let all = desc.warmup.iter().map(|warmup| warmup.input.iter().map(&mut convert).collect());
+        all.map(|inputs| Warmup { inputs, rows: 1, count: 1 }).collect()
     }
 }
 

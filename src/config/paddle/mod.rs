@@ -25,9 +25,19 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     for name in op_types.iter().filter(|name| workflow::BUILT_IN.contains(name)) {
         report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
     }
-    if flags.origin("model").is_some() {
-        return quick::load(flags, op_types, spec, report);
+    let load = if flags.origin("model").is_some() { quick::load } else { load_files };
+    let port = load(flags, op_types, spec, report);
+    (spec.default_service, spec.may_lack_engines) = (spec.services.first().map(|first| first.name.clone()), true);
+    for workflow in spec.services.clone().into_iter().flat_map(|service| service.workflows) {
+        if spec.services.iter().all(|service| service.name != workflow.name) {
+            spec.services
+                .push(ServiceSpec { is_implied: true, ..ServiceSpec::new(&workflow.name.clone(), vec![workflow]) });
+        }
     }
+    port
+}
+
+fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
     if let Some(origin) = flags.origin("op") {
         report.notice(origin, "--op has no effect without --model: the workflow file names the ops");
     }
@@ -128,7 +138,7 @@ fn service(
         found?.1.clone()
     });
     let chosen: Vec<Option<WorkflowSpec>> = chosen.collect();
-    Some(ServiceSpec { name: conf.name.as_str().into(), workflows: chosen.into_iter().collect::<Option<_>>()? })
+    Some(ServiceSpec::new(&conf.name, chosen.into_iter().collect::<Option<_>>()?))
 }
 
 fn report_unused(

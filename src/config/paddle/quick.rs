@@ -10,7 +10,7 @@ use crate::{
     config::flags::Flags,
     error::{Origin, Report},
     proto::configure::EngineDesc,
-    spec::{Edge, ModelSpec, NodeSpec, OpSpec, ServiceSpec, Spec, WorkflowSpec},
+    spec::{ModelSpec, ServiceSpec, Spec, WorkflowSpec},
 };
 
 const LAUNCHER_PORT: u16 = 9393;
@@ -21,15 +21,9 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     report_other_flags(flags, op_types, paths.len(), report);
     spec.models = paths.iter().enumerate().filter_map(|(index, path)| model(path, index, flags, report)).collect();
     if spec.models.len() == paths.len() {
-        let models = spec.models.iter().map(|model| (model.key.name.to_string(), OpSpec::Infer(model.key.clone())));
-        let chain = [(format!("{READER}_0"), OpSpec::Reader)].into_iter().chain(models);
-        let nodes =
-            chain.chain([(format!("{RESPONSE}_0"), OpSpec::Response)]).enumerate().map(|(stage, (name, op))| {
-                let edges = stage.checked_sub(1).map(|from| Edge { from, renames: Vec::new() }).into_iter().collect();
-                NodeSpec { name: name.into(), op, stage, edges, origin: Origin::CommandLine }
-            });
-        let workflow = WorkflowSpec { name: "workflow1".into(), parallel: false, nodes: nodes.collect() };
-        spec.services.push(ServiceSpec { name: "GeneralModelService".into(), workflows: vec![workflow] });
+        let (reader, response) = (format!("{READER}_0"), format!("{RESPONSE}_0"));
+        let workflow = WorkflowSpec::chain("workflow1", [&reader, &response], &spec.models.iter().collect::<Vec<_>>());
+        spec.services.push(ServiceSpec::new("GeneralModelService", vec![workflow]));
     }
     if flags.origin("port").is_some() { flags.number("port") as u16 } else { LAUNCHER_PORT }
 }

@@ -10,7 +10,7 @@ use crate::{
     },
     error::Report,
     proto::configure::DagNode,
-    spec::{BatchSpec, ModelKey, ModelSpec, Param, ReloadSpec, Source, Trigger, UserOpSpec},
+    spec::{BatchSpec, ModelKey, ModelSpec, Param, ReloadSpec, SessionSpec, Source, UserOpSpec},
 };
 
 pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report: &mut Report) -> ModelSpec {
@@ -34,25 +34,22 @@ pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report
     ModelSpec {
         key: ModelKey::unversioned(&format!("{workflow}/{}", node.name)),
         source: Source::Op(UserOpSpec { kind: node.r#type.as_str().into(), node: node.name.as_str().into(), params }),
+        revision: 0,
+        interface: None,
         backend: Default::default(),
         precision: Default::default(),
-        intra_op_threads: 1,
+        session: SessionSpec::on_threads(1),
         batching: BatchSpec {
             threads: node.concurrency.map_or_else(|| whole_at_once(flags), |count| count as usize),
             max_queue: node.max_queue_size() as usize,
             ..BatchSpec::default()
         },
-        reload: ReloadSpec {
-            marker: Default::default(),
-            trigger: Trigger::Never,
-            poll: Duration::MAX,
-            settle: Duration::ZERO,
-        },
+        reload: ReloadSpec::never(Duration::MAX),
         feeds: Vec::new(),
         fetches: Vec::new(),
         warmups: Vec::new(),
         // Parameters may hold secrets, and the status is public.
-        config: as_json(&DagNode { params: Vec::new(), ..node.clone() }),
+        config: as_json(&DagNode { params: Vec::new(), ..node.clone() }).into(),
         origin: place.at("type"),
     }
 }

@@ -2,28 +2,29 @@
 
 mod outline;
 
-use std::{path::Path, sync::LazyLock};
+use std::path::Path;
 
 use miette::Diagnostic;
-use prost_reflect::{
-    Cardinality, DescriptorPool, DynamicMessage, MessageDescriptor, ReflectMessage, Value, text_format::ParseError,
-};
+use prost_reflect::{Cardinality, DynamicMessage, MessageDescriptor, ReflectMessage, Value, text_format::ParseError};
 
 use self::outline::{Entry, outline};
 use super::text;
 use crate::{
     error::{Origin, Report, list, nearest},
-    proto::configure,
+    proto::{self, configure, inference},
 };
 
 /// Each kind of file, with the name that users know it by.
-const KINDS: [(&str, &str); 5] = [
+const KINDS: [(&str, &str); 6] = [
     ("GeneralModelConfig", "general_model"),
     ("ModelToolkitConf", "model_toolkit"),
     ("WorkflowConf", "workflow"),
     ("InferServiceConf", "service"),
     ("ResourceConf", "resource"),
+    ("ModelConfig", TRITON),
 ];
+
+pub const TRITON: &str = "Triton model config";
 
 /// Fields of older Paddle Serving releases, and what to do about each.
 const OBSOLETE: [(&str, &str); 5] = [
@@ -34,10 +35,8 @@ const OBSOLETE: [(&str, &str); 5] = [
     ("cube_config_data", "is now `cube_config_path` and `cube_config_file`"),
 ];
 
-fn descriptor(name: &str) -> MessageDescriptor {
-    static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(configure::DESCRIPTORS).expect("build.rs wrote valid descriptors"));
-    POOL.get_message_by_name(&format!("baidu.paddle_serving.configure.{name}")).expect("a message of configure.proto")
+pub fn descriptor(name: &str) -> MessageDescriptor {
+    proto::descriptor(name).expect("a message of our schemas")
 }
 
 /// Whether an `engines` block has a field of this name.
@@ -55,6 +54,10 @@ macro_rules! top_level {
 }
 
 top_level!(GeneralModelConfig, ModelToolkitConf, WorkflowConf, InferServiceConf, ResourceConf);
+
+impl TopLevel for inference::ModelConfig {
+    const NAME: &str = "ModelConfig";
+}
 
 pub struct Document {
     file: String,
@@ -84,6 +87,15 @@ impl<'a> Place<'a> {
         self.nth(name, 0).origin()
     }
 
+    /// The line of one of a map's `count` entries, by its key.
+    pub fn entry_at(self, map: &str, key: &str, count: usize) -> Origin {
+        let has_key = |origin: &Origin| {
+            let quoted = [format!("\"{key}\""), format!("'{key}'")];
+            matches!(origin, Origin::Line { text, .. } if quoted.iter().any(|quoted| text.contains(quoted)))
+        };
+        (0..count).map(|index| self.nth(map, index).at("key")).find(has_key).unwrap_or_else(|| self.at(map))
+    }
+
     pub fn origin(self) -> Origin {
         if self.entry.name.is_empty() {
             Origin::File(self.document.file.clone())
@@ -108,7 +120,7 @@ pub fn check(path: &Path, bytes: Vec<u8>, report: &mut Report) -> Option<&'stati
         Content::Text(_) => document.kind_by_names(),
         Content::Binary(_) => {
             let fits = |kind: &&(&str, &str)| document.parse(&descriptor(kind.0), &mut Report::default()).is_some();
-            KINDS.iter().find(fits).copied()
+            KINDS.iter().filter(|kind| kind.1 != TRITON).find(fits).copied()
         }
     };
     let (message, kind) = kind.unwrap_or_else(|| document.kind_by_spelling());
@@ -125,6 +137,11 @@ impl Document {
         let document = Self { file, content: Content::Text(outline.text), root: outline.root };
         outline.damaged.iter().for_each(|&offset| report.error(&document.at(offset), text::NOT_UTF8));
         document
+    }
+
+    /// For a config that is no file of text.
+    pub fn blank(name: String) -> Self {
+        Self { file: name, content: Content::Binary(Vec::new()), root: Entry::default() }
     }
 
     pub fn root(&self) -> Place<'_> {
@@ -254,7 +271,7 @@ fn advice(error: &ParseError, rest: &str) -> String {
         _ if message.contains("escape") => "write a backslash as \\\\",
         _ if message.contains("string character") => "close the string on this line",
         _ if message.contains("expected a string") => "put the value in \"quotes\"",
-        _ if message.contains("enum") => "docs/configuration.md lists the values",
+        _ if message.contains("enum") => "docs/configuration.md and docs/triton.md give the values",
         Some('"' | '\'') => {
             "numbers and true or false take no quotes, a list is written [0, 1], and a field needs its colon"
         }

@@ -17,7 +17,7 @@ pub struct Entry {
 }
 
 pub struct Outline {
-    /// The text, with unusual spaces outside strings made plain.
+    /// The text, with unusual spaces outside strings made plain, and a colon before each list.
     pub text: String,
     pub root: Entry,
     /// Where a string holds bytes that were not UTF-8.
@@ -58,6 +58,15 @@ pub fn outline(raw: &str) -> Outline {
             _ if in_word(c) => {
                 text.extend(std::iter::from_fn(|| chars.next_if(|&c| in_word(c))));
                 tokens.push((start, Token::Word(text[start..].into())));
+            }
+            // Protobuf takes `name [...]` for a list of messages, but our parser only `name: [...]`.
+            '[' if matches!(tokens.last(), Some((_, Token::Word(_)))) => {
+                if text[..start].ends_with(' ') {
+                    text.replace_range(start - 1..start, ":");
+                } else {
+                    text.insert(start, ':');
+                }
+                tokens.extend([(start, Token::Mark(':')), (start, Token::Mark(c))]);
             }
             _ => tokens.push((start, Token::Mark(c))),
         }

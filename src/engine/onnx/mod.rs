@@ -25,6 +25,7 @@ use crate::{
     error::{Result, bail, error},
     libraries::Libraries,
     process::exit,
+    spec::{ModelSpec, Optimisation, PortSpec, SessionSpec},
     tensor::{Gather, Signature, Tensor, TensorInfo},
 };
 
@@ -44,7 +45,7 @@ impl OnnxEngine {
     pub fn load(
         libraries: &Libraries,
         file: &Path,
-        intra_op_threads: usize,
+        spec: &ModelSpec,
         gpu: Option<u32>,
         time_follows_shape: bool,
     ) -> Result<Self> {
@@ -54,9 +55,7 @@ impl OnnxEngine {
         // SAFETY: the options and the strings outlive the calls that read them.
         let session = unsafe {
             let options = create!(ort, CreateSessionOptions(), ReleaseSessionOptions)?;
-            call!(ort, SetIntraOpNumThreads(options.raw(), intra_op_threads as i32))?;
-            // Threads that spin between runs would take cores from the network threads and from other models.
-            call!(ort, AddSessionConfigEntry(options.raw(), c"session.force_spinning_stop".as_ptr(), c"1".as_ptr()))?;
+            tune(ort, &options, &spec.session)?;
             gpu.into_iter().try_for_each(|id| use_cuda(ort, &options, id))?;
             create!(ort, CreateSession(ort.env, path.as_ptr(), options.raw()), ReleaseSession)?
         };
@@ -70,19 +69,34 @@ impl OnnxEngine {
             output_names: Names::default(),
         };
         let api = ort.api;
-        for (name, info) in
-            engine.ports(api.SessionGetInputCount, api.SessionGetInputName, api.SessionGetInputTypeInfo)?
-        {
+        let (inputs, outputs) = spec.interface.as_ref().map_or((&[][..], &[][..]), |own| (&own.inputs, &own.outputs));
+        let lists = |ports: &[PortSpec], name: &CStr| ports.iter().any(|port| port.name.as_bytes() == name.to_bytes());
+        let mut ports = engine.ports(api.SessionGetInputCount, api.SessionGetInputName, api.SessionGetInputTypeInfo)?;
+        // A weight that the graph lists as an input too is one with a default value.
+        if inputs.iter().any(|input| ports.iter().all(|port| port.0.to_bytes() != input.name.as_bytes())) {
+            let weights = engine.ports(
+                api.SessionGetOverridableInitializerCount,
+                api.SessionGetOverridableInitializerName,
+                api.SessionGetOverridableInitializerTypeInfo,
+            )?;
+            let listed = weights.into_iter().filter(|weight| lists(inputs, &weight.0));
+            ports.extend(listed.map(|(name, info)| (name, info.map(|info| TensorInfo { is_optional: true, ..info }))));
+        }
+        for (name, info) in ports {
             let Some(info) = info else {
                 bail!(Config, "input {name:?} is not a tensor of a type that can be served; export it as one")
             };
             engine.signature.inputs.push(info);
             engine.input_names.push(name);
         }
-        for (name, info) in
-            engine.ports(api.SessionGetOutputCount, api.SessionGetOutputName, api.SessionGetOutputTypeInfo)?
-        {
-            let Some(info) = info else {
+        let mut ports =
+            engine.ports(api.SessionGetOutputCount, api.SessionGetOutputName, api.SessionGetOutputTypeInfo)?;
+        // Only the listed ones are computed. With a wrong name all stay, for the message that it will get.
+        if !outputs.is_empty() && ports.iter().filter(|port| lists(outputs, &port.0)).count() == outputs.len() {
+            ports.retain(|port| lists(outputs, &port.0));
+        }
+        for (name, info) in ports {
+            let Some(info) = info.filter(|info| !info.is_optional) else {
                 tracing::warn!(
                     "output {name:?} of {} is left out: it is not a tensor of a type that can be served",
                     file.display()
@@ -131,10 +145,26 @@ impl OnnxEngine {
                 ort.check(get_type(session, index, &mut raw_type))?;
                 (name, Owned::new(raw_type, ort.api.ReleaseTypeInfo)?)
             };
-            let info = self.tensor_info(&name, &kind)?;
+            let info = match self.inside_optional(&kind)? {
+                Some(inner) => self.tensor_info(&name, &inner)?.map(|info| TensorInfo { is_optional: true, ..info }),
+                None => self.tensor_info(&name, &kind)?,
+            };
             Ok((name, info))
         };
         (0..count).map(port).collect()
+    }
+
+    /// What `kind` holds, if it is ONNX's optional type.
+    fn inside_optional(&self, kind: &Owned<sys::OrtTypeInfo>) -> Result<Option<Owned<sys::OrtTypeInfo>>> {
+        let (ort, mut optional) = (self.ort, ptr::null());
+        // SAFETY: `optional` borrows from `kind` and is checked for null; the contained type is ours to release.
+        unsafe {
+            call!(ort, CastTypeInfoToOptionalTypeInfo(kind.raw(), &mut optional))?;
+            if optional.is_null() {
+                return Ok(None);
+            }
+            create!(ort, GetOptionalContainedTypeInfo(optional), ReleaseTypeInfo).map(Some)
+        }
     }
 
     /// `None` for a sequence, a map, or an element type that no protocol carries.
@@ -153,29 +183,26 @@ impl OnnxEngine {
             (ort.api.TensorTypeAndShape_HasShape)(tensor).then_some(dims)
         };
         let dims = dims.map(|dims| dims.into_iter().map(|size| size.try_into().ok()).collect());
-        Ok(value::dtype_of(element).map(|dtype| TensorInfo {
-            name: name.to_string_lossy().into(),
-            dtype,
-            dims,
-            lod_levels: 0,
-            limits: Vec::new(),
-        }))
+        Ok(value::dtype_of(element).map(|dtype| TensorInfo::new(&name.to_string_lossy(), dtype, dims)))
     }
 
     fn prepare(&self, inputs: &[Gather], prepared: &mut Few<Input>) -> Result<()> {
         assert_eq!(inputs.len(), self.input_names.pointers.len(), "one tensor for each input");
-        for input in inputs {
-            prepared.push(Input::new(self.ort, input)?);
+        for (position, input) in inputs.iter().enumerate().filter(|(_, input)| !input.is_absent()) {
+            prepared.push(Input::new(self.ort, position, input)?);
         }
         Ok(())
     }
 
     /// `inputs` are from [`prepare`](Self::prepare).
     fn run(&self, inputs: &[Input]) -> Result<Vec<Tensor>> {
-        let (ort, names, wanted) = (self.ort, &self.input_names.pointers, &self.output_names.pointers);
+        let (ort, mut names, wanted) = (self.ort, Few::new(), &self.output_names.pointers);
         let (mut values, mut made, mut outputs) =
             (Few::new(), Few::from_elem(ptr::null_mut(), wanted.len()), Few::new());
-        inputs.iter().for_each(|input| values.push(input.value.raw().cast_const()));
+        for input in inputs {
+            names.push(self.input_names.pointers[input.position]);
+            values.push(input.value.raw().cast_const());
+        }
         // SAFETY: each array has the length passed with it, a session may be run by many threads at once, and the
         // outputs of a run that succeeded are ours to release.
         unsafe {
@@ -192,6 +219,35 @@ impl OnnxEngine {
         }
         Ok(tensors)
     }
+}
+
+fn tune(ort: &Ort, options: &Owned<sys::OrtSessionOptions>, spec: &SessionSpec) -> Result<()> {
+    use sys::GraphOptimizationLevel as Level;
+    let level = match spec.optimisation {
+        Optimisation::None => Level::ORT_DISABLE_ALL,
+        Optimisation::Basic => Level::ORT_ENABLE_BASIC,
+        Optimisation::Extended => Level::ORT_ENABLE_EXTENDED,
+        Optimisation::All => Level::ORT_ENABLE_ALL,
+    };
+    let options = options.raw();
+    // SAFETY: the options are live, and the strings are static.
+    unsafe {
+        call!(ort, SetIntraOpNumThreads(options, spec.intra_op_threads as i32))?;
+        // Threads that spin between runs would take cores from the network threads and from other models.
+        call!(ort, AddSessionConfigEntry(options, c"session.force_spinning_stop".as_ptr(), c"1".as_ptr()))?;
+        call!(ort, SetSessionGraphOptimizationLevel(options, level))?;
+        if let Some(threads) = spec.inter_op_threads {
+            call!(ort, SetSessionExecutionMode(options, sys::ExecutionMode::ORT_PARALLEL))?;
+            call!(ort, SetInterOpNumThreads(options, threads as i32))?;
+        }
+        if !spec.has_arena {
+            call!(ort, DisableCpuMemArena(options))?;
+        }
+        if !spec.has_memory_pattern {
+            call!(ort, DisableMemPattern(options))?;
+        }
+    }
+    Ok(())
 }
 
 /// A provider that cannot be loaded is an error here, so a session never falls back to the CPU.

@@ -36,13 +36,15 @@ pub fn dtype_of(code: i32) -> Option<DType> {
 }
 
 pub struct Input {
+    /// In the signature.
+    pub position: usize,
     pub value: Owned<sys::OrtValue>,
     /// What `value` points into. Declared after it, so dropped after it.
     bytes: Bytes,
 }
 
 impl Input {
-    pub fn new(ort: &Ort, tensor: &Gather) -> Result<Self> {
+    pub fn new(ort: &Ort, position: usize, tensor: &Gather) -> Result<Self> {
         let entry = TYPES.iter().find(|entry| entry.0 == tensor.dtype());
         let element = entry.ok_or_else(|| error!(InvalidInput, "ONNX Runtime has no {} tensors", tensor.dtype()))?.1;
         // Sizes are below 2^48, so they read the same as signed numbers.
@@ -58,7 +60,7 @@ impl Input {
                     ReleaseValue
                 )?
             };
-            return Ok(Self { value, bytes });
+            return Ok(Self { position, value, bytes });
         }
         // SAFETY: there are as many strings as the shape has places, and each is copied into a buffer of its length.
         unsafe {
@@ -68,7 +70,7 @@ impl Input {
                 call!(ort, GetResizedStringTensorElementBuffer(value.raw(), index, string.len(), &mut place))?;
                 ptr::copy_nonoverlapping(string.as_ptr(), place.cast(), string.len());
             }
-            Ok(Self { value, bytes: Bytes::new() })
+            Ok(Self { position, value, bytes: Bytes::new() })
         }
     }
 }

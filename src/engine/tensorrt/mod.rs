@@ -88,7 +88,7 @@ fn info(port: &Port) -> Result<TensorInfo> {
             let dims: Vec<Option<usize>> = port.dims.iter().map(|&size| size.try_into().ok()).collect();
             let bounds = port.least.iter().zip(&port.most).map(|(&least, &most)| least as usize..=most as usize);
             let limits = if dims.contains(&None) && bounds.len() == dims.len() { bounds.collect() } else { Vec::new() };
-            return Ok(TensorInfo { name: port.name.as_str().into(), dtype, dims: Some(dims), lod_levels: 0, limits });
+            return Ok(TensorInfo { limits, ..TensorInfo::new(&port.name, dtype, Some(dims)) });
         }
     };
     Err(error!(Config, "the plan's tensor {:?} {problem}", port.name))

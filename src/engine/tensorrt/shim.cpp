@@ -230,17 +230,6 @@ void parse(nvonnxparser::IParser &parser, const std::string &file, const Said &s
   throw std::runtime_error(reasons);
 }
 
-// TensorRT takes dimensions of one name to be equal, but some exporters name every unknown one "?".
-void forget_placeholder_names(nv::INetworkDefinition &network) {
-  for (int32_t index = 0; index < network.getNbInputs(); index++) {
-    nv::ITensor &input = *network.getInput(index);
-    for (int32_t axis = 0; axis < input.getDimensions().nbDims; axis++) {
-      const char *name = input.getDimensionName(axis);
-      if (name && std::string(name) == "?") input.setDimensionName(axis, nullptr);
-    }
-  }
-}
-
 class RealFlavour final : public Flavour {
  public:
   int32_t header_version() const override { return NV_TENSORRT_VERSION; }
@@ -259,7 +248,6 @@ class RealFlavour final : public Flavour {
     const std::unique_ptr<nvonnxparser::IParser> parser(
         static_cast<nvonnxparser::IParser *>(said.require(made, "createParser")));
     parse(*parser, std::string(recipe.onnx_file.begin(), recipe.onnx_file.end()), said);
-    forget_placeholder_names(*network);
 
     const std::unique_ptr<nv::IBuilderConfig> config(
         said.require(builder->createBuilderConfig(), "createBuilderConfig"));

@@ -5,12 +5,10 @@ use serde_json::json;
 use smallvec::SmallVec;
 
 use crate::{
-    error::{Error, Result, bail, error, quote},
+    error::{Result, bail, error, quote},
     request::{Feed, Fetched, Response},
     tensor::{DType, Data, Lod, Name, TensorInfo},
 };
-
-const LONGEST_NAME: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Field {
@@ -42,14 +40,6 @@ pub const NUMERIC: [Field; 8] = [
 
 pub fn field_of(dtype: DType) -> Field {
     NUMERIC.into_iter().chain([STRINGS]).find(|field| field.carries == Some(dtype)).unwrap_or(RAW)
-}
-
-pub fn too_many(what: &str, most: usize) -> Error {
-    error!(TooLarge, "the request has more than {most} {what}, which is the limit; send fewer")
-}
-
-pub fn name(text: &str) -> Result<Name> {
-    if text.len() > LONGEST_NAME { Err(too_many("bytes in one name", LONGEST_NAME)) } else { Ok(text.into()) }
 }
 
 /// A `Tensor` message's fields, in whatever order they came.

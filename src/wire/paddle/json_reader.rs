@@ -12,14 +12,14 @@ use bytes::Bytes;
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{
-    field::{self, Draft, too_many},
+    field::{self, Draft},
     json_values::{Any, Context, Entry, Place, entries},
 };
 use crate::{
     error::{Result, bail, error, quote},
     request::{MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
     tensor::{Buffer, Data},
-    wire::budget::Charge,
+    wire::{self, budget::Charge, too_many},
 };
 
 const FORM: &str = r#"{"tensor":[{"name":"x","elem_type":1,"shape":[1,2],"float_data":[0.5,1.5]}]}"#;
@@ -56,7 +56,7 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
                 "fetch_var_names" => entry.read(Place::List, &"string", |value| {
                     let full = request.fetches.len() == MOST_TENSORS;
                     let name =
-                        if full { Err(too_many("fetch names", MOST_TENSORS)) } else { field::name(value.text()?) };
+                        if full { Err(too_many("fetch names", MOST_TENSORS)) } else { wire::name(value.text()?) };
                     Some(name.map(|name| request.fetches.push(name)))
                 }),
                 "profile_server" => entry.set("true or false", &mut request.profile, |value| value.boolean().map(Ok)),
@@ -117,8 +117,8 @@ impl<'de> Visitor<'de> for TensorReader<'_, '_> {
         let mut draft = Draft::default();
         let skipped = entries(self.0, object, |entry| {
             match entry.key {
-                "name" => entry.set("a string", &mut draft.name, |value| value.text().map(field::name)),
-                "alias_name" => entry.set("a string", &mut draft.alias, |value| value.text().map(field::name)),
+                "name" => entry.set("a string", &mut draft.name, |value| value.text().map(wire::name)),
+                "alias_name" => entry.set("a string", &mut draft.alias, |value| value.text().map(wire::name)),
                 "elem_type" => entry.set("a type's number", &mut draft.elem_type, |value| value.whole().map(Ok)),
                 "shape" => entry.whole_numbers("dimensions in one shape", MOST_DIMENSIONS, &mut draft.shape),
                 "lod" => entry.whole_numbers("offsets in one lod", MOST_OFFSETS, &mut draft.lod),

@@ -7,11 +7,10 @@ use std::{
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 
-use super::field::too_many;
 use crate::{
     error::{Error, Result},
     tensor::DType,
-    wire::budget::Charge,
+    wire::{budget::Charge, too_many},
 };
 
 /// How deep a value under an unknown key may nest.

@@ -7,7 +7,10 @@ use crate::{
     error::{Result, error},
     request::{Fetched, Response},
     tensor::{Buffer, DType},
-    wire::chunks::Chunks,
+    wire::{
+        chunks::Chunks,
+        json::{self, close, integer, key, string, text_member},
+    },
 };
 
 /// `call` is the start and end of the whole call.
@@ -32,18 +35,6 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     Ok(chunks)
 }
 
-/// Every member is written with a comma after it, which its container's end replaces.
-fn close(out: &mut Vec<u8>, end: &[u8]) {
-    out.pop_if(|last| *last == b',');
-    out.extend_from_slice(end);
-}
-
-fn key(out: &mut Vec<u8>, name: &str) {
-    out.push(b'"');
-    out.extend_from_slice(name.as_bytes());
-    out.extend_from_slice(b"\":");
-}
-
 fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
     let (tensor, elem_type) = (&fetched.tensor, field::elem_type(fetched)?);
     let (field, bytes) = (field::field_of(tensor.dtype()), tensor.bytes());
@@ -55,9 +46,7 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
         DType::F64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each)), float),
         DType::I64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i64::from_le_bytes(*each)), integer),
         DType::I32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i32::from_le_bytes(*each)), integer),
-        DType::Bool => array(out, field.name, bytes.iter(), |out, &each| {
-            out.extend_from_slice(if each == 0 { b"false" } else { b"true" })
-        }),
+        DType::Bool => array(out, field.name, bytes.iter(), json::boolean),
         DType::String => {
             let texts = tensor.strings().iter().map(|each| str::from_utf8(each)).collect::<Result<Vec<_>, _>>();
             let texts = texts.map_err(|_| {
@@ -69,11 +58,7 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
             array(out, field.name, texts.into_iter(), string);
         }
         _ if bytes.is_empty() => {}
-        _ => {
-            key(out, field.name);
-            string(out, &BASE64_STANDARD.encode(bytes));
-            out.push(b',');
-        }
+        _ => text_member(out, field.name, &BASE64_STANDARD.encode(bytes)),
     }
     if elem_type != 0 {
         key(out, "elem_type");
@@ -84,11 +69,8 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
     for (name, values) in [("shape", tensor.shape()), ("lod", outer), ("inner_lod", &inner)] {
         array(out, name, values.iter().copied(), integer);
     }
-    for (name, value) in [("name", &fetched.name), ("alias_name", &fetched.alias)] {
-        key(out, name);
-        string(out, value);
-        out.push(b',');
-    }
+    text_member(out, "name", &fetched.name);
+    text_member(out, "alias_name", &fetched.alias);
     close(out, b"},");
     Ok(())
 }
@@ -97,29 +79,10 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
 fn array<T>(out: &mut Vec<u8>, name: &str, values: impl Iterator<Item = T>, write: impl Fn(&mut Vec<u8>, T)) {
     let mut values = values.peekable();
     if values.peek().is_some() {
-        key(out, name);
-        out.push(b'[');
-        for value in values {
-            write(out, value);
-            out.push(b',');
-        }
-        close(out, b"],");
+        json::array_member(out, name, values, write);
     }
-}
-
-fn integer(out: &mut Vec<u8>, value: impl itoa::Integer) {
-    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
 }
 
 fn float(out: &mut Vec<u8>, value: f64) {
-    match value {
-        f64::INFINITY => string(out, "Infinity"),
-        f64::NEG_INFINITY => string(out, "-Infinity"),
-        _ if value.is_nan() => string(out, "NaN"),
-        _ => out.extend_from_slice(zmij::Buffer::new().format_finite(value).as_bytes()),
-    }
-}
-
-fn string(out: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+    json::float(out, value, string);
 }

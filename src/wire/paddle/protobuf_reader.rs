@@ -1,14 +1,17 @@
 //! Reads a binary `Request`. Generated code would copy floats one by one; here they stay a view of the body.
 
-use bytes::{Buf, Bytes};
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use bytes::Bytes;
 
-use super::field::{self, Draft, Field, too_many};
+use super::field::{self, Draft, Field};
 use crate::{
-    error::{Error, Result, error},
+    error::Result,
     request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
-    tensor::{Buffer, DType, Data, Name},
-    wire::budget::Charge,
+    tensor::Data,
+    wire::{
+        budget::Charge,
+        protobuf::{Elements, next_field},
+        too_many,
+    },
 };
 
 pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
@@ -28,110 +31,6 @@ pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
     Ok(request)
 }
 
-fn malformed(cause: impl std::fmt::Display) -> Error {
-    error!(Malformed, "the body is not a protobuf Request ({cause}); check the client's .proto and the content type")
-}
-
-#[derive(Clone, Copy)]
-enum Value<'a> {
-    Varint(u64),
-    Fixed(&'a [u8]),
-    Delimited(&'a [u8]),
-    Group,
-}
-
-fn next_field<'a>(rest: &mut &'a [u8]) -> Result<Option<(u32, Value<'a>)>> {
-    if rest.is_empty() {
-        return Ok(None);
-    }
-    let (number, wire_type) = decode_key(rest).map_err(malformed)?;
-    let take = |rest: &mut &'a [u8], length: u64| {
-        rest.split_off(..length as usize).ok_or_else(|| malformed("it is cut short"))
-    };
-    let value = match wire_type {
-        WireType::Varint => Value::Varint(decode_varint(rest).map_err(malformed)?),
-        WireType::ThirtyTwoBit => Value::Fixed(take(rest, 4)?),
-        WireType::SixtyFourBit => Value::Fixed(take(rest, 8)?),
-        WireType::LengthDelimited => {
-            Value::Delimited(decode_varint(rest).map_err(malformed).and_then(|length| take(rest, length))?)
-        }
-        _ => skip_field(wire_type, number, rest, DecodeContext::default()).map(|()| Value::Group).map_err(malformed)?,
-    };
-    Ok(Some((number, value)))
-}
-
-fn wrong_form(field: &str) -> Error {
-    malformed(format_args!("`{field}` has the wrong wire type or length"))
-}
-
-impl<'a> Value<'a> {
-    fn bytes(self, field: &str) -> Result<&'a [u8]> {
-        if let Self::Delimited(bytes) = self { Ok(bytes) } else { Err(wrong_form(field)) }
-    }
-
-    fn name(self, field: &str) -> Result<Name> {
-        field::name(str::from_utf8(self.bytes(field)?).map_err(|_| malformed(format_args!("`{field}` is not UTF-8")))?)
-    }
-
-    fn varint(self, field: &str) -> Result<u64> {
-        if let Self::Varint(value) = self { Ok(value) } else { Err(wrong_form(field)) }
-    }
-
-    /// The values of a repeated integer field, packed or not.
-    fn each_varint(self, field: &str, mut each: impl FnMut(u64) -> Result<()>) -> Result<()> {
-        let Self::Delimited(mut packed) = self else { return each(self.varint(field)?) };
-        while packed.has_remaining() {
-            each(decode_varint(&mut packed).map_err(malformed)?)?;
-        }
-        Ok(())
-    }
-}
-
-/// A numeric field's elements so far: a view while they have come in one piece that needs no decoding.
-#[derive(Default)]
-struct Elements<'a> {
-    view: &'a [u8],
-    owned: Buffer,
-}
-
-impl<'a> Elements<'a> {
-    fn add(&mut self, field: Field, value: Value<'a>, charge: &mut Charge) -> Result<()> {
-        let size = field.scalar.size();
-        match value {
-            _ if !field.scalar.is_float() => {
-                let count = if let Value::Delimited(packed) = value {
-                    packed.iter().filter(|&&byte| byte < 0x80).count()
-                } else {
-                    1
-                };
-                charge.add(count * size)?;
-                self.owned.reserve_towards(count * size, 0);
-                value.each_varint(field.name, |number| {
-                    match field.scalar {
-                        DType::I64 => self.owned.extend_from_slice(&number.to_le_bytes()),
-                        DType::Bool => self.owned.push((number != 0).into()),
-                        _ => self.owned.extend_from_slice(&(number as u32).to_le_bytes()),
-                    }
-                    Ok(())
-                })?;
-            }
-            Value::Delimited(bytes) if bytes.len() % size == 0 => self.add_bytes(bytes),
-            Value::Fixed(bytes) if bytes.len() == size => self.add_bytes(bytes),
-            _ => return Err(wrong_form(field.name)),
-        }
-        Ok(())
-    }
-
-    fn add_bytes(&mut self, bytes: &'a [u8]) {
-        if self.view.is_empty() && self.owned.is_empty() {
-            self.view = bytes;
-        } else {
-            self.owned.extend_from_slice(std::mem::take(&mut self.view));
-            self.owned.extend_from_slice(bytes);
-        }
-    }
-}
-
 /// `all_strings` counts the strings of the whole request.
 fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut Charge) -> Result<Feed> {
     let (mut draft, mut strings, mut raw) = (Draft::default(), Vec::new(), &[][..]);
@@ -144,7 +43,7 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
                     numeric.push((field, Elements::default()));
                     numeric.len() - 1
                 });
-                numeric[position].1.add(field, value, charge)?;
+                numeric[position].1.add(field.name, field.scalar, value, charge)?;
             }
             9 if *all_strings == MOST_STRINGS => return Err(too_many("strings", MOST_STRINGS)),
             9 => {
@@ -172,12 +71,9 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
             _ => {}
         }
     }
-    let bytes = |elements: Elements| {
-        if elements.owned.is_empty() { body.slice_ref(elements.view) } else { elements.owned.freeze() }
-    };
     let dense = numeric
         .into_iter()
-        .map(|(field, elements)| (field, bytes(elements)))
+        .map(|(field, elements)| (field, elements.into_bytes(body)))
         .chain([(field::RAW, body.slice_ref(raw))]);
     draft.data.extend(dense.filter(|(_, bytes)| !bytes.is_empty()).map(|(field, bytes)| (field, Data::Dense(bytes))));
     draft.data.extend((!strings.is_empty()).then_some((field::STRINGS, Data::Strings(strings))));

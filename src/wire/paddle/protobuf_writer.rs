@@ -1,15 +1,18 @@
 //! Writes a binary `Response`. Floats and raw bytes leave as views of the engine's output.
 
 use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint, key_len};
+use prost::encoding::{WireType, encode_key, encode_varint};
 use smallvec::SmallVec;
 
 use super::field::{self, Field};
 use crate::{
-    error::{Result, bail},
+    error::Result,
     request::{Fetched, Response},
     tensor::{Buffer, DType, Tensor},
-    wire::chunks::Chunks,
+    wire::{
+        chunks::Chunks,
+        protobuf::{check_reply_size, delimited_length, open, packed, text},
+    },
 };
 
 /// `call` is the start and end of the whole call.
@@ -28,13 +31,7 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
         text(out.tail(), 2, output.node.as_bytes());
     }
     packed(out.tail(), 2, field::profile_time(response, call).map(|time| time as u64));
-    if out.remaining() > i32::MAX as usize {
-        bail!(
-            TooLarge,
-            "the reply would be {} bytes, over protobuf's limit of 2 GiB; send fewer rows, or fetch less",
-            out.remaining()
-        );
-    }
+    check_reply_size(out.remaining())?;
     Ok(out)
 }
 
@@ -91,27 +88,5 @@ fn data(tensor: &Tensor, field: Field) -> Bytes {
         }
         // Packed floats, and booleans of 0 or 1, are their own bytes.
         _ => bytes.clone(),
-    }
-}
-
-fn delimited_length(number: u32, length: usize) -> usize {
-    key_len(number) + encoded_len_varint(length as u64) + length
-}
-
-fn open(out: &mut impl BufMut, number: u32, length: usize) {
-    encode_key(number, WireType::LengthDelimited, out);
-    encode_varint(length as u64, out);
-}
-
-fn text(out: &mut impl BufMut, number: u32, bytes: &[u8]) {
-    open(out, number, bytes.len());
-    out.put_slice(bytes);
-}
-
-fn packed(out: &mut impl BufMut, number: u32, values: impl Iterator<Item = u64> + Clone) {
-    let length = values.clone().map(encoded_len_varint).sum();
-    if length > 0 {
-        open(out, number, length);
-        values.for_each(|value| encode_varint(value, out));
     }
 }

@@ -51,7 +51,7 @@ impl Cache {
     pub fn get(&self, key: u64, service: usize, request: &Request) -> Option<Response> {
         let entry = self.held.lock().entries.get(&key)?.clone();
         let same = entry.service == service && entry.feeds == request.feeds && entry.fetches[..] == request.fetches[..];
-        same.then(|| Response { outputs: entry.outputs.clone(), spans: Vec::new() })
+        same.then(|| Response { outputs: entry.outputs.clone(), spans: Vec::new(), is_from_cache: true })
     }
 
     pub fn put(&self, key: u64, service: usize, request: &Request, response: &Response) {

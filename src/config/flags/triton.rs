@@ -1,0 +1,91 @@
+//! Triton's flags. They are written with hyphens, which read the same as underscores.
+
+use super::table::{
+    BYTES, COUNT,
+    Effect::{Inert, Refused, Works},
+    Flag, PORT,
+    Type::{Choice, List, Text, Truth},
+    flag,
+};
+
+const NO_TLS: &str = "Oarlock has no TLS, so end it in a proxy";
+const NO_RESTRICTION: &str = "Oarlock cannot guard routes with a key, so do it in a proxy";
+const NO_CLOUD: &str = "Oarlock has KServe's routes, but not SageMaker's or Vertex AI's";
+const LOGS: &str = "logs go to standard error; see --log_level and --log_format";
+const TUNING: &str = "it tunes a part of Triton that Oarlock does not have";
+
+/// Those that need `--model-repository`.
+#[rustfmt::skip]
+pub const OF_REPOSITORIES: &[Flag] = &[
+    flag("model_repository", List(&Text), "", Works("Serve the models in this folder; may be repeated")),
+    flag("model_control_mode", Choice(&["none", "poll", "explicit"]), "none", Works("When models load")),
+    flag("load_model", List(&Text), "", Works("In explicit mode, a model to load at start, or *; may be repeated")),
+    flag("repository_poll_secs", COUNT, "15", Works("In poll mode, seconds between looks at the repository")),
+    flag("exit_on_error", Truth, "true", Works("Stop if a model does not load at start")),
+    flag("strict_readiness", Truth, "true", Works("Be unready while a model that failed at start is missing")),
+    flag("disable_auto_complete_config", Truth, "false", Works("Take nothing of a config from the model's file")),
+    flag("strict_model_config", Truth, "false", Works("The same")),
+    flag("model_config_name", Text, "", Works("Prefer configs/NAME.pbtxt to config.pbtxt")),
+    flag("backend_config", List(&Text), "", Works("default-max-batch-size=N, for completed configs")),
+    flag("cache_config", List(&Text), "", Works("local,size=BYTES: the cache for models with `response_cache`")),
+    flag("default_model", Text, "", Works("The model that Paddle's GeneralModelService stands for")),
+];
+
+#[rustfmt::skip]
+pub const OF_PORTS: &[Flag] = &[
+    flag("http_port", PORT, "8000", Works("Port for HTTP and brpc; without a repository, only if given")),
+    flag("grpc_port", PORT, "8001", Works("Port for gRPC and brpc; likewise")),
+    flag("metrics_port", PORT, "8002", Works("Port of /metrics; likewise")),
+    flag("http_address", Text, "", Works("Its address, in place of --host")),
+    flag("grpc_address", Text, "", Works("Its address, in place of --host")),
+    flag("metrics_address", Text, "", Works("Its address, in place of --http-address or --host")),
+    flag("allow_http", Truth, "true", Works("Open --http-port")),
+    flag("allow_grpc", Truth, "true", Works("Open --grpc-port")),
+    flag("allow_metrics", Truth, "true", Works("Open --metrics-port")),
+    flag("allow_client_shm", Truth, "false", Works("Let clients pass tensors in system shared memory")),
+    flag("id", Text, "oarlock", Works("The server's name in its metadata")),
+];
+
+#[rustfmt::skip]
+pub const OTHERS: &[Flag] = &[
+    flag("log_info", Truth, "true", Works("")),
+    flag("log_warning", Truth, "true", Works("")),
+    flag("log_error", Truth, "true", Inert("errors are always logged")),
+    flag("grpc_use_ssl", Truth, "false", Refused(NO_TLS)),
+    flag("grpc_use_ssl_mutual", Truth, "false", Refused(NO_TLS)),
+    flag("http_restricted_api", Text, "", Refused(NO_RESTRICTION)),
+    flag("grpc_restricted_protocol", Text, "", Refused(NO_RESTRICTION)),
+    flag("allow_sagemaker", Truth, "false", Refused(NO_CLOUD)),
+    flag("allow_vertex_ai", Truth, "false", Refused(NO_CLOUD)),
+    flag("model_namespacing", Truth, "false", Refused("a model's name must be unique across repositories")),
+    flag("reuse_http_port", Truth, "false", Refused("a port is never shared with another process")),
+    flag("reuse_grpc_port", Truth, "false", Refused("a port is never shared with another process")),
+    flag("pinned_memory_pool_byte_size", BYTES, "", Inert("each GPU thread has buffers of its own")),
+];
+
+/// None has an effect here.
+#[rustfmt::skip]
+pub const BORROWED: [(super::table::Type, &str, &str); 6] = [
+    (Text, LOGS, "log_verbose log_file"),
+    (Text, NO_TLS, "grpc_server_cert grpc_server_key grpc_root_cert"),
+    (Text, NO_CLOUD, "sagemaker_port sagemaker_address sagemaker_safe_port_range sagemaker_thread_count vertex_ai_port \
+        vertex_ai_thread_count vertex_ai_default_model"),
+    (Text, "Oarlock does not trace", "trace_config trace_file trace_level trace_rate trace_count trace_log_frequency"),
+    (Text, "the metrics are counters of requests, read when they are asked for", "allow_gpu_metrics allow_cpu_metrics \
+        metrics_interval_ms metrics_config"),
+    (Text, TUNING, "model_load_thread_count model_load_retry_count enable_peer_access http_header_forward_pattern \
+        http_thread_count grpc_header_forward_pattern grpc_infer_thread_count grpc_infer_allocation_pool_size \
+        grpc_max_response_pool_size grpc_infer_response_compression_level grpc_keepalive_time grpc_keepalive_timeout \
+        grpc_keepalive_permit_without_calls grpc_http2_max_pings_without_data grpc_http2_max_ping_strikes \
+        grpc_http2_min_recv_ping_interval_without_data grpc_max_connection_age grpc_max_connection_age_grace \
+        backend_directory repoagent_directory cache_directory rate_limit rate_limit_resource cuda_memory_pool_byte_size \
+        cuda_virtual_address_size min_supported_compute_capability buffer_manager_thread_count host_policy \
+        model_load_gpu_limit"),
+];
+
+/// A flag's name as its own users write it.
+pub fn spelled(name: &str) -> String {
+    let is_listed = [OF_REPOSITORIES, OF_PORTS, OTHERS].into_iter().flatten().any(|flag| flag.name == name);
+    let is_borrowed = BORROWED.iter().flat_map(|group| group.2.split_whitespace()).any(|other| other == name);
+    if (is_listed || is_borrowed) && name != "default_model" { name.replace('_', "-") } else { name.into() }
+}

@@ -1,0 +1,71 @@
+//! Which ports open, from Paddle's flags and Triton's.
+
+use super::flags::{Flags, spelled};
+use crate::{
+    error::{Origin, Report},
+    spec::{PortPlan, Speaks},
+};
+
+/// `main` is the port of Paddle's dialect. Without one, Triton's ports open unasked.
+pub fn plan(flags: &Flags, main: Option<u16>, report: &mut Report) -> Vec<PortPlan> {
+    let is_set = |name: &str| flags.origin(name).is_some();
+    let plan = |host_flags: &[&'static str], port_flag, port, speaks| {
+        let host_flag = host_flags.iter().copied().find(|name| is_set(name)).unwrap_or("host");
+        PortPlan { host: flags.text(host_flag).into(), port, host_flag, port_flag, speaks }
+    };
+    let mut ports: Vec<PortPlan> = Vec::new();
+    let all = Speaks { http: true, grpc: true };
+    ports.extend(main.or(is_set("port").then(|| flags.number("port") as u16)).map(|port| plan(&[], "port", port, all)));
+
+    let prometheus = flags.is_on("enable_prometheus");
+    for name in ["prometheus_port", "prometheus_host"] {
+        if let Some(origin) = flags.origin(name).filter(|_| !prometheus) {
+            report.notice(origin, format!("--{name} has no effect without --enable_prometheus"));
+        }
+    }
+    if prometheus {
+        let (host, port) = (flags.text("prometheus_host").into(), flags.number("prometheus_port") as u16);
+        let (host_flag, port_flag) = ("prometheus_host", "prometheus_port");
+        ports.push(PortPlan { host, port, host_flag, port_flag, speaks: Speaks::METRICS });
+    }
+
+    for (allow_flag, port_flag, host_flags, speaks) in [
+        ("allow_http", "http_port", &["http_address"][..], Speaks { grpc: false, ..all }),
+        ("allow_grpc", "grpc_port", &["grpc_address"], Speaks { http: false, ..all }),
+        ("allow_metrics", "metrics_port", &["metrics_address", "http_address"], Speaks::METRICS),
+    ] {
+        let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
+        let (allow, port) = (spelled(allow_flag), spelled(port_flag));
+        if !flags.is_on(allow_flag) && speaks != Speaks::METRICS && ports.iter().any(|other| other.port_flag == "port")
+        {
+            report.error(
+                at(allow_flag),
+                format!("--{allow}=false cannot hold: --port speaks every protocol; remove one"),
+            );
+        }
+        // With --port alone, a repository is served as Paddle's configs are: on that one port.
+        if flags.is_on(allow_flag) && (is_set(port_flag) || (main.is_none() && !is_set("port"))) {
+            let new = plan(host_flags, port_flag, flags.number(port_flag) as u16, speaks);
+            let serves = |plan: &PortPlan| plan.speaks != Speaks::METRICS && plan.port != 0;
+            match ports
+                .iter_mut()
+                .find(|old| (&old.host, old.port) == (&new.host, new.port) && serves(old) && serves(&new))
+            {
+                Some(old) => {
+                    old.speaks = Speaks { http: old.speaks.http || speaks.http, grpc: old.speaks.grpc || speaks.grpc }
+                }
+                None => ports.push(new),
+            }
+        } else {
+            let need =
+                if flags.is_on(allow_flag) { format!("without --{port}") } else { format!("with --{allow}=false") };
+            for name in [port_flag, host_flags[0]].into_iter().filter(|name| is_set(name)) {
+                report.notice(at(name), format!("--{} has no effect {need}", spelled(name)));
+            }
+        }
+    }
+    if ports.iter().all(|port| port.speaks == Speaks::METRICS) {
+        report.error(&Origin::CommandLine, "--allow-http and --allow-grpc are both false; allow one");
+    }
+    ports
+}

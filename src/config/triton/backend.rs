@@ -1,0 +1,250 @@
+//! Which engine runs a model, from which file, and with which `parameters`.
+
+use std::{collections::BTreeMap, fs, thread, time::Duration};
+
+use super::model::Reader;
+use crate::{
+    config::{flags::table::MOST_THREADS, prototxt::Place},
+    error::{Origin, list, quote},
+    spec::{Backend, InterfaceSpec, ModelKey, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Onnx,
+    TensorRt,
+    Identity,
+    Ensemble,
+}
+
+/// A backend's name, its platform, its usual file, and what runs it here.
+const BACKENDS: [(&str, &str, &str, Option<Kind>); 9] = [
+    ("tensorrt", "tensorrt_plan", "model.plan", Some(Kind::TensorRt)),
+    ("onnxruntime", "onnxruntime_onnx", "model.onnx", Some(Kind::Onnx)),
+    ("identity", "", "", Some(Kind::Identity)),
+    ("tensorflow", "tensorflow_savedmodel", "model.savedmodel", None),
+    ("tensorflow", "tensorflow_graphdef", "model.graphdef", None),
+    ("pytorch", "pytorch_libtorch", "model.pt", None),
+    ("openvino", "", "model.xml", None),
+    ("python", "", "model.py", None),
+    ("paddle", "", "model.pdmodel", None),
+];
+
+/// Settings that are pairs of strings. Each is taken out as it is read, so that the rest can be reported.
+pub struct Parameters(BTreeMap<String, (Option<String>, Origin)>);
+
+impl Parameters {
+    /// `place` holds them in its field `parameters`.
+    pub fn new(place: Place, pairs: impl ExactSizeIterator<Item = (String, String)>) -> Self {
+        let count = pairs.len();
+        Self(
+            pairs.map(|(key, value)| (key.clone(), (Some(value), place.entry_at("parameters", &key, count)))).collect(),
+        )
+    }
+
+    pub fn at(&self, key: &str) -> Origin {
+        self.0.get(key).map(|entry| entry.1.clone()).unwrap_or_default()
+    }
+
+    pub fn take<T>(
+        &mut self,
+        reader: &mut Reader,
+        key: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let (value, origin) = self.0.get_mut(key)?;
+        let value = value.take()?;
+        let parsed = parse(value.trim());
+        if parsed.is_none() {
+            reader.report.error(origin, format!("the parameter `{key}` takes {expected}, not {}", quote(&value)));
+        }
+        parsed
+    }
+
+    pub fn switch(&mut self, reader: &mut Reader, key: &str) -> Option<bool> {
+        self.take(reader, key, "\"true\" or \"false\"", |text| match &*text.to_lowercase() {
+            "true" | "1" | "on" | "yes" => Some(true),
+            "false" | "0" | "off" | "no" => Some(false),
+            _ => None,
+        })
+    }
+
+    fn threads(&mut self, reader: &mut Reader, key: &str) -> Option<usize> {
+        let parse = |text: &str| text.parse().ok().filter(|&count| count <= MOST_THREADS as usize);
+        self.take(reader, key, &format!("a number from 0 to {MOST_THREADS}"), parse)
+    }
+
+    pub fn report_rest(self, reader: &mut Reader) {
+        for (key, (_, origin)) in self.0.into_iter().filter(|(_, (value, _))| value.is_some()) {
+            reader
+                .report
+                .notice(&origin, format!("the parameter `{key}` has no effect; docs/triton.md lists those that do"));
+        }
+    }
+}
+
+impl Reader<'_> {
+    /// From the config or else from the files of the `latest` version. It fills in the config's names for it.
+    pub fn kind(&mut self, latest: Option<u64>) -> Option<Kind> {
+        let (backend, platform, file) =
+            (self.config.backend.clone(), self.config.platform.clone(), &self.config.default_model_filename);
+        let version = self.folder.join(latest.unwrap_or(1).to_string());
+        let ending = |name: &str| name.rsplit_once('.').map(|parts| parts.1.to_owned());
+        let found = BACKENDS.iter().find(|row| match () {
+            _ if !backend.is_empty() => row.0 == backend,
+            _ if !platform.is_empty() => row.1 == platform,
+            _ if row.2.is_empty() || !self.completes => false,
+            _ if !file.is_empty() => ending(file) == ending(row.2),
+            _ => version.join(row.2).exists(),
+        });
+        let field = if backend.is_empty() { "platform" } else { "backend" };
+        let Some(&(name, own_platform, own_file, Some(kind))) = found else {
+            let stated = [&backend, &platform].into_iter().find(|name| !name.is_empty()).map(String::as_str);
+            let problem = match stated.or(found.map(|row| row.0)) {
+                Some(name) => {
+                    let advice = match name {
+                        "paddle" | "fastdeploy" => {
+                            "`serving prepare --model DIR --output_dir=OUT` converts a Paddle model to ONNX"
+                        }
+                        _ => "export the model to ONNX",
+                    };
+                    format!(
+                        "the {field} {name:?} is not supported, only onnxruntime, tensorrt and identity are; {advice}"
+                    )
+                }
+                None => format!(
+                    "nothing says what runs this model; put model.onnx or model.plan in {}, or set `backend` in config.pbtxt",
+                    version.display()
+                ),
+            };
+            self.error(
+                field,
+                problem.replace("the platform", if stated.is_some() { "the platform" } else { "the backend" }),
+            );
+            return None;
+        };
+        if !platform.is_empty() && !own_platform.is_empty() && platform != own_platform {
+            self.error(
+                "platform",
+                format!("the backend {name:?} has the `platform` {own_platform:?}; remove this line"),
+            );
+        }
+        self.config.backend = name.into();
+        for (setting, usual) in
+            [(&mut self.config.platform, own_platform), (&mut self.config.default_model_filename, own_file)]
+        {
+            if setting.is_empty() {
+                *setting = usual.into();
+            }
+        }
+        Some(kind)
+    }
+
+    /// All but what belongs to one version.
+    pub fn model(&mut self, kind: Kind, mut interface: InterfaceSpec, reload: ReloadSpec, gpus: u32) -> ModelSpec {
+        let pairs = self.config.parameters.clone().into_iter().map(|(key, value)| (key, value.string_value));
+        let mut parameters = Parameters::new(self.place, pairs);
+        let (backend, precision, threads) = self.placement(kind, &interface, gpus);
+        let mut batching = self.batching(threads);
+        self.extend_batching(&mut parameters, &mut interface, &mut batching);
+        batching.is_rough = backend != Backend::Cpu || precision != Precision::Own;
+
+        let (mut session, mut delay) = (SessionSpec::on_threads(1), 0_u32);
+        if kind == Kind::Onnx && !matches!(backend, Backend::TensorRt(..)) {
+            session = self.session(&mut parameters);
+        } else if kind == Kind::Identity {
+            delay = parameters.take(self, "execute_delay_ms", "a whole number", |text| text.parse().ok()).unwrap_or(0);
+            batching.independent = batching.independent.or(interface.made_inputs.is_empty().then_some(true));
+            if interface
+                .inputs
+                .iter()
+                .chain(&interface.outputs)
+                .any(|port| port.dtype.is_none() || port.dims.is_empty())
+                || interface.completion.is_some()
+            {
+                self.error("backend", "the identity backend has no model to ask; list each input and output in full");
+            }
+        }
+        parameters.report_rest(self);
+        ModelSpec {
+            key: ModelKey::unversioned(""),
+            source: Source::Identity(Duration::from_millis(delay.into())),
+            revision: 0,
+            warmups: self.warmups(&interface),
+            interface: Some(interface),
+            backend,
+            precision,
+            session,
+            batching,
+            reload,
+            feeds: Vec::new(),
+            fetches: Vec::new(),
+            config: Default::default(),
+            origin: Origin::CommandLine,
+        }
+    }
+
+    fn session(&mut self, parameters: &mut Parameters) -> SessionSpec {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let is_parallel = parameters.switch(self, "execution_mode") == Some(true);
+        let inter_op_threads = is_parallel.then(|| parameters.threads(self, "inter_op_thread_count").unwrap_or(0));
+        if parameters.threads(self, "inter_op_thread_count").is_some_and(|count| count > 1) {
+            let notice = "the parameter `inter_op_thread_count` has no effect unless `execution_mode` is \"1\"";
+            self.report.notice(&parameters.at("inter_op_thread_count"), notice);
+        }
+        SessionSpec {
+            intra_op_threads: parameters
+                .threads(self, "intra_op_thread_count")
+                .filter(|&count| count > 0)
+                .unwrap_or(cores),
+            inter_op_threads,
+            optimisation: match self.config.optimization.as_ref().and_then(|all| all.graph).map(|graph| graph.level) {
+                Some(-1) => Optimisation::Basic,
+                Some(1) => Optimisation::Extended,
+                Some(2) => Optimisation::None,
+                _ => Optimisation::All,
+            },
+            has_arena: parameters.switch(self, "enable_mem_arena").unwrap_or(true),
+            has_memory_pattern: parameters.switch(self, "enable_mem_pattern").unwrap_or(true),
+        }
+    }
+
+    /// Points `model` at the file of its version.
+    pub fn with_files(&mut self, kind: Kind, mut model: ModelSpec) -> Option<ModelSpec> {
+        if kind == Kind::Identity {
+            return Some(model);
+        }
+        let (version, name) = (model.key.version.to_string(), self.config.default_model_filename.clone());
+        let (at, folder) = (self.place.at("default_model_filename"), self.folder.join(&version));
+        let mut file = self.file(&version, &name, &at)?;
+        let (mut is_plan, source) = (kind == Kind::TensorRt, file.with_extension("onnx"));
+        if !self.config.cc_model_filenames.is_empty() && is_plan {
+            let notice = "`cc_model_filenames` is not read: the first .plan in the version's folder that loads on a GPU serves there";
+            self.report.notice(&self.place.at("cc_model_filenames"), notice);
+            (file, is_plan) = (folder.clone(), false);
+        } else if is_plan && !file.exists() && source.is_file() {
+            self.report
+                .notice(&at, format!("{} is missing, so a plan is built from {}", file.display(), source.display()));
+            (file, is_plan) = (source, false);
+        } else if file.is_dir() {
+            file.push("model.onnx");
+        }
+        self.inert(
+            self.place,
+            &[("cc_model_filenames", kind == Kind::Onnx && !self.config.cc_model_filenames.is_empty())],
+            "one ONNX file serves every GPU",
+        );
+        if !file.exists() {
+            let present = fs::read_dir(&folder).into_iter().flatten().flatten().take(12);
+            let present = list(present.map(|entry| entry.file_name().to_string_lossy().into_owned()));
+            let advice = "copy it in, or name another in `default_model_filename`";
+            self.report.error(&at, format!("{} is missing, and its version has: {present}; {advice}", file.display()));
+            return None;
+        }
+        if let Backend::TensorRt(_, plan) = &mut model.backend {
+            plan.is_given = is_plan;
+        }
+        Some(ModelSpec { source: Source::Files(file), ..model })
+    }
+}

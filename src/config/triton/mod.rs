@@ -1,0 +1,199 @@
+//! Triton's dialect: a repository of model folders, each read by itself, whenever it is to be loaded.
+
+mod backend;
+mod ensemble;
+mod folder;
+mod model;
+mod placement;
+mod scheduling;
+mod tensors;
+mod warmup;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub use self::{
+    folder::Upload,
+    model::{Entry, check_file},
+};
+use super::flags::{Flags, spelled, triton};
+use crate::{
+    error::{Error, Origin, Report, Result, bail, list, quote},
+    spec::Spec,
+    tensor::Name,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    /// Everything loads at start, and nothing later.
+    Fixed,
+    Poll(Duration),
+    /// Clients load and unload.
+    Explicit,
+}
+
+#[derive(Clone, Debug)]
+pub struct Source {
+    roots: Vec<PathBuf>,
+    pub mode: Mode,
+    /// What loads at start; `None` for everything.
+    pub chosen: Option<Vec<Name>>,
+    pub exits_on_error: bool,
+    pub has_strict_readiness: bool,
+    pub default_model: Option<Name>,
+    /// How long a folder must stay unchanged before a poll takes it.
+    pub settle: Duration,
+    /// The batch limit of a completed config; `None` if configs are not completed.
+    completion: Option<usize>,
+    config_name: Option<String>,
+    has_cache: bool,
+}
+
+/// Paddle's flags that a model's config.pbtxt takes the place of.
+const IN_THE_CONFIG: &str = "inferservice_path inferservice_file workflow_path workflow_file resource_path resource_file \
+    op op_library runtime_thread_num batch_infer_size cpu_math_thread_num gpu_ids use_trt gpu_multi_stream \
+    min_input_shape opt_input_shape max_input_shape trt_workspace_size trt_use_static precision use_calib calib_dir \
+    num_threads reload_interval_s";
+
+/// `None` without `--model-repository`. It may set the cache's size in `spec`.
+pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Source> {
+    let mut inert = |names: &mut dyn Iterator<Item = &str>, reason: &str| {
+        for (name, origin) in names.filter_map(|name| Some((name, flags.origin(name)?))) {
+            report.notice(origin, format!("--{} has no effect {reason}", spelled(name)));
+        }
+    };
+    let Some(named_at) = flags.origin("model_repository") else {
+        inert(&mut triton::OF_REPOSITORIES.iter().map(|flag| flag.name), "without --model-repository");
+        return None;
+    };
+    inert(&mut IN_THE_CONFIG.split_whitespace(), "with --model-repository: each model's config.pbtxt decides");
+    let mode = match flags.text("model_control_mode") {
+        "poll" => Mode::Poll(Duration::from_secs(flags.number("repository_poll_secs") as u64).max(SHORTEST_POLL)),
+        other => {
+            inert(&mut ["repository_poll_secs"].into_iter(), "without --model-control-mode=poll");
+            if other == "explicit" { Mode::Explicit } else { Mode::Fixed }
+        }
+    };
+    if flags.origin("model").is_some() {
+        report.error(named_at, "--model and --model-repository cannot be served together; remove one");
+    }
+    if let Some(origin) = flags.origin("load_model").filter(|_| mode != Mode::Explicit) {
+        report.error(origin, "--load-model needs --model-control-mode=explicit; the other modes load every model");
+    }
+    let chosen: Vec<Name> = flags.accumulated("load_model").iter().map(|entry| entry.0.into()).collect();
+    let text = |name| Some(flags.text(name)).filter(|text| !text.is_empty());
+    let config_name = text("model_config_name").map(|name| format!("{name}.pbtxt"));
+    if let Some(error) = config_name.as_ref().and_then(|file| folder::check_name(file).err()) {
+        report.error(flags.origin("model_config_name").unwrap_or(named_at), format!("--model-config-name: {error}"));
+    }
+    spec.cache_bytes = cache_size(flags, report).unwrap_or(spec.cache_bytes);
+    let completes = !flags.is_on("disable_auto_complete_config") && !flags.is_on("strict_model_config");
+    Some(Source {
+        roots: roots(flags, report),
+        mode,
+        chosen: (mode == Mode::Explicit && !chosen.contains(&"*".into())).then_some(chosen),
+        exits_on_error: flags.is_on("exit_on_error"),
+        has_strict_readiness: flags.is_on("strict_readiness"),
+        default_model: text("default_model").map(Into::into),
+        settle: Duration::from_millis(flags.number("reload_settle_ms") as u64),
+        completion: Some(default_max_batch(flags, report)).filter(|_| completes),
+        config_name,
+        has_cache: spec.cache_bytes > 0,
+    })
+}
+
+const SHORTEST_POLL: Duration = Duration::from_millis(100);
+
+fn roots(flags: &Flags, report: &mut Report) -> Vec<PathBuf> {
+    let named = flags.accumulated("model_repository");
+    if named.is_empty() {
+        report.error(&Origin::CommandLine, "--model-repository is empty; name a folder");
+    }
+    let check = |(text, origin): (&str, &Origin)| {
+        let root = flags.resolve(text);
+        let problem = match fs::read_dir(&root) {
+            _ if text.contains("://") => "Oarlock reads only local folders; copy or mount it".into(),
+            Err(cause) => format!("{cause}; name the folder that holds the models' folders"),
+            Ok(_) if root.join(folder::CONFIG).is_file() => {
+                "this is one model's folder; name the folder above it".into()
+            }
+            Ok(_) => return Some(root),
+        };
+        report.error(origin, format!("--model-repository {text}: {problem}"));
+        None
+    };
+    named.into_iter().filter_map(check).collect()
+}
+
+fn cache_size(flags: &Flags, report: &mut Report) -> Option<usize> {
+    let size = |(text, origin): (&str, &Origin)| {
+        let size = text.strip_prefix("local,size=").and_then(|bytes| bytes.parse().ok());
+        if size.is_none() {
+            report.error(origin, format!("--cache-config {text} is not supported; the one cache is local,size=BYTES"));
+        }
+        size
+    };
+    flags.accumulated("cache_config").into_iter().filter_map(size).last()
+}
+
+fn default_max_batch(flags: &Flags, report: &mut Report) -> usize {
+    let mut size = 4;
+    for (text, origin) in flags.accumulated("backend_config") {
+        match text
+            .split_once(',')
+            .map_or(text, |parts| parts.1)
+            .strip_prefix("default-max-batch-size=")
+            .map(str::parse::<u16>)
+        {
+            Some(Ok(given)) => size = given.into(),
+            Some(Err(_)) => report.error(origin, format!("--backend-config {text} needs a number from 0 to 65535")),
+            None => {
+                report.notice(origin, format!("--backend-config {text} has no effect: set `parameters` in a config"))
+            }
+        }
+    }
+    size
+}
+
+impl Source {
+    /// Every model's name. Hidden folders are copies in progress, or a volume's own.
+    pub fn names(&self) -> Result<BTreeSet<Name>> {
+        let mut names = BTreeSet::new();
+        for root in &self.roots {
+            for entry in fs::read_dir(root).map_err(Error::file("list", root))? {
+                let entry = entry.map_err(Error::file("list", root))?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                let is_litter = name.starts_with('.') || ["lost+found", "__MACOSX", "__pycache__"].contains(&&*name);
+                names.extend((!is_litter && entry.path().is_dir()).then(|| name.into()));
+            }
+        }
+        Ok(names)
+    }
+
+    fn folder(&self, name: &str) -> Result<PathBuf> {
+        folder::check_name(name)?;
+        let mut found = self.roots.iter().map(|root| root.join(name)).filter(|folder| folder.is_dir());
+        match (found.next(), found.next()) {
+            (Some(folder), None) => Ok(folder),
+            (Some(a), Some(b)) => bail!(Config, "both {} and {} exist; rename one", a.display(), b.display()),
+            (None, _) => {
+                let known = list(self.names()?.iter().take(50));
+                bail!(Config, "the repository has no model {}; its models are {known}", quote(name))
+            }
+        }
+    }
+
+    /// Differs whenever a file of the model has been written, replaced, added or removed.
+    pub fn stamp(&self, name: &str) -> u64 {
+        folder::stamp(self.roots.iter().map(|root| root.join(name)))
+    }
+
+    fn config_file(&self, folder: &Path) -> PathBuf {
+        let named = self.config_name.as_ref().map(|name| folder.join("configs").join(name));
+        named.filter(|file| file.is_file()).unwrap_or_else(|| folder.join(folder::CONFIG))
+    }
+}

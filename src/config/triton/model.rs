@@ -1,0 +1,283 @@
+//! One model's folder and config, to what serves it.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use md5::{Digest, Md5};
+use prost_reflect::DynamicMessage;
+use tempfile::TempDir;
+
+use super::{Mode, Source, Upload, backend::Kind, folder};
+use crate::{
+    config::prototxt::{self, Document, Place},
+    error::{Error, Origin, Report, Result, error, list},
+    proto::{
+        self,
+        inference::{
+            ModelConfig,
+            model_config::SchedulingChoice,
+            model_version_policy::{Latest, PolicyChoice},
+        },
+    },
+    spec::{InterfaceSpec, ModelKey, ModelSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
+    tensor::Name,
+};
+
+/// How often a broken engine gets another trial.
+const UPKEEP: Duration = Duration::from_secs(10);
+
+/// All versions of one name, which go live together.
+#[derive(Clone, Default)]
+pub struct Entry {
+    pub models: Vec<ModelSpec>,
+    pub services: Vec<ServiceSpec>,
+    /// The models that an ensemble calls.
+    pub members: BTreeSet<Name>,
+    /// Holds the files that a client sent.
+    _uploaded: Option<Arc<TempDir>>,
+}
+
+/// A config being read. It is completed on the way, as clients will be shown it.
+pub(super) struct Reader<'a> {
+    pub config: ModelConfig,
+    pub place: Place<'a>,
+    pub folder: &'a Path,
+    pub report: &'a mut Report,
+    /// Whether the model's file may supply what the config lacks.
+    pub completes: bool,
+}
+
+impl Source {
+    /// `gpus` is how many there are. The error is all that is wrong; `notices` gets the rest.
+    pub fn read(&self, name: &str, upload: &Upload, gpus: u32, notices: &mut Vec<String>) -> Result<Entry> {
+        folder::check_name(name)?;
+        let uploaded = upload.write()?.map(Arc::new);
+        let folder = uploaded.as_ref().map_or_else(|| self.folder(name), |files| Ok(files.path().into()))?;
+        let (file, mut report) = (self.config_file(&folder), Report::default());
+        let read = match &upload.config {
+            Some(json) => Some((from_json(json)?, Document::blank("the `config` parameter".into()))),
+            // A link that leads nowhere is a config that was meant to be there.
+            None if file.symlink_metadata().is_ok() || self.completion.is_none() => {
+                prototxt::read(&file, &Origin::CommandLine, &mut report)
+            }
+            None => Some((ModelConfig::default(), Document::blank(folder.display().to_string()))),
+        };
+        let entry = read.and_then(|(config, document)| {
+            let (place, completes) = (document.root(), self.completion.is_some());
+            Reader { config, place, folder: &folder, report: &mut report, completes }.entry(name, self, gpus)
+        });
+        notices.extend(report.notices);
+        let entry = entry.filter(|_| report.errors.is_empty()).ok_or_else(|| Error::all(report.errors))?;
+        Ok(Entry { _uploaded: uploaded, ..entry })
+    }
+}
+
+fn from_json(json: &str) -> Result<ModelConfig> {
+    let mut parser = serde_json::Deserializer::from_str(json);
+    let message = DynamicMessage::deserialize(prototxt::descriptor("ModelConfig"), &mut parser);
+    let message = message.and_then(|message| parser.end().map(|()| message));
+    let message =
+        message.map_err(|cause| error!(Config, "the `config` parameter is no model config in JSON: {cause}"))?;
+    Ok(message.transcode_to().expect("one schema made both types"))
+}
+
+/// Checks what a config says of itself, without its folder.
+pub fn check_file(path: &Path, report: &mut Report) {
+    let Some((config, document)) = prototxt::read(path, &Origin::CommandLine, report) else { return };
+    let mut reader = Reader { config, place: document.root(), folder: Path::new(""), report, completes: true };
+    let (inputs, outputs) = reader.ports();
+    if reader.is_ensemble() {
+        reader.ensemble(inputs, outputs);
+    } else {
+        reader.made_inputs(&inputs);
+        reader.batching(1);
+    }
+}
+
+impl Reader<'_> {
+    pub fn error(&mut self, field: &str, message: impl std::fmt::Display) {
+        self.report.error(&self.place.at(field), message);
+    }
+
+    pub fn inert(&mut self, place: Place, fields: &[(&str, bool)], reason: &str) {
+        for (field, _) in fields.iter().filter(|(_, is_set)| *is_set) {
+            self.report.notice(&place.at(field), format!("`{field}` has no effect: {reason}"));
+        }
+    }
+
+    /// A file of the model's, by a name that the setting `at` gave.
+    pub fn file(&mut self, below: &str, name: &str, at: &Origin) -> Option<PathBuf> {
+        self.report.keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
+    }
+
+    pub fn max_batch(&self) -> usize {
+        self.config.max_batch_size.max(0) as usize
+    }
+
+    fn is_ensemble(&self) -> bool {
+        self.config.platform == "ensemble"
+            || matches!(self.config.scheduling_choice, Some(SchedulingChoice::EnsembleScheduling(_)))
+    }
+
+    fn entry(mut self, name: &str, source: &Source, gpus: u32) -> Option<Entry> {
+        if !self.config.name.is_empty() && self.config.name != name {
+            let stated = self.config.name.clone();
+            self.error(
+                "name",
+                format!("`name` is {stated:?}, but the folder is {name:?}; make them agree, or remove it"),
+            );
+        }
+        self.config.name = name.into();
+        let (found, odd) = self.report.keep(folder::versions(self.folder))?;
+        let kind = if self.is_ensemble() { Some(Kind::Ensemble) } else { self.kind(found.last().copied()) };
+        self.report_unsupported();
+        let kind = kind.filter(|_| self.report.errors.is_empty())?;
+        let versions = self.versions(found, &odd, kind);
+        self.check_files();
+        let (inputs, outputs) = self.ports();
+        let mut service = self.service(name, source);
+        let mut entry = Entry::default();
+        if kind == Kind::Ensemble {
+            let ensemble = self.ensemble(inputs, outputs)?;
+            entry.members = ensemble.stages.iter().flatten().map(|step| step.service.clone()).collect();
+            service.ensemble = Some(ensemble);
+        } else {
+            let is_partial = inputs.is_empty() || outputs.is_empty();
+            let interface = InterfaceSpec {
+                max_batch: self.max_batch(),
+                completion: source.completion.filter(|_| is_partial),
+                made_inputs: self.made_inputs(&inputs),
+                inputs,
+                outputs,
+                ..InterfaceSpec::default()
+            };
+            let reload = ReloadSpec { is_guarded: matches!(source.mode, Mode::Poll(_)), ..ReloadSpec::never(UPKEEP) };
+            let model = self.model(kind, interface, reload, gpus);
+            for &version in &versions {
+                let key = ModelKey { name: name.into(), version };
+                let revision = folder::stamp([self.folder.join(version.to_string())]);
+                entry.models.push(self.with_files(kind, ModelSpec { key, revision, ..model.clone() })?);
+            }
+        }
+        let config = Arc::new(self.shown());
+        entry.models.iter_mut().for_each(|model| model.config = config.clone());
+        for version in versions {
+            let own = entry.models.iter().filter(|model| model.key.version == version);
+            let workflows = own.map(|model| WorkflowSpec::chain(name, ["request", "response"], &[model])).collect();
+            entry.services.push(ServiceSpec { version, workflows, config: Some(config.clone()), ..service.clone() });
+        }
+        Some(entry)
+    }
+
+    fn shown(&self) -> serde_json::Value {
+        let mut message = DynamicMessage::new(prototxt::descriptor("ModelConfig"));
+        message.transcode_from(&self.config).expect("one schema made both types");
+        proto::to_json(&message)
+    }
+
+    fn service(&mut self, name: &str, source: &Source) -> ServiceSpec {
+        let is_cached = self.config.response_cache.is_some_and(|cache| cache.enable);
+        let no_cache = "the server has no cache; start it with --cache-config local,size=BYTES";
+        self.inert(self.place, &[("response_cache", is_cached && !source.has_cache)], no_cache);
+        self.inert(self.place, &[("model_metrics", self.config.model_metrics.is_some())], "the buckets are fixed");
+        let tags: Vec<(String, String)> = self.config.metric_tags.clone().into_iter().collect();
+        for (key, _) in
+            tags.iter().filter(|(key, _)| key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
+        {
+            self.error(
+                "metric_tags",
+                format!("the tag {key:?} is no label's name; use letters, digits and underscores"),
+            );
+        }
+        ServiceSpec { is_cached, labels: self.labels(), tags, ..ServiceSpec::new(name, Vec::new()) }
+    }
+
+    fn report_unsupported(&mut self) {
+        let config = self.config.clone();
+        let is_sequential = matches!(config.scheduling_choice, Some(SchedulingChoice::SequenceBatching(_)));
+        let is_decoupled = config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
+        let has_own_operators = config.model_operations.is_some_and(|own| !own.op_library_filename.is_empty());
+        for (field, is_set, what, advice) in [
+            ("sequence_batching", is_sequential, "`sequence_batching`", "pass the state as inputs and outputs"),
+            ("model_transaction_policy", is_decoupled, "a `decoupled` model", "each request gets one reply"),
+            ("model_operations", has_own_operators, "`model_operations`", "export the model with standard operators"),
+            ("runtime", !config.runtime.is_empty(), "`runtime`", "remove it to use the built-in engine"),
+        ] {
+            if is_set {
+                self.error(field, format!("{what} is not supported; {advice}"));
+            }
+        }
+        for agent in
+            config.model_repository_agents.iter().flat_map(|all| &all.agents).filter(|agent| agent.name != "checksum")
+        {
+            let problem =
+                format!("the repository agent {:?} is not supported; the only one is \"checksum\"", agent.name);
+            self.error("model_repository_agents", problem);
+        }
+    }
+
+    /// What Triton's checksum agent does.
+    fn check_files(&mut self) {
+        let (at, agents) = (self.place.at("model_repository_agents"), self.config.model_repository_agents.clone());
+        for (key, wanted) in agents.iter().flat_map(|all| &all.agents).flat_map(|agent| &agent.parameters) {
+            let Some((_, name)) = key.split_once(':').filter(|(method, _)| method.eq_ignore_ascii_case("md5")) else {
+                self.report.error(&at, format!("the checksum key {key:?} is not MD5:FILE"));
+                continue;
+            };
+            let Some(file) = self.file("", name, &at) else { continue };
+            let found = self.report.keep(md5(&file).map_err(|cause| at.locate(Error::file("read", &file)(cause))));
+            if let Some(found) = found.filter(|found| !found.eq_ignore_ascii_case(wanted)) {
+                self.report.error(&at, format!("{} has the MD5 {found}, not {wanted}; copy it again", file.display()));
+            }
+        }
+    }
+
+    /// Those that the policy picks.
+    fn versions(&mut self, mut found: BTreeSet<u64>, odd: &BTreeSet<String>, kind: Kind) -> Vec<u64> {
+        let (folder, here) = (self.folder.display(), Origin::File(self.folder.display().to_string()));
+        if !odd.is_empty() {
+            self.report
+                .notice(&here, format!("skipped {}: a version's folder is a number from 1, such as 1", list(odd)));
+        }
+        // Version control drops the empty folder that these would have.
+        if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {
+            found.insert(1);
+        }
+        let policy = self
+            .config
+            .version_policy
+            .get_or_insert_default()
+            .policy_choice
+            .get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 }));
+        let picked: BTreeSet<u64> = match policy.clone() {
+            PolicyChoice::All(_) => found.clone(),
+            PolicyChoice::Latest(latest) => found.iter().rev().take(latest.num_versions as usize).copied().collect(),
+            PolicyChoice::Specific(specific) => specific.versions.iter().map(|&version| version as u64).collect(),
+        };
+        if found.is_empty() {
+            let file = &self.config.default_model_filename;
+            self.report.error(&here, format!("the model has no version; put its file at {folder}/1/{file}"));
+        } else if picked.is_empty() || !picked.is_subset(&found) {
+            let picked = list(picked.iter().map(|&version| version as i64));
+            self.error(
+                "version_policy",
+                format!("`version_policy` picks {picked}, but the folder's versions are {}", list(&found)),
+            );
+        }
+        picked.intersection(&found).copied().collect()
+    }
+}
+
+fn md5(file: &Path) -> std::io::Result<String> {
+    let (mut file, mut hasher, mut block) = (File::open(file)?, Md5::new(), vec![0; 64 << 10]);
+    while let length @ 1.. = file.read(&mut block)? {
+        hasher.update(&block[..length]);
+    }
+    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}

@@ -1,0 +1,194 @@
+//! Where a model runs, and how many at once: `instance_group` and `optimization`.
+
+use std::collections::BTreeMap;
+
+use super::{
+    backend::{Kind, Parameters},
+    model::Reader,
+};
+use crate::{
+    config::{flags::table::MOST_THREADS, prototxt::Place},
+    proto::inference::{ModelInstanceGroup, model_instance_group::Kind as Device},
+    spec::{Backend, GpuSpec, InterfaceSpec, PlanSpec, Precision, ShapeRange},
+};
+
+const SHAPE_KEYS: [&str; 3] = ["trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"];
+const RANGE_ADVICE: &str = "give the tensorrt accelerator the parameters trt_profile_min_shapes, trt_profile_opt_shapes and \
+    trt_profile_max_shapes, each such as \"input_ids:1x1,attention_mask:1x1\"";
+
+impl Reader<'_> {
+    /// The last is the number of instances.
+    pub fn placement(&mut self, kind: Kind, interface: &InterfaceSpec, gpus: u32) -> (Backend, Precision, usize) {
+        let (on_cpu, ids) = self.instances(kind, gpus);
+        let threads = on_cpu + ids.len();
+        if on_cpu > 0 && (kind == Kind::TensorRt || !ids.is_empty()) {
+            let problem = if ids.is_empty() {
+                "a plan runs only on a GPU"
+            } else {
+                "one model runs on the CPU or on GPUs, not both"
+            };
+            self.error("instance_group", format!("{problem}; remove the KIND_CPU group"));
+        }
+        if !(1..=MOST_THREADS as usize).contains(&threads) {
+            self.error(
+                "instance_group",
+                format!("there are {threads} instances that are not passive; have 1 to {MOST_THREADS}"),
+            );
+        }
+        let accelerator = self.accelerator(kind == Kind::Onnx && !ids.is_empty());
+        if ids.is_empty() {
+            return (Backend::Cpu, Precision::Own, threads);
+        }
+        let asked_by =
+            if kind == Kind::TensorRt { "the tensorrt backend" } else { "`instance_group` (KIND_CPU would not)" };
+        let gpu = GpuSpec { ids, multi_stream: true, asked_by };
+        if kind == Kind::Onnx && accelerator.is_none() {
+            return (Backend::Cuda(gpu), Precision::Own, threads);
+        }
+        let (plan, precision) =
+            self.plan(accelerator.unwrap_or_else(|| Parameters::new(self.place, [].into_iter())), interface);
+        (Backend::TensorRt(gpu, plan), precision, threads)
+    }
+
+    /// How many are on the CPU, and the GPU of each of the others.
+    fn instances(&mut self, kind: Kind, gpus: u32) -> (usize, Vec<u32>) {
+        let (mut groups, mut on_cpu, mut ids) = (self.config.instance_group.clone(), 0, Vec::new());
+        if groups.is_empty() {
+            groups.push(ModelInstanceGroup { name: self.config.name.clone(), ..ModelInstanceGroup::default() });
+        }
+        for (index, group) in groups.iter_mut().enumerate() {
+            let place = self.place.nth("instance_group", index);
+            self.report_group(place, group);
+            let exist = gpus > 0 && group.gpus.iter().all(|&id| (id as u32) < gpus);
+            if matches!(group.kind(), Device::Auto | Device::Model) {
+                let is_on_gpu = kind == Kind::TensorRt || (kind == Kind::Onnx && exist);
+                group.set_kind(if is_on_gpu { Device::Gpu } else { Device::Cpu });
+            }
+            let is_on_cpu = group.kind() == Device::Cpu || kind == Kind::Identity;
+            if group.count == 0 {
+                group.count = if is_on_cpu && kind == Kind::Onnx { 2 } else { 1 };
+            }
+            if group.gpus.is_empty() && !is_on_cpu {
+                group.gpus = (0..gpus.max(1) as i32).collect();
+            }
+            if group.name.is_empty() {
+                group.name = format!("{}_{index}", self.config.name);
+            }
+            let count = if group.passive { 0 } else { group.count.clamp(0, MOST_THREADS as i32 + 1) as usize };
+            if is_on_cpu {
+                self.inert(place, &[("gpus", !group.gpus.is_empty())], "this group runs on the CPU");
+                on_cpu += count;
+            } else {
+                (0..count).for_each(|_| ids.extend(group.gpus.iter().map(|&id| id as u32)));
+            }
+        }
+        self.config.instance_group = groups;
+        (on_cpu, ids)
+    }
+
+    fn report_group(&mut self, place: Place, group: &ModelInstanceGroup) {
+        if group.count < 0 || group.gpus.iter().any(|&id| id < 0) {
+            self.report.error(&place.origin(), "`count` and `gpus` cannot be negative");
+        }
+        if !group.secondary_devices.is_empty() {
+            self.report.error(
+                &place.at("secondary_devices"),
+                "`secondary_devices` is not supported; remove it to run on the GPU",
+            );
+        }
+        self.inert(
+            place,
+            &[("profile", group.profile.iter().any(|profile| profile != "0"))],
+            "only a plan's first is used",
+        );
+        let of_triton =
+            [("rate_limiter", group.rate_limiter.is_some()), ("host_policy", !group.host_policy.is_empty())];
+        self.inert(place, &of_triton, "instances run whenever they have work, on any core");
+    }
+
+    /// The parameters of the TensorRT accelerator, if it is asked for and `applies`.
+    fn accelerator(&mut self, applies: bool) -> Option<Parameters> {
+        let (all, place) = (self.config.optimization.clone()?, self.place.nth("optimization", 0));
+        let of_triton = [
+            ("priority", all.priority != 0),
+            ("cuda", all.cuda.is_some_and(|cuda| cuda != Default::default())),
+            ("input_pinned_memory", all.input_pinned_memory.is_some_and(|pinned| !pinned.enable)),
+            ("output_pinned_memory", all.output_pinned_memory.is_some_and(|pinned| !pinned.enable)),
+            ("gather_kernel_buffer_threshold", all.gather_kernel_buffer_threshold > 0),
+            ("eager_batching", all.eager_batching),
+        ];
+        self.inert(place, &of_triton, "Oarlock has one way to feed a GPU");
+        let (accelerators, place, mut found) =
+            (all.execution_accelerators?, place.nth("execution_accelerators", 0), None);
+        let on_cpu = [("cpu_execution_accelerator", !accelerators.cpu_execution_accelerator.is_empty())];
+        self.inert(place, &on_cpu, "ONNX Runtime's own kernels run the model");
+        for (index, accelerator) in accelerators.gpu_execution_accelerator.into_iter().enumerate() {
+            let (place, name) = (place.nth("gpu_execution_accelerator", index), &accelerator.name);
+            let reason = match &**name {
+                _ if !applies => "it concerns ONNX models on a GPU",
+                "tensorrt" => {
+                    found = Some(Parameters::new(place, accelerator.parameters.into_iter()));
+                    continue;
+                }
+                _ => "the only one is \"tensorrt\"",
+            };
+            self.report.notice(&place.at("name"), format!("the accelerator {name:?} has no effect: {reason}"));
+        }
+        found
+    }
+
+    fn plan(&mut self, mut parameters: Parameters, interface: &InterfaceSpec) -> (PlanSpec, Precision) {
+        let precision =
+            parameters.take(self, "precision_mode", "FP32 or FP16; for INT8, quantise the model itself", |text| {
+                [("FP32", Precision::Own), ("FP16", Precision::Fp16)]
+                    .into_iter()
+                    .find(|each| each.0.eq_ignore_ascii_case(text))
+            });
+        let is_fp16 = parameters.switch(self, "trt_fp16_enable") == Some(true)
+            || precision.is_some_and(|each| each.1 == Precision::Fp16);
+        let mut bytes =
+            |key| parameters.take(self, key, "a number of bytes", |text| text.parse().ok().filter(|&bytes| bytes > 0));
+        let workspace = bytes("max_workspace_size_bytes").or(bytes("trt_max_workspace_size"));
+
+        let (is_batched, mut shapes) = (interface.max_batch > 0, BTreeMap::new());
+        for (which, key) in SHAPE_KEYS.into_iter().enumerate() {
+            let shape = |text: &str| {
+                let (name, sizes) = text.trim().rsplit_once(':')?;
+                Some((name.to_owned(), sizes.split('x').map(|size| size.parse().ok()).collect::<Option<Vec<usize>>>()?))
+            };
+            let given: Option<Vec<_>> = parameters
+                .take(self, key, "shapes such as \"x:1x3x32x32,y:1x8\"", |text| text.split(',').map(shape).collect());
+            for (name, sizes) in given.into_iter().flatten() {
+                let new =
+                    ShapeRange { name: name.as_str().into(), origin: parameters.at(key), ..ShapeRange::default() };
+                let range = shapes.entry(name).or_insert(new);
+                *[&mut range.least, &mut range.usual, &mut range.most][which] = sizes;
+            }
+        }
+        // The config may fix a dimension that the model leaves open.
+        for port in interface.inputs.iter().filter(|port| !port.dims.is_empty() && !port.is_ragged && !interface.fills)
+        {
+            let Some(item) =
+                port.engine_dims().iter().map(|&size| size.try_into().ok()).collect::<Option<Vec<usize>>>()
+            else {
+                continue;
+            };
+            let with_rows = |rows| is_batched.then_some(rows).into_iter().chain(item.clone()).collect();
+            let (name, origin) = (port.name.clone(), port.origin.clone());
+            let [least, usual, most] = [1, interface.max_batch, interface.max_batch].map(with_rows);
+            if interface.completion.is_none() {
+                shapes.entry(name.to_string()).or_insert(ShapeRange { name, least, usual, most, origin });
+            }
+        }
+        parameters.report_rest(self);
+        let rows = if is_batched { interface.max_batch } else { interface.completion.unwrap_or(1).max(1) };
+        let plan = PlanSpec {
+            shapes: shapes.into_values().collect(),
+            rows,
+            workspace,
+            is_given: false,
+            range_advice: Some(RANGE_ADVICE),
+        };
+        (plan, if is_fp16 { Precision::Fp16 } else { Precision::Own })
+    }
+}

@@ -1,0 +1,127 @@
+//! `dynamic_batching`, and the parameters by which Oarlock batches beyond Triton.
+
+use std::time::Duration;
+
+use super::model::Reader;
+use crate::{
+    proto::inference::{ModelQueuePolicy, model_config::SchedulingChoice, model_queue_policy::TimeoutAction},
+    spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels},
+    tensor::Name,
+};
+
+fn level(policy: &ModelQueuePolicy) -> LevelSpec {
+    LevelSpec {
+        max_queue: Some(policy.max_queue_size as usize).filter(|&size| size > 0),
+        timeout: Some(Duration::from_micros(policy.default_timeout_microseconds)).filter(|time| !time.is_zero()),
+        takes_own_timeout: policy.allow_timeout_override,
+        only_demotes: policy.timeout_action() == TimeoutAction::Delay,
+    }
+}
+
+impl Reader<'_> {
+    pub fn batching(&mut self, threads: usize) -> BatchSpec {
+        const LONGEST_DELAY: u64 = 3600 * 1_000_000;
+        let one_level = Levels { last_and_default: Some((1, 1)), ..Levels::default() };
+        let mut spec = BatchSpec { threads, max_queue: usize::MAX, levels: one_level, ..BatchSpec::default() };
+        let (place, most) = (self.place.nth("dynamic_batching", 0), self.config.max_batch_size);
+        let Some(SchedulingChoice::DynamicBatching(shown)) = &mut self.config.scheduling_choice else { return spec };
+        let batching = shown.clone();
+        if shown.preferred_batch_size.is_empty() && most > 0 {
+            shown.preferred_batch_size.push(most);
+        }
+        // With 0 the model may yet complete it.
+        if let Some(size) = batching.preferred_batch_size.iter().find(|&&size| size < 1 || (most > 0 && size > most)) {
+            let problem = format!("`preferred_batch_size` has {size}, but must be from 1 to `max_batch_size`, {most}");
+            self.report.error(&place.at("preferred_batch_size"), problem);
+        }
+        spec.preferred = batching.preferred_batch_size.iter().map(|&size| size as usize).collect();
+        spec.preferred.sort_unstable();
+        if batching.max_queue_delay_microseconds > LONGEST_DELAY {
+            self.report
+                .error(&place.at("max_queue_delay_microseconds"), "the delay is over an hour; it counts microseconds");
+        }
+        spec.delay = Duration::from_micros(batching.max_queue_delay_microseconds);
+        self.inert(
+            place,
+            &[("preserve_ordering", batching.preserve_ordering)],
+            "a stream's replies are always in order",
+        );
+
+        let narrow = |level: u64| level.min(u32::MAX.into()) as u32;
+        let (last, default) = (batching.priority_levels, batching.default_priority_level);
+        if last > 0 && !(1..=last).contains(&default) {
+            let problem = format!("`default_priority_level` must be from 1 to `priority_levels`, {last}");
+            self.report.error(&place.at("default_priority_level"), problem);
+        }
+        let of_levels = [
+            ("default_priority_level", default > 0),
+            ("priority_queue_policy", !batching.priority_queue_policy.is_empty()),
+        ];
+        self.inert(place, if last == 0 { &of_levels } else { &[] }, "there are no `priority_levels`");
+        spec.levels.usual = batching.default_queue_policy.as_ref().map(level).unwrap_or_default();
+        if last > 0 {
+            if let Some(key) = batching.priority_queue_policy.keys().find(|key| !(1..=last).contains(key)) {
+                let problem = format!("`priority_queue_policy` has the key {key}, but the levels go from 1 to {last}");
+                self.report.error(&place.at("priority_queue_policy"), problem);
+            }
+            spec.levels.last_and_default = Some((narrow(last), narrow(default)));
+            spec.levels.special =
+                batching.priority_queue_policy.iter().map(|(key, policy)| (narrow(*key), level(policy))).collect();
+        }
+        spec
+    }
+
+    /// Takes Oarlock's own parameters out of `parameters`.
+    pub fn extend_batching(
+        &mut self,
+        parameters: &mut super::backend::Parameters,
+        interface: &mut InterfaceSpec,
+        spec: &mut BatchSpec,
+    ) {
+        let is_dynamic = matches!(self.config.scheduling_choice, Some(SchedulingChoice::DynamicBatching(_)));
+        interface.merges = is_dynamic.then_some(true);
+        spec.split = parameters.switch(self, "allow_split_request").unwrap_or(false);
+        interface.fills = parameters.switch(self, "fill_fixed_batch").unwrap_or(false);
+        spec.independent = parameters
+            .take(self, "row_independence", "PROBE, INDEPENDENT or DEPENDENT", |text| match &*text.to_uppercase() {
+                "PROBE" => Some(None),
+                word => ["DEPENDENT", "INDEPENDENT"].contains(&word).then(|| Some(word == "INDEPENDENT")),
+            })
+            .flatten();
+        let pad = |pair: &str| {
+            pair.rsplit_once('=').and_then(|(name, value)| Some((Name::from(name.trim()), value.trim().parse().ok()?)))
+        };
+        spec.pad = parameters
+            .take(self, "pad", "pairs such as \"input_ids=0,attention_mask=0\"", |text| {
+                text.split(',').map(pad).collect()
+            })
+            .unwrap_or_default();
+        spec.buckets = parameters
+            .take(self, "length_buckets", "ascending sizes such as \"16,32,64\"", |text| {
+                let sizes: Vec<usize> = text.split(',').map(|size| size.trim().parse().ok()).collect::<Option<_>>()?;
+                Some(sizes).filter(|sizes| sizes.is_sorted_by(|a, b| a < b))
+            })
+            .unwrap_or_default();
+
+        let has_rows = interface.max_batch > 0 || interface.completion.is_some() || interface.fills;
+        let is_ragged = |name: &Name| interface.inputs.iter().any(|port| port.name == *name && port.is_ragged);
+        for (key, is_wrong, need) in [
+            ("allow_split_request", spec.split && !has_rows, "a `max_batch_size` above 0"),
+            (
+                "pad",
+                !(spec.pad.is_empty() || (has_rows && is_dynamic)),
+                "`dynamic_batching` and a `max_batch_size` above 0",
+            ),
+            ("pad", spec.pad.iter().any(|pad| is_ragged(&pad.0)), "inputs without `allow_ragged_batch`"),
+            ("length_buckets", !spec.buckets.is_empty() && spec.pad.is_empty(), "the parameter `pad`"),
+        ] {
+            if is_wrong {
+                self.report.error(&parameters.at(key), format!("the parameter `{key}` needs {need}"));
+            }
+        }
+        if is_dynamic && !has_rows {
+            let notice = "`dynamic_batching` merges nothing while `max_batch_size` is 0; only its queue settings count";
+            self.report.notice(&self.place.at("dynamic_batching"), notice);
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Holds a declared interface against a model's own tensors, and completes it from them.
+
+use crate::{
+    error::{Error, Origin, Result, bail, error, list},
+    spec::{InterfaceSpec, PortSpec},
+    tensor::{DType, Signature, TensorInfo},
+};
+
+/// The result has every port's type and dims, and says whether requests merge.
+pub fn complete(declared: &InterfaceSpec, real: &Signature) -> Result<InterfaceSpec> {
+    let mut spec = declared.clone();
+    let is_made = |info: &TensorInfo| declared.made_inputs.iter().any(|made| made.name == info.name);
+    if let Some(usual) = spec.completion {
+        let can_batch =
+            real.inputs.iter().chain(&real.outputs).all(|info| info.dims.is_some() && info.has_variable_rows());
+        // A port whose dims have the model's full rank has counted the first dimension as its own.
+        let is_whole = |(ports, infos): (&[PortSpec], &[TensorInfo])| {
+            let rank = |port: &PortSpec| infos.iter().find(|info| info.name == port.name)?.dims.as_ref().map(Vec::len);
+            ports.iter().any(|port| !port.dims.is_empty() && rank(port) == Some(port.engine_dims().len()))
+        };
+        let sides = [(&spec.inputs[..], &real.inputs[..]), (&spec.outputs, &real.outputs)];
+        if spec.max_batch == 0 && can_batch && !sides.into_iter().any(is_whole) {
+            let planned = real.inputs.iter().filter_map(|info| info.limits.first()).map(|rows| *rows.end()).min();
+            spec.max_batch = planned.unwrap_or(usual);
+        }
+        spec.merges = spec.merges.or(Some(spec.max_batch > 1));
+        for (ports, infos) in [(&mut spec.inputs, &real.inputs), (&mut spec.outputs, &real.outputs)] {
+            if ports.is_empty() {
+                let named = |info: &TensorInfo| PortSpec {
+                    name: info.name.clone(),
+                    is_optional: info.is_optional,
+                    ..PortSpec::default()
+                };
+                ports.extend(infos.iter().filter(|info| !is_made(info)).map(named));
+            }
+        }
+    }
+    spec.merges.get_or_insert(false);
+    let is_batched = spec.max_batch > 0;
+    for (side, ports, infos) in
+        [("input", &mut spec.inputs, &real.inputs), ("output", &mut spec.outputs, &real.outputs)]
+    {
+        for port in ports {
+            let info = find(side, &port.name, infos).map_err(|cause| at(&port.origin, cause))?;
+            port.dtype.get_or_insert(info.dtype);
+            complete_dims(port, info, is_batched)?;
+        }
+    }
+    Ok(spec)
+}
+
+fn complete_dims(port: &mut PortSpec, info: &TensorInfo, is_batched: bool) -> Result<()> {
+    let own = info.signed_dims().map(|dims| dims.get(usize::from(is_batched)..).unwrap_or(&[]).to_vec());
+    if port.dims.is_empty() {
+        let Some(own) = &own else {
+            bail!(
+                Config,
+                "the model does not give the rank of {:?}; list it in the config, with its `dims`",
+                port.name
+            );
+        };
+        port.dims = if own.is_empty() { vec![1] } else { own.clone() };
+        port.reshape = port.reshape.take().or(own.is_empty().then(Vec::new));
+    }
+    // A config cannot spell a scalar, so ones stand for it.
+    if !is_batched && own.is_some_and(|own| own.is_empty()) && port.engine_dims().iter().all(|&size| size == 1) {
+        port.reshape = Some(Vec::new());
+    }
+    Ok(())
+}
+
+fn find<'a>(side: &str, name: &str, infos: &'a [TensorInfo]) -> Result<&'a TensorInfo> {
+    let found = infos.iter().find(|info| info.name == name);
+    found.ok_or_else(|| error!(Config, "the model has no {side} {name:?}; its {side}s are {}", list(infos)))
+}
+
+fn at(origin: &Origin, error: Error) -> Error {
+    Error { message: origin.brief(error.message), ..error }
+}
+
+/// The signature that clients see, or every disagreement. `spec` is complete.
+pub fn check(spec: &InterfaceSpec, real: &Signature) -> Result<Signature> {
+    let (mut signature, mut errors) = (Signature::default(), Vec::new());
+    for (is_input, ports, infos) in [(true, &spec.inputs, &real.inputs), (false, &spec.outputs, &real.outputs)] {
+        for port in ports {
+            let info = find(if is_input { "input" } else { "output" }, &port.name, infos)?;
+            match visible(spec, port, info, is_input) {
+                Ok(info) => if is_input { &mut signature.inputs } else { &mut signature.outputs }.push(info),
+                Err(cause) => errors.push(at(&port.origin, cause)),
+            }
+        }
+    }
+    for made in &spec.made_inputs {
+        let checked = find("input", &made.name, &real.inputs).and_then(|info| check_type(made.dtype, info));
+        errors.extend(checked.err().map(|cause| at(&made.origin, cause)));
+    }
+    let mut listed = spec.inputs.iter().map(|port| &port.name).chain(spec.made_inputs.iter().map(|made| &made.name));
+    let listed: Vec<_> = listed.by_ref().collect();
+    for info in real.inputs.iter().filter(|info| !info.is_optional && !listed.contains(&&info.name)) {
+        let dims = info.signed_dims().unwrap_or(vec![-1; 2]);
+        let (name, kind, dims) = (&info.name, type_name(info.dtype), dims.get(usize::from(spec.max_batch > 0)..));
+        let block = format!("input {{ name: {name:?} data_type: {kind} dims: {:?} }}", dims.unwrap_or(&[]));
+        errors.push(error!(Config, "the model also takes {info}, which the config lacks; add `{block}`"));
+    }
+    if errors.is_empty() { Ok(signature) } else { Err(Error::all(errors)) }
+}
+
+fn type_name(dtype: DType) -> String {
+    format!("TYPE_{dtype}")
+}
+
+fn check_type(declared: DType, info: &TensorInfo) -> Result<()> {
+    if declared != info.dtype {
+        let (declared, real) = (type_name(declared), type_name(info.dtype));
+        bail!(Config, "the config has {declared}, but the model has {info}; write `data_type: {real}`");
+    }
+    Ok(())
+}
+
+fn visible(spec: &InterfaceSpec, port: &PortSpec, info: &TensorInfo, is_input: bool) -> Result<TensorInfo> {
+    let is_batched = spec.max_batch > 0;
+    let mut visible = port.info(is_batched);
+    check_type(visible.dtype, info)?;
+    if port.is_optional && !info.is_optional {
+        bail!(
+            Config,
+            "the model cannot run without {info}; remove `optional: true`, or export it with a default value"
+        );
+    }
+    if let Some(source) = &port.shaped_like {
+        return Ok(TensorInfo { like: spec.inputs.iter().position(|input| input.name == *source), ..visible });
+    }
+    if port.is_ragged {
+        if info.dims.as_ref().is_some_and(|dims| dims[..] != [None]) {
+            bail!(Config, "a ragged input reaches the model as [-1], but it takes {info}; remove `allow_ragged_batch`");
+        }
+        return Ok(TensorInfo { is_ragged: true, ..visible });
+    }
+    let (Some(dims), Some(own)) = (&mut visible.dims, info.signed_dims()) else { return Ok(visible) };
+    check_shape(spec, port, &own, is_input)?;
+    if is_batched {
+        dims[0] = info.fixed_rows();
+    }
+    if let Some(rows) = info.limits.first() {
+        if is_batched && dims[0].is_none() && *rows.end() < spec.max_batch {
+            let (most, name) = (rows.end(), &port.name);
+            bail!(
+                Config,
+                "the plan takes at most {most} rows of {name:?}; lower `max_batch_size` to that, or rebuild it"
+            );
+        }
+        let carries_over = |axis| port.reshape.is_none() || (is_batched && axis == 0);
+        let limit = |(axis, dim): (usize, &Option<usize>)| match dim {
+            Some(size) => *size..=*size,
+            None if carries_over(axis) => info.limits[axis].clone(),
+            None => 0..=usize::MAX,
+        };
+        visible.limits = dims.iter().enumerate().map(limit).collect();
+    }
+    Ok(visible)
+}
+
+/// An output may be declared more loosely than the model has it, since engines differ in what they can infer.
+fn check_shape(spec: &InterfaceSpec, port: &PortSpec, own: &[i64], is_input: bool) -> Result<()> {
+    let (dims, most) = (port.engine_dims(), spec.max_batch);
+    let agree = |own: &[i64], dims: &[i64]| {
+        own.len() == dims.len()
+            && own.iter().zip(dims).all(|(&own, &dim)| own < 0 || own == dim || (dim < 0 && !is_input))
+    };
+    let takes_batches = own.first().is_some_and(|&rows| rows < 0 || spec.fills || (rows == 1 && most == 1));
+    if if most > 0 { takes_batches && agree(&own[1..], dims) } else { agree(own, dims) } {
+        return Ok(());
+    }
+    let write = |dims: &[i64]| match port.reshape {
+        Some(_) => format!("`reshape {{ shape: {dims:?} }}`"),
+        None if dims.is_empty() && most > 0 => "`dims: [1] reshape { shape: [] }`".into(),
+        None if dims.is_empty() => "`dims: [1]`".into(),
+        None => format!("`dims: {dims:?}`"),
+    };
+    let edit = match () {
+        _ if most > 0 && takes_batches => format!("write {}, which leaves out the batch dimension", write(&own[1..])),
+        _ if most > 0 => format!(
+            "the model's first dimension cannot vary, so write `max_batch_size: 0` and {}, or export it with a variable one",
+            write(own)
+        ),
+        _ if own.first() == Some(&-1) && agree(&own[1..], dims) => {
+            format!("set `max_batch_size` above 0, or write {}", write(own))
+        }
+        _ => format!("write {}", write(own)),
+    };
+    let (side, whole) = (if is_input { "input" } else { "output" }, [&[-1][..usize::from(most > 0)], dims].concat());
+    bail!(
+        Config,
+        "{side} {:?} is {own:?} in the model, but {whole:?} in the config, where `max_batch_size` is {most}; {edit}",
+        port.name
+    )
+}

@@ -1,0 +1,187 @@
+//! An engine behind the interface that its config declares: reshaped, with ragged and optional inputs, and with only
+//! the listed outputs.
+
+mod agreement;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Engine, Executor, Traits};
+use crate::{
+    error::{Error, Result, error},
+    spec::{InterfaceSpec, MadeInput, Measure, reshaped},
+    tensor::{Gather, Shape, Signature, Tensor},
+};
+
+struct Fronted {
+    inner: Arc<dyn Engine>,
+    spec: InterfaceSpec,
+    signature: Signature,
+    /// For each of the inner engine's inputs.
+    supplies: Vec<Supply>,
+    /// For each visible output, the inner engine's.
+    picks: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Supply {
+    /// A visible input.
+    Given(usize),
+    /// A made input, and the visible one that it measures.
+    Made(usize, usize),
+    /// An optional one that the config does not offer.
+    Absent,
+}
+
+/// Also returns the interface as the model completed it.
+pub fn wrap(inner: Arc<dyn Engine>, declared: &InterfaceSpec) -> Result<(Arc<dyn Engine>, InterfaceSpec)> {
+    let real = inner.signature();
+    let spec = agreement::complete(declared, real)?;
+    let signature = agreement::check(&spec, real)?;
+    let visible = |name: &str| spec.inputs.iter().position(|port| port.name == name);
+    let supply = |name: &str| {
+        let made = spec.made_inputs.iter().position(|made| made.name == name);
+        let made = made.and_then(|made| Some(Supply::Made(made, visible(&spec.made_inputs[made].source)?)));
+        visible(name).map(Supply::Given).or(made).unwrap_or(Supply::Absent)
+    };
+    let supplies = real.inputs.iter().map(|info| supply(&info.name)).collect();
+    let picks = spec.outputs.iter().filter_map(|port| real.outputs.iter().position(|info| info.name == port.name));
+    let picks = picks.collect();
+    Ok((Arc::new(Fronted { inner, spec: spec.clone(), signature, supplies, picks }), spec))
+}
+
+impl Engine for Fronted {
+    fn describe(&self) -> String {
+        self.inner.describe()
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn traits(&self) -> Traits {
+        self.inner.traits()
+    }
+
+    fn fault(&self) -> Option<Error> {
+        self.inner.fault()
+    }
+
+    fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(FrontExecutor { inner: self.inner.clone().executor(slot)?, engine: self, lone: VecDeque::new() }))
+    }
+}
+
+/// For each output that is shaped like an input, that input's shape, if one request makes up the run.
+type LoneShapes = SmallVec<[(usize, Shape); 1]>;
+
+impl Fronted {
+    fn with_inner_inputs<T>(&self, inputs: &[Gather], run: impl FnOnce(&[Gather]) -> Result<T>) -> Result<T> {
+        let (absent, batch) = (Tensor::absent(), usize::from(self.spec.max_batch > 0));
+        let mut made: SmallVec<[Tensor; 1]> = SmallVec::new();
+        for supply in &self.supplies {
+            if let Supply::Made(index, source) = *supply {
+                made.push(measure(&self.spec.made_inputs[index], &inputs[source]));
+            }
+        }
+        let (mut made, mut inner) = (made.iter(), SmallVec::<[Gather; 4]>::new());
+        for supply in &self.supplies {
+            inner.push(match *supply {
+                Supply::Given(index) => {
+                    let (port, input) = (&self.spec.inputs[index], inputs[index].view());
+                    let shape = match &port.reshape {
+                        _ if input.is_absent() => None,
+                        _ if port.is_ragged => Some(smallvec![input.shape().iter().product()]),
+                        reshape => reshape.as_ref().and_then(|to| reshaped(input.shape(), batch, &port.dims, to)),
+                    };
+                    input.seen_as(shape)
+                }
+                Supply::Made(..) => Gather::single(made.next().expect("one was made for each")),
+                Supply::Absent => Gather::single(&absent),
+            });
+        }
+        run(&inner)
+    }
+
+    fn lone_shapes(&self, inputs: &[Gather]) -> LoneShapes {
+        let likes = self.signature.outputs.iter().enumerate().filter_map(|(index, info)| Some((index, info.like?)));
+        let lone = likes.filter(|(_, like)| inputs[*like].parts().len() == 1);
+        lone.map(|(index, like)| (index, inputs[like].parts()[0].shape().into())).collect()
+    }
+
+    fn visible_outputs(&self, inner: &[Tensor], lone: &LoneShapes) -> Result<Vec<Tensor>> {
+        let batch = usize::from(self.spec.max_batch > 0);
+        let mut outputs = Vec::with_capacity(self.picks.len());
+        for (index, (port, &pick)) in self.spec.outputs.iter().zip(&self.picks).enumerate() {
+            let tensor = inner[pick].clone();
+            let shape = match (&port.reshape, lone.iter().find(|lone| lone.0 == index)) {
+                _ if tensor.is_absent() => None,
+                (_, Some((_, shape))) => Some(Some(shape.clone())),
+                (Some(from), _) if port.shaped_like.is_none() => {
+                    Some(reshaped(tensor.shape(), batch, from, &port.dims))
+                }
+                _ => None,
+            };
+            outputs.push(match shape {
+                None => tensor,
+                Some(shape) => shape.and_then(|shape| tensor.reshaped(shape)).ok_or_else(|| {
+                    let (name, came) = (&port.name, inner[pick].shape());
+                    let setting = if port.shaped_like.is_some() { "batch_output" } else { "reshape" };
+                    error!(Engine, "the model gave {name:?} the shape {came:?}, which its `{setting}` does not fit")
+                })?,
+            });
+        }
+        Ok(outputs)
+    }
+}
+
+fn measure(made: &MadeInput, source: &Gather) -> Tensor {
+    let parts = source.parts();
+    let counts = || parts.iter().map(|part| part.shape().iter().product::<usize>());
+    let ends = || {
+        counts().scan(0, |sum, count| {
+            *sum += count;
+            Some(*sum)
+        })
+    };
+    let values: Vec<usize> = match made.measure {
+        Measure::Counts => counts().collect(),
+        Measure::Ends => ends().collect(),
+        Measure::Offsets => [0].into_iter().chain(ends()).collect(),
+        Measure::LargestAsShape => vec![0; counts().max().unwrap_or(0)],
+        Measure::ItemShapes | Measure::FlatItemShapes => {
+            parts.iter().flat_map(|part| part.shape()[1..].repeat(part.rows())).collect()
+        }
+    };
+    let shape: Shape = match made.measure {
+        Measure::ItemShapes => smallvec![parts.iter().map(|part| part.rows()).sum(), parts[0].shape().len() - 1],
+        _ => smallvec![values.len()],
+    };
+    Tensor::from_values(made.dtype, &shape, values.into_iter().map(|value| value as f64))
+}
+
+struct FrontExecutor {
+    inner: Box<dyn Executor>,
+    engine: Arc<Fronted>,
+    /// Of each submitted run.
+    lone: VecDeque<LoneShapes>,
+}
+
+impl Executor for FrontExecutor {
+    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+        self.engine.with_inner_inputs(inputs, |inner| self.inner.submit(inner))?;
+        self.lone.push_back(self.engine.lone_shapes(inputs));
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<Tensor>> {
+        let lone = self.lone.pop_front().expect("a run is submitted before it is waited for");
+        self.engine.visible_outputs(&self.inner.wait()?, &lone)
+    }
+
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
+        let outputs = self.engine.with_inner_inputs(inputs, |inner| self.inner.run(inner))?;
+        self.engine.visible_outputs(&outputs, &self.engine.lone_shapes(inputs))
+    }
+}

@@ -1,0 +1,285 @@
+//! Decides which of a repository's models should serve, and hands each change to the runtime as one transaction.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::Order;
+use crate::{
+    config::triton::{Entry, Mode, Source, Upload},
+    error::{Error, Kind, Result, bail, error, list, quote},
+    runtime::{Failure, Runtime},
+    spec::Spec,
+    tensor::Name,
+};
+
+/// How long a model that failed waits for another try, while its files stay the same.
+const RETRY: Duration = Duration::from_secs(60);
+
+pub struct Manager {
+    source: Arc<Source>,
+    runtime: Arc<Runtime>,
+    /// The runtime's limits, with nothing to serve.
+    base: Spec,
+    gpus: u32,
+    live: BTreeMap<Name, Entry>,
+    /// Those that are live only because an ensemble needed them.
+    brought_along: BTreeSet<Name>,
+    /// Each folder's stamp at its last try, and when that was.
+    tried: BTreeMap<Name, (u64, Instant)>,
+    /// Each changed folder's stamp, and since when it has had it.
+    settling: BTreeMap<Name, (u64, Instant)>,
+    is_starting: bool,
+}
+
+/// Loads that are asked for together, so that each model is read once and a member comes before its ensemble.
+#[derive(Default)]
+struct Round {
+    /// The members that may be read; `None` for any.
+    open: Option<BTreeSet<Name>>,
+    /// Whether files that have not changed are loaded again.
+    is_forced: bool,
+    done: BTreeMap<Name, Result<()>>,
+}
+
+impl Manager {
+    pub fn new(source: Arc<Source>, runtime: Arc<Runtime>, base: Spec, gpus: u32) -> Self {
+        let (live, brought_along, tried, settling) = Default::default();
+        let base = Spec { default_service: source.default_model.clone(), ..base };
+        Self { source, runtime, base, gpus, live, brought_along, tried, settling, is_starting: true }
+    }
+
+    pub fn start(&mut self) -> Result<(), Vec<Error>> {
+        let all = self.source.names().map_err(|error| vec![error])?;
+        if let Some(name) = self.source.default_model.as_ref().filter(|name| !all.contains(*name)) {
+            return Err(vec![error!(
+                Config,
+                "--default_model {name:?} is not in the repository, which has {}",
+                list(&all)
+            )]);
+        }
+        let mut round = Round::default();
+        for name in self.source.chosen.clone().unwrap_or_else(|| all.into_iter().collect()) {
+            _ = self.load(&name, &Upload::default(), &mut round);
+            self.brought_along.remove(&name);
+        }
+        let mut errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+        if !errors.is_empty() && self.source.exits_on_error {
+            if !self.live.is_empty() {
+                let sound = list(self.live.keys().take(50));
+                errors.push(error!(
+                    Config,
+                    "not every model loaded; to serve those that did ({sound}), add --exit-on-error=false"
+                ));
+            }
+            return Err(errors);
+        }
+        // Fixed now, so that a model that comes later cannot take over another's clients.
+        let mut tops = self.live.keys().filter(|name| self.live.values().all(|entry| !entry.members.contains(*name)));
+        let only = tops.next().filter(|_| tops.next().is_none() && errors.is_empty()).cloned();
+        (self.base.default_service, self.is_starting) = (self.base.default_service.take().or(only), false);
+        self.publish(self.live.clone()).map_err(|error| vec![error])
+    }
+
+    pub fn poll_interval(&self) -> Option<Duration> {
+        if let Mode::Poll(interval) = self.source.mode { Some(interval) } else { None }
+    }
+
+    /// Takes up the folders that have changed and then settled. Returns how long until the next look.
+    pub fn poll(&mut self) -> Result<Duration> {
+        let (present, now, mut due) = (self.source.names()?, Instant::now(), BTreeSet::new());
+        let before = std::mem::take(&mut self.settling);
+        for name in present.iter().chain(self.tried.keys()).collect::<BTreeSet<_>>() {
+            let stamp = self.source.stamp(name);
+            match self.tried.get(name).filter(|tried| tried.0 == stamp) {
+                Some((_, at)) => due.extend((now - *at >= RETRY && self.has_failed(name)).then(|| name.clone())),
+                None => {
+                    let since = before.get(name).filter(|seen| seen.0 == stamp).map_or(now, |seen| seen.1);
+                    if now - since >= self.source.settle {
+                        due.insert(name.clone());
+                    } else {
+                        self.settling.insert(name.clone(), (stamp, since));
+                    }
+                }
+            }
+        }
+        let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) = due.into_iter().partition(|name| present.contains(name));
+        let mut round = Round { open: Some(kept.clone()), ..Round::default() };
+        kept.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+        if round.done.values().any(Result::is_ok) {
+            self.retry_ensembles(&mut round);
+        }
+        self.unload(&gone)?;
+        self.tried.retain(|name, _| !gone.contains(name));
+        let interval = self.poll_interval().unwrap_or_default();
+        Ok(if self.settling.is_empty() { interval } else { interval.min(self.source.settle) })
+    }
+
+    /// The member that one of them waited for may have come.
+    fn retry_ensembles(&mut self, round: &mut Round) {
+        let is_ensemble = |name: &Name| {
+            self.source
+                .read(name, &Upload::default(), self.gpus, &mut Vec::new())
+                .is_ok_and(|entry| !entry.members.is_empty())
+        };
+        let waiting = self.tried.keys().filter(|name| self.has_failed(name) && !self.settling.contains_key(*name));
+        let waiting: BTreeSet<Name> = waiting.filter(|name| is_ensemble(name)).cloned().collect();
+        round.open = Some(waiting.clone());
+        waiting.iter().for_each(|name| _ = self.load(name, &Upload::default(), round));
+    }
+
+    fn has_failed(&self, name: &str) -> bool {
+        self.runtime.ledger.get(name).failure.is_some()
+    }
+
+    pub fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Load(name, upload) => {
+                let outcome = self.load(&name, &upload, &mut Round::default());
+                self.brought_along.remove(&name);
+                outcome.map_err(|error| Error {
+                    kind: Kind::Config,
+                    ..error.about(format_args!("failed to load '{name}'"))
+                })
+            }
+            Order::Unload(name, with_members) => self.unload(&self.falling_with(name, with_members)),
+            Order::Reload(name) => {
+                let known = self.source.names()?;
+                if let Some(name) = name.as_ref().filter(|name| !known.contains(*name)) {
+                    bail!(NotFound, "there is no model {}; the models are {}", quote(name), list(&known));
+                }
+                let mut round = Round { is_forced: true, ..Round::default() };
+                let names: Vec<Name> = name.map_or_else(|| self.live.keys().cloned().collect(), |name| vec![name]);
+                names.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+                let errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+                if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
+            }
+        }
+    }
+
+    /// `name`, the ensembles that need it and, if asked, the members that nothing else wants.
+    fn falling_with(&self, name: Name, with_members: bool) -> BTreeSet<Name> {
+        let mut falling = BTreeSet::from([name]);
+        loop {
+            let is_called_by = |name: &Name, has_fallen: bool| {
+                self.live
+                    .iter()
+                    .any(|(other, entry)| falling.contains(other) == has_fallen && entry.members.contains(name))
+            };
+            let is_spare = |name| {
+                with_members
+                    && self.brought_along.contains(name)
+                    && is_called_by(name, true)
+                    && !is_called_by(name, false)
+            };
+            let mut standing = self.live.iter().filter(|(name, _)| !falling.contains(*name));
+            match standing.find(|(name, entry)| !entry.members.is_disjoint(&falling) || is_spare(name)) {
+                Some((name, _)) => falling.insert(name.clone()),
+                None => return falling,
+            };
+        }
+    }
+
+    fn unload(&mut self, names: &BTreeSet<Name>) -> Result<()> {
+        let (gone, kept): (BTreeMap<_, _>, _) =
+            self.live.clone().into_iter().partition(|(name, _)| names.contains(name));
+        if !gone.is_empty() {
+            self.publish(kept)?;
+        }
+        for name in names {
+            self.runtime.ledger.edit(name, |standing| {
+                standing.unloaded.extend(gone.get(name).map(versions).unwrap_or_default());
+                standing.failure = None;
+            });
+            self.brought_along.remove(name);
+        }
+        gone.keys().for_each(|model| tracing::info!(%model, "unloaded"));
+        Ok(())
+    }
+
+    fn load(&mut self, name: &Name, upload: &Upload, round: &mut Round) -> Result<()> {
+        if let Some(done) = round.done.get(name) {
+            return done.clone();
+        }
+        round.done.insert(name.clone(), Err(error!(Config, "it leads back to this ensemble; remove the circle")));
+        let (stamp, mut notices) = (self.source.stamp(name), Vec::new());
+        let entry = self.source.read(name, upload, self.gpus, &mut notices);
+        notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+        let (before, wanted) = (self.live.get(name).map(versions), entry.as_ref().map(versions).unwrap_or_default());
+        // A name that a client made up leaves no trace.
+        let is_real = entry.is_ok() || self.is_starting || self.source.names().is_ok_and(|all| all.contains(name));
+        self.runtime.ledger.edit(name, |standing| standing.loading = wanted.clone());
+        let outcome = entry.and_then(|entry| self.install(name, entry, round));
+
+        if is_real {
+            self.tried.insert(name.clone(), (stamp, Instant::now()));
+        }
+        self.runtime.ledger.edit(name, |standing| {
+            let was_grave = standing.failure.as_ref().is_some_and(|failure| failure.is_grave);
+            let is_grave = was_grave || (self.is_starting && self.source.has_strict_readiness);
+            standing.failure = outcome.clone().err().filter(|_| is_real).map(|error| Failure {
+                versions: wanted.clone(),
+                error,
+                is_grave,
+            });
+            standing.loading.clear();
+            if outcome.is_ok() {
+                standing.unloaded.extend(before.iter().flatten());
+                standing.unloaded.retain(|version| !wanted.contains(version));
+            }
+        });
+        if let Some(error) =
+            outcome.as_ref().err().filter(|_| is_real && !(self.is_starting && self.source.exits_on_error))
+        {
+            tracing::error!(model = %name, "did not load{}: {error}", if before.is_some() { ", so it serves on as it was" } else { "" });
+        }
+        if !self.is_starting && is_real {
+            self.runtime.announce(name, outcome.clone().err());
+        }
+        round.done.insert(name.clone(), outcome.clone());
+        outcome
+    }
+
+    fn install(&mut self, name: &Name, mut entry: Entry, round: &mut Round) -> Result<()> {
+        for member in &entry.members {
+            let was_live = self.live.contains_key(member);
+            // A client's load leaves alone the members that serve, since it may have sent their files.
+            if round.open.as_ref().map_or(!was_live || round.is_forced, |open| open.contains(member)) {
+                match self.load(member, &Upload::default(), round) {
+                    Ok(()) if !was_live => _ = self.brought_along.insert(member.clone()),
+                    Err(cause) if !was_live => {
+                        let reason = cause.message.lines().next().unwrap_or_default();
+                        bail!(Config, "the ensemble {name:?} needs {member:?}, which did not load: {reason}");
+                    }
+                    _ => {}
+                }
+            }
+        }
+        if round.is_forced {
+            entry.models.iter_mut().for_each(|model| model.revision = fastrand::u64(..));
+        }
+        let mut all = self.live.clone();
+        all.insert(name.clone(), entry);
+        self.publish(all)?;
+        self.runtime.check_service(name)
+    }
+
+    /// On an error nothing changes.
+    fn publish(&mut self, all: BTreeMap<Name, Entry>) -> Result<()> {
+        let mut spec = self.base.clone();
+        for entry in all.values() {
+            spec.models.extend_from_slice(&entry.models);
+            spec.services.extend(entry.services.iter().rev().cloned());
+        }
+        spec.services.sort_by_key(|service| Some(&service.name) != self.base.default_service.as_ref());
+        self.runtime.apply(spec).map_err(Error::all)?;
+        self.live = all;
+        Ok(())
+    }
+}
+
+fn versions(entry: &Entry) -> BTreeSet<u64> {
+    entry.services.iter().map(|service| service.version).collect()
+}

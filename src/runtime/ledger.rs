@@ -1,0 +1,47 @@
+//! What is known of models beyond those that serve: the ones that failed, are loading, or were unloaded.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
+
+use crate::{error::Error, tensor::Name};
+
+#[derive(Default)]
+pub struct Ledger(Mutex<BTreeMap<Name, Standing>>);
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Standing {
+    /// Of the last try. An older form of the model may still serve.
+    pub failure: Option<Failure>,
+    pub loading: BTreeSet<u64>,
+    pub unloaded: BTreeSet<u64>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Failure {
+    /// Empty if it failed before they were known.
+    pub versions: BTreeSet<u64>,
+    pub error: Error,
+    /// Whether the server is unready for it.
+    pub is_grave: bool,
+}
+
+impl Ledger {
+    pub fn edit(&self, name: &Name, edit: impl FnOnce(&mut Standing)) {
+        let mut all = self.0.lock();
+        edit(all.entry(name.clone()).or_default());
+        all.retain(|_, standing| *standing != Standing::default());
+    }
+
+    pub fn get(&self, name: &str) -> Standing {
+        self.0.lock().get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn names(&self) -> Vec<Name> {
+        self.0.lock().keys().cloned().collect()
+    }
+
+    pub fn failures(&self) -> Vec<(Name, Failure)> {
+        self.0.lock().iter().filter_map(|(name, standing)| Some((name.clone(), standing.failure.clone()?))).collect()
+    }
+}

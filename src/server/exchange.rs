@@ -1,0 +1,153 @@
+//! What the HTTP and gRPC routes of every dialect share: headers, a request's whole message, and replies.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, Response, Version,
+    header::{ACCEPT_ENCODING, AsHeaderName, CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName},
+    request::Parts,
+};
+use hyper::body::{Body, Incoming};
+
+use super::{
+    body::{self, ReplyBody},
+    context::Context,
+};
+use crate::{
+    error::{Error, Result, bail, error, quote},
+    wire::{budget::Charge, chunks::Chunks, compression::Compression, grpc, status},
+};
+
+pub const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
+pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+pub const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+const TIMEOUT: HeaderName = HeaderName::from_static("x-timeout-ms");
+
+/// A request whose body has yet to be read.
+pub struct Exchange<'a> {
+    pub context: &'a Context,
+    pub head: &'a Parts,
+    pub is_grpc: bool,
+    /// Whether the connection is kept only to be refused.
+    pub over_limit: bool,
+    /// `None` once it has been read to its end, or handed on.
+    pub body: Option<Incoming>,
+}
+
+/// A request's one message, still compressed.
+pub struct Message {
+    pub body: Bytes,
+    pub compression: Compression,
+    pub deadline: Option<Instant>,
+    pub charge: Charge,
+}
+
+impl<'a> Exchange<'a> {
+    pub fn header(&self, name: impl AsHeaderName) -> Option<&'a str> {
+        self.head.headers.get(name).map(|value| value.to_str().unwrap_or("\u{fffd}").trim())
+    }
+
+    pub fn encoding(&self) -> Result<Compression> {
+        Compression::from_header(self.header(if self.is_grpc { GRPC_ENCODING } else { CONTENT_ENCODING }))
+    }
+
+    /// What a reply may be compressed with. Every gRPC client offers gzip, so only one that uses it is taken to want it.
+    pub fn accepted_encoding(&self) -> Compression {
+        if self.is_grpc {
+            return self.encoding().unwrap_or(Compression::None);
+        }
+        let offers = |wanted: &str| {
+            self.header(ACCEPT_ENCODING).unwrap_or("").split(',').any(|offer| {
+                let (name, weight) = offer.split_once(';').unwrap_or((offer, ""));
+                name.trim().eq_ignore_ascii_case(wanted)
+                    && weight.trim().strip_prefix("q=").is_none_or(|weight| weight.parse() != Ok(0.0))
+            })
+        };
+        [Compression::Gzip, Compression::Zlib]
+            .into_iter()
+            .find(|each| offers(each.header()))
+            .unwrap_or(Compression::None)
+    }
+
+    pub fn deadline(&self) -> Result<Option<Instant>> {
+        let millis = |text: &str| {
+            let wrong =
+                |_| error!(Malformed, "X-Timeout-Ms must be a whole number of milliseconds, not {}", quote(text));
+            text.parse::<u32>().map(|millis| Duration::from_millis(millis.into())).map_err(wrong)
+        };
+        let timeout =
+            if self.is_grpc { self.header(GRPC_TIMEOUT).map(grpc::timeout) } else { self.header(TIMEOUT).map(millis) };
+        Ok(timeout.transpose()?.and_then(|timeout| Instant::now().checked_add(timeout)))
+    }
+
+    pub async fn read(&mut self) -> Result<Message> {
+        self.context.admit(self.over_limit)?;
+        let (deadline, compression) = (self.deadline()?, self.encoding()?);
+        let incoming = self.body.as_mut().expect("a body is read once");
+        let (body, charge) = body::read(incoming, self.is_grpc, deadline, self.context).await?;
+        self.body = None;
+        if !self.is_grpc {
+            return Ok(Message { body, compression, deadline, charge });
+        }
+        let (body, is_compressed) = grpc::unframe(body)?;
+        Ok(Message { body, compression: of_message(is_compressed, compression)?, deadline, charge })
+    }
+
+    /// If the rest of the body has not been read, the connection cannot carry another request.
+    pub fn finish(&self, mut response: Response<ReplyBody>) -> Response<ReplyBody> {
+        if self.head.version != Version::HTTP_2 && self.body.as_ref().is_some_and(|body| !body.is_end_stream()) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+}
+
+/// The compression of one gRPC message, from its flag and its call's header.
+pub fn of_message(is_compressed: bool, of_call: Compression) -> Result<Compression> {
+    if is_compressed && of_call == Compression::None {
+        bail!(Malformed, "the message is marked as compressed, but there is no grpc-encoding to say how");
+    }
+    Ok(if is_compressed { of_call } else { Compression::None })
+}
+
+pub fn reply(kind: HeaderValue, data: Chunks, compression: Compression) -> Response<ReplyBody> {
+    let mut response = Response::new(ReplyBody { data: Some(data), ..ReplyBody::default() });
+    if compression != Compression::None {
+        let name = if kind == GRPC { GRPC_ENCODING } else { CONTENT_ENCODING };
+        response.headers_mut().insert(name, HeaderValue::from_static(compression.header()));
+    }
+    response.headers_mut().insert(CONTENT_TYPE, kind);
+    response
+}
+
+pub fn page(kind: HeaderValue, text: String) -> Response<ReplyBody> {
+    reply(kind, text.into_bytes().into(), Compression::None)
+}
+
+pub fn grpc_reply(message: Chunks, compression: Compression) -> Response<ReplyBody> {
+    let mut response = reply(GRPC, grpc::frame(message, compression != Compression::None), compression);
+    response.body_mut().trailers = Some(grpc_success());
+    response
+}
+
+pub fn grpc_success() -> HeaderMap {
+    HeaderMap::from_iter([(GRPC_STATUS, HeaderValue::from_static("0"))])
+}
+
+pub fn grpc_trailers(error: &Error, code: u8) -> HeaderMap {
+    let message = grpc::escape(status::text(error)).try_into().expect("escaped to printable ASCII");
+    HeaderMap::from_iter([(GRPC_STATUS, u16::from(code).into()), (HeaderName::from_static("grpc-message"), message)])
+}
+
+pub fn grpc_failure(error: &Error, code: u8) -> Response<ReplyBody> {
+    let mut response = Response::new(ReplyBody::default());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, GRPC);
+    headers.extend(grpc_trailers(error, code));
+    headers.insert("grpc-accept-encoding", HeaderValue::from_static("gzip,deflate"));
+    response
+}

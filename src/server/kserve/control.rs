@@ -1,0 +1,170 @@
+//! Every call but inference. HTTP and gRPC both come here with JSON, and leave with it.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+
+use super::{describe, find};
+use crate::{
+    config::triton::Upload,
+    error::{Result, bail, error, quote},
+    repository::{Order, Repository},
+    server::{context::Context, work},
+};
+
+const EXTENSIONS: [&str; 9] = [
+    "classification",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "system_shared_memory",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+];
+
+/// Only a load may be longer, since it can carry a model's files.
+const LONGEST_BODY: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ask {
+    ServerMetadata,
+    ModelReady,
+    ModelMetadata,
+    ModelConfig,
+    Statistics,
+    Index,
+    Load,
+    Unload,
+    RegionStatus,
+    Register,
+    Unregister,
+    CudaStatus,
+    CudaRegister,
+    CudaUnregister,
+    TraceOrLog,
+}
+
+/// Refuses what is not allowed before its body is read.
+pub fn permit(context: &Context, ask: Ask) -> Result<()> {
+    match ask {
+        Ask::Load | Ask::Unload => repository(context)?.check_explicit(),
+        Ask::Register | Ask::Unregister | Ask::CudaUnregister if !context.spec.allows_shared_memory => {
+            bail!(
+                Unsupported,
+                "Client shared memory is disabled. Start the server with '--allow-client-shm=true' to enable."
+            )
+        }
+        Ask::CudaRegister => bail!(Unsupported, "CUDA shared memory is not supported; use system shared memory"),
+        Ask::TraceOrLog => bail!(Unsupported, "trace and log settings are not supported; see --log_level and /status"),
+        _ => Ok(()),
+    }
+}
+
+pub fn check_length(ask: Ask, bytes: usize) -> Result<()> {
+    if bytes > LONGEST_BODY && ask != Ask::Load {
+        bail!(TooLarge, "the request is {bytes} bytes, but this call takes at most {LONGEST_BODY}");
+    }
+    Ok(())
+}
+
+fn repository(context: &Context) -> Result<&Repository> {
+    let needs = "start with --model-repository and --model-control-mode=explicit";
+    context
+        .repository
+        .as_deref()
+        .ok_or_else(|| error!(Unavailable, "explicit model load / unload is not allowed; {needs}"))
+}
+
+/// `name` is of the model or the region, and empty for all. Null is a success with nothing to say.
+pub async fn answer(context: &Context, ask: Ask, [name, version]: [&str; 2], body: Value) -> Result<Value> {
+    let order = match ask {
+        Ask::Load => Order::Load(name.into(), work::run(true, None, move || upload(&body)).await?),
+        Ask::Unload => {
+            let with_members = field(&body["parameters"], "unload_dependents", "true or false", Value::as_bool)?;
+            Order::Unload(name.into(), with_members.unwrap_or(false))
+        }
+        Ask::Index => {
+            let only_ready = field(&body, "ready", "true or false", Value::as_bool)?.unwrap_or(false);
+            let repository = context.repository.clone();
+            let names = work::run(true, None, move || repository.map(|each| each.names()).transpose()).await?;
+            return Ok(describe::index(
+                &context.runtime,
+                &context.runtime.routes(),
+                names.unwrap_or_default(),
+                only_ready,
+            ));
+        }
+        _ => return answer_now(context, ask, [name, version], &body),
+    };
+    repository(context)?.order(order).await.map(|()| Value::Null)
+}
+
+fn answer_now(context: &Context, ask: Ask, [name, version]: [&str; 2], body: &Value) -> Result<Value> {
+    let routes = context.runtime.routes();
+    let service = || find(&context.runtime, &routes, name, version);
+    let chosen = || {
+        let first = service()?.spec().version;
+        let all = routes.versions(name).filter(|(spec, _)| version.is_empty() || spec.version == first);
+        Ok(all.filter_map(|(_, service)| service.as_ref().ok()).collect::<Vec<_>>().into_iter().rev())
+    };
+    Ok(match ask {
+        Ask::ServerMetadata => {
+            json!({"name": context.spec.name, "version": env!("CARGO_PKG_VERSION"), "extensions": EXTENSIONS})
+        }
+        Ask::ModelReady => service()?.readiness().map(|()| Value::Null)?,
+        Ask::ModelMetadata => {
+            describe::metadata(service()?, chosen()?.map(|each| each.spec().version.to_string()).collect())
+        }
+        Ask::ModelConfig => describe::config(service()?)?,
+        Ask::Statistics if name.is_empty() => {
+            json!({"model_stats": routes.services.iter().flatten().map(|each| describe::statistics(each)).collect::<Value>()})
+        }
+        Ask::Statistics => json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()}),
+        Ask::RegionStatus => context.regions.status(name)?,
+        Ask::Register => {
+            let number = |key| field(body, key, "a whole number of 0 or more", Value::as_u64);
+            let (Some(key), Some(size)) = (field(body, "key", "a string", Value::as_str)?, number("byte_size")?) else {
+                bail!(InvalidInput, "a region needs its 'key' and its 'byte_size'");
+            };
+            context.regions.register(name, key, number("offset")?.unwrap_or(0), size).map(|()| Value::Null)?
+        }
+        Ask::Unregister => {
+            context.regions.unregister(name);
+            Value::Null
+        }
+        Ask::CudaStatus if name.is_empty() => json!([]),
+        Ask::CudaStatus => bail!(NotFound, "Unable to find cuda shared memory region: '{name}'"),
+        // There is never one to unregister, and perf_analyzer always asks.
+        _ => Value::Null,
+    })
+}
+
+fn field<'a, T>(object: &'a Value, key: &str, expected: &str, read: fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+    if !object.is_object() && !object.is_null() {
+        bail!(InvalidInput, "'{key}' must be a member of an object");
+    }
+    let value = Some(&object[key]).filter(|value| !value.is_null());
+    value.map(|value| read(value).ok_or_else(|| error!(InvalidInput, "'{key}' must be {expected}"))).transpose()
+}
+
+fn upload(body: &Value) -> Result<Upload> {
+    let mut upload = Upload::default();
+    for (key, value) in field(body, "parameters", "an object", Value::as_object)?.into_iter().flatten() {
+        let text =
+            value.as_str().ok_or_else(|| error!(InvalidInput, "the parameter {} must be a string", quote(key)))?;
+        match key.strip_prefix("file:") {
+            Some(path) => {
+                let bytes = BASE64_STANDARD.decode(text.replace(['\n', '\r'], ""));
+                let bytes = bytes
+                    .map_err(|cause| error!(InvalidInput, "the parameter {} is not base64: {cause}", quote(key)))?;
+                upload.files.push((path.into(), bytes));
+            }
+            None if key == "config" => upload.config = Some(text.into()).filter(|text: &String| !text.is_empty()),
+            None => {
+                bail!(InvalidInput, "a load has no parameter {}; it takes 'config' and 'file:VERSION/NAME'", quote(key))
+            }
+        }
+    }
+    Ok(upload)
+}

@@ -1,0 +1,161 @@
+//! `inference.GRPCInferenceService`, and gRPC's own health service.
+
+use std::sync::Arc;
+
+use http::Response;
+use prost::Message as _;
+use prost_reflect::DynamicMessage;
+use serde_json::{Map, Value, json};
+
+use super::{
+    control::{self, Ask},
+    describe,
+    infer::{self, Encoded, Form},
+    stream,
+};
+use crate::{
+    error::{Kind, Result, bail, error, quote},
+    proto,
+    server::{
+        body::ReplyBody,
+        context::Context,
+        exchange::{Exchange, Message, grpc_failure, grpc_reply},
+        work,
+    },
+    wire::{
+        compression::Compression,
+        kserve::{Infer, protobuf_reader},
+        status,
+    },
+};
+
+const INFERENCE: &str = "/inference.GRPCInferenceService/";
+const HEALTH: &str = "/grpc.health.v1.Health/";
+
+const ASKS: [(&str, Ask); 16] = [
+    ("ServerMetadata", Ask::ServerMetadata),
+    ("ModelReady", Ask::ModelReady),
+    ("ModelMetadata", Ask::ModelMetadata),
+    ("ModelConfig", Ask::ModelConfig),
+    ("ModelStatistics", Ask::Statistics),
+    ("RepositoryIndex", Ask::Index),
+    ("RepositoryModelLoad", Ask::Load),
+    ("RepositoryModelUnload", Ask::Unload),
+    ("SystemSharedMemoryStatus", Ask::RegionStatus),
+    ("SystemSharedMemoryRegister", Ask::Register),
+    ("SystemSharedMemoryUnregister", Ask::Unregister),
+    ("CudaSharedMemoryStatus", Ask::CudaStatus),
+    ("CudaSharedMemoryRegister", Ask::CudaRegister),
+    ("CudaSharedMemoryUnregister", Ask::CudaUnregister),
+    ("TraceSetting", Ask::TraceOrLog),
+    ("LogSettings", Ask::TraceOrLog),
+];
+
+pub fn has(path: &str) -> bool {
+    path.starts_with(INFERENCE) || path.starts_with(HEALTH)
+}
+
+pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
+    let path = exchange.head.uri.path();
+    let outcome = match path.strip_prefix(INFERENCE) {
+        Some("ModelInfer") => unary(exchange).await,
+        Some("ModelStreamInfer") => stream::open(context, exchange),
+        method => Box::pin(other(exchange, method.unwrap_or(path)))
+            .await
+            .map(|bytes| grpc_reply(bytes.into(), Compression::None)),
+    };
+    outcome.unwrap_or_else(|error| grpc_failure(&error, status::of_kserve(error.kind).grpc))
+}
+
+async fn unary(exchange: &mut Exchange<'_>) -> Result<Response<ReplyBody>> {
+    let message = exchange.read().await.map_err(|error| exchange.context.refused(error, 0))?;
+    let encoded =
+        infer(exchange.context, message, &mut Infer::default(), (Form::Unary, exchange.accepted_encoding())).await?;
+    Ok(grpc_reply(encoded.body, encoded.compression))
+}
+
+/// After an error `infer` has what could be read of the request's id and names.
+pub async fn infer(
+    context: &Context,
+    message: Message,
+    infer: &mut Infer,
+    reply: (Form, Compression),
+) -> Result<Encoded> {
+    let Message { body, compression, deadline, mut charge } = message;
+    let heavy = work::is_heavy_to_read(body.len(), false, compression);
+    let decode = move || {
+        let mut infer = Infer::default();
+        let read = compression
+            .inflate(body, &mut charge)
+            .and_then(|body| protobuf_reader::read(&body, &mut infer, &mut charge));
+        Ok((infer, read.map(|()| charge)))
+    };
+    // A stream's refusal must still carry its request's id.
+    let admission = context.runtime.admit(deadline);
+    let decoded = async {
+        admission
+            .as_ref()
+            .map(drop)
+            .or_else(|error| if reply.0 == Form::Streamed { Ok(()) } else { Err(error.clone()) })?;
+        let (read, charge) =
+            work::run(heavy, admission.as_ref().map_or(deadline, |each| each.deadline), decode).await?;
+        *infer = read;
+        charge
+    };
+    let both = decoded.await.and_then(|charge| Ok((admission?, charge)));
+    let (admission, charge) = both.map_err(|error| context.refused(error, 0))?;
+    infer::serve(context, admission, infer, reply, charge).await
+}
+
+/// The reply's bytes.
+async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
+    let context = exchange.context;
+    let encode = |json| describe::message(&format!("{method}Response"), json).map(|message| message.encode_to_vec());
+    // Probes are answered even on a connection past the limit.
+    let is_probe = ["ServerLive", "ServerReady"].contains(&method) || method.strip_prefix(HEALTH) == Some("Check");
+    if is_probe {
+        exchange.over_limit = false;
+        exchange.read().await?;
+        return match method {
+            "ServerLive" => encode(json!({"live": true})),
+            "ServerReady" => encode(json!({"ready": context.readiness().is_ok()})),
+            // `status`, as SERVING or NOT_SERVING.
+            _ => Ok(vec![0x08, if context.readiness().is_ok() { 1 } else { 2 }]),
+        };
+    }
+    let Some(&(name, ask)) = ASKS.iter().find(|each| each.0 == method) else {
+        bail!(NoMethod, "there is no method {}; docs/kserve.md lists those that there are", quote(method));
+    };
+    control::permit(context, ask)?;
+    let Message { body, compression, mut charge, .. } = exchange.read().await?;
+    let heavy = work::is_heavy_to_read(body.len(), true, compression);
+    let parse = move || {
+        let body = compression.inflate(body, &mut charge)?;
+        control::check_length(ask, body.len())?;
+        let descriptor = proto::descriptor(&format!("{name}Request")).expect("each method that is allowed has one");
+        let request = DynamicMessage::decode(descriptor, body)
+            .map_err(|cause| error!(Malformed, "this is no {name}Request: {cause}"))?;
+        Ok((proto::to_json(&request), charge))
+    };
+    let (mut request, _charge) = work::run(heavy, None, parse).await?;
+    // Over HTTP a parameter is its value, not a message with one.
+    for value in request.get_mut("parameters").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut) {
+        *value =
+            value.as_object_mut().and_then(|choice| choice.values_mut().next()).map(Value::take).unwrap_or_default();
+    }
+    let text = |key: &str| request[key].as_str().unwrap_or_default().to_owned();
+    let (name, version) = (text("name") + &text("model_name"), text("version"));
+    encode(match (ask, control::answer(context, ask, [&name, &version], request).await) {
+        (Ask::ModelReady, Err(error)) if error.kind == Kind::InvalidInput => return Err(error),
+        (Ask::ModelReady, outcome) => json!({"ready": outcome.is_ok()}),
+        (_, Err(error)) => return Err(error),
+        (Ask::ModelConfig, Ok(config)) => json!({"config": config}),
+        (Ask::Index, Ok(models)) => json!({"models": models}),
+        (Ask::RegionStatus | Ask::CudaStatus, Ok(regions)) => {
+            let named = |region: &Value| (region["name"].as_str().unwrap_or_default().to_owned(), region.clone());
+            json!({"regions": regions.as_array().into_iter().flatten().map(named).collect::<Value>()})
+        }
+        (_, Ok(Value::Null)) => json!({}),
+        (_, Ok(value)) => value,
+    })
+}

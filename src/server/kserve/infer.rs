@@ -1,0 +1,145 @@
+//! One decoded inference request, up to the bytes of its reply, whichever transport carried it.
+
+use std::time::{Duration, Instant};
+
+use super::shared_memory::Window;
+use crate::{
+    error::{Error, Kind, Result},
+    request::Response,
+    runtime::{Admission, Target},
+    server::{context::Context, work},
+    spec::Labels,
+    wire::{
+        budget::Charge,
+        chunks::Chunks,
+        compression::Compression,
+        kserve::{self, Infer, Output, Reply, Wish, classify, json_writer, protobuf_writer, refusal},
+    },
+    workflow::Service,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Http,
+    Unary,
+    Streamed,
+}
+
+pub struct Encoded {
+    pub body: Chunks,
+    pub compression: Compression,
+    /// Set if binary tensors follow the JSON.
+    pub json_length: Option<usize>,
+}
+
+/// Every failure is counted and logged by the time this returns.
+pub async fn serve(
+    context: &Context,
+    mut admission: Admission,
+    infer: &mut Infer,
+    (form, accepted): (Form, Compression),
+    mut charge: Charge,
+) -> Result<Encoded> {
+    let service = super::find(&context.runtime, &admission.routes, &infer.model, &infer.version);
+    let service = service.map_err(|error| context.refused(error, 0))?.clone();
+    // Only a repository's config can say how its queue takes a timeout.
+    if let Some(micros) =
+        Some(infer.request.urgency.queue_micros).filter(|&micros| micros > 0 && service.spec().config.is_none())
+    {
+        let own = admission.started + Duration::from_micros(micros.into());
+        admission.deadline = Some(admission.deadline.map_or(own, |deadline| deadline.min(own)));
+    }
+    let refuse = |error: Error| {
+        service.metrics.failed(error.kind, admission.started.elapsed());
+        context.refused(error, 0)
+    };
+    let windows = output_windows(context, &service, infer).map_err(refuse)?;
+    if !infer.shared_feeds.is_empty() {
+        read_shared_feeds(context, infer, &mut charge, admission.deadline).await.map_err(refuse)?;
+    }
+    let response = context.runtime.infer(&admission, Target::Found(&service), &mut infer.request).await;
+    let response = response.map_err(|error| reworded(error, &service, infer))?;
+    infer.request.feeds.clear();
+
+    let (mut reply, is_batched) = (reply(response, &service, infer), service.max_batch > 0);
+    let classified = reply.outputs.iter().enumerate().filter(|(_, output)| output.wish.classes > 0);
+    let labels: Vec<(usize, Option<Labels>)> =
+        classified.map(|(index, output)| (index, service.labels(&output.name).cloned())).collect();
+    let is_slow = |wish: &Wish| wish.classes > 0 || (form == Form::Http && !wish.is_binary && wish.span.is_none());
+    let bytes = reply.outputs.iter().map(|output| output.tensor.data().memory()).sum();
+    let heavy = work::is_heavy_to_write(bytes, reply.outputs.iter().any(|output| is_slow(&output.wish)), accepted);
+    let encode = move || {
+        for (index, labels) in labels {
+            let Output { tensor, wish, .. } = &mut reply.outputs[index];
+            *tensor = classify::top(tensor, wish.classes, is_batched, labels.as_deref().unwrap_or(&[]))?;
+        }
+        for (name, window) in windows {
+            let output = reply.outputs.iter().find(|output| output.name == name);
+            output.map_or(Ok(()), |output| window.write(&name, &kserve::raw(&output.tensor)))?;
+        }
+        let (body, json_length) = match form {
+            Form::Http => json_writer::write(&reply)?,
+            _ => (protobuf_writer::write(&reply, form == Form::Streamed)?, None),
+        };
+        let (body, compression) = work::seal(body, accepted, charge);
+        Ok(Encoded { body, compression, json_length })
+    };
+    work::run(heavy, admission.deadline, encode).await.map_err(|error| context.refused(error, 0))
+}
+
+/// Checks how the outputs are wanted before anything runs, and opens the shared memory that they go to.
+fn output_windows(context: &Context, service: &Service, infer: &Infer) -> Result<Vec<(crate::tensor::Name, Window)>> {
+    let mut windows = Vec::new();
+    for (name, wish) in infer.request.fetches.iter().zip(&infer.wishes) {
+        if let Some(info) = service.signature.outputs.iter().find(|info| wish.classes > 0 && info.name == *name) {
+            classify::check_type(name, info.dtype)?;
+        }
+        if let Some(span) = &wish.span {
+            windows.push((name.clone(), context.regions.window(span)?));
+        }
+    }
+    Ok(windows)
+}
+
+async fn read_shared_feeds(
+    context: &Context,
+    infer: &mut Infer,
+    charge: &mut Charge,
+    deadline: Option<Instant>,
+) -> Result<()> {
+    for (position, span) in &infer.shared_feeds {
+        let window = context.regions.window(span)?;
+        charge.add(window.size())?;
+        let heavy = work::is_heavy_to_read(window.size(), false, Compression::None);
+        kserve::fill(
+            &mut infer.request.feeds[*position],
+            work::run(heavy, deadline, move || window.read()).await?,
+            charge,
+        )?;
+    }
+    Ok(())
+}
+
+fn reworded(error: Error, service: &Service, infer: &Infer) -> Error {
+    // A tensor of Paddle's has two names, which only the reader's own message shows.
+    let is_triton = error.kind == Kind::InvalidInput && service.spec().config.is_some();
+    let message = is_triton.then(|| refusal::explain(&infer.model, &service.signature, &infer.request)).flatten();
+    Error { message: message.unwrap_or(error.message), ..error }
+}
+
+/// Outputs go by the names that asked for them, in that order.
+fn reply(response: Response, service: &Service, infer: &Infer) -> Reply {
+    let (fetches, unasked) = (&infer.request.fetches, Wish { is_binary: infer.is_binary, ..Wish::default() });
+    let mut outputs = response.into_outputs(|label, tensor| {
+        let asked = fetches
+            .iter()
+            .position(|name| *name == label.alias)
+            .or_else(|| fetches.iter().position(|name| *name == label.name));
+        let (name, wish) = asked.map_or((&label.alias, &unasked), |index| (&fetches[index], &infer.wishes[index]));
+        Output { name: name.clone(), tensor, wish: wish.clone() }
+    });
+    if service.versions.len() > 1 {
+        outputs.sort_by_key(|output| fetches.iter().position(|name| *name == output.name));
+    }
+    Reply { model: infer.model.clone(), version: service.spec().version, id: infer.id.clone(), outputs }
+}

@@ -1,0 +1,73 @@
+//! KServe v2, with Triton's extensions, over HTTP and gRPC.
+
+mod control;
+mod describe;
+pub mod grpc;
+pub mod http;
+mod infer;
+mod shared_memory;
+mod stream;
+
+use std::sync::Arc;
+
+pub use self::shared_memory::Regions;
+use crate::{
+    error::{Result, bail, error, list, quote},
+    runtime::{Routes, Runtime},
+    workflow::Service,
+};
+
+/// `None` for an empty text, which means the highest.
+fn version(text: &str) -> Result<Option<u64>> {
+    let wrong = |_| {
+        error!(
+            InvalidInput,
+            "failed to get model version from specified version string {}; write a number",
+            quote(text)
+        )
+    };
+    Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose().map_err(wrong)
+}
+
+/// The service of a model's name and version, or Triton's words for why there is none.
+fn find<'a>(runtime: &Runtime, routes: &'a Routes, name: &str, version_text: &str) -> Result<&'a Arc<Service>> {
+    const UNKNOWN: &str = "Request for unknown model";
+    let wanted = version(version_text)?;
+    let found = routes.versions(name).find(|(spec, _)| wanted.is_none_or(|wanted| spec.version == wanted));
+    let standing = match found {
+        Some((_, Ok(service))) => return Ok(service),
+        Some((spec, Err(cause))) => {
+            bail!(Unavailable, "{UNKNOWN}: '{name}' version {} is not at ready state: {cause}", spec.version)
+        }
+        None => runtime.ledger.get(name),
+    };
+    let (live, failed) = (list(routes.versions(name).map(|(spec, _)| spec.version)), standing.failure.as_ref());
+    let reason = |version: Option<u64>| match failed
+        .filter(|failure| version.is_none_or(|each| failure.versions.contains(&each)))
+    {
+        _ if standing.loading.iter().any(|&each| version.is_none_or(|version| each == version)) => {
+            Some("it is loading".into())
+        }
+        Some(failure) => Some(failure.error.message.clone()),
+        None => standing
+            .unloaded
+            .iter()
+            .any(|&each| version.is_none_or(|version| each == version))
+            .then(|| "it was unloaded".into()),
+    };
+    match (wanted, reason(wanted)) {
+        (Some(number), Some(reason)) => {
+            bail!(Unavailable, "{UNKNOWN}: '{name}' version {number} is not at ready state: {reason}")
+        }
+        (None, Some(reason)) => bail!(NotFound, "{UNKNOWN}: '{name}' has no available versions: {reason}"),
+        (Some(number), None) if routes.versions(name).next().is_some() || reason(None).is_some() => {
+            bail!(NotFound, "{UNKNOWN}: '{name}' version {number} is not found; its loaded versions are {live}")
+        }
+        _ => {
+            let mut names: Vec<&str> = routes.all().map(|(spec, _)| &*spec.name).collect();
+            names.dedup();
+            let name = &name[..name.floor_char_boundary(200)];
+            bail!(NotFound, "{UNKNOWN}: '{name}' is not found; the loaded models are {}", list(names.iter().take(50)))
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! `ModelStreamInfer`: requests that run at the same time, and replies in their order.
+
+use std::{pin::pin, sync::Arc, time::Instant};
+
+use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, stream::FuturesOrdered};
+use http::{HeaderMap, Response};
+use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming};
+use tokio::sync::mpsc;
+
+use super::{grpc, infer::Form};
+use crate::{
+    error::{Error, Result, bail, error},
+    server::{
+        body::{ReplyBody, ReplyStream},
+        context::{Context, stopping},
+        exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
+    },
+    tensor::Buffer,
+    wire::{
+        budget::Charge,
+        chunks::Chunks,
+        compression::Compression,
+        grpc::{PREFIX, frame},
+        kserve::{Infer, protobuf_writer},
+        status,
+    },
+};
+
+/// Past this the stream is not read, so the client waits instead of the server growing.
+const MOST_IN_FLIGHT: usize = 1024;
+
+pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Response<ReplyBody>> {
+    context.admit(exchange.over_limit).map_err(|error| context.refused(error, 0))?;
+    let (compression, deadline) = (exchange.encoding()?, exchange.deadline()?);
+    let is_strict = exchange.header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let body = exchange.body.take().expect("a body is read once");
+    let reader = Reader { context: context.clone(), body, rest: Bytes::new(), compression, deadline };
+    let (sender, frames) = mpsc::channel(16);
+    tokio::spawn(async move {
+        // When the client has gone, dropping its calls cancels them.
+        tokio::select! {
+            biased;
+            () = sender.closed() => {}
+            trailers = serve(reader, is_strict, &sender) => drop(sender.send(Frame::trailers(trailers)).await),
+        }
+    });
+    let mut response = reply(GRPC, Chunks::default(), compression);
+    *response.body_mut() = ReplyBody { stream: Some(ReplyStream { frames, keeps_busy: None }), ..ReplyBody::default() };
+    Ok(response)
+}
+
+/// Returns the trailers. If it `is_strict`, the first request that fails ends the stream.
+async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Frame<Chunks>>) -> HeaderMap {
+    let (context, accepted) = (&reader.context.clone(), reader.compression);
+    let call = |message| async move {
+        let mut infer = Infer::default();
+        match grpc::infer(context, message, &mut infer, (Form::Streamed, accepted)).await {
+            Ok(encoded) => Ok(frame(encoded.body, encoded.compression != Compression::None)),
+            Err(error) if is_strict => Err(error),
+            Err(error) => Ok(frame(protobuf_writer::failure(&infer, &error), false)),
+        }
+    };
+    let failed = |error: Error| grpc_trailers(&error, status::of_kserve(error.kind).grpc);
+    let mut messages =
+        pin!(futures_util::stream::unfold(reader, async |mut reader| Some((reader.next().await.transpose()?, reader))));
+    let (mut calls, mut last_call) = (FuturesOrdered::new(), pin!(context.last_call()));
+    let (mut end, mut unsent) = (None, None);
+    loop {
+        if let Some(trailers) = end.take_if(|_| calls.is_empty() && unsent.is_none()) {
+            return trailers;
+        }
+        tokio::select! {
+            biased;
+            Ok(place) = out.reserve(), if unsent.is_some() => unsent.take().into_iter().zip([place]).for_each(|(data, place)| place.send(Frame::data(data))),
+            Some(answer) = calls.next(), if unsent.is_none() => match answer {
+                Ok(data) => unsent = Some(data),
+                Err(error) => return failed(error),
+            },
+            () = &mut last_call, if end.is_none() => end = Some(failed(stopping())),
+            message = messages.next(), if end.is_none() && unsent.is_none() && calls.len() < MOST_IN_FLIGHT => match message {
+                Some(Ok(message)) => calls.push_back(call(message)),
+                Some(Err(error)) => end = Some(failed(context.refused(error, 0))),
+                None => end = Some(grpc_success()),
+            },
+            else => return failed(stopping()),
+        }
+    }
+}
+
+struct Reader {
+    context: Arc<Context>,
+    body: Incoming,
+    /// Of the last frame.
+    rest: Bytes,
+    compression: Compression,
+    deadline: Option<Instant>,
+}
+
+impl Reader {
+    /// A stream may be silent between messages for any time, but must keep its pace within one.
+    async fn next(&mut self) -> Result<Option<Message>> {
+        if self.rest.is_empty() && !self.refill().await? {
+            return Ok(None);
+        }
+        let (mut charge, mut allowed) = (self.context.budget.charge(), Instant::now() + self.context.spec.read_timeout);
+        let mut prefix = self.take(PREFIX, &mut charge, &mut allowed).await?;
+        let (flag, length) = (prefix.get_u8(), prefix.get_u32() as usize);
+        if flag > 1 {
+            bail!(Malformed, "the stream has bytes that are no gRPC message");
+        }
+        self.context.budget.check_body(length, "")?;
+        let (compression, body) =
+            (of_message(flag == 1, self.compression)?, self.take(length, &mut charge, &mut allowed).await?);
+        Ok(Some(Message { body, compression, deadline: self.deadline, charge }))
+    }
+
+    async fn take(&mut self, length: usize, charge: &mut Charge, allowed: &mut Instant) -> Result<Bytes> {
+        if length <= self.rest.len() {
+            return charge.raise_to(length).map(|()| self.rest.split_to(length));
+        }
+        let mut joined = Buffer::default();
+        loop {
+            let part = self.rest.split_to(self.rest.len().min(length - joined.len()));
+            charge.raise_to(joined.len() + part.len())?;
+            joined.reserve_towards(part.len(), length);
+            joined.extend_from_slice(&part);
+            if joined.len() == length {
+                return Ok(joined.freeze());
+            }
+            let now = Instant::now();
+            *allowed = now + self.context.patience(allowed.saturating_duration_since(now), part.len());
+            let has_more = tokio::time::timeout_at((*allowed).into(), self.refill()).await;
+            if !has_more.map_err(|_| self.context.too_slow())?? {
+                bail!(Malformed, "the stream ended inside a message");
+            }
+        }
+    }
+
+    /// Returns whether there was more.
+    async fn refill(&mut self) -> Result<bool> {
+        while let Some(frame) = self.body.frame().await {
+            let frame = frame.map_err(|cause| error!(Malformed, "the stream broke off: {cause}"))?;
+            if let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) {
+                self.rest = data;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

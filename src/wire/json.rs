@@ -1,0 +1,56 @@
+//! Writing JSON straight into bytes. Every member is written with a comma after it, which its container's end replaces.
+
+pub fn close(out: &mut Vec<u8>, end: &[u8]) {
+    out.pop_if(|last| *last == b',');
+    out.extend_from_slice(end);
+}
+
+/// `name` needs no escaping.
+pub fn key(out: &mut Vec<u8>, name: &str) {
+    out.push(b'"');
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(b"\":");
+}
+
+pub fn text_member(out: &mut Vec<u8>, name: &str, text: &str) {
+    key(out, name);
+    string(out, text);
+    out.push(b',');
+}
+
+pub fn array_member<T>(
+    out: &mut Vec<u8>,
+    name: &str,
+    values: impl Iterator<Item = T>,
+    write: impl Fn(&mut Vec<u8>, T),
+) {
+    key(out, name);
+    out.push(b'[');
+    for value in values {
+        write(out, value);
+        out.push(b',');
+    }
+    close(out, b"],");
+}
+
+pub fn integer(out: &mut Vec<u8>, value: impl itoa::Integer) {
+    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+}
+
+pub fn boolean(out: &mut Vec<u8>, byte: &u8) {
+    out.extend_from_slice(if *byte == 0 { b"false" } else { b"true" });
+}
+
+/// JSON has no word for a value that is not finite, so each dialect has `special` to write its name.
+pub fn float(out: &mut Vec<u8>, value: f64, special: impl FnOnce(&mut Vec<u8>, &str)) {
+    match value {
+        f64::INFINITY => special(out, "Infinity"),
+        f64::NEG_INFINITY => special(out, "-Infinity"),
+        _ if value.is_nan() => special(out, "NaN"),
+        _ => out.extend_from_slice(zmij::Buffer::new().format_finite(value).as_bytes()),
+    }
+}
+
+pub fn string(out: &mut Vec<u8>, text: &str) {
+    serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+}

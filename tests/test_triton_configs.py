@@ -1,0 +1,563 @@
+"""What each setting of config.pbtxt does, and what `serving check` says of a wrong one."""
+
+import hashlib
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+from support import gpu, hosts, models, triton
+from support.server import run, wait_for
+from support.triton import Grpc, Http, Stream, config, ensemble, parameters, step, tensor
+
+X = np.array([[0.5, 3.0, -1.0], [2.0, 2.0, 7.25]], np.float32)
+ONE = "instance_group { count: 1 kind: KIND_CPU }\n"
+
+
+def merging(size):
+    """Holds requests until they make one batch of this size."""
+    return f"{ONE}dynamic_batching {{ preferred_batch_size: {size} max_queue_delay_microseconds: 30000000 }}\n"
+
+
+def together(server, model, all_feeds):
+    with Stream(server.port) as client:
+        for feeds in all_feeds:
+            client.send(model, feeds)
+        return [client.receive() for _ in all_feeds], client.statistics(model)["execution_count"]
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(all_models, *flags, fails=True, **env):
+        triton.write(tmp_path, all_models)
+        done = run("check", "--model-repository=models", *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **env)
+        assert done.returncode == int(fails) and "panicked" not in done.stdout, done.stdout
+        return done.stdout
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("text", "dims", "most", "shown", "merges"),
+    [
+        (None, "N, 3", 4, [3], True),
+        ("max_batch_size: 16", "N, W", 16, [-1], True),
+        ("max_batch_size: 1", "N, 3", 1, [3], False),
+        (None, "2, 3", 0, [2, 3], False),
+        (tensor("output", "y", dims=[3]), "N, 3", 4, [3], True),
+        (tensor("output", "y", dims=[-1, 3]), "N, 3", 0, [-1, 3], False),
+        ('max_batch_size: 2 input { name: "x" } output { name: "y" }', "N, 3", 2, [3], False),
+    ],
+)
+def test_a_partial_or_absent_config_is_completed_from_the_model(repository, kserve, text, dims, most, shown, merges):
+    client = kserve(repository({"m": (text, models.plus(1, dims=dims))}))
+    own = client.config("m")
+    assert (own["name"], own["backend"], own["max_batch_size"], "dynamic_batching" in own) == (
+        "m",
+        "onnxruntime",
+        most,
+        merges,
+    )
+    assert [(each["data_type"], each["dims"]) for each in own["input"] + own["output"]] == [("TYPE_FP32", shown)] * 2
+    assert (client.infer("m", {"x": X[: most or 2]})["y"] == X[: most or 2] + 1).all()
+
+
+def test_completion_has_its_flags(repository, check):
+    with Http(
+        repository({"m": (None, models.plus(1))}, "--backend-config=onnxruntime,default-max-batch-size=32").port
+    ) as client:
+        assert client.config("m")["max_batch_size"] == 32
+    assert "cannot read models/m/config.pbtxt" in check({}, "--disable-auto-complete-config")
+    assert "has no `input`" in check({"m": ('backend: "onnxruntime"', None)}, "--strict-model-config=true")
+
+
+def test_reshape_changes_what_the_engine_sees_but_not_what_clients_do(repository):
+    sums = models.parse(
+        "(float[N, 2, W] x, float[N] s) => (float[N] y) { t = ReduceSum <keepdims = 0> (x, axes) y = Mul(t, s) }",
+        axes=[1, 2],
+    )
+    scalar = "reshape { shape: [] }"
+    tensors = tensor("input", "x", dims=[-1, 1, 2], more="reshape { shape: [2, -1] }") + tensor(
+        "input", "s", dims=[1], more=scalar
+    )
+    server = repository(
+        {
+            "m": (f"max_batch_size: 8 {tensors} {tensor('output', 'y', dims=[1], more=scalar)} {merging(3)}", sums),
+            "dense": (
+                config(0, dims=[3], x="reshape { shape: [1, 3] }", y="reshape { shape: [1, 3] }"),
+                models.plus(1, dims="1, 3"),
+            ),
+            "scalar": (config(0, dims=[1]), models.parse("(float x) => (float y) { y = Neg(x) }")),
+        }
+    )
+    answers, runs = together(
+        server, "m", [{"x": np.ones((rows, 5, 1, 2), np.float32), "s": [[rows]] * rows} for rows in (1, 2)]
+    )
+    assert ([each["y"].tolist() for each in answers], runs) == ([[[10]], [[20], [20]]], 1)
+    with Http(server.port) as client:
+        assert client.infer("dense", {"x": X[0]})["y"].tolist() == [1.5, 4, 0]
+        assert client.infer("scalar", {"x": [2]})["y"].tolist() == [-2]
+        assert (
+            "does not match other inputs"
+            in client.refusal("infer", "m", {"x": np.ones((2, 5, 1, 2), np.float32), "s": [[1]]}).text
+        )
+
+
+def test_only_the_listed_outputs_exist(repository):
+    two = models.parse("(float[N, W] x) => (float[N, W] hidden, float[N, W] y) { hidden = Neg(x) y = Neg(hidden) }")
+    with Http(repository({"m": (config(), two)}).port) as client:
+        assert list(client.infer("m", {"x": X})) == ["y"]
+
+
+def by_default():
+    return models.parse(
+        "(float[N, 3] x, float[M, 3] b) => (float[N, 3] y) { y = Add(x, b) }", b=np.full((1, 3), 100, np.float32)
+    )
+
+
+def by_optional_type():
+    return models.parse(
+        """(float[N, 3] x, optional(float[N, 3]) b) => (float[N, 3] y) {
+        has = OptionalHasElement(b)
+        y = If(has) <
+            then_branch = given () => (float[N, 3] sum) { value = OptionalGetElement(b) sum = Add(x, value) },
+            else_branch = absent () => (float[N, 3] usual) { usual = Add(x, hundred) }
+        >
+    }""",
+        hundred=np.float32(100),
+    )
+
+
+@pytest.mark.parametrize("model", [by_default, by_optional_type])
+def test_an_optional_input_may_be_left_out_and_such_requests_merge_apart(repository, model):
+    server = repository(
+        {"m": (config(dims=[3], more=tensor("input", "b", dims=[3], more="optional: true") + merging(4)), model())}
+    )
+    answers, runs = together(server, "m", [{"x": X}, {"x": X, "b": X}, {"x": -X}, {"x": X, "b": -X}])
+    assert [each["y"].tolist() for each in answers] == [
+        each.tolist() for each in (X + 100, 2 * X, 100 - X, 0 * X)
+    ] and runs == 2
+
+
+def test_ragged_requests_merge_and_get_their_own_elements_back(repository):
+    sums = models.parse(
+        """(float[T] x, int32[E] offsets) => (float[N, 1] sum, float[T] y) {
+        y = Neg(x)
+        padded = Concat <axis = 0> (zero, x)
+        running = CumSum(padded, axis)
+        marks = Gather(running, offsets)
+        ends = Slice(marks, one, far)
+        starts = Slice(marks, none, last)
+        flat = Sub(ends, starts)
+        sum = Unsqueeze(flat, one)
+    }""",
+        zero=np.zeros(1, np.float32),
+        axis=0,
+        one=[1],
+        far=[9999],
+        none=[0],
+        last=[-1],
+    )
+    more = tensor("output", "sum", dims=[1]) + merging(3)
+    more += 'batch_input { kind: BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO target_name: "offsets" data_type: TYPE_INT32 source_input: "x" }\n'
+    more += 'batch_output { target_name: "y" source_input: "x" }'
+    server = repository({"m": (config(x="allow_ragged_batch: true", more=more), sums)})
+    all_x = [np.arange(length, dtype=np.float32)[None] for length in (3, 5, 2)]
+    answers, runs = together(server, "m", [{"x": x} for x in all_x])
+    assert [(each["y"].tolist(), each["sum"].tolist()) for each in answers] == [
+        ((-x).tolist(), [[x.sum()]]) for x in all_x
+    ] and runs == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("ELEMENT_COUNT", [3, 5]),
+        ("ACCUMULATED_ELEMENT_COUNT", [3, 8]),
+        ("ACCUMULATED_ELEMENT_COUNT_WITH_ZERO", [0, 3, 8]),
+        ("MAX_ELEMENT_COUNT_AS_SHAPE", [0] * 5),
+        ("ITEM_SHAPE", [[3], [5]]),
+        ("ITEM_SHAPE_FLATTEN", [3, 5]),
+    ],
+)
+def test_each_batch_input_describes_the_whole_batch(repository, kind, expected):
+    echo = models.parse(
+        f"""(float[T] x, float[{"A, B" if np.ndim(expected) == 2 else "A"}] made) => (float[N, W] y) {{
+        flat = Reshape(made, row)
+        sizes = Shape(x)
+        nothing = Sub(sizes, sizes)
+        times = Add(nothing, twice)
+        y = Tile(flat, times)
+    }}""",
+        row=[1, -1],
+        twice=[2, 1],
+    )
+    more = (
+        f'batch_input {{ kind: BATCH_{kind} target_name: "made" data_type: TYPE_FP32 source_input: "x" }}\n'
+        + merging(2)
+    )
+    server = repository(
+        {"m": (config(x="allow_ragged_batch: true", more=more + parameters(row_independence="INDEPENDENT")), echo)}
+    )
+    answers, _ = together(server, "m", [{"x": np.ones((1, length), np.float32)} for length in (3, 5)])
+    assert [each["y"].tolist() for each in answers] == [[np.ravel(expected).tolist()]] * 2
+
+
+def test_only_dynamic_batching_merges_and_never_a_model_whose_rows_mix(repository):
+    mixing = models.parse("(float[N, W] x) => (float[N, W] y) { y = Softmax <axis = 0> (x) }")
+    server = repository(
+        {
+            "merged": (config(more=merging(4)), models.plus(1)),
+            "alone": (config(), models.plus(1)),
+            "mixing": (config(more=merging(4)), mixing),
+        }
+    )
+    assert [together(server, name, [{"x": X[:1]}] * 8)[1] for name in ("merged", "alone", "mixing")] == [2, 8, 8]
+    assert "changes with the rows beside it" in server.log
+
+
+def queueing(batching):
+    return config(
+        1, backend="identity", more=f"{ONE}{parameters(execute_delay_ms=300)}dynamic_batching {{ {batching} }}"
+    )
+
+
+def finishing_order(server, all_options):
+    """Sends each once the one before is queued or done, behind one that runs. Gives its number, or its refusal."""
+    order = []
+
+    def call(number, options):
+        with Grpc(server.port) as client:
+            try:
+                client.infer("m", {"x": [[number]]}, **options)
+                order.append(number)
+            except triton.Refused as refused:
+                order.append((number, refused.code, refused.text.split(":")[1].strip()))
+
+    def taken():
+        own = server.model()
+        return own["queued"] + own["metrics"]["batch_size"]["count"] + sum(own["metrics"]["refusals"].values())
+
+    with ThreadPoolExecutor(len(all_options) + 1) as pool:
+        for number, options in enumerate([{}, *all_options]):
+            pool.submit(call, number, options)
+            wait_for(lambda number=number: taken() > number)
+    return order
+
+
+def test_priorities_and_each_levels_own_queue(repository):
+    levels = "priority_levels: 3 default_priority_level: 2 priority_queue_policy { key: 3 value { max_queue_size: 1 } }"
+    order = finishing_order(repository({"m": (queueing(levels), None)}), [{"priority": each} for each in (3, 3, 9, 1)])
+    assert [each for each in order if isinstance(each, int)] == [0, 4, 3, 1]
+    assert (2, "unavailable", "Exceeds maximum queue size") in order
+
+
+def test_a_queue_timeout_rejects_at_once_or_demotes(repository):
+    policy = "default_queue_policy {{ default_timeout_microseconds: 20000000 allow_timeout_override: true timeout_action: {} }}"
+    order = finishing_order(repository({"m": (queueing(policy.format("REJECT")), None)}), [{"timeout": 1000}, {}])
+    assert order == [(1, "unavailable", "Request timeout expired"), 0, 2]
+    assert finishing_order(repository({"m": (queueing(policy.format("DELAY")), None)}), [{"timeout": 1000}, {}]) == [
+        0,
+        2,
+        1,
+    ]
+    assert finishing_order(repository({"m": (queueing(""), None)}), [{"timeout": 1000}, {"priority": 1}]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("policy", "served"),
+    [
+        ("", ["10"]),
+        ("latest { num_versions: 2 }", ["2", "10"]),
+        ("all {}", ["1", "2", "10"]),
+        ("specific { versions: [1, 10] }", ["1", "10"]),
+    ],
+)
+def test_version_policies(repository, policy, served):
+    versions = {name: models.plus(1) for name in (1, 2, 10, "011", "v12")}
+    server = repository({"m": (f"version_policy {{ {policy} }}", versions)})
+    with Http(server.port) as client:
+        assert client.ask("get_model_metadata", "m")["versions"] == served and "skipped 011, v12" in server.log
+
+
+def warmup(source, kind="INT64", more="batch_size: 2 count: 3"):
+    return f'model_warmup {{ name: "w" {more}\n inputs {{ key: "ids" value {{ data_type: TYPE_{kind} dims: 1 {source} }} }} }}'
+
+
+def test_a_warmup_runs_before_the_model_serves(check, tmp_path):
+    def output(text, fails):
+        return check({"m": (text, models.lookup())}, fails=fails)
+
+    output(warmup("zero_data: true") + warmup("random_data: true"), False)
+    (tmp_path / "models/m/warmup").mkdir()
+    for value in 99, 100:
+        (tmp_path / "models/m/warmup/ids").write_bytes(np.int64(value).tobytes())
+        assert ("out of data bounds" in output(warmup('input_data_file: "ids"'), value == 100)) == (value == 100)
+    assert "is INT32 [2, 1]" in output(warmup("zero_data: true", "INT32"), True)
+    assert "`batch_size` of 5, but `max_batch_size` is 4" in output(
+        warmup("zero_data: true", more="batch_size: 5"), True
+    )
+    assert "would reach outside" in output(warmup('input_data_file: "../config.pbtxt"'), True)
+
+
+def test_file_names_engine_parameters_and_checksums(repository, check, tmp_path):
+    folder, data = tmp_path / "models/m/1/own.onnx", models.plus(1).SerializeToString()
+    folder.mkdir(parents=True)
+    (folder / "model.onnx").write_bytes(data)
+
+    def text(digest, **pairs):
+        agent = f'agents {{ name: "checksum" parameters {{ key: "MD5:1/own.onnx/model.onnx" value: "{digest}" }} }}'
+        return f'default_model_filename: "own.onnx" model_repository_agents {{ {agent} }} optimization {{ graph {{ level: 1 }} }}\n{parameters(**pairs)}'
+
+    digest = hashlib.md5(data).hexdigest()
+    one = repository({"m": (text(digest, intra_op_thread_count=1, enable_mem_arena=0, mine="x"), None)})
+    many = repository({"m": (text(digest, intra_op_thread_count=5, execution_mode=1, inter_op_thread_count=3), None)})
+    assert many.proc("Threads") - one.proc("Threads") in range(4 + 2, 4 + 2 + 2)
+    assert re.search(r"config.pbtxt:4:\d+: the parameter `mine` has no effect", one.log)
+    assert f"has the MD5 {digest}, not 00" in check({"m": (text("00"), None)})
+
+
+def test_a_config_as_people_save_it(repository, tmp_path):
+    flag = triton.write(tmp_path, {"m": (None, models.plus(1))})
+    (tmp_path / "models/m/configs").mkdir()
+    (tmp_path / "models/m/config.pbtxt").write_bytes(("# 模型\n" + config(5)).replace("\n", "\r\n").encode("utf-16"))
+    (tmp_path / "models/m/configs/big.pbtxt").write_text("﻿" + config(64))
+    for litter in ".git", "__MACOSX", "m/.ipynb_checkpoints":
+        (tmp_path / "models" / litter).mkdir()
+    for flags, most in [([], 5), (["--model-config-name=big"], 64), (["--model-config-name=other", flag], 5)]:
+        with Http(repository({}, *flags).port) as client:
+            assert client.config("m")["max_batch_size"] == most and list(client.index()) == [("m", "1")]
+
+
+def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kserve):
+    fixed, plus = models.plus(1, dims="4, 3"), models.plus(1)
+    server = repository(
+        {
+            "split": (config(2, more=parameters(allow_split_request="true")), plus),
+            "fixed": (config(0, dims=[4, 3]), fixed),
+            "filled": (config(0, dims=[4, 3], more=parameters(fill_fixed_batch="true")), fixed),
+            "padded": (config(more=merging(2) + parameters(pad="x=0", length_buckets="4, 16")), plus),
+        }
+    )
+    client, x = kserve(server), np.arange(27, dtype=np.float32).reshape(9, 3)
+    assert (client.infer("split", {"x": x})["y"] == x + 1).all() and client.statistics("split")["execution_count"] == 5
+    assert all((client.infer("filled", {"x": x[:rows]})["y"] == x[:rows] + 1).all() for rows in (1, 4, 9))
+    assert re.search(
+        r"Expected \[4,3\], got \[1,3\].*fill_fixed_batch", client.refusal("infer", "fixed", {"x": x[:1]}).text
+    )
+    all_x = [np.ones((1, length), np.float32) for length in (2, 9, 4, 16)]
+    answers, runs = together(server, "padded", [{"x": x} for x in all_x])
+    assert [each["y"].tolist() for each in answers] == [(x + 1).tolist() for x in all_x] and runs == 2
+
+
+def chain(*names, **options):
+    tensors = ["x", *(f"t{index}" for index in range(1, len(names))), "y"]
+    return ensemble(
+        *(step(name, {"x": a}, {"y": b}) for name, a, b in zip(names, tensors, tensors[1:], strict=False)), **options
+    )
+
+
+def test_an_ensemble_runs_its_steps_in_the_order_of_their_data(repository, kserve, tmp_path):
+    product = models.parse("(float[N, W] x, float[N, W] y) => (float[N, W] z) { z = Mul(x, y) }")
+    tensors = tensor("input", "x") + tensor("output", "y") + tensor("output", "first")
+    steps = [
+        step("product", {"x": "nested", "y": "first"}, {"z": "y"}),
+        step("inner", {"x": "x"}, {"y": "nested"}),
+        step("plus", {"x": "x"}, {"y": "first"}, 1),
+    ]
+    (tmp_path / "models/plus").mkdir(parents=True)
+    (tmp_path / "models/plus/labels").write_text("a\nb\nc\n")
+    client = kserve(
+        repository(
+            {
+                "all": (ensemble(*steps, most=2, tensors=tensors), None),
+                "inner": (chain("plus", "plus"), {}),
+                "plus": (
+                    config(y='label_filename: "labels"', more="version_policy { all {} }"),
+                    {1: models.plus(1), 2: models.plus(10)},
+                ),
+                "product": (None, product),
+            }
+        )
+    )
+    answer = client.infer("all", {"x": X})
+    assert (answer["y"] == (X + 20) * (X + 1)).all() and (answer["first"] == X + 1).all()
+    assert client.infer("all", {"x": X[:1]}, [client.output("first", class_count=1)])["first"].tolist() == [
+        [b"4.000000:1:b"]
+    ]
+    assert [client.statistics(*each)["inference_count"] for each in [("all",), ("plus", "1"), ("plus", "2")]] == [
+        3,
+        3,
+        6,
+    ]
+    assert client.ask("get_model_metadata", "all")["platform"] == "ensemble"
+    assert [each["model_name"] for each in client.config("all")["ensemble_scheduling"]["step"]] == [
+        "product",
+        "inner",
+        "plus",
+    ]
+    assert "batch-size must be <= 2 for 'all'" in client.refusal("infer", "all", {"x": np.vstack([X, X])}).text
+
+
+def test_an_ensemble_joins_models_with_and_without_a_batch_dimension(repository):
+    tensors = tensor("input", "x", dims=[3, 1], more="reshape { shape: 3 }") + tensor(
+        "output", "y", dims=[1, 3], more="reshape { shape: 3 }"
+    )
+    server = repository(
+        {
+            "all": (chain("batched", "whole", "batched", most=0, tensors=tensors), None),
+            "batched": (config(dims=[3]), models.plus(1)),
+            "whole": (config(0, dims=[3]), models.plus(10, dims="3")),
+        }
+    )
+    with Stream(server.port) as client:
+        assert client.infer("all", {"x": X[0][:, None]})["y"].tolist() == [(X[0] + 12).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (chain("m", "none"), 'the ensemble "e" needs "none", which did not load'),
+        (chain("m", "e"), "leads back to this ensemble"),
+        (chain("../m"), "is no name"),
+        (ensemble(step("m", {"x": "x"}, {"y": "y"}, 7)), 'config.pbtxt:17:5: step "m": its version 7 is not loaded'),
+        (ensemble(step("m", {"w": "x"}, {"y": "y"})), '`input_map` has the key "w", but its inputs are "x"'),
+        (ensemble(step("m", {"x": "w"}, {"y": "y"})), 'nothing makes the tensor "w"'),
+        (ensemble(step("m", {"x": "x"}, {"y": "t"})), 'no step makes the output "y"'),
+        (ensemble(*[step("m", {"x": "x"}, {"y": "y"})] * 2), '"y" is made twice'),
+        (
+            ensemble(
+                step("m", {"x": "x"}, {"y": "y"}), step("m", {"x": "a"}, {"y": "b"}), step("m", {"x": "b"}, {"y": "a"})
+            ),
+            "break the circle",
+        ),
+        (chain("m", tensors=tensor("input", "x", "INT32") + tensor("output", "y")), "make the types agree"),
+        (chain("m", tensors=tensor("input", "x") + tensor("output", "y", dims=[4, 2])), "make the shapes agree"),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_a_wrong_ensemble_is_explained(check, text, words):
+    assert words in check({"e": (text, None), "m": (config(dims=[3]), models.plus(1))})
+
+
+@pytest.mark.parametrize(
+    ("text", "dims", "words"),
+    [
+        (
+            config(8, dims=[-1, 3]),
+            "N, 3",
+            'config.pbtxt:6:3: input "x" is [-1, 3] in the model, but [-1, -1, 3] in the config, where `max_batch_size` is 8; write `dims: [3]`',
+        ),
+        (
+            config(8, dims=[3]),
+            "1, 3",
+            "is [1, 3] in the model, but [-1, 3] in the config, where `max_batch_size` is 8; the model's first dimension cannot vary, so write `max_batch_size: 0` and `dims: [1, 3]`",
+        ),
+        (config(0, dims=[3]), "N, 3", "set `max_batch_size` above 0, or write `dims: [-1, 3]`"),
+        (config(8, dims=[1]), "N", "write `dims: [1] reshape { shape: [] }`"),
+        (config(kind="INT32"), "N, W", "write `data_type: TYPE_FP32`"),
+        (config().replace('"x"', '"w"'), "N, W", 'the model has no input "w"; its inputs are "x" FP32 [-1, -1]'),
+        (config(x="optional: true"), "N, W", "remove `optional: true`"),
+        (config(x="allow_ragged_batch: true"), "N, W", "reaches the model as [-1]"),
+        (config(dims=[0]), "N, W", "each is a size of 1 or more"),
+        (config(dims=[4], x="reshape { shape: [3] }"), "N, W", "both need as many elements"),
+        (config(y='label_filename: "none.txt"'), "N, W", "cannot read models/m/none.txt"),
+        (config(y='label_filename: "/etc/passwd"'), "N, W", "would reach outside"),
+        (config(more='default_model_filename: "../../m/1/model.onnx"'), "N, W", "would reach outside"),
+        (config(more='default_model_filename: "other.onnx"'), "N, W", "is missing, and its version has: model.onnx"),
+        (config(more='name: "other"'), "N, W", '`name` is "other", but the folder is "m"'),
+        (config(more="max_batch_sise: 1"), "N, W", "the nearest is `max_batch_size`"),
+        (config(more="dynamic_batching { preferred_batch_size: 9 }"), "N, W", "must be from 1 to `max_batch_size`, 8"),
+        (config(more="dynamic_batching { priority_levels: 2 }"), "N, W", "`default_priority_level` must be from 1"),
+        (
+            config(more="version_policy { specific { versions: 2 } }"),
+            "N, W",
+            "picks 2, but the folder's versions are 1",
+        ),
+        (
+            config(more="instance_group { kind: KIND_GPU }"),
+            "N, W",
+            "`instance_group` (KIND_CPU would not) asks for a GPU",
+        ),
+        (config(more=parameters(intra_op_thread_count="many")), "N, W", 'takes a number from 0 to 1024, not "many"'),
+        (config(more=parameters(fill_fixed_batch="true")), "N, W", "the model has no fixed batch size"),
+        (config(more=parameters(pad="x=0")), "N, W", "needs `dynamic_batching`"),
+        (config(more="sequence_batching {}"), "N, W", "`sequence_batching` is not supported"),
+        (config(more="model_transaction_policy { decoupled: true }"), "N, W", "a `decoupled` model is not supported"),
+        (config(backend="python"), "N, W", 'the backend "python" is not supported'),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_a_wrong_config_fails_that_model_alone_with_the_edit_that_mends_it(check, text, dims, words):
+    output = check({"m": (text, models.plus(1, dims=dims)), "sound": (None, models.plus(1))})
+    assert words in output and "to serve those that did (sound)" in output
+
+
+def test_real_users_configs(samples, check, tmp_path):
+    files, unsupported = sorted((samples / "triton").glob("*.pbtxt")), set()
+    assert len(files) == 27
+    for file in files:
+        done = run("check", file)
+        if file.name.startswith(("wenet", "levipereira")):
+            assert done.returncode == 1 and re.search(rf"{file.name}:\d+:\d+: ", done.stdout)
+            continue
+        assert done.returncode == 0 and "ok (Triton model config file)" in done.stdout, done.stdout
+        shutil.rmtree(tmp_path / "models", ignore_errors=True)
+        name = (re.findall(r"""^\s*name: ["'](.*)["']""", file.read_text().split("input")[0], re.M) or ["m"])[0]
+        unsupported |= set(re.findall(r'"(\w+)" is not supported', check({name: (file.read_text(), None)})))
+    assert unsupported == {"tensorflow_savedmodel", "fastdeploy", "python", "paddle"}
+
+
+def test_the_tensorrt_accelerator_and_instances_on_two_gpus(repository, tmp_path):
+    shapes = "".join(
+        f'parameters {{ key: "trt_profile_{bound}_shapes" value: "x:{size}" }}'
+        for bound, size in [("min", "1x2"), ("max", "8x5")]
+    )
+
+    def text(more):
+        accelerator = f'gpu_execution_accelerator {{ name: "tensorrt" parameters {{ key: "precision_mode" value: "FP16" }} {more} }}'
+        return config(
+            more=f"instance_group {{ count: 2 }} dynamic_batching {{}} optimization {{ execution_accelerators {{ {accelerator} }} }}"
+        )
+
+    env = {**gpu.on_doubles(), "OARLOCK_ONNX_TOOLS": hosts.SITE_PACKAGES}
+    flags = (
+        f"--cache_dir={tmp_path}/cache",
+        f"--onnxruntime={run('fetch', 'onnxruntime').stdout.strip()}",
+        "--exit-on-error=false",
+    )
+    server = repository(
+        {"m": (text(shapes), gpu.affine(dims="N, W")), "n": (text(""), gpu.affine(dims="N, W"))}, *flags, **env
+    )
+    assert "as fp16" in server.log and "on 4 thread(s)" in server.log
+    with Grpc(server.port) as client:
+        assert (client.infer("m", {"x": X})["y"] == X * 2 + 1).all() and "GPU 1" in server.model("m")["engine"]
+        assert "[1 to 8,2 to 5]" in client.refusal("infer", "m", {"x": X[:, :1]}).text
+        assert "trt_profile_min_shapes" in client.index()["n", "1"]
+
+
+def test_a_plan_completes_its_config_whatever_its_file_is_called(repository, tmp_path):
+    onnx.save(gpu.affine(), tmp_path / "m.onnx")
+    done = run(
+        "prepare",
+        "--model=m.onnx",
+        "--use_trt",
+        "--batch_infer_size=12",
+        "--cache_dir=cache",
+        cwd=tmp_path,
+        **gpu.on_doubles(),
+    )
+    for name, file in [("usual", "model.plan"), ("named", "fp16.trt")]:
+        (tmp_path / f"models/{name}/1").mkdir(parents=True)
+        shutil.copy(tmp_path / done.stdout.splitlines()[-1], tmp_path / f"models/{name}/1/{file}")
+    server = repository(
+        {"named": ('platform: "tensorrt_plan" default_model_filename: "fp16.trt"', None)}, **gpu.on_doubles()
+    )
+    with Http(server.port) as client:
+        for name in "usual", "named":
+            assert (
+                client.config(name)["max_batch_size"] == 12 and (client.infer(name, {"x": X})["y"] == X * 2 + 1).all()
+            )
