@@ -10,10 +10,11 @@ use crate::{
     error::{Kind, Report, Result},
     ops::reader::Intake,
     request::{Fetched, NodeOutput, Request, Response},
-    tensor::TensorInfo,
+    tensor::{Tensor, TensorInfo, shape_from},
     wire::{
         brpc::Decoder,
         budget::Budget,
+        kserve::{self, Infer},
         paddle::{json_reader, json_writer, protobuf_reader, protobuf_writer},
     },
 };
@@ -76,6 +77,33 @@ pub fn protobuf_request(bytes: &[u8]) {
     echo(protobuf_reader::read(&Bytes::copy_from_slice(bytes), &mut Budget::new(1 << 20, 1 << 20).charge()));
 }
 
+/// The first byte is how many of the last are binary tensors.
+pub fn kserve_json(bytes: &[u8]) {
+    let Some((&binary, body)) = bytes.split_first() else { return };
+    let (json_length, mut charge) = (body.len().checked_sub(binary.into()), Budget::new(1 << 20, 1 << 20).charge());
+    echo_kserve(kserve::json_reader::read(&Bytes::copy_from_slice(body), json_length, &mut charge));
+}
+
+pub fn kserve_protobuf(bytes: &[u8]) {
+    let (mut infer, mut charge) = (Infer::default(), Budget::new(1 << 20, 1 << 20).charge());
+    echo_kserve(kserve::protobuf_reader::read(&Bytes::copy_from_slice(bytes), &mut infer, &mut charge).map(|()| infer));
+}
+
+/// What is accepted can be classified, and reads back the same from its raw bytes.
+fn echo_kserve(infer: Result<Infer>) {
+    for feed in infer.iter().flat_map(|infer| &infer.request.feeds) {
+        let Some(shape) = shape_from(&feed.shape) else { continue };
+        let Ok(tensor) = Tensor::new(feed.dtype, shape, feed.data.clone()) else { continue };
+        let mut again = feed.clone();
+        kserve::fill(&mut again, kserve::raw(&tensor), &mut Budget::new(1 << 30, 1 << 30).charge()).unwrap();
+        assert_eq!(again, *feed);
+        if kserve::classify::check_type("", feed.dtype).is_ok() {
+            [true, false].into_iter().for_each(|is_batched| _ = kserve::classify::top(&tensor, 2, is_batched, &[]));
+        }
+    }
+    echo(infer.map(|infer| infer.request));
+}
+
 /// A refusal blames the request. What is accepted can be sliced, and written as valid JSON and as protobuf.
 fn echo(request: Result<Request>) {
     let request = match request {
@@ -93,7 +121,7 @@ fn echo(request: Result<Request>) {
             }
             let tensors = vec![Fetched { name: feed.name.clone(), alias: feed.alias.clone(), tensor }];
             let response = Response { outputs: vec![NodeOutput { node: "n".into(), tensors }], ..Response::default() };
-            assert!(protobuf_writer::write(&response, [1, 2]).is_ok());
+            assert_eq!(protobuf_writer::write(&response, [1, 2]).is_ok(), feed.dtype.to_paddle().is_some());
             if let Ok(json) = json_writer::write(&response, [1, 2]) {
                 assert!(serde_json::from_reader::<_, serde_json::Value>(bytes::Buf::reader(json)).is_ok());
             }
@@ -138,5 +166,5 @@ mod tests {
         ($($name:ident),+) => { $(#[test] fn $name() { mutate(stringify!($name), super::$name) })+ };
     }
 
-    mutations!(brpc_frames, flag_file, prototxt, json_request, protobuf_request);
+    mutations!(brpc_frames, flag_file, prototxt, json_request, protobuf_request, kserve_json, kserve_protobuf);
 }

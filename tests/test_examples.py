@@ -99,6 +99,11 @@ def test_the_c_host_prices_a_house(built):
     assert len(source.splitlines()) < 30 and source in (ROOT / "docs/embedding.md").read_text()
 
 
+def test_the_c_host_takes_a_triton_repository(built, tmp_path):
+    (tmp_path / "flags").write_text(f"--model-repository={ROOT}/conf/triton\n")
+    assert hosts.call(built / "c_host", tmp_path / "flags") == "price: 18.901152\n"
+
+
 def test_the_cpp_host_sees_a_reload(built, tmp_path):
     check_cpp_host(built, tmp_path)
 

@@ -104,7 +104,7 @@ def test_promtool_accepts_the_metrics(need, metrics):
         promtool = downloads.promtool()
     result = subprocess.run([promtool, "check", "metrics"], input=metrics, capture_output=True, text=True)
     advice = (result.stdout + result.stderr).splitlines()
-    assert result.returncode in (0, 3) and [line for line in advice if not line.startswith("pd_")] == []
+    assert result.returncode in (0, 3) and [line for line in advice if not line.startswith(("pd_", "nv_"))] == []
 
 
 def test_logs_are_structured_carry_log_id_hold_no_tensor_data_and_do_not_flood(serve):

@@ -14,7 +14,7 @@ import pytest
 import tritonclient.utils.shared_memory as shm
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 
-from support import HOUSE, HOUSE_PRICE, clients, messages, models, triton
+from support import HOUSE, HOUSE_PRICE, ROOT, clients, messages, models, triton
 from support.server import Server, wait_for
 from support.triton import TYPES, Grpc, Http, Json, Stream, config, extremes, parameters, plain, tensor
 
@@ -447,7 +447,7 @@ def test_a_streams_replies_are_final_and_its_errors_keep_their_id(stub):
 
 def test_a_quiet_stream_is_not_idle_and_a_stop_answers_it_before_ending_it(repository):
     server = repository({"slow": (SLOW, None)}, "--idle_timeout_s=1")
-    with Stream(server.port) as client, clients.Brpc(server.port) as idle:
+    with Stream(server.port) as client:
         client.infer("slow", {"x": X})
         for _ in range(2):
             with clients.Brpc(server.port) as idle:
@@ -495,6 +495,15 @@ def test_the_default_model_is_the_only_one_or_the_chosen_one(repository):
         with clients.Brpc(repository(all_models, *flags).port) as client:
             assert same(client.infer(x=X)["y"], X + amount)
             assert same(messages.arrays(client.call(messages.request(x=X), service="some.package.b.v2"))["y"], X + 1)
+
+
+def test_the_example_repository_answers_the_manuals_requests(start):
+    server, manual = start("--model-repository=conf/triton", cwd=ROOT), (ROOT / "docs/kserve.md").read_text()
+    path, text = re.search(r"curl http://127.0.0.1:8000(\S+) -d '(.*?)'", manual, re.S).groups()
+    assert json.loads(plain(server.port, "POST", path, text)[2])["outputs"][0]["data"] == [pytest.approx(HOUSE_PRICE)]
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1].replace("8001", str(server.port)), names)
+    assert names["prices"].shape == (32, 1)
 
 
 def test_a_paddle_workflow_answers_under_its_own_name(example, kserve):

@@ -1,8 +1,11 @@
 """Oarlock among NVIDIA's own programs: a published walkthrough's set-up, perf_analyzer, and Triton itself."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -12,7 +15,7 @@ import onnxruntime
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from support import downloads, gpu, hosts, models, triton
+from support import downloads, gpu, models, triton
 from support.server import environment, run, wait_for
 from support.triton import config, ensemble, plain, step, tensor
 
@@ -128,9 +131,10 @@ def test_perf_analyzer_completes_and_prints_the_servers_statistics(repository, n
     assert ("Composing models" in served) == ("-m e" in options)
 
 
-ECHO = f"""import sys
+# Its Python backend garbles tensors under NumPy 2.
+ECHO = """import sys
 
-sys.path.append("{hosts.SITE_PACKAGES}")
+sys.path.insert(0, "{numpy}")
 import triton_python_backend_utils as api
 
 
@@ -203,11 +207,7 @@ HTTP = {
     "no strings": ("POST", "/v2/models/s/infer", sent([], datatype="BYTES", shape=[0])),
     "too few strings": ("POST", "/v2/models/s/infer", sent(["a"], datatype="BYTES", shape=[2])),
     "classes": (*INFER, sent(more=wanted(classification=2))),
-    "classes of strings": (
-        "POST",
-        "/v2/models/s/infer",
-        sent(["a"], wanted(classification=1), datatype="BYTES", shape=[1]),
-    ),
+    # Classes of strings are left out: that request ends Triton 2.51.
     "binary out": (*INFER, sent(more=wanted(binary_data=True))),
     "binary by default": (*INFER, sent(more={"parameters": {"binary_data_output": True}})),
     "binary by default, but listed": (*INFER, sent(more={"parameters": {"binary_data_output": True}, **wanted()})),
@@ -287,8 +287,17 @@ GRPC = {
     "gRPC wrong contents": message(contents={"int_contents": [1, 2, 3]}),
 }
 
-# Each is in docs/triton.md. For an error, Triton 2.51's status and ours.
-DIFFERENCES = {}
+# Triton 2.51's status and ours. Each is in docs/triton.md.
+DIFFERENCES = {
+    **dict.fromkeys(["not JSON", "no inputs key", "negative size", "too few values", "too many values"], (500, 400)),
+    **dict.fromkeys(
+        ["a string for a number", "no such key", "load of no model", "load with a wrong config"], (500, 400)
+    ),
+    **dict.fromkeys(["output twice", "a float too large"], (200, 400)),
+    "trace": (200, 501),
+    "ensemble": (200, 200),
+    "gRPC index": ("OK", "OK"),
+}
 
 
 def answers(http_port, grpc_port):
@@ -315,6 +324,11 @@ def answers(http_port, grpc_port):
     return found
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.fixture
 def real_triton(tmp_path):
     """real_triton(flag, ...) gives its HTTP and gRPC ports."""
@@ -329,10 +343,14 @@ def real_triton(tmp_path):
         with log.open("w") as out:
             processes.append(
                 subprocess.Popen(
-                    [*command, *flags, "--allow-metrics=false"], env=environment(**env), stdout=out, stderr=out
+                    [*command, *flags, "--allow-metrics=false"],
+                    env=environment(**env),
+                    stdout=out,
+                    stderr=out,
+                    start_new_session=True,
                 )
             )
-        wait_for(lambda: "Started HTTPService" in log.read_text() or processes[0].poll() is not None, 120)
+        wait_for(lambda: all(map(is_listening, ports)) or processes[0].poll() is not None, 120)
         assert processes[0].poll() is None, log.read_text()
         return ports
 
@@ -340,6 +358,9 @@ def real_triton(tmp_path):
     for process in processes:
         process.terminate()
         process.wait(60)
+        # If it crashed, its Python workers are still there.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.mark.full
@@ -359,7 +380,7 @@ def test_triton_itself_answers_the_same_but_for_the_listed_differences(start, re
         )
         (folder / "models/m/labels").write_text("cat\n\ndog\n")
         for version in folder.glob("models/*/[12]"):
-            (version / "model.py").write_text(ECHO)
+            (version / "model.py").write_text(ECHO.format(numpy=downloads.unpacked("numpy==1.26.4")))
         return flag, "--model-control-mode=explicit", *(f"--load-model={name}" for name in "mse")
 
     theirs = answers(*real_triton(*write(tmp_path / "theirs", "python")))

@@ -41,7 +41,7 @@ pub struct oarlock_request {
     pub struct_size: usize,
     /// 0 or OARLOCK_COPY_INPUTS.
     pub flags: u64,
-    /// The service's name; NULL for the default.
+    /// The service's name, or NAME:VERSION for an older version in a repository; NULL for the default.
     pub service: *const c_char,
     /// Each is named like a feed or its alias.
     pub inputs: *const oarlock_tensor,

@@ -3,6 +3,7 @@
 mod catalog;
 mod failures;
 mod ledger;
+mod requests;
 mod routes;
 mod status;
 #[cfg(test)]
@@ -10,38 +11,31 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    panic::AssertUnwindSafe,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Instant,
+    sync::{Arc, atomic::AtomicUsize},
 };
 
 use arc_swap::ArcSwap;
-use futures_util::{FutureExt, future::join_all};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 pub use self::{
     catalog::Entry,
     ledger::Failure,
+    requests::{Admission, Target},
     routes::{DEFAULT_SERVICE, Routes},
 };
 use self::{failures::FailureLog, ledger::Ledger, routes::Loaded};
 use crate::{
     engine::user::OpTypes,
-    error::{Error, Kind, Report, Result, bail, error, list, quote},
+    error::{Error, Kind, Report, Result, bail, list, quote},
     libraries::Libraries,
     metrics::{
         RequestMetrics,
         prometheus::{self, ServiceFigures},
     },
     model::{FirstLoad, OnReload, ReloadEvent, Reloader, Surroundings, Version},
-    request::{Request, Response},
     spec::{ModelKey, ModelSpec, Spec, ToolSpec},
     tensor::{Name, TensorInfo},
-    workflow::Service,
 };
 
 pub struct Runtime {
@@ -183,76 +177,6 @@ impl Runtime {
             .collect()
     }
 
-    /// Takes a place under `max_concurrency` and starts the clock, before a front end spends anything on decoding.
-    pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission> {
-        let (started, routes) = (Instant::now(), self.switch.routes.load_full());
-        let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
-        let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
-        Ok(Admission { deadline, started, routes, place })
-    }
-
-    /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, admission: &Admission, target: Target<'_>, request: &mut Request) -> Result<Response> {
-        self.infer_with_timer(admission, target, request, |deadline| tokio::time::sleep_until(deadline.into())).await
-    }
-
-    pub async fn infer_with_timer<F: Future<Output = ()>>(
-        &self,
-        admission: &Admission,
-        target: Target<'_>,
-        request: &mut Request,
-        sleep_until: impl FnOnce(Instant) -> F,
-    ) -> Result<Response> {
-        let &Admission { deadline, started, ref routes, .. } = admission;
-        let service = match target {
-            Target::Titled(title) => self.service(routes, title),
-            Target::Found(service) => Ok(service),
-        };
-        let service = service.inspect_err(|error| self.record_failure(error, request.log_id))?;
-        let tally = (!request.debug).then(|| service.tally(started));
-        request.urgency.deadline = deadline;
-        let work = pin!(service.answer(request));
-        let work = AssertUnwindSafe(work).catch_unwind();
-        let outcome = match deadline {
-            Some(deadline) if deadline <= Instant::now() => None,
-            Some(deadline) => tokio::select! {
-                biased;
-                outcome = work => Some(outcome),
-                () = sleep_until(deadline) => None,
-            },
-            None => Some(work.await),
-        };
-        let outcome = match outcome {
-            Some(outcome) => outcome.unwrap_or_else(|panic| Err(Error::from_panic(panic))),
-            None => Err(error!(
-                DeadlineExceeded,
-                "the deadline passed after {} ms here; allow more time, or add capacity",
-                started.elapsed().as_millis()
-            )),
-        };
-        let (Some(tally), now) = (tally, Instant::now()) else { return outcome };
-        tally.end(&outcome, now);
-        match &outcome {
-            Ok(response) => {
-                self.metrics.successes.add(1);
-                if response.is_from_cache {
-                    self.metrics.cache_hits.add(1);
-                }
-            }
-            Err(error) => self.record_failure(error, request.log_id),
-        }
-        self.metrics.nanos.add_time(now - started);
-        outcome
-    }
-
-    fn service<'a>(&self, routes: &'a Routes, title: &str) -> Result<&'a Service> {
-        routes.service(title).map_err(|error| {
-            let default = routes.spec.default_service.as_deref().filter(|_| title.ends_with(DEFAULT_SERVICE));
-            let failure = self.ledger.get(default.unwrap_or(title)).failure.filter(|_| error.kind == Kind::NoService);
-            failure.map_or(error, |failure| error!(Unavailable, "service {title:?} did not load: {}", failure.error))
-        })
-    }
-
     /// What serves at this moment. Holding it keeps replaced models from being freed.
     pub fn routes(&self) -> Arc<Routes> {
         self.switch.routes.load_full()
@@ -309,15 +233,6 @@ impl Runtime {
     }
 }
 
-/// The service that a request is for.
-#[derive(Clone, Copy)]
-pub enum Target<'a> {
-    /// As [`Routes::service`] takes it.
-    Titled(&'a str),
-    /// In the routes of the request's admission.
-    Found(&'a Service),
-}
-
 impl Drop for Runtime {
     /// The routes go first, because each reloader waits until nothing else holds its model.
     fn drop(&mut self) {
@@ -351,31 +266,5 @@ impl Switch {
             .for_each(|notice| tracing::warn!("{notice}"));
         self.routes.swap(Arc::new(routes)).cache.clear();
         Ok(())
-    }
-}
-
-/// A request that has been let in, with the model versions that it will get.
-pub struct Admission {
-    pub deadline: Option<Instant>,
-    pub started: Instant,
-    pub routes: Arc<Routes>,
-    pub place: Option<Place>,
-}
-
-/// One place under `max_concurrency`.
-pub struct Place(Arc<AtomicUsize>);
-
-impl Place {
-    fn take(count: &Arc<AtomicUsize>, most: usize) -> Result<Self> {
-        match count.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)) {
-            Ok(_) => Ok(Self(count.clone())),
-            Err(_) => bail!(Overloaded, "{most} requests are in progress, which is --max_concurrency; retry shortly"),
-        }
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     config::{self, flags::Flags},
-    request::Feed,
+    request::{Feed, Request},
     tensor::{DType, Tensor},
 };
 

@@ -1,9 +1,11 @@
 //! What to serve, whichever config dialect said it.
 
+mod batching;
 mod interface;
+mod server;
+mod service;
 
 use std::{
-    collections::BTreeMap,
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -12,7 +14,12 @@ use std::{
 
 use bytes::Bytes;
 
-pub use self::interface::{EnsembleSpec, InterfaceSpec, MadeInput, Measure, PortSpec, StepSpec, reshaped};
+pub use self::{
+    batching::{BatchSpec, LevelSpec, Levels},
+    interface::{EnsembleSpec, InterfaceSpec, MadeInput, Measure, PortSpec, StepSpec, reshaped},
+    server::{PortPlan, ServerSpec, Speaks, ToolSpec},
+    service::{Edge, Labels, NodeSpec, OpSpec, ServiceSpec, WorkflowSpec},
+};
 use crate::{
     error::Origin,
     tensor::{DType, Data, Lod, Name, Shape},
@@ -191,67 +198,6 @@ pub struct Param {
     pub origin: Origin,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct BatchSpec {
-    pub threads: usize,
-    /// The most items in a batch; `None` runs each request whole and alone.
-    pub max_items: Option<usize>,
-    /// Whether requests stay apart even so, and `max_items` only splits long ones.
-    pub alone: bool,
-    /// Ascending sizes at which a batch runs without waiting; empty for only `max_items`.
-    pub preferred: Vec<usize>,
-    pub split: bool,
-    pub overrun: bool,
-    /// How long a batch that is not full waits for more.
-    pub delay: Duration,
-    /// The most requests that wait.
-    pub max_queue: usize,
-    pub levels: Levels,
-    /// Overrides the probe's finding on whether rows are independent.
-    pub independent: Option<bool>,
-    /// Inputs that are passed once for a batch, not once for a row.
-    pub shared_inputs: Vec<Name>,
-    /// Inputs whose variable dimensions may be padded, each with its value.
-    pub pad: Vec<(Name, f64)>,
-    /// Ascending upper lengths; padded requests merge only within one.
-    pub buckets: Vec<usize>,
-    /// Whether FP32 outputs are computed with less precision, so that they agree only as far as FP16 ones do.
-    pub is_rough: bool,
-}
-
-/// The priority levels of a queue. Level 1 goes first.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Levels {
-    /// The last level and the default one. Without them every priority is a level, and a request with none goes last.
-    pub last_and_default: Option<(u32, u32)>,
-    pub usual: LevelSpec,
-    pub special: BTreeMap<u32, LevelSpec>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LevelSpec {
-    pub max_queue: Option<usize>,
-    /// How long a request may wait.
-    pub timeout: Option<Duration>,
-    /// Whether a request may set a shorter one.
-    pub takes_own_timeout: bool,
-    /// Whether a request that has waited so long gives way to the others of its level, rather than fails.
-    pub only_demotes: bool,
-}
-
-impl Levels {
-    /// `priority` is 0 for none.
-    pub fn of(&self, priority: u32) -> (u32, &LevelSpec) {
-        let (last, default) = self.last_and_default.unwrap_or((u32::MAX, u32::MAX));
-        let level = if (1..=last).contains(&priority) { priority } else { default };
-        (level, self.special.get(&level).unwrap_or(&self.usual))
-    }
-
-    pub fn have_timeouts(&self) -> bool {
-        self.special.values().chain([&self.usual]).any(|level| level.timeout.is_some() || level.takes_own_timeout)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReloadSpec {
     pub marker: PathBuf,
@@ -312,164 +258,4 @@ pub struct WarmupInput {
     pub values: Vec<f64>,
     pub strings: Vec<Bytes>,
     pub lod: Lod,
-}
-
-/// The name of each index of an output.
-pub type Labels = Arc<[String]>;
-
-/// What a client can call.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ServiceSpec {
-    pub name: Name,
-    pub version: u64,
-    /// They run in turn on one request, and the reply holds the outputs of all. Empty for an ensemble.
-    pub workflows: Vec<WorkflowSpec>,
-    pub ensemble: Option<EnsembleSpec>,
-    /// Whether it only makes another service's workflow callable by its own name.
-    pub is_implied: bool,
-    /// Whether it uses the request cache, if there is one.
-    pub is_cached: bool,
-    pub labels: Vec<(Name, Labels)>,
-    /// More labels for its metrics.
-    pub tags: Vec<(String, String)>,
-    /// What KServe's config route shows; `None` leaves all of it to the signature.
-    pub config: Option<Arc<serde_json::Value>>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct WorkflowSpec {
-    pub name: Name,
-    /// Whether the nodes of one stage run at the same time.
-    pub parallel: bool,
-    /// Ordered by stage. The last is the only [`OpSpec::Response`].
-    pub nodes: Vec<NodeSpec>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct NodeSpec {
-    pub name: Name,
-    pub op: OpSpec,
-    /// One more than the highest stage among its edges; 0 for readers, and only for them.
-    pub stage: usize,
-    pub edges: Vec<Edge>,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum OpSpec {
-    Reader,
-    /// A model, or a user-defined op, which is served like one.
-    Infer(ModelKey),
-    Response,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Edge {
-    /// The index of an earlier node.
-    pub from: usize,
-    /// Pairs of the name there and the name here.
-    pub renames: Vec<(Name, Name)>,
-}
-
-impl WorkflowSpec {
-    /// A reader, then `models` in turn, then the response. `ends` are the names of the first and the last node.
-    pub fn chain(name: &str, ends: [&str; 2], models: &[&ModelSpec]) -> Self {
-        let inner = models.iter().map(|model| (&*model.key.name, OpSpec::Infer(model.key.clone())));
-        let all = [(ends[0], OpSpec::Reader)].into_iter().chain(inner).chain([(ends[1], OpSpec::Response)]);
-        let nodes = all.enumerate().map(|(stage, (name, op))| {
-            let edges = stage.checked_sub(1).map(|from| Edge { from, renames: Vec::new() }).into_iter().collect();
-            NodeSpec { name: name.into(), op, stage, edges, origin: Origin::CommandLine }
-        });
-        Self { name: name.into(), parallel: false, nodes: nodes.collect() }
-    }
-}
-
-impl ServiceSpec {
-    pub fn new(name: &str, workflows: Vec<WorkflowSpec>) -> Self {
-        Self {
-            name: name.into(),
-            version: 1,
-            workflows,
-            ensemble: None,
-            is_implied: false,
-            is_cached: true,
-            labels: Vec::new(),
-            tags: Vec::new(),
-            config: None,
-        }
-    }
-
-    pub fn models(&self) -> impl Iterator<Item = &ModelKey> {
-        let nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
-        nodes.filter_map(|node| if let OpSpec::Infer(key) = &node.op { Some(key) } else { None })
-    }
-}
-
-/// Where engine libraries and tools come from.
-#[derive(Clone, Debug, Default)]
-pub struct ToolSpec {
-    /// `None` when there is no home folder to put one in.
-    pub cache_dir: Option<PathBuf>,
-    /// Why a missing one may not be fetched, if it may not.
-    pub no_fetch: Option<&'static str>,
-    pub onnxruntime: Option<PathBuf>,
-    pub paddle2onnx: Option<PathBuf>,
-    pub paddle3: Option<PathBuf>,
-    pub tensorrt: Option<PathBuf>,
-    pub onnx_tools: Option<PathBuf>,
-    pub python: Option<PathBuf>,
-    /// Whether some model needs ONNX Runtime's build for GPUs, which then serves them all.
-    pub needs_cuda: bool,
-}
-
-/// A port to listen on, with the flags that chose it.
-#[derive(Clone, Debug)]
-pub struct PortPlan {
-    pub host: String,
-    pub port: u16,
-    pub host_flag: &'static str,
-    pub port_flag: &'static str,
-    pub speaks: Speaks,
-}
-
-/// One that speaks HTTP or gRPC speaks brpc too, and one that speaks neither has the metrics.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Speaks {
-    pub http: bool,
-    pub grpc: bool,
-}
-
-impl Speaks {
-    pub const METRICS: Self = Self { http: false, grpc: false };
-}
-
-impl fmt::Display for Speaks {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match (self.http, self.grpc) {
-            (true, true) => "brpc, HTTP and gRPC",
-            (true, false) => "brpc and HTTP",
-            (false, true) => "brpc and gRPC",
-            (false, false) => "metrics",
-        })
-    }
-}
-
-/// How to listen, and the bounds on what clients may send.
-#[derive(Clone, Debug)]
-pub struct ServerSpec {
-    /// What KServe's clients are told that the server is called.
-    pub name: String,
-    pub ports: Vec<PortPlan>,
-    /// Whether clients may register shared memory.
-    pub allows_shared_memory: bool,
-    pub io_threads: usize,
-    pub max_body_size: usize,
-    pub max_buffered_bytes: usize,
-    pub max_connections: usize,
-    pub idle_timeout: Option<Duration>,
-    pub read_timeout: Duration,
-    /// How long serving goes on, unready, after a stop is asked for.
-    pub shutdown_grace: Duration,
-    /// How long accepted requests then have to finish.
-    pub shutdown_timeout: Duration,
 }

@@ -131,3 +131,17 @@ fn a_tensor_is_checked_as_it_is_made() {
     assert_eq!(Tensor::from_strings(&[2], ["a", ""]).unwrap().strings().collect::<Vec<_>>(), [&b"a"[..], b""]);
     assert_eq!(Tensor::new::<f64>(&[0, 3], Vec::new()).unwrap().values::<f64>().unwrap(), [0.0; 0]);
 }
+
+#[test]
+fn a_repository_serves_and_reloads_in_a_host_with_a_port_for_each_protocol() {
+    use oarlock::Protocol::{Grpc, Http, Metrics};
+    let ports = ["--host=127.0.0.1", "--http-port=0", "--grpc-port=0", "--allow-metrics=false"];
+    let runtime = Options::new([&["--model-repository=conf/triton"], &ports[..]].concat()).listen(true).open().unwrap();
+    assert!(runtime.port(Http).unwrap() != runtime.port(Grpc).unwrap() && runtime.port(Metrics).is_none());
+    runtime.reload(Some("uci_housing")).unwrap();
+    assert!(runtime.status().unwrap().contains("\"generation\": 2"));
+    let response = runtime.infer(houses(2).service("uci_housing:1")).unwrap();
+    assert_eq!(response.output("price").unwrap().values::<f32>().unwrap(), [PRICE_OF_ZEROS; 2]);
+    assert_eq!(runtime.infer(houses(33)).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(runtime.reload(Some("other")).unwrap_err().kind(), ErrorKind::NotFound);
+}

@@ -120,6 +120,9 @@ fn answer_now(context: &Context, ask: Ask, [name, version]: [&str; 2], body: &Va
         Ask::Statistics if name.is_empty() => {
             json!({"model_stats": routes.services.iter().flatten().map(|each| describe::statistics(each)).collect::<Value>()})
         }
+        Ask::Statistics if routes.versions(name).next().is_none() => {
+            bail!(InvalidInput, "requested model '{name}' is not available; /v2/repository/index lists the models")
+        }
         Ask::Statistics => json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()}),
         Ask::RegionStatus => context.regions.status(name)?,
         Ask::Register => {

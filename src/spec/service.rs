@@ -1,0 +1,97 @@
+//! What clients call, and the graphs behind it.
+
+use std::sync::Arc;
+
+use super::{EnsembleSpec, ModelKey, ModelSpec};
+use crate::{error::Origin, tensor::Name};
+
+/// The name of each index of an output.
+pub type Labels = Arc<[String]>;
+
+/// What a client can call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServiceSpec {
+    pub name: Name,
+    pub version: u64,
+    /// They run in turn on one request, and the reply holds the outputs of all. Empty for an ensemble.
+    pub workflows: Vec<WorkflowSpec>,
+    pub ensemble: Option<EnsembleSpec>,
+    /// Whether it only makes another service's workflow callable by its own name.
+    pub is_implied: bool,
+    /// Whether it uses the request cache, if there is one.
+    pub is_cached: bool,
+    pub labels: Vec<(Name, Labels)>,
+    /// More labels for its metrics.
+    pub tags: Vec<(String, String)>,
+    /// What KServe's config route shows; `None` leaves all of it to the signature.
+    pub config: Option<Arc<serde_json::Value>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WorkflowSpec {
+    pub name: Name,
+    /// Whether the nodes of one stage run at the same time.
+    pub parallel: bool,
+    /// Ordered by stage. The last is the only [`OpSpec::Response`].
+    pub nodes: Vec<NodeSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeSpec {
+    pub name: Name,
+    pub op: OpSpec,
+    /// One more than the highest stage among its edges; 0 for readers, and only for them.
+    pub stage: usize,
+    pub edges: Vec<Edge>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum OpSpec {
+    Reader,
+    /// A model, or a user-defined op, which is served like one.
+    Infer(ModelKey),
+    Response,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Edge {
+    /// The index of an earlier node.
+    pub from: usize,
+    /// Pairs of the name there and the name here.
+    pub renames: Vec<(Name, Name)>,
+}
+
+impl WorkflowSpec {
+    /// A reader, then `models` in turn, then the response. `ends` are the names of the first and the last node.
+    pub fn chain(name: &str, ends: [&str; 2], models: &[&ModelSpec]) -> Self {
+        let inner = models.iter().map(|model| (&*model.key.name, OpSpec::Infer(model.key.clone())));
+        let all = [(ends[0], OpSpec::Reader)].into_iter().chain(inner).chain([(ends[1], OpSpec::Response)]);
+        let nodes = all.enumerate().map(|(stage, (name, op))| {
+            let edges = stage.checked_sub(1).map(|from| Edge { from, renames: Vec::new() }).into_iter().collect();
+            NodeSpec { name: name.into(), op, stage, edges, origin: Origin::CommandLine }
+        });
+        Self { name: name.into(), parallel: false, nodes: nodes.collect() }
+    }
+}
+
+impl ServiceSpec {
+    pub fn new(name: &str, workflows: Vec<WorkflowSpec>) -> Self {
+        Self {
+            name: name.into(),
+            version: 1,
+            workflows,
+            ensemble: None,
+            is_implied: false,
+            is_cached: true,
+            labels: Vec::new(),
+            tags: Vec::new(),
+            config: None,
+        }
+    }
+
+    pub fn models(&self) -> impl Iterator<Item = &ModelKey> {
+        let nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
+        nodes.filter_map(|node| if let OpSpec::Infer(key) = &node.op { Some(key) } else { None })
+    }
+}
