@@ -87,7 +87,7 @@ typedef struct oarlock_request {
   size_t struct_size;
   // 0 or OARLOCK_COPY_INPUTS.
   uint64_t flags;
-  // The service's name; NULL for the default.
+  // The service's name, or NAME:VERSION for an older version in a repository; NULL for the default.
   const char *service;
   // Each is named like a feed or its alias.
   const struct oarlock_tensor *inputs;

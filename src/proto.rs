@@ -21,12 +21,17 @@ pub mod inference {
     include!(concat!(env!("OUT_DIR"), "/inference.rs"));
 }
 
+static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..])
+        .expect("build.rs wrote valid descriptors")
+});
+
+pub fn enum_values(full_name: &str) -> Option<Vec<String>> {
+    Some(POOL.get_enum_by_name(full_name)?.values().map(|value| value.name().to_owned()).collect())
+}
+
 /// A message of Paddle's configs or of KServe, by its name without the package.
 pub fn descriptor(name: &str) -> Option<MessageDescriptor> {
-    static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
-        DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..])
-            .expect("build.rs wrote valid descriptors")
-    });
     let packages = ["baidu.paddle_serving.configure", "inference"];
     packages.iter().find_map(|package| POOL.get_message_by_name(&format!("{package}.{name}")))
 }

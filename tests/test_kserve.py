@@ -310,7 +310,7 @@ def test_classification(server, transport):
             "inference request batch-size must be <= 8 for 'plus'",
         ),
         ("plus", {"x": X[:0]}, {}, "invalid", "inference request batch-size must be >= 1"),
-        ("lookup", {"ids": np.array([[100]])}, {}, "internal", 'node "lookup": ONNX Runtime'),
+        ("lookup", {"ids": np.array([[100]])}, {}, "internal", "ONNX Runtime"),
     ],
 )
 def test_a_bad_request_gets_tritons_code_and_words(server, kserve, model, feeds, options, code, start):

@@ -6,17 +6,19 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from support import BINARY, clients, messages, models, triton
 from support.server import run, wait_for
 from support.triton import Grpc, Http, config, ensemble, plain, step
 
-POLL = "--model-control-mode=poll", "--repository-poll-secs=0"
+POLL = "--model-control-mode=poll", "--repository-poll-secs=0.05"
 EXPLICIT = "--model-control-mode=explicit"
 ZERO = {"x": np.zeros((1, 1), np.float32)}
-BOTH = ensemble(step("a", {"x": "x"}, {"y": "t"}), step("b", {"x": "t"}, {"y": "y"}))
+BOTH = ensemble(step("a", {"x": "x"}, {"y": "t"}), step("b", {"x": "t"}, {"y": "y"}), most=2)
 
 
 def amount(client, model, **options):
@@ -40,8 +42,8 @@ def test_tritons_command_line_opens_its_three_ports(start, tmp_path):
         name: int(port)
         for name, port in re.findall(r"Started (\w+?)(?:Inference| )?Service at 127.0.0.1:(\d+)", server.log)
     }
-    with Http(ports["HTTP"]) as http, Grpc(ports["GRPC"]) as grpc, Grpc(ports["HTTP"]) as astray:
-        assert amount(http, "m") == amount(grpc, "m") == 1 and grpc.ask("get_server_metadata")["name"] == "mine"
+    with Http(ports["HTTP"]) as http, Grpc(ports["GRPC"]) as unary, Grpc(ports["HTTP"]) as astray:
+        assert amount(http, "m") == amount(unary, "m") == 1 and unary.ask("get_server_metadata")["name"] == "mine"
         assert "send gRPC to --grpc-port" in astray.refusal("is_server_live").text
     for port in ports["HTTP"], ports["GRPC"]:
         with clients.Brpc(port) as client:
@@ -101,7 +103,7 @@ def test_a_model_that_fails_at_start_stops_the_server_or_only_its_readiness(repo
 
 def test_new_versions_go_live_under_load_and_bad_ones_never_do(repository, tmp_path):
     server = repository(
-        {"m": (None, models.heavy_plus(1)), "e": (ensemble(step("m", {"x": "x"}, {"y": "y"})), None)}, *POLL
+        {"m": (None, models.heavy_plus(1)), "e": (ensemble(step("m", {"x": "x"}, {"y": "y"}), most=4), None)}, *POLL
     )
     folder, stop = tmp_path / "models/m", threading.Event()
 
@@ -173,6 +175,58 @@ def test_polling_follows_files_configs_labels_and_whole_models(repository, tmp_p
         assert "no model of that name" in client.refusal("infer", "both", ZERO).text and amount(client, "a") == 2
 
 
+def test_an_ensemble_and_its_members_change_at_one_moment_or_not_at_all(repository, tmp_path):
+    pinned = ensemble(step("b", {"x": "x"}, {"y": "y"}, 1), most=2)
+    all_models = {
+        "a": (None, models.plus(1)),
+        "b": (None, models.plus(1)),
+        "both": (BOTH, None),
+        "pinned": (pinned, None),
+    }
+    server = repository(all_models, *POLL, "--reload_settle_ms=1000")
+    with Grpc(server.port) as client:
+
+        def watch_until(condition):
+            def look():
+                assert amount(client, "both") in (2, 110) and client.raw.is_server_ready()
+                return condition()
+
+            wait_for(look)
+
+        triton.write(tmp_path, {"a": (None, {2: models.plus(10)}), "b": (None, {2: models.plus(100)})})
+        watch_until(lambda: "its version 1 is not loaded" in client.index().get(("a", "2"), ""))
+        triton.write(tmp_path, {"pinned": (pinned.replace("model_version: 1", "model_version: 2"), {})})
+        watch_until(lambda: amount(client, "pinned") == 100)
+        assert amount(client, "both") == 110
+
+
+def test_a_poll_takes_no_version_that_fails_its_trial_and_no_config_that_has_vanished(repository, tmp_path):
+    failing = models.parse(
+        "(float[N, W] x) => (float[N, W] y) { t = Gather <axis = 1> (x, far) y = Add(x, t) }", far=[999]
+    )
+    server = repository({"m": (config(), models.plus(1))}, *POLL)
+    triton.write(tmp_path, {"m": ("# new\n" + config(16), {2: failing})})
+    wait_for(lambda: "its trial run failed" in server.log)
+    triton.write(tmp_path, {"m": ("", {2: models.plus(2)})})
+    wait_for(lambda: "is gone or empty" in server.log)
+    with Http(server.port) as client:
+        assert amount(client, "m") == 1
+
+
+def test_a_stream_that_is_not_read_is_slowed_and_holds_up_no_load(repository):
+    slow = config(backend="identity", more=triton.parameters(execute_delay_ms=10))
+    limits = "--max_body_size=3000000", "--max_buffered_bytes=60000000"
+    server = repository({"slow": (slow, None), "m": (None, models.plus(1))}, EXPLICIT, "--load-model=*", *limits)
+    sent = {"name": "x", "datatype": "FP32", "shape": [1, 500_000]}
+    request = service_pb2.ModelInferRequest(model_name="slow", inputs=[sent], raw_input_contents=[bytes(2_000_000)])
+    with Grpc(server.port) as client, grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request] * 100))
+        wait_for(lambda: server.status()["buffered_bytes"] > 20_000_000)
+        client.ask("unload_model", "m")
+        client.ask("load_model", "m")
+        assert [reply.error_message for reply in replies] == [""] * 100
+
+
 def test_clients_load_and_unload(repository, kserve, tmp_path):
     all_models = {"a": (None, models.plus(1)), "b": (None, models.plus(10)), "both": (BOTH, None)}
     client = kserve(repository(all_models, EXPLICIT, "--load-model", "a"))
@@ -182,7 +236,7 @@ def test_clients_load_and_unload(repository, kserve, tmp_path):
 
     triton.write(tmp_path, {"a": (None, {2: models.plus(2)})})
     assert amount(client, "a") == 1
-    client.ask("load_model", "a")
+    client.ask("load_model", "both")
     (tmp_path / "models/a/3").mkdir()
     refused = client.refusal("load_model", "a")
     assert refused.code == "invalid" and refused.text.startswith("failed to load 'a'")
@@ -242,7 +296,7 @@ def test_a_client_may_send_a_config_and_files_but_reach_nothing_outside(reposito
     assert not list(scratch.iterdir())
 
 
-def test_unloading_waits_for_the_requests_that_were_accepted(repository):
+def test_unloading_loses_none_of_the_requests_that_were_accepted(repository):
     slow = config(backend="identity", more=triton.parameters(execute_delay_ms=100))
     server = repository({"m": (slow, None)}, EXPLICIT, "--load-model=*")
     with triton.Stream(server.port) as client:

@@ -15,6 +15,7 @@ from support.triton import Grpc, Http, Stream, config, ensemble, parameters, ste
 
 X = np.array([[0.5, 3.0, -1.0], [2.0, 2.0, 7.25]], np.float32)
 ONE = "instance_group { count: 1 kind: KIND_CPU }\n"
+COUNTS = 'batch_input { target_name: "n" data_type: TYPE_INT32 source_input: "x" }\n'
 
 
 def merging(size):
@@ -142,6 +143,19 @@ def test_an_optional_input_may_be_left_out_and_such_requests_merge_apart(reposit
     ] and runs == 2
 
 
+def test_rows_that_mix_only_without_an_optional_input_do_not_merge(repository):
+    graph = """(float[N, 2] x, optional(float[N, 2]) s) => (float[N, 2] y) {
+        has = OptionalHasElement(s)
+        y = If(has) <
+            then_branch = given () => (float[N, 2] sum) { value = OptionalGetElement(s) sum = Add(x, value) },
+            else_branch = absent () => (float[N, 2] scaled) { most = ReduceMax(x) scaled = Div(x, most) }
+        >
+    }"""
+    text = config(dims=[2], more=tensor("input", "s", dims=[2], more="optional: true") + merging(2))
+    answers, _ = together(repository({"m": (text, models.parse(graph))}), "m", [{"x": [[1, 2]]}, {"x": [[50, 100]]}])
+    assert [each["y"].tolist() for each in answers] == [[[0.5, 1]]] * 2
+
+
 def test_ragged_requests_merge_and_get_their_own_elements_back(repository):
     sums = models.parse(
         """(float[T] x, int32[E] offsets) => (float[N, 1] sum, float[T] y) {
@@ -235,7 +249,7 @@ def finishing_order(server, all_options):
                 client.infer("m", {"x": [[number]]}, **options)
                 order.append(number)
             except triton.Refused as refused:
-                order.append((number, refused.code, refused.text.split(":")[1].strip()))
+                order.append((number, refused.code, refused.text.split(":")[0]))
 
     def taken():
         own = server.model()
@@ -272,12 +286,12 @@ def test_a_queue_timeout_rejects_at_once_or_demotes(repository):
     [
         ("", ["10"]),
         ("latest { num_versions: 2 }", ["2", "10"]),
-        ("all {}", ["1", "2", "10"]),
-        ("specific { versions: [1, 10] }", ["1", "10"]),
+        ("all {}", ["0", "1", "2", "10"]),
+        ("specific { versions: [1, 10, 99] }", ["1", "10"]),
     ],
 )
 def test_version_policies(repository, policy, served):
-    versions = {name: models.plus(1) for name in (1, 2, 10, "011", "v12")}
+    versions = {name: models.plus(1) for name in (0, 1, 2, 10, "011", "v12")}
     server = repository({"m": (f"version_policy {{ {policy} }}", versions)})
     with Http(server.port) as client:
         assert client.ask("get_model_metadata", "m")["versions"] == served and "skipped 011, v12" in server.log
@@ -330,6 +344,11 @@ def test_a_config_as_people_save_it(repository, tmp_path):
     for flags, most in [([], 5), (["--model-config-name=big"], 64), (["--model-config-name=other", flag], 5)]:
         with Http(repository({}, *flags).port) as client:
             assert client.config("m")["max_batch_size"] == most and list(client.index()) == [("m", "1")]
+
+
+def test_an_optional_input_cannot_be_padded(check):
+    text = config(backend="identity", x="optional: true", more=merging(2) + parameters(pad="x=0"))
+    assert "only an input that every request has" in check({"m": (text, None)})
 
 
 def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kserve):
@@ -422,6 +441,7 @@ def test_an_ensemble_joins_models_with_and_without_a_batch_dimension(repository)
     [
         (chain("m", "none"), 'the ensemble "e" needs "none", which did not load'),
         (chain("m", "e"), "leads back to this ensemble"),
+        (chain("m", most=9), "its `max_batch_size` is 8, below the ensemble's 9"),
         (chain("../m"), "is no name"),
         (ensemble(step("m", {"x": "x"}, {"y": "y"}, 7)), 'config.pbtxt:17:5: step "m": its version 7 is not loaded'),
         (ensemble(step("m", {"w": "x"}, {"y": "y"})), '`input_map` has the key "w", but its inputs are "x"'),
@@ -480,11 +500,21 @@ def test_a_wrong_ensemble_is_explained(check, text, words):
         (
             config(more="instance_group { kind: KIND_GPU }"),
             "N, W",
-            "`instance_group` (KIND_CPU would not) asks for a GPU",
+            "to run on the CPU instead, write `kind: KIND_CPU`",
         ),
         (config(more=parameters(intra_op_thread_count="many")), "N, W", 'takes a number from 0 to 1024, not "many"'),
         (config(more=parameters(fill_fixed_batch="true")), "N, W", "the model has no fixed batch size"),
         (config(more=parameters(pad="x=0")), "N, W", "needs `dynamic_batching`"),
+        (
+            config(x="allow_ragged_batch: true", more=COUNTS + parameters(allow_split_request=1)),
+            "N",
+            "does not count by request",
+        ),
+        (parameters(allow_split_request=1), "2, 3", "cannot hold, because the model has no batch dimension"),
+        (config(more=parameters(allow_split_request=1, row_independence="DEPENDENT")), "N, W", "cannot hold, because"),
+        ("dynamic_batching { preferred_batch_size: 16 }", "N, W", "`max_batch_size` was completed as 4"),
+        (config(kind="FLOAT"), "N, W", "its values are TYPE_INVALID, TYPE_BOOL"),
+        ('platform: "onnxruntime"', "N, W", 'write `backend: "onnxruntime"`, and no `platform`'),
         (config(more="sequence_batching {}"), "N, W", "`sequence_batching` is not supported"),
         (config(more="model_transaction_policy { decoupled: true }"), "N, W", "a `decoupled` model is not supported"),
         (config(backend="python"), "N, W", 'the backend "python" is not supported'),
@@ -494,6 +524,17 @@ def test_a_wrong_ensemble_is_explained(check, text, words):
 def test_a_wrong_config_fails_that_model_alone_with_the_edit_that_mends_it(check, text, dims, words):
     output = check({"m": (text, models.plus(1, dims=dims)), "sound": (None, models.plus(1))})
     assert words in output and "to serve those that did (sound)" in output
+
+
+def test_a_misplaced_file_or_repository_is_pointed_out(check, tmp_path):
+    assert "goes at REPOSITORY/NAME/1/model.onnx" in check({})
+    triton.write(tmp_path, {"m": (None, None)})
+    onnx.save(models.plus(1), tmp_path / "models/m/1/resnet.onnx")
+    (tmp_path / "models/m/config.pbtxt.txt").write_text(config(backend="python"))
+    assert re.search("(?s)config.pbtxt.txt: this is not read.*rename models/m/1/resnet.onnx to model.onnx", check({}))
+    assert "this looks like a repository" in run("check", "--model-repository=.", cwd=tmp_path).stdout
+    done = run("check", tmp_path / "models/m/config.pbtxt.txt")
+    assert done.returncode == 0 and 'the backend "python" is not supported' in done.stdout
 
 
 def test_real_users_configs(samples, check, tmp_path):

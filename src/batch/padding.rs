@@ -21,6 +21,9 @@ pub fn fill(info: &TensorInfo, spec: &BatchSpec) -> Result<Vec<u8>> {
     if variable_axes(info).next().is_none() || spec.shared_inputs.contains(&info.name) {
         bail!(Config, "`pad` names {info}, which has no variable dimension beside a batch; remove that `pad`");
     }
+    if info.is_optional {
+        bail!(Config, "`pad` names {info}, which is optional; only an input that every request has can be padded");
+    }
     if !info.dtype.holds(*value) {
         bail!(Config, "`pad` value {value} does not fit {info}; choose one that does");
     }

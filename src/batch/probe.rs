@@ -261,6 +261,13 @@ fn compare(
     // A model may well refuse the harsher values.
     let harsh = Round::run(rows, &sampler.harsher(), executor).ok();
     harsh.iter().try_for_each(|round| round.check(rows, signature, executor, is_rough, HARSH_SLACK))?;
+    for round in
+        sampler.sparser().iter().filter_map(|sampler| Round::run(rows, sampler, executor).ok()).collect::<Vec<_>>()
+    {
+        if round.works.iter().all(|work| work.items.is_some()) {
+            round.check(rows, signature, executor, is_rough, 1.0)?;
+        }
+    }
     // A batch of one has no neighbours to mix with.
     if rows.most() > 1 && !harsh.iter().chain([&plain]).any(Round::shows_something) {
         return Err("all made-up input gives the same answer or NaN, so the probe shows nothing".into());

@@ -47,6 +47,8 @@ pub struct Sampler {
     /// Whether all LoD inputs have the same sequence lengths.
     tied: bool,
     harsh: bool,
+    /// The optional inputs that are left out.
+    omitted: Vec<usize>,
 }
 
 pub fn has_nan(outputs: &[Tensor]) -> bool {
@@ -57,7 +59,11 @@ pub fn has_nan(outputs: &[Tensor]) -> bool {
 pub fn single_items(rows: &Rows, requests: Vec<Vec<Tensor>>) -> Vec<Work> {
     let single = |request: &Vec<Tensor>| {
         let pick = |index: usize| {
-            if rows.shared[index] { requests[0][index].clone() } else { request[index].slice_items(0..1) }
+            if rows.shared[index] || request[index].is_absent() {
+                requests[0][index].clone()
+            } else {
+                request[index].slice_items(0..1)
+            }
         };
         rows.classify((0..request.len()).map(pick).collect())
     };
@@ -102,7 +108,14 @@ impl Sampler {
                 }
                 tried.push(styles.clone());
                 for tied in [false, true].into_iter().take(1 + usize::from(several_lod)) {
-                    let sampler = Self { inputs: inputs.clone(), styles: styles.clone(), length, tied, harsh: false };
+                    let sampler = Self {
+                        inputs: inputs.clone(),
+                        styles: styles.clone(),
+                        length,
+                        tied,
+                        harsh: false,
+                        omitted: Vec::new(),
+                    };
                     match sampler.request(REQUESTS - 1).and_then(|request| executor.run_whole(&request)) {
                         Ok(outputs) if !has_nan(&outputs) => return Ok(sampler),
                         Ok(_) => fallback = fallback.or(Some(sampler)),
@@ -141,6 +154,13 @@ impl Sampler {
         Self { harsh: true, ..self.clone() }
     }
 
+    /// The same without each optional input in turn, and without them all.
+    pub fn sparser(&self) -> Vec<Self> {
+        let all: Vec<usize> = (0..self.inputs.len()).filter(|&index| self.inputs[index].is_optional).collect();
+        let choices = all.iter().map(|&index| vec![index]).chain((all.len() > 1).then(|| all.clone()));
+        choices.map(|omitted| Self { omitted, ..self.clone() }).collect()
+    }
+
     /// Request number `number`: one item, or as many as a fixed first dimension asks for.
     pub fn request(&self, number: usize) -> Result<Vec<Tensor>> {
         self.request_with(number, |input, _| self.length + if self.inputs[input].is_ragged { number } else { 0 })
@@ -166,6 +186,9 @@ impl Sampler {
 
     pub fn fill(&self, outline: &Outline, number: usize) -> Result<Vec<Tensor>> {
         let tensor = |(index, ((shape, lod), info)): (usize, (&(Shape, Lod), &TensorInfo))| {
+            if self.omitted.contains(&index) {
+                return Ok(Tensor::absent());
+            }
             if element_count(shape).is_none_or(|count| count > MOST_ELEMENTS) {
                 bail!(Config, "made-up input of shape {shape:?} would be too large");
             }

@@ -117,6 +117,9 @@ fn check_all(flags: &Flags, report: &mut Report) {
     let (Config { spec, mut repository, server, tools }, op_types) = configure(flags, report);
     report.keep(server::addresses(&server));
     if let Some(source) = &mut repository {
+        if report.errors.is_empty() && source.names().is_ok_and(|names| names.is_empty()) {
+            return report.error(&Origin::CommandLine, repository::NO_MODELS);
+        }
         (source.exits_on_error, source.chosen) = (true, source.chosen.take().filter(|chosen| !chosen.is_empty()));
     }
     match Serving::start((spec, repository), tools, op_types, None) {

@@ -48,7 +48,7 @@ fn check(status: sys::CUresult, function: &str) -> Result<()> {
 
 /// How many GPUs there are, or why there is none.
 pub fn device_count() -> Result<u32> {
-    let missing = |what: String| error!(Config, "{what}; to run on the CPU instead, set `gpu_ids` to -1");
+    let missing = |what: String| error!(Config, "{what}");
     let _pass = exit::enter()?;
     // SAFETY: the user vouches for the driver, and each call gets a valid place for its result.
     unsafe {
@@ -80,10 +80,7 @@ pub fn device_count() -> Result<u32> {
 pub fn check_id(id: u32) -> Result<()> {
     let count = device_count()?;
     if id >= count {
-        bail!(
-            Config,
-            "`gpu_ids` names GPU {id}, but the driver sees {count}, numbered from 0; see CUDA_VISIBLE_DEVICES"
-        );
+        bail!(Config, "it names GPU {id}, but the driver sees {count}, numbered from 0; see CUDA_VISIBLE_DEVICES");
     }
     Ok(())
 }

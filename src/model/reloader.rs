@@ -131,6 +131,16 @@ impl Reloader {
         Ok(Some(Self { inbox, thread: Some(threads::spawn("reloader", move || work.run(&own_inbox, &woken))?) }))
     }
 
+    /// Starts what dropping it waits for.
+    pub fn stop(&self) {
+        self.inbox.stop.store(true, Relaxed);
+        _ = self.inbox.wake.try_send(());
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
     /// Asks for one load of the files as they are from now on, whatever the marker says.
     pub fn order(&self) -> impl Future<Output = Result<()>> + use<> {
         let (reply, outcome) = oneshot::channel();
@@ -142,8 +152,7 @@ impl Reloader {
 
 impl Drop for Reloader {
     fn drop(&mut self) {
-        self.inbox.stop.store(true, Relaxed);
-        _ = self.inbox.wake.try_send(());
+        self.stop();
         _ = self.thread.take().map(JoinHandle::join);
     }
 }

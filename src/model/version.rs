@@ -79,19 +79,35 @@ impl Version {
             interface,
             batch_spec,
         };
-        if version.interface.as_ref().is_some_and(|own| own.fills) && version.batcher.fixed_batch().is_none() {
-            let reason = version.batcher.unmerged().filter(|_| version.signature().inputs[0].fixed_rows().is_some());
+        version.interface.iter().try_for_each(|interface| version.check_honours(interface))?;
+        if let Some(live) = live.filter(|live| Arc::ptr_eq(spec, &live.spec) || spec.reload.is_guarded) {
+            version.check_trial(live)?;
+            // A config that states other tensors than before means the change.
+            let stated = |version: &Self| version.spec.interface.as_ref().and_then(InterfaceSpec::stated_tensors);
+            if stated(&version).is_none() || stated(&version) == stated(live) {
+                version.check_replaces(live)?;
+            }
+        }
+        Ok(version)
+    }
+
+    /// What the config asks for, which only the loaded model can show to be possible.
+    fn check_honours(&self, interface: &InterfaceSpec) -> Result<()> {
+        let (spec, unmerged, most) = (&self.batch_spec, self.batcher.unmerged(), interface.max_batch);
+        let unmerged = if most == 0 && !interface.fills { Some("the model has no batch dimension") } else { unmerged };
+        if interface.fills && self.batcher.fixed_batch().is_none() {
+            let reason = unmerged.filter(|_| self.signature().inputs[0].fixed_rows().is_some());
             let reason = reason.unwrap_or("the model has no fixed batch size");
             bail!(Config, "short requests cannot be filled, because {reason}; remove `fill_fixed_batch`");
         }
-        // A config that states other tensors than before means the change.
-        let is_stated = spec.interface.as_ref().is_some_and(|own| own.completion.is_none());
-        let is_guarded = |live: &&Self| {
-            Arc::ptr_eq(spec, &live.spec)
-                || (spec.reload.is_guarded && (spec.interface == live.spec.interface || !is_stated))
-        };
-        live.filter(is_guarded).map_or(Ok(()), |live| version.check_replaces(live))?;
-        Ok(version)
+        if let Some(reason) = unmerged.filter(|_| spec.split || !spec.pad.is_empty()) {
+            let key = if spec.split { "allow_split_request" } else { "pad" };
+            bail!(Config, "the parameter `{key}` cannot hold, because {reason}; remove it");
+        }
+        if let Some(size) = spec.preferred.last().filter(|&&size| most > 0 && size > most) {
+            bail!(Config, "`preferred_batch_size` has {size}, but `max_batch_size` was completed as {most}; set that");
+        }
+        Ok(())
     }
 
     pub fn signature(&self) -> &Signature {
@@ -109,15 +125,20 @@ impl Version {
         }
     }
 
+    fn check_trial(&self, live: &Self) -> Result<()> {
+        if let Some(error) = self.batcher.untried.as_ref().filter(|_| live.batcher.untried.is_none()) {
+            let setting = if self.interface.is_some() { "model_warmup" } else { "warmup" };
+            bail!(
+                Config,
+                "its trial run failed, though the live version's passed; if it needs special input, add a `{setting}`: {error}"
+            );
+        }
+        Ok(())
+    }
+
     /// Every request that `live` accepts must still be accepted, and get the outputs that it asks for.
     fn check_replaces(&self, live: &Self) -> Result<()> {
         let (new, old) = (self.signature(), live.signature());
-        if let Some(error) = self.batcher.untried.as_ref().filter(|_| live.batcher.untried.is_none()) {
-            bail!(
-                Config,
-                "its trial run failed, though the live version's passed; if it needs special input, add a `warmup`: {error}"
-            );
-        }
         let like =
             |a: &TensorInfo, b: &TensorInfo| (&a.name, a.dtype, a.lod_levels) == (&b.name, b.dtype, b.lod_levels);
         let as_wide = |new: &TensorInfo, old: &TensorInfo| match (&new.dims, &old.dims) {

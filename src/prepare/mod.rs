@@ -122,8 +122,13 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
             Ok((graph.onnx.load(spec, None, libraries)?, Some(graph)))
         }
         Backend::Cuda(gpu) => {
-            let needs =
-                |cause: Error| Error { message: format!("{} asks for a GPU, but {cause}", gpu.asked_by), ..cause };
+            let needs = |cause: Error| Error {
+                message: format!(
+                    "{} asks for a GPU, but {cause}; to run on the CPU instead, {}",
+                    gpu.asked_by, gpu.cpu_edit
+                ),
+                ..cause
+            };
             gpu.ids.iter().try_for_each(|&id| cuda::check_id(id)).map_err(needs)?;
             let (graph, mut sessions) = (Graph::required(&contents, spec, libraries)?, BTreeMap::new());
             for &id in &gpu.ids {

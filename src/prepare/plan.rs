@@ -151,7 +151,13 @@ fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library
         Ok(()) => Library::find(libraries),
         Err(cause) => {
             let also = Library::locate(libraries).err().map(|more| format!(". Also, {more}")).unwrap_or_default();
-            Err(Error { message: format!("{} needs a GPU, but {cause}{also}", gpu.asked_by), ..cause })
+            Err(Error {
+                message: format!(
+                    "{} needs a GPU, but {cause}; to run on the CPU instead, {}{also}",
+                    gpu.asked_by, gpu.cpu_edit
+                ),
+                ..cause
+            })
         }
     }
 }

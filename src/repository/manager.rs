@@ -18,6 +18,8 @@ use crate::{
 /// How long a model that failed waits for another try, while its files stay the same.
 const RETRY: Duration = Duration::from_secs(60);
 
+pub const NO_MODELS: &str = "the repository has no model folders; a model's file goes at REPOSITORY/NAME/1/model.onnx";
+
 pub struct Manager {
     source: Arc<Source>,
     runtime: Arc<Runtime>,
@@ -44,6 +46,15 @@ struct Round {
     done: BTreeMap<Name, Result<()>>,
 }
 
+struct Attempt {
+    name: Name,
+    stamp: u64,
+    /// The versions that were live, if any were.
+    before: Option<BTreeSet<u64>>,
+    /// Empty if the config could not be read.
+    wanted: BTreeSet<u64>,
+}
+
 impl Manager {
     pub fn new(source: Arc<Source>, runtime: Arc<Runtime>, base: Spec, gpus: u32) -> Self {
         let (live, brought_along, tried, settling) = Default::default();
@@ -59,6 +70,9 @@ impl Manager {
                 "--default_model {name:?} is not in the repository, which has {}",
                 list(&all)
             )]);
+        }
+        if all.is_empty() {
+            tracing::warn!("{NO_MODELS}");
         }
         let mut round = Round::default();
         for name in self.source.chosen.clone().unwrap_or_else(|| all.into_iter().collect()) {
@@ -106,10 +120,25 @@ impl Manager {
             }
         }
         let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) = due.into_iter().partition(|name| present.contains(name));
-        let mut round = Round { open: Some(kept.clone()), ..Round::default() };
-        kept.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+        let (updated, new): (BTreeSet<Name>, BTreeSet<Name>) =
+            kept.into_iter().partition(|name| self.live.contains_key(name));
+        let mut round = Round { open: Some(new.clone()), ..Round::default() };
+        new.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+        for name in &updated {
+            let linked = self.linked(name);
+            if linked.iter().any(|other| self.settling.contains_key(other) && !updated.contains(other)) {
+                self.settling.extend(before.get(name).map(|seen| (name.clone(), *seen)));
+            } else if !round.done.contains_key(name) {
+                // A change that was refused may have been waiting for this one.
+                let (due, rest): (Vec<Name>, Vec<Name>) = linked.into_iter().partition(|other| updated.contains(other));
+                let all = [due.clone(), rest.into_iter().filter(|other| self.has_failed(other)).collect()].concat();
+                if self.load_together(all.clone(), &Upload::default(), &mut round).is_err() && all != due {
+                    _ = self.load_together(due, &Upload::default(), &mut round);
+                }
+            }
+        }
         if round.done.values().any(Result::is_ok) {
-            self.retry_ensembles(&mut round);
+            self.retry_ensembles();
         }
         self.unload(&gone)?;
         self.tried.retain(|name, _| !gone.contains(name));
@@ -118,7 +147,7 @@ impl Manager {
     }
 
     /// The member that one of them waited for may have come.
-    fn retry_ensembles(&mut self, round: &mut Round) {
+    fn retry_ensembles(&mut self) {
         let is_ensemble = |name: &Name| {
             self.source
                 .read(name, &Upload::default(), self.gpus, &mut Vec::new())
@@ -126,8 +155,24 @@ impl Manager {
         };
         let waiting = self.tried.keys().filter(|name| self.has_failed(name) && !self.settling.contains_key(*name));
         let waiting: BTreeSet<Name> = waiting.filter(|name| is_ensemble(name)).cloned().collect();
-        round.open = Some(waiting.clone());
-        waiting.iter().for_each(|name| _ = self.load(name, &Upload::default(), round));
+        let mut round = Round { open: Some(waiting.clone()), ..Round::default() };
+        waiting.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+    }
+
+    /// `name`, and the models that live ensembles tie to it.
+    fn linked(&self, name: &Name) -> BTreeSet<Name> {
+        let mut linked = BTreeSet::from([name.clone()]);
+        loop {
+            let count = linked.len();
+            for (other, entry) in &self.live {
+                if linked.contains(other) || !entry.members.is_disjoint(&linked) {
+                    linked.extend(entry.members.iter().chain([other]).cloned());
+                }
+            }
+            if linked.len() == count {
+                return linked;
+            }
+        }
     }
 
     fn has_failed(&self, name: &str) -> bool {
@@ -137,7 +182,12 @@ impl Manager {
     pub fn obey(&mut self, order: Order) -> Result<()> {
         match order {
             Order::Load(name, upload) => {
-                let outcome = self.load(&name, &upload, &mut Round::default());
+                let is_broken = self
+                    .runtime
+                    .routes()
+                    .versions(&name)
+                    .any(|(_, each)| each.as_ref().is_ok_and(|each| each.readiness().is_err()));
+                let outcome = self.load(&name, &upload, &mut Round { is_forced: is_broken, ..Round::default() });
                 self.brought_along.remove(&name);
                 outcome.map_err(|error| Error {
                     kind: Kind::Config,
@@ -200,70 +250,93 @@ impl Manager {
     }
 
     fn load(&mut self, name: &Name, upload: &Upload, round: &mut Round) -> Result<()> {
-        if let Some(done) = round.done.get(name) {
-            return done.clone();
+        round.done.get(name).cloned().unwrap_or_else(|| self.load_together(vec![name.clone()], upload, round))
+    }
+
+    /// All of `names` go live at one moment, or none does. `upload` is for the first.
+    fn load_together(&mut self, mut names: Vec<Name>, upload: &Upload, round: &mut Round) -> Result<()> {
+        let (mut attempts, mut entries, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+        while let Some(name) = names.get(attempts.len()).cloned() {
+            round.done.insert(name.clone(), Err(error!(Config, "it leads back to this ensemble; remove the circle")));
+            let stamp = self.source.stamp(&name);
+            let entry =
+                if attempts.is_empty() { self.read(&name, upload) } else { self.read(&name, &Upload::default()) };
+            // When an ensemble is asked for, so are its members, but for those that a client has sent.
+            let is_asked = |member: &&Name| {
+                let is_own = self.live.get(*member).is_some_and(|live| !live.is_uploaded);
+                is_own && round.open.is_none() && !round.done.contains_key(*member) && !names.contains(member)
+            };
+            names.extend(entry.iter().flat_map(|entry| &entry.members).filter(is_asked).cloned().collect::<Vec<_>>());
+            let wanted = entry.as_ref().map(versions).unwrap_or_default();
+            self.runtime.ledger.edit(&name, |standing| standing.loading = wanted.clone());
+            attempts.push(Attempt { before: self.live.get(&name).map(versions), wanted, stamp, name: name.clone() });
+            entry.map_or_else(|error| errors.push(error), |entry| entries.push((name, entry)));
         }
-        round.done.insert(name.clone(), Err(error!(Config, "it leads back to this ensemble; remove the circle")));
-        let (stamp, mut notices) = (self.source.stamp(name), Vec::new());
+        let outcome = if errors.is_empty() { self.install(entries, round) } else { Err(Error::all(errors)) };
+        for attempt in attempts {
+            round.done.insert(attempt.name.clone(), outcome.clone());
+            self.record(attempt, outcome.as_ref().err());
+        }
+        outcome
+    }
+
+    fn read(&self, name: &Name, upload: &Upload) -> Result<Entry> {
+        let mut notices = Vec::new();
         let entry = self.source.read(name, upload, self.gpus, &mut notices);
         notices.iter().for_each(|notice| tracing::warn!("{notice}"));
-        let (before, wanted) = (self.live.get(name).map(versions), entry.as_ref().map(versions).unwrap_or_default());
-        // A name that a client made up leaves no trace.
-        let is_real = entry.is_ok() || self.is_starting || self.source.names().is_ok_and(|all| all.contains(name));
-        self.runtime.ledger.edit(name, |standing| standing.loading = wanted.clone());
-        let outcome = entry.and_then(|entry| self.install(name, entry, round));
-
-        if is_real {
-            self.tried.insert(name.clone(), (stamp, Instant::now()));
+        let had_config = self.poll_interval().is_some() && self.live.get(name).is_some_and(|live| live.has_config);
+        if had_config && entry.as_ref().is_ok_and(|entry| !entry.has_config) {
+            bail!(
+                Config,
+                "the config.pbtxt of {name:?} is gone or empty; put it back, or restart to serve without one"
+            );
         }
-        self.runtime.ledger.edit(name, |standing| {
+        entry
+    }
+
+    fn install(&mut self, mut entries: Vec<(Name, Entry)>, round: &mut Round) -> Result<()> {
+        for (name, entry) in &mut entries {
+            for member in &entry.members {
+                if self.live.contains_key(member) || round.open.as_ref().is_some_and(|open| !open.contains(member)) {
+                    continue;
+                }
+                if let Err(cause) = self.load(member, &Upload::default(), round) {
+                    let reason = cause.message.lines().next().unwrap_or_default();
+                    bail!(Config, "the ensemble {name:?} needs {member:?}, which did not load: {reason}");
+                }
+                self.brought_along.insert(member.clone());
+            }
+            entry.models.iter_mut().filter(|_| round.is_forced).for_each(|model| model.revision = fastrand::u64(..));
+        }
+        let mut all = self.live.clone();
+        all.extend(entries.iter().cloned());
+        self.publish(all)?;
+        entries.iter().try_for_each(|(name, _)| self.runtime.check_service(name))
+    }
+
+    fn record(&mut self, Attempt { name, stamp, before, wanted }: Attempt, error: Option<&Error>) {
+        // A name that a client made up leaves no trace.
+        if wanted.is_empty() && !self.is_starting && self.source.names().is_ok_and(|all| !all.contains(&name)) {
+            return;
+        }
+        self.tried.insert(name.clone(), (stamp, Instant::now()));
+        self.runtime.ledger.edit(&name, |standing| {
             let was_grave = standing.failure.as_ref().is_some_and(|failure| failure.is_grave);
             let is_grave = was_grave || (self.is_starting && self.source.has_strict_readiness);
-            standing.failure = outcome.clone().err().filter(|_| is_real).map(|error| Failure {
-                versions: wanted.clone(),
-                error,
-                is_grave,
-            });
+            standing.failure = error.cloned().map(|error| Failure { versions: wanted.clone(), error, is_grave });
             standing.loading.clear();
-            if outcome.is_ok() {
+            if error.is_none() {
                 standing.unloaded.extend(before.iter().flatten());
                 standing.unloaded.retain(|version| !wanted.contains(version));
             }
         });
-        if let Some(error) =
-            outcome.as_ref().err().filter(|_| is_real && !(self.is_starting && self.source.exits_on_error))
-        {
-            tracing::error!(model = %name, "did not load{}: {error}", if before.is_some() { ", so it serves on as it was" } else { "" });
+        if let Some(error) = error.filter(|_| !(self.is_starting && self.source.exits_on_error)) {
+            let state = if before.is_some() { ", so it serves on as it was" } else { "" };
+            tracing::error!(model = %name, "did not load{state}: {error}");
         }
-        if !self.is_starting && is_real {
-            self.runtime.announce(name, outcome.clone().err());
+        if !self.is_starting {
+            self.runtime.announce(&name, error.cloned());
         }
-        round.done.insert(name.clone(), outcome.clone());
-        outcome
-    }
-
-    fn install(&mut self, name: &Name, mut entry: Entry, round: &mut Round) -> Result<()> {
-        for member in &entry.members {
-            let was_live = self.live.contains_key(member);
-            // A client's load leaves alone the members that serve, since it may have sent their files.
-            if round.open.as_ref().map_or(!was_live || round.is_forced, |open| open.contains(member)) {
-                match self.load(member, &Upload::default(), round) {
-                    Ok(()) if !was_live => _ = self.brought_along.insert(member.clone()),
-                    Err(cause) if !was_live => {
-                        let reason = cause.message.lines().next().unwrap_or_default();
-                        bail!(Config, "the ensemble {name:?} needs {member:?}, which did not load: {reason}");
-                    }
-                    _ => {}
-                }
-            }
-        }
-        if round.is_forced {
-            entry.models.iter_mut().for_each(|model| model.revision = fastrand::u64(..));
-        }
-        let mut all = self.live.clone();
-        all.insert(name.clone(), entry);
-        self.publish(all)?;
-        self.runtime.check_service(name)
     }
 
     /// On an error nothing changes.

@@ -15,6 +15,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use self::manager::Manager;
+pub use self::manager::NO_MODELS;
 use crate::{
     config::triton::{Mode, Source, Upload},
     engine::{cuda, user::OpTypes},

@@ -43,6 +43,8 @@ pub struct Runtime {
     switch: Arc<Switch>,
     /// Locked for the whole of [`apply`](Self::apply).
     reloaders: Mutex<BTreeMap<ModelKey, Reloader>>,
+    /// Those of replaced models. Each frees its model after its last request, which `apply` does not wait for.
+    ended: Mutex<Vec<Reloader>>,
     surroundings: Surroundings,
     op_types: OpTypes,
     metrics: RequestMetrics,
@@ -64,6 +66,7 @@ impl Runtime {
             ledger: Ledger::default(),
             switch: Arc::new(Switch { routes: ArcSwap::from_pointee(Routes::empty()), noticed: Mutex::default() }),
             reloaders: Mutex::default(),
+            ended: Mutex::default(),
             surroundings: Surroundings {
                 libraries: Arc::new(Libraries::new(tools)),
                 notifier: Arc::default(),
@@ -106,19 +109,22 @@ impl Runtime {
                 Err(error) => report.errors.push(load.model.spec.origin.locate(error.clone())),
             }
         }
-        // An ensemble that is already live may lose a member, and then waits for it.
+        // Only the removal of a member may leave an ensemble unable to answer, and it then waits for that member.
+        let is_removal = live.all().any(|(spec, _)| routes.versions(&spec.name).next().is_none());
         for (spec, service) in routes.all().filter(|(spec, _)| spec.ensemble.is_some()) {
-            let is_new = live.versions(&spec.name).all(|(old, _)| old != spec);
-            report
-                .errors
-                .extend(service.clone().err().filter(|_| is_new).map(|error| Error { kind: Kind::Config, ..error }));
+            match (service, live.versions(&spec.name).find(|(old, _)| *old == spec)) {
+                (Ok(_), _) | (_, Some((_, Err(_)))) => {}
+                (Err(error), Some(_)) if is_removal => tracing::error!("{error}"),
+                (Err(error), _) => report.errors.push(Error { kind: Kind::Config, ..error.clone() }),
+            }
         }
         drop(live);
         self.switch.publish(routes, report, &mut noticed)?;
         drop(noticed);
         loads.iter().flat_map(|load| &load.version).for_each(|version| version.log_live());
 
-        let mut ended: Vec<Reloader> = Vec::new();
+        let mut ended = self.ended.lock();
+        ended.retain(|reloader| !reloader.has_ended());
         ended.extend(reloaders.extract_if(.., |key, _| !kept.contains(key)).map(|(_, reloader)| reloader));
         for load in loads {
             let (switch, key) = (self.switch.clone(), load.model.spec.key.clone());
@@ -126,6 +132,7 @@ impl Runtime {
             ended.extend(reloaders.remove(&key));
             reloaders.extend(reloader.map_err(|error| vec![error])?.map(|reloader| (key, reloader)));
         }
+        ended.iter().for_each(Reloader::stop);
         Ok(())
     }
 

@@ -34,7 +34,7 @@ impl Runtime {
         let (started, routes) = (Instant::now(), self.switch.routes.load_full());
         let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
         let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
-        Ok(Admission { deadline, started, routes, place })
+        Ok(Admission { deadline, started, routes: Some(routes), place })
     }
 
     /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
@@ -51,7 +51,7 @@ impl Runtime {
     ) -> Result<Response> {
         let &Admission { deadline, started, ref routes, .. } = admission;
         let service = match target {
-            Target::Titled(title) => self.service(routes, title),
+            Target::Titled(title) => self.service(routes.as_ref().expect("kept until a service is found"), title),
             Target::Found(service) => Ok(service),
         };
         let service = service.inspect_err(|error| self.record_failure(error, request.log_id))?;
@@ -104,8 +104,15 @@ impl Runtime {
 pub struct Admission {
     pub deadline: Option<Instant>,
     pub started: Instant,
-    pub routes: Arc<Routes>,
+    /// Whoever has found its service may take them out, so that the request keeps no other model from being freed.
+    pub routes: Option<Arc<Routes>>,
     pub place: Option<Place>,
+}
+
+impl Admission {
+    pub fn take_routes(&mut self) -> Arc<Routes> {
+        self.routes.take().expect("taken once")
+    }
 }
 
 /// One place under `max_concurrency`.

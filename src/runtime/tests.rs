@@ -45,6 +45,7 @@ fn models_come_and_go_in_one_runtime_while_another_serves() {
     assert_eq!(price(&changing), Ok(22.738298));
 
     changing.apply(Spec::default()).unwrap();
+    changing.ended.lock().clear();
     assert_eq!((price(&changing), first.strong_count()), (Err(Kind::NoService), 0));
     assert_eq!(price(&steady), Ok(22.738298));
 }

@@ -83,6 +83,15 @@ pub struct StepSpec {
     pub origin: Origin,
 }
 
+impl InterfaceSpec {
+    /// What clients see of it, wherever in its file that stands; `None` if the model completes it.
+    pub fn stated_tensors(&self) -> Option<impl PartialEq + use<>> {
+        let outline = |port: &PortSpec| (port.name.clone(), port.dtype, port.dims.clone(), port.is_optional);
+        let sides = [&self.inputs, &self.outputs].map(|ports| ports.iter().map(outline).collect::<Vec<_>>());
+        self.completion.is_none().then_some((self.max_batch > 0, self.fills, sides))
+    }
+}
+
 impl PortSpec {
     pub fn engine_dims(&self) -> &[i64] {
         self.reshape.as_ref().unwrap_or(&self.dims)

@@ -133,8 +133,9 @@ pub struct GpuSpec {
     pub ids: Vec<u32>,
     /// Whether the threads on one GPU run at the same time, rather than in turn.
     pub multi_stream: bool,
-    /// The setting that chose a GPU, for messages.
-    pub asked_by: &'static str,
+    /// For messages: the setting that chose a GPU, and the edit that would choose the CPU.
+    pub asked_by: String,
+    pub cpu_edit: &'static str,
 }
 
 /// How to build a TensorRT plan.

@@ -34,6 +34,10 @@ impl Budget {
         self.held.load(Relaxed)
     }
 
+    pub fn is_half_spent(&self) -> bool {
+        self.held() > self.max_total / 2
+    }
+
     /// `state` completes "the request is ... bytes".
     pub fn check_body(&self, bytes: usize, state: &str) -> Result<()> {
         if bytes > self.max_body {

@@ -67,6 +67,8 @@ impl Binder<'_> {
         let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &version, info)).collect();
         let first = self.take_slots(signature.outputs.len());
         let step = Step {
+            // A repository's model is alone in its workflow, and its clients test how its errors start.
+            is_named: version.interface.is_none(),
             node: node.name.clone(),
             op: Box::new(Infer(version.clone(), self.metrics.clone())),
             inputs,

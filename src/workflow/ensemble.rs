@@ -30,6 +30,7 @@ struct Known {
 struct Binder {
     graph: Graph,
     known: BTreeMap<Name, Known>,
+    max_batch: usize,
 }
 
 /// Also returns the labels that outputs take over from the members that make them.
@@ -40,7 +41,7 @@ pub fn graph(
 ) -> Result<(Graph, Vec<(Name, Labels)>)> {
     let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
     let is_batched = spec.max_batch > 0;
-    let (mut binder, mut intakes) = (Binder { graph, known: BTreeMap::new() }, Vec::new());
+    let (mut binder, mut intakes) = (Binder { graph, known: BTreeMap::new(), max_batch: spec.max_batch }, Vec::new());
     for port in &spec.inputs {
         let (info, alias) = (port.info(is_batched), port.name.clone());
         let slot = binder.define(&port.name, info.clone(), None);
@@ -121,7 +122,13 @@ impl Binder {
         let signature = Signature { inputs: vec![unchecked(&before)], outputs: vec![after.clone()] };
         let op = Box::new(Convert { signature, before, dims: [from.into(), to.into()], batch: is_batched.into() });
         let slot = self.define(&port.name, after, None);
-        self.graph.stages.push(vec![Step { node: port.name.clone(), op, inputs, outputs: slot..slot + 1 }]);
+        self.graph.stages.push(vec![Step {
+            is_named: true,
+            node: port.name.clone(),
+            op,
+            inputs,
+            outputs: slot..slot + 1,
+        }]);
         slot
     }
 
@@ -131,11 +138,24 @@ impl Binder {
             found
                 .ok_or_else(|| error!(Config, "`{side}_map` has the key {name:?}, but its {side}s are {}", list(infos)))
         };
+        if (1..self.max_batch).contains(&member.max_batch) && !member.splits() {
+            let (own, most) = (member.max_batch, self.max_batch);
+            bail!(
+                Config,
+                "its `max_batch_size` is {own}, below the ensemble's {most}; raise the one or lower the other"
+            );
+        }
         let (mut signature, mut taken, mut inputs) = (Signature::default(), Vec::new(), Vec::new());
         for (own, shared) in &step.inputs {
             let (info, given) = (find("input", &member.signature.inputs, own)?, &self.known[shared]);
-            check_link(&given.info, &info)
-                .map_err(|advice| error!(Config, "it takes {info}, but {shared:?} is {}; {advice}", given.info))?;
+            check_link(&given.info, &info).map_err(|advice| {
+                error!(
+                    Config,
+                    "it takes {info}, but the ensemble's {shared:?} is {} {}; {advice}",
+                    given.info.dtype,
+                    given.info.shape_text()
+                )
+            })?;
             if given.info.is_optional && !info.is_optional {
                 bail!(
                     Config,
@@ -157,7 +177,7 @@ impl Binder {
             signature.outputs.push(info);
         }
         let op = Box::new(Call { member, signature, taken });
-        Ok(Step { node: step.service.clone(), op, inputs, outputs: first..self.graph.slots })
+        Ok(Step { is_named: true, node: step.service.clone(), op, inputs, outputs: first..self.graph.slots })
     }
 }
 

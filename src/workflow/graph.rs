@@ -25,6 +25,8 @@ pub struct Graph {
 }
 
 pub struct Step {
+    /// Whether its errors say which node they are of.
+    pub is_named: bool,
     pub node: Name,
     pub op: Box<dyn Op>,
     pub inputs: Vec<Wire>,
@@ -119,7 +121,9 @@ impl Step {
     ) -> Result<(Vec<Tensor>, Option<Span>)> {
         let start = clock(request);
         let outputs =
-            self.op.run(inputs, urgency).await.map_err(|error| error.about(format_args!("node {:?}", self.node)))?;
+            self.op.run(inputs, urgency).await.map_err(|error| {
+                if self.is_named { error.about(format_args!("node {:?}", self.node)) } else { error }
+            })?;
         let span =
             span(request, &self.node, start, self.op.signature().outputs.iter().map(|info| &info.name).zip(&outputs));
         Ok((outputs, span))

@@ -31,9 +31,8 @@ pub struct Service {
     graphs: Vec<Graph>,
     /// Tensors go by their aliases, as in requests and responses.
     pub signature: Signature,
-    /// Above 0, every input has the same number of rows, and no more than this unless the model `splits` them.
+    /// Above 0, every input has the same number of rows, and no more than this unless the model [splits](Self::splits) them.
     pub max_batch: usize,
-    pub splits: bool,
     /// Of its own models; an ensemble has none.
     pub versions: Vec<Arc<Version>>,
     labels: Vec<(Name, Labels)>,
@@ -69,7 +68,6 @@ impl Service {
             graphs,
             signature: Signature::default(),
             max_batch: of_model.or(spec.ensemble.as_ref().map(|ensemble| ensemble.max_batch)).unwrap_or(0),
-            splits: versions.iter().any(|version| version.spec.batching.split),
             versions,
             labels,
             metrics,
@@ -93,6 +91,10 @@ impl Service {
 
     pub fn spec(&self) -> &ServiceSpec {
         &self.all.services[self.position]
+    }
+
+    fn splits(&self) -> bool {
+        self.versions.iter().any(|version| version.spec.batching.split && version.batcher.unmerged().is_none())
     }
 
     pub fn labels(&self, output: &str) -> Option<&Labels> {
@@ -175,7 +177,7 @@ impl Service {
         if rows == 0 {
             bail!(InvalidInput, "inference request batch-size must be >= 1 for '{name}'; send at least one row");
         }
-        if rows > most && !self.splits {
+        if rows > most && !self.splits() {
             let advice = if self.versions.is_empty() { "" } else { ", or set the parameter `allow_split_request`" };
             bail!(
                 InvalidInput,

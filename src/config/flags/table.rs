@@ -39,7 +39,7 @@ pub struct Flag {
 }
 
 pub(super) const PORT: Type = Int(0, 65535);
-pub(super) const COUNT: Type = Int(0, i32::MAX as i64);
+const COUNT: Type = Int(0, i32::MAX as i64);
 pub(super) const BYTES: Type = Int(0, i64::MAX);
 const THREADS: Type = Int(0, MOST_THREADS);
 const ANY_INT: Type = Int(i64::MIN, i64::MAX);

@@ -1,7 +1,7 @@
 //! Triton's flags. They are written with hyphens, which read the same as underscores.
 
 use super::table::{
-    BYTES, COUNT,
+    BYTES,
     Effect::{Inert, Refused, Works},
     Flag, PORT,
     Type::{Choice, List, Text, Truth},
@@ -20,7 +20,7 @@ pub const OF_REPOSITORIES: &[Flag] = &[
     flag("model_repository", List(&Text), "", Works("Serve the models in this folder; may be repeated")),
     flag("model_control_mode", Choice(&["none", "poll", "explicit"]), "none", Works("When models load")),
     flag("load_model", List(&Text), "", Works("In explicit mode, a model to load at start, or *; may be repeated")),
-    flag("repository_poll_secs", COUNT, "15", Works("In poll mode, seconds between looks at the repository")),
+    flag("repository_poll_secs", Text, "15", Works("In poll mode, seconds between looks at the repository")),
     flag("exit_on_error", Truth, "true", Works("Stop if a model does not load at start")),
     flag("strict_readiness", Truth, "true", Works("Be unready while a model that failed at start is missing")),
     flag("disable_auto_complete_config", Truth, "false", Works("Take nothing of a config from the model's file")),

@@ -101,7 +101,12 @@ impl Block<'_> {
         }
         let ids = if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() };
         let asked_by = if uses_trt { "`use_trt`" } else { "`use_gpu` or `gpu_ids`" };
-        let gpu = GpuSpec { ids, multi_stream: desc.gpu_multi_stream(), asked_by };
+        let gpu = GpuSpec {
+            ids,
+            multi_stream: desc.gpu_multi_stream(),
+            asked_by: asked_by.into(),
+            cpu_edit: "set `gpu_ids` to -1",
+        };
         if uses_trt {
             return Backend::TensorRt(gpu, self.plan(desc));
         }

@@ -261,6 +261,9 @@ fn advice(error: &ParseError, rest: &str) -> String {
     if let Some(help) = error.help() {
         return help.to_string();
     }
+    if let Some(values) = message.split('\'').find_map(proto::enum_values).filter(|_| message.contains("enum")) {
+        return format!("its values are {}", list(values));
+    }
     match rest.chars().next() {
         Some('“' | '”' | '‘' | '’') => "write strings in plain \"quotes\"",
         Some('：' | '，' | '｛' | '｝' | '＃') => "write this mark in its ASCII form",
@@ -271,7 +274,6 @@ fn advice(error: &ParseError, rest: &str) -> String {
         _ if message.contains("escape") => "write a backslash as \\\\",
         _ if message.contains("string character") => "close the string on this line",
         _ if message.contains("expected a string") => "put the value in \"quotes\"",
-        _ if message.contains("enum") => "docs/configuration.md and docs/triton.md give the values",
         Some('"' | '\'') => {
             "numbers and true or false take no quotes, a list is written [0, 1], and a field needs its colon"
         }

@@ -1,6 +1,6 @@
 //! Which engine runs a model, from which file, and with which `parameters`.
 
-use std::{collections::BTreeMap, fs, thread, time::Duration};
+use std::{collections::BTreeMap, fs, path::Path, thread, time::Duration};
 
 use super::model::Reader;
 use crate::{
@@ -29,6 +29,23 @@ const BACKENDS: [(&str, &str, &str, Option<Kind>); 9] = [
     ("python", "", "model.py", None),
     ("paddle", "", "model.pdmodel", None),
 ];
+
+fn unsupported(field: &str, name: &str) -> String {
+    let advice = match &*name.to_lowercase() {
+        "paddle" | "fastdeploy" => "`serving prepare --model DIR --output_dir=OUT` converts a Paddle model to ONNX",
+        "python" => "export the model to ONNX, or move this step to the client",
+        other if other.contains("onnx") => "write `backend: \"onnxruntime\"`, and no `platform`",
+        other if other.contains("tensorrt") || other == "trt" => "write `backend: \"tensorrt\"`, and no `platform`",
+        _ => "export the model to ONNX",
+    };
+    format!("the {field} {name:?} is not supported; {advice}. The backends are onnxruntime, tensorrt and identity")
+}
+
+/// Up to a dozen.
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten().take(12);
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+}
 
 /// Settings that are pairs of strings. Each is taken out as it is read, so that the rest can be reported.
 pub struct Parameters(BTreeMap<String, (Option<String>, Origin)>);
@@ -101,27 +118,12 @@ impl Reader<'_> {
         let field = if backend.is_empty() { "platform" } else { "backend" };
         let Some(&(name, own_platform, own_file, Some(kind))) = found else {
             let stated = [&backend, &platform].into_iter().find(|name| !name.is_empty()).map(String::as_str);
-            let problem = match stated.or(found.map(|row| row.0)) {
-                Some(name) => {
-                    let advice = match name {
-                        "paddle" | "fastdeploy" => {
-                            "`serving prepare --model DIR --output_dir=OUT` converts a Paddle model to ONNX"
-                        }
-                        _ => "export the model to ONNX",
-                    };
-                    format!(
-                        "the {field} {name:?} is not supported, only onnxruntime, tensorrt and identity are; {advice}"
-                    )
-                }
-                None => format!(
-                    "nothing says what runs this model; put model.onnx or model.plan in {}, or set `backend` in config.pbtxt",
-                    version.display()
-                ),
+            let problem = match (stated, found) {
+                (Some(name), _) => unsupported(field, name),
+                (None, Some(row)) => unsupported("backend", row.0),
+                (None, None) => self.explain_no_model(&version),
             };
-            self.error(
-                field,
-                problem.replace("the platform", if stated.is_some() { "the platform" } else { "the backend" }),
-            );
+            self.error(field, problem);
             return None;
         };
         if !platform.is_empty() && !own_platform.is_empty() && platform != own_platform {
@@ -139,6 +141,20 @@ impl Reader<'_> {
             }
         }
         Some(kind)
+    }
+
+    fn explain_no_model(&self, version: &Path) -> String {
+        let is_model =
+            |name: &String| [super::folder::CONFIG, "1"].iter().any(|part| self.folder.join(name).join(part).exists());
+        match names_in(version).iter().find(|name| name.ends_with(".onnx")) {
+            Some(name) => {
+                format!("rename {} to model.onnx, or name it in `default_model_filename`", version.join(name).display())
+            }
+            None if names_in(self.folder).iter().any(is_model) => {
+                "this looks like a repository; name it in --model-repository".into()
+            }
+            None => format!("nothing says what runs this model; put model.onnx or model.plan in {}", version.display()),
+        }
     }
 
     /// All but what belongs to one version.
@@ -236,10 +252,14 @@ impl Reader<'_> {
             "one ONNX file serves every GPU",
         );
         if !file.exists() {
-            let present = fs::read_dir(&folder).into_iter().flatten().flatten().take(12);
-            let present = list(present.map(|entry| entry.file_name().to_string_lossy().into_owned()));
+            let present = names_in(&folder);
+            let present = if present.is_empty() {
+                "its folder is empty".into()
+            } else {
+                format!("its version has: {}", list(present))
+            };
             let advice = "copy it in, or name another in `default_model_filename`";
-            self.report.error(&at, format!("{} is missing, and its version has: {present}; {advice}", file.display()));
+            self.report.error(&at, format!("{} is missing, and {present}; {advice}", file.display()));
             return None;
         }
         if let Backend::TensorRt(_, plan) = &mut model.backend {

@@ -69,7 +69,7 @@ pub fn versions(folder: &Path) -> Result<(BTreeSet<u64>, BTreeSet<String>)> {
     {
         let name = entry.file_name().to_string_lossy().into_owned();
         match name.parse::<i64>() {
-            Ok(number) if number > 0 && number.to_string() == name => _ = versions.insert(number as u64),
+            Ok(number) if number >= 0 && number.to_string() == name => _ = versions.insert(number as u64),
             _ if name.trim_start_matches(['v', 'V']).starts_with(|c: char| c.is_ascii_digit()) => _ = odd.insert(name),
             _ => {}
         }

@@ -72,12 +72,13 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
     };
     inert(&mut IN_THE_CONFIG.split_whitespace(), "with --model-repository: each model's config.pbtxt decides");
     let mode = match flags.text("model_control_mode") {
-        "poll" => Mode::Poll(Duration::from_secs(flags.number("repository_poll_secs") as u64).max(SHORTEST_POLL)),
+        "poll" => Mode::Poll(Duration::ZERO),
         other => {
             inert(&mut ["repository_poll_secs"].into_iter(), "without --model-control-mode=poll");
             if other == "explicit" { Mode::Explicit } else { Mode::Fixed }
         }
     };
+    let mode = if matches!(mode, Mode::Poll(_)) { polling(flags, report) } else { mode };
     if flags.origin("model").is_some() {
         report.error(named_at, "--model and --model-repository cannot be served together; remove one");
     }
@@ -106,7 +107,16 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
     })
 }
 
-const SHORTEST_POLL: Duration = Duration::from_millis(100);
+fn polling(flags: &Flags, report: &mut Report) -> Mode {
+    let (text, at) =
+        (flags.text("repository_poll_secs"), flags.origin("repository_poll_secs").unwrap_or(&Origin::CommandLine));
+    match text.parse::<f64>() {
+        Ok(0.0) => report.notice(at, "--repository-poll-secs=0 turns polling off, as in Triton"),
+        Ok(seconds) if (0.01..1e9).contains(&seconds) => return Mode::Poll(Duration::from_secs_f64(seconds)),
+        _ => report.error(at, format!("--repository-poll-secs takes seconds, such as 15 or 0.5, not {}", quote(text))),
+    }
+    Mode::Fixed
+}
 
 fn roots(flags: &Flags, report: &mut Report) -> Vec<PathBuf> {
     let named = flags.accumulated("model_repository");
@@ -143,12 +153,9 @@ fn cache_size(flags: &Flags, report: &mut Report) -> Option<usize> {
 fn default_max_batch(flags: &Flags, report: &mut Report) -> usize {
     let mut size = 4;
     for (text, origin) in flags.accumulated("backend_config") {
-        match text
-            .split_once(',')
-            .map_or(text, |parts| parts.1)
-            .strip_prefix("default-max-batch-size=")
-            .map(str::parse::<u16>)
-        {
+        let setting =
+            ["onnxruntime,", "tensorrt,"].iter().find_map(|backend| text.strip_prefix(backend)).unwrap_or(text);
+        match setting.strip_prefix("default-max-batch-size=").map(str::parse::<u16>) {
             Some(Ok(given)) => size = given.into(),
             Some(Err(_)) => report.error(origin, format!("--backend-config {text} needs a number from 0 to 65535")),
             None => {

@@ -39,6 +39,10 @@ pub struct Entry {
     pub services: Vec<ServiceSpec>,
     /// The models that an ensemble calls.
     pub members: BTreeSet<Name>,
+    /// Whether its config says anything.
+    pub has_config: bool,
+    /// Whether a client sent its config.
+    pub is_uploaded: bool,
     /// Holds the files that a client sent.
     _uploaded: Option<Arc<TempDir>>,
 }
@@ -66,15 +70,27 @@ impl Source {
             None if file.symlink_metadata().is_ok() || self.completion.is_none() => {
                 prototxt::read(&file, &Origin::CommandLine, &mut report)
             }
-            None => Some((ModelConfig::default(), Document::blank(folder.display().to_string()))),
+            None => {
+                let entries = std::fs::read_dir(&folder).into_iter().flatten().flatten();
+                for near in entries.map(|entry| entry.path()).filter(|path| {
+                    path.file_name().is_some_and(|name| name.to_string_lossy().to_lowercase().contains("pbtxt"))
+                }) {
+                    report.notice(
+                        &Origin::File(near.display().to_string()),
+                        "this is not read; a config is named config.pbtxt",
+                    );
+                }
+                Some((ModelConfig::default(), Document::blank(folder.display().to_string())))
+            }
         };
+        let has_config = read.as_ref().is_some_and(|(config, _)| *config != ModelConfig::default());
         let entry = read.and_then(|(config, document)| {
             let (place, completes) = (document.root(), self.completion.is_some());
             Reader { config, place, folder: &folder, report: &mut report, completes }.entry(name, self, gpus)
         });
         notices.extend(report.notices);
         let entry = entry.filter(|_| report.errors.is_empty()).ok_or_else(|| Error::all(report.errors))?;
-        Ok(Entry { _uploaded: uploaded, ..entry })
+        Ok(Entry { has_config, is_uploaded: upload.config.is_some(), _uploaded: uploaded, ..entry })
     }
 }
 
@@ -82,8 +98,9 @@ fn from_json(json: &str) -> Result<ModelConfig> {
     let mut parser = serde_json::Deserializer::from_str(json);
     let message = DynamicMessage::deserialize(prototxt::descriptor("ModelConfig"), &mut parser);
     let message = message.and_then(|message| parser.end().map(|()| message));
-    let message =
-        message.map_err(|cause| error!(Config, "the `config` parameter is no model config in JSON: {cause}"))?;
+    let message = message.map_err(|cause| {
+        error!(Config, "the `config` parameter is no model config in JSON: {cause}; the config route shows the form")
+    })?;
     Ok(message.transcode_to().expect("one schema made both types"))
 }
 
@@ -91,6 +108,17 @@ fn from_json(json: &str) -> Result<ModelConfig> {
 pub fn check_file(path: &Path, report: &mut Report) {
     let Some((config, document)) = prototxt::read(path, &Origin::CommandLine, report) else { return };
     let mut reader = Reader { config, place: document.root(), folder: Path::new(""), report, completes: true };
+    // The file is sound even so, but whoever checks it wants to know.
+    let mut refusals = Report::default();
+    let mut other = Reader { config: reader.config.clone(), report: &mut refusals, ..reader };
+    if !other.is_ensemble() && !(other.config.backend.is_empty() && other.config.platform.is_empty()) {
+        other.kind(None);
+    }
+    other.report_unsupported();
+    reader
+        .report
+        .notices
+        .extend(refusals.errors.iter().filter_map(|error| error.message.lines().next()).map(String::from));
     let (inputs, outputs) = reader.ports();
     if reader.is_ensemble() {
         reader.ensemble(inputs, outputs);
@@ -126,18 +154,17 @@ impl Reader<'_> {
     }
 
     fn entry(mut self, name: &str, source: &Source, gpus: u32) -> Option<Entry> {
-        if !self.config.name.is_empty() && self.config.name != name {
-            let stated = self.config.name.clone();
+        let stated = std::mem::replace(&mut self.config.name, name.into());
+        let (found, odd) = self.report.keep(folder::versions(self.folder))?;
+        let kind = if self.is_ensemble() { Some(Kind::Ensemble) } else { self.kind(found.last().copied()) };
+        self.report_unsupported();
+        let kind = kind.filter(|_| self.report.errors.is_empty())?;
+        if !stated.is_empty() && stated != name {
             self.error(
                 "name",
                 format!("`name` is {stated:?}, but the folder is {name:?}; make them agree, or remove it"),
             );
         }
-        self.config.name = name.into();
-        let (found, odd) = self.report.keep(folder::versions(self.folder))?;
-        let kind = if self.is_ensemble() { Some(Kind::Ensemble) } else { self.kind(found.last().copied()) };
-        self.report_unsupported();
-        let kind = kind.filter(|_| self.report.errors.is_empty())?;
         let versions = self.versions(found, &odd, kind);
         self.check_files();
         let (inputs, outputs) = self.ports();
@@ -243,7 +270,7 @@ impl Reader<'_> {
         let (folder, here) = (self.folder.display(), Origin::File(self.folder.display().to_string()));
         if !odd.is_empty() {
             self.report
-                .notice(&here, format!("skipped {}: a version's folder is a number from 1, such as 1", list(odd)));
+                .notice(&here, format!("skipped {}: a version's folder is a plain number, such as 1", list(odd)));
         }
         // Version control drops the empty folder that these would have.
         if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {
@@ -264,11 +291,9 @@ impl Reader<'_> {
             let file = &self.config.default_model_filename;
             self.report.error(&here, format!("the model has no version; put its file at {folder}/1/{file}"));
         } else if picked.is_empty() || !picked.is_subset(&found) {
-            let picked = list(picked.iter().map(|&version| version as i64));
-            self.error(
-                "version_policy",
-                format!("`version_policy` picks {picked}, but the folder's versions are {}", list(&found)),
-            );
+            let (at, shown) = (self.place.at("version_policy"), list(picked.iter().map(|&version| version as i64)));
+            let problem = format!("`version_policy` picks {shown}, but the folder's versions are {}", list(&found));
+            if picked.is_disjoint(&found) { self.report.error(&at, problem) } else { self.report.notice(&at, problem) }
         }
         picked.intersection(&found).copied().collect()
     }

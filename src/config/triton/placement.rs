@@ -39,9 +39,13 @@ impl Reader<'_> {
         if ids.is_empty() {
             return (Backend::Cpu, Precision::Own, threads);
         }
-        let asked_by =
-            if kind == Kind::TensorRt { "the tensorrt backend" } else { "`instance_group` (KIND_CPU would not)" };
-        let gpu = GpuSpec { ids, multi_stream: true, asked_by };
+        let (asked_by, cpu_edit) = match kind {
+            Kind::TensorRt => {
+                (self.place.at("backend").brief("the tensorrt backend"), "serve its ONNX file with onnxruntime")
+            }
+            _ => (self.place.at("instance_group").brief("`instance_group`"), "write `kind: KIND_CPU`"),
+        };
+        let gpu = GpuSpec { ids, multi_stream: true, asked_by, cpu_edit };
         if kind == Kind::Onnx && accelerator.is_none() {
             return (Backend::Cuda(gpu), Precision::Own, threads);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::model::Reader;
 use crate::{
     proto::inference::{ModelQueuePolicy, model_config::SchedulingChoice, model_queue_policy::TimeoutAction},
-    spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels},
+    spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels, Measure},
     tensor::Name,
 };
 
@@ -105,7 +105,16 @@ impl Reader<'_> {
 
         let has_rows = interface.max_batch > 0 || interface.completion.is_some() || interface.fills;
         let is_ragged = |name: &Name| interface.inputs.iter().any(|port| port.name == *name && port.is_ragged);
+        let counts_requests = interface
+            .made_inputs
+            .iter()
+            .any(|made| !matches!(made.measure, Measure::ItemShapes | Measure::FlatItemShapes));
         for (key, is_wrong, need) in [
+            (
+                "allow_split_request",
+                spec.split && counts_requests,
+                "a model whose `batch_input` does not count by request",
+            ),
             ("allow_split_request", spec.split && !has_rows, "a `max_batch_size` above 0"),
             (
                 "pad",
@@ -118,6 +127,12 @@ impl Reader<'_> {
             if is_wrong {
                 self.report.error(&parameters.at(key), format!("the parameter `{key}` needs {need}"));
             }
+        }
+        if spec.independent.is_some() && !has_rows {
+            self.report.notice(
+                &parameters.at("row_independence"),
+                "`row_independence` has no effect while `max_batch_size` is 0",
+            );
         }
         if is_dynamic && !has_rows {
             let notice = "`dynamic_batching` merges nothing while `max_batch_size` is 0; only its queue settings count";

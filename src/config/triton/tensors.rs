@@ -174,7 +174,9 @@ impl Reader<'_> {
         {
             let at = self.place.nth("output", index).at("label_filename");
             let Some(file) = self.file("", &output.label_filename, &at) else { continue };
-            let read = std::fs::read(&file).map_err(|cause| at.locate(Error::file("read", &file)(cause)));
+            let read = std::fs::read(&file).map_err(|cause| {
+                at.error(format_args!("{}; copy it in, or remove `label_filename`", Error::file("read", &file)(cause)))
+            });
             let Some(bytes) = self.report.keep(read) else { continue };
             match text::decode(&bytes) {
                 Some(text) => all.push((output.name.as_str().into(), text.lines().map(String::from).collect())),

@@ -42,7 +42,7 @@ pub enum Ask {
     CudaStatus,
     CudaRegister,
     CudaUnregister,
-    TraceOrLog,
+    Unsupported,
 }
 
 /// Refuses what is not allowed before its body is read.
@@ -56,7 +56,10 @@ pub fn permit(context: &Context, ask: Ask) -> Result<()> {
             )
         }
         Ask::CudaRegister => bail!(Unsupported, "CUDA shared memory is not supported; use system shared memory"),
-        Ask::TraceOrLog => bail!(Unsupported, "trace and log settings are not supported; see --log_level and /status"),
+        Ask::Unsupported => bail!(
+            Unsupported,
+            "trace settings, log settings and `generate` are not supported; see /status, --log_level and `infer`"
+        ),
         _ => Ok(()),
     }
 }

@@ -47,8 +47,8 @@ const ASKS: [(&str, Ask); 16] = [
     ("CudaSharedMemoryStatus", Ask::CudaStatus),
     ("CudaSharedMemoryRegister", Ask::CudaRegister),
     ("CudaSharedMemoryUnregister", Ask::CudaUnregister),
-    ("TraceSetting", Ask::TraceOrLog),
-    ("LogSettings", Ask::TraceOrLog),
+    ("TraceSetting", Ask::Unsupported),
+    ("LogSettings", Ask::Unsupported),
 ];
 
 pub fn has(path: &str) -> bool {

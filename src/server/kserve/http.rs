@@ -56,7 +56,7 @@ fn parse<'a>(parts: &[&'a str]) -> Option<(Route, bool, [&'a str; 2])> {
                 ["ready"] => (Control(Ask::ModelReady), false),
                 ["config"] => (Control(Ask::ModelConfig), false),
                 ["stats"] => (Control(Ask::Statistics), false),
-                ["trace", "setting"] => (Control(Ask::TraceOrLog), true),
+                ["trace", "setting"] | ["generate" | "generate_stream"] => (Control(Ask::Unsupported), true),
                 _ => return None,
             };
             return Some((route, is_post, [name, version]));
@@ -64,7 +64,7 @@ fn parse<'a>(parts: &[&'a str]) -> Option<(Route, bool, [&'a str; 2])> {
         ["repository", "index"] => (Control(Ask::Index), true, ""),
         ["repository", "models", name, "load"] => (Control(Ask::Load), true, name),
         ["repository", "models", name, "unload"] => (Control(Ask::Unload), true, name),
-        ["trace", "setting"] | ["logging"] => (Control(Ask::TraceOrLog), true, ""),
+        ["trace", "setting"] | ["logging"] => (Control(Ask::Unsupported), true, ""),
         [kind @ ("systemsharedmemory" | "cudasharedmemory"), ref rest @ ..] => {
             let (name, action) =
                 if let ["region", name, ref action @ ..] = *rest { (name, action) } else { ("", rest) };
@@ -102,7 +102,7 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
     };
     let is_allowed =
         if is_post { head.method == Method::POST } else { [Method::GET, Method::HEAD].contains(&head.method) };
-    if !is_allowed && !matches!(route, Route::Control(Ask::TraceOrLog)) {
+    if !is_allowed && !matches!(route, Route::Control(Ask::Unsupported)) {
         let allowed = if is_post { "POST" } else { "GET" };
         let mut response =
             failure(&error!(NoMethod, "Method Not Allowed: use {allowed}"), Some(StatusCode::METHOD_NOT_ALLOWED));
@@ -144,11 +144,11 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
     let decoded = async {
         let Message { body, compression, deadline, mut charge } = exchange.read().await?;
         let admission = context.runtime.admit(deadline)?;
-        let service = super::find(&context.runtime, &admission.routes, name, version)?;
         let wrong = |text| error!(Malformed, "inference header size should be a number of bytes, got: {}", quote(text));
         let json_length =
             exchange.header(JSON_LENGTH).map(|text| text.parse::<usize>().map_err(|_| wrong(text))).transpose()?;
-        let raw_for = (json_length == Some(0)).then(|| service.clone());
+        let routes = admission.routes.as_deref().filter(|_| json_length == Some(0));
+        let raw_for = routes.map(|routes| super::find(&context.runtime, routes, name, version).cloned()).transpose()?;
         let heavy = match json_length {
             // Binary tensors are only looked at if they are strings.
             Some(length) => {

@@ -40,8 +40,8 @@ pub async fn serve(
     (form, accepted): (Form, Compression),
     mut charge: Charge,
 ) -> Result<Encoded> {
-    let service = super::find(&context.runtime, &admission.routes, &infer.model, &infer.version);
-    let service = service.map_err(|error| context.refused(error, 0))?.clone();
+    let service = super::find(&context.runtime, &admission.take_routes(), &infer.model, &infer.version).cloned();
+    let service = service.map_err(|error| context.refused(error, 0))?;
     // Only a repository's config can say how its queue takes a timeout.
     if let Some(micros) =
         Some(infer.request.urgency.queue_micros).filter(|&micros| micros > 0 && service.spec().config.is_none())

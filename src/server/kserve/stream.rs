@@ -1,6 +1,6 @@
 //! `ModelStreamInfer`: requests that run at the same time, and replies in their order.
 
-use std::{pin::pin, sync::Arc, time::Instant};
+use std::{collections::VecDeque, pin::pin, sync::Arc, time::Instant};
 
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream::FuturesOrdered};
@@ -28,7 +28,7 @@ use crate::{
     },
 };
 
-/// Past this the stream is not read, so the client waits instead of the server growing.
+/// Past this, or past half of the server's budget, the stream is not read, so the client waits instead of the server growing.
 const MOST_IN_FLIGHT: usize = 1024;
 
 pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Response<ReplyBody>> {
@@ -66,24 +66,32 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Frame<Chunks>
     let mut messages =
         pin!(futures_util::stream::unfold(reader, async |mut reader| Some((reader.next().await.transpose()?, reader))));
     let (mut calls, mut last_call) = (FuturesOrdered::new(), pin!(context.last_call()));
-    let (mut end, mut unsent) = (None, None);
+    let (mut end, mut unsent, mut is_reading) = (None, VecDeque::new(), false);
     loop {
-        if let Some(trailers) = end.take_if(|_| calls.is_empty() && unsent.is_none()) {
+        let in_flight = calls.len() + unsent.len();
+        if let Some(trailers) = end.take_if(|_| in_flight == 0) {
             return trailers;
         }
+        // A message that has been begun is read to its end, since its time is running.
+        is_reading |= in_flight == 0 || (in_flight < MOST_IN_FLIGHT && !context.budget.is_half_spent());
         tokio::select! {
             biased;
-            Ok(place) = out.reserve(), if unsent.is_some() => unsent.take().into_iter().zip([place]).for_each(|(data, place)| place.send(Frame::data(data))),
-            Some(answer) = calls.next(), if unsent.is_none() => match answer {
-                Ok(data) => unsent = Some(data),
-                Err(error) => return failed(error),
+            Ok(place) = out.reserve(), if !unsent.is_empty() => {
+                place.send(Frame::data(unsent.pop_front().expect("it is not empty")));
+            }
+            Some(answer) = calls.next() => match answer {
+                Ok(data) => unsent.push_back(data),
+                Err(error) => (end, calls) = (Some(failed(error)), FuturesOrdered::new()),
             },
             () = &mut last_call, if end.is_none() => end = Some(failed(stopping())),
-            message = messages.next(), if end.is_none() && unsent.is_none() && calls.len() < MOST_IN_FLIGHT => match message {
-                Some(Ok(message)) => calls.push_back(call(message)),
-                Some(Err(error)) => end = Some(failed(context.refused(error, 0))),
-                None => end = Some(grpc_success()),
-            },
+            message = messages.next(), if end.is_none() && is_reading => {
+                is_reading = false;
+                match message {
+                    Some(Ok(message)) => calls.push_back(call(message)),
+                    Some(Err(error)) => end = Some(failed(context.refused(error, 0))),
+                    None => end = Some(grpc_success()),
+                }
+            }
             else => return failed(stopping()),
         }
     }
