@@ -242,6 +242,7 @@ def test_clients_load_and_unload(repository, kserve, tmp_path):
     assert refused.code == "invalid" and refused.text.startswith("failed to load 'a'")
     assert amount(client, "both") == 12 and client.raw.is_server_ready()
 
+    (tmp_path / "models/a/3").rmdir()
     client.ask("unload_model", "both", unload_dependents=True)
     assert [client.raw.is_model_ready(name) for name in all_models] == [True, False, False]
     client.ask("load_model", "both")

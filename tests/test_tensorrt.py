@@ -338,7 +338,8 @@ def test_a_gpu_model_is_never_run_by_the_cpu_instead(refusal):
 def test_one_gpu_model_chooses_the_gpu_build_for_all(tmp_path):
     """The driver's double gets it as far as the provider, which lacks NVIDIA's other libraries."""
     done = run("check", *["--model", *[ROOT / "conf/uci_housing"] * 2], "--gpu_ids", -1, 0, **gpu.on_doubles())
-    assert re.search(r"using ONNX Runtime \S+ from \S+/onnxruntime-gpu-", done.stdout) and "(CPU)" in done.stdout
+    assert re.search(r"using ONNX Runtime \S+ from \S+/onnxruntime-gpu-", done.stdout)
+    assert re.findall(r'error: model "(\w+)"', done.stdout) == ["GeneralInferOp_1"]
     assert done.returncode == 1 and "the CUDA provider of" in done.stdout
 
 

@@ -84,6 +84,12 @@ impl Source {
             }
         };
         let has_config = read.as_ref().is_some_and(|(config, _)| *config != ModelConfig::default());
+        if read.is_some() && !has_config && upload.config.is_none() && file.exists() {
+            report.notice(
+                &Origin::File(file.display().to_string()),
+                "this is empty, so the model's file decides everything",
+            );
+        }
         let entry = read.and_then(|(config, document)| {
             let (place, completes) = (document.root(), self.completion.is_some());
             Reader { config, place, folder: &folder, report: &mut report, completes }.entry(name, self, gpus)
@@ -111,7 +117,8 @@ pub fn check_file(path: &Path, report: &mut Report) {
     // The file is sound even so, but whoever checks it wants to know.
     let mut refusals = Report::default();
     let mut other = Reader { config: reader.config.clone(), report: &mut refusals, ..reader };
-    if !other.is_ensemble() && !(other.config.backend.is_empty() && other.config.platform.is_empty()) {
+    let names_backend = !(other.config.backend.is_empty() && other.config.platform.is_empty());
+    if names_backend && !other.is_ensemble() {
         other.kind(None);
     }
     other.report_unsupported();
