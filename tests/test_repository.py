@@ -173,6 +173,7 @@ def test_polling_follows_files_configs_labels_and_whole_models(repository, tmp_p
         shutil.rmtree(folder / "b")
         wait_for(lambda: not client.raw.is_model_ready("b"))
         assert "no model of that name" in client.refusal("infer", "both", ZERO).text and amount(client, "a") == 2
+        assert client.raw.is_server_ready() and 'service "both" cannot answer' in server.log
 
 
 def test_an_ensemble_and_its_members_change_at_one_moment_or_not_at_all(repository, tmp_path):
@@ -293,8 +294,7 @@ def test_a_client_may_send_a_config_and_files_but_reach_nothing_outside(reposito
         "m",
         "new",
     }
-    client.ask("unload_model", "new")
-    assert not list(scratch.iterdir())
+    assert not list(scratch.iterdir()) and amount(client, "new") == 5
 
 
 def test_unloading_loses_none_of_the_requests_that_were_accepted(repository):

@@ -580,6 +580,16 @@ def test_the_tensorrt_accelerator_and_instances_on_two_gpus(repository, tmp_path
         assert "trt_profile_min_shapes" in client.index()["n", "1"]
 
 
+def test_prepare_builds_a_repositorys_plans_ahead(repository, tmp_path):
+    flags = (
+        triton.write(tmp_path, {"m": (config(dims=[3], backend="tensorrt"), {2: gpu.affine()})}),
+        "--cache_dir=cache",
+    )
+    done = run("prepare", *flags, "--output_dir=out", cwd=tmp_path, **gpu.on_doubles())
+    assert "out/m/2/model.plan" in done.stdout and "from [1, 3] to [8, 3]" in done.stdout
+    assert "is in the cache" in repository({}, *flags, **gpu.on_doubles()).log
+
+
 def test_a_plan_completes_its_config_whatever_its_file_is_called(repository, tmp_path):
     onnx.save(gpu.affine(), tmp_path / "m.onnx")
     done = run(

@@ -201,7 +201,8 @@ impl Manager {
                     bail!(NotFound, "there is no model {}; the models are {}", quote(name), list(&known));
                 }
                 let mut round = Round { is_forced: true, ..Round::default() };
-                let names: Vec<Name> = name.map_or_else(|| self.live.keys().cloned().collect(), |name| vec![name]);
+                let own = self.live.iter().filter(|(_, entry)| !entry.is_uploaded).map(|(name, _)| name.clone());
+                let names: Vec<Name> = name.map_or_else(|| own.collect(), |name| vec![name]);
                 names.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
                 let errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
                 if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
@@ -309,7 +310,7 @@ impl Manager {
             entry.models.iter_mut().filter(|_| round.is_forced).for_each(|model| model.revision = fastrand::u64(..));
         }
         let mut all = self.live.clone();
-        all.extend(entries.iter().cloned());
+        all.extend(entries.iter().map(|(name, entry)| (name.clone(), Entry { _files: None, ..entry.clone() })));
         self.publish(all)?;
         entries.iter().try_for_each(|(name, _)| self.runtime.check_service(name))
     }

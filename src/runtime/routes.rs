@@ -154,9 +154,10 @@ impl Routes {
         service.as_deref().map_err(Clone::clone)
     }
 
-    /// An error unless every service can answer.
+    /// An error unless every model can answer. An ensemble that has lost a member is no reason to shun the rest.
     pub fn readiness(&self) -> Result<()> {
-        self.services.iter().try_for_each(|service| service.as_ref().map(|_| ()).map_err(Clone::clone))?;
+        let mut services = self.all().filter(|(spec, _)| spec.ensemble.is_none());
+        services.try_for_each(|(_, service)| service.as_ref().map(drop).map_err(Clone::clone))?;
         self.models.values().flat_map(|loaded| &loaded.version).try_for_each(|version| version.readiness())
     }
 }

@@ -43,8 +43,8 @@ pub struct Entry {
     pub has_config: bool,
     /// Whether a client sent its config.
     pub is_uploaded: bool,
-    /// Holds the files that a client sent.
-    _uploaded: Option<Arc<TempDir>>,
+    /// Holds the files that a client sent, which are needed until the models have loaded.
+    pub _files: Option<Arc<TempDir>>,
 }
 
 /// A config being read. It is completed on the way, as clients will be shown it.
@@ -71,15 +71,7 @@ impl Source {
                 prototxt::read(&file, &Origin::CommandLine, &mut report)
             }
             None => {
-                let entries = std::fs::read_dir(&folder).into_iter().flatten().flatten();
-                for near in entries.map(|entry| entry.path()).filter(|path| {
-                    path.file_name().is_some_and(|name| name.to_string_lossy().to_lowercase().contains("pbtxt"))
-                }) {
-                    report.notice(
-                        &Origin::File(near.display().to_string()),
-                        "this is not read; a config is named config.pbtxt",
-                    );
-                }
+                report_misnamed(&folder, &mut report);
                 Some((ModelConfig::default(), Document::blank(folder.display().to_string())))
             }
         };
@@ -96,7 +88,16 @@ impl Source {
         });
         notices.extend(report.notices);
         let entry = entry.filter(|_| report.errors.is_empty()).ok_or_else(|| Error::all(report.errors))?;
-        Ok(Entry { has_config, is_uploaded: upload.config.is_some(), _uploaded: uploaded, ..entry })
+        Ok(Entry { has_config, is_uploaded: upload.config.is_some(), _files: uploaded, ..entry })
+    }
+}
+
+fn report_misnamed(folder: &Path, report: &mut Report) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().to_lowercase().contains("pbtxt") {
+            let at = Origin::File(entry.path().display().to_string());
+            report.notice(&at, "this is not read; a config is named config.pbtxt");
+        }
     }
 }
 
