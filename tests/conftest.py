@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT, configs, triton
 from support.clients import CLIENTS
-from support.server import Server
+from support.server import Server, run
 
 
 def pytest_addoption(parser):
@@ -93,3 +93,16 @@ def kserve(request):
 def example():
     with Server("--flagfile=conf/proj.conf", cwd=ROOT) as server:
         yield server
+
+
+@pytest.fixture
+def check_repository(tmp_path):
+    """Writes a repository, and returns what `serving check` says of it."""
+
+    def check(all_models, *flags, fails=True, **env):
+        triton.write(tmp_path, all_models)
+        done = run("check", "--model-repository=models", *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **env)
+        assert done.returncode == int(fails) and "panicked" not in done.stdout, done.stdout
+        return done.stdout
+
+    return check

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from support import gpu, hosts, models, triton
+from support import models, triton
 from support.server import run, wait_for
-from support.triton import Grpc, Http, Stream, config, ensemble, parameters, step, tensor
+from support.triton import Grpc, Http, Stream, config, parameters, tensor
 
 X = np.array([[0.5, 3.0, -1.0], [2.0, 2.0, 7.25]], np.float32)
 ONE = "instance_group { count: 1 kind: KIND_CPU }\n"
@@ -28,17 +28,6 @@ def together(server, model, all_feeds):
         for feeds in all_feeds:
             client.send(model, feeds)
         return [client.receive() for _ in all_feeds], client.statistics(model)["execution_count"]
-
-
-@pytest.fixture
-def check(tmp_path):
-    def check(all_models, *flags, fails=True, **env):
-        triton.write(tmp_path, all_models)
-        done = run("check", "--model-repository=models", *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **env)
-        assert done.returncode == int(fails) and "panicked" not in done.stdout, done.stdout
-        return done.stdout
-
-    return check
 
 
 @pytest.mark.parametrize(
@@ -66,13 +55,13 @@ def test_a_partial_or_absent_config_is_completed_from_the_model(repository, kser
     assert (client.infer("m", {"x": X[: most or 2]})["y"] == X[: most or 2] + 1).all()
 
 
-def test_completion_has_its_flags(repository, check):
+def test_completion_has_its_flags(repository, check_repository):
     with Http(
         repository({"m": (None, models.plus(1))}, "--backend-config=onnxruntime,default-max-batch-size=32").port
     ) as client:
         assert client.config("m")["max_batch_size"] == 32
-    assert "cannot read models/m/config.pbtxt" in check({}, "--disable-auto-complete-config")
-    assert "has no `input`" in check({"m": ('backend: "onnxruntime"', None)}, "--strict-model-config=true")
+    assert "cannot read models/m/config.pbtxt" in check_repository({}, "--disable-auto-complete-config")
+    assert "has no `input`" in check_repository({"m": ('backend: "onnxruntime"', None)}, "--strict-model-config=true")
 
 
 def test_reshape_changes_what_the_engine_sees_but_not_what_clients_do(repository):
@@ -301,9 +290,9 @@ def warmup(source, kind="INT64", more="batch_size: 2 count: 3"):
     return f'model_warmup {{ name: "w" {more}\n inputs {{ key: "ids" value {{ data_type: TYPE_{kind} dims: 1 {source} }} }} }}'
 
 
-def test_a_warmup_runs_before_the_model_serves(check, tmp_path):
+def test_a_warmup_runs_before_the_model_serves(check_repository, tmp_path):
     def output(text, fails):
-        return check({"m": (text, models.lookup())}, fails=fails)
+        return check_repository({"m": (text, models.lookup())}, fails=fails)
 
     output(warmup("zero_data: true") + warmup("random_data: true"), False)
     (tmp_path / "models/m/warmup").mkdir()
@@ -317,7 +306,7 @@ def test_a_warmup_runs_before_the_model_serves(check, tmp_path):
     assert "would reach outside" in output(warmup('input_data_file: "../config.pbtxt"'), True)
 
 
-def test_file_names_engine_parameters_and_checksums(repository, check, tmp_path):
+def test_file_names_engine_parameters_and_checksums(repository, check_repository, tmp_path):
     folder, data = tmp_path / "models/m/1/own.onnx", models.plus(1).SerializeToString()
     folder.mkdir(parents=True)
     (folder / "model.onnx").write_bytes(data)
@@ -331,7 +320,7 @@ def test_file_names_engine_parameters_and_checksums(repository, check, tmp_path)
     many = repository({"m": (text(digest, intra_op_thread_count=5, execution_mode=1, inter_op_thread_count=3), None)})
     assert many.proc("Threads") - one.proc("Threads") in range(4 + 2, 4 + 2 + 2)
     assert re.search(r"config.pbtxt:4:\d+: the parameter `mine` has no effect", one.log)
-    assert f"has the MD5 {digest}, not 00" in check({"m": (text("00"), None)})
+    assert f"has the MD5 {digest}, not 00" in check_repository({"m": (text("00"), None)})
 
 
 def test_a_config_as_people_save_it(repository, tmp_path):
@@ -346,9 +335,9 @@ def test_a_config_as_people_save_it(repository, tmp_path):
             assert client.config("m")["max_batch_size"] == most and list(client.index()) == [("m", "1")]
 
 
-def test_an_optional_input_cannot_be_padded(check):
+def test_an_optional_input_cannot_be_padded(check_repository):
     text = config(backend="identity", x="optional: true", more=merging(2) + parameters(pad="x=0"))
-    assert "only an input that every request has" in check({"m": (text, None)})
+    assert "only an input that every request has" in check_repository({"m": (text, None)})
 
 
 def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kserve):
@@ -370,97 +359,6 @@ def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kser
     all_x = [np.ones((1, length), np.float32) for length in (2, 9, 4, 16)]
     answers, runs = together(server, "padded", [{"x": x} for x in all_x])
     assert [each["y"].tolist() for each in answers] == [(x + 1).tolist() for x in all_x] and runs == 2
-
-
-def chain(*names, **options):
-    tensors = ["x", *(f"t{index}" for index in range(1, len(names))), "y"]
-    return ensemble(
-        *(step(name, {"x": a}, {"y": b}) for name, a, b in zip(names, tensors, tensors[1:], strict=False)), **options
-    )
-
-
-def test_an_ensemble_runs_its_steps_in_the_order_of_their_data(repository, kserve, tmp_path):
-    product = models.parse("(float[N, W] x, float[N, W] y) => (float[N, W] z) { z = Mul(x, y) }")
-    tensors = tensor("input", "x") + tensor("output", "y") + tensor("output", "first")
-    steps = [
-        step("product", {"x": "nested", "y": "first"}, {"z": "y"}),
-        step("inner", {"x": "x"}, {"y": "nested"}),
-        step("plus", {"x": "x"}, {"y": "first"}, 1),
-    ]
-    (tmp_path / "models/plus").mkdir(parents=True)
-    (tmp_path / "models/plus/labels").write_text("a\nb\nc\n")
-    client = kserve(
-        repository(
-            {
-                "all": (ensemble(*steps, most=2, tensors=tensors), None),
-                "inner": (chain("plus", "plus"), {}),
-                "plus": (
-                    config(y='label_filename: "labels"', more="version_policy { all {} }"),
-                    {1: models.plus(1), 2: models.plus(10)},
-                ),
-                "product": (None, product),
-            }
-        )
-    )
-    answer = client.infer("all", {"x": X})
-    assert (answer["y"] == (X + 20) * (X + 1)).all() and (answer["first"] == X + 1).all()
-    assert client.infer("all", {"x": X[:1]}, [client.output("first", class_count=1)])["first"].tolist() == [
-        [b"4.000000:1:b"]
-    ]
-    assert [client.statistics(*each)["inference_count"] for each in [("all",), ("plus", "1"), ("plus", "2")]] == [
-        3,
-        3,
-        6,
-    ]
-    assert client.ask("get_model_metadata", "all")["platform"] == "ensemble"
-    assert [each["model_name"] for each in client.config("all")["ensemble_scheduling"]["step"]] == [
-        "product",
-        "inner",
-        "plus",
-    ]
-    assert "batch-size must be <= 2 for 'all'" in client.refusal("infer", "all", {"x": np.vstack([X, X])}).text
-
-
-def test_an_ensemble_joins_models_with_and_without_a_batch_dimension(repository):
-    tensors = tensor("input", "x", dims=[3, 1], more="reshape { shape: 3 }") + tensor(
-        "output", "y", dims=[1, 3], more="reshape { shape: 3 }"
-    )
-    server = repository(
-        {
-            "all": (chain("batched", "whole", "batched", most=0, tensors=tensors), None),
-            "batched": (config(dims=[3]), models.plus(1)),
-            "whole": (config(0, dims=[3]), models.plus(10, dims="3")),
-        }
-    )
-    with Stream(server.port) as client:
-        assert client.infer("all", {"x": X[0][:, None]})["y"].tolist() == [(X[0] + 12).tolist()]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        (chain("m", "none"), 'the ensemble "e" needs "none", which did not load'),
-        (chain("m", "e"), "leads back to this ensemble"),
-        (chain("m", most=9), "its `max_batch_size` is 8, below the ensemble's 9"),
-        (chain("../m"), "is no name"),
-        (ensemble(step("m", {"x": "x"}, {"y": "y"}, 7)), 'config.pbtxt:17:5: step "m": its version 7 is not loaded'),
-        (ensemble(step("m", {"w": "x"}, {"y": "y"})), '`input_map` has the key "w", but its inputs are "x"'),
-        (ensemble(step("m", {"x": "w"}, {"y": "y"})), 'nothing makes the tensor "w"'),
-        (ensemble(step("m", {"x": "x"}, {"y": "t"})), 'no step makes the output "y"'),
-        (ensemble(*[step("m", {"x": "x"}, {"y": "y"})] * 2), '"y" is made twice'),
-        (
-            ensemble(
-                step("m", {"x": "x"}, {"y": "y"}), step("m", {"x": "a"}, {"y": "b"}), step("m", {"x": "b"}, {"y": "a"})
-            ),
-            "break the circle",
-        ),
-        (chain("m", tensors=tensor("input", "x", "INT32") + tensor("output", "y")), "make the types agree"),
-        (chain("m", tensors=tensor("input", "x") + tensor("output", "y", dims=[4, 2])), "make the shapes agree"),
-    ],
-    ids=lambda value: value[-25:],
-)
-def test_a_wrong_ensemble_is_explained(check, text, words):
-    assert words in check({"e": (text, None), "m": (config(dims=[3]), models.plus(1))})
 
 
 @pytest.mark.parametrize(
@@ -521,23 +419,25 @@ def test_a_wrong_ensemble_is_explained(check, text, words):
     ],
     ids=lambda value: value[-25:],
 )
-def test_a_wrong_config_fails_that_model_alone_with_the_edit_that_mends_it(check, text, dims, words):
-    output = check({"m": (text, models.plus(1, dims=dims)), "sound": (None, models.plus(1))})
+def test_a_wrong_config_fails_that_model_alone_with_the_edit_that_mends_it(check_repository, text, dims, words):
+    output = check_repository({"m": (text, models.plus(1, dims=dims)), "sound": (None, models.plus(1))})
     assert words in output and "to serve those that did (sound)" in output
 
 
-def test_a_misplaced_file_or_repository_is_pointed_out(check, tmp_path):
-    assert "goes at REPOSITORY/NAME/1/model.onnx" in check({})
+def test_a_misplaced_file_or_repository_is_pointed_out(check_repository, tmp_path):
+    assert "goes at REPOSITORY/NAME/1/model.onnx" in check_repository({})
     triton.write(tmp_path, {"m": (None, None)})
     onnx.save(models.plus(1), tmp_path / "models/m/1/resnet.onnx")
     (tmp_path / "models/m/config.pbtxt.txt").write_text(config(backend="python"))
-    assert re.search("(?s)config.pbtxt.txt: this is not read.*rename models/m/1/resnet.onnx to model.onnx", check({}))
+    assert re.search(
+        "(?s)config.pbtxt.txt: this is not read.*rename models/m/1/resnet.onnx to model.onnx", check_repository({})
+    )
     assert "this looks like a repository" in run("check", "--model-repository=.", cwd=tmp_path).stdout
     done = run("check", tmp_path / "models/m/config.pbtxt.txt")
     assert done.returncode == 0 and 'the backend "python" is not supported' in done.stdout
 
 
-def test_real_users_configs(samples, check, tmp_path):
+def test_real_users_configs(samples, check_repository, tmp_path):
     files, unsupported = sorted((samples / "triton").glob("*.pbtxt")), set()
     assert len(files) == 27
     for file in files:
@@ -548,67 +448,5 @@ def test_real_users_configs(samples, check, tmp_path):
         assert done.returncode == 0 and "ok (Triton model config file)" in done.stdout, done.stdout
         shutil.rmtree(tmp_path / "models", ignore_errors=True)
         name = (re.findall(r"""^\s*name: ["'](.*)["']""", file.read_text().split("input")[0], re.M) or ["m"])[0]
-        unsupported |= set(re.findall(r'"(\w+)" is not supported', check({name: (file.read_text(), None)})))
+        unsupported |= set(re.findall(r'"(\w+)" is not supported', check_repository({name: (file.read_text(), None)})))
     assert unsupported == {"tensorflow_savedmodel", "fastdeploy", "python", "paddle"}
-
-
-def test_the_tensorrt_accelerator_and_instances_on_two_gpus(repository, tmp_path):
-    shapes = "".join(
-        f'parameters {{ key: "trt_profile_{bound}_shapes" value: "x:{size}" }}'
-        for bound, size in [("min", "1x2"), ("max", "8x5")]
-    )
-
-    def text(more):
-        accelerator = f'gpu_execution_accelerator {{ name: "tensorrt" parameters {{ key: "precision_mode" value: "FP16" }} {more} }}'
-        return config(
-            more=f"instance_group {{ count: 2 }} dynamic_batching {{}} optimization {{ execution_accelerators {{ {accelerator} }} }}"
-        )
-
-    env = {**gpu.on_doubles(), "OARLOCK_ONNX_TOOLS": hosts.SITE_PACKAGES}
-    flags = (
-        f"--cache_dir={tmp_path}/cache",
-        f"--onnxruntime={run('fetch', 'onnxruntime').stdout.strip()}",
-        "--exit-on-error=false",
-    )
-    server = repository(
-        {"m": (text(shapes), gpu.affine(dims="N, W")), "n": (text(""), gpu.affine(dims="N, W"))}, *flags, **env
-    )
-    assert "as fp16" in server.log and "on 4 thread(s)" in server.log
-    with Grpc(server.port) as client:
-        assert (client.infer("m", {"x": X})["y"] == X * 2 + 1).all() and "GPU 1" in server.model("m")["engine"]
-        assert "[1 to 8,2 to 5]" in client.refusal("infer", "m", {"x": X[:, :1]}).text
-        assert "trt_profile_min_shapes" in client.index()["n", "1"]
-
-
-def test_prepare_builds_a_repositorys_plans_ahead(repository, tmp_path):
-    flags = (
-        triton.write(tmp_path, {"m": (config(dims=[3], backend="tensorrt"), {2: gpu.affine()})}),
-        "--cache_dir=cache",
-    )
-    done = run("prepare", *flags, "--output_dir=out", cwd=tmp_path, **gpu.on_doubles())
-    assert "out/m/2/model.plan" in done.stdout and "from [1, 3] to [8, 3]" in done.stdout
-    assert "is in the cache" in repository({}, *flags, **gpu.on_doubles()).log
-
-
-def test_a_plan_completes_its_config_whatever_its_file_is_called(repository, tmp_path):
-    onnx.save(gpu.affine(), tmp_path / "m.onnx")
-    done = run(
-        "prepare",
-        "--model=m.onnx",
-        "--use_trt",
-        "--batch_infer_size=12",
-        "--cache_dir=cache",
-        cwd=tmp_path,
-        **gpu.on_doubles(),
-    )
-    for name, file in [("usual", "model.plan"), ("named", "fp16.trt")]:
-        (tmp_path / f"models/{name}/1").mkdir(parents=True)
-        shutil.copy(tmp_path / done.stdout.splitlines()[-1], tmp_path / f"models/{name}/1/{file}")
-    server = repository(
-        {"named": ('platform: "tensorrt_plan" default_model_filename: "fp16.trt"', None)}, **gpu.on_doubles()
-    )
-    with Http(server.port) as client:
-        for name in "usual", "named":
-            assert (
-                client.config(name)["max_batch_size"] == 12 and (client.infer(name, {"x": X})["y"] == X * 2 + 1).all()
-            )

@@ -234,6 +234,9 @@ impl Manager {
     }
 
     fn unload(&mut self, names: &BTreeSet<Name>) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
         let (gone, kept): (BTreeMap<_, _>, _) =
             self.live.clone().into_iter().partition(|(name, _)| names.contains(name));
         if !gone.is_empty() {

@@ -60,6 +60,11 @@ const PADDLE_CODES: [(i32, DType); 13] = [
 ];
 
 impl DType {
+    /// As `data_type` in config.pbtxt spells it.
+    pub(crate) fn config_name(self) -> String {
+        format!("TYPE_{self}")
+    }
+
     /// Bytes in one element; 0 for strings, which are held apart.
     pub(crate) fn size(self) -> usize {
         match self {

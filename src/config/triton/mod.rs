@@ -72,13 +72,12 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
     };
     inert(&mut IN_THE_CONFIG.split_whitespace(), "with --model-repository: each model's config.pbtxt decides");
     let mode = match flags.text("model_control_mode") {
-        "poll" => Mode::Poll(Duration::ZERO),
+        "poll" => polling(flags, report),
         other => {
             inert(&mut ["repository_poll_secs"].into_iter(), "without --model-control-mode=poll");
             if other == "explicit" { Mode::Explicit } else { Mode::Fixed }
         }
     };
-    let mode = if matches!(mode, Mode::Poll(_)) { polling(flags, report) } else { mode };
     if flags.origin("model").is_some() {
         report.error(named_at, "--model and --model-repository cannot be served together; remove one");
     }

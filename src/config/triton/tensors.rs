@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub fn dtype(code: DataType) -> Option<DType> {
-    DType::of_kserve().find(|dtype| code.as_str_name() == format!("TYPE_{dtype}"))
+    DType::of_kserve().find(|dtype| code.as_str_name() == dtype.config_name())
 }
 
 impl Reader<'_> {

@@ -94,24 +94,20 @@ pub fn check(spec: &InterfaceSpec, real: &Signature) -> Result<Signature> {
         let checked = find("input", &made.name, &real.inputs).and_then(|info| check_type(made.dtype, info));
         errors.extend(checked.err().map(|cause| at(&made.origin, cause)));
     }
-    let mut listed = spec.inputs.iter().map(|port| &port.name).chain(spec.made_inputs.iter().map(|made| &made.name));
-    let listed: Vec<_> = listed.by_ref().collect();
+    let listed = spec.inputs.iter().map(|port| &port.name).chain(spec.made_inputs.iter().map(|made| &made.name));
+    let listed: Vec<_> = listed.collect();
     for info in real.inputs.iter().filter(|info| !info.is_optional && !listed.contains(&&info.name)) {
         let dims = info.signed_dims().unwrap_or(vec![-1; 2]);
-        let (name, kind, dims) = (&info.name, type_name(info.dtype), dims.get(usize::from(spec.max_batch > 0)..));
+        let (name, kind, dims) = (&info.name, info.dtype.config_name(), dims.get(usize::from(spec.max_batch > 0)..));
         let block = format!("input {{ name: {name:?} data_type: {kind} dims: {:?} }}", dims.unwrap_or(&[]));
         errors.push(error!(Config, "the model also takes {info}, which the config lacks; add `{block}`"));
     }
     if errors.is_empty() { Ok(signature) } else { Err(Error::all(errors)) }
 }
 
-fn type_name(dtype: DType) -> String {
-    format!("TYPE_{dtype}")
-}
-
 fn check_type(declared: DType, info: &TensorInfo) -> Result<()> {
     if declared != info.dtype {
-        let (declared, real) = (type_name(declared), type_name(info.dtype));
+        let (declared, real) = (declared.config_name(), info.dtype.config_name());
         bail!(Config, "the config has {declared}, but the model has {info}; write `data_type: {real}`");
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! Every call but inference. HTTP and gRPC both come here with JSON, and leave with it.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::{describe, find};
@@ -8,7 +9,12 @@ use crate::{
     config::triton::Upload,
     error::{Result, bail, error, quote},
     repository::{Order, Repository},
-    server::{context::Context, work},
+    server::{
+        context::Context,
+        exchange::{Exchange, Message},
+        work,
+    },
+    wire::budget::Charge,
 };
 
 const EXTENSIONS: [&str; 9] = [
@@ -45,8 +51,27 @@ pub enum Ask {
     Unsupported,
 }
 
+/// The request as JSON, with the charge to hold while it is in use.
+pub async fn read(
+    exchange: &mut Exchange<'_>,
+    ask: Ask,
+    parse: impl FnOnce(Bytes) -> Result<Value> + Send + 'static,
+) -> Result<(Value, Charge)> {
+    permit(exchange.context, ask)?;
+    let Message { body, compression, mut charge, .. } = exchange.read().await?;
+    let heavy = work::is_heavy_to_read(body.len(), true, compression);
+    let decode = move || {
+        let body = compression.inflate(body, &mut charge)?;
+        if body.len() > LONGEST_BODY && ask != Ask::Load {
+            bail!(TooLarge, "the request is {} bytes, but this call takes at most {LONGEST_BODY}", body.len());
+        }
+        Ok((parse(body)?, charge))
+    };
+    work::run(heavy, None, decode).await
+}
+
 /// Refuses what is not allowed before its body is read.
-pub fn permit(context: &Context, ask: Ask) -> Result<()> {
+fn permit(context: &Context, ask: Ask) -> Result<()> {
     match ask {
         Ask::Load | Ask::Unload => repository(context)?.check_explicit(),
         Ask::Register | Ask::Unregister | Ask::CudaUnregister if !context.spec.allows_shared_memory => {
@@ -62,13 +87,6 @@ pub fn permit(context: &Context, ask: Ask) -> Result<()> {
         ),
         _ => Ok(()),
     }
-}
-
-pub fn check_length(ask: Ask, bytes: usize) -> Result<()> {
-    if bytes > LONGEST_BODY && ask != Ask::Load {
-        bail!(TooLarge, "the request is {bytes} bytes, but this call takes at most {LONGEST_BODY}");
-    }
-    Ok(())
 }
 
 fn repository(context: &Context) -> Result<&Repository> {

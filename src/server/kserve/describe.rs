@@ -69,7 +69,7 @@ fn complete(shown: &mut Value, ports: &[PortSpec], is_batched: bool) {
         let mut entry = shown[index].clone();
         let dtype = port.dtype.filter(|dtype| DType::of_kserve().any(|known| known == *dtype));
         entry["name"] = port.name.as_str().into();
-        entry["data_type"] = dtype.map_or("TYPE_INVALID".into(), |dtype| format!("TYPE_{dtype}")).into();
+        entry["data_type"] = dtype.map_or("TYPE_INVALID".into(), DType::config_name).into();
         entry["dims"] = port.dims.clone().into();
         if let Some(shape) = port.reshape.as_ref().filter(|shape| is_batched || !shape.is_empty()) {
             entry["reshape"] = json!({"shape": shape});

@@ -126,18 +126,13 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let Some(&(name, ask)) = ASKS.iter().find(|each| each.0 == method) else {
         bail!(NoMethod, "there is no method {}; docs/kserve.md lists those that there are", quote(method));
     };
-    control::permit(context, ask)?;
-    let Message { body, compression, mut charge, .. } = exchange.read().await?;
-    let heavy = work::is_heavy_to_read(body.len(), true, compression);
-    let parse = move || {
-        let body = compression.inflate(body, &mut charge)?;
-        control::check_length(ask, body.len())?;
+    let (mut request, _charge) = control::read(exchange, ask, move |body| {
         let descriptor = proto::descriptor(&format!("{name}Request")).expect("each method that is allowed has one");
         let request = DynamicMessage::decode(descriptor, body)
             .map_err(|cause| error!(Malformed, "this is no {name}Request: {cause}"))?;
-        Ok((proto::to_json(&request), charge))
-    };
-    let (mut request, _charge) = work::run(heavy, None, parse).await?;
+        Ok(proto::to_json(&request))
+    })
+    .await?;
     // Over HTTP a parameter is its value, not a message with one.
     for value in request.get_mut("parameters").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut) {
         *value =

@@ -126,16 +126,11 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
 }
 
 async fn control(exchange: &mut Exchange<'_>, ask: Ask, names: [&str; 2]) -> Result<Value> {
-    control::permit(exchange.context, ask)?;
-    let Message { body, compression, mut charge, .. } = exchange.read().await?;
-    let heavy = work::is_heavy_to_read(body.len(), true, compression);
-    let parse = move || {
-        let body = compression.inflate(body, &mut charge)?;
-        control::check_length(ask, body.len())?;
+    let (body, _charge) = control::read(exchange, ask, |body| {
         let parsed = if body.trim_ascii().is_empty() { Ok(Value::Null) } else { serde_json::from_slice(&body) };
-        Ok((parsed.map_err(|cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}"))?, charge))
-    };
-    let (body, _charge) = work::run(heavy, None, parse).await?;
+        parsed.map_err(|cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}"))
+    })
+    .await?;
     control::answer(exchange.context, ask, names, body).await
 }
 
