@@ -17,6 +17,7 @@ mod request;
 mod spec;
 
 mod config;
+mod vision;
 
 mod libraries;
 

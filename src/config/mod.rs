@@ -7,6 +7,7 @@ pub mod prototxt;
 pub mod settings;
 pub mod text;
 pub mod triton;
+pub mod yaml;
 
 use std::path::Path;
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     error::{Origin, Report},
-    spec::{ServerSpec, Spec, ToolSpec},
+    spec::{PoolSpec, ServerSpec, Spec, ToolSpec},
 };
 
 pub fn tools(flags: &Flags) -> ToolSpec {
@@ -47,13 +47,20 @@ pub fn empty_spec(flags: &Flags) -> Spec {
         max_concurrency: positive("max_concurrency"),
         default_timeout: positive("request_timeout_ms").map(|millis| Duration::from_millis(millis as u64)),
         cache_bytes: flags.number("request_cache_size"),
+        image_pool: PoolSpec {
+            threads: positive("image_threads").unwrap_or_else(cores),
+            bytes: flags.number("max_image_bytes"),
+        },
         ..Spec::default()
     }
 }
 
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
 pub fn server(flags: &Flags, port: Option<u16>, report: &mut Report) -> ServerSpec {
     let seconds = |name| Duration::from_secs(flags.number(name) as u64);
-    let cores = thread::available_parallelism().map_or(1, usize::from);
     let max_body_size = flags.number("max_body_size");
     let max_buffered_bytes = match flags.number("max_buffered_bytes") {
         0 => max_body_size.saturating_mul(2).max(1 << 30),
@@ -69,7 +76,10 @@ pub fn server(flags: &Flags, port: Option<u16>, report: &mut Report) -> ServerSp
         name: flags.text("id").into(),
         ports: ports::plan(flags, port, report),
         allows_shared_memory: flags.is_on("allow_client_shm"),
-        io_threads: Some(flags.number("bthread_concurrency")).filter(|&count| count > 0).unwrap_or(cores).min(cores),
+        io_threads: Some(flags.number("bthread_concurrency"))
+            .filter(|&count| count > 0)
+            .unwrap_or(usize::MAX)
+            .min(cores()),
         max_body_size,
         max_buffered_bytes,
         max_connections: flags.number("max_connections"),

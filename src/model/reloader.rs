@@ -70,11 +70,11 @@ impl FirstLoad {
             Source::Files(path) => Version::load(spec, (path, &Fingerprint::of(path, spec)), live, libraries, metrics)
                 .map_err(|error| error.about(&spec.key)),
             Source::Identity(delay) => Identity::new(&spec.interface.clone().unwrap_or_default(), *delay)
-                .and_then(|engine| Version::start(spec, Arc::new(engine), None, live, metrics))
+                .and_then(|engine| Version::start(spec, Arc::new(engine), live, metrics))
                 .map_err(|error| error.about(&spec.key)),
             Source::Op(op) => op_types
                 .create(op)
-                .and_then(|engine| Version::start(spec, engine, None, None, metrics))
+                .and_then(|engine| Version::start(spec, engine, None, metrics))
                 .map_err(|error| error.about(format_args!("op {} of node {:?}", op.kind, op.node))),
         };
         return_memory();

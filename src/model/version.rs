@@ -9,8 +9,8 @@ use crate::{
     error::{Result, bail, catch_panic},
     libraries::Libraries,
     metrics::ModelMetrics,
-    prepare::{self, Fingerprint},
-    spec::{BatchSpec, InterfaceSpec, ModelSpec, Precision},
+    prepare::{self, Fingerprint, words},
+    spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec, Precision},
     tensor::{Signature, TensorInfo},
 };
 
@@ -23,6 +23,8 @@ pub struct Version {
     pub drift: Option<String>,
     /// The spec's, as the model completed it.
     pub interface: Option<InterfaceSpec>,
+    /// One for each of the spec's.
+    word_lists: Vec<Labels>,
     batch_spec: BatchSpec,
     pub batcher: Batcher,
 }
@@ -38,6 +40,7 @@ impl Version {
     ) -> Result<Self> {
         catch_panic(|| {
             let (engine, graph) = prepare::load(path, spec, libraries)?;
+            let word_lists = read_words(spec)?;
             if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
@@ -50,11 +53,21 @@ impl Version {
             let stand_in = original
                 .and_then(Result::ok)
                 .filter(|original| is_dynamic && original.signature() == engine.signature());
-            Ok(Self { drift, ..Self::start(spec, engine, stand_in, live, metrics)? })
+            Ok(Self { drift, word_lists, ..Self::rehearse(spec, engine, stand_in, live, metrics)? })
         })
     }
 
+    /// For an engine that has no files.
     pub fn start(
+        spec: &Arc<ModelSpec>,
+        engine: Arc<dyn Engine>,
+        live: Option<&Self>,
+        metrics: &Arc<ModelMetrics>,
+    ) -> Result<Self> {
+        Ok(Self { word_lists: read_words(spec)?, ..Self::rehearse(spec, engine, None, live, metrics)? })
+    }
+
+    fn rehearse(
         spec: &Arc<ModelSpec>,
         engine: Arc<dyn Engine>,
         stand_in: Option<Arc<dyn Engine>>,
@@ -77,6 +90,7 @@ impl Version {
             drift: None,
             batcher: Batcher::start(&spec.key.name, engine, &batch_spec, rehearsal, metrics.clone())?,
             interface,
+            word_lists: Vec::new(),
             batch_spec,
         };
         version.interface.iter().try_for_each(|interface| version.check_honours(interface))?;
@@ -112,6 +126,12 @@ impl Version {
 
     pub fn signature(&self) -> &Signature {
         &self.batcher.signature
+    }
+
+    /// `path` is one of the spec's word lists.
+    pub fn words(&self, path: &Path) -> Labels {
+        let position = self.spec.word_lists.iter().position(|each| each == path);
+        self.word_lists[position.expect("the config attaches an op's words to its model")].clone()
     }
 
     /// An error if its engine is broken.
@@ -209,6 +229,10 @@ impl Version {
             tracing::warn!(%model, "there was no trial run; add a `warmup`, since made-up input was refused: {error}");
         }
     }
+}
+
+fn read_words(spec: &ModelSpec) -> Result<Vec<Labels>> {
+    spec.word_lists.iter().map(|path| words::read(path)).collect()
 }
 
 fn fronted(engine: Arc<dyn Engine>, spec: &ModelSpec) -> Result<(Arc<dyn Engine>, Option<InterfaceSpec>)> {

@@ -1,7 +1,9 @@
 //! The nodes of a workflow. The reader and the response stand at its ends; everything between is an [`Op`].
 
 pub mod declared;
+pub mod image;
 pub mod infer;
+pub mod pool;
 pub mod reader;
 pub mod response;
 
@@ -13,10 +15,17 @@ use crate::{
     tensor::{Signature, Tensor},
 };
 
+/// What an op knows of the request that it runs for.
+#[derive(Clone, Copy)]
+pub struct Visit<'a> {
+    pub urgency: Urgency,
+    pub share: &'a pool::Share,
+}
+
 /// Named tensors in, named tensors out. The names are in the signature and are matched up once, at load.
 pub trait Op: Send + Sync {
     fn signature(&self) -> &Signature;
 
     /// Both lists are in the signature's order, and the inputs fit it. Dropping the future cancels the work.
-    fn run(&self, inputs: Vec<Tensor>, urgency: Urgency) -> BoxFuture<'_, Result<Vec<Tensor>>>;
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>>;
 }

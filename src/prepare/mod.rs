@@ -7,6 +7,7 @@ mod paddle_parameters;
 mod plan;
 mod precision;
 mod profile;
+pub mod words;
 
 use std::{
     collections::BTreeMap,
@@ -170,7 +171,10 @@ impl Fingerprint {
         let stamp =
             |file| fs::metadata(file).ok().map(|meta| (meta.ino(), meta.len(), meta.ctime(), meta.ctime_nsec()));
         match Contents::of(path, spec).and_then(|contents| contents.files()) {
-            Ok(files) => Self::Files(files.into_iter().map(stamp).collect()),
+            Ok(files) => {
+                let word_lists = spec.word_lists.iter().filter_map(|path| words::find(path).ok());
+                Self::Files(files.into_iter().chain(word_lists).map(stamp).collect())
+            }
             Err(error) => Self::Unusable(error.message),
         }
     }

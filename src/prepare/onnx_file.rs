@@ -14,6 +14,7 @@ use crate::{
 
 const DEEPEST: usize = 64;
 const LONGEST_ENTRY: u64 = 4096;
+const LONGEST_METADATA: u64 = 1 << 20;
 /// `dim { dim_param: "?" }`.
 const PLACEHOLDER: &[u8] = b"\x0a\x03\x12\x01?";
 /// Operators whose work can be set by a tensor's values.
@@ -30,6 +31,8 @@ pub struct Survey {
     pub is_quantised: bool,
     /// What we rewrote it as, if we did.
     pub precision: Option<String>,
+    /// A recogniser's dictionary, a character on each line, where RapidOCR's exports keep it.
+    pub characters: Option<String>,
     /// Without those that are weights.
     pub inputs: Vec<Input>,
     /// Where the file names an input's dimension "?": the offset of each such field's key.
@@ -181,10 +184,13 @@ impl Walk {
                     let name = self.bytes(length)?;
                     self.weights.insert(name);
                 }
-                Some(Message::Metadata) if length <= LONGEST_ENTRY => {
+                Some(Message::Metadata) if length <= LONGEST_METADATA => {
                     let entry = <Entry as prost::Message>::decode(&self.bytes(length)?[..]).unwrap_or_default();
-                    self.found.precision =
-                        (entry.key == "oarlock.precision").then_some(entry.value).or(self.found.precision.take());
+                    match &*entry.key {
+                        "oarlock.precision" => self.found.precision = Some(entry.value),
+                        "character" => self.found.characters = Some(entry.value),
+                        _ => {}
+                    }
                 }
                 Some(Message::Input | Message::TensorName | Message::Metadata) => {
                     self.reader.seek_relative(length as i64)?

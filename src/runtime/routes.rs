@@ -6,6 +6,7 @@ use crate::{
     error::{Report, Result, bail, error, list, quote},
     metrics::ServiceMetrics,
     model::{Model, Version},
+    ops::pool::Pool,
     spec::{ModelKey, ServiceSpec, Spec, StepSpec},
     tensor::Name,
     workflow::{Bindings, Service, cache::Cache},
@@ -31,6 +32,7 @@ pub struct Routes {
     metrics: BTreeMap<(Name, u64), Arc<ServiceMetrics>>,
     /// It lives and dies with these versions, so it never holds an answer of another.
     pub cache: Arc<Cache>,
+    pub pool: Arc<Pool>,
 }
 
 type Names = BTreeMap<Name, Vec<usize>>;
@@ -59,6 +61,7 @@ impl Binder<'_> {
                 member: &mut |step| self.member(step, &mut of_members),
                 metrics: routes.metrics[&(spec.name.clone(), spec.version)].clone(),
                 cache: routes.cache.clone(),
+                pool: &routes.pool,
             };
             let service = Service::bind(&routes.spec, position, bindings, report);
             report.errors.extend(of_members.errors);
@@ -103,7 +106,9 @@ impl Routes {
         }
         names.values_mut().for_each(|all| all.sort_by_key(|&position| Reverse(spec.services[position].version)));
         let (count, cache) = (spec.services.len(), Arc::new(Cache::new(spec.cache_bytes)));
-        let routes = Self { spec, models, services: Vec::new(), names, metrics, cache };
+        let kept = before.map(|before| before.pool.clone()).filter(|pool| pool.spec == spec.image_pool);
+        let pool = kept.unwrap_or_else(|| Arc::new(Pool::new(spec.image_pool)));
+        let routes = Self { spec, models, services: Vec::new(), names, metrics, cache, pool };
         let mut binder = Binder { routes: &routes, bound: vec![None; count] };
         let services = (0..count).map(|position| binder.service(position, report)).collect();
         Self { services, ..routes }

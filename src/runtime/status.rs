@@ -38,6 +38,7 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
         "version": env!("CARGO_PKG_VERSION"),
         "requests": requests.to_json(),
         "cache": {"capacity_bytes": routes.spec.cache_bytes, "bytes": routes.cache.bytes()},
+        "images": routes.pool.status(),
         "services": services.collect::<Vec<_>>(),
         "models": routes.models.values().map(model).collect::<Vec<_>>(),
     })

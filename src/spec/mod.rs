@@ -1,6 +1,7 @@
 //! What to serve, whichever config dialect said it.
 
 mod batching;
+mod image;
 mod interface;
 mod server;
 mod service;
@@ -16,6 +17,10 @@ use bytes::Bytes;
 
 pub use self::{
     batching::{BatchSpec, LevelSpec, Levels},
+    image::{
+        ClassifySpec, Colours, DetectSpec, DirectionSpec, Filter, Fit, ImageInputSpec, ImageOpSpec, RecogniseSpec,
+        RegionSpec, Resize, Size,
+    },
     interface::{EnsembleSpec, InterfaceSpec, MadeInput, Measure, PortSpec, StepSpec, reshaped},
     server::{PortPlan, ServerSpec, Speaks, ToolSpec},
     service::{Edge, Labels, NodeSpec, OpSpec, ServiceSpec, WorkflowSpec},
@@ -39,6 +44,14 @@ pub struct Spec {
     pub default_timeout: Option<Duration>,
     /// Bytes of cached answers; 0 turns the cache off.
     pub cache_bytes: usize,
+    pub image_pool: PoolSpec,
+}
+
+/// What the image ops may use between them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PoolSpec {
+    pub threads: usize,
+    pub bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,6 +91,8 @@ pub struct ModelSpec {
     pub feeds: Vec<Declared>,
     pub fetches: Vec<Declared>,
     pub warmups: Vec<Warmup>,
+    /// Labels and dictionaries, which are read with each version.
+    pub word_lists: Vec<PathBuf>,
     /// The dialect's own config, opaque to everything but a status reader.
     pub config: Arc<serde_json::Value>,
     pub origin: Origin,

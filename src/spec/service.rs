@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{EnsembleSpec, ModelKey, ModelSpec};
+use super::{EnsembleSpec, ImageOpSpec, ModelKey};
 use crate::{error::Origin, tensor::Name};
 
 /// The name of each index of an output.
@@ -51,7 +51,19 @@ pub enum OpSpec {
     Reader,
     /// A model, or a user-defined op, which is served like one.
     Infer(ModelKey),
+    /// With the model that it runs, if it runs one.
+    Image(Box<ImageOpSpec>, Option<ModelKey>),
     Response,
+}
+
+impl OpSpec {
+    pub fn model(&self) -> Option<&ModelKey> {
+        match self {
+            Self::Infer(key) => Some(key),
+            Self::Image(_, key) => key.as_ref(),
+            Self::Reader | Self::Response => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,9 +75,8 @@ pub struct Edge {
 }
 
 impl WorkflowSpec {
-    /// A reader, then `models` in turn, then the response. `ends` are the names of the first and the last node.
-    pub fn chain(name: &str, ends: [&str; 2], models: &[&ModelSpec]) -> Self {
-        let inner = models.iter().map(|model| (&*model.key.name, OpSpec::Infer(model.key.clone())));
+    /// A reader, then the `inner` nodes in turn, then the response. `ends` are the names of the first and the last node.
+    pub fn chain<'a>(name: &str, ends: [&'a str; 2], inner: impl IntoIterator<Item = (&'a str, OpSpec)>) -> Self {
         let all = [(ends[0], OpSpec::Reader)].into_iter().chain(inner).chain([(ends[1], OpSpec::Response)]);
         let nodes = all.enumerate().map(|(stage, (name, op))| {
             let edges = stage.checked_sub(1).map(|from| Edge { from, renames: Vec::new() }).into_iter().collect();
@@ -92,6 +103,6 @@ impl ServiceSpec {
 
     pub fn models(&self) -> impl Iterator<Item = &ModelKey> {
         let nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
-        nodes.filter_map(|node| if let OpSpec::Infer(key) = &node.op { Some(key) } else { None })
+        nodes.filter_map(|node| node.op.model())
     }
 }

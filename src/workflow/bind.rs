@@ -8,13 +8,15 @@ use crate::{
     metrics::ServiceMetrics,
     model::Version,
     ops::{
-        declared,
+        Op, declared,
+        image::{self, Neighbours},
         infer::Infer,
+        pool::Pool,
         reader::Intake,
         response::{Offer, Source},
     },
-    spec::{Edge, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
-    tensor::{Name, TensorInfo},
+    spec::{Edge, ImageOpSpec, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
+    tensor::{Name, Signature, TensorInfo},
 };
 
 /// `version` has every model that the workflow uses. With errors in `report`, the graph must not be run.
@@ -22,20 +24,26 @@ pub fn graph(
     spec: &WorkflowSpec,
     version: &dyn Fn(&ModelKey) -> Arc<Version>,
     metrics: &Arc<ServiceMetrics>,
+    pool: &Arc<Pool>,
     report: &mut Report,
 ) -> Graph {
     let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
-    let mut binder = Binder { spec, graph, made: Vec::new(), metrics, report };
+    let mut binder = Binder { spec, graph, made: Vec::new(), version, report };
     for (index, node) in spec.nodes.iter().enumerate() {
+        let own = node.op.model().map(|key| Infer(version(key), metrics.clone()));
         let made = match &node.op {
             OpSpec::Reader => {
                 binder.graph.readers.push((node.name.clone(), Vec::new()));
                 None
             }
-            OpSpec::Infer(key) => {
-                let joins_stage =
-                    spec.parallel && spec.nodes[..index].last().is_some_and(|before| before.stage == node.stage);
-                Some(binder.infer(node, version(key), joins_stage))
+            OpSpec::Infer(_) => own.map(|own| binder.step(index, Box::new(own))),
+            OpSpec::Image(op, _) => {
+                let (before, after) = (binder.outputs_before(node), binder.inputs_after(index));
+                let op = image::bind(op, Neighbours { own, before, after, pool: pool.clone() });
+                let op = op.map_err(|error| node.origin.locate(error.about(format_args!("node {:?}", node.name))));
+                // The nodes after it could only add false errors.
+                let Some(op) = binder.report.keep(op) else { break };
+                Some(binder.step(index, op))
             }
             OpSpec::Response => {
                 let sources = node.edges.iter().filter_map(|edge| binder.source(node, edge)).collect();
@@ -51,34 +59,78 @@ pub fn graph(
 struct Binder<'a> {
     spec: &'a WorkflowSpec,
     graph: Graph,
-    /// For each node so far that is a model: its version, and the slot of its first output.
-    made: Vec<Option<(Arc<Version>, usize)>>,
-    metrics: &'a Arc<ServiceMetrics>,
+    /// For each node so far, unless it is a reader.
+    made: Vec<Option<Made>>,
+    version: &'a dyn Fn(&ModelKey) -> Arc<Version>,
     report: &'a mut Report,
 }
 
+struct Made {
+    signature: Signature,
+    /// The slot of its first output.
+    first: usize,
+    /// The model whose outputs it gives, if it gives a model's.
+    model: Option<Arc<Version>>,
+}
+
 impl Binder<'_> {
-    fn infer(&mut self, node: &NodeSpec, version: Arc<Version>, joins_stage: bool) -> (Arc<Version>, usize) {
-        let signature = version.signature();
-        declared::check(&version.spec, signature, node.stage == 1, self.report);
+    /// The model whose inputs and outputs are also the node's.
+    fn bare_model(&self, node: &NodeSpec) -> Option<Arc<Version>> {
+        let is_bare = match &node.op {
+            OpSpec::Image(op, _) => **op == ImageOpSpec::PaddleRecognise,
+            _ => true,
+        };
+        node.op.model().filter(|_| is_bare).map(self.version)
+    }
+
+    fn outputs_before(&self, node: &NodeSpec) -> Vec<(TensorInfo, Option<Arc<Version>>)> {
+        let mut all = Vec::new();
+        for (edge, made) in node.edges.iter().filter_map(|edge| Some((edge, self.made[edge.from].as_ref()?))) {
+            let renamed = |info: &TensorInfo| TensorInfo { name: name_after(edge, &info.name).clone(), ..info.clone() };
+            all.extend(made.signature.outputs.iter().map(|info| (renamed(info), made.model.clone())));
+        }
+        all
+    }
+
+    fn inputs_after(&self, index: usize) -> Vec<TensorInfo> {
+        let mut all = Vec::new();
+        for next in &self.spec.nodes {
+            let Some((edge, model)) = next.edges.iter().find(|edge| edge.from == index).zip(self.bare_model(next))
+            else {
+                continue;
+            };
+            let renamed =
+                |info: &TensorInfo| Some(TensorInfo { name: name_before(edge, &info.name)?.clone(), ..info.clone() });
+            all.extend(model.signature().inputs.iter().filter_map(renamed));
+        }
+        all
+    }
+
+    fn step(&mut self, index: usize, op: Box<dyn Op>) -> Made {
+        let (nodes, signature) = (&self.spec.nodes, op.signature().clone());
+        let (node, model) = (&nodes[index], self.bare_model(&nodes[index]));
+        if let Some(model) = &model {
+            declared::check(&model.spec, model.signature(), node.stage == 1, self.report);
+        }
         for edge in &node.edges {
             self.check_renames(node, edge, Some(&signature.inputs));
         }
-        let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &version, info)).collect();
+        let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &signature, info)).collect();
         let first = self.take_slots(signature.outputs.len());
         let step = Step {
             // A repository's model is alone in its workflow, and its clients test how its errors start.
-            is_named: version.interface.is_none(),
+            is_named: model.as_ref().is_none_or(|model| model.interface.is_none()),
             node: node.name.clone(),
-            op: Box::new(Infer(version.clone(), self.metrics.clone())),
+            op,
             inputs,
             outputs: first..self.graph.slots,
         };
+        let joins_stage = self.spec.parallel && nodes[..index].last().is_some_and(|before| before.stage == node.stage);
         match self.graph.stages.last_mut() {
             Some(stage) if joins_stage => stage.push(step),
             _ => self.graph.stages.push(vec![step]),
         }
-        (version, first)
+        Made { signature, first, model }
     }
 
     fn take_slots(&mut self, count: usize) -> usize {
@@ -87,12 +139,12 @@ impl Binder<'_> {
     }
 
     /// An input comes from the one earlier model that gives its name, and failing that from the reader.
-    fn wire(&mut self, node: &NodeSpec, version: &Version, info: &TensorInfo) -> Option<Wire> {
+    fn wire(&mut self, node: &NodeSpec, signature: &Signature, info: &TensorInfo) -> Option<Wire> {
         let mut givers = node.edges.iter().filter_map(|edge| {
-            let (giver, first) = self.made[edge.from].as_ref()?;
+            let Made { signature: giver, first, .. } = self.made[edge.from].as_ref()?;
             let name = name_before(edge, &info.name)?;
-            let position = giver.signature().outputs.iter().position(|output| output.name == *name)?;
-            Some((&self.spec.nodes[edge.from].name, &giver.signature().outputs[position], first + position))
+            let position = giver.outputs.iter().position(|output| output.name == *name)?;
+            Some((&self.spec.nodes[edge.from].name, &giver.outputs[position], first + position))
         });
         let problem = match (givers.next(), givers.next()) {
             (Some((a, ..)), Some((b, ..))) => {
@@ -106,13 +158,13 @@ impl Binder<'_> {
             }
             (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
             (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
-                Some(edge) => return Some(self.intake(edge, version, info)),
+                Some(edge) => return Some(self.intake(node, edge, signature, info)),
                 None => {
                     let given = node
                         .edges
                         .iter()
                         .filter_map(|edge| self.made[edge.from].as_ref())
-                        .flat_map(|made| &made.0.signature().outputs);
+                        .flat_map(|made| &made.signature.outputs);
                     let rename = format!("rename {{ from: \"OUTPUT\" to: {:?} }}", info.name);
                     format!(
                         "the nodes before it give {}; in a chain the names must match, or in a workflow file the dependency needs `{rename}`",
@@ -125,21 +177,24 @@ impl Binder<'_> {
         None
     }
 
-    fn intake(&mut self, edge: &Edge, version: &Version, info: &TensorInfo) -> Wire {
+    fn intake(&mut self, node: &NodeSpec, edge: &Edge, signature: &Signature, info: &TensorInfo) -> Wire {
         let in_request = |name: &Name| name_before(edge, name).unwrap_or(name).clone();
         let name = in_request(&info.name);
-        let declared = version.spec.feeds.iter().find(|feed| feed.name == name);
+        let own = node.op.model().map(self.version);
+        let declared = own.iter().flat_map(|own| &own.spec.feeds).find(|feed| feed.name == name);
         let intake = Intake {
             alias: declared.map_or(&name, |feed| &feed.alias).clone(),
-            siblings: version
-                .signature()
+            siblings: signature
                 .inputs
                 .iter()
                 .map(|other| in_request(&other.name))
                 .filter(|other| *other != name)
                 .collect(),
             info: TensorInfo { name, ..info.clone() },
-            fixed_batch: version.batcher.fixed_batch().filter(|_| info.has_variable_rows()),
+            fixed_batch: self
+                .bare_model(node)
+                .and_then(|model| model.batcher.fixed_batch())
+                .filter(|_| info.has_variable_rows()),
             slot: self.take_slots(1),
         };
         let wire = Wire { slot: intake.slot, from_reader: true };
@@ -150,7 +205,7 @@ impl Binder<'_> {
 
     /// `inputs` is `None` for the response, where a rename gives a new alias.
     fn check_renames(&mut self, node: &NodeSpec, edge: &Edge, inputs: Option<&[TensorInfo]>) {
-        let outputs = self.made[edge.from].as_ref().map(|made| &made.0.signature().outputs[..]);
+        let outputs = self.made[edge.from].as_ref().map(|made| &made.signature.outputs[..]);
         let lacks = |side: Option<&[TensorInfo]>, name: &Name| {
             side.is_some_and(|all| all.iter().all(|info| info.name != *name))
         };
@@ -171,8 +226,8 @@ impl Binder<'_> {
 
     fn source(&mut self, node: &NodeSpec, edge: &Edge) -> Option<Source> {
         self.check_renames(node, edge, None);
-        let (version, first) = self.made[edge.from].as_ref()?;
-        let (signature, fetches) = (version.signature(), &version.spec.fetches);
+        let Made { signature, first, model } = self.made[edge.from].as_ref()?;
+        let fetches = model.as_ref().map_or(&[][..], |model| &model.spec.fetches);
         let offer = |position: usize, alias: &Name, by_default, with_lod| {
             let info = &signature.outputs[position];
             let alias =
@@ -191,7 +246,8 @@ impl Binder<'_> {
         let mut offers: Vec<Offer> = declared.collect();
         for (position, info) in signature.outputs.iter().enumerate() {
             if !offers.iter().any(|offer| offer.info.name == info.name) {
-                offers.push(offer(position, &info.name, fetches.is_empty(), true));
+                let is_result = model.is_some() || info.name != image::PIXELS;
+                offers.push(offer(position, &info.name, fetches.is_empty() && is_result, true));
             }
         }
         Some(Source { node: self.spec.nodes[edge.from].name.clone(), offers })
@@ -202,4 +258,8 @@ impl Binder<'_> {
 fn name_before<'a>(edge: &'a Edge, name: &'a Name) -> Option<&'a Name> {
     let renamed = edge.renames.iter().find(|rename| rename.1 == *name).map(|rename| &rename.0);
     renamed.or(edge.renames.iter().all(|rename| rename.0 != *name).then_some(name))
+}
+
+fn name_after<'a>(edge: &'a Edge, name: &'a Name) -> &'a Name {
+    edge.renames.iter().find(|rename| rename.0 == *name).map_or(name, |rename| &rename.1)
 }

@@ -11,11 +11,11 @@ use super::{
 use crate::{
     error::{Error, Result, bail, error, list},
     ops::{
-        Op,
+        Op, Visit,
         reader::Intake,
         response::{Offer, Source},
     },
-    request::{Feed, Request, Urgency},
+    request::{Feed, Request},
     spec::{EnsembleSpec, Labels, PortSpec, StepSpec, reshaped},
     tensor::{Name, Shape, Signature, Tensor, TensorInfo},
 };
@@ -193,7 +193,7 @@ impl Op for Call {
         &self.signature
     }
 
-    fn run(&self, inputs: Vec<Tensor>, urgency: Urgency) -> BoxFuture<'_, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, Visit { urgency, .. }: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         let present = inputs.into_iter().zip(&self.taken).filter(|(tensor, _)| !tensor.is_absent());
         let feeds = present.map(|(tensor, info)| Feed::of(&info.name, &fitted(tensor, info))).collect();
         let fetches = self.signature.outputs.iter().map(|info| info.name.clone()).collect();
@@ -222,7 +222,7 @@ impl Op for Convert {
         &self.signature
     }
 
-    fn run(&self, mut inputs: Vec<Tensor>, _: Urgency) -> BoxFuture<'_, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, _: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         let (tensor, [from, to]) = (fitted(inputs.swap_remove(0), &self.before), &self.dims);
         let converted = match reshaped(tensor.shape(), self.batch, from, to) {
             _ if tensor.is_absent() || from == to => Ok(tensor),

@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use crate::{
     error::{Result, list},
     ops::{
-        Op,
+        Op, Visit,
+        pool::Share,
         reader::{self, Intake},
         response::Source,
     },
@@ -65,17 +66,18 @@ impl Graph {
 
     /// Runs the rest, and adds its outputs and spans to `response`.
     pub async fn finish(&self, request: &Request, run: &mut Run, response: &mut Response) -> Result<()> {
+        let share = &Share::default();
         for stage in &self.stages {
             if let [step] = &stage[..] {
                 let inputs = step.inputs(run)?;
-                let (outputs, span) = step.run(inputs, request, request.urgency).await?;
+                let (outputs, span) = step.run(inputs, request, Visit { urgency: request.urgency, share }).await?;
                 run.store(step, outputs, span);
             } else {
                 // On the caller's one thread they would run in turn.
-                let urgency = Urgency { lends_thread: false, ..request.urgency };
+                let visit = Visit { urgency: Urgency { lends_thread: false, ..request.urgency }, share };
                 let runs = stage
                     .iter()
-                    .map(|step| Ok(step.run(step.inputs(run)?, request, urgency)))
+                    .map(|step| Ok(step.run(step.inputs(run)?, request, visit)))
                     .collect::<Result<Vec<_>>>()?;
                 stage
                     .iter()
@@ -117,11 +119,11 @@ impl Step {
         &self,
         inputs: Vec<Tensor>,
         request: &Request,
-        urgency: Urgency,
+        visit: Visit<'_>,
     ) -> Result<(Vec<Tensor>, Option<Span>)> {
         let start = clock(request);
         let outputs =
-            self.op.run(inputs, urgency).await.map_err(|error| {
+            self.op.run(inputs, visit).await.map_err(|error| {
                 if self.is_named { error.about(format_args!("node {:?}", self.node)) } else { error }
             })?;
         let span =

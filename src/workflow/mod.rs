@@ -17,7 +17,7 @@ use crate::{
     error::{Kind, Report, Result, bail, list, quote},
     metrics::ServiceMetrics,
     model::Version,
-    ops::{reader::Intake, response::Source},
+    ops::{pool::Pool, reader::Intake, response::Source},
     request::{Request, Response},
     spec::{Labels, ModelKey, ServiceSpec, Spec, StepSpec},
     tensor::{Name, Signature, TensorInfo},
@@ -46,14 +46,15 @@ pub struct Bindings<'a> {
     pub member: &'a mut dyn FnMut(&StepSpec) -> Result<Arc<Service>>,
     pub metrics: Arc<ServiceMetrics>,
     pub cache: Arc<Cache>,
+    pub pool: &'a Arc<Pool>,
 }
 
 impl Service {
     /// An ensemble that does not fit its members is the error. With errors in `report`, the service must not be run.
     pub fn bind(all: &Arc<Spec>, position: usize, bindings: Bindings, report: &mut Report) -> Result<Self> {
-        let (spec, Bindings { version, member, metrics, cache }) = (&all.services[position], bindings);
+        let (spec, Bindings { version, member, metrics, cache, pool }) = (&all.services[position], bindings);
         let mut graphs: Vec<Graph> =
-            spec.workflows.iter().map(|each| bind::graph(each, version, &metrics, report)).collect();
+            spec.workflows.iter().map(|each| bind::graph(each, version, &metrics, pool, report)).collect();
         let mut labels = spec.labels.clone();
         if let Some(ensemble) = &spec.ensemble {
             let (graph, inherited) = ensemble::graph(&spec.name, ensemble, member)?;

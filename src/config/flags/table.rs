@@ -89,7 +89,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
     ]),
     ("Without config files", &[
         flag("model", List(&Text), "", Works("Model folders or .onnx files; several form a chain")),
-        flag("op", List(&Text), "", Works("The op of each model: GeneralInferOp")),
+        flag("op", List(&Text), "", Works("The op of each model, such as TextDetectionOp TextRecognitionOp")),
     ]),
     ("A Triton model repository", triton::OF_REPOSITORIES),
     ("Models (one value a model, reused in turn; they override model_toolkit files)", &[
@@ -116,6 +116,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("port", PORT, "8010", Works("Port for brpc, HTTP and gRPC; 9393 with --model; 0 takes a free one")),
         flag("num_threads", THREADS, "10", Works("Requests that a synchronous model runs at once, 0 meaning 10; also --thread")),
         flag("bthread_concurrency", THREADS, "10", Works("Network threads, at most one a core")),
+        flag("image_threads", THREADS, "0", Works("Threads that the image ops share; 0 is one a core")),
         flag("request_cache_size", BYTES, "0", Works("Bytes of answers to cache")),
         flag("reload_interval_s", COUNT, "10", Works("Seconds between looks at reload markers, besides file events")),
         flag("reload_settle_ms", COUNT, "250", Works("How long model files must stay unchanged before a reload")),
@@ -128,6 +129,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("request_timeout_ms", COUNT, "0", Works("Time limit of a request that brings none; 0 is none")),
         flag("max_body_size", Int(1, i64::MAX), "536870912", Works("Bytes in one request, as sent and as inflated")),
         flag("max_buffered_bytes", BYTES, "0", Works("Bytes of all requests held; 0 is 1 GiB or twice max_body_size")),
+        flag("max_image_bytes", Int(1, i64::MAX), "536870912", Works("Bytes of decoded images in progress; further ones wait")),
         flag("max_connections", Int(1, i32::MAX as i64), "10000", Works("Open connections")),
         flag("idle_timeout_s", Int(-1, i32::MAX as i64), "80", Works("Seconds until an idle connection closes; 0 is never")),
         flag("read_timeout_s", Int(1, i32::MAX as i64), "30", Works("Seconds that an upload may fall behind 64 KiB a second")),

@@ -56,6 +56,7 @@ pub fn model(
         feeds: Vec::new(),
         fetches: Vec::new(),
         warmups: block.warmups(&desc),
+        word_lists: Vec::new(),
         config: as_json(&desc).into(),
         origin: block.at("model_dir"),
     };

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use super::{
-    engine, resource,
-    workflow::{BUILT_IN, INFER, READER, RESPONSE, explain_op},
+    engine, image_op, resource,
+    workflow::{INFER, READER, RESPONSE, explain_op},
 };
 use crate::{
     config::flags::Flags,
     error::{Origin, Report},
     proto::configure::EngineDesc,
-    spec::{ModelSpec, ServiceSpec, Spec, WorkflowSpec},
+    spec::{ModelSpec, OpSpec, ServiceSpec, Spec, WorkflowSpec},
 };
 
 const LAUNCHER_PORT: u16 = 9393;
@@ -18,17 +18,55 @@ const LAUNCHER_PORT: u16 = 9393;
 /// Fills in the models and the service, and returns the port.
 pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
     let paths = flags.list("model");
-    report_other_flags(flags, op_types, paths.len(), report);
-    spec.models = paths.iter().enumerate().filter_map(|(index, path)| model(path, index, flags, report)).collect();
+    report_other_flags(flags, paths.len(), report);
+    let kinds = kinds(flags, op_types, report);
+    // Nodes are numbered for each type.
+    let name = |index: usize| {
+        format!("{}_{}", kinds[index], kinds[..index].iter().filter(|kind| **kind == kinds[index]).count())
+    };
+    let models = paths.iter().enumerate().filter_map(|(index, path)| model(path, name(index), index, flags, report));
+    spec.models = models.collect();
     if spec.models.len() == paths.len() {
+        let inner = spec.models.iter().zip(&kinds).map(|(ModelSpec { key, .. }, kind)| {
+            (&*key.name, image_op::op(kind, &key.name, &[], flags, report).unwrap_or(OpSpec::Infer(key.clone())))
+        });
         let (reader, response) = (format!("{READER}_0"), format!("{RESPONSE}_0"));
-        let workflow = WorkflowSpec::chain("workflow1", [&reader, &response], &spec.models.iter().collect::<Vec<_>>());
+        let workflow = WorkflowSpec::chain("workflow1", [&reader, &response], inner);
         spec.services.push(ServiceSpec::new("GeneralModelService", vec![workflow]));
     }
     if flags.origin("port").is_some() { flags.number("port") as u16 } else { LAUNCHER_PORT }
 }
 
-fn report_other_flags(flags: &Flags, op_types: &[&str], models: usize, report: &mut Report) {
+/// The type of each model's node.
+fn kinds<'a>(flags: &'a Flags, op_types: &[&str], report: &mut Report) -> Vec<&'a str> {
+    let (models, at) = (flags.list("model"), flags.origin("op").unwrap_or(&Origin::CommandLine));
+    let mut kinds: Vec<&str> =
+        flags.list("op").iter().map(String::as_str).filter(|op| ![READER, RESPONSE].contains(op)).collect();
+    for &op in &kinds {
+        let problem = match () {
+            _ if op_types.contains(&op) => {
+                format!("{op} is user-defined, so it needs a node in a workflow file; use --flagfile, not --model")
+            }
+            _ if op == INFER || image_op::WITH_MODELS.contains(&op) => continue,
+            _ if image_op::WITHOUT_MODELS.contains(&op) => {
+                format!("{op} needs its parameters, so it needs a node in a workflow file; use --flagfile, not --model")
+            }
+            _ => explain_op(op, op_types),
+        };
+        report.error(at, format!("--op: {problem}"));
+    }
+    if kinds.len() > models.len() {
+        report.notice(at, "--op has more values than there are models; the rest have no effect");
+    }
+    // Paddle's launcher knows its own OCR example by this name.
+    if kinds.is_empty() && matches!(models, [first, _] if first == "ocr_det_model") {
+        kinds.push(image_op::PADDLE_DETECTION);
+    }
+    kinds.resize(models.len(), INFER);
+    kinds
+}
+
+fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
     for name in ["inferservice", "workflow", "resource"]
         .iter()
         .flat_map(|stem| [format!("{stem}_path"), format!("{stem}_file")])
@@ -37,29 +75,22 @@ fn report_other_flags(flags: &Flags, op_types: &[&str], models: usize, report: &
             report.notice(origin, format!("--{name} has no effect: --model takes the place of the config files"));
         }
     }
-    for name in ["runtime_thread_num", "batch_infer_size", "cpu_math_thread_num", "gpu_ids", "op"] {
+    for name in ["runtime_thread_num", "batch_infer_size", "cpu_math_thread_num", "gpu_ids"] {
         if let Some(origin) = flags.origin(name).filter(|_| flags.list(name).len() > models) {
             report.notice(origin, format!("--{name} has more values than there are models; the rest have no effect"));
         }
-    }
-    for op in flags.list("op").iter().filter(|op| !BUILT_IN.contains(&op.as_str())) {
-        let problem = match op_types.contains(&op.as_str()) {
-            true => format!("{op} is user-defined, so it needs a node in a workflow file; use --flagfile, not --model"),
-            false => explain_op(op, op_types),
-        };
-        report.error(flags.origin("op").unwrap_or(&Origin::CommandLine), format!("--op: {problem}"));
     }
     if let Some(origin) = flags.origin("op_library") {
         report.notice(origin, "--op_library has no effect with --model: only a workflow file can use its ops");
     }
 }
 
-fn model(path: &str, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
+fn model(path: &str, name: String, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
     let found = flags.resolve(path);
     // A bare file is its own marker.
     let marker = if found.is_dir() { Path::new(path).join("fluid_time_file") } else { path.into() };
     let desc = EngineDesc {
-        name: format!("{INFER}_{index}"),
+        name,
         r#type: "PADDLE_INFER".into(),
         reloadable_meta: marker.display().to_string(),
         reloadable_type: "timestamp_ne".into(),

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::engine::{as_json, whole_at_once};
+use super::{
+    engine::{as_json, whole_at_once},
+    params,
+};
 use crate::{
     config::{
         flags::{Flags, table::MOST_THREADS},
@@ -10,21 +13,11 @@ use crate::{
     },
     error::Report,
     proto::configure::DagNode,
-    spec::{BatchSpec, ModelKey, ModelSpec, Param, ReloadSpec, SessionSpec, Source, UserOpSpec},
+    spec::{BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, UserOpSpec},
 };
 
 pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report: &mut Report) -> ModelSpec {
-    let mut params: Vec<Param> = Vec::new();
-    for (index, param) in node.params.iter().enumerate() {
-        let origin = place.nth("params", index).at("key");
-        if params.iter().any(|earlier| earlier.key == param.key) {
-            report.error(&origin, format!("parameter {:?} is given twice; remove one", param.key));
-        }
-        if param.value.contains('\0') {
-            report.error(&origin, format!("parameter {:?} has a NUL in its value; remove it", param.key));
-        }
-        params.push(Param { key: param.key.clone(), value: param.value.clone(), origin });
-    }
+    let params = params::of_node(node, place, report);
     if node.concurrency.is_some_and(|count| !(1..=MOST_THREADS).contains(&count.into())) {
         report.error(&place.at("concurrency"), format!("`concurrency` must be from 1 to {MOST_THREADS}"));
     }
@@ -48,6 +41,7 @@ pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report
         feeds: Vec::new(),
         fetches: Vec::new(),
         warmups: Vec::new(),
+        word_lists: Vec::new(),
         // Parameters may hold secrets, and the status is public.
         config: as_json(&DagNode { params: Vec::new(), ..node.clone() }).into(),
         origin: place.at("type"),
@@ -55,12 +49,11 @@ pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report
 }
 
 /// For a node of a built-in type.
-pub fn report_inert(node: &DagNode, place: Place, report: &mut Report) {
-    let fields = [
-        ("params", !node.params.is_empty()),
-        ("concurrency", node.concurrency.is_some()),
-        ("max_queue_size", node.max_queue_size.is_some()),
-    ];
+pub fn report_inert(node: &DagNode, has_params: bool, place: Place, report: &mut Report) {
+    if !has_params && !node.params.is_empty() {
+        report.notice(&place.at("params"), format!("`params` has no effect: {} has none", node.r#type));
+    }
+    let fields = [("concurrency", node.concurrency.is_some()), ("max_queue_size", node.max_queue_size.is_some())];
     for (field, _) in fields.into_iter().filter(|(_, is_set)| *is_set) {
         report.notice(&place.at(field), format!("`{field}` has no effect: only a user-defined op's node has it"));
     }

@@ -1,6 +1,6 @@
 //! The workflow file to graphs that are known to be runnable.
 
-use super::{Defined, user_op};
+use super::{Defined, image_op, params, user_op};
 use crate::{
     config::{
         flags::{Flags, table},
@@ -50,12 +50,12 @@ pub fn explain_op(op: &str, op_types: &[&str]) -> String {
         "GeneralDistKVInferOp" | "GeneralDistKVQuantInferOp" | "GeneralDistKVOp" | "GeneralSingleKVOp" => {
             table::NO_CUBE
         }
-        "GeneralDetectionOp" | "GeneralRecOp" | "GeneralPicodetOp" | "GeneralFeatureExtractOp" => {
-            "Oarlock has no image ops yet; send tensors to a GeneralInferOp"
+        "GeneralPicodetOp" | "GeneralFeatureExtractOp" => {
+            "Oarlock lacks PP-ShiTu's ops; put an ImageInputOp before a GeneralInferOp, or supply it with --op_library"
         }
         "GeneralRemoteOp" => table::NO_REMOTE,
         _ => {
-            let known = [&BUILT_IN, op_types].concat();
+            let known = [&BUILT_IN[..], &image_op::WITHOUT_MODELS, &image_op::WITH_MODELS, op_types].concat();
             let (meant, advice) = (nearest(op, &known).unwrap_or(&INFER), "an op of your own needs --op_library");
             return format!("op type {op:?} is unknown; the nearest is {meant}, of {}; {advice}", list(&known));
         }
@@ -120,27 +120,30 @@ fn op(
     user_ops: &mut Vec<ModelSpec>,
     report: &mut Report,
 ) -> Option<OpSpec> {
-    let op = match node.r#type.as_str() {
+    let kind = node.r#type.as_str();
+    let op = match kind {
         READER => OpSpec::Reader,
         INFER => OpSpec::Infer(ModelKey::unversioned(&node.name)),
         RESPONSE => OpSpec::Response,
-        other if known.op_types.contains(&other) => {
+        // A user's own op keeps its name when a later release has one of that name built in.
+        _ if known.op_types.contains(&kind) => {
             user_ops.push(user_op::model(workflow, node, place, known.flags, report));
             OpSpec::Infer(user_ops.last()?.key.clone())
         }
-        other => {
-            report.error(&place.at("type"), explain_op(other, known.op_types));
-            return None;
+        _ => {
+            let op = image_op::op(kind, &node.name, &params::of_node(node, place, report), known.flags, report);
+            report.keep(op.ok_or_else(|| place.at("type").error(explain_op(kind, known.op_types))))?
         }
     };
-    if BUILT_IN.contains(&node.r#type.as_str()) {
-        user_op::report_inert(node, place, report);
-    }
-    if let Some(engines) =
-        known.engines.filter(|engines| node.r#type == INFER && !engines.contains(&node.name.as_str()))
-    {
-        let problem = format!("a {INFER} runs the engine named like its node, and there is no engine {:?}", node.name);
-        report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));
+    if !known.op_types.contains(&kind) {
+        user_op::report_inert(node, !BUILT_IN.contains(&kind), place, report);
+        if let Some(engines) =
+            known.engines.filter(|engines| op.model().is_some() && !engines.contains(&node.name.as_str()))
+        {
+            let problem =
+                format!("a {kind} runs the engine named like its node, and there is no engine {:?}", node.name);
+            report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));
+        }
     }
     if !node.address.is_empty() {
         report.notice(&place.at("address"), "`address` has no effect: only GeneralRemoteOp has one");
@@ -216,14 +219,16 @@ fn check_roles(conf: &Workflow, ops: &[OpSpec], edges: &[Vec<Edge>], place: Plac
             OpSpec::Reader if !edges[index].is_empty() => {
                 "reads the request, so it takes no `dependencies`; remove them"
             }
-            OpSpec::Infer(_) | OpSpec::Response if edges[index].is_empty() => {
+            OpSpec::Infer(_) | OpSpec::Image(..) | OpSpec::Response if edges[index].is_empty() => {
                 "has no input; add `dependencies { name: \"NODE\" mode: \"RO\" }`"
             }
             OpSpec::Response if from(&OpSpec::Reader) => {
                 "returns the outputs of models and ops; let it depend on those, not on a reader"
             }
             _ if from(&OpSpec::Response) => "depends on the GeneralResponseOp, which must come last",
-            OpSpec::Reader | OpSpec::Infer(_) if !edges.iter().flatten().any(|edge| edge.from == index) => {
+            OpSpec::Reader | OpSpec::Infer(_) | OpSpec::Image(..)
+                if !edges.iter().flatten().any(|edge| edge.from == index) =>
+            {
                 "leads nowhere; make it a dependency of a later node, or remove it"
             }
             _ => continue,

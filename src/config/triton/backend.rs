@@ -184,6 +184,7 @@ impl Reader<'_> {
         }
         parameters.report_rest(self);
         ModelSpec {
+            word_lists: Vec::new(),
             key: ModelKey::unversioned(""),
             source: Source::Identity(Duration::from_millis(delay.into())),
             revision: 0,

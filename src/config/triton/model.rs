@@ -25,7 +25,7 @@ use crate::{
             model_version_policy::{Latest, PolicyChoice},
         },
     },
-    spec::{InterfaceSpec, ModelKey, ModelSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
+    spec::{InterfaceSpec, ModelKey, ModelSpec, OpSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
     tensor::Name,
 };
 
@@ -204,7 +204,11 @@ impl Reader<'_> {
         entry.models.iter_mut().for_each(|model| model.config = config.clone());
         for version in versions {
             let own = entry.models.iter().filter(|model| model.key.version == version);
-            let workflows = own.map(|model| WorkflowSpec::chain(name, ["request", "response"], &[model])).collect();
+            let workflows = own
+                .map(|model| {
+                    WorkflowSpec::chain(name, ["request", "response"], [(name, OpSpec::Infer(model.key.clone()))])
+                })
+                .collect();
             entry.services.push(ServiceSpec { version, workflows, config: Some(config.clone()), ..service.clone() });
         }
         Some(entry)

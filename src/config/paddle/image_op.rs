@@ -1,0 +1,164 @@
+//! The types and parameters of the image ops.
+
+use std::path::PathBuf;
+
+use super::params::{self, LONGEST_SIDE, Params};
+use crate::{
+    config::flags::Flags,
+    error::Report,
+    spec::{
+        ClassifySpec, Colours, DetectSpec, DirectionSpec, Filter, Fit, ImageInputSpec, ImageOpSpec, ModelKey, OpSpec,
+        Param, RecogniseSpec, RegionSpec, Resize, Spec,
+    },
+};
+
+pub const PADDLE_DETECTION: &str = "GeneralDetectionOp";
+/// These run the engine that is named like their node.
+pub const WITH_MODELS: [&str; 5] =
+    ["TextDetectionOp", "TextDirectionOp", "TextRecognitionOp", PADDLE_DETECTION, "GeneralRecOp"];
+pub const WITHOUT_MODELS: [&str; 2] = ["ImageInputOp", "ClassifyOp"];
+
+/// Room for a photo of 64 megapixels.
+const MAX_PIXELS: usize = 1 << 26;
+const PLAIN: Colours = Colours { is_bgr: false, scale: None, mean: [0.0; 3], std: [1.0; 3] };
+/// What PP-OCR's detectors were trained on: ImageNet's figures, though in BGR.
+const OF_PAGES: Colours =
+    Colours { is_bgr: true, scale: None, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225] };
+
+/// `None` unless `kind` is an image op.
+pub fn op(kind: &str, node: &str, given: &[Param], flags: &Flags, report: &mut Report) -> Option<OpSpec> {
+    let mut params = Params::new(given, report);
+    let own = &mut params;
+    let op = match kind {
+        "ImageInputOp" => ImageOpSpec::Input(image_input(own)),
+        "ClassifyOp" => ImageOpSpec::Classify(ClassifySpec {
+            input: own.text("input").map(Into::into),
+            top_k: own.whole("top_k", 1..=1 << 20).unwrap_or(5),
+            softmax: own.choice("softmax", &[("auto", None), ("true", Some(true)), ("false", Some(false))]).flatten(),
+            labels: file(own, "labels", flags),
+        }),
+        "TextDetectionOp" => ImageOpSpec::Detect(detect(own)),
+        "TextDirectionOp" => ImageOpSpec::Direction(DirectionSpec {
+            size: own.size("size"),
+            colours: colours(own, Colours::OF_LINES),
+            threshold: own.number("threshold", 0.0..=1.0).unwrap_or(0.9),
+        }),
+        "TextRecognitionOp" => ImageOpSpec::Recognise(recognise(own, flags)),
+        PADDLE_DETECTION => ImageOpSpec::PaddleDetect(detect(own), own.whole("line_height", 1..=256)),
+        "GeneralRecOp" => ImageOpSpec::PaddleRecognise,
+        _ => return None,
+    };
+    params.finish(kind);
+    Some(OpSpec::Image(Box::new(op), WITH_MODELS.contains(&kind).then(|| ModelKey::unversioned(node))))
+}
+
+fn file(params: &mut Params, key: &'static str, flags: &Flags) -> Option<PathBuf> {
+    let wanted = "a file that is in the working directory or beside a flag file";
+    params.read(key, wanted, |name| Some(flags.resolve(name)).filter(|path| path.is_file()))
+}
+
+fn colours(params: &mut Params, usual: Colours) -> Colours {
+    let positive = |text: &str| params::number(text).filter(|&scale| scale > 0.0);
+    Colours {
+        is_bgr: params.choice("channels", &[("rgb", false), ("bgr", true)]).unwrap_or(usual.is_bgr),
+        scale: params.read("scale", "a number above 0, such as 1 or 1/255", positive),
+        mean: params.channels("mean", true).unwrap_or(usual.mean),
+        std: params.channels("std", false).unwrap_or(usual.std),
+    }
+}
+
+/// `usual` is the longest side and the multiple.
+fn limit(params: &mut Params, usual: (usize, usize)) -> Resize {
+    Resize::Limit {
+        least: params.side("min_side").unwrap_or(1),
+        most: params.side("max_side").unwrap_or(usual.0),
+        multiple: params.side("multiple").unwrap_or(usual.1),
+    }
+}
+
+/// What every op that decodes has.
+fn image(params: &mut Params, resize: Resize, usual: Colours) -> ImageInputSpec {
+    use Filter::{Cubic, Lanczos, Linear, Nearest};
+    let filters = [("nearest", Nearest), ("linear", Linear), ("cubic", Cubic), ("lanczos", Lanczos)];
+    let filter = params.choice("interpolation", &filters).unwrap_or(Linear);
+    let antialias = filter != Nearest && params.switch("antialias").unwrap_or(false);
+    params.unused(&["antialias"], "\"nearest\" takes one pixel");
+    let backdrops = [("white", Some(255)), ("black", Some(0)), ("drop", None)];
+    ImageInputSpec {
+        max_pixels: params.whole("max_pixels", 1..=LONGEST_SIDE * LONGEST_SIDE).unwrap_or(MAX_PIXELS),
+        backdrop: params.choice("alpha", &backdrops).unwrap_or(Some(255)),
+        fit: Fit { resize, canvas: None, pad: 0, filter, antialias },
+        colours: colours(params, usual),
+        channels_last: None,
+        output: None,
+    }
+}
+
+fn image_input(params: &mut Params) -> ImageInputSpec {
+    let ways = ["exact", "short_side", "limit", "letterbox"].map(|way| (way, way));
+    let way = params.choice("resize", &ways).unwrap_or("exact");
+    let (resize, canvas) = match way {
+        "exact" => (Resize::Exact(params.size("size")), params.size("crop")),
+        "short_side" => {
+            if let Some(at) = params.origin("resize").filter(|_| params.origin("size").is_none()) {
+                params.report.error(at, "\"short_side\" needs its length; add the parameter `size`, such as 256");
+            }
+            (Resize::ShortSide(params.side("size").unwrap_or(1)), params.size("crop"))
+        }
+        "limit" => (limit(params, (LONGEST_SIDE, 1)), None),
+        _ => (Resize::Letterbox, params.size("size")),
+    };
+    params.unused(&["size", "crop", "min_side", "max_side", "multiple"], format_args!("`resize` is {way:?}"));
+    let pad = params.whole("pad", 0..=255).unwrap_or(if way == "letterbox" { 114 } else { 0 }) as u8;
+    let spec = image(params, resize, PLAIN);
+    ImageInputSpec {
+        fit: Fit { canvas, pad, ..spec.fit },
+        channels_last: params.choice("layout", &[("nchw", false), ("nhwc", true)]),
+        output: params.text("output").map(Into::into),
+        ..spec
+    }
+}
+
+fn detect(params: &mut Params) -> DetectSpec {
+    let resize = limit(params, (960, 32));
+    let regions = RegionSpec {
+        threshold: params.number("threshold", 0.0..=1.0).unwrap_or(0.3),
+        box_threshold: params.number("box_threshold", 0.0..=1.0).unwrap_or(0.5),
+        unclip_ratio: params.number("unclip_ratio", 0.0..=10.0).unwrap_or(1.5),
+        dilate: params.switch("dilate").unwrap_or(true),
+        max_boxes: params.whole("max_boxes", 1..=1 << 20).unwrap_or(2000),
+    };
+    DetectSpec { image: image(params, resize, OF_PAGES), regions }
+}
+
+fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
+    let min_width = params.side("min_width").unwrap_or(320);
+    RecogniseSpec {
+        dictionary: file(params, "dictionary", flags),
+        height: params.whole("height", 1..=256),
+        min_width,
+        max_width: params.whole("max_width", min_width..=LONGEST_SIDE).unwrap_or(min_width.max(6400)),
+        width_step: params.side("width_step").unwrap_or(80),
+        colours: colours(params, Colours::OF_LINES),
+        min_score: params.number("min_score", 0.0..=1.0).unwrap_or(0.5),
+    }
+}
+
+/// Gives each model the labels or the dictionary that an op reads its output with, so that they reload together.
+pub fn attach_words(Spec { services, models, .. }: &mut Spec) {
+    for workflow in services.iter().flat_map(|service| &service.workflows) {
+        for node in &workflow.nodes {
+            let OpSpec::Image(op, own) = &node.op else { continue };
+            let before = node.edges.iter().filter_map(|edge| workflow.nodes[edge.from].op.model());
+            let (keys, file): (Vec<&ModelKey>, _) = match &**op {
+                ImageOpSpec::Classify(ClassifySpec { labels: Some(file), .. }) => (before.collect(), Some(file)),
+                ImageOpSpec::Recognise(spec) => (own.iter().collect(), spec.dictionary.as_ref()),
+                _ => continue,
+            };
+            for model in models.iter_mut().filter(|model| keys.contains(&&model.key)) {
+                let path = file.cloned().or(model.path().map(Into::into));
+                model.word_lists.extend(path.filter(|path| !model.word_lists.contains(path)));
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! ClassifyOp: a model's scores to its best classes.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::{Neighbours, info, tensor, texts};
+use crate::{
+    error::{Result, bail, error, list},
+    ops::{Op, Visit, pool::Pool},
+    spec::{ClassifySpec, Labels},
+    tensor::{DType, Signature, Tensor, TensorInfo},
+};
+
+/// Fewer scores take less time than the hand-off to another thread.
+const FEW_SCORES: usize = 4096;
+
+pub struct Classify {
+    ranking: Arc<Ranking>,
+    pool: Arc<Pool>,
+    signature: Signature,
+}
+
+struct Ranking {
+    spec: ClassifySpec,
+    labels: Option<Labels>,
+}
+
+impl Classify {
+    pub fn new(spec: &ClassifySpec, Neighbours { before, pool, .. }: Neighbours) -> Result<Self> {
+        let is_meant =
+            |info: &TensorInfo| info.dtype.is_float() && spec.input.as_ref().is_none_or(|name| info.name == *name);
+        let meant: Vec<_> = before.iter().filter(|(info, _)| is_meant(info)).collect();
+        let [(scores, Some(model))] = meant[..] else {
+            let given = list(before.iter().map(|(info, _)| info));
+            bail!(
+                Config,
+                "it takes one float output of a model, but the nodes before it give {given}; let it depend on the model, and if that has several, name one in the parameter `input`"
+            );
+        };
+        let ranking = Ranking { spec: spec.clone(), labels: spec.labels.as_ref().map(|path| model.words(path)) };
+        let classes = match scores.dims.as_deref() {
+            Some([_, inner @ ..])
+                if !inner.is_empty() && inner.iter().filter(|&&size| size != Some(1)).count() <= 1 =>
+            {
+                inner.iter().copied().product::<Option<usize>>()
+            }
+            Some(_) => {
+                bail!(Config, "it takes a row of scores for each item, as in [-1, 1000], but the model gives {scores}")
+            }
+            None => None,
+        };
+        classes.into_iter().try_for_each(|classes| ranking.check_labels(classes))?;
+        let dims = [-1, classes.map_or(-1, |classes| classes.min(spec.top_k) as i64)];
+        let labels = ranking.labels.as_ref().map(|_| info("labels", DType::String, &dims));
+        let outputs = labels.into_iter().chain([info("scores", DType::F32, &dims), info("classes", DType::I64, &dims)]);
+        let inputs = vec![TensorInfo::new(&scores.name, scores.dtype, None)];
+        Ok(Self { ranking: Arc::new(ranking), pool, signature: Signature { inputs, outputs: outputs.collect() } })
+    }
+}
+
+impl Op for Classify {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        let (scores, ranking) = (inputs.swap_remove(0), self.ranking.clone());
+        Box::pin(async move {
+            match scores.data().elements(scores.dtype()) {
+                ..FEW_SCORES => ranking.rank(&scores),
+                _ => self.pool.run(visit, move || ranking.rank(&scores)).await,
+            }
+        })
+    }
+}
+
+impl Ranking {
+    fn check_labels(&self, classes: usize) -> Result<()> {
+        match self.labels.as_ref().zip(self.spec.labels.as_ref()).filter(|(labels, _)| labels.len() != classes) {
+            Some((labels, file)) => Err(error!(
+                Config,
+                "{} has {} labels, but the model has {classes} classes; use the file that it was trained with",
+                file.display(),
+                labels.len()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn rank(&self, scores: &Tensor) -> Result<Vec<Tensor>> {
+        let (shape, values) = (scores.shape(), scores.values().collect::<Vec<f64>>());
+        let Some(classes) = shape.get(1..).filter(|inner| !inner.is_empty()).map(|inner| inner.iter().product()) else {
+            bail!(Engine, "the model gave the shape {shape:?}, not a row of scores for each item; check `input`");
+        };
+        if values.iter().any(|value| value.is_nan() || *value == f64::INFINITY) {
+            bail!(Engine, "the model gave a score that is NaN or infinite; check its input and its precision");
+        }
+        self.check_labels(classes)?;
+        let count = self.spec.top_k.min(classes);
+        let best: Vec<(usize, f64)> = values.chunks(classes.max(1)).flat_map(|row| self.best(row, count)).collect();
+        let shape = [shape[0], count];
+        let labels = self.labels.as_ref().map(|labels| texts(&shape, best.iter().map(|each| labels[each.0].clone())));
+        let scores = tensor(DType::F32, &shape, best.iter().map(|each| (each.1 as f32).to_le_bytes()));
+        let classes = tensor(DType::I64, &shape, best.iter().map(|each| each.0.to_le_bytes()));
+        Ok(labels.into_iter().chain([scores, classes]).collect())
+    }
+
+    /// Of equal scores, the lower class comes first.
+    fn best(&self, row: &[f64], count: usize) -> Vec<(usize, f64)> {
+        let mut best: Vec<(usize, f64)> = row.iter().copied().enumerate().collect();
+        let order = |a: &(usize, f64), b: &(usize, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        best.select_nth_unstable_by(count - 1, order);
+        best.truncate(count);
+        best.sort_unstable_by(order);
+        let are_probabilities =
+            || row.iter().all(|&value| value >= 0.0) && (row.iter().sum::<f64>() - 1.0).abs() < 1e-2;
+        if self.spec.softmax.unwrap_or_else(|| !are_probabilities()) {
+            let most = best[0].1;
+            let sum: f64 = row.iter().map(|value| (value - most).exp()).sum();
+            best.iter_mut().for_each(|each| each.1 = (each.1 - most).exp() / sum);
+        }
+        best
+    }
+}

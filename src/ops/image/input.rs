@@ -1,0 +1,211 @@
+//! ImageInputOp: encoded images to the tensor that the next model takes.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use super::{IMAGE, Neighbours, info, tensor};
+use crate::{
+    error::{Error, Result, bail, error, list},
+    ops::{Op, Visit, pool::Pool},
+    spec::{Colours, ImageInputSpec, Resize, Size},
+    tensor::{DType, Signature, Tensor, TensorInfo},
+    vision::{
+        decode::{Encoded, Picture},
+        fit::Placement,
+        normalise::{Form, Sheet},
+    },
+};
+
+/// Outputs beside the images, each with a height and a width for each. PaddleDetection's models take the first two.
+const GEOMETRY: [&str; 3] = ["im_shape", "scale_factor", "offset"];
+
+/// What a model's input says of the images that it takes.
+pub struct Wanted {
+    pub form: Form,
+    pub width: Option<usize>,
+    pub height: Option<usize>,
+}
+
+impl Wanted {
+    pub fn by(input: &TensorInfo, colours: &Colours, channels_last: Option<bool>) -> Result<Self> {
+        let dims = input.dims.clone().unwrap_or(vec![None; 4]);
+        let (&[_, a, b, c], true) = (&dims[..], Form::TYPES.contains(&input.dtype)) else {
+            bail!(Config, "it makes images of {} with four dimensions, but the model takes {input}", list(Form::TYPES));
+        };
+        let are_channels = |size| matches!(size, Some(1 | 3));
+        let channels_last = channels_last.unwrap_or(are_channels(c) && !are_channels(a));
+        let (channels, height, width) = if channels_last { (c, a, b) } else { (a, b, c) };
+        if channels.is_some() && !are_channels(channels) {
+            bail!(
+                Config,
+                "it makes images of 1 or 3 channels, but the model takes {input}; check the parameter `layout`"
+            );
+        }
+        if !input.dtype.is_float() && (colours.scale.is_some() || colours.mean != [0.0; 3] || colours.std != [1.0; 3]) {
+            bail!(Config, "the model takes {input}, which is plain pixels; remove `scale`, `mean` and `std`");
+        }
+        if channels == Some(1) && (colours.mean != [colours.mean[0]; 3] || colours.std != [colours.std[0]; 3]) {
+            bail!(Config, "the model takes {input}, which is grey; give `mean` and `std` one number each");
+        }
+        Ok(Self { form: Form::new(colours, input.dtype, channels.unwrap_or(3), channels_last), width, height })
+    }
+}
+
+/// Decodes, resizes and normalises for one model.
+pub struct Preparer {
+    pub form: Form,
+    spec: ImageInputSpec,
+}
+
+/// One request's images, ready for the model.
+pub struct Prepared {
+    pub tensor: Tensor,
+    /// Each image's own size, and its place in the tensor.
+    pub placements: Vec<(Size, Placement)>,
+    /// The last image, decoded.
+    pub picture: Picture,
+}
+
+impl Preparer {
+    pub fn new(spec: &ImageInputSpec, input: &TensorInfo) -> Result<Arc<Self>> {
+        let Wanted { form, width, height } = Wanted::by(input, &spec.colours, spec.channels_last)?;
+        let (mut spec, fixed) = (spec.clone(), width.zip(height).map(|(width, height)| Size { width, height }));
+        let fit = &mut spec.fit;
+        fit.canvas = match fit.resize {
+            Resize::Exact(Some(size)) => fit.canvas.or(Some(size)),
+            _ => fit.canvas.or(fixed),
+        };
+        match fit.canvas {
+            Some(size) if !input.may_match(&info("", input.dtype, &Self::dims(&form, Some(size)))) => {
+                bail!(Config, "it makes images of {size}, but the model takes {input}; correct `size` or `crop`")
+            }
+            None if matches!(fit.resize, Resize::Exact(_) | Resize::Letterbox) => {
+                bail!(
+                    Config,
+                    "no model after it fixes the images' size; add the parameter `size`, or `resize` by \"limit\""
+                )
+            }
+            // A limit never loses a part of the image, so what it cannot fit is shrunk.
+            Some(_) if matches!(fit.resize, Resize::Limit { .. }) && fit.canvas == fixed => {
+                fit.resize = Resize::Letterbox
+            }
+            _ => {}
+        }
+        Ok(Arc::new(Self { form, spec }))
+    }
+
+    fn dims(form: &Form, size: Option<Size>) -> [i64; 4] {
+        let side = |pick: fn(Size) -> usize| size.map_or(-1, |size| pick(size) as i64);
+        form.arrange(-1, form.channels as i64, side(|size| size.height), side(|size| size.width))
+    }
+
+    /// `check` sees each image's size before it is decoded.
+    pub async fn prepare(
+        self: &Arc<Self>,
+        sent: &[Bytes],
+        check: fn(Size) -> Result<()>,
+        pool: &Pool,
+        visit: Visit<'_>,
+    ) -> Result<Prepared> {
+        let (this, sent) = (self.clone(), sent.to_vec());
+        let surveyed = pool.run(visit, move || this.survey(sent, check)).await?;
+        // One image is decoded at a time, and a model's output may be as large as its input.
+        let decoding = surveyed.iter().map(|(image, _)| image.memory).max().unwrap_or(0);
+        pool.claim(visit, decoding + 2 * surveyed.len() * self.form.bytes(surveyed[0].1.canvas)).await?;
+        let this = self.clone();
+        pool.run(visit, move || this.paint(&surveyed)).await
+    }
+
+    fn survey(&self, sent: Vec<Bytes>, check: fn(Size) -> Result<()>) -> Result<Vec<(Encoded, Placement)>> {
+        let (ImageInputSpec { max_pixels, fit, .. }, count) = (&self.spec, sent.len());
+        let mut all: Vec<(Encoded, Placement)> = Vec::new();
+        for (index, sent) in sent.into_iter().enumerate() {
+            let image = Encoded::survey(sent, *max_pixels).map_err(numbered(index, count))?;
+            check(image.size)?;
+            let placement = Placement::of(image.size, fit);
+            let (canvas, first) = (placement.canvas, all.first().map_or(placement.canvas, |first| first.1.canvas));
+            if canvas != first {
+                bail!(
+                    InvalidInput,
+                    "image 0 is resized to {first}, but image {index} to {canvas}; send each in a request of its own"
+                );
+            }
+            if canvas.area().saturating_mul(count) > *max_pixels {
+                bail!(
+                    TooLarge,
+                    "resized, the request has {count} image(s) of {canvas}, over `max_pixels` of {max_pixels}; send less at once, or raise that parameter"
+                );
+            }
+            all.push((image, placement));
+        }
+        if all.is_empty() { Err(error!(InvalidInput, "there is no image; send at least one")) } else { Ok(all) }
+    }
+
+    fn paint(&self, surveyed: &[(Encoded, Placement)]) -> Result<Prepared> {
+        let (fit, mut last) = (&self.spec.fit, None);
+        let mut sheet = Sheet::new(&self.form, surveyed.len(), surveyed[0].1.canvas);
+        for (row, (image, placement)) in surveyed.iter().enumerate() {
+            drop(last.take());
+            let picture = last.insert(image.decode(self.spec.backdrop).map_err(numbered(row, surveyed.len()))?);
+            sheet.paint(row, &placement.render(picture, fit.filter, fit.antialias)?, placement, Some(fit.pad));
+        }
+        let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
+        Ok(Prepared { tensor: sheet.finish(), placements, picture: last.expect("there is an image") })
+    }
+}
+
+fn numbered(index: usize, count: usize) -> impl Fn(Error) -> Error {
+    move |error| if count > 1 { error.about(format_args!("image {index}")) } else { error }
+}
+
+pub struct ImageInput {
+    preparer: Arc<Preparer>,
+    pool: Arc<Pool>,
+    signature: Signature,
+}
+
+impl ImageInput {
+    pub fn new(spec: &ImageInputSpec, Neighbours { after, pool, .. }: Neighbours) -> Result<Self> {
+        let is_meant = |input: &&TensorInfo| match &spec.output {
+            Some(name) => input.name == *name,
+            None => after.len() == 1 || input.dims.as_ref().is_some_and(|dims| dims.len() == 4),
+        };
+        let meant: Vec<&TensorInfo> = after.iter().filter(is_meant).collect();
+        let input = match meant[..] {
+            [] if after.is_empty() => TensorInfo::new(spec.output.as_deref().unwrap_or("x"), DType::F32, None),
+            [first, ..] if meant.iter().all(|other| other.name == first.name) => first.clone(),
+            _ => bail!(Config, "the next model takes {}; name its images in the parameter `output`", list(&after)),
+        };
+        let preparer = Preparer::new(spec, &input)?;
+        let images = info(&input.name, input.dtype, &Preparer::dims(&preparer.form, preparer.spec.fit.canvas));
+        let outputs = [images].into_iter().chain(GEOMETRY.map(|name| info(name, DType::F32, &[-1, 2]))).collect();
+        Ok(Self { preparer, pool, signature: Signature { inputs: vec![info(IMAGE, DType::String, &[-1])], outputs } })
+    }
+}
+
+impl Op for ImageInput {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        Box::pin(async move {
+            let Prepared { tensor: images, placements, .. } =
+                self.preparer.prepare(inputs[0].strings(), |_| Ok(()), &self.pool, visit).await?;
+            let pairs = |pair: fn(Size, Placement) -> [f32; 2]| {
+                let values = placements.iter().flat_map(|&(own, placement)| pair(own, placement));
+                tensor(DType::F32, &[placements.len(), 2], values.map(f32::to_le_bytes))
+            };
+            Ok(vec![
+                images,
+                pairs(|_, at| [at.scaled.height as f32, at.scaled.width as f32]),
+                pairs(|own, at| {
+                    [at.scaled.height as f32 / own.height as f32, at.scaled.width as f32 / own.width as f32]
+                }),
+                pairs(|_, at| [at.top as f32, at.left as f32]),
+            ])
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! The threads and the memory that a runtime's image ops share.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    thread::JoinHandle,
+};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::Visit;
+use crate::{
+    error::{Result, bail, catch_panic, error},
+    process::threads,
+    spec::PoolSpec,
+};
+
+/// Requests that wait for memory.
+const MOST_WAITING: usize = 1024;
+
+pub struct Pool {
+    pub spec: PoolSpec,
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    /// A permit is a KiB.
+    memory: Arc<Semaphore>,
+    waiting: AtomicUsize,
+    numbers: AtomicU64,
+}
+
+/// Priority, then the request's age, so that a request under way is finished before a new one is begun.
+type Rank = (u32, u64, u64);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: BTreeMap<Rank, Box<dyn FnOnce() + Send>>,
+    is_closed: bool,
+}
+
+/// What one request holds of the pool, until its workflow ends.
+#[derive(Default)]
+pub struct Share {
+    number: OnceLock<u64>,
+    memory: OnceCell<OwnedSemaphorePermit>,
+}
+
+impl Pool {
+    /// It has no threads until it is [started](Self::start).
+    pub fn new(spec: PoolSpec) -> Self {
+        Self {
+            spec,
+            shared: Arc::default(),
+            threads: Mutex::default(),
+            memory: Arc::new(Semaphore::new(permits(spec.bytes) as usize)),
+            waiting: AtomicUsize::new(0),
+            numbers: AtomicU64::new(0),
+        }
+    }
+
+    pub fn start(&self) -> Result<()> {
+        let mut started = self.threads.lock();
+        for number in started.len()..self.spec.threads {
+            let shared = self.shared.clone();
+            started.push(threads::spawn(&format!("image-{number}"), move || shared.serve())?);
+        }
+        Ok(())
+    }
+
+    /// Waits until the request may use `bytes`; one that needs more than there is runs alone. Only a request's first
+    /// claim counts, since two that each held one and waited for another would wait for ever.
+    pub async fn claim(&self, visit: Visit<'_>, bytes: usize) -> Result<()> {
+        struct Waiting<'a>(&'a AtomicUsize);
+
+        impl Drop for Waiting<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Relaxed);
+            }
+        }
+
+        let acquire = || async {
+            let (others, _waiting) = (self.waiting.fetch_add(1, Relaxed), Waiting(&self.waiting));
+            if others >= MOST_WAITING {
+                bail!(Overloaded, "{MOST_WAITING} images wait for their share of --max_image_bytes; retry shortly");
+            }
+            let permit = self.memory.clone().acquire_many_owned(permits(bytes.min(self.spec.bytes))).await;
+            Ok(permit.expect("the semaphore is never closed"))
+        };
+        visit.share.memory.get_or_try_init(acquire).await.map(drop)
+    }
+
+    /// Dropping the future takes `work` out of the queue, unless it has begun.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        visit: Visit<'_>,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        struct Queued<'a>(&'a Shared, Rank);
+
+        impl Drop for Queued<'_> {
+            fn drop(&mut self) {
+                let _freed_after_unlock = self.0.queue.lock().jobs.remove(&self.1);
+            }
+        }
+
+        let (number, (reply, outcome)) = (self.numbers.fetch_add(1, Relaxed), oneshot::channel());
+        // Priority 0, which is none, goes last.
+        let rank = (visit.urgency.priority.wrapping_sub(1), *visit.share.number.get_or_init(|| number), number);
+        self.shared.queue.lock().jobs.insert(rank, Box::new(move || _ = reply.send(catch_panic(work))));
+        self.shared.changed.notify_one();
+        let _queued = Queued(&self.shared, rank);
+        outcome.await.unwrap_or_else(|_| Err(error!(Internal, "the work was lost in the queue; please report this")))
+    }
+
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::json!({
+            "threads": self.threads.lock().len(),
+            "queued": self.shared.queue.lock().jobs.len(),
+            "waiting_for_memory": self.waiting.load(Relaxed),
+            "bytes": (permits(self.spec.bytes) as usize - self.memory.available_permits()) << 10,
+            "capacity_bytes": self.spec.bytes,
+        })
+    }
+}
+
+fn permits(bytes: usize) -> u32 {
+    bytes.div_ceil(1 << 10).try_into().unwrap_or(u32::MAX)
+}
+
+impl Shared {
+    fn serve(&self) {
+        let mut queue = self.queue.lock();
+        while !queue.is_closed {
+            match queue.jobs.pop_first() {
+                Some((_, job)) => parking_lot::MutexGuard::unlocked(&mut queue, job),
+                None => self.changed.wait(&mut queue),
+            }
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.queue.lock().is_closed = true;
+        self.shared.changed.notify_all();
+        self.threads.get_mut().drain(..).for_each(|thread| _ = thread.join());
+    }
+}

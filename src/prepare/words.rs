@@ -1,0 +1,123 @@
+//! A model's word for each of its classes: labels, or the characters of a recogniser.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+
+use super::{folder_of, onnx_file};
+use crate::{
+    config::{text, yaml},
+    error::{Error, Result, bail, error, list},
+    spec::Labels,
+};
+
+/// Where PaddleOCR 3 and PaddleX keep a model's words.
+const PADDLEX_FILE: &str = "inference.yml";
+
+/// `path` is a file of words, or a recogniser that comes with its dictionary.
+pub fn read(path: &Path) -> Result<Labels> {
+    let file = find(path)?;
+    let words = match ending(&file).as_str() {
+        "onnx" => onnx_file::survey(&file)?.characters.map(|text| lines(&text)).ok_or_else(|| no_dictionary(path))?,
+        "yml" | "yaml" => of_paddlex(&file)?,
+        ending => {
+            let (bytes, name) = (text::read_bytes(&file)?, file.display());
+            let Some(content) = text::decode(&bytes) else {
+                bail!(Config, "{name} is not text; {}", text::why_not_text(&bytes));
+            };
+            if let Some(at) = content.find('\u{fffd}').filter(|_| str::from_utf8(&bytes).is_err()) {
+                return Err(text::origin(&name.to_string(), &content, at).error(text::NOT_UTF8));
+            }
+            match serde_json::from_str(&content) {
+                Ok(json @ (Value::Array(_) | Value::Object(_))) => of_json(&json).map_err(|error| error.about(name))?,
+                Err(cause) if ending == "json" => bail!(Config, "{name} is not JSON: {cause}; mend it"),
+                _ => lines(&content),
+            }
+        }
+    };
+    if words.is_empty() {
+        bail!(Config, "{} is empty; write a line for each of the model's classes", file.display());
+    }
+    Ok(words.into())
+}
+
+/// The file that [`read`] reads.
+pub fn find(path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() && !["pdmodel", "plan"].contains(&ending(path).as_str()) {
+        return Ok(path.into());
+    }
+    let folder = if path.is_dir() { path } else { folder_of(path) };
+    let files: Vec<PathBuf> =
+        fs::read_dir(folder).map_err(Error::file("read", folder))?.flatten().map(|entry| entry.path()).collect();
+    let named = |is_wanted: &dyn Fn(&str) -> bool| {
+        let name = |file: &PathBuf| file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        files.iter().filter(|file| !name(file).starts_with('.') && is_wanted(&name(file))).collect::<Vec<_>>()
+    };
+    let candidates = [
+        named(&|name| name.ends_with(".txt") && (name.contains("dict") || name.contains("keys"))),
+        named(&|name| name == PADDLEX_FILE),
+        named(&|name| name.ends_with(".onnx")),
+    ];
+    match candidates.iter().find(|files| !files.is_empty()).map(Vec::as_slice) {
+        Some([file]) => Ok((*file).clone()),
+        Some(several) => {
+            let names = list(several.iter().map(|file| file.display()));
+            bail!(Config, "the dictionary could be any of {names}; name one in the parameter `dictionary`")
+        }
+        None => Err(no_dictionary(path)),
+    }
+}
+
+fn no_dictionary(model: &Path) -> Error {
+    error!(
+        Config,
+        "{} comes with no dictionary; put its file, such as ppocr_keys_v1.txt, in the model's folder, or name it in the parameter `dictionary`",
+        model.display()
+    )
+}
+
+fn ending(file: &Path) -> String {
+    file.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Spaces stay, since one may be a character. Lines that all start with their own number, as PaddleClas's do, lose it.
+fn lines(text: &str) -> Vec<String> {
+    let all = || text.trim_end_matches(['\n', '\r']).lines();
+    let unnumbered = |(index, line): (usize, &str)| {
+        let (number, word) = line.split_once([' ', '\t'])?;
+        (number.trim_end_matches(':').parse() == Ok(index)).then(|| word.to_owned())
+    };
+    all().enumerate().map(unnumbered).collect::<Option<_>>().unwrap_or_else(|| all().map(Into::into).collect())
+}
+
+/// A list, or a map from numbers, which a Hugging Face config has under `id2label`.
+fn of_json(json: &Value) -> Result<Vec<String>> {
+    let words = json.get("id2label").unwrap_or(json);
+    let count = words.as_array().map(Vec::len).or(words.as_object().map(serde_json::Map::len)).unwrap_or(0);
+    let word = |index: usize| {
+        let entry = words.get(index).or_else(|| words.get(index.to_string()));
+        // Keras's index has a pair of an id and a name.
+        let text = entry.and_then(|entry| entry.as_array().map_or(Some(entry), |pair| pair.last())?.as_str());
+        text.map(String::from).ok_or_else(|| {
+            error!(Config, r#"there is no text for class {index}; write ["a", "b"] or {{"0": "a", "1": "b"}}"#)
+        })
+    };
+    (0..count).map(word).collect()
+}
+
+fn of_paddlex(file: &Path) -> Result<Vec<String>> {
+    let document = yaml::Document::read(file)?;
+    let post = document.root.get("PostProcess");
+    let words = post.and_then(|post| post.get("character_dict").or_else(|| post.get("Topk")?.get("label_list")));
+    let Some(yaml::Value::List(words)) = words.map(|node| &node.value) else {
+        let keys = "`PostProcess.character_dict` or `PostProcess.Topk.label_list`";
+        bail!(Config, "{} has no {keys}; name a file with a line for each class", file.display());
+    };
+    let word = |node: &yaml::Node| {
+        node.text().map(String::from).ok_or_else(|| document.origin(node).error("this is no text; put it in quotes"))
+    };
+    words.iter().map(word).collect()
+}

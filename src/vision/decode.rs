@@ -1,0 +1,180 @@
+//! Encoded images to upright RGB pixels, in two steps, so that an image's cost is known before it is paid.
+
+use std::{fmt::Display, io::Cursor};
+
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use bytes::Bytes;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage, metadata::Orientation};
+use zune_jpeg::{
+    JpegDecoder,
+    zune_core::{bytestream::ZCursor, colorspace::ColorSpace, options::DecoderOptions},
+};
+
+use crate::{
+    error::{Error, Result, bail, error, quote},
+    spec::Size,
+};
+
+const FORMATS: &str = "JPEG, PNG, WebP or BMP";
+
+/// Rows of 8-bit RGB, never empty.
+#[derive(Clone)]
+pub struct Picture {
+    pub size: Size,
+    pub pixels: Bytes,
+}
+
+/// An image whose header has been read.
+pub struct Encoded {
+    /// Once it is upright.
+    pub size: Size,
+    /// About the most bytes that decoding takes.
+    pub memory: usize,
+    file: Bytes,
+    format: ImageFormat,
+    orientation: Orientation,
+}
+
+impl Encoded {
+    /// `sent` is an image file, or one as base64 text. Nothing of the image's own size is allocated.
+    pub fn survey(sent: Bytes, max_pixels: usize) -> Result<Self> {
+        let (format, file) = match format_of(&sent) {
+            Some(format) => (format, sent),
+            None => {
+                let file = from_base64(&sent).map_or(sent, Bytes::from);
+                (format_of(&file).ok_or_else(|| unknown(&file))?, file)
+            }
+        };
+        let (width, height, pixel_bytes, orientation) = if format == ImageFormat::Jpeg {
+            let decoder = open_jpeg(&file)?;
+            let (width, height) = decoder.output_dimensions().unwrap_or_default();
+            let coefficients = if decoder.buffers_all_coefficients() == Some(true) { 8 } else { 0 };
+            (width, height, coefficients, decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif)))
+        } else {
+            let mut decoder = open(&file, format)?;
+            let ((width, height), bytes) = (decoder.dimensions(), decoder.color_type().bytes_per_pixel());
+            (width as usize, height as usize, bytes.into(), decoder.orientation().ok())
+        };
+        let (orientation, stored) = (orientation.unwrap_or(Orientation::NoTransforms), Size { width, height });
+        if stored.area() == 0 {
+            return Err(corrupt(format, "it has no pixels"));
+        }
+        if stored.area() > max_pixels {
+            bail!(
+                TooLarge,
+                "the image is {stored}, over `max_pixels` of {max_pixels}; shrink it, or raise that parameter"
+            );
+        }
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        let is_turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        let size = if is_turned { Size { width: height, height: width } } else { stored };
+        let memory = stored.area() * (pixel_bytes + if is_turned { 6 } else { 3 });
+        Ok(Self { size, memory, file, format, orientation })
+    }
+
+    /// Transparent pixels are laid over the grey `backdrop`; without one, alpha is dropped.
+    pub fn decode(&self, backdrop: Option<u8>) -> Result<Picture> {
+        let mut image = DynamicImage::from(match self.format {
+            ImageFormat::Jpeg => decode_jpeg(&self.file)?,
+            format => {
+                let image = DynamicImage::from_decoder(open(&self.file, format)?);
+                flatten(image.map_err(|cause| corrupt(format, cause))?, backdrop)
+            }
+        });
+        image.apply_orientation(self.orientation);
+        Ok(Picture { size: self.size, pixels: image.into_bytes().into() })
+    }
+}
+
+fn format_of(file: &[u8]) -> Option<ImageFormat> {
+    use ImageFormat::{Bmp, Jpeg, Png, WebP};
+    // "BM" alone also starts words; the size of the header after it is a small number.
+    let is_served = |format: &ImageFormat| {
+        matches!(format, Jpeg | Png | WebP) || (*format == Bmp && file.get(15..18) == Some(&[0; 3]))
+    };
+    image::guess_format(file).ok().filter(is_served)
+}
+
+/// In either alphabet, with or without padding, line breaks and a `data:` prefix.
+fn from_base64(text: &[u8]) -> Option<Vec<u8>> {
+    let text = match text.strip_prefix(b"data:") {
+        Some(url) => &url[url.iter().position(|&byte| byte == b',')? + 1..],
+        None => text,
+    };
+    let unpadded = &text[..text.iter().rposition(|&byte| byte != b'=' && !byte.is_ascii_whitespace())? + 1];
+    BASE64_STANDARD_NO_PAD
+        .decode(unpadded)
+        .ok()
+        .or_else(|| {
+            let standard = |&byte: &u8| match byte {
+                b'-' => Some(b'+'),
+                b'_' => Some(b'/'),
+                _ => (!byte.is_ascii_whitespace()).then_some(byte),
+            };
+            BASE64_STANDARD_NO_PAD.decode(unpadded.iter().filter_map(standard).collect::<Vec<_>>()).ok()
+        })
+        .filter(|file| format_of(file).is_some() || other_format(file).is_some())
+}
+
+fn other_format(file: &[u8]) -> Option<&'static str> {
+    match file {
+        [b'G', b'I', b'F', b'8', ..] => Some("GIF"),
+        [b'I', b'I', b'*', 0, ..] | [b'M', b'M', 0, b'*', ..] => Some("TIFF"),
+        [b'%', b'P', b'D', b'F', ..] => Some("PDF"),
+        [_, _, _, _, b'f', b't', b'y', b'p', ..] => Some("HEIC, AVIF or video"),
+        _ => None,
+    }
+}
+
+fn unknown(file: &[u8]) -> Error {
+    let start = String::from_utf8_lossy(&file[..file.len().min(40)]);
+    match other_format(file) {
+        Some(name) => error!(InvalidInput, "the image is {name}, which cannot be read; convert it to {FORMATS}"),
+        None if file.is_empty() => error!(InvalidInput, "the image is empty; send the bytes of a {FORMATS} file"),
+        None => error!(
+            InvalidInput,
+            "this is no {FORMATS} file, nor one in base64: it starts with {}; send a file's bytes, not its name or URL",
+            quote(&start)
+        ),
+    }
+}
+
+fn corrupt(format: ImageFormat, cause: impl Display) -> Error {
+    let (name, cause) = (format!("{format:?}").to_uppercase(), cause.to_string());
+    error!(InvalidInput, "the {name} image is damaged or cut short ({}); send it whole, or save it again", cause.trim())
+}
+
+fn open(file: &[u8], format: ImageFormat) -> Result<impl ImageDecoder> {
+    ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(|cause| corrupt(format, cause))
+}
+
+/// Cameras leave stray bytes between headers, so those are read leniently.
+fn open_jpeg(file: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>> {
+    let options = DecoderOptions::default().jpeg_set_out_colorspace(ColorSpace::RGB).set_strict_mode(false);
+    let options = options.set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(file), options);
+    decoder.decode_headers().map_err(|cause| corrupt(ImageFormat::Jpeg, cause))?;
+    Ok(decoder)
+}
+
+/// The pixels are read strictly, since lenient decoding fills whatever is missing with grey.
+fn decode_jpeg(file: &[u8]) -> Result<RgbImage> {
+    let mut decoder = open_jpeg(file)?;
+    let (width, height) = decoder.output_dimensions().unwrap_or_default();
+    decoder.set_options(decoder.options().set_strict_mode(true));
+    let pixels = decoder.decode().map_err(|cause| corrupt(ImageFormat::Jpeg, cause))?;
+    let whole = Some(pixels).filter(|pixels| pixels.len() == width * height * 3);
+    let image = whole.and_then(|pixels| RgbImage::from_raw(width as u32, height as u32, pixels));
+    image.ok_or_else(|| corrupt(ImageFormat::Jpeg, "its pixels do not fill its size"))
+}
+
+fn flatten(image: DynamicImage, backdrop: Option<u8>) -> RgbImage {
+    let Some(backdrop) = backdrop.filter(|_| image.has_alpha()).map(u32::from) else { return image.into_rgb8() };
+    let image = image.into_rgba8();
+    let mut flat = RgbImage::new(image.width(), image.height());
+    for (out, &[red, green, blue, alpha]) in flat.as_chunks_mut().0.iter_mut().zip(image.as_chunks().0) {
+        let alpha = u32::from(alpha);
+        *out = [red, green, blue].map(|own| ((u32::from(own) * alpha + backdrop * (255 - alpha) + 127) / 255) as u8);
+    }
+    flat
+}

@@ -1,0 +1,98 @@
+//! Resizing, cropping and padding, as one placement of an image on a canvas.
+
+use fast_image_resize::{
+    FilterType, ResizeAlg, ResizeOptions, Resizer,
+    images::{TypedImage, TypedImageRef},
+    pixels::U8x3,
+};
+
+use super::decode::Picture;
+use crate::{
+    error::{Result, error},
+    spec::{Filter, Fit, Resize, Size},
+    tensor::Buffer,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placement {
+    /// The whole image's size once it is resized.
+    pub scaled: Size,
+    pub canvas: Size,
+    /// Of the resized image's corner on the canvas; negative where it is cropped.
+    pub left: isize,
+    pub top: isize,
+}
+
+impl Placement {
+    /// Sizes are rounded as the usual Python code for each way rounds them, since models are evaluated with that code.
+    pub fn of(image: Size, fit: &Fit) -> Self {
+        let (width, height) = (image.width as f64, image.height as f64);
+        let by = |ratio: f64, round: &dyn Fn(f64) -> usize| Size {
+            width: round(width * ratio).max(1),
+            height: round(height * ratio).max(1),
+        };
+        let scaled = match fit.resize {
+            Resize::Exact(size) => size.or(fit.canvas).unwrap_or(image),
+            Resize::ShortSide(side) => {
+                let short = image.width.min(image.height);
+                Size { width: image.width * side / short, height: image.height * side / short }
+            }
+            Resize::Limit { least, most, multiple } => {
+                let ratio = (least as f64 / width.min(height)).max(1.0).min(most as f64 / width.max(height));
+                let steps = |side: f64| (side + 1e-6).floor() / multiple as f64;
+                by(ratio, &|side| (steps(side).round_ties_even() as usize).max(1) * multiple)
+            }
+            Resize::Letterbox => {
+                let canvas = fit.canvas.unwrap_or(image);
+                let ratio = (canvas.width as f64 / width).min(canvas.height as f64 / height);
+                by(ratio, &|side| side.round_ties_even() as usize)
+            }
+        };
+        let canvas = fit.canvas.unwrap_or(scaled);
+        let centre = |canvas: usize, scaled: usize| match canvas.checked_sub(scaled) {
+            Some(spare) => (spare / 2) as isize,
+            None => -((scaled - canvas) as f64 / 2.0).round_ties_even() as isize,
+        };
+        Self { scaled, canvas, left: centre(canvas.width, scaled.width), top: centre(canvas.height, scaled.height) }
+    }
+
+    /// `scaled` at the top left of `canvas`.
+    pub fn at_start(scaled: Size, canvas: Size) -> Self {
+        Self { scaled, canvas, left: 0, top: 0 }
+    }
+
+    /// Resizes only the part of `picture` that lands on the canvas.
+    pub fn render(&self, picture: &Picture, filter: Filter, antialias: bool) -> Result<Picture> {
+        let (scaled, from) = (self.scaled, picture.size);
+        let size = Size { width: scaled.width.min(self.canvas.width), height: scaled.height.min(self.canvas.height) };
+        if size == from && scaled == from {
+            return Ok(picture.clone());
+        }
+        let span = |offset: isize, shown: usize, scaled: usize, own: usize| {
+            let (skipped, ratio) = (offset.min(0).unsigned_abs() as f64, own as f64 / scaled as f64);
+            // Rounding must not take the span past the image's edge.
+            (skipped * ratio, (shown as f64 * ratio).min((own as f64 - skipped * ratio) * (1.0 - f64::EPSILON)))
+        };
+        let kernel = if antialias { ResizeAlg::Convolution } else { ResizeAlg::Interpolation };
+        let mut options = ResizeOptions::new().resize_alg(match filter {
+            Filter::Nearest => ResizeAlg::Nearest,
+            Filter::Linear => kernel(FilterType::Bilinear),
+            Filter::Cubic => kernel(FilterType::CatmullRom),
+            Filter::Lanczos => kernel(FilterType::Lanczos3),
+        });
+        if size != scaled {
+            let (left, width) = span(self.left, size.width, scaled.width, from.width);
+            let (top, height) = span(self.top, size.height, scaled.height, from.height);
+            options = options.crop(left, top, width, height);
+        }
+        let mut pixels = Buffer::with_capacity(size.area() * 3);
+        pixels.resize(size.area() * 3, 0);
+        let source = TypedImageRef::<U8x3>::from_buffer(from.width as u32, from.height as u32, &picture.pixels);
+        let source = source.expect("a picture's pixels fill its size");
+        let target = TypedImage::<U8x3>::from_buffer(size.width as u32, size.height as u32, &mut pixels);
+        Resizer::new()
+            .resize_typed(&source, &mut target.expect("it was just sized"), &options)
+            .map_err(|cause| error!(Internal, "cannot resize {from} to {scaled}; please report it: {cause}"))?;
+        Ok(Picture { size, pixels: pixels.freeze() })
+    }
+}

@@ -1,0 +1,112 @@
+//! Cuts a line of text out of a picture, and straightens it.
+
+use super::{
+    decode::Picture,
+    geometry::{self, Quad},
+};
+use crate::spec::Size;
+
+/// A box at least this many times as tall as it is wide holds text that runs downwards.
+const TALL: f64 = 1.5;
+
+#[derive(Clone, Copy)]
+pub struct Line {
+    pub corners: Quad,
+    pub is_upside_down: bool,
+}
+
+impl Line {
+    /// The size of its box, and whether that must be laid on its side.
+    fn measure(&self) -> (Size, bool) {
+        let (width, height) = geometry::sides(&self.corners);
+        let size = Size { width: (width as usize).max(1), height: (height as usize).max(1) };
+        (size, size.height as f64 >= TALL * size.width as f64)
+    }
+
+    /// Its width once it lies flat and is scaled to `height`.
+    pub fn width_at(&self, height: usize) -> usize {
+        match self.measure() {
+            (size, true) => (height * size.height).div_ceil(size.width),
+            (size, false) => (height * size.width).div_ceil(size.height),
+        }
+    }
+
+    /// At the picture's own scale, lying flat and the right way up.
+    pub fn cut(&self, picture: &Picture) -> Picture {
+        let (size, is_tall) = self.measure();
+        let (mut pixels, Size { width, height }) = (warp(picture, &self.corners, size), size);
+        if is_tall {
+            let columns = (0..width).rev().flat_map(|x| (0..height).map(move |y| y * width + x));
+            pixels = columns.map(|index| pixels[index]).collect();
+        }
+        if self.is_upside_down {
+            pixels.reverse();
+        }
+        let size = if is_tall { Size { width: height, height: width } } else { size };
+        Picture { size, pixels: pixels.into_flattened().into() }
+    }
+}
+
+/// The perspective transform that takes `quad` to a rectangle of `size`.
+fn warp(picture: &Picture, quad: &Quad, size: Size) -> Vec<[u8; 3]> {
+    let [[x0, y0], [x1, y1], [x2, y2], [x3, y3]] = *quad;
+    // The homography from the unit square, in closed form. For a parallelogram, both slopes are 0.
+    let (skew_x, skew_y) = (x0 - x1 + x2 - x3, y0 - y1 + y2 - y3);
+    let area = (x1 - x2) * (y3 - y2) - (x3 - x2) * (y1 - y2);
+    let slope = |cross: f64| if area == 0.0 { 0.0 } else { cross / area };
+    let (g, h) = (slope(skew_x * (y3 - y2) - (x3 - x2) * skew_y), slope((x1 - x2) * skew_y - skew_x * (y1 - y2)));
+    let mut pixels = Vec::with_capacity(size.area());
+    for row in 0..size.height {
+        let v = row as f64 / size.height as f64;
+        pixels.extend((0..size.width).map(|column| {
+            let u = column as f64 / size.width as f64;
+            let depth = 1.0 / (g * u + h * v + 1.0);
+            let x = ((x1 - x0 + g * x1) * u + (x3 - x0 + h * x3) * v + x0) * depth;
+            let y = ((y1 - y0 + g * y1) * u + (y3 - y0 + h * y3) * v + y0) * depth;
+            sample(picture, x, y)
+        }));
+    }
+    pixels
+}
+
+/// Positions between two pixels are told apart to one part in this many.
+const PHASES: usize = 32;
+
+/// The four weights of cubic convolution at each phase, with OpenCV's sharpness of -0.75.
+const WEIGHTS: [[f32; 4]; PHASES] = {
+    const fn near(t: f32) -> f32 {
+        (1.25 * t - 2.25) * t * t + 1.0
+    }
+    const fn far(t: f32) -> f32 {
+        ((-0.75 * t + 3.75) * t - 6.0) * t + 3.0
+    }
+    let (mut all, mut phase) = ([[0.0; 4]; PHASES], 0);
+    while phase < PHASES {
+        let t = phase as f32 / PHASES as f32;
+        all[phase] = [far(t + 1.0), near(t), near(1.0 - t), far(2.0 - t)];
+        phase += 1;
+    }
+    all
+};
+
+/// Past the picture's edge, its last pixel repeats.
+fn sample(picture: &Picture, x: f64, y: f64) -> [u8; 3] {
+    let (Size { width, height }, pixels) = (picture.size, picture.pixels.as_chunks::<3>().0);
+    let split = |value: f64, side: usize| {
+        let fine = ((value * PHASES as f64 + 0.5) as usize).min((side - 1) * PHASES);
+        (fine / PHASES, fine % PHASES)
+    };
+    let ((x, x_phase), (y, y_phase)) = (split(x, width), split(y, height));
+    if x_phase == 0 && y_phase == 0 {
+        return pixels[y * width + x];
+    }
+    let around = |at: usize, side: usize| [at.saturating_sub(1), at, (at + 1).min(side - 1), (at + 2).min(side - 1)];
+    let (columns, mut sum) = (around(x, width), [0.5_f32; 3]);
+    for (y, y_weight) in around(y, height).into_iter().zip(WEIGHTS[y_phase]) {
+        for (x, x_weight) in columns.into_iter().zip(WEIGHTS[x_phase]) {
+            let (pixel, weight) = (pixels[y * width + x], x_weight * y_weight);
+            sum = [0, 1, 2].map(|channel| sum[channel] + f32::from(pixel[channel]) * weight);
+        }
+    }
+    sum.map(|value| value as u8)
+}
