@@ -143,6 +143,8 @@ pub struct RecogniseSpec {
     pub min_width: usize,
     pub max_width: usize,
     pub width_step: usize,
+    /// How many lines of a page, in order of width, are padded to the widest among them.
+    pub group_size: usize,
     pub colours: Colours,
     pub min_score: f64,
 }

@@ -24,11 +24,10 @@ impl Line {
     }
 
     /// Its width once it lies flat and is scaled to `height`.
-    pub fn width_at(&self, height: usize) -> usize {
-        match self.measure() {
-            (size, true) => (height * size.height).div_ceil(size.width),
-            (size, false) => (height * size.width).div_ceil(size.height),
-        }
+    pub fn width_at(&self, height: usize) -> f64 {
+        let (size, is_tall) = self.measure();
+        let (along, across) = if is_tall { (size.height, size.width) } else { (size.width, size.height) };
+        height as f64 * (along as f64 / across as f64)
     }
 
     /// At the picture's own scale, lying flat and the right way up.

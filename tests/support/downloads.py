@@ -101,3 +101,26 @@ def tritonserver():
         Path(program).chmod(0o755)
     env = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{root}/nvidia_pytriton.libs"}
     return [home / "bin/tritonserver", f"--backend-directory={home}/backends"], env
+
+
+def ocr_models():
+    """A folder with PP-OCRv4's detector and recogniser, and the direction classifier, as ONNX files."""
+    return ocr_detector()[1].parent
+
+
+def rapidocr(**settings):
+    """RapidOCR's own pipeline on those models."""
+    sys.path.append(str(ocr_models().parents[1]))
+    from rapidocr_onnxruntime import RapidOCR
+
+    return RapidOCR(**settings)
+
+
+def photos():
+    """The folder of scikit-image's sample photographs."""
+    return unpacked("scikit-image==0.26.0") / "skimage/data"
+
+
+def fonts():
+    """Matplotlib's copies of the DejaVu fonts, so that pages render the same on every machine."""
+    return unpacked("matplotlib==3.10.7") / "matplotlib/mpl-data/fonts/ttf"

@@ -138,7 +138,8 @@ fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
         height: params.whole("height", 1..=256),
         min_width,
         max_width: params.whole("max_width", min_width..=LONGEST_SIDE).unwrap_or(min_width.max(6400)),
-        width_step: params.side("width_step").unwrap_or(80),
+        width_step: params.side("width_step").unwrap_or(1),
+        group_size: params.whole("group_size", 1..=1 << 20).unwrap_or(6),
         colours: colours(params, Colours::OF_LINES),
         min_score: params.number("min_score", 0.0..=1.0).unwrap_or(0.5),
     }

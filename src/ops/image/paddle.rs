@@ -66,8 +66,10 @@ impl Op for Detection {
             let lines: Vec<Line> =
                 regions.iter().map(|region| Line { corners: region.corners, is_upside_down: false }).collect();
             let (height, form) = (self.height, self.form.clone());
-            let widest =
-                lines.iter().map(|line| line.width_at(height)).fold(height * LEAST_RATIO.0 / LEAST_RATIO.1, usize::max);
+            let widest = lines
+                .iter()
+                .map(|line| line.width_at(height) as usize)
+                .fold(height * LEAST_RATIO.0 / LEAST_RATIO.1, usize::max);
             let canvas = Size { width: self.width.unwrap_or(widest), height };
             if lines.len() * canvas.width > MOST_COLUMNS {
                 bail!(

@@ -30,16 +30,16 @@ use crate::{
 pub const LINE_HEIGHT: usize = 48;
 const DIRECTION_WIDTH: usize = 192;
 const UPSIDE_DOWN: &str = "upside_down";
-/// Lines go to the model's queue in groups of about this many columns, of which a request has a few under way at once.
+/// Lines go to the model's queue in bundles of about this many columns, of which a request has a few under way at once.
 /// That bounds its memory, and lets other requests' lines in between.
-const GROUP_COLUMNS: usize = 2560;
-const GROUPS_AT_ONCE: usize = 4;
+const BUNDLE_COLUMNS: usize = 2560;
+const BUNDLES_AT_ONCE: usize = 4;
 
 /// Each line scaled to the canvas's height, and padded or squeezed to its width.
 pub fn paint_lines(picture: &Picture, lines: &[Line], form: &Form, canvas: Size) -> Result<Tensor> {
     let mut sheet = Sheet::new(form, lines.len(), canvas);
     for (row, line) in lines.iter().enumerate() {
-        let scaled = Size { width: line.width_at(canvas.height).min(canvas.width), ..canvas };
+        let scaled = Size { width: canvas.width.min(line.width_at(canvas.height).ceil() as usize), ..canvas };
         let placement = Placement::at_start(scaled, canvas);
         sheet.paint(row, &placement.render(&line.cut(picture), Filter::Linear, false)?, &placement, None);
     }
@@ -87,7 +87,7 @@ impl Page {
     }
 }
 
-/// Runs a model on lines. A line's canvas depends on that line alone, and so does its answer.
+/// Runs a model on lines. Only lines on canvases of one size share a batch, so no page changes another's answer.
 struct LineReader {
     network: Network,
     rank: usize,
@@ -101,19 +101,19 @@ impl LineReader {
     async fn read<T: Default + Send + 'static>(
         &self,
         page: &Page,
-        width_of: impl Fn(&Line) -> usize,
+        widths: Vec<usize>,
         interpret: impl Fn(&[[u8; 4]], usize) -> Result<T> + Clone + Send + Sync + 'static,
         visit: Visit<'_>,
     ) -> Result<Vec<T>> {
         let mut by_width: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-        page.lines.iter().enumerate().for_each(|(index, line)| by_width.entry(width_of(line)).or_default().push(index));
-        let (input, mut groups) = (self.network.input(), Vec::new());
+        widths.into_iter().enumerate().for_each(|(index, width)| by_width.entry(width).or_default().push(index));
+        let (input, mut bundles) = (self.network.input(), Vec::new());
         for (width, all) in by_width {
-            let rows = input.fixed_rows().unwrap_or(input.clamp(0, GROUP_COLUMNS / width)).max(1);
-            groups.extend(all.chunks(rows).map(|group| (width, group.to_vec())));
+            let rows = input.fixed_rows().unwrap_or(input.clamp(0, BUNDLE_COLUMNS / width)).max(1);
+            bundles.extend(all.chunks(rows).map(|bundle| (width, bundle.to_vec())));
         }
-        let run = |(width, group): (usize, Vec<usize>)| {
-            let lines: Vec<Line> = group.iter().map(|&index| page.lines[index]).collect();
+        let run = |(width, bundle): (usize, Vec<usize>)| {
+            let lines: Vec<Line> = bundle.iter().map(|&index| page.lines[index]).collect();
             let (picture, form, interpret) = (page.picture.clone(), self.form.clone(), interpret.clone());
             let canvas = Size { width, height: self.height };
             async move {
@@ -121,16 +121,16 @@ impl LineReader {
                 let scores = self.network.run(images, self.rank, visit).await?;
                 let finish = move || {
                     let (values, classes) = (vision::floats(&scores), scores.shape()[scores.shape().len() - 1]);
-                    let rows = values.chunks(values.len() / group.len()).map(|row| interpret(row, classes));
-                    group.into_iter().zip(rows).map(|(index, answer)| Ok((index, answer?))).collect::<Result<Vec<_>>>()
+                    let rows = values.chunks(values.len() / bundle.len()).map(|row| interpret(row, classes));
+                    bundle.into_iter().zip(rows).map(|(index, answer)| Ok((index, answer?))).collect::<Result<Vec<_>>>()
                 };
                 self.pool.run(visit, finish).await
             }
         };
         let mut answers: Vec<T> = page.lines.iter().map(|_| T::default()).collect();
-        let mut under_way = stream::iter(groups).map(run).buffer_unordered(GROUPS_AT_ONCE);
-        while let Some(group) = under_way.try_next().await? {
-            group.into_iter().for_each(|(index, answer)| answers[index] = answer);
+        let mut under_way = stream::iter(bundles).map(run).buffer_unordered(BUNDLES_AT_ONCE);
+        while let Some(bundle) = under_way.try_next().await? {
+            bundle.into_iter().for_each(|(index, answer)| answers[index] = answer);
         }
         Ok(answers)
     }
@@ -166,10 +166,10 @@ impl Op for TextDirection {
 
     fn run<'a>(&'a self, mut tensors: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
-            let threshold = self.threshold;
+            let (page, threshold) = (Page::read(&tensors)?, self.threshold);
             let is_turned =
                 move |scores: &[[u8; 4]], _| Ok(matches!(ctc::best(scores), (1, score) if score > threshold));
-            let turned = self.reader.read(&Page::read(&tensors)?, |_| self.width, is_turned, visit).await?;
+            let turned = self.reader.read(&page, vec![self.width; page.lines.len()], is_turned, visit).await?;
             tensors.push(tensor(DType::Bool, &[turned.len()], turned.iter().map(|&turned| [turned.into()])));
             Ok(tensors)
         })
@@ -207,6 +207,19 @@ impl TextRecognition {
             signature,
         })
     }
+
+    /// Each line's canvas. Padding sways a recogniser's doubtful spaces, so by default it is just what PaddleOCR's is.
+    fn widths(&self, lines: &[Line]) -> Vec<usize> {
+        let RecogniseSpec { min_width, max_width, width_step, group_size, .. } = self.spec;
+        let mut own: Vec<(f64, usize)> = lines.iter().map(|line| line.width_at(self.reader.height)).zip(0..).collect();
+        own.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut widths = vec![0; lines.len()];
+        for group in own.chunks(group_size) {
+            let width = (group[group.len() - 1].0 as usize).next_multiple_of(width_step).clamp(min_width, max_width);
+            group.iter().for_each(|&(_, index)| widths[index] = width);
+        }
+        widths
+    }
 }
 
 fn check_dictionary(characters: &[String], classes: usize) -> Result<()> {
@@ -228,15 +241,10 @@ impl Op for TextRecognition {
     fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             let (page, spec, characters) = (Page::read(&inputs)?, &self.spec, self.characters.clone());
-            let width_of = |line: &Line| {
-                line.width_at(self.reader.height)
-                    .next_multiple_of(spec.width_step)
-                    .clamp(spec.min_width, spec.max_width)
-            };
             let decode = move |steps: &[[u8; 4]], classes| {
                 check_dictionary(&characters, classes).map(|()| ctc::decode(steps, classes, &characters))
             };
-            let read = self.reader.read(&page, width_of, decode, visit).await?;
+            let read = self.reader.read(&page, self.widths(&page.lines), decode, visit).await?;
             let kept: Vec<_> =
                 page.lines.iter().zip(read).filter(|(_, (_, score))| *score >= spec.min_score as f32).collect();
             let boxes = boxes_tensor(kept.iter().map(|(line, _)| line.corners));
