@@ -1,6 +1,6 @@
 //! Properties of the parsers that we wrote, on any bytes. `cargo fuzz` and seeded tests both drive them.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::{
     config::{
@@ -9,13 +9,18 @@ use crate::{
     },
     error::{Kind, Report, Result},
     ops::reader::Intake,
-    request::{Fetched, NodeOutput, Request, Response},
-    tensor::{Tensor, TensorInfo, shape_from},
+    request::{Feed, Fetched, NodeOutput, Request, Response},
+    tensor::{DType, Tensor, TensorInfo, shape_from},
     wire::{
         brpc::Decoder,
         budget::Budget,
         kserve::{self, Infer},
         paddle::{json_reader, json_writer, protobuf_reader, protobuf_writer},
+        plain::{
+            self,
+            media::{Body, Format},
+            request::Inputs,
+        },
     },
 };
 
@@ -89,6 +94,39 @@ pub fn kserve_protobuf(bytes: &[u8]) {
     echo_kserve(kserve::protobuf_reader::read(&Bytes::copy_from_slice(bytes), &mut infer, &mut charge).map(|()| infer));
 }
 
+/// Read as every kind of body. What is accepted reads back the same from a reply in any format.
+pub fn plain_request(bytes: &[u8]) {
+    let types = [("f", DType::F32), ("h", DType::F16), ("i", DType::I64), ("u", DType::U8), ("s", DType::String)];
+    let all = types.map(|(name, dtype)| TensorInfo { is_optional: name != "f", ..TensorInfo::new(name, dtype, None) });
+    let inputs = Inputs { all: &all, find: &|name| all.iter().find(|info| info.name == name) };
+    let read = |body: &Bytes, kind: &Body, most| {
+        plain::request::read(body, kind, inputs, &mut Budget::new(most, most).charge())
+    };
+    let write = |feeds: &[Feed], format, is_raw| {
+        let tensors = feeds.iter().filter_map(|feed| {
+            let tensor = Tensor::new(feed.dtype, shape_from(&feed.shape)?, feed.data.clone()).unwrap();
+            // Lists do not show the dimensions after an empty one.
+            let tensor = tensor.with_lod(feed.lod.clone()).ok().filter(|tensor| !tensor.shape().contains(&0))?;
+            Some(Fetched { name: feed.name.clone(), alias: feed.name.clone(), tensor })
+        });
+        let outputs = vec![NodeOutput { node: "n".into(), tensors: tensors.collect() }];
+        let reply = plain::reply::Reply::new(Response { outputs, ..Response::default() }, &[], is_raw).unwrap();
+        let mut body = reply.write(format).unwrap();
+        body.copy_to_bytes(body.remaining())
+    };
+    for kind in Format::ALL.map(Body::Map).into_iter().chain([Body::Bare, Body::Form { boundary: "b".into() }]) {
+        let feeds = read(&Bytes::copy_from_slice(bytes), &kind, 1 << 20);
+        if let Ok(feeds) = &feeds {
+            let text = write(feeds, Format::Json, false);
+            for (format, is_raw) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
+                let again = read(&write(feeds, format, is_raw), &Body::Map(format), 1 << 30).unwrap();
+                assert_eq!(write(&again, Format::Json, false), text);
+            }
+        }
+        echo(feeds.map(|feeds| Request { feeds, ..Request::default() }));
+    }
+}
+
 /// What is accepted can be classified, and reads back the same from its raw bytes.
 fn echo_kserve(infer: Result<Infer>) {
     for feed in infer.iter().flat_map(|infer| &infer.request.feeds) {
@@ -123,7 +161,7 @@ fn echo(request: Result<Request>) {
             let response = Response { outputs: vec![NodeOutput { node: "n".into(), tensors }], ..Response::default() };
             assert_eq!(protobuf_writer::write(&response, [1, 2]).is_ok(), feed.dtype.to_paddle().is_some());
             if let Ok(json) = json_writer::write(&response, [1, 2]) {
-                assert!(serde_json::from_reader::<_, serde_json::Value>(bytes::Buf::reader(json)).is_ok());
+                assert!(serde_json::from_reader::<_, serde_json::Value>(json.reader()).is_ok());
             }
         }
     }
@@ -166,5 +204,14 @@ mod tests {
         ($($name:ident),+) => { $(#[test] fn $name() { mutate(stringify!($name), super::$name) })+ };
     }
 
-    mutations!(brpc_frames, flag_file, prototxt, json_request, protobuf_request, kserve_json, kserve_protobuf);
+    mutations!(
+        brpc_frames,
+        flag_file,
+        prototxt,
+        json_request,
+        protobuf_request,
+        kserve_json,
+        kserve_protobuf,
+        plain_request
+    );
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Response, Version,
-    header::{ACCEPT_ENCODING, AsHeaderName, CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName},
+    HeaderMap, HeaderValue, Response, StatusCode, Version,
+    header::{ACCEPT_ENCODING, AsHeaderName, CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
     request::Parts,
 };
 use hyper::body::{Body, Incoming};
@@ -15,7 +15,7 @@ use super::{
     context::Context,
 };
 use crate::{
-    error::{Error, Result, bail, error, quote},
+    error::{Error, Kind, Result, bail, error, quote},
     wire::{budget::Charge, chunks::Chunks, compression::Compression, grpc, status},
 };
 
@@ -126,6 +126,14 @@ pub fn reply(kind: HeaderValue, data: Chunks, compression: Compression) -> Respo
 
 pub fn page(kind: HeaderValue, text: String) -> Response<ReplyBody> {
     reply(kind, text.into_bytes().into(), Compression::None)
+}
+
+/// Gives a failure its HTTP status and, where waiting may help, says for how long.
+pub fn set_status(response: &mut Response<ReplyBody>, kind: Kind) {
+    *response.status_mut() = status::of(kind).http;
+    if response.status() == StatusCode::SERVICE_UNAVAILABLE && kind != Kind::EngineBroken {
+        response.headers_mut().insert(RETRY_AFTER, 1.into());
+    }
 }
 
 pub fn grpc_reply(message: Chunks, compression: Compression) -> Response<ReplyBody> {

@@ -1,10 +1,10 @@
-//! What each HTTP and gRPC request means: a page of our own, a call of KServe's, or one of Paddle's.
+//! What each HTTP and gRPC request means: a page of our own, the plain route, a call of KServe's, or one of Paddle's.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use http::{
-    HeaderValue, Request, Response, StatusCode, Version,
-    header::{CONTENT_TYPE, HeaderName, RETRY_AFTER},
+    HeaderValue, Request, Response, Version,
+    header::{CONTENT_TYPE, HeaderName},
 };
 use hyper::body::Incoming;
 
@@ -12,11 +12,11 @@ use super::{
     body::ReplyBody,
     call::{self, Call, Format},
     context::Context,
-    exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply},
-    kserve,
+    exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
+    kserve, plain,
 };
 use crate::{
-    error::{Error, Kind, Result, bail, error, quote},
+    error::{Error, Result, bail, error, quote},
     spec::Speaks,
     wire::{compression::Compression, status},
 };
@@ -50,6 +50,7 @@ pub async fn route(
         _ if !is_grpc && !speaks.http => Err(error!(NoService, "this is --grpc-port; send HTTP to --http-port")),
         path if is_grpc && kserve::grpc::has(path) => Ok(kserve::grpc::route(context, &mut exchange).await),
         path if !is_grpc && kserve::http::has(path) => Ok(kserve::http::route(&mut exchange).await),
+        path if !is_grpc && plain::has(context, path) => Ok(Box::pin(plain::route(&mut exchange)).await),
         _ => paddle(&mut exchange).await,
     };
     let failure =
@@ -87,7 +88,7 @@ async fn read_call<'a>(exchange: &mut Exchange<'a>, log_id: u64) -> Result<Call<
     let Some((service, method)) = path.trim_matches('/').split_once('/') else {
         bail!(
             NoService,
-            "there is no page {}; POST to /GeneralModelService/inference or /v2/models/NAME/infer, or GET /health, /ready or /status",
+            "there is no page {}; POST to /predict, /GeneralModelService/inference or /v2/models/NAME/infer, or GET /health, /ready or /status",
             quote(path)
         );
     };
@@ -112,11 +113,8 @@ pub fn failure_text(error: &Error) -> String {
 }
 
 fn http_failure(error: &Error) -> Response<ReplyBody> {
-    let (status, mut response) = (status::of(error.kind), page(TEXT, failure_text(error)));
-    *response.status_mut() = status.http;
-    response.headers_mut().insert("x-bd-error-code", status.brpc.into());
-    if status.http == StatusCode::SERVICE_UNAVAILABLE && error.kind != Kind::EngineBroken {
-        response.headers_mut().insert(RETRY_AFTER, 1.into());
-    }
+    let mut response = page(TEXT, failure_text(error));
+    set_status(&mut response, error.kind);
+    response.headers_mut().insert("x-bd-error-code", status::of(error.kind).brpc.into());
     response
 }

@@ -7,7 +7,9 @@ pub mod compression;
 pub mod grpc;
 mod json;
 pub mod kserve;
+pub mod npy;
 pub mod paddle;
+pub mod plain;
 mod protobuf;
 pub mod status;
 

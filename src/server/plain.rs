@@ -1,0 +1,167 @@
+//! The plain route: `/predict` and `/predict/NAME`.
+
+use std::sync::Arc;
+
+use http::{
+    HeaderValue, Method, Response, StatusCode,
+    header::{ACCEPT, ALLOW, CONTENT_TYPE},
+};
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::{
+    body::ReplyBody,
+    context::Context,
+    exchange::{Exchange, JSON, Message, page, reply, set_status},
+    work,
+};
+use crate::{
+    error::{Error, Result, bail, error, list},
+    request::Request,
+    runtime::{Routes, Target},
+    tensor::TensorInfo,
+    wire::{
+        compression::Compression,
+        npy,
+        plain::{
+            media::{Body, Format},
+            reply::{self, Reply},
+            request::{self, Inputs, Query},
+        },
+        status,
+    },
+    workflow::Service,
+};
+
+const ROOT: &str = "/predict";
+
+/// A service of Paddle's may be called predict too, and then keeps its two methods.
+pub fn has(context: &Context, path: &str) -> bool {
+    match path.strip_prefix(ROOT).map(|rest| rest.trim_end_matches('/')) {
+        Some("/inference" | "/debug") => context.runtime.routes().versions(&ROOT[1..]).next().is_none(),
+        Some(rest) => rest.is_empty() || rest.starts_with('/'),
+        None => false,
+    }
+}
+
+pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
+    let head = exchange.head;
+    let title = percent_decode_str(head.uri.path()[ROOT.len()..].trim_matches('/')).decode_utf8_lossy();
+    let content_type = exchange.header(CONTENT_TYPE).unwrap_or("");
+    let format = Format::of_reply(exchange.header(ACCEPT).unwrap_or(""), content_type);
+    let outcome = match head.method {
+        Method::POST => predict(exchange, &title, content_type, format).await,
+        Method::GET | Method::HEAD => describe(exchange, &title),
+        _ => {
+            let mut response = failure(&error!(NoMethod, "use POST to predict, or GET to see the feeds"), format);
+            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, POST"));
+            Ok(response)
+        }
+    };
+    outcome.unwrap_or_else(|error| failure(&error, format))
+}
+
+/// Every failure is counted and logged by the time this returns.
+async fn predict(
+    exchange: &mut Exchange<'_>,
+    title: &str,
+    content_type: &str,
+    format: Format,
+) -> Result<Response<ReplyBody>> {
+    let (context, accepted) = (exchange.context, exchange.accepted_encoding());
+    let refuse = |error| context.refused(error, 0);
+    // The body is read first, since a client that is still sending it may never see a refusal.
+    let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
+    let mut admission = context.runtime.admit(deadline).map_err(refuse)?;
+    let service = find(context, &admission.take_routes(), title).map_err(refuse)?;
+
+    let decoded = async {
+        let (query, kind, service) = (query(exchange)?, Body::of(content_type)?, service.clone());
+        let heavy = work::is_heavy_to_read(body.len(), true, compression);
+        let decode = move || {
+            let body = compression.inflate(body, &mut charge)?;
+            let inputs = Inputs { all: &service.signature.inputs, find: &|name| input(&service, name) };
+            Ok((request::read(&body, &kind, inputs, &mut charge)?, query, charge))
+        };
+        work::run(heavy, admission.deadline, decode).await
+    };
+    let (feeds, Query { fetches, is_raw }, charge) = decoded.await.map_err(|error| {
+        service.metrics.failed(error.kind, admission.started.elapsed());
+        refuse(error)
+    })?;
+    let mut request = Request { feeds, fetches, ..Request::default() };
+    let response = context.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
+    let answer = Reply::new(response, &request.fetches, is_raw).map_err(refuse)?;
+    drop((request, service));
+
+    let (bytes, is_slow) = answer.weight(format);
+    let encode = move || Ok(work::seal(answer.write(format)?, accepted, charge));
+    let encoded = work::run(work::is_heavy_to_write(bytes, is_slow, accepted), admission.deadline, encode).await;
+    encoded.map(|(body, compression)| reply(media_type(format), body, compression)).map_err(refuse)
+}
+
+fn query(exchange: &Exchange) -> Result<Query> {
+    Query::parse(exchange.head.uri.query().unwrap_or(""))
+}
+
+/// As in the reader, a name wins over an alias.
+fn input<'a>(service: &'a Service, name: &str) -> Option<&'a TensorInfo> {
+    let named = service.intakes().map(|intake| &intake.info).find(|info| info.name == name);
+    named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name))
+}
+
+/// An empty title means the default service, or the only one.
+fn find(context: &Context, routes: &Routes, title: &str) -> Result<Arc<Service>> {
+    let title = match &routes.spec.default_service {
+        _ if !title.is_empty() => title,
+        Some(default) => default,
+        None => {
+            let mut names: Vec<_> = routes.all().filter(|each| !each.0.is_implied).map(|each| &each.0.name).collect();
+            names.sort();
+            names.dedup();
+            let [only] = names[..] else {
+                bail!(
+                    NoService,
+                    "there is no default service; use {ROOT}/NAME, where the names are {}",
+                    list(names.iter().take(50))
+                );
+            };
+            only
+        }
+    };
+    // The runtime also knows why a model did not load.
+    let found = routes.service(title).map_err(|error| context.runtime.check_service(title).err().unwrap_or(error))?;
+    let mut versions = routes.versions(&found.spec().name);
+    versions.find(|(spec, _)| spec.version == found.spec().version).expect("it is in these routes").1.clone()
+}
+
+fn describe(exchange: &Exchange, title: &str) -> Result<Response<ReplyBody>> {
+    let context = exchange.context;
+    context.admit(exchange.over_limit)?;
+    let service = find(context, &context.runtime.routes(), title)?;
+    query(exchange)?;
+    let tensor = |info: &TensorInfo| {
+        let mut entry = json!({"name": &*info.name, "type": npy::type_name(info.dtype), "shape": info.signed_dims()});
+        if info.lod_levels > 0 {
+            entry["lod_levels"] = info.lod_levels.into();
+        }
+        if info.is_optional {
+            entry["optional"] = true.into();
+        }
+        entry
+    };
+    let [feeds, fetches]: [Value; 2] =
+        [&service.signature.inputs, &service.signature.outputs].map(|side| side.iter().map(tensor).collect());
+    Ok(page(JSON, format!("{}\n", json!({"name": &*service.spec().name, "feeds": feeds, "fetches": fetches}))))
+}
+
+fn media_type(format: Format) -> HeaderValue {
+    HeaderValue::from_static(format.media_types()[0])
+}
+
+fn failure(error: &Error, format: Format) -> Response<ReplyBody> {
+    let mut response = reply(media_type(format), reply::failure(status::text(error), format), Compression::None);
+    set_status(&mut response, error.kind);
+    response
+}

@@ -1,0 +1,116 @@
+//! NumPy's `.npy` files of numbers, and its names for types. Nothing is ever unpickled.
+
+use bytes::Bytes;
+
+use super::{budget::Charge, too_many};
+use crate::{
+    error::{Result, bail, error, quote},
+    request::MOST_DIMENSIONS,
+    tensor::{Buffer, DType, Data, Shape, Tensor, check_size},
+};
+
+pub const MAGIC: &[u8] = b"\x93NUMPY";
+const LONGEST_HEADER: usize = 65535;
+
+/// Each type's name, and its code in a file. A file cannot hold those that have no code.
+const TYPES: [(DType, &str, Option<&str>); 16] = [
+    (DType::Bool, "bool", Some("b1")),
+    (DType::U8, "uint8", Some("u1")),
+    (DType::I8, "int8", Some("i1")),
+    (DType::U16, "uint16", Some("u2")),
+    (DType::I16, "int16", Some("i2")),
+    (DType::U32, "uint32", Some("u4")),
+    (DType::I32, "int32", Some("i4")),
+    (DType::U64, "uint64", Some("u8")),
+    (DType::I64, "int64", Some("i8")),
+    (DType::F16, "float16", Some("f2")),
+    (DType::BF16, "bfloat16", None),
+    (DType::F32, "float32", Some("f4")),
+    (DType::F64, "float64", Some("f8")),
+    (DType::Complex64, "complex64", Some("c8")),
+    (DType::Complex128, "complex128", Some("c16")),
+    (DType::String, "string", None),
+];
+
+pub fn type_name(dtype: DType) -> &'static str {
+    TYPES.iter().find(|entry| entry.0 == dtype).expect("every type is listed").1
+}
+
+pub fn types() -> impl Iterator<Item = DType> {
+    TYPES.iter().map(|entry| entry.0)
+}
+
+/// The tensor is a view of `file`, unless that is big-endian or in Fortran's order.
+pub fn read(file: &Bytes, charge: &mut Charge) -> Result<Tensor> {
+    let damaged = || error!(Malformed, "the .npy header is damaged or cut short; write the file with numpy.save");
+    let (header, data) = split(file).ok_or_else(damaged)?;
+    let (descr, is_fortran, shape) = describe(header).ok_or_else(damaged)?;
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.2 == Some(code)) else {
+        let held = if code.starts_with('O') { "pickled objects".into() } else { format!("the type {}", quote(descr)) };
+        bail!(InvalidInput, "the .npy file holds {held}; save an array of plain numbers or booleans");
+    };
+    if shape.len() > MOST_DIMENSIONS {
+        return Err(too_many("dimensions in a shape", MOST_DIMENSIONS));
+    }
+    check_size(dtype, &shape, data.len()).map_err(|error| error.about("the .npy file"))?;
+    let (is_big, is_fortran) = (descr.starts_with('>'), is_fortran && shape.len() > 1);
+    if data.is_empty() || !(is_big || is_fortran) {
+        return Tensor::new(dtype, shape, Data::Dense(file.slice_ref(data)));
+    }
+    charge.add(data.len())?;
+    let mut out = Buffer::with_capacity(data.len());
+    if is_fortran {
+        transpose(data, &shape, dtype.size(), &mut out)
+    } else {
+        out.extend_from_slice(data)
+    }
+    if is_big {
+        let parts = if code.starts_with('c') { 2 } else { 1 };
+        out.chunks_exact_mut(dtype.size() / parts).for_each(<[u8]>::reverse);
+    }
+    Tensor::new(dtype, shape, Data::Dense(out.freeze()))
+}
+
+/// The header and the elements.
+fn split(file: &[u8]) -> Option<(&str, &[u8])> {
+    let (length, rest) = match *file.strip_prefix(MAGIC)? {
+        [1, _, a, b, ref rest @ ..] => (u16::from_le_bytes([a, b]).into(), rest),
+        [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]) as usize, rest),
+        _ => return None,
+    };
+    let (header, data) = rest.split_at_checked(length).filter(|_| length <= LONGEST_HEADER)?;
+    Some((str::from_utf8(header).ok()?, data))
+}
+
+/// The three entries of a header, which is a Python dictionary.
+fn describe(header: &str) -> Option<(&str, bool, Shape)> {
+    const QUOTES: [char; 2] = ['\'', '"'];
+    let after =
+        |key| Some(header.split_once(key)?.1.strip_prefix(QUOTES)?.trim_start().strip_prefix(':')?.trim_start());
+    // That of a structured type is a list.
+    let descr = after("descr")?;
+    let descr =
+        descr.strip_prefix(QUOTES).map_or(descr.split_inclusive(']').next(), |text| text.split(QUOTES).next())?;
+    let order = after("fortran_order").filter(|word| word.starts_with("True") || word.starts_with("False"))?;
+    let sizes = after("shape")?.strip_prefix('(')?.split_once(')')?.0.trim_end().split_terminator(',');
+    // Python 2 wrote an L after a long.
+    let shape = sizes.map(|size| size.trim().trim_end_matches('L').parse().ok()).collect::<Option<_>>()?;
+    Some((descr, order.starts_with('T'), shape))
+}
+
+/// Appends column-major elements of `size` bytes in row-major order.
+fn transpose(data: &[u8], shape: &[usize], size: usize, out: &mut Vec<u8>) {
+    let strides: Shape = (0..shape.len()).map(|axis| size * shape[..axis].iter().product::<usize>()).collect();
+    let (mut index, mut at) = (Shape::from_elem(0, shape.len()), 0);
+    for _ in 0..data.len() / size {
+        out.extend_from_slice(&data[at..at + size]);
+        for axis in (0..shape.len()).rev() {
+            (index[axis], at) = (index[axis] + 1, at + strides[axis]);
+            if index[axis] < shape[axis] {
+                break;
+            }
+            (index[axis], at) = (0, at - strides[axis] * shape[axis]);
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The plain route's messages: maps from names to values, in JSON, MessagePack, BSON or a form.
+//!
+//! Each format only turns bytes into tokens and back. What a value means is written once, in `value` and `reply`.
+
+mod bson;
+mod builder;
+mod elements;
+mod json;
+pub mod media;
+mod msgpack;
+mod multipart;
+pub mod reply;
+pub mod request;
+mod tokens;
+mod value;
+
+/// After a tensor's name, it names that tensor's offsets.
+const LOD: &str = ".lod";
