@@ -2,6 +2,7 @@
 
 mod help;
 mod logging;
+mod predict;
 mod prepare;
 mod registry;
 mod serve;
@@ -21,7 +22,7 @@ use crate::{
     server,
 };
 
-const COMMANDS: [&str; 7] = ["start", "check", "prepare", "fetch", "stop", "kill", "help"];
+const COMMANDS: [&str; 8] = ["start", "check", "prepare", "predict", "fetch", "stop", "kill", "help"];
 
 /// Runs the command with these arguments, the program's name left out, and returns its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
@@ -37,6 +38,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
     let (command, operands) = flags.operands.split_first().map_or(("start", &[][..]), |(first, rest)| (first, rest));
     if let Some(origin) = flags.origin("output_dir").filter(|_| command != "prepare") {
         report.notice(origin, "--output_dir has no effect: it is for `serving prepare`");
+    }
+    if command != "predict" {
+        settings::report_client_flags(&flags, &mut report);
     }
     match command {
         _ if flags.is_on("help") || command == "help" => say(help::text().trim_end()),
@@ -54,6 +58,10 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
             if report.errors.is_empty() {
                 prepare::run(config, output.map(Into::into), &mut report);
             }
+        }
+        "predict" if report.errors.is_empty() => {
+            let outcome = predict::run(&flags, operands, &mut report);
+            report.keep(outcome);
         }
         "start" if operands.is_empty() => start(&flags, &mut report),
         "stop" | "kill" if operands.is_empty() && report.errors.is_empty() => {

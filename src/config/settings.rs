@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, thread, time::Duration};
 use tracing::Level;
 
 use super::{
-    flags::{Flags, spelled, triton},
+    flags::{Flags, spelled, table, triton},
     ports,
 };
 use crate::{
@@ -88,6 +88,15 @@ pub fn log_level(flags: &Flags) -> Level {
     }
 }
 
+/// For everything but `serving predict`.
+pub fn report_client_flags(flags: &Flags, report: &mut Report) {
+    for flag in table::OF_THE_CLIENT {
+        if let Some(origin) = flags.origin(flag.name) {
+            report.notice(origin, format!("--{} has no effect: it is for `serving predict`", flag.name));
+        }
+    }
+}
+
 /// Reports what only the `serving` command, or only a runtime that listens, can honour.
 pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     const OF_THE_PORTS: &str = "host port bthread_concurrency shutdown_grace_s max_body_size max_buffered_bytes \
@@ -99,6 +108,7 @@ pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     for name in ["help", "version"].into_iter().filter(|name| flags.is_on(name)) {
         report.error(&Origin::CommandLine, format!("--{name} is for the `serving` command; remove it"));
     }
+    report_client_flags(flags, report);
     let of_the_ports = OF_THE_PORTS
         .split_whitespace()
         .chain(triton::OF_PORTS.iter().map(|flag| flag.name))

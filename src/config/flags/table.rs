@@ -76,6 +76,15 @@ pub const ALIASES: [(&str, &str); 7] = [
 ];
 
 #[rustfmt::skip]
+pub const OF_THE_CLIENT: &[Flag] = &[
+    flag("url", Text, "http://127.0.0.1:9393/predict", Works("The server's plain route; add /NAME to choose a service")),
+    flag("concurrency", Int(1, 512), "4", Works("Requests at once")),
+    flag("timeout_s", Int(1, i32::MAX as i64), "60", Works("Seconds to wait for one answer")),
+    flag("draw", Text, "", Works("Folder to write each picture to, with its boxes or labels")),
+    flag("font", Text, "", Works("Font file for --draw; by default the system's")),
+];
+
+#[rustfmt::skip]
 pub const GROUPS: &[(&str, &[Flag])] = &[
     ("Config files", &[
         flag("flagfile", Text, "", Works("Read more flags from this file, one a line")),
@@ -149,6 +158,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("onnx_tools", Text, "", Works("Folder of the Python packages that change precision [OARLOCK_ONNX_TOOLS]")),
         flag("python", Text, "", Works("The Python that runs pip and the converter [OARLOCK_PYTHON, python3]")),
     ]),
+    ("For `serving predict`", OF_THE_CLIENT),
     ("General", &[
         flag("help", Bool, "false", Works("Print this text")),
         flag("version", Bool, "false", Works("Print the version; also -V")),

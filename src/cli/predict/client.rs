@@ -1,0 +1,186 @@
+//! Requests to one URL, over a bounded set of connections that are kept open.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{
+    Method, Request, StatusCode, Uri,
+    header::{ACCEPT, CONTENT_TYPE, HOST},
+};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde_json::{Value, value::RawValue};
+use tokio::{
+    net::TcpStream,
+    sync::{Semaphore, SemaphorePermit},
+    time,
+};
+
+use crate::{
+    error::{Error, Result, bail, error, quote},
+    wire::plain::request::Query,
+};
+
+const JSON: &str = "application/json";
+const LARGEST_REPLY: usize = 2 << 30;
+/// Milliseconds before each retry of a 503.
+const PAUSES: [u64; 7] = [25, 50, 100, 200, 400, 800, 1600];
+/// A server answers a GET at once, however busy its models are.
+const LONGEST_GET: Duration = Duration::from_secs(10);
+
+type Connection = SendRequest<Full<Bytes>>;
+
+pub enum Failure {
+    OfFile(String),
+    /// No other file would fare better.
+    OfServer(Error),
+}
+
+pub struct Client {
+    url: Uri,
+    is_raw: bool,
+    timeout: Duration,
+    turns: Semaphore,
+    idle: Mutex<Vec<Connection>>,
+}
+
+/// The right to have one request in flight.
+pub struct Turn<'a> {
+    client: &'a Client,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Client {
+    pub fn new(text: &str, concurrency: usize, timeout: Duration) -> Result<Self> {
+        let wrong =
+            |why: &str| error!(Config, "--url {} {why}; write it as http://HOST:PORT/predict/NAME", quote(text));
+        let whole = if text.contains("://") { text.into() } else { format!("http://{text}") };
+        let url: Uri = whole.parse().map_err(|_| wrong("is no URL"))?;
+        let (Some("http"), Some(authority)) = (url.scheme_str(), url.authority()) else {
+            return Err(wrong("is not plain HTTP"));
+        };
+        if authority.host().is_empty() || (authority.port().is_none() && authority.as_str() != authority.host()) {
+            return Err(wrong("has no host, or a wrong port"));
+        }
+        if authority.as_str().contains('@') {
+            return Err(wrong("has a user, which is not supported"));
+        }
+        let is_raw = Query::parse(url.query().unwrap_or("")).map_err(|error| error.about("--url"))?.is_raw;
+        let url = match (url.path(), url.query()) {
+            ("/", None) => format!("http://{authority}/predict").parse(),
+            ("/", Some(query)) => format!("http://{authority}/predict?{query}").parse(),
+            _ => Ok(url),
+        };
+        let url = url.map_err(|_| wrong("is too long"))?;
+        Ok(Self { url, is_raw, timeout, turns: Semaphore::new(concurrency), idle: Mutex::default() })
+    }
+
+    pub fn wants_raw(&self) -> bool {
+        self.is_raw
+    }
+
+    /// The service's feeds and fetches; an error unless the URL is a plain route that answers.
+    pub async fn describe(&self) -> Result<Value> {
+        let url = &self.url;
+        let (status, body) = self.get().await?;
+        match serde_json::from_slice::<Value>(&body) {
+            Ok(service) if status.is_success() && service["fetches"].is_array() => Ok(service),
+            _ if status.is_success() => bail!(Config, "{url} is not a /predict route; check --url"),
+            _ => bail!(Config, "{url}: {}", refusal(status, &body)),
+        }
+    }
+
+    async fn get(&self) -> Result<(StatusCode, Bytes)> {
+        self.request(Method::GET, JSON, Bytes::new(), self.timeout.min(LONGEST_GET)).await.map_err(|cause| {
+            error!(Unavailable, "cannot reach {}: {cause}; start a server there, or change --url", self.url)
+        })
+    }
+
+    pub async fn turn(&self) -> Turn<'_> {
+        Turn { client: self, _permit: self.turns.acquire().await.expect("it is never closed") }
+    }
+
+    /// Retries a 503. The error is why no reply came.
+    async fn request(
+        &self,
+        method: Method,
+        kind: &str,
+        body: Bytes,
+        limit: Duration,
+    ) -> Result<(StatusCode, Bytes), String> {
+        let request = Request::builder()
+            .method(method)
+            .uri(self.url.path_and_query().map_or("/", |path| path.as_str()))
+            .header(HOST, self.url.authority().map_or("", |authority| authority.as_str()))
+            .header(CONTENT_TYPE, kind)
+            .header(ACCEPT, JSON);
+        let (request, mut pauses) = (request.body(Full::new(body)).map_err(|cause| cause.to_string())?, PAUSES.iter());
+        loop {
+            let late = |_| format!("no answer came in {} s", limit.as_secs());
+            match (time::timeout(limit, self.send(&request)).await.map_err(late)??, pauses.next()) {
+                ((StatusCode::SERVICE_UNAVAILABLE, _), Some(&pause)) => time::sleep(Duration::from_millis(pause)).await,
+                (reply, _) => return Ok(reply),
+            }
+        }
+    }
+
+    /// The server may have closed an idle connection, so a failure on one earns a new one.
+    async fn send(&self, request: &Request<Full<Bytes>>) -> Result<(StatusCode, Bytes), String> {
+        let idle = self.idle.lock().pop();
+        if let Some(connection) = idle
+            && let Ok(reply) = self.send_on(connection, request).await
+        {
+            return Ok(reply);
+        }
+        let host = self.url.host().unwrap_or("").trim_matches(['[', ']']);
+        let stream =
+            TcpStream::connect((host, self.url.port_u16().unwrap_or(80))).await.map_err(|cause| root(&cause))?;
+        _ = stream.set_nodelay(true);
+        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(|cause| root(&cause))?;
+        tokio::spawn(driver);
+        self.send_on(connection, request).await
+    }
+
+    async fn send_on(
+        &self,
+        mut connection: Connection,
+        request: &Request<Full<Bytes>>,
+    ) -> Result<(StatusCode, Bytes), String> {
+        connection.ready().await.map_err(|cause| root(&cause))?;
+        let (head, body) = connection.send_request(request.clone()).await.map_err(|cause| root(&cause))?.into_parts();
+        let body = Limited::new(body, LARGEST_REPLY).collect().await.map_err(|cause| root(&*cause))?;
+        self.idle.lock().push(connection);
+        Ok((head.status, body.to_bytes()))
+    }
+}
+
+impl Turn<'_> {
+    /// The result, as JSON on one line.
+    pub async fn post(&self, body: Bytes, is_json: bool) -> Result<String, Failure> {
+        let (client, kind) = (self.client, if is_json { JSON } else { "application/octet-stream" });
+        let (status, reply) = match client.request(Method::POST, kind, body, client.timeout).await {
+            Ok(reply) => reply,
+            Err(cause) => {
+                client.get().await.map_err(Failure::OfServer)?;
+                let advice = "it may need a longer --timeout_s, or be over the server's --max_body_size";
+                return Err(Failure::OfFile(format!("{cause}; {advice}")));
+            }
+        };
+        match serde_json::from_slice::<&RawValue>(&reply) {
+            Ok(result) if status.is_success() => Ok(result.get().replace(['\r', '\n'], "")),
+            _ => Err(Failure::OfFile(refusal(status, &reply))),
+        }
+    }
+}
+
+fn refusal(status: StatusCode, body: &[u8]) -> String {
+    let told = serde_json::from_slice::<Value>(body).ok().and_then(|reply| Some(reply["error"].as_str()?.to_owned()));
+    told.unwrap_or_else(|| format!("the server answered {status} with {}", quote(String::from_utf8_lossy(body).trim())))
+}
+
+/// The innermost cause, which is the one that says most.
+fn root(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root)
+}

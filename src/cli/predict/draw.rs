@@ -1,0 +1,183 @@
+//! A result drawn on its picture: boxes with their texts, and labels with their scores.
+
+use std::{path::Path, sync::Once};
+
+use bytes::Bytes;
+use image::{RgbImage, codecs::png::PngEncoder};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{
+    canvas::{Canvas, Colour, Line, Point, Rect},
+    fonts::Fonts,
+};
+use crate::error::{Result, bail, error, list};
+
+/// Each is dark enough to carry white text.
+const PALETTE: [Colour; 6] = [[0, 114, 222], [219, 39, 99], [0, 140, 90], [214, 88, 0], [124, 77, 230], [0, 134, 160]];
+const WHITE: Colour = [255; 3];
+const NIGHT: Colour = [17, 22, 33];
+const LONGEST_TEXT: usize = 120;
+const MOST_LABELS: usize = 10;
+/// In ems: the height of a plate, how far down its baseline is, and the space at each end of its text.
+const PLATE: f32 = 1.4;
+const BASELINE: f32 = 1.05;
+const PADDING: f32 = 0.35;
+
+pub struct Painter {
+    fonts: Fonts,
+    /// Guards the one warning about fonts.
+    warned: Once,
+}
+
+type Warn<'a> = &'a dyn Fn(&str);
+
+impl Painter {
+    /// `service` is as the plain route describes it.
+    pub fn new(service: &Value, font: Option<&Path>) -> Result<Self> {
+        let names = || service["fetches"].as_array().into_iter().flatten().filter_map(|fetch| fetch["name"].as_str());
+        if !names().any(|name| matches!(name, "boxes" | "labels" | "classes")) {
+            bail!(
+                Config,
+                "--draw needs the output boxes, labels or classes, but the service gives {}; remove the flag",
+                list(names())
+            );
+        }
+        Ok(Self { fonts: font.map_or_else(|| Ok(Fonts::installed()), Fonts::named)?, warned: Once::new() })
+    }
+
+    /// Returns a PNG file.
+    pub fn draw(&self, file: Bytes, result: &str, warn: Warn) -> Result<Vec<u8>> {
+        let result: Value = serde_json::from_str(result).map_err(|cause| error!(Malformed, "{cause}"))?;
+        let (boxes, labels) =
+            (output::<Vec<[Point; 4]>>(&result, "boxes", "[N, 4, 2]")?, entries(&result, ["labels", "classes"]));
+        if boxes.is_none() && labels.is_none() {
+            bail!(InvalidInput, "the result has no boxes, labels or classes; fetch one of them");
+        }
+        let mut canvas = Canvas(upright(file)?);
+        let [width, height] = canvas.size();
+        let em = ((width * height).sqrt() / 45.0).max(12.0);
+        if let Some(boxes) = boxes {
+            self.boxes(&mut canvas, &boxes, &entries(&result, ["texts", "box_scores"]).unwrap_or_default(), em, warn);
+        }
+        if let Some(labels) = labels {
+            self.labels(&mut canvas, &labels, &entries(&result, ["scores"]).unwrap_or_default(), em * 1.25, warn);
+        }
+        let mut png = Vec::new();
+        canvas.0.write_with_encoder(PngEncoder::new(&mut png)).map_err(|cause| error!(Internal, "{cause}"))?;
+        Ok(png)
+    }
+
+    fn boxes(&self, canvas: &mut Canvas, boxes: &[[Point; 4]], captions: &[&Value], em: f32, warn: Warn) {
+        let (stroke, size) = ((em / 9.0).max(1.5), canvas.size());
+        let colours = || PALETTE.into_iter().cycle();
+        boxes.iter().zip(colours()).for_each(|(corners, colour)| canvas.polygon(corners, stroke, colour, 0.08));
+        let mut taken: Vec<Rect> = boxes.iter().map(|corners| Rect::around(corners).grown(stroke / 2.0)).collect();
+        for (index, (caption, colour)) in captions.iter().take(boxes.len()).zip(colours()).enumerate() {
+            // Small print gets small plates.
+            let own = taken[index];
+            let em = ((own.bottom - own.top).min(own.right - own.left) * 0.6).min(em).max(em * 0.6).max(10.0);
+            let Some(line) = self.line(&wording(caption), em, size[0] - 2.0 * PADDING * em, warn) else { continue };
+            let plate = place(own, [line.width + 2.0 * PADDING * em, PLATE * em], size, &taken);
+            canvas.plate(plate, em / 4.0, colour, 0.95);
+            canvas.text(&line, [plate.left + PADDING * em, plate.top + BASELINE * em], WHITE);
+            taken.push(plate);
+        }
+    }
+
+    /// A panel with a row for each label, and behind it a bar as long as its score.
+    fn labels(&self, canvas: &mut Canvas, labels: &[&Value], scores: &[&Value], em: f32, warn: Warn) {
+        let ([width, height], margin, step) = (canvas.size(), em / 2.0, (PLATE + 0.15) * em);
+        let fitting = (((height - 3.0 * margin) / step) as usize).clamp(1, MOST_LABELS);
+        let row = |(index, label): (usize, &&Value)| {
+            let score = scores.get(index).and_then(|score| score.as_f64());
+            let figure = score.and_then(|score| self.line(&format!("{score:.3}"), em, width, warn)).unwrap_or_default();
+            Some((self.line(&wording(label), em, width - figure.width - 4.0 * em, warn)?, figure, score.unwrap_or(0.0)))
+        };
+        let rows: Vec<(Line, Line, f64)> = labels.iter().take(fitting).enumerate().filter_map(row).collect();
+        let Some(widest) = rows.iter().map(|row| row.0.width + row.1.width).reduce(f32::max) else { return };
+        let (inner, inset) = (widest + (1.2 + 2.0 * PADDING) * em, 1.6 * margin);
+        let content = Rect::at([inset, inset], [inner, step * (rows.len() - 1) as f32 + PLATE * em]);
+        canvas.plate(content.grown(inset - margin), em / 2.0, NIGHT, 0.8);
+        for (index, (label, figure, score)) in rows.iter().enumerate() {
+            let top = inset + step * index as f32;
+            let bar = Rect::at([inset, top], [inner * score.clamp(0.0, 1.0) as f32, PLATE * em]);
+            if bar.right - bar.left >= 1.0 {
+                canvas.plate(bar, em / 4.0, PALETTE[0], 0.9);
+            }
+            canvas.text(label, [inset + PADDING * em, top + BASELINE * em], WHITE);
+            canvas.text(figure, [content.right - PADDING * em - figure.width, top + BASELINE * em], WHITE);
+        }
+    }
+
+    /// Cut to about `room` pixels. `None` if there is no text, or no font at all.
+    fn line(&self, text: &str, em: f32, room: f32, warn: Warn) -> Option<Line> {
+        let mut line = Line::default();
+        for (index, character) in text.trim().chars().enumerate() {
+            let is_cut = index == LONGEST_TEXT || (index > 0 && line.width + em > room);
+            let character = if is_cut {
+                '…'
+            } else if character.is_control() {
+                ' '
+            } else {
+                character
+            };
+            let font = self.fonts.having(character).or_else(|| {
+                // Any font has a sign for what it lacks.
+                let any = self.fonts.having('0');
+                let problem = match any {
+                    Some(_) => format!("no font has {character:?}, so such characters are drawn as blanks or squares"),
+                    None => "no font was found, so boxes are drawn alone and labels not at all".into(),
+                };
+                self.warned.call_once(|| warn(&format!("{problem}; install one, or name one with --font")));
+                any
+            });
+            line.push(font?, character, em);
+            if is_cut {
+                break;
+            }
+        }
+        (line.width > 0.0).then_some(line)
+    }
+}
+
+fn upright(file: Bytes) -> Result<RgbImage> {
+    Ok(image::load_from_memory(&file).map_err(|cause| error!(InvalidInput, "{cause}"))?.into_rgb8())
+}
+
+fn output<T: DeserializeOwned>(result: &Value, name: &str, shape: &str) -> Result<Option<T>> {
+    let wrong = |_| error!(InvalidInput, "the output {name:?} is not finite numbers of the shape {shape}");
+    result.get(name).map(|value| T::deserialize(value).map_err(wrong)).transpose()
+}
+
+/// The entries of the first of these outputs that came; of its first row, if it has rows.
+fn entries<'a, const N: usize>(result: &'a Value, names: [&str; N]) -> Option<Vec<&'a Value>> {
+    let all = names.iter().find_map(|name| result.get(name)?.as_array())?;
+    Some(all.first().and_then(Value::as_array).unwrap_or(all).iter().collect())
+}
+
+fn wording(entry: &Value) -> String {
+    match entry {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => format!("{:.2}", number.as_f64().unwrap_or_default()),
+        other => other.to_string(),
+    }
+}
+
+/// The place beside `own` and inside the picture that hides least of what is `taken`; above it, if that is as good.
+fn place(own: Rect, [width, height]: Point, picture: Point, taken: &[Rect]) -> Rect {
+    let (above, middle, flush) = (own.top - height, (own.top + own.bottom - height) / 2.0, own.right - width);
+    let corners = [
+        [own.left, above],
+        [own.left, own.bottom],
+        [own.right, middle],
+        [own.left - width, middle],
+        [flush, above],
+        [flush, own.bottom],
+    ];
+    let inside = |[x, y]: Point| [x.min(picture[0] - width).max(0.0), y.min(picture[1] - height).max(0.0)];
+    let places = corners.into_iter().map(|corner| Rect::at(inside(corner), [width, height]));
+    places
+        .min_by_key(|place| taken.iter().map(|other| place.overlap(*other)).sum::<f32>() as u64)
+        .expect("there are six")
+}

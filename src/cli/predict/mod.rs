@@ -1,0 +1,161 @@
+//! `serving predict`: sends files to a running server's plain route, and prints a JSON line for each.
+
+mod canvas;
+mod client;
+mod draw;
+mod files;
+mod fonts;
+
+use std::{
+    io::{self, ErrorKind, IsTerminal, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+use tokio::task::{JoinError, spawn_blocking};
+
+use self::{
+    client::{Client, Failure},
+    draw::Painter,
+};
+use crate::{
+    config::flags::{Flags, spelled, table},
+    error::{Error, Report, Result, bail, catch_panic, error},
+};
+
+/// For each request in flight, how many files may be done before an earlier one lets them be printed.
+const LEAD: usize = 4;
+
+struct Job {
+    file: PathBuf,
+    /// Where its picture goes.
+    drawing: Option<(PathBuf, Arc<Painter>)>,
+}
+
+pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()> {
+    report_unused(flags, report);
+    report.log_notices();
+    let (concurrency, timeout) = (flags.number("concurrency"), Duration::from_secs(flags.number("timeout_s") as u64));
+    let client = Arc::new(Client::new(flags.text("url"), concurrency, timeout)?);
+    let folder = path(flags, "draw")?;
+    let found = files::find(operands, folder)?;
+
+    // Requests go on while this thread waits for a slow reader of its lines.
+    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() + 1);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .max_blocking_threads(threads)
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(|cause| error!(Internal, "cannot start the client's threads: {cause}"))?;
+    let outcome = runtime.block_on(async {
+        let service = client.describe().await?;
+        let mut jobs: Vec<Job> = found.iter().map(|each| Job { file: each.path.clone(), drawing: None }).collect();
+        if let Some(folder) = folder {
+            if client.wants_raw() {
+                bail!(Config, "--draw reads results as lists; remove arrays=raw from --url");
+            }
+            let painter = Arc::new(Painter::new(&service, path(flags, "font")?)?);
+            for (job, target) in jobs.iter_mut().zip(files::drawings(&found, folder)?) {
+                job.drawing = target.map(|target| (target, painter.clone()));
+            }
+        }
+        let bar = progress_bar(jobs.len());
+        let outcome = print_all(jobs, &client, concurrency, &bar).await;
+        bar.finish_and_clear();
+        outcome
+    });
+    // A read or a name lookup that hangs must not keep the process.
+    runtime.shutdown_timeout(Duration::from_secs(2));
+    outcome
+}
+
+fn path<'a>(flags: &'a Flags, name: &str) -> Result<Option<&'a Path>> {
+    match (flags.origin(name), flags.text(name)) {
+        (Some(_), "") => bail!(Config, "--{name} is empty; give it a path"),
+        (origin, text) => Ok(origin.map(|_| Path::new(text))),
+    }
+}
+
+fn report_unused(flags: &Flags, report: &mut Report) {
+    for name in flags.names() {
+        let reason = match name {
+            "font" if flags.origin("draw").is_none() => "it is for --draw",
+            "host" | "port" => "`serving predict` finds its server by --url",
+            "flagfile" | "undefok" | "log_level" | "log_format" | "output_dir" => continue,
+            _ if table::OF_THE_CLIENT.iter().any(|flag| flag.name == name) => continue,
+            _ => "it is for a server, and `serving predict` is a client",
+        };
+        let origin = flags.origin(name).expect("it is set");
+        report.notice(origin, format!("--{} has no effect: {reason}", spelled(name)));
+    }
+}
+
+/// Hidden unless standard error is a terminal.
+fn progress_bar(total: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} files, {eta} left{msg}");
+    let bar = ProgressBar::new(total as u64).with_style(style.expect("a valid template"));
+    bar.enable_steady_tick(Duration::from_millis(200));
+    bar
+}
+
+async fn print_all(jobs: Vec<Job>, client: &Arc<Client>, concurrency: usize, bar: &ProgressBar) -> Result<()> {
+    let (total, mut failed) = (jobs.len(), 0);
+    let start = async |job: Job| {
+        let file = Value::from(job.file.to_string_lossy());
+        (file, tokio::spawn(answer(job, client.clone(), bar.clone())).await.unwrap_or_else(|cause| Err(lost(cause))))
+    };
+    let mut answers = stream::iter(jobs).map(start).buffered(concurrency * LEAD);
+    while let Some((file, outcome)) = answers.next().await {
+        let line = match outcome {
+            Ok(result) => format!("{{\"file\":{file},\"result\":{result}}}\n"),
+            Err(Failure::OfFile(message)) => {
+                failed += 1;
+                bar.set_message(format!(", {failed} failed"));
+                format!("{{\"file\":{file},\"error\":{}}}\n", Value::from(message))
+            }
+            Err(Failure::OfServer(error)) => {
+                return Err(error.about(format_args!("stopped after {} of {total} files", bar.position())));
+            }
+        };
+        let print = || io::stdout().write_all(line.as_bytes());
+        match if io::stdout().is_terminal() { bar.suspend(print) } else { print() } {
+            Ok(()) => bar.inc(1),
+            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => return Ok(()),
+            Err(cause) => bail!(Config, "cannot write the results: {cause}"),
+        }
+    }
+    if failed > 0 {
+        bail!(InvalidInput, "{failed} of {total} files failed; their lines have the reasons");
+    }
+    Ok(())
+}
+
+/// The file's result, as JSON on one line.
+async fn answer(Job { file, drawing }: Job, client: Arc<Client>, bar: ProgressBar) -> Result<String, Failure> {
+    // Only a file whose turn has come is held in memory.
+    let turn = client.turn().await;
+    let is_json = files::has_ending(&file, &["json"]);
+    let body = blocking(move || files::read(&file)).await?;
+    let result = turn.post(body.clone(), is_json).await?;
+    drop(turn);
+    let Some((target, painter)) = drawing else { return Ok(result) };
+    blocking(move || {
+        let warn = |text: &str| bar.suspend(|| tracing::warn!("{text}"));
+        let png = painter.draw(body, &result, &warn).map_err(|error| error.about("cannot draw it"))?;
+        files::write(&target, &png).map(|()| result)
+    })
+    .await
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T, Failure> {
+    spawn_blocking(|| catch_panic(work)).await.map_err(lost)?.map_err(|error| Failure::OfFile(error.message))
+}
+
+fn lost(cause: JoinError) -> Failure {
+    Failure::OfFile(cause.try_into_panic().map_or("it was cancelled".into(), |panic| Error::from_panic(panic).message))
+}
