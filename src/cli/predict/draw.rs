@@ -11,12 +11,16 @@ use super::{
     canvas::{Canvas, Colour, Line, Point, Rect},
     fonts::Fonts,
 };
-use crate::error::{Result, bail, error, list};
+use crate::{
+    error::{Result, bail, error, list},
+    vision::decode::{Encoded, Picture},
+};
 
 /// Each is dark enough to carry white text.
 const PALETTE: [Colour; 6] = [[0, 114, 222], [219, 39, 99], [0, 140, 90], [214, 88, 0], [124, 77, 230], [0, 134, 160]];
 const WHITE: Colour = [255; 3];
 const NIGHT: Colour = [17, 22, 33];
+const MOST_PIXELS: usize = 1 << 28;
 const LONGEST_TEXT: usize = 120;
 const MOST_LABELS: usize = 10;
 /// In ems: the height of a plate, how far down its baseline is, and the space at each end of its text.
@@ -142,7 +146,12 @@ impl Painter {
 }
 
 fn upright(file: Bytes) -> Result<RgbImage> {
-    Ok(image::load_from_memory(&file).map_err(|cause| error!(InvalidInput, "{cause}"))?.into_rgb8())
+    let encoded = Encoded::survey(file, usize::MAX)?;
+    if encoded.size.area() > MOST_PIXELS {
+        bail!(TooLarge, "it is {}, over {MOST_PIXELS} pixels; shrink it, or leave out --draw", encoded.size);
+    }
+    let Picture { size, pixels } = encoded.decode(Some(u8::MAX))?;
+    Ok(RgbImage::from_raw(size.width as u32, size.height as u32, pixels.into()).expect("pixels fill their size"))
 }
 
 fn output<T: DeserializeOwned>(result: &Value, name: &str, shape: &str) -> Result<Option<T>> {
