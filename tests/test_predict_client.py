@@ -169,9 +169,10 @@ def test_a_terminal_shows_progress(server, tmp_path):
     done = subprocess.run(command(server.port, "slow", *["a.json"] * 6), stderr=theirs, **options)
     os.close(theirs)
     watcher.join()
-    assert b"/6 files" in b"".join(shown) and [json.loads(line)["file"] for line in done.stdout.splitlines()] == [
-        "a.json"
-    ] * 6
+    assert (
+        b"/6 files" in b"".join(shown)
+        and [json.loads(line)["file"] for line in done.stdout.splitlines()] == ["a.json"] * 6
+    )
 
 
 @pytest.mark.parametrize(
