@@ -82,7 +82,7 @@ impl Painter {
             let own = taken[index];
             let em = ((own.bottom - own.top).min(own.right - own.left) * 0.6).min(em).max(em * 0.6).max(10.0);
             let Some(line) = self.line(&wording(caption), em, size[0] - 2.0 * PADDING * em, warn) else { continue };
-            let plate = place(own, [line.width + 2.0 * PADDING * em, PLATE * em], size, &taken);
+            let plate = place(&boxes[index], index, [line.width + 2.0 * PADDING * em, PLATE * em], size, &taken);
             canvas.plate(plate, em / 4.0, colour, 0.95);
             canvas.text(&line, [plate.left + PADDING * em, plate.top + BASELINE * em], WHITE);
             taken.push(plate);
@@ -173,20 +173,33 @@ fn wording(entry: &Value) -> String {
     }
 }
 
-/// The place beside `own` and inside the picture that hides least of what is `taken`; above it, if that is as good.
-fn place(own: Rect, [width, height]: Point, picture: Point, taken: &[Rect]) -> Rect {
-    let (above, middle, flush) = (own.top - height, (own.top + own.bottom - height) / 2.0, own.right - width);
-    let corners = [
-        [own.left, above],
-        [own.left, own.bottom],
-        [own.right, middle],
-        [own.left - width, middle],
-        [flush, above],
-        [flush, own.bottom],
-    ];
-    let inside = |[x, y]: Point| [x.min(picture[0] - width).max(0.0), y.min(picture[1] - height).max(0.0)];
-    let places = corners.into_iter().map(|corner| Rect::at(inside(corner), [width, height]));
-    places
-        .min_by_key(|place| taken.iter().map(|other| place.overlap(*other)).sum::<f32>() as u64)
-        .expect("there are six")
+/// The place beside a box and inside the picture that hides least of what is `taken`; above it, if that is as good.
+/// `taken[index]` is around the box itself.
+fn place(corners: &[Point; 4], index: usize, [width, height]: Point, picture: Point, taken: &[Rect]) -> Rect {
+    let own = taken[index];
+    let [[above, below], [above_end, below_end]] = [own.left, own.right - width].map(|x| {
+        let part = part_between(corners, x, x + width).unwrap_or(own);
+        [[x, part.top - height], [x, part.bottom]]
+    });
+    let middle = (own.top + own.bottom - height) / 2.0;
+    let wishes = [above, below, [own.right, middle], [own.left - width, middle], above_end, below_end];
+    let places = wishes.into_iter().map(|[x, y]| {
+        let inside = [x.min(picture[0] - width).max(0.0), y.min(picture[1] - height).max(0.0)];
+        let [wished, place] = [[x, y], inside].map(|corner| Rect::at(corner, [width, height]));
+        // Beside a slanted box, a plate is within its rectangle but hides none of it.
+        (place, (taken.iter().map(|other| place.overlap(*other)).sum::<f32>() - wished.overlap(own)).round() as u64)
+    });
+    places.min_by_key(|place| place.1).expect("there are six").0
+}
+
+/// Around the part of a box that lies between two verticals.
+fn part_between(corners: &[Point; 4], left: f32, right: f32) -> Option<Rect> {
+    let edges = corners.iter().zip(corners.iter().cycle().skip(1));
+    let crossings = edges.flat_map(|(&[ax, ay], &[bx, by])| {
+        let crossed = [left, right].into_iter().filter(move |&x| (ax < x) != (bx < x));
+        crossed.map(move |x| [x, ay + (by - ay) * (x - ax) / (bx - ax)])
+    });
+    let inner = corners.iter().copied().filter(|corner| (left..=right).contains(&corner[0]));
+    let points: Vec<Point> = inner.chain(crossings).collect();
+    (!points.is_empty()).then(|| Rect::around(&points))
 }
