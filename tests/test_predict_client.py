@@ -124,6 +124,15 @@ def test_overload_is_retried(serve, predict, tmp_path):
     assert (status, len(lines)) == (0, 4) and "--max_concurrency" in limited.log
 
 
+def test_a_file_that_is_too_large_or_too_slow_fails_alone(serve, predict, tmp_path):
+    for name, text in {"a.json": " " * 20_000_000, "b.json": '{"x": 100000}', "c.json": "{}"}.items():
+        write(tmp_path / "in" / name, text)
+    limited = serve(models.spinner(), "--max_body_size=1000")
+    status, lines, _ = predict("m", "--timeout_s=1", "in", port=limited.port)
+    reasons = "--max_body_size", "no answer came in 1 s", 'lacks the tensor "x"'
+    assert status == 1 and all(words in line["error"] for words, line in zip(reasons, lines, strict=True))
+
+
 def test_a_server_that_is_absent_silent_or_lacks_the_name_is_one_error(predict, tmp_path):
     write(tmp_path / "a.json", "{}")
     with socket.socket() as mute:
@@ -169,10 +178,8 @@ def test_a_terminal_shows_progress(server, tmp_path):
     done = subprocess.run(command(server.port, "slow", *["a.json"] * 6), stderr=theirs, **options)
     os.close(theirs)
     watcher.join()
-    assert (
-        b"/6 files" in b"".join(shown)
-        and [json.loads(line)["file"] for line in done.stdout.splitlines()] == ["a.json"] * 6
-    )
+    assert b"/6 files" in b"".join(shown)
+    assert [json.loads(line)["file"] for line in done.stdout.splitlines()] == ["a.json"] * 6
 
 
 @pytest.mark.parametrize(
