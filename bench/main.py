@@ -1,6 +1,5 @@
 """The benchmarks. Every figure is a ratio within one run; the exit status is 1 if one misses its target."""
 
-import os
 import shutil
 import statistics
 import sys
@@ -9,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,42 +16,12 @@ import numpy as np
 import onnxruntime
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from images import images
+from rows import CORES, PASSES, SECONDS, Row, on_cores
 from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads, hosts, models, triton
 from support.messages import Response, request
 from support.server import Server
 from traffic import Call, closed_loop, open_loop
-
-PASSES = 3
-SECONDS = 5
-CORES = sorted(os.sched_getaffinity(0))
-
-
-@dataclass
-class Row:
-    name: str
-    passes: list[float]
-    at_least: float | None = None
-    at_most: float | None = None
-
-    def holds(self) -> bool:
-        value = statistics.median(self.passes)
-        return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
-
-    def __str__(self) -> str:
-        target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}" if self.at_most else ""
-        figure = f"{statistics.median(self.passes):.4g} ({min(self.passes):.4g} to {max(self.passes):.4g})"
-        return f"{self.name:68} {figure:28} {target} {'' if self.holds() else 'MISSED'}".rstrip()
-
-
-@contextmanager
-def on_cores(cores: list[int]) -> Iterator[None]:
-    """Processes and threads that start inside stay there."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
 
 
 @contextmanager
@@ -285,7 +253,7 @@ def large() -> Iterator[Row]:
 
 
 CASES: dict[str, Callable[[], Iterator[Row]]] = {
-    case.__name__: case for case in (batching, memory, reload, overload, embedding, int8, large)
+    case.__name__: case for case in (batching, memory, reload, overload, embedding, int8, large, images)
 }
 
 

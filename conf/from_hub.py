@@ -65,7 +65,9 @@ def fetch_resnet(folder: Path) -> None:
     images = helper.make_tensor_value_info("pixel_values", TensorProto.FLOAT, ["N", 3, 224, 224])
     logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["N", len(labels)])
     graph = helper.make_graph(nodes, "resnet", [images], [logits], constants)
-    onnx.save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx")
+    onnx.save(
+        helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx"
+    )
     (folder / "labels.txt").write_text("".join(f"{label}\n" for label in labels))
 
 

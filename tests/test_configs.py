@@ -230,7 +230,7 @@ def test_every_sample_file_passes_but_the_obsolete_one(samples):
     ("name", "refusal"),
     [
         *[("one_cpu", None), ("async", None), ("prom_cache", None), ("gpu_trt", "`use_trt` needs a GPU")],
-        *[("mixed_gpu_cpu", "asks for a GPU"), ("ocr_ops_trt", '"GeneralRecOp" is not supported')],
+        *[("mixed_gpu_cpu", "asks for a GPU"), ("ocr_ops_trt", "`use_trt` needs a GPU")],
         *[("remote_master", '"GeneralRemoteOp" is not supported'), ("two_models", "in a chain the names must match")],
     ],
 )
@@ -238,7 +238,8 @@ def test_the_launchers_trees_serve_or_are_refused_by_name(samples, start, tmp_pa
     shutil.copytree(samples / "launcher" / name, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for folder in [tmp_path, *tmp_path.glob("workdir_*")]:
         folder.chmod(0o755)
-    shutil.copytree(downloads.uci_housing(tmp_path), tmp_path / "uci_housing_model_b")
+    for copy in "uci_housing_model_b", "ocr_det_model", "ocr_rec_model":
+        shutil.copytree(downloads.uci_housing(tmp_path), tmp_path / copy)
     arguments = (tmp_path / "argv.txt").read_text().split()
     if refusal:
         return fails(run("check", *arguments, cwd=tmp_path, CUDA_VISIBLE_DEVICES=""), refusal)

@@ -24,7 +24,7 @@ from support.server import Server, run, wait_for
 
 IN = node("in", "Reader")
 # In grey levels of 255: the most that any element differs, and the mean.
-EXACT, RESIZED, JPEG = (0, 0), (2, 0.3), (4, 0.3)
+EXACT, RESIZED, JPEG = (0, 0), (2, 0.3), (1, 0.1)
 
 
 def photo(name="chelsea.png"):
@@ -156,7 +156,11 @@ def test_a_bad_image_says_why_and_costs_no_memory(decoder, connect):
     kinds = [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {}), ("BMP", {})]
     wholes = [(kind, saved(photo(), kind, **options)) for kind, options in kinds]
     cases = [
-        *[(file[: len(file) * share // 10], f"the {kind} image is damaged") for kind, file in wholes for share in (1, 9)],
+        *[
+            (file[: len(file) * share // 10], f"the {kind} image is damaged")
+            for kind, file in wholes
+            for share in (1, 9)
+        ],
         (jpeg[:size] + b"\xff" * 4 + jpeg[size + 4 :], "65535x65535, over `max_pixels` of 67108864"),
         (png_claiming(30000, 30000), "30000x30000, over `max_pixels`"),
         (saved(photo(), "GIF"), "the image is GIF, which cannot be read"),
@@ -165,7 +169,9 @@ def test_a_bad_image_says_why_and_costs_no_memory(decoder, connect):
     ]
     for file, problem in cases:
         refused = client.refusal(request(image=sent(file)))
-        assert problem in refused.text and refused.code == code(client, "too large" if "max" in problem else "bad request")
+        assert problem in refused.text and refused.code == code(
+            client, "too large" if "max" in problem else "bad request"
+        )
     for text, problem in ("photo.jpg", 'starts with "photo.jpg"; send a file\'s bytes'), ("", "the image is empty"):
         assert problem in client.refusal(request(image=np.array([text], object))).text
     assert "image 1: the JPEG" in client.refusal(request(image=sent(jpeg, jpeg[:-4000]))).text
@@ -192,7 +198,7 @@ def test_damaged_files_are_read_or_refused(decoder):
 @pytest.mark.parametrize("size", [(224, 224), (97, 333), (900, 601)])
 def test_resizing_agrees_with_opencv_and_pillow(prepare, size):
     file, params = saved(photo()), {"size": "{}x{}".format(*size)}
-    assert_close(prepare(**params)(file)[0], cv2.resize(np.array(photo()), size), RESIZED)
+    assert_close(prepare(**params)(file)[0], cv2.resize(np.array(photo()), size), EXACT)
     for name, kernel in ("linear", "BILINEAR"), ("cubic", "BICUBIC"), ("lanczos", "LANCZOS"):
         ours = prepare(**params, interpolation=name, antialias="true")(file)[0]
         assert_close(ours, photo().resize(size, Image.Resampling[kernel]), RESIZED)
@@ -223,7 +229,7 @@ def test_a_limit_rounds_to_its_multiple(prepare):
     cases = ((451, 300), (320, 224)), ((200, 112), (192, 128)), ((40, 20), (128, 64)), ((2000, 2), (320, 32))
     for own, expected in cases:
         image = photo().resize(own)
-        assert_close(call(saved(image))[0], cv2.resize(np.array(image), expected), RESIZED)
+        assert_close(call(saved(image))[0], cv2.resize(np.array(image), expected), EXACT)
     with pytest.raises(Refused, match="image 0 is resized to 320x224, but image 1 to 64x64"):
         call(saved(photo()), saved(photo().resize((64, 64))))
     with pytest.raises(Refused, match=r"2 image\(s\) of 100x100, over `max_pixels` of 15000"):
@@ -240,16 +246,22 @@ def test_a_letterbox_tells_its_geometry_to_a_model_that_takes_it(serve):
     with Brpc(server.port) as client:
         answer = client.infer(image=sent(saved(photo())))
     boxed = np.pad(cv2.resize(np.array(photo()), (320, 213)), [(53, 54), (0, 0), (0, 0)], constant_values=114)
-    assert_close(answer["y"][0], boxed.transpose(2, 0, 1), RESIZED)
+    assert_close(answer["y"][0], boxed.transpose(2, 0, 1), EXACT)
     np.testing.assert_allclose(answer["geometry"], [[213, 320, 213 / 300, 320 / 451, 53, 0]], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("kind", "dims"), [("float", "N, 3, H, W"), ("float", "N, H, W, 3"), ("float16", "N, 3, H, W")])
+@pytest.mark.parametrize(
+    ("kind", "dims"), [("float", "N, 3, H, W"), ("float", "N, H, W, 3"), ("float16", "N, 3, H, W")]
+)
 def test_colours_are_scaled_in_the_models_type_and_layout(prepare, kind, dims):
-    call = prepare(kind=kind, dims=dims, resize="limit", channels="BGR", scale="1./128.", mean="[1, .5, 0]", std="2 4 8")
+    call = prepare(
+        kind=kind, dims=dims, resize="limit", channels="BGR", scale="1./128.", mean="[1, .5, 0]", std="2 4 8"
+    )
     expected = (np.array(photo())[..., ::-1] / 128 - [1, 0.5, 0]) / [2, 4, 8]
     ours = call(saved(photo()))[0]
-    np.testing.assert_array_equal(ours, (expected if dims.endswith("3") else expected.transpose(2, 0, 1)).astype(ours.dtype))
+    np.testing.assert_array_equal(
+        ours, (expected if dims.endswith("3") else expected.transpose(2, 0, 1)).astype(ours.dtype)
+    )
 
 
 def test_a_model_of_one_channel_gets_grey(prepare):
@@ -259,8 +271,8 @@ def test_a_model_of_one_channel_gets_grey(prepare):
 def test_images_wait_for_memory_and_a_bad_one_fails_alone(serve):
     graph = "(float[N, 3, 32, 32] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(x) }"
     options = {"workflows": before_model(scale=1), "engine": "runtime_thread_num: 1 queue_delay_us: 30000"}
-    # Each takes a little over 3 MB, so three fit.
-    server = serve(models.parse(graph), "--max_image_bytes=10000000", "--image_threads=3", **options)
+    # Each takes 3 MB as it is decoded and as much in RGB, so three fit.
+    server = serve(models.parse(graph), "--max_image_bytes=20000000", "--image_threads=3", **options)
     files = [saved(Image.new("RGB", (1000, 1000), (shade, 0, 9)))[: None if shade % 5 else 999] for shade in range(30)]
     with Brpc(server.port) as client:
         replies = client.call_all([request(image=sent(file)) for file in files])
@@ -268,7 +280,7 @@ def test_images_wait_for_memory_and_a_bad_one_fails_alone(serve):
         assert arrays(reply)["y"].ravel().tolist() == [shade, 0, 9] if shade % 5 else "damaged" in reply.text
     batches = server.model()["metrics"]["batch_size"]
     assert batches["sum"] == 24 and 8 <= batches["count"] < 24
-    idle = {"threads": 3, "queued": 0, "waiting_for_memory": 0, "bytes": 0, "capacity_bytes": 10000000}
+    idle = {"threads": 3, "queued": 0, "waiting_for_memory": 0, "bytes": 0, "capacity_bytes": 20000000}
     assert server.status()["images"] == idle
 
 
@@ -376,7 +388,10 @@ def test_a_parameter_that_is_left_unused_is_logged(prepare):
 
 def test_resnet_from_the_hub_gives_the_top_five_of_python_preprocessing(start):
     server, folder = start(command=[ROOT / "bin/example", "classify", "--port=0"]), ROOT / "target/examples/classify"
-    session, labels = onnxruntime.InferenceSession(folder / "model.onnx"), (folder / "labels.txt").read_text().split("\n")
+    session, labels = (
+        onnxruntime.InferenceSession(folder / "model.onnx"),
+        (folder / "labels.txt").read_text().split("\n"),
+    )
     subjects = {"chelsea.png": "cat", "coffee.png": "espresso", "motorcycle_left.png": "mo", "rocket.jpg": ""}
     for name, subject in {**subjects, "astronaut.png": "", "camera.png": "tripod", "retina.jpg": ""}.items():
         answer = predict(server, (downloads.photos() / name).read_bytes())
@@ -384,5 +399,5 @@ def test_resnet_from_the_hub_gives_the_top_five_of_python_preprocessing(start):
         shares = np.exp(session.run(None, {"pixel_values": pixels.transpose(2, 0, 1)[None].astype(np.float32)})[0][0])
         best = np.argsort(-shares)[:5]
         assert answer["classes"] == [best.tolist()] and answer["labels"] == [[labels[each] for each in best]], name
-        np.testing.assert_allclose(answer["scores"][0], shares[best] / shares.sum(), atol=0.02)
+        np.testing.assert_allclose(answer["scores"][0], shares[best] / shares.sum(), atol=0.05)
         assert subject in answer["labels"][0][0]

@@ -1,7 +1,9 @@
 """Paddle Serving 0.9.0's released client and launcher, unmodified."""
 
+import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, WORK, downloads, models
+from support.images import page
 from support.messages import POOL
 from support.server import run
 
@@ -62,30 +65,52 @@ def test_the_brpc_client_with_aliases_offsets_bytes_and_strings(serve, predict, 
     assert result == {"a": [[-1], [-2], [-3]], "a.lod": [0, 2, 3], "b": image, "c": [[2.5]]}
 
 
-def test_the_launcher_starts_us_on_the_original_paddle_folder(python, need, start, predict, tmp_path):
+@pytest.fixture
+def launch(python, need, start, tmp_path):
+    """launch(flag, ...) has the stock launcher start us. `serving stop` must then end it cleanly."""
     need("setsid")
-    downloads.uci_housing(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    command = [
-        "setsid",
-        "-w",
-        python,
-        "-m",
-        "paddle_serving_server.serve",
-        "--model",
-        "uci_housing_model",
-        "--port",
-        port,
-    ]
-    try:
-        server = start(command=command, SERVING_BIN=f"{BINARY} --host=127.0.0.1")
-        config = tmp_path / "uci_housing_client/serving_client_conf.prototxt"
-        (result,), _ = predict("brpc", server, config, [{"x": ["float32", HOUSE]}, False])
-    finally:
-        stopped = run("stop", cwd=tmp_path)
+    command, servers = ["setsid", "-w", python, "-m", "paddle_serving_server.serve", "--port", port], []
+
+    def launch(*flags):
+        servers.append(start(command=[*command, *flags], SERVING_BIN=f"{BINARY} --host=127.0.0.1"))
+        return servers[0]
+
+    yield launch
+    assert run("stop", cwd=tmp_path).returncode == 0 and servers[0].process.wait(30) == 0
+
+
+def test_the_launcher_starts_us_on_the_original_paddle_folder(launch, predict, tmp_path):
+    downloads.uci_housing(tmp_path)
+    config = tmp_path / "uci_housing_client/serving_client_conf.prototxt"
+    (result,), _ = predict("brpc", launch("--model", "uci_housing_model"), config, [{"x": ["float32", HOUSE]}, False])
     assert result == {"price": [[pytest.approx(HOUSE_PRICE, abs=2e-6)]]}
-    assert stopped.returncode == 0 and server.process.wait(30) == 0
+
+
+def test_the_launchers_ocr_workflow_answers_a_base64_client(python, launch, tmp_path):
+    config = 'feed_var {{ name: "x" alias_name: "x" {} }} fetch_var {{ name: "{}" alias_name: "{}" fetch_type: 1 }}'
+    for part, output in ("det", "sigmoid_0.tmp_0"), ("rec", "softmax_11.tmp_0"):
+        shutil.copytree(downloads.ocr_detector()[0].with_name(f"ch_PP-OCRv4_{part}_infer"), tmp_path / part)
+        (tmp_path / part / "serving_server_conf.prototxt").write_text(
+            config.format("feed_type: 1 shape: 3", output, output)
+        )
+        (tmp_path / f"{part}.prototxt").write_text(config.format("feed_type: 20 shape: 1", output, output))
+    server, (image, lines) = (
+        launch("--model", "det", "rec", "--op", "GeneralDetectionOp", "GeneralRecOp"),
+        page(2, "skewed"),
+    )
+    image.save(tmp_path / "page.jpg")
+    page(0, "blank")[0].save(tmp_path / "blank.png")
+    script = ROOT / "tests/scripts/stock_ocr_client.py"
+    command = [python, script, str(server.port), "det.prototxt", "rec.prototxt", "page.jpg", "blank.png"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
+    alphabet = ["", *downloads.ocr_characters(), ""]
+    read, blank = (
+        ["".join(alphabet[best] for best, _ in itertools.groupby(steps)) for steps in json.loads(part.splitlines()[0])]
+        for part in output.split("RESULTS")[1:]
+    )
+    assert read == [line.replace(" ", "") for line in lines] and blank == [""]
 
 
 FIELDS = """

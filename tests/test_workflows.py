@@ -93,7 +93,7 @@ A, B, OUT = node("a", "Infer", "in"), node("b", "Infer", "a"), node("out", "Resp
         ([READER, A, B.replace("RO", "R"), OUT], '`mode` "R" is unknown'),
         ([READER, A.replace("Infer", "Inferr"), B, OUT], "the nearest is GeneralInferOp"),
         ([READER, A.replace("Infer", "DistKVInfer"), B, OUT], '"GeneralDistKVInferOp" is not supported'),
-        ([READER, A.replace("Infer", "Detection"), B, OUT], '"GeneralDetectionOp" is not supported'),
+        ([READER, A.replace("Infer", "Picodet"), B, OUT], '"GeneralPicodetOp" is not supported'),
         ([READER, A, B, OUT], 'node "b" takes "x" FP32 [-1, -1], but the nodes before it give "y" FP32'),
         (
             [READER, A, node("b", "Infer", ("a", 'rename { from: "q" to: "x" }')), OUT],

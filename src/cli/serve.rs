@@ -104,7 +104,9 @@ fn announce(runtime: &Runtime, addresses: &[(SocketAddr, Speaks)], is_triton: bo
                 ))
             }),
         };
-        lines.push(format!("Try:\n  {}", try_it.unwrap_or(format!("curl http://{local}/status"))));
+        let with_image =
+            runtime.image_service().map(|name| format!("curl --data-binary @photo.jpg http://{local}/predict/{name}"));
+        lines.push(format!("Try:\n  {}", with_image.or(try_it).unwrap_or(format!("curl http://{local}/status"))));
     }
     lines.extend(if is_triton { last_lines } else { vec!["C++ Serving service started successfully!".into()] });
     say(lines.join("\n"));

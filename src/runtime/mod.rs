@@ -34,7 +34,7 @@ use crate::{
         prometheus::{self, ServiceFigures},
     },
     model::{FirstLoad, OnReload, ReloadEvent, Reloader, Surroundings, Version},
-    spec::{ModelKey, ModelSpec, Spec, ToolSpec},
+    spec::{ModelKey, ModelSpec, NodeSpec, OpSpec, Spec, ToolSpec},
     tensor::{Name, TensorInfo},
 };
 
@@ -213,6 +213,16 @@ impl Runtime {
         let (spec, service) = routes.all().find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
         let inputs: BTreeMap<_, _> = service.intakes().map(|intake| (&intake.info.name, intake.info.clone())).collect();
         Some((spec.name.to_string(), inputs.into_values().collect()))
+    }
+
+    /// The name of the first service that takes an encoded image.
+    pub fn image_service(&self) -> Option<Name> {
+        let routes = self.switch.routes.load();
+        let reads_images = |node: &NodeSpec| node.stage == 1 && matches!(node.op, OpSpec::Image(..));
+        let mut services = routes.spec.services.iter();
+        services
+            .find(|service| service.workflows.iter().flat_map(|each| &each.nodes).any(reads_images))
+            .map(|service| service.name.clone())
     }
 
     pub fn models(&self) -> Vec<Entry> {

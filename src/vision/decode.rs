@@ -2,7 +2,10 @@
 
 use std::{fmt::Display, io::Cursor};
 
-use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use base64::{
+    Engine, alphabet,
+    engine::{GeneralPurpose, general_purpose::NO_PAD},
+};
 use bytes::Bytes;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage, metadata::Orientation};
 use zune_jpeg::{
@@ -16,6 +19,7 @@ use crate::{
 };
 
 const FORMATS: &str = "JPEG, PNG, WebP or BMP";
+const JPEG_END: &[u8] = b"\xff\xd9";
 
 /// Rows of 8-bit RGB, never empty.
 #[derive(Clone)]
@@ -102,17 +106,17 @@ fn from_base64(text: &[u8]) -> Option<Vec<u8>> {
         None => text,
     };
     let unpadded = &text[..text.iter().rposition(|&byte| byte != b'=' && !byte.is_ascii_whitespace())? + 1];
-    BASE64_STANDARD_NO_PAD
-        .decode(unpadded)
-        .ok()
-        .or_else(|| {
-            let standard = |&byte: &u8| match byte {
-                b'-' => Some(b'+'),
-                b'_' => Some(b'/'),
-                _ => (!byte.is_ascii_whitespace()).then_some(byte),
-            };
-            BASE64_STANDARD_NO_PAD.decode(unpadded.iter().filter_map(standard).collect::<Vec<_>>()).ok()
-        })
+    // Text that was cut short still decodes, so that the error is of the image that it holds.
+    const BASE64: GeneralPurpose =
+        GeneralPurpose::new(&alphabet::STANDARD, NO_PAD.with_decode_allow_trailing_bits(true));
+    let decode = |text: &[u8]| BASE64.decode(&text[..text.len() - usize::from(text.len() % 4 == 1)]).ok();
+    let standard = |&byte: &u8| match byte {
+        b'-' => Some(b'+'),
+        b'_' => Some(b'/'),
+        _ => (!byte.is_ascii_whitespace()).then_some(byte),
+    };
+    decode(unpadded)
+        .or_else(|| decode(&unpadded.iter().filter_map(standard).collect::<Vec<_>>()))
         .filter(|file| format_of(file).is_some() || other_format(file).is_some())
 }
 
@@ -162,7 +166,14 @@ fn decode_jpeg(file: &[u8]) -> Result<RgbImage> {
     let mut decoder = open_jpeg(file)?;
     let (width, height) = decoder.output_dimensions().unwrap_or_default();
     decoder.set_options(decoder.options().set_strict_mode(true));
-    let pixels = decoder.decode().map_err(|cause| corrupt(ImageFormat::Jpeg, cause))?;
+    let pixels = match decoder.decode() {
+        Ok(pixels) => pixels,
+        // Some cameras leave out the end marker. With it, rows that are missing still show, but passes would not.
+        Err(_) if !file.ends_with(JPEG_END) && decoder.buffers_all_coefficients() == Some(false) => {
+            return decode_jpeg(&[file, JPEG_END].concat());
+        }
+        Err(cause) => return Err(corrupt(ImageFormat::Jpeg, cause)),
+    };
     let whole = Some(pixels).filter(|pixels| pixels.len() == width * height * 3);
     let image = whole.and_then(|pixels| RgbImage::from_raw(width as u32, height as u32, pixels));
     image.ok_or_else(|| corrupt(ImageFormat::Jpeg, "its pixels do not fill its size"))

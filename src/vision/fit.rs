@@ -6,7 +6,7 @@ use fast_image_resize::{
     pixels::U8x3,
 };
 
-use super::decode::Picture;
+use super::{bilinear, decode::Picture};
 use crate::{
     error::{Result, error},
     spec::{Filter, Fit, Resize, Size},
@@ -61,6 +61,11 @@ impl Placement {
         Self { scaled, canvas, left: 0, top: 0 }
     }
 
+    /// The columns and rows of the resized image that lie before the canvas.
+    pub fn skipped(&self) -> (usize, usize) {
+        (self.left.min(0).unsigned_abs(), self.top.min(0).unsigned_abs())
+    }
+
     /// Resizes only the part of `picture` that lands on the canvas.
     pub fn render(&self, picture: &Picture, filter: Filter, antialias: bool) -> Result<Picture> {
         let (scaled, from) = (self.scaled, picture.size);
@@ -68,8 +73,13 @@ impl Placement {
         if size == from && scaled == from {
             return Ok(picture.clone());
         }
-        let span = |offset: isize, shown: usize, scaled: usize, own: usize| {
-            let (skipped, ratio) = (offset.min(0).unsigned_abs() as f64, own as f64 / scaled as f64);
+        let mut pixels = Buffer::with_capacity(size.area() * 3);
+        if filter == Filter::Linear && !antialias {
+            bilinear::resize(picture, self, size, &mut pixels);
+            return Ok(Picture { size, pixels: pixels.freeze() });
+        }
+        let span = |skipped: usize, shown: usize, scaled: usize, own: usize| {
+            let (skipped, ratio) = (skipped as f64, own as f64 / scaled as f64);
             // Rounding must not take the span past the image's edge.
             (skipped * ratio, (shown as f64 * ratio).min((own as f64 - skipped * ratio) * (1.0 - f64::EPSILON)))
         };
@@ -81,11 +91,10 @@ impl Placement {
             Filter::Lanczos => kernel(FilterType::Lanczos3),
         });
         if size != scaled {
-            let (left, width) = span(self.left, size.width, scaled.width, from.width);
-            let (top, height) = span(self.top, size.height, scaled.height, from.height);
+            let (left, width) = span(self.skipped().0, size.width, scaled.width, from.width);
+            let (top, height) = span(self.skipped().1, size.height, scaled.height, from.height);
             options = options.crop(left, top, width, height);
         }
-        let mut pixels = Buffer::with_capacity(size.area() * 3);
         pixels.resize(size.area() * 3, 0);
         let source = TypedImageRef::<U8x3>::from_buffer(from.width as u32, from.height as u32, &picture.pixels);
         let source = source.expect("a picture's pixels fill its size");

@@ -68,41 +68,29 @@ fn warp(picture: &Picture, quad: &Quad, size: Size) -> Vec<[u8; 3]> {
     pixels
 }
 
-/// Positions between two pixels are told apart to one part in this many.
-const PHASES: usize = 32;
-
-/// The four weights of cubic convolution at each phase, with OpenCV's sharpness of -0.75.
-const WEIGHTS: [[f32; 4]; PHASES] = {
-    const fn near(t: f32) -> f32 {
-        (1.25 * t - 2.25) * t * t + 1.0
-    }
-    const fn far(t: f32) -> f32 {
-        ((-0.75 * t + 3.75) * t - 6.0) * t + 3.0
-    }
-    let (mut all, mut phase) = ([[0.0; 4]; PHASES], 0);
-    while phase < PHASES {
-        let t = phase as f32 / PHASES as f32;
-        all[phase] = [far(t + 1.0), near(t), near(1.0 - t), far(2.0 - t)];
-        phase += 1;
-    }
-    all
-};
+/// The four weights of cubic convolution, with OpenCV's sharpness of -0.75, at `share` of the way to the next pixel.
+fn weights(share: f32) -> [f32; 4] {
+    let (near, far) = (|t: f32| (1.25 * t - 2.25) * t * t + 1.0, |t: f32| ((-0.75 * t + 3.75) * t - 6.0) * t + 3.0);
+    [far(share + 1.0), near(share), near(1.0 - share), far(2.0 - share)]
+}
 
 /// Past the picture's edge, its last pixel repeats.
 fn sample(picture: &Picture, x: f64, y: f64) -> [u8; 3] {
+    /// Nearer than this to a pixel is on it, as every point of an upright box is.
+    const NEAR: f64 = 1e-6;
     let (Size { width, height }, pixels) = (picture.size, picture.pixels.as_chunks::<3>().0);
     let split = |value: f64, side: usize| {
-        let fine = ((value * PHASES as f64 + 0.5) as usize).min((side - 1) * PHASES);
-        (fine / PHASES, fine % PHASES)
+        let whole = ((value + NEAR) as i32).clamp(0, side as i32 - 1);
+        (whole as usize, value - f64::from(whole))
     };
-    let ((x, x_phase), (y, y_phase)) = (split(x, width), split(y, height));
-    if x_phase == 0 && y_phase == 0 {
+    let ((x, x_share), (y, y_share)) = (split(x, width), split(y, height));
+    if x_share < NEAR && y_share < NEAR {
         return pixels[y * width + x];
     }
     let around = |at: usize, side: usize| [at.saturating_sub(1), at, (at + 1).min(side - 1), (at + 2).min(side - 1)];
-    let (columns, mut sum) = (around(x, width), [0.5_f32; 3]);
-    for (y, y_weight) in around(y, height).into_iter().zip(WEIGHTS[y_phase]) {
-        for (x, x_weight) in columns.into_iter().zip(WEIGHTS[x_phase]) {
+    let (columns, x_weights, mut sum) = (around(x, width), weights(x_share as f32), [0.5_f32; 3]);
+    for (y, y_weight) in around(y, height).into_iter().zip(weights(y_share as f32)) {
+        for (x, x_weight) in columns.into_iter().zip(x_weights) {
             let (pixel, weight) = (pixels[y * width + x], x_weight * y_weight);
             sum = [0, 1, 2].map(|channel| sum[channel] + f32::from(pixel[channel]) * weight);
         }

@@ -1,5 +1,6 @@
 //! Pixels and geometry for the image ops. Plain functions: no threads, models or requests.
 
+mod bilinear;
 pub mod ctc;
 pub mod decode;
 pub mod fit;

@@ -7,6 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import onnx
 from huggingface_hub import hf_hub_download
 
 from . import WORK
@@ -106,6 +107,10 @@ def tritonserver():
 def ocr_models():
     """A folder with PP-OCRv4's detector and recogniser, and the direction classifier, as ONNX files."""
     return ocr_detector()[1].parent
+
+
+def ocr_characters():
+    return onnx.load(ocr_models() / "ch_PP-OCRv4_rec_infer.onnx").metadata_props[0].value.splitlines()
 
 
 def rapidocr(**settings):
