@@ -92,7 +92,7 @@ def test_lines_are_read_in_order_whichever_way_up_they_are(ocr):
     for kind in "skewed", "rotated":
         image, lines = page(40, kind)
         assert squeezed(predict(ocr, saved(image))["texts"]) == squeezed(lines)
-    table, cells = Image.new("RGB", (800, 400), "white"), [f"Cell{number}" for number in range(21, 33)]
+    table, cells = Image.new("RGB", (800, 400), "white"), [f"Row{number}" for number in range(21, 33)]
     for index, cell in enumerate(cells):
         write(table, cell, (150 + index % 3 * 250, 110 + index // 3 * 55), angle=index % 2 * 180)
     assert squeezed(predict(ocr, saved(table.rotate(8, Image.Resampling.BICUBIC, fillcolor="white")))["texts"]) == cells
