@@ -39,9 +39,36 @@ pub enum Kind {
     EngineBroken,
     /// A user-defined op failed on this request.
     Op,
+    /// A pipeline's op failed with this `err_no`.
+    Coded(i32),
     /// The runtime's threads stayed behind in a parent process.
     Forked,
     Internal,
+}
+
+impl Kind {
+    /// A pipeline's call of another server failed.
+    pub const REMOTE: Self = Self::Coded(9000);
+
+    /// As `err_no` in Paddle's pipelines.
+    pub fn pipeline_code(self) -> i32 {
+        match self {
+            Self::Coded(code) => code,
+            Self::Unsupported | Self::NoMethod => 3000,
+            Self::Unavailable | Self::Overloaded | Self::EngineBroken | Self::MissingLibrary => 3001,
+            Self::NoService | Self::NotFound => 3002,
+            Self::Config => 4000,
+            Self::InvalidInput | Self::TooLarge => 5000,
+            Self::DeadlineExceeded | Self::SlowClient => 6000,
+            Self::Malformed => 8000,
+            _ => 10000,
+        }
+    }
+
+    /// Whether an op chose the code itself, outside those that have a meaning to Paddle.
+    pub fn is_products(self) -> bool {
+        matches!(self, Self::Coded(code) if !(3000..=10000).contains(&code) || code % 1000 > 3)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -13,6 +13,7 @@ mod process;
 mod tensor;
 
 mod metrics;
+mod record;
 mod request;
 mod spec;
 

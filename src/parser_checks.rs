@@ -133,7 +133,7 @@ fn echo_kserve(infer: Result<Infer>) {
         let Some(shape) = shape_from(&feed.shape) else { continue };
         let Ok(tensor) = Tensor::new(feed.dtype, shape, feed.data.clone()) else { continue };
         let mut again = feed.clone();
-        kserve::fill(&mut again, kserve::raw(&tensor), &mut Budget::new(1 << 30, 1 << 30).charge()).unwrap();
+        kserve::fill(&mut again, tensor.data().packed(), &mut Budget::new(1 << 30, 1 << 30).charge()).unwrap();
         assert_eq!(again, *feed);
         if kserve::classify::check_type("", feed.dtype).is_ok() {
             [true, false].into_iter().for_each(|is_batched| _ = kserve::classify::top(&tensor, 2, is_batched, &[]));

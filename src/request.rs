@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use smallvec::SmallVec;
 
 use crate::{
-    error::{Result, bail, list, quote},
+    error::{Error, Kind, Result, bail, list, quote},
     tensor::{DType, Data, Lod, Name, Tensor},
 };
 
@@ -37,6 +37,13 @@ pub struct Urgency {
     pub queue_micros: u32,
     /// Whether the caller's thread has nothing else to do, so that an engine may run on it for any length of time.
     pub lends_thread: bool,
+}
+
+impl Urgency {
+    /// Whether `error` is of a time limit other than the request's own.
+    pub fn may_retry(&self, error: &Error) -> bool {
+        error.kind == Kind::DeadlineExceeded && self.deadline.is_none_or(|deadline| Instant::now() < deadline)
+    }
 }
 
 /// An input as the client sent it, not yet held against any model.

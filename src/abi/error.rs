@@ -81,7 +81,7 @@ fn code_of(kind: Kind) -> oarlock_code {
         Kind::Unavailable => OARLOCK_UNAVAILABLE,
         Kind::Engine => OARLOCK_ENGINE_FAILED,
         Kind::EngineBroken => OARLOCK_ENGINE_BROKEN,
-        Kind::Op => OARLOCK_OP_FAILED,
+        Kind::Op | Kind::Coded(_) => OARLOCK_OP_FAILED,
         Kind::Forked => OARLOCK_FORKED,
         Kind::Internal => OARLOCK_INTERNAL,
     }

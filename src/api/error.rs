@@ -75,7 +75,8 @@ impl Error {
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        KINDS.iter().find(|row| row.0 == self.0.kind).map_or(ErrorKind::Internal, |row| row.1)
+        let kind = if let Kind::Coded(_) = self.0.kind { Kind::Op } else { self.0.kind };
+        KINDS.iter().find(|row| row.0 == kind).map_or(ErrorKind::Internal, |row| row.1)
     }
 }
 

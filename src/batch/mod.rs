@@ -225,6 +225,10 @@ impl Batcher {
         self.shared.policy.hard_limit.then_some(self.shared.policy.max_items)
     }
 
+    pub fn engine(&self) -> &dyn Engine {
+        &*self.engine
+    }
+
     pub fn metrics(&self) -> &ModelMetrics {
         &self.shared.metrics
     }

@@ -87,7 +87,8 @@ pub fn examine(
 pub fn leave_alone(spec: &BatchSpec, signature: &Signature) -> Result<Findings> {
     let reason = "it may have side effects";
     let trial = Err(error!(Config, "{reason}"));
-    Ok(Findings { rows: layout(spec, signature)?, unmerged: Some(reason.into()), trial, padding_deviation: None })
+    let unmerged = (spec.independent != Some(true)).then(|| reason.into());
+    Ok(Findings { rows: layout(spec, signature)?, unmerged, trial, padding_deviation: None })
 }
 
 /// What the signature and the config say, before anything has run.

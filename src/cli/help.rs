@@ -11,9 +11,10 @@ Oarlock serves ONNX and Paddle models to Paddle Serving's and Triton's clients, 
 Usage:
   serving [start] --flagfile=proj.conf  Serve what Paddle Serving's config files describe
   serving --model-repository=DIR        Serve a Triton model repository
+  serving --pipeline config.yml         Serve a pipeline of models; one with Python ops is started by its script
   serving --model DIR_OR_FILE...        Serve models with no config files
   serving check FLAGS...                Report every error that serving would meet, without opening a port
-  serving check FILE...                 Check prototxt, config.pbtxt and flag files for syntax and schema
+  serving check FILE...                 Check prototxt, config.pbtxt, config.yml and flag files, each by itself
   serving prepare FLAGS...              Convert models, change their precision and build their plans ahead of time
   serving predict FILE_OR_FOLDER...     Send images, .npy and .json files to a server, and print JSON lines
   serving fetch NAME...                 Fetch onnxruntime[-gpu], tensorrt-rtx, onnx-tools, paddle2onnx or paddle3

@@ -119,7 +119,11 @@ fn start(flags: &Flags, report: &mut Report) {
 /// Loads every model whose config is sound, as serving would.
 fn check_all(flags: &Flags, report: &mut Report) {
     // Without the flags that name them, the default config files would only add false errors.
-    if !report.errors.is_empty() && flags.names().all(|name| !name.starts_with("model") && !name.ends_with("_path")) {
+    if !report.errors.is_empty()
+        && flags
+            .names()
+            .all(|name| !name.starts_with("model") && !name.starts_with("pipeline") && !name.ends_with("_path"))
+    {
         return;
     }
     let (Config { spec, mut repository, server, tools }, op_types) = configure(flags, report);

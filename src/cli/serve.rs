@@ -106,7 +106,18 @@ fn announce(runtime: &Runtime, addresses: &[(SocketAddr, Speaks)], is_triton: bo
         };
         let with_image =
             runtime.image_service().map(|name| format!("curl --data-binary @photo.jpg http://{local}/predict/{name}"));
-        lines.push(format!("Try:\n  {}", with_image.or(try_it).unwrap_or(format!("curl http://{local}/status"))));
+        let with_keys = runtime.pipeline().map(|(name, inputs)| {
+            let keys: Vec<&str> =
+                if inputs.is_empty() { vec!["KEY"] } else { inputs.iter().map(|info| &*info.name).collect() };
+            format!(
+                "curl http://{local}/{name}/prediction -d '{}'",
+                serde_json::json!({"key": keys, "value": vec!["VALUE"; keys.len()]})
+            )
+        });
+        lines.push(format!(
+            "Try:\n  {}",
+            with_keys.or(with_image).or(try_it).unwrap_or(format!("curl http://{local}/status"))
+        ));
     }
     lines.extend(if is_triton { last_lines } else { vec!["C++ Serving service started successfully!".into()] });
     say(lines.join("\n"));

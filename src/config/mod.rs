@@ -1,9 +1,12 @@
 //! Flags and config files to a [`Spec`]. Nothing outside this module knows a dialect.
 
+mod address;
 pub mod flags;
 mod paddle;
+mod pipeline;
 mod ports;
 pub mod prototxt;
+mod python;
 pub mod settings;
 pub mod text;
 pub mod triton;
@@ -30,13 +33,18 @@ pub struct Config {
 pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
     flags.report_effects(report);
     let mut spec = settings::empty_spec(flags);
-    let repository = triton::source(flags, &mut spec, report);
-    let port = repository.is_none().then(|| paddle::load(flags, op_types, &mut spec, report));
+    let is_pipeline = pipeline::is_chosen(flags);
+    let repository = if is_pipeline { None } else { triton::source(flags, &mut spec, report) };
+    let ports = match repository {
+        Some(_) => Vec::new(),
+        None if is_pipeline => pipeline::load(flags, &mut spec, report),
+        None => vec![paddle::load(flags, op_types, &mut spec, report)],
+    };
     let needs_cuda = spec.models.iter().any(|model| matches!(model.backend, Backend::Cuda(_)));
     Config {
         spec,
         repository,
-        server: settings::server(flags, port, report),
+        server: settings::server(flags, &ports, report),
         tools: ToolSpec { needs_cuda, ..settings::tools(flags) },
     }
 }
@@ -51,6 +59,10 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
             Some(line) if line.starts_with('-') => {
                 Flags::check_file(&path.display().to_string(), &content, report);
                 return Some("flag");
+            }
+            Some(_) if pipeline::is_config(path, &content) => {
+                pipeline::check_file(path, report);
+                return Some("pipeline");
             }
             Some(_) => {}
         }

@@ -6,8 +6,8 @@ use crate::{
     spec::{PortPlan, Speaks},
 };
 
-/// `main` is the port of Paddle's dialect. Without one, Triton's ports open unasked.
-pub fn plan(flags: &Flags, main: Option<u16>, report: &mut Report) -> Vec<PortPlan> {
+/// `main` are the ports of Paddle's dialects. Without one, Triton's ports open unasked.
+pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     let is_set = |name: &str| flags.origin(name).is_some();
     let plan = |host_flags: &[&'static str], port_flag, port, speaks| {
         let host_flag = host_flags.iter().copied().find(|name| is_set(name)).unwrap_or("host");
@@ -15,7 +15,8 @@ pub fn plan(flags: &Flags, main: Option<u16>, report: &mut Report) -> Vec<PortPl
     };
     let mut ports: Vec<PortPlan> = Vec::new();
     let all = Speaks { http: true, grpc: true };
-    ports.extend(main.or(is_set("port").then(|| flags.number("port") as u16)).map(|port| plan(&[], "port", port, all)));
+    let by_flag = (main.is_empty() && is_set("port")).then(|| flags.number("port") as u16);
+    ports.extend(main.iter().copied().chain(by_flag).map(|port| plan(&[], "port", port, all)));
 
     let prometheus = flags.is_on("enable_prometheus");
     for name in ["prometheus_port", "prometheus_host"] {
@@ -44,7 +45,7 @@ pub fn plan(flags: &Flags, main: Option<u16>, report: &mut Report) -> Vec<PortPl
             );
         }
         // With --port alone, a repository is served as Paddle's configs are: on that one port.
-        if flags.is_on(allow_flag) && (is_set(port_flag) || (main.is_none() && !is_set("port"))) {
+        if flags.is_on(allow_flag) && (is_set(port_flag) || (main.is_empty() && !is_set("port"))) {
             let new = plan(host_flags, port_flag, flags.number(port_flag) as u16, speaks);
             let serves = |plan: &PortPlan| plan.speaks != Speaks::METRICS && plan.port != 0;
             match ports

@@ -59,7 +59,7 @@ fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-pub fn server(flags: &Flags, port: Option<u16>, report: &mut Report) -> ServerSpec {
+pub fn server(flags: &Flags, main_ports: &[u16], report: &mut Report) -> ServerSpec {
     let seconds = |name| Duration::from_secs(flags.number(name) as u64);
     let max_body_size = flags.number("max_body_size");
     let max_buffered_bytes = match flags.number("max_buffered_bytes") {
@@ -74,7 +74,7 @@ pub fn server(flags: &Flags, port: Option<u16>, report: &mut Report) -> ServerSp
     }
     ServerSpec {
         name: flags.text("id").into(),
-        ports: ports::plan(flags, port, report),
+        ports: ports::plan(flags, main_ports, report),
         allows_shared_memory: flags.is_on("allow_client_shm"),
         io_threads: Some(flags.number("bthread_concurrency"))
             .filter(|&count| count > 0)

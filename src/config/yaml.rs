@@ -20,6 +20,8 @@ pub struct Document {
 pub struct Node {
     pub value: Value,
     start: Marker,
+    /// How many of a map's entries came by `<<`.
+    merged: usize,
 }
 
 #[derive(Clone)]
@@ -40,6 +42,10 @@ impl Node {
         if let Value::Map(entries) = &self.value { entries } else { &[] }
     }
 
+    pub fn is_merged(&self, key: &str) -> bool {
+        self.entries()[..self.merged].iter().any(|entry| entry.0.text() == Some(key))
+    }
+
     pub fn get(&self, key: &str) -> Option<&Node> {
         self.entries().iter().rfind(|entry| entry.0.text() == Some(key)).map(|entry| &entry.1)
     }
@@ -51,11 +57,15 @@ impl Document {
         let Some(content) = text::decode(&bytes) else {
             bail!(Config, "{} is not a text file; {}", path.display(), text::why_not_text(&bytes));
         };
-        Self::parse(path.display().to_string(), content)
+        Self::parse(Source { file: path.display().to_string(), content, has_lines: true })
     }
 
-    pub fn parse(file: String, content: String) -> Result<Self> {
-        let source = Source { file, content };
+    /// For settings that were never in a file. `name` says where they are from.
+    pub fn of_json(name: String, json: &serde_json::Value) -> Result<Self> {
+        Self::parse(Source { file: name, content: json.to_string(), has_lines: false })
+    }
+
+    fn parse(source: Source) -> Result<Self> {
         Ok(Self { root: source.parse()?, source })
     }
 
@@ -67,6 +77,7 @@ impl Document {
 struct Source {
     file: String,
     content: String,
+    has_lines: bool,
 }
 
 /// A list or a map that has yet to end.
@@ -80,6 +91,9 @@ struct Open {
 
 impl Source {
     fn origin(&self, at: Marker) -> Origin {
+        if !self.has_lines {
+            return Origin::File(self.file.clone());
+        }
         let text = self.content.lines().nth(at.line().saturating_sub(1)).unwrap_or("").into();
         Origin::Line { file: self.file.clone(), line: at.line(), column: at.col() + 1, text }
     }
@@ -97,7 +111,11 @@ impl Source {
                 Event::Scalar(text, style, anchor, _) => {
                     let is_null = style == ScalarStyle::Plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
                     (
-                        Node { value: if is_null { Value::Null } else { Value::Scalar(text.into()) }, start },
+                        Node {
+                            value: if is_null { Value::Null } else { Value::Scalar(text.into()) },
+                            start,
+                            merged: 0,
+                        },
                         anchor,
                         before,
                     )
@@ -119,8 +137,9 @@ impl Source {
                 }
                 Event::SequenceEnd | Event::MappingEnd => {
                     let Some(Open { start, anchor, items, count }) = open.pop() else { continue };
-                    let value = if event == Event::SequenceEnd { Value::List(items) } else { map(items) };
-                    (Node { value, start }, anchor, count)
+                    let (value, merged) =
+                        if event == Event::SequenceEnd { (Value::List(items), 0) } else { map(items) };
+                    (Node { value, start, merged }, anchor, count)
                 }
                 _ => continue,
             };
@@ -140,12 +159,12 @@ impl Source {
                 None => return Err(self.origin(node.start).error("a second document starts here; keep only one")),
             }
         }
-        Ok(root.unwrap_or(Node { value: Value::Null, start: Marker::new(0, 1, 0) }))
+        Ok(root.unwrap_or(Node { value: Value::Null, start: Marker::new(0, 1, 0), merged: 0 }))
     }
 }
 
-/// `items` are keys and values in turn.
-fn map(items: Vec<Node>) -> Value {
+/// `items` are keys and values in turn. Also returns how many entries were merged in.
+fn map(items: Vec<Node>) -> (Value, usize) {
     let (mut merged, mut own, mut items) = (Vec::new(), Vec::new(), items.into_iter());
     while let (Some(key), Some(node)) = (items.next(), items.next()) {
         match &node.value {
@@ -156,6 +175,7 @@ fn map(items: Vec<Node>) -> Value {
             _ => own.push((key, node)),
         }
     }
+    let count = merged.len();
     merged.append(&mut own);
-    Value::Map(merged)
+    (Value::Map(merged), count)
 }

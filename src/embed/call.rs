@@ -4,9 +4,10 @@ use std::{pin::pin, sync::Arc, time::Instant};
 
 use futures_util::future::{Either, OptionFuture, select};
 
-use super::{Flag, Loans, Open, waiting::Alarm};
+use super::{Flag, Loans, Open};
 use crate::{
     error::{Error, Result, error},
+    process::waiting::Alarm,
     request::{Request, Response},
     runtime::{Admission, DEFAULT_SERVICE, Target},
     tensor::Name,

@@ -5,7 +5,6 @@ mod callbacks;
 mod keeper;
 mod loans;
 mod log;
-mod waiting;
 
 use std::{cell::Cell, net::SocketAddr, path::PathBuf, sync::Arc, thread::JoinHandle};
 
@@ -14,17 +13,18 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tracing::{Dispatch, dispatcher};
 
-pub use self::{call::Call, loans::Loans, log::Log, waiting::Flag};
+pub use self::{call::Call, loans::Loans, log::Log};
 use self::{
     callbacks::{CallbackThread, Callbacks},
     keeper::Keeper,
-    waiting::block_on,
 };
+pub use crate::process::waiting::Flag;
 use crate::{
     config::flags::Flags,
     engine::user::OpTypes,
     error::{Error, Report, Result, error},
     model::OnReload,
+    process::waiting::block_on,
     process::{
         self, fork,
         threads::{self, Family},

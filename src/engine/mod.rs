@@ -5,11 +5,12 @@ pub mod cuda;
 pub mod identity;
 pub mod interface;
 pub mod onnx;
+pub mod python;
 pub mod spread;
 pub mod tensorrt;
 pub mod user;
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use smallvec::SmallVec;
 
@@ -46,8 +47,18 @@ pub trait Engine: Send + Sync {
 
     fn traits(&self) -> Traits;
 
-    /// Why it can do nothing more in this process, once that is so.
+    /// Why it can do nothing, for as long as that is so.
     fn fault(&self) -> Option<Error> {
+        None
+    }
+
+    /// The state of its child processes, if it has any.
+    fn workers(&self) -> Option<serde_json::Value> {
+        None
+    }
+
+    /// Where a Python op takes its requests.
+    fn desk(&self) -> Option<&python::op::Desk> {
         None
     }
 
@@ -74,4 +85,22 @@ pub trait Executor: Send {
         inputs.iter().for_each(|input| gathers.push(Gather::single(input)));
         self.run(&gathers)
     }
+}
+
+/// An executor that does all its work when it is waited for.
+pub fn deferred(run: impl FnMut(Vec<Tensor>) -> Result<Vec<Tensor>> + Send + 'static) -> Box<dyn Executor> {
+    struct Deferred<F>(F, VecDeque<Vec<Tensor>>);
+
+    impl<F: FnMut(Vec<Tensor>) -> Result<Vec<Tensor>> + Send> Executor for Deferred<F> {
+        fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+            self.1.push_back(inputs.iter().map(Gather::to_tensor).collect());
+            Ok(())
+        }
+
+        fn wait(&mut self) -> Result<Vec<Tensor>> {
+            self.0(self.1.pop_front().expect("a run is submitted before it is waited for"))
+        }
+    }
+
+    Box::new(Deferred(run, VecDeque::new()))
 }

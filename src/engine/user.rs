@@ -1,16 +1,16 @@
 //! A user-defined op as an engine, so that it gets a model's queue, threads, deadlines and metrics.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
 
-use super::{Engine, Executor, Traits};
+use super::{Engine, Executor, Traits, deferred};
 use crate::{
     error::{Error, Kind, Result, bail, error, list, panic_text},
     spec::UserOpSpec,
-    tensor::{Gather, Name, Signature, Tensor, TensorInfo},
+    tensor::{Name, Signature, Tensor, TensorInfo},
 };
 
 /// The kinds that an op's error keeps, since they tell a client to mend the request or to retry. Any other would
@@ -159,22 +159,6 @@ impl Engine for UserEngine {
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(UserExecutor { engine: self, submitted: VecDeque::new() }))
-    }
-}
-
-struct UserExecutor {
-    engine: Arc<UserEngine>,
-    submitted: VecDeque<Vec<Tensor>>,
-}
-
-impl Executor for UserExecutor {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        self.submitted.push_back(inputs.iter().map(Gather::to_tensor).collect());
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
-        self.engine.run(self.submitted.pop_front().expect("a run is submitted before it is waited for"))
+        Ok(deferred(move |inputs| self.run(inputs)))
     }
 }

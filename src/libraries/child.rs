@@ -28,6 +28,24 @@ impl Finished {
     }
 }
 
+/// The program is killed when this thread ends, even by SIGKILL. It inherits no blocked signal, and dumps no core.
+pub fn tie_to_this_thread(command: &mut Command) {
+    let parent = std::process::id();
+    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            let mut none = std::mem::zeroed();
+            libc::sigemptyset(&mut none);
+            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+            // The parent may have ended before that was set.
+            if libc::getppid() as u32 == parent { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+        });
+    }
+}
+
 /// Calls `tick` with the time so far, every few seconds. The output is held in a file under `scratch`.
 pub fn run(
     command: &mut Command,
@@ -38,18 +56,7 @@ pub fn run(
     const TICK: Duration = Duration::from_secs(3);
     let mut log = tempfile::tempfile_in(scratch)?;
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
-    unsafe {
-        command.pre_exec(|| {
-            let mut none = std::mem::zeroed();
-            libc::sigemptyset(&mut none);
-            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
-            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-            Ok(())
-        });
-    }
+    tie_to_this_thread(command);
     let mut child = command.spawn()?;
     let (started, mut next_tick) = (Instant::now(), TICK);
     let status = loop {

@@ -210,7 +210,13 @@ impl RequestMetrics {
             | Kind::AlreadyExists
             | Kind::InvalidArgument => Refused::BadRequest,
             Kind::Unavailable | Kind::MissingLibrary | Kind::Forked => Refused::Unavailable,
-            Kind::Config | Kind::Engine | Kind::EngineBroken | Kind::Op | Kind::Cancelled | Kind::Internal => return,
+            Kind::Config
+            | Kind::Engine
+            | Kind::EngineBroken
+            | Kind::Op
+            | Kind::Coded(_)
+            | Kind::Cancelled
+            | Kind::Internal => return,
         });
     }
 

@@ -74,7 +74,7 @@ impl ServiceMetrics {
         self.failed.count(match kind {
             Kind::Overloaded | Kind::DeadlineExceeded => Failed::Rejected,
             Kind::Cancelled => Failed::Cancelled,
-            Kind::Engine | Kind::EngineBroken | Kind::Op => Failed::Backend,
+            Kind::Engine | Kind::EngineBroken | Kind::Op | Kind::Coded(_) => Failed::Backend,
             _ => Failed::Other,
         });
     }

@@ -21,7 +21,7 @@ use super::{
     version::Version,
 };
 use crate::{
-    engine::{identity::Identity, user::OpTypes},
+    engine::{identity::Identity, python::op::PythonOp, user::OpTypes},
     error::{Error, Result, error},
     libraries::Libraries,
     metrics::{ModelMetrics, Reloaded},
@@ -72,6 +72,9 @@ impl FirstLoad {
             Source::Identity(delay) => Identity::new(&spec.interface.clone().unwrap_or_default(), *delay)
                 .and_then(|engine| Version::start(spec, Arc::new(engine), live, metrics))
                 .map_err(|error| error.about(&spec.key)),
+            Source::Python(op) => PythonOp::start(op, spec.batching.threads, libraries)
+                .and_then(|engine| Version::start(spec, Arc::new(engine), None, metrics))
+                .map_err(|error| error.about(format_args!("op {:?}", op.name))),
             Source::Op(op) => op_types
                 .create(op)
                 .and_then(|engine| Version::start(spec, engine, None, metrics))

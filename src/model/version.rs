@@ -215,7 +215,10 @@ impl Version {
     pub fn log_live(&self) {
         let (model, generation) = (&self.spec.key.name, self.generation);
         let files = self.spec.path().map(|path| format!("{} on ", path.display())).unwrap_or_default();
-        tracing::info!(%model, generation, "loaded {files}{}: {}", self.engine, self.signature());
+        match self.batcher.engine().desk() {
+            Some(_) => return tracing::info!(%model, "{} Python worker(s) are ready", self.batch_spec.threads),
+            None => tracing::info!(%model, generation, "loaded {files}{}: {}", self.engine, self.signature()),
+        }
         if self.batcher.unmerged().is_some()
             && self.batch_spec.max_items.is_some()
             && self.batch_spec.independent.is_none()

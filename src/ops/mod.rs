@@ -1,11 +1,15 @@
 //! The nodes of a workflow. The reader and the response stand at its ends; everything between is an [`Op`].
 
+pub mod call;
 pub mod declared;
+pub mod gate;
 pub mod image;
 pub mod infer;
 pub mod pool;
 pub mod reader;
+pub mod remote;
 pub mod response;
+pub mod stage;
 
 use futures_util::future::BoxFuture;
 
@@ -19,6 +23,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Visit<'a> {
     pub urgency: Urgency,
+    pub log_id: u64,
     pub share: &'a pool::Share,
 }
 

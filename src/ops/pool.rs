@@ -4,31 +4,29 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
 };
 
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, oneshot};
 
-use super::Visit;
+use super::{Visit, gate::Gate};
 use crate::{
-    error::{Result, bail, catch_panic, error},
+    error::{Result, catch_panic, error},
     process::threads,
     spec::PoolSpec,
 };
 
-/// Requests that wait for memory.
-const MOST_WAITING: usize = 1024;
+const KIB: usize = 1 << 10;
 
 pub struct Pool {
     pub spec: PoolSpec,
     shared: Arc<Shared>,
     threads: Mutex<Vec<JoinHandle<()>>>,
-    /// A permit is a KiB.
-    memory: Arc<Semaphore>,
-    waiting: AtomicUsize,
+    /// In KiB.
+    memory: Gate,
     numbers: AtomicU64,
 }
 
@@ -61,8 +59,7 @@ impl Pool {
             spec,
             shared: Arc::default(),
             threads: Mutex::default(),
-            memory: Arc::new(Semaphore::new(permits(spec.bytes) as usize)),
-            waiting: AtomicUsize::new(0),
+            memory: Gate::new(spec.bytes.div_ceil(KIB), "--max_image_bytes"),
             numbers: AtomicU64::new(0),
         }
     }
@@ -79,23 +76,7 @@ impl Pool {
     /// Waits until the request may use `bytes`; one that needs more than there is runs alone. Only a request's first
     /// claim counts, since two that each held one and waited for another would wait for ever.
     pub async fn claim(&self, visit: Visit<'_>, bytes: usize) -> Result<()> {
-        struct Waiting<'a>(&'a AtomicUsize);
-
-        impl Drop for Waiting<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-
-        let acquire = || async {
-            let (others, _waiting) = (self.waiting.fetch_add(1, Relaxed), Waiting(&self.waiting));
-            if others >= MOST_WAITING {
-                bail!(Overloaded, "{MOST_WAITING} images wait for their share of --max_image_bytes; retry shortly");
-            }
-            let permit = self.memory.clone().acquire_many_owned(permits(bytes.min(self.spec.bytes))).await;
-            Ok(permit.expect("the semaphore is never closed"))
-        };
-        visit.share.memory.get_or_try_init(acquire).await.map(drop)
+        visit.share.memory.get_or_try_init(|| self.memory.enter(bytes.div_ceil(KIB))).await.map(drop)
     }
 
     /// Dropping the future takes `work` out of the queue, unless it has begun.
@@ -125,15 +106,11 @@ impl Pool {
         serde_json::json!({
             "threads": self.threads.lock().len(),
             "queued": self.shared.queue.lock().jobs.len(),
-            "waiting_for_memory": self.waiting.load(Relaxed),
-            "bytes": (permits(self.spec.bytes) as usize - self.memory.available_permits()) << 10,
+            "waiting_for_memory": self.memory.waiting(),
+            "bytes": self.memory.taken() * KIB,
             "capacity_bytes": self.spec.bytes,
         })
     }
-}
-
-fn permits(bytes: usize) -> u32 {
-    bytes.div_ceil(1 << 10).try_into().unwrap_or(u32::MAX)
 }
 
 impl Shared {

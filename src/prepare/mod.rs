@@ -6,6 +6,7 @@ mod paddle;
 mod paddle_parameters;
 mod plan;
 mod precision;
+mod predictor;
 mod profile;
 pub mod words;
 
@@ -19,14 +20,14 @@ use std::{
 
 pub use self::{layout::folder_of, plan::record_source};
 use self::{
-    layout::{Contents, Layout},
+    layout::{Contents, Layout, PaddleFiles},
     onnx_file::Survey,
 };
 use crate::{
     engine::{Engine, companion, cuda, onnx::OnnxEngine, spread::Spread, tensorrt::Library},
-    error::{Error, Result, bail},
+    error::{Error, Kind, Result, bail},
     libraries::{Libraries, cache},
-    spec::{Backend, ModelSpec},
+    spec::{Backend, ModelSpec, Precision},
 };
 
 /// An ONNX file that is whole.
@@ -114,12 +115,35 @@ impl Graph {
     }
 }
 
-/// The engine, and the graph that it was made from, unless that was a plan of the user's own.
+/// The engine, and the graph that it was made from, unless it was made from none.
 pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc<dyn Engine>, Option<Graph>)> {
     let contents = Contents::of(path, spec)?;
+    let unconverted = match load_graph(&contents, spec, libraries) {
+        Err(error) if error.kind == Kind::Unsupported => Error { kind: Kind::Config, ..error },
+        loaded => return loaded,
+    };
+    let Some(Layout::Paddle(files @ PaddleFiles { is_json: false, .. })) = contents.source()? else {
+        return Err(unconverted);
+    };
+    let reason = unconverted.message.split(';').next().unwrap_or("");
+    if spec.backend != Backend::Cpu || spec.precision != Precision::Own {
+        bail!(
+            Config,
+            "{reason}, and Paddle's own predictor runs here only on the CPU and in the model's precision; ask for those"
+        );
+    }
+    tracing::info!("{reason}, so Paddle's own predictor runs it");
+    Ok((predictor::load(files, spec, libraries).map_err(|error| error.about(reason))?, None))
+}
+
+fn load_graph(
+    contents: &Contents,
+    spec: &ModelSpec,
+    libraries: &Libraries,
+) -> Result<(Arc<dyn Engine>, Option<Graph>)> {
     match &spec.backend {
         Backend::Cpu => {
-            let graph = Graph::required(&contents, spec, libraries)?;
+            let graph = Graph::required(contents, spec, libraries)?;
             Ok((graph.onnx.load(spec, None, libraries)?, Some(graph)))
         }
         Backend::Cuda(gpu) => {
@@ -131,7 +155,7 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
                 ..cause
             };
             gpu.ids.iter().try_for_each(|&id| cuda::check_id(id)).map_err(needs)?;
-            let (graph, mut sessions) = (Graph::required(&contents, spec, libraries)?, BTreeMap::new());
+            let (graph, mut sessions) = (Graph::required(contents, spec, libraries)?, BTreeMap::new());
             for &id in &gpu.ids {
                 if let std::collections::btree_map::Entry::Vacant(place) = sessions.entry(id) {
                     place.insert(graph.onnx.load(spec, Some(id), libraries)?);
@@ -141,7 +165,7 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
         }
         Backend::TensorRt(gpu, plan) => {
             let source = || contents.source()?.map(|layout| Graph::of(layout, spec, libraries)).transpose();
-            let (engine, graph) = plan::load(&plan::current(&contents)?, source, (gpu, plan), spec, libraries)?;
+            let (engine, graph) = plan::load(&plan::current(contents)?, source, (gpu, plan), spec, libraries)?;
             Ok((companion::wrap(Arc::new(engine))?, graph))
         }
     }

@@ -10,7 +10,7 @@ use std::{
 
 use super::layout::{JSON_OPERATIONS, PaddleFiles, folder_of};
 use crate::{
-    error::{Error, Result, bail, error, list},
+    error::{Error, Kind, Result, bail, error, list},
     libraries::{
         Libraries, cache,
         catalog::{PADDLE2ONNX, PADDLE3, Package},
@@ -26,7 +26,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(1800);
 const CACHED_BYTES: u64 = 8 << 30;
 const CONVERTED: &str = "model.onnx";
 
-/// The ONNX file for this content, from the cache if it was ever converted.
+/// The ONNX file for this content, from the cache if it was ever converted. The error is `Unsupported` if the
+/// converter lacks one of its operators.
 pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
     let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
     let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
@@ -36,6 +37,21 @@ pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
         convert(files, &digest, package, libraries, shelf.scratch()?.path(), into)
     })?;
     Ok(entry.join(CONVERTED))
+}
+
+/// The program and one file of all parameters.
+pub fn copy(files: &PaddleFiles, scratch: &Path) -> Result<[PathBuf; 2]> {
+    let program = scratch.join(if files.is_json { "model.json" } else { "model.pdmodel" });
+    let parameters = scratch.join("model.pdiparams");
+    fs::copy(&files.program, &program).map_err(Error::file("copy", &files.program))?;
+    let mut combined = File::create(&parameters).map_err(Error::file("write", &parameters))?;
+    for path in &files.parameters {
+        File::open(path).and_then(|mut file| io::copy(&mut file, &mut combined)).map_err(Error::file("copy", path))?;
+    }
+    let source = files.program.display();
+    super::paddle_parameters::check_whole(&parameters, files.parameter_count)
+        .map_err(|problem| error!(Config, "the parameters of {source} {problem}; copy them again"))?;
+    Ok([program, parameters])
 }
 
 fn convert(
@@ -50,18 +66,10 @@ fn convert(
     let source = files.program.display();
 
     // The converter reads copies: it tells formats by file name, and the originals could change under it.
-    let program = scratch.join(if files.is_json { "model.json" } else { "model.pdmodel" });
-    let parameters = scratch.join("model.pdiparams");
-    fs::copy(&files.program, &program).map_err(Error::file("copy", &files.program))?;
-    let mut combined = File::create(&parameters).map_err(Error::file("write", &parameters))?;
-    for path in &files.parameters {
-        File::open(path).and_then(|mut file| io::copy(&mut file, &mut combined)).map_err(Error::file("copy", path))?;
-    }
+    let [program, parameters] = copy(files, scratch)?;
     if cache::sha256([&program, &parameters])? != digest {
         bail!(Config, "{source} changed while it was read; finish copying it, then try again");
     }
-    super::paddle_parameters::check_whole(&parameters, files.parameter_count)
-        .map_err(|problem| error!(Config, "the parameters of {source} {problem}; copy them again"))?;
 
     tracing::info!("converting {source} to ONNX with paddle2onnx {}", package.version);
     let mut python = Command::new(libraries.python());
@@ -100,13 +108,17 @@ fn convert(
     }
     let named: Vec<String> = named.iter().map(|name| format!("`{name}`")).collect();
     let cause = match () {
-        _ if !named.is_empty() => format!(" at operator {}; export the model without it", list(named)),
+        _ if !named.is_empty() => format!(" at operator {}; export the model without it", list(&named)),
         _ if finished.output.contains("Failed to load parameters") => {
             "; check that its parameter file is from the same export".into()
         }
         _ => "; export it again, or serve an ONNX export".into(),
     };
-    bail!(Config, "{source} cannot be converted to ONNX{cause}. The converter said:{}", finished.tail())
+    let kind = if named.is_empty() { Kind::Config } else { Kind::Unsupported };
+    Err(Error {
+        kind,
+        message: format!("{source} cannot be converted to ONNX{cause}. The converter said:{}", finished.tail()),
+    })
 }
 
 /// The converter for JSON programs does not say which operator it lacks, so this finds the shortest start of the

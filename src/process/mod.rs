@@ -3,7 +3,9 @@
 pub mod exit;
 pub mod fork;
 pub mod imports;
+pub mod reactor;
 pub mod threads;
+pub mod waiting;
 
 use std::{
     ffi::{CStr, CString, OsStr, c_void},

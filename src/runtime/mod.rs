@@ -215,6 +215,13 @@ impl Runtime {
         Some((spec.name.to_string(), inputs.into_values().collect()))
     }
 
+    /// The name of its pipeline, and the values that this is known to take.
+    pub fn pipeline(&self) -> Option<(Name, Vec<TensorInfo>)> {
+        let routes = self.switch.routes.load();
+        let service = routes.services.iter().flatten().find(|service| service.pipeline.is_some())?;
+        Some((service.spec().name.clone(), service.signature.inputs.clone()))
+    }
+
     /// The name of the first service that takes an encoded image.
     pub fn image_service(&self) -> Option<Name> {
         let routes = self.switch.routes.load();

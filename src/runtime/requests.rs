@@ -51,7 +51,9 @@ impl Runtime {
     ) -> Result<Response> {
         let &Admission { deadline, started, ref routes, .. } = admission;
         let service = match target {
-            Target::Titled(title) => self.service(routes.as_ref().expect("kept until a service is found"), title),
+            Target::Titled(title) => {
+                self.service(routes.as_ref().expect("kept until a service is found"), title).map(|service| &**service)
+            }
             Target::Found(service) => Ok(service),
         };
         let service = service.inspect_err(|error| self.record_failure(error, request.log_id))?;
@@ -91,7 +93,8 @@ impl Runtime {
         outcome
     }
 
-    pub(super) fn service<'a>(&self, routes: &'a Routes, title: &str) -> Result<&'a Service> {
+    /// As [`Routes::service`], but it also knows why a model did not load.
+    pub fn service<'a>(&self, routes: &'a Routes, title: &str) -> Result<&'a Arc<Service>> {
         routes.service(title).map_err(|error| {
             let default = routes.spec.default_service.as_deref().filter(|_| title.ends_with(DEFAULT_SERVICE));
             let failure = self.ledger.get(default.unwrap_or(title)).failure.filter(|_| error.kind == Kind::NoService);

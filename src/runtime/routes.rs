@@ -7,6 +7,7 @@ use crate::{
     metrics::ServiceMetrics,
     model::{Model, Version},
     ops::pool::Pool,
+    process::reactor::Reactor,
     spec::{ModelKey, ServiceSpec, Spec, StepSpec},
     tensor::Name,
     workflow::{Bindings, Service, cache::Cache},
@@ -33,6 +34,7 @@ pub struct Routes {
     /// It lives and dies with these versions, so it never holds an answer of another.
     pub cache: Arc<Cache>,
     pub pool: Arc<Pool>,
+    reactor: Arc<Reactor>,
 }
 
 type Names = BTreeMap<Name, Vec<usize>>;
@@ -40,6 +42,7 @@ type Names = BTreeMap<Name, Vec<usize>>;
 /// Binds each service once, and an ensemble's members before it.
 struct Binder<'a> {
     routes: &'a Routes,
+    before: Option<&'a Routes>,
     bound: Vec<Option<Result<Arc<Service>>>>,
 }
 
@@ -48,7 +51,7 @@ impl Binder<'_> {
         if let Some(bound) = &self.bound[position] {
             return bound.clone();
         }
-        let (routes, spec) = (self.routes, &self.routes.spec.services[position]);
+        let (routes, before, spec) = (self.routes, self.before, &self.routes.spec.services[position]);
         self.bound[position] = Some(Err(error!(Config, "it leads back to this ensemble; remove the circle")));
         let version = |key| {
             let loaded = routes.models.get(key).ok_or_else(|| error!(Config, "there is no {key}"))?;
@@ -62,6 +65,8 @@ impl Binder<'_> {
                 metrics: routes.metrics[&(spec.name.clone(), spec.version)].clone(),
                 cache: routes.cache.clone(),
                 pool: &routes.pool,
+                reactor: &routes.reactor,
+                before: before.and_then(|before| before.versions(&spec.name).next()?.1.as_deref().ok()),
             };
             let service = Service::bind(&routes.spec, position, bindings, report);
             report.errors.extend(of_members.errors);
@@ -108,8 +113,9 @@ impl Routes {
         let (count, cache) = (spec.services.len(), Arc::new(Cache::new(spec.cache_bytes)));
         let kept = before.map(|before| before.pool.clone()).filter(|pool| pool.spec == spec.image_pool);
         let pool = kept.unwrap_or_else(|| Arc::new(Pool::new(spec.image_pool)));
-        let routes = Self { spec, models, services: Vec::new(), names, metrics, cache, pool };
-        let mut binder = Binder { routes: &routes, bound: vec![None; count] };
+        let reactor = before.map(|before| before.reactor.clone()).unwrap_or_default();
+        let routes = Self { spec, models, services: Vec::new(), names, metrics, cache, pool, reactor };
+        let mut binder = Binder { routes: &routes, before, bound: vec![None; count] };
         let services = (0..count).map(|position| binder.service(position, report)).collect();
         Self { services, ..routes }
     }
@@ -138,7 +144,7 @@ impl Routes {
     }
 
     /// The service of this [`title`](Self::title), which may be qualified by a package.
-    pub fn service(&self, title: &str) -> Result<&Service> {
+    pub fn service(&self, title: &str) -> Result<&Arc<Service>> {
         let find = |title: &str| {
             let default = || self.spec.default_service.as_ref().filter(|_| title == DEFAULT_SERVICE);
             let numbered = || {
@@ -156,7 +162,7 @@ impl Routes {
             }
             bail!(NoService, "there is no service {}; the services are {known}", quote(title));
         };
-        service.as_deref().map_err(Clone::clone)
+        service.as_ref().map_err(Clone::clone)
     }
 
     /// An error unless every model can answer. An ensemble that has lost a member is no reason to shun the rest.

@@ -26,6 +26,7 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
             "name": &*spec.name,
             "version": spec.version,
             "workflows": spec.workflows.iter().map(|workflow| &*workflow.name).collect::<Vec<_>>(),
+            "pipeline": bound().find_map(|service| Some(service.pipeline.as_ref()?.status())),
             "error": service.as_ref().err().map(|error| &error.message),
             "feeds": feeds.collect::<Vec<_>>(),
             "fetches": fetches.collect::<Vec<_>>(),
@@ -46,6 +47,7 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
 
 fn model(loaded: &Loaded) -> Value {
     let (spec, live) = (&loaded.model.spec, loaded.version.as_ref().ok());
+    let signature = live.map(|live| live.batcher.engine().desk().map_or(live.signature(), |desk| &desk.declared));
     let last_reload = loaded.model.last_reload.lock().clone().map(|attempt| {
         json!({
             "result": if attempt.error.is_none() { "success" } else { "failure" },
@@ -64,9 +66,10 @@ fn model(loaded: &Loaded) -> Value {
         "watched_file": (spec.reload.trigger != Trigger::Never).then(|| spec.reload.marker.to_string_lossy()),
         "last_reload": last_reload,
         "engine": live.map(|live| &live.engine),
+        "workers": live.and_then(|live| live.batcher.engine().workers()),
         "precision": live.and_then(|live| live.drift.as_ref()),
-        "inputs": live.map(|live| live.signature().inputs.iter().map(tensor).collect::<Vec<_>>()),
-        "outputs": live.map(|live| live.signature().outputs.iter().map(tensor).collect::<Vec<_>>()),
+        "inputs": signature.map(|signature| signature.inputs.iter().map(tensor).collect::<Vec<_>>()),
+        "outputs": signature.map(|signature| signature.outputs.iter().map(tensor).collect::<Vec<_>>()),
         "merges": live.map(|live| live.batcher.merges()),
         "batching": live.map(|live| live.batching()),
         "queued": live.map(|live| live.batcher.queued()),

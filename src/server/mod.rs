@@ -8,6 +8,7 @@ mod context;
 mod exchange;
 mod http;
 mod kserve;
+mod pipeline;
 mod plain;
 mod routes;
 mod work;

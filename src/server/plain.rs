@@ -1,6 +1,6 @@
 //! The plain route: `/predict` and `/predict/NAME`.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use http::{
     HeaderValue, Method, Response, StatusCode,
@@ -19,10 +19,9 @@ use crate::{
     error::{Error, Result, bail, error, list},
     request::Request,
     runtime::{Routes, Target},
-    tensor::TensorInfo,
+    tensor::{DType, TensorInfo},
     wire::{
         compression::Compression,
-        npy,
         plain::{
             media::{Body, Format},
             reply::{self, Reply},
@@ -108,7 +107,10 @@ fn query(exchange: &Exchange) -> Result<Query> {
 /// As in the reader, a name wins over an alias.
 fn input<'a>(service: &'a Service, name: &str) -> Option<&'a TensorInfo> {
     let named = service.intakes().map(|intake| &intake.info).find(|info| info.name == name);
-    named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name))
+    // Without a signature, nothing says what type a number has.
+    static ANY: LazyLock<TensorInfo> = LazyLock::new(|| TensorInfo::new("", DType::String, None));
+    let any = (!service.has_typed_intakes() && service.signature.inputs.is_empty()).then(|| &*ANY);
+    named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name)).or(any)
 }
 
 /// An empty title means the default service, or the only one.
@@ -130,10 +132,7 @@ fn find(context: &Context, routes: &Routes, title: &str) -> Result<Arc<Service>>
             only
         }
     };
-    // The runtime also knows why a model did not load.
-    let found = routes.service(title).map_err(|error| context.runtime.check_service(title).err().unwrap_or(error))?;
-    let mut versions = routes.versions(&found.spec().name);
-    versions.find(|(spec, _)| spec.version == found.spec().version).expect("it is in these routes").1.clone()
+    context.runtime.service(routes, title).cloned()
 }
 
 fn describe(exchange: &Exchange, title: &str) -> Result<Response<ReplyBody>> {
@@ -142,7 +141,7 @@ fn describe(exchange: &Exchange, title: &str) -> Result<Response<ReplyBody>> {
     let service = find(context, &context.runtime.routes(), title)?;
     query(exchange)?;
     let tensor = |info: &TensorInfo| {
-        let mut entry = json!({"name": &*info.name, "type": npy::type_name(info.dtype), "shape": info.signed_dims()});
+        let mut entry = json!({"name": &*info.name, "type": info.dtype.numpy_name(), "shape": info.signed_dims()});
         if info.lod_levels > 0 {
             entry["lod_levels"] = info.lod_levels.into();
         }

@@ -13,7 +13,7 @@ use super::{
     call::{self, Call, Format},
     context::Context,
     exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
-    kserve, plain,
+    kserve, pipeline, plain,
 };
 use crate::{
     error::{Error, Result, bail, error, quote},
@@ -51,6 +51,7 @@ pub async fn route(
         path if is_grpc && kserve::grpc::has(path) => Ok(kserve::grpc::route(context, &mut exchange).await),
         path if !is_grpc && kserve::http::has(path) => Ok(kserve::http::route(&mut exchange).await),
         path if !is_grpc && plain::has(context, path) => Ok(Box::pin(plain::route(&mut exchange)).await),
+        path if pipeline::has(context, path, is_grpc) => Ok(Box::pin(pipeline::route(&mut exchange)).await),
         _ => paddle(&mut exchange).await,
     };
     let failure =

@@ -3,6 +3,7 @@
 mod batching;
 mod image;
 mod interface;
+mod pipeline;
 mod server;
 mod service;
 
@@ -22,6 +23,7 @@ pub use self::{
         RegionSpec, Resize, Size,
     },
     interface::{EnsembleSpec, InterfaceSpec, MadeInput, Measure, PortSpec, StepSpec, reshaped},
+    pipeline::{CallSpec, Callee, PipelineSpec, PythonOpSpec, RemoteSpec, StageSpec},
     server::{PortPlan, ServerSpec, Speaks, ToolSpec},
     service::{Edge, Labels, NodeSpec, OpSpec, ServiceSpec, WorkflowSpec},
 };
@@ -103,6 +105,7 @@ pub enum Source {
     /// A model file, or a folder with one model.
     Files(PathBuf),
     Op(UserOpSpec),
+    Python(PythonOpSpec),
     /// The inputs themselves, after this delay.
     Identity(Duration),
 }
@@ -189,14 +192,42 @@ pub enum Precision {
     },
 }
 
+impl Precision {
+    /// Whether it makes a model's FP32 outputs less exact, for the probe. Dynamic INT8 is probed in FP32.
+    pub fn is_rough(&self) -> bool {
+        !matches!(self, Self::Own | Self::Int8 { samples: None })
+    }
+}
+
 impl ModelSpec {
+    /// Code that is served like a model.
+    pub fn of_op(name: &str, source: Source, batching: BatchSpec, config: serde_json::Value, origin: Origin) -> Self {
+        Self {
+            key: ModelKey::unversioned(name),
+            source,
+            revision: 0,
+            interface: None,
+            backend: Backend::Cpu,
+            precision: Precision::Own,
+            session: SessionSpec::on_threads(1),
+            batching,
+            reload: ReloadSpec::never(Duration::MAX),
+            feeds: Vec::new(),
+            fetches: Vec::new(),
+            warmups: Vec::new(),
+            word_lists: Vec::new(),
+            config: config.into(),
+            origin,
+        }
+    }
+
     /// `None` for a model without files.
     pub fn path(&self) -> Option<&Path> {
         if let Source::Files(path) = &self.source { Some(path) } else { None }
     }
 
     pub fn is_op(&self) -> bool {
-        matches!(self.source, Source::Op(_))
+        matches!(self.source, Source::Op(_) | Source::Python(_))
     }
 }
 

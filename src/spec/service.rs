@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{EnsembleSpec, ImageOpSpec, ModelKey};
+use super::{EnsembleSpec, ImageOpSpec, ModelKey, PipelineSpec, RemoteSpec, StageSpec};
 use crate::{error::Origin, tensor::Name};
 
 /// The name of each index of an output.
@@ -13,9 +13,10 @@ pub type Labels = Arc<[String]>;
 pub struct ServiceSpec {
     pub name: Name,
     pub version: u64,
-    /// They run in turn on one request, and the reply holds the outputs of all. Empty for an ensemble.
+    /// They run in turn on one request, and the reply holds the outputs of all. Empty for an ensemble or a pipeline.
     pub workflows: Vec<WorkflowSpec>,
     pub ensemble: Option<EnsembleSpec>,
+    pub pipeline: Option<PipelineSpec>,
     /// Whether it only makes another service's workflow callable by its own name.
     pub is_implied: bool,
     /// Whether it uses the request cache, if there is one.
@@ -53,6 +54,9 @@ pub enum OpSpec {
     Infer(ModelKey),
     /// With the model that it runs, if it runs one.
     Image(Box<ImageOpSpec>, Option<ModelKey>),
+    Python(Box<StageSpec>),
+    /// The only node of its workflow.
+    Remote(RemoteSpec),
     Response,
 }
 
@@ -61,7 +65,8 @@ impl OpSpec {
         match self {
             Self::Infer(key) => Some(key),
             Self::Image(_, key) => key.as_ref(),
-            Self::Reader | Self::Response => None,
+            Self::Python(stage) => stage.model(),
+            Self::Reader | Self::Remote(_) | Self::Response => None,
         }
     }
 }
@@ -93,6 +98,7 @@ impl ServiceSpec {
             version: 1,
             workflows,
             ensemble: None,
+            pipeline: None,
             is_implied: false,
             is_cached: true,
             labels: Vec::new(),
@@ -101,8 +107,18 @@ impl ServiceSpec {
         }
     }
 
+    /// The servers that it hands its requests to, if that is all that it does.
+    pub fn relay(&self) -> Option<&RemoteSpec> {
+        let mut nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
+        nodes.find_map(|node| if let OpSpec::Remote(remote) = &node.op { Some(remote) } else { None })
+    }
+
     pub fn models(&self) -> impl Iterator<Item = &ModelKey> {
         let nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
-        nodes.filter_map(|node| node.op.model())
+        let of_nodes =
+            nodes.clone().filter_map(|node| if let OpSpec::Python(stage) = &node.op { Some(&**stage) } else { None });
+        let of_pipeline = self.pipeline.iter().flat_map(|pipeline| &pipeline.stages);
+        let workers = of_nodes.chain(of_pipeline.clone()).filter_map(|stage| stage.code.as_ref());
+        nodes.filter_map(|node| node.op.model()).chain(of_pipeline.filter_map(StageSpec::model)).chain(workers)
     }
 }

@@ -59,7 +59,38 @@ const PADDLE_CODES: [(i32, DType); 13] = [
     (20, DType::String),
 ];
 
+const NUMPY_NAMES: [(DType, &str); 16] = [
+    (DType::Bool, "bool"),
+    (DType::U8, "uint8"),
+    (DType::I8, "int8"),
+    (DType::U16, "uint16"),
+    (DType::I16, "int16"),
+    (DType::U32, "uint32"),
+    (DType::I32, "int32"),
+    (DType::U64, "uint64"),
+    (DType::I64, "int64"),
+    (DType::F16, "float16"),
+    (DType::BF16, "bfloat16"),
+    (DType::F32, "float32"),
+    (DType::F64, "float64"),
+    (DType::Complex64, "complex64"),
+    (DType::Complex128, "complex128"),
+    (DType::String, "string"),
+];
+
 impl DType {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        NUMPY_NAMES.iter().map(|entry| entry.0)
+    }
+
+    pub(crate) fn numpy_name(self) -> &'static str {
+        NUMPY_NAMES.iter().find(|entry| entry.0 == self).expect("every type is listed").1
+    }
+
+    pub(crate) fn from_numpy(name: &str) -> Option<Self> {
+        Self::all().find(|dtype| dtype.numpy_name() == name)
+    }
+
     /// As `data_type` in config.pbtxt spells it.
     pub(crate) fn config_name(self) -> String {
         format!("TYPE_{self}")

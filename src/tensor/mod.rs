@@ -73,6 +73,20 @@ impl Data {
         Ok(Self::Strings(strings))
     }
 
+    /// Dense bytes as they are, and strings as [`unpack_strings`](Self::unpack_strings) takes them.
+    pub fn packed(&self) -> Bytes {
+        let strings = match self {
+            Self::Dense(bytes) => return bytes.clone(),
+            Self::Strings(strings) => strings,
+        };
+        let mut out = Buffer::with_capacity(strings.iter().map(|string| 4 + string.len()).sum());
+        for string in strings {
+            out.extend_from_slice(&(string.len() as u32).to_le_bytes());
+            out.extend_from_slice(string);
+        }
+        out.freeze()
+    }
+
     pub fn memory(&self) -> usize {
         match self {
             Self::Dense(bytes) => bytes.len(),

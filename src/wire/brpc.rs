@@ -12,13 +12,13 @@ use super::{
     status,
 };
 use crate::{
-    error::{Error, Result, bail, error},
-    proto::brpc::{RpcMeta, RpcResponseMeta},
+    error::{Error, Kind, Result, bail, error},
+    proto::brpc::{RpcMeta, RpcRequestMeta, RpcResponseMeta},
     tensor::Buffer,
 };
 
 pub const MAGIC: &[u8] = b"PRPC";
-const HEADER: usize = 12;
+pub const HEADER: usize = 12;
 const LARGEST_META: usize = 64 << 10;
 /// The room for one read. A larger body gets a buffer of its own.
 const READ: usize = 16 << 10;
@@ -176,8 +176,8 @@ fn meta(bytes: &[u8]) -> Result<Option<(RpcMeta, usize, usize)>> {
     Ok(Some((meta, length, body - length)))
 }
 
-fn head(meta: RpcMeta, length: usize) -> Result<Head> {
-    let compression = match meta.compress_type() {
+fn compression(meta: &RpcMeta) -> Result<Compression> {
+    Ok(match meta.compress_type() {
         0 => Compression::None,
         1 => Compression::Snappy,
         2 => Compression::Gzip,
@@ -185,7 +185,11 @@ fn head(meta: RpcMeta, length: usize) -> Result<Head> {
         other => {
             bail!(Malformed, "compress_type {other} is not supported; use 0 (none), 1 (snappy), 2 (gzip) or 3 (zlib)")
         }
-    };
+    })
+}
+
+fn head(meta: RpcMeta, length: usize) -> Result<Head> {
+    let compression = compression(&meta)?;
     if meta.chunk_info.is_some() || meta.stream_settings.is_some() || meta.content_type() != 0 {
         bail!(
             Malformed,
@@ -225,12 +229,62 @@ pub fn write_reply(out: &mut Chunks, id: i64, reply: Result<(Chunks, String), Er
         attachment_size: (!attachment.is_empty()).then_some(attachment.len() as i32),
         ..RpcMeta::default()
     };
+    write_start(out, &meta, payload.remaining() + attachment.len());
+    out.append(payload);
+    out.tail().put_slice(attachment.as_bytes());
+}
+
+/// All of a frame but the `length` bytes that follow its meta.
+fn write_start(out: &mut Chunks, meta: &RpcMeta, length: usize) {
     let meta_length = meta.encoded_len();
     out.tail().reserve(HEADER + meta_length);
     out.tail().put_slice(MAGIC);
-    out.tail().put_u32((meta_length + payload.remaining() + attachment.len()) as u32);
+    out.tail().put_u32((meta_length + length) as u32);
     out.tail().put_u32(meta_length as u32);
     meta.encode_raw(out.tail());
-    out.append(payload);
-    out.tail().put_slice(attachment.as_bytes());
+}
+
+/// A call of another server's `inference`, for a connection that has no other in flight.
+pub fn write_call(service: &str, log_id: u64, timeout: Duration, payload: &[Bytes]) -> Chunks {
+    let request = RpcRequestMeta {
+        service_name: service.to_owned().into(),
+        method_name: "inference".into(),
+        log_id: Some(log_id as i64),
+        timeout_ms: Some(timeout.as_millis().saturating_add(1).try_into().unwrap_or(i32::MAX)),
+    };
+    let (mut out, meta) =
+        (Chunks::default(), RpcMeta { request: Some(request), correlation_id: Some(1), ..RpcMeta::default() });
+    write_start(&mut out, &meta, payload.iter().map(Bytes::len).sum());
+    payload.iter().for_each(|piece| out.push(piece.clone()));
+    out
+}
+
+/// The lengths of a reply's meta and of its whole body.
+pub fn reply_sizes(header: &[u8; HEADER]) -> Result<(usize, usize)> {
+    let sizes = header.strip_prefix(MAGIC).map(|mut sizes| (sizes.get_u32() as usize, sizes.get_u32() as usize));
+    match sizes {
+        Some((body, meta)) if meta <= body.min(LARGEST_META) && body <= i32::MAX as usize => Ok((meta, body)),
+        _ => bail!(Unavailable, "what answers there does not speak brpc"),
+    }
+}
+
+/// A reply's payload, or the error that it is.
+pub fn read_reply(mut body: Bytes, meta_length: usize) -> Result<(Bytes, Compression)> {
+    let unreadable = |cause: &dyn std::fmt::Display| error!(Op, "its reply cannot be read: {cause}");
+    let meta = RpcMeta::decode(body.split_to(meta_length)).map_err(|cause| unreadable(&cause))?;
+    if let Some(failure) = meta.response.as_ref().filter(|response| response.error_code() != 0) {
+        let kind = match failure.error_code() {
+            1003 => Kind::InvalidInput,
+            1008 => Kind::DeadlineExceeded,
+            2003 => Kind::Unavailable,
+            1011 | 2004 => Kind::Overloaded,
+            _ => Kind::Op,
+        };
+        return Err(Error { kind, message: format!("[E{}]{}", failure.error_code(), failure.error_text()) });
+    }
+    let length = body
+        .len()
+        .checked_sub(meta.attachment_size() as usize)
+        .ok_or_else(|| unreadable(&"its attachment is cut short"))?;
+    Ok((body.slice(..length), compression(&meta).map_err(|error| unreadable(&error))?))
 }

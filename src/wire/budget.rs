@@ -1,7 +1,7 @@
 //! The bounds on bytes: of one request, and of all requests and replies that are held at once.
 
 use std::sync::{
-    Arc,
+    Arc, LazyLock,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
@@ -52,6 +52,12 @@ impl Budget {
 }
 
 impl Charge {
+    /// For what no client sent, or what is already bounded by what one did. One message is at most protobuf's 2 GiB.
+    pub fn free() -> Self {
+        static UNBOUNDED: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(i32::MAX as usize, usize::MAX / 2));
+        UNBOUNDED.charge()
+    }
+
     pub fn budget(&self) -> &Budget {
         &self.budget
     }

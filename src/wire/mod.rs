@@ -9,6 +9,7 @@ mod json;
 pub mod kserve;
 pub mod npy;
 pub mod paddle;
+pub mod pipeline;
 pub mod plain;
 mod protobuf;
 pub mod status;

@@ -1,4 +1,4 @@
-//! NumPy's `.npy` files of numbers, and its names for types. Nothing is ever unpickled.
+//! NumPy's `.npy` files of numbers. Nothing is ever unpickled.
 
 use bytes::Bytes;
 
@@ -12,33 +12,23 @@ use crate::{
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 const LONGEST_HEADER: usize = 65535;
 
-/// Each type's name, and its code in a file. A file cannot hold those that have no code.
-const TYPES: [(DType, &str, Option<&str>); 16] = [
-    (DType::Bool, "bool", Some("b1")),
-    (DType::U8, "uint8", Some("u1")),
-    (DType::I8, "int8", Some("i1")),
-    (DType::U16, "uint16", Some("u2")),
-    (DType::I16, "int16", Some("i2")),
-    (DType::U32, "uint32", Some("u4")),
-    (DType::I32, "int32", Some("i4")),
-    (DType::U64, "uint64", Some("u8")),
-    (DType::I64, "int64", Some("i8")),
-    (DType::F16, "float16", Some("f2")),
-    (DType::BF16, "bfloat16", None),
-    (DType::F32, "float32", Some("f4")),
-    (DType::F64, "float64", Some("f8")),
-    (DType::Complex64, "complex64", Some("c8")),
-    (DType::Complex128, "complex128", Some("c16")),
-    (DType::String, "string", None),
+/// Each type's code in a file.
+const TYPES: [(DType, &str); 14] = [
+    (DType::Bool, "b1"),
+    (DType::U8, "u1"),
+    (DType::I8, "i1"),
+    (DType::U16, "u2"),
+    (DType::I16, "i2"),
+    (DType::U32, "u4"),
+    (DType::I32, "i4"),
+    (DType::U64, "u8"),
+    (DType::I64, "i8"),
+    (DType::F16, "f2"),
+    (DType::F32, "f4"),
+    (DType::F64, "f8"),
+    (DType::Complex64, "c8"),
+    (DType::Complex128, "c16"),
 ];
-
-pub fn type_name(dtype: DType) -> &'static str {
-    TYPES.iter().find(|entry| entry.0 == dtype).expect("every type is listed").1
-}
-
-pub fn types() -> impl Iterator<Item = DType> {
-    TYPES.iter().map(|entry| entry.0)
-}
 
 /// The tensor is a view of `file`, unless that is big-endian or in Fortran's order.
 pub fn read(file: &Bytes, charge: &mut Charge) -> Result<Tensor> {
@@ -46,7 +36,7 @@ pub fn read(file: &Bytes, charge: &mut Charge) -> Result<Tensor> {
     let (header, data) = split(file).ok_or_else(damaged)?;
     let (descr, is_fortran, shape) = describe(header).ok_or_else(damaged)?;
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
-    let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.2 == Some(code)) else {
+    let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.1 == code) else {
         let held = if code.starts_with('O') { "pickled objects".into() } else { format!("the type {}", quote(descr)) };
         bail!(InvalidInput, "the .npy file holds {held}; save an array of plain numbers or booleans");
     };

@@ -65,6 +65,21 @@ impl<'a> Value<'a> {
         if let Self::Varint(value) = self { Ok(value) } else { Err(wrong_form(field)) }
     }
 
+    /// Adds to a list of `int32`, which may hold `most` of `what`.
+    pub fn int32s(
+        self,
+        field: &str,
+        what: &str,
+        most: usize,
+        list: &mut (impl Extend<i64> + AsRef<[i64]>),
+        charge: &mut Charge,
+    ) -> Result<()> {
+        self.each_varint(field, |value| {
+            list.extend([i64::from(value as i32)]);
+            if list.as_ref().len() > most { Err(super::too_many(what, most)) } else { charge.add(size_of::<i64>()) }
+        })
+    }
+
     /// The values of a repeated integer field, packed or not.
     pub fn each_varint(self, field: &str, mut each: impl FnMut(u64) -> Result<()>) -> Result<()> {
         let Self::Delimited(mut packed) = self else { return each(self.varint(field)?) };

@@ -23,7 +23,7 @@ pub fn of(kind: Kind) -> Status {
         Kind::DeadlineExceeded => (1008, StatusCode::GATEWAY_TIMEOUT, 4),
         Kind::Unavailable | Kind::MissingLibrary | Kind::EngineBroken => (2003, StatusCode::SERVICE_UNAVAILABLE, 14),
         Kind::Overloaded => (2004, StatusCode::SERVICE_UNAVAILABLE, 8),
-        Kind::Engine | Kind::Op => (-5100, StatusCode::INTERNAL_SERVER_ERROR, 13),
+        Kind::Engine | Kind::Op | Kind::Coded(_) => (-5100, StatusCode::INTERNAL_SERVER_ERROR, 13),
         Kind::Config | Kind::Internal | Kind::InvalidArgument | Kind::Cancelled | Kind::Forked => {
             (2001, StatusCode::INTERNAL_SERVER_ERROR, 13)
         }

@@ -2,35 +2,33 @@
 
 use std::sync::Arc;
 
-use super::graph::{Graph, Step, Wire};
+use super::{
+    Bindings,
+    graph::{Graph, Step, Wire},
+};
 use crate::{
-    error::{Report, list},
-    metrics::ServiceMetrics,
+    error::{Error, Report, list},
     model::Version,
     ops::{
         Op, declared,
         image::{self, Neighbours},
         infer::Infer,
-        pool::Pool,
         reader::Intake,
         response::{Offer, Source},
+        stage::{PythonNode, Stage},
     },
     spec::{Edge, ImageOpSpec, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
     tensor::{Name, Signature, TensorInfo},
 };
 
-/// `version` has every model that the workflow uses. With errors in `report`, the graph must not be run.
-pub fn graph(
-    spec: &WorkflowSpec,
-    version: &dyn Fn(&ModelKey) -> Arc<Version>,
-    metrics: &Arc<ServiceMetrics>,
-    pool: &Arc<Pool>,
-    report: &mut Report,
-) -> Graph {
+/// With errors in `report`, the graph must not be run.
+pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> Graph {
+    let &Bindings { version, ref metrics, pool, reactor, .. } = bindings;
     let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
     let mut binder = Binder { spec, graph, made: Vec::new(), version, report };
     for (index, node) in spec.nodes.iter().enumerate() {
         let own = node.op.model().map(|key| Infer(version(key), metrics.clone()));
+        let located = |error: Error| node.origin.locate(error.about(format_args!("node {:?}", node.name)));
         let made = match &node.op {
             OpSpec::Reader => {
                 binder.graph.readers.push((node.name.clone(), Vec::new()));
@@ -40,11 +38,18 @@ pub fn graph(
             OpSpec::Image(op, _) => {
                 let (before, after) = (binder.outputs_before(node), binder.inputs_after(index));
                 let op = image::bind(op, Neighbours { own, before, after, pool: pool.clone() });
-                let op = op.map_err(|error| node.origin.locate(error.about(format_args!("node {:?}", node.name))));
                 // The nodes after it could only add false errors.
-                let Some(op) = binder.report.keep(op) else { break };
+                let Some(op) = binder.report.keep(op.map_err(located)) else { break };
                 Some(binder.step(index, op))
             }
+            OpSpec::Python(stage) => {
+                let Some(stage) = binder.report.keep(Stage::new(stage, version, metrics, reactor).map_err(located))
+                else {
+                    break;
+                };
+                Some(binder.step(index, Box::new(PythonNode(stage))))
+            }
+            OpSpec::Remote(_) => unreachable!("a relay has no graph"),
             OpSpec::Response => {
                 let sources = node.edges.iter().filter_map(|edge| binder.source(node, edge)).collect();
                 binder.graph.response = (node.name.clone(), sources);
@@ -78,7 +83,7 @@ impl Binder<'_> {
     fn bare_model(&self, node: &NodeSpec) -> Option<Arc<Version>> {
         let is_bare = match &node.op {
             OpSpec::Image(op, _) => **op == ImageOpSpec::PaddleRecognise,
-            _ => true,
+            op => matches!(op, OpSpec::Infer(_)),
         };
         node.op.model().filter(|_| is_bare).map(self.version)
     }

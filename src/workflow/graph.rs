@@ -66,15 +66,15 @@ impl Graph {
 
     /// Runs the rest, and adds its outputs and spans to `response`.
     pub async fn finish(&self, request: &Request, run: &mut Run, response: &mut Response) -> Result<()> {
-        let share = &Share::default();
+        let visit = Visit { urgency: request.urgency, log_id: request.log_id, share: &Share::default() };
         for stage in &self.stages {
             if let [step] = &stage[..] {
                 let inputs = step.inputs(run)?;
-                let (outputs, span) = step.run(inputs, request, Visit { urgency: request.urgency, share }).await?;
+                let (outputs, span) = step.run(inputs, request, visit).await?;
                 run.store(step, outputs, span);
             } else {
                 // On the caller's one thread they would run in turn.
-                let visit = Visit { urgency: Urgency { lends_thread: false, ..request.urgency }, share };
+                let visit = Visit { urgency: Urgency { lends_thread: false, ..request.urgency }, ..visit };
                 let runs = stage
                     .iter()
                     .map(|step| Ok(step.run(step.inputs(run)?, request, visit)))

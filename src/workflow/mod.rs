@@ -1,9 +1,10 @@
-//! Services: workflows or ensembles bound to one version of each of their models, and run for one request at a time.
+//! Services: workflows, ensembles or pipelines bound to one version of each of their models, and run for one request at a time.
 
 mod bind;
 pub mod cache;
 mod ensemble;
 mod graph;
+mod pipeline;
 
 use std::{sync::Arc, time::Instant};
 
@@ -12,13 +13,16 @@ use smallvec::{SmallVec, smallvec};
 use self::{
     cache::Cache,
     graph::{Graph, Run},
+    pipeline::Pipeline,
 };
 use crate::{
     error::{Kind, Report, Result, bail, list, quote},
     metrics::ServiceMetrics,
     model::Version,
-    ops::{pool::Pool, reader::Intake, response::Source},
-    request::{Request, Response},
+    ops::{call::tensor_for, pool::Pool, reader::Intake, remote::Remote, response::Source},
+    process::reactor::Reactor,
+    record::Record,
+    request::{Feed, Request, Response},
     spec::{Labels, ModelKey, ServiceSpec, Spec, StepSpec},
     tensor::{Name, Signature, TensorInfo},
 };
@@ -29,6 +33,9 @@ pub struct Service {
     /// Among the services of `all`.
     position: usize,
     graphs: Vec<Graph>,
+    /// In place of graphs, one of these two.
+    pub pipeline: Option<Pipeline>,
+    relay: Option<Remote>,
     /// Tensors go by their aliases, as in requests and responses.
     pub signature: Signature,
     /// Above 0, every input has the same number of rows, and no more than this unless the model [splits](Self::splits) them.
@@ -47,14 +54,20 @@ pub struct Bindings<'a> {
     pub metrics: Arc<ServiceMetrics>,
     pub cache: Arc<Cache>,
     pub pool: &'a Arc<Pool>,
+    pub reactor: &'a Arc<Reactor>,
+    /// The service that it takes over from.
+    pub before: Option<&'a Service>,
 }
 
 impl Service {
     /// An ensemble that does not fit its members is the error. With errors in `report`, the service must not be run.
     pub fn bind(all: &Arc<Spec>, position: usize, bindings: Bindings, report: &mut Report) -> Result<Self> {
-        let (spec, Bindings { version, member, metrics, cache, pool }) = (&all.services[position], bindings);
-        let mut graphs: Vec<Graph> =
-            spec.workflows.iter().map(|each| bind::graph(each, version, &metrics, pool, report)).collect();
+        let spec = &all.services[position];
+        let relay = spec.relay().map(|remote| Remote::new(remote, bindings.reactor)).transpose()?;
+        let own = spec.workflows.iter().filter(|_| relay.is_none());
+        let mut graphs: Vec<Graph> = own.map(|each| bind::graph(each, &bindings, report)).collect();
+        let pipeline = spec.pipeline.as_ref().and_then(|pipeline| Pipeline::bind(pipeline, &bindings, report));
+        let Bindings { version, member, metrics, cache, .. } = bindings;
         let mut labels = spec.labels.clone();
         if let Some(ensemble) = &spec.ensemble {
             let (graph, inherited) = ensemble::graph(&spec.name, ensemble, member)?;
@@ -67,6 +80,8 @@ impl Service {
             all: all.clone(),
             position,
             graphs,
+            pipeline,
+            relay,
             signature: Signature::default(),
             max_batch: of_model.or(spec.ensemble.as_ref().map(|ensemble| ensemble.max_batch)).unwrap_or(0),
             versions,
@@ -79,6 +94,9 @@ impl Service {
     }
 
     fn find_signature(&self) -> Signature {
+        if let Some(pipeline) = &self.pipeline {
+            return pipeline.signature();
+        }
         let named = |alias: &Name, info: &TensorInfo| TensorInfo { name: alias.clone(), ..info.clone() };
         let mut inputs: Vec<TensorInfo> = Vec::new();
         for intake in self.intakes() {
@@ -105,6 +123,22 @@ impl Service {
     /// The tensors that a request must supply. One that feeds several models is listed for each.
     pub fn intakes(&self) -> impl Iterator<Item = &Intake> {
         self.graphs.iter().flat_map(|graph| &graph.readers).flat_map(|(_, intakes)| intakes)
+    }
+
+    /// Whether it takes only tensors that fit its signature. A pipeline and a relay take whatever comes.
+    pub fn has_typed_intakes(&self) -> bool {
+        !self.graphs.is_empty()
+    }
+
+    /// The feeds, with those that are inputs read from text or converted to their types.
+    pub fn parse_texts(&self, feeds: &[Feed]) -> Result<Vec<Feed>> {
+        let record = Record::of_feeds(feeds)?;
+        let typed = |name: &Name| match self.intakes().find(|intake| intake.alias == *name || intake.info.name == *name)
+        {
+            Some(intake) => tensor_for(&record, name, &intake.info),
+            None => record.fetch(name).map(|fetched| fetched.tensor),
+        };
+        record.names().map(|name| Ok(Feed::of(name, &typed(name)?))).collect()
     }
 
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
@@ -139,9 +173,15 @@ impl Service {
             self.metrics.cache_hit.record(time);
             return Ok(response);
         }
-        let (mut response, mut runs) = (Response::default(), SmallVec::new());
-        self.read(request, &mut runs)?;
-        let items = self.items(&runs)?;
+        let (mut response, mut runs, mut items) = (Response::default(), SmallVec::new(), 1);
+        if let Some(pipeline) = &self.pipeline {
+            response = Box::pin(pipeline.answer(request)).await?;
+        } else if let Some(remote) = &self.relay {
+            response = Box::pin(remote.call(request)).await?;
+        } else {
+            self.read(request, &mut runs)?;
+            items = self.items(&runs)?;
+        }
         for (graph, run) in self.graphs.iter().zip(&mut runs) {
             graph.finish(request, run, &mut response).await?;
         }

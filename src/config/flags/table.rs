@@ -51,7 +51,6 @@ pub const NO_ASCEND: &str = "Oarlock cannot drive Ascend devices";
 pub const NO_CUBE: &str = "Oarlock has no client for the Cube parameter store";
 pub const NO_DIST: &str = "Oarlock cannot run tensor-parallel models";
 pub const NO_ENCRYPTION: &str = "Oarlock cannot read encrypted models, so it needs a decrypted copy";
-pub const NO_REMOTE: &str = "Oarlock cannot relay to other servers yet";
 pub const GPU_MEMORY: &str = "GPU memory is taken as it is needed";
 pub const WHOLE_GRAPH: &str = "TensorRT runs the whole model or none of it";
 pub const OWN_TUNING: &str = "ONNX Runtime always optimises the graph and plans its memory";
@@ -99,6 +98,9 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
     ("Without config files", &[
         flag("model", List(&Text), "", Works("Model folders or .onnx files; several form a chain")),
         flag("op", List(&Text), "", Works("The op of each model, such as TextDetectionOp TextRecognitionOp")),
+    ]),
+    ("A pipeline", &[
+        flag("pipeline", Text, "", Works("A config.yml whose ops need no Python code")),
     ]),
     ("A Triton model repository", triton::OF_REPOSITORIES),
     ("Models (one value a model, reused in turn; they override model_toolkit files)", &[
@@ -158,7 +160,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("paddle3", Text, "", Works("Folder of the converter for Paddle 3 .json models [OARLOCK_PADDLE3]")),
         flag("tensorrt", Text, "", Works("libnvinfer.so or libtensorrt_rtx.so, or its folder [OARLOCK_TENSORRT]")),
         flag("onnx_tools", Text, "", Works("Folder of the Python packages that change precision [OARLOCK_ONNX_TOOLS]")),
-        flag("python", Text, "", Works("The Python that runs pip and the converter [OARLOCK_PYTHON, python3]")),
+        flag("python", Text, "", Works("The Python of pip, the converter and workers [OARLOCK_PYTHON, python3]")),
     ]),
     ("For `serving predict`", OF_THE_CLIENT),
     ("General", &[
@@ -168,6 +170,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
     ]),
     ("", triton::OTHERS),
     ("", &[
+        flag("pipeline_script_fd", COUNT, "", Works("Set by the oarlock package")),
         flag("device", Choice(&["cpu", "gpu", "arm", "xpu"]), "cpu", Inert("--gpu_ids chooses the device")),
         flag("enable_model_toolkit", Bool, "true", Refused("models always come from model_toolkit files")),
         flag("use_xpu", Bool, "false", Refused(NO_XPU)),
@@ -181,8 +184,8 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("dist_endpoints", Text, "", Refused(NO_DIST)),
         flag("dist_nranks", ANY_INT, "0", Refused(NO_DIST)),
         flag("dist_subgraph_index", ANY_INT, "-1", Refused(NO_DIST)),
-        flag("dist_master_serving", Bool, "false", Refused(NO_REMOTE)),
-        flag("dist_worker_serving_endpoints", Text, "", Refused(NO_REMOTE)),
+        flag("dist_master_serving", Bool, "false", Refused(NO_DIST)),
+        flag("dist_worker_serving_endpoints", Text, "", Refused(NO_DIST)),
         flag("fromenv", Text, "", Refused("flags are not read from the environment, so pass them as arguments")),
         flag("tryfromenv", Text, "", Refused("flags are not read from the environment, so pass them as arguments")),
         flag("gpuid", ANY_INT, "0", Inert("--gpu_ids chooses the device")),

@@ -10,10 +10,7 @@ use crate::{
     },
     error::{Origin, Report},
     proto::configure::{EngineDesc, engine_desc::RowIndependence},
-    spec::{
-        Backend, BatchSpec, ModelKey, ModelSpec, Precision, ReloadSpec, SessionSpec, Source, Trigger, Warmup,
-        WarmupInput,
-    },
+    spec::{Backend, BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput},
     tensor::Lod,
 };
 
@@ -40,9 +37,7 @@ pub fn model(
     }
     let (precision, mut batching) = (device::precision(flags, block.report), block.batching(&desc));
     let backend = block.backend(&desc, batching.threads);
-    // Dynamic INT8 is probed in FP32.
-    batching.is_rough =
-        backend != Backend::Cpu || !matches!(precision, Precision::Own | Precision::Int8 { samples: None });
+    batching.is_rough = backend != Backend::Cpu || precision.is_rough();
     let model = ModelSpec {
         key: ModelKey::unversioned(&desc.name),
         source: Source::Files(path),

@@ -3,12 +3,14 @@
 mod device;
 mod engine;
 mod image_op;
+mod outside_ops;
 mod params;
 mod quick;
 mod resource;
 mod user_op;
 mod workflow;
 
+pub use self::{quick::model_in_folder, resource::declarations};
 use super::{
     flags::Flags,
     prototxt::{self, Document, Place, TopLevel},
@@ -141,7 +143,15 @@ fn service(
         found?.1.clone()
     });
     let chosen: Vec<Option<WorkflowSpec>> = chosen.collect();
-    Some(ServiceSpec::new(&conf.name, chosen.into_iter().collect::<Option<_>>()?))
+    let service = ServiceSpec::new(&conf.name, chosen.into_iter().collect::<Option<_>>()?);
+    if service.workflows.len() > 1 && service.relay().is_some() {
+        report.error(
+            &place.at("workflows"),
+            "a workflow with a GeneralRemoteOp answers the whole request; give it a service of its own",
+        );
+        return None;
+    }
+    Some(service)
 }
 
 fn report_unused(

@@ -24,7 +24,14 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     let name = |index: usize| {
         format!("{}_{}", kinds[index], kinds[..index].iter().filter(|kind| **kind == kinds[index]).count())
     };
-    let models = paths.iter().enumerate().filter_map(|(index, path)| model(path, name(index), index, flags, report));
+    let models = paths.iter().enumerate().filter_map(|(index, path)| {
+        model_in_folder(
+            EngineDesc { name: name(index), model_dir: path.into(), ..EngineDesc::default() },
+            index,
+            flags,
+            report,
+        )
+    });
     spec.models = models.collect();
     if spec.models.len() == paths.len() {
         let inner = spec.models.iter().zip(&kinds).map(|(ModelSpec { key, .. }, kind)| {
@@ -85,17 +92,16 @@ fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
     }
 }
 
-fn model(path: &str, name: String, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
-    let found = flags.resolve(path);
+/// `desc` with the marker and the aliases that its `model_dir` holds.
+pub fn model_in_folder(desc: EngineDesc, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
+    let (path, found) = (&desc.model_dir, flags.resolve(&desc.model_dir));
     // A bare file is its own marker.
     let marker = if found.is_dir() { Path::new(path).join("fluid_time_file") } else { path.into() };
     let desc = EngineDesc {
-        name,
         r#type: "PADDLE_INFER".into(),
         reloadable_meta: marker.display().to_string(),
         reloadable_type: "timestamp_ne".into(),
-        model_dir: path.into(),
-        ..EngineDesc::default()
+        ..desc
     };
     let model = engine::model(desc, index, None, flags, report)?;
     let configs = ["serving_server_conf.prototxt", "serving_server_conf.stream.prototxt"].map(|name| found.join(name));

@@ -1,7 +1,5 @@
 //! A workflow node of a user-defined type. It is served like a synchronous model, named `WORKFLOW/NODE`.
 
-use std::time::Duration;
-
 use super::{
     engine::{as_json, whole_at_once},
     params,
@@ -13,38 +11,29 @@ use crate::{
     },
     error::Report,
     proto::configure::DagNode,
-    spec::{BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, UserOpSpec},
+    spec::{BatchSpec, ModelSpec, Source, UserOpSpec},
 };
 
 pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report: &mut Report) -> ModelSpec {
     let params = params::of_node(node, place, report);
+    check_bounds(node, place, report);
+    let source = Source::Op(UserOpSpec { kind: node.r#type.as_str().into(), node: node.name.as_str().into(), params });
+    let batching = BatchSpec {
+        threads: node.concurrency.map_or_else(|| whole_at_once(flags), |count| count as usize),
+        max_queue: node.max_queue_size() as usize,
+        ..BatchSpec::default()
+    };
+    // Parameters may hold secrets, and the status is public.
+    let config = as_json(&DagNode { params: Vec::new(), ..node.clone() });
+    ModelSpec::of_op(&format!("{workflow}/{}", node.name), source, batching, config, place.at("type"))
+}
+
+pub fn check_bounds(node: &DagNode, place: Place, report: &mut Report) {
     if node.concurrency.is_some_and(|count| !(1..=MOST_THREADS).contains(&count.into())) {
         report.error(&place.at("concurrency"), format!("`concurrency` must be from 1 to {MOST_THREADS}"));
     }
     if node.max_queue_size() == 0 {
         report.error(&place.at("max_queue_size"), "`max_queue_size` must be 1 or more");
-    }
-    ModelSpec {
-        key: ModelKey::unversioned(&format!("{workflow}/{}", node.name)),
-        source: Source::Op(UserOpSpec { kind: node.r#type.as_str().into(), node: node.name.as_str().into(), params }),
-        revision: 0,
-        interface: None,
-        backend: Default::default(),
-        precision: Default::default(),
-        session: SessionSpec::on_threads(1),
-        batching: BatchSpec {
-            threads: node.concurrency.map_or_else(|| whole_at_once(flags), |count| count as usize),
-            max_queue: node.max_queue_size() as usize,
-            ..BatchSpec::default()
-        },
-        reload: ReloadSpec::never(Duration::MAX),
-        feeds: Vec::new(),
-        fetches: Vec::new(),
-        warmups: Vec::new(),
-        word_lists: Vec::new(),
-        // Parameters may hold secrets, and the status is public.
-        config: as_json(&DagNode { params: Vec::new(), ..node.clone() }).into(),
-        origin: place.at("type"),
     }
 }
 

@@ -1,6 +1,10 @@
 //! The workflow file to graphs that are known to be runnable.
 
-use super::{Defined, image_op, params, user_op};
+use super::{
+    Defined, image_op,
+    outside_ops::{self, PYTHON, REMOTE},
+    params, user_op,
+};
 use crate::{
     config::{
         flags::{Flags, table},
@@ -53,9 +57,10 @@ pub fn explain_op(op: &str, op_types: &[&str]) -> String {
         "GeneralPicodetOp" | "GeneralFeatureExtractOp" => {
             "Oarlock lacks PP-ShiTu's ops; put an ImageInputOp before a GeneralInferOp, or supply it with --op_library"
         }
-        "GeneralRemoteOp" => table::NO_REMOTE,
+        PYTHON | REMOTE => "it needs a node in a workflow file; use --flagfile, not --model",
         _ => {
-            let known = [&BUILT_IN[..], &image_op::WITHOUT_MODELS, &image_op::WITH_MODELS, op_types].concat();
+            let known = [&BUILT_IN[..], &image_op::WITHOUT_MODELS, &image_op::WITH_MODELS, &[PYTHON, REMOTE], op_types]
+                .concat();
             let (meant, advice) = (nearest(op, &known).unwrap_or(&INFER), "an op of your own needs --op_library");
             return format!("op type {op:?} is unknown; the nearest is {meant}, of {}; {advice}", list(&known));
         }
@@ -75,6 +80,9 @@ fn workflow(
         let problem =
             format!("`workflow_type` {:?} is unknown; write \"Sequence\" or \"Parallel\"", conf.workflow_type);
         report.error(&place.at("workflow_type"), problem);
+    }
+    if let Some(index) = conf.nodes.iter().position(|node| node.r#type == REMOTE && !known.op_types.contains(&REMOTE)) {
+        return outside_ops::relay(conf, index, place, report);
     }
     let places: Vec<Place> = (0..conf.nodes.len()).map(|index| place.nth("nodes", index)).collect();
     let ops: Vec<Option<OpSpec>> =
@@ -130,12 +138,17 @@ fn op(
             user_ops.push(user_op::model(workflow, node, place, known.flags, report));
             OpSpec::Infer(user_ops.last()?.key.clone())
         }
+        PYTHON => {
+            let (workers, op) = outside_ops::python(workflow, node, place, known, report)?;
+            user_ops.push(workers);
+            op
+        }
         _ => {
             let op = image_op::op(kind, &node.name, &params::of_node(node, place, report), known.flags, report);
             report.keep(op.ok_or_else(|| place.at("type").error(explain_op(kind, known.op_types))))?
         }
     };
-    if !known.op_types.contains(&kind) {
+    if !known.op_types.contains(&kind) && kind != PYTHON {
         user_op::report_inert(node, !BUILT_IN.contains(&kind), place, report);
         if let Some(engines) =
             known.engines.filter(|engines| op.model().is_some() && !engines.contains(&node.name.as_str()))
@@ -219,16 +232,14 @@ fn check_roles(conf: &Workflow, ops: &[OpSpec], edges: &[Vec<Edge>], place: Plac
             OpSpec::Reader if !edges[index].is_empty() => {
                 "reads the request, so it takes no `dependencies`; remove them"
             }
-            OpSpec::Infer(_) | OpSpec::Image(..) | OpSpec::Response if edges[index].is_empty() => {
+            _ if *op != OpSpec::Reader && edges[index].is_empty() => {
                 "has no input; add `dependencies { name: \"NODE\" mode: \"RO\" }`"
             }
             OpSpec::Response if from(&OpSpec::Reader) => {
                 "returns the outputs of models and ops; let it depend on those, not on a reader"
             }
             _ if from(&OpSpec::Response) => "depends on the GeneralResponseOp, which must come last",
-            OpSpec::Reader | OpSpec::Infer(_) | OpSpec::Image(..)
-                if !edges.iter().flatten().any(|edge| edge.from == index) =>
-            {
+            _ if *op != OpSpec::Response && !edges.iter().flatten().any(|edge| edge.from == index) => {
                 "leads nowhere; make it a dependency of a later node, or remove it"
             }
             _ => continue,

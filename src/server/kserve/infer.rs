@@ -75,7 +75,7 @@ pub async fn serve(
         }
         for (name, window) in windows {
             let output = reply.outputs.iter().find(|output| output.name == name);
-            output.map_or(Ok(()), |output| window.write(&name, &kserve::raw(&output.tensor)))?;
+            output.map_or(Ok(()), |output| window.write(&name, &output.tensor.data().packed()))?;
         }
         let (body, json_length) = match form {
             Form::Http => json_writer::write(&reply)?,

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Output, Reply, raw};
+use super::{Output, Reply};
 use crate::{
     error::{Result, bail, error},
     tensor::{Buffer, DType},
@@ -31,7 +31,7 @@ pub fn write(reply: &Reply) -> Result<(Chunks, Option<usize>)> {
         text_member(&mut out, "datatype", output.tensor.dtype().kserve_name());
         array_member(&mut out, "shape", output.tensor.shape().iter().copied(), integer);
         if output.wish.is_binary {
-            let block = raw(&output.tensor);
+            let block = output.tensor.data().packed();
             out.extend_from_slice(b"\"parameters\":{");
             key(&mut out, "binary_data_size");
             integer(&mut out, block.len());

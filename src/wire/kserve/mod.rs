@@ -15,7 +15,7 @@ use super::{budget::Charge, name};
 use crate::{
     error::{Result, bail, error, list, quote},
     request::{Feed, MOST_STRINGS, Request},
-    tensor::{Buffer, DType, Data, Lod, Name, Tensor, element_count, shape_from},
+    tensor::{DType, Data, Lod, Name, Tensor, element_count, shape_from},
 };
 
 /// An inference request, before any shared memory has been read.
@@ -193,17 +193,4 @@ pub fn fill(feed: &mut Feed, bytes: Bytes, charge: &mut Charge) -> Result<()> {
     feed.data =
         Data::unpack_strings(bytes, room).map_err(|error| error.about(format_args!("input '{}'", feed.name)))?;
     Ok(())
-}
-
-/// A tensor's elements as raw bytes.
-pub fn raw(tensor: &Tensor) -> Bytes {
-    if tensor.dtype() != DType::String {
-        return tensor.bytes().clone();
-    }
-    let mut out = Buffer::with_capacity(tensor.strings().iter().map(|string| 4 + string.len()).sum());
-    for string in tensor.strings() {
-        out.extend_from_slice(&(string.len() as u32).to_le_bytes());
-        out.extend_from_slice(string);
-    }
-    out.freeze()
 }

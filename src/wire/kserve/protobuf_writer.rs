@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{Infer, Reply, raw};
+use super::{Infer, Reply};
 use crate::{
     error::{Error, Result},
     wire::{
@@ -36,7 +36,7 @@ pub fn write(reply: &Reply, is_streamed: bool) -> Result<Chunks> {
         text(out.tail(), 5, &tensor);
     }
     for output in &reply.outputs {
-        let bytes = if output.wish.span.is_some() { Default::default() } else { raw(&output.tensor) };
+        let bytes = if output.wish.span.is_some() { Default::default() } else { output.tensor.data().packed() };
         open(out.tail(), 6, bytes.len());
         out.push(bytes);
     }

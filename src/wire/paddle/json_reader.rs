@@ -145,7 +145,7 @@ impl<'de> Visitor<'de> for TensorReader<'_, '_> {
     }
 }
 
-fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Result<Data, A::Error> {
+pub fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Result<Data, A::Error> {
     const BASE64: GeneralPurpose = GeneralPurpose::new(
         &base64::alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),

@@ -2,7 +2,7 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::field;
+use super::field::{self, Field};
 use crate::{
     error::{Result, error},
     request::{Fetched, Response},
@@ -40,13 +40,7 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
     let (field, bytes) = (field::field_of(tensor.dtype()), tensor.bytes());
     out.push(b'{');
     match field.scalar {
-        DType::F32 => {
-            array(out, field.name, bytes.as_chunks().0.iter().map(|each| f32::from_le_bytes(*each).into()), float)
-        }
-        DType::F64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each)), float),
-        DType::I64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i64::from_le_bytes(*each)), integer),
-        DType::I32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i32::from_le_bytes(*each)), integer),
-        DType::Bool => array(out, field.name, bytes.iter(), json::boolean),
+        _ if field != field::STRINGS && field != field::RAW => numbers(out, field, bytes),
         DType::String => {
             let texts = tensor.strings().iter().map(|each| str::from_utf8(each)).collect::<Result<Vec<_>, _>>();
             let texts = texts.map_err(|_| {
@@ -85,4 +79,18 @@ fn array<T>(out: &mut Vec<u8>, name: &str, values: impl Iterator<Item = T>, writ
 
 fn float(out: &mut Vec<u8>, value: f64) {
     json::float(out, value, string);
+}
+
+/// The member of a numeric field, unless it is empty.
+pub fn numbers(out: &mut Vec<u8>, field: Field, bytes: &[u8]) {
+    match field.scalar {
+        DType::F32 => {
+            array(out, field.name, bytes.as_chunks().0.iter().map(|each| f32::from_le_bytes(*each).into()), float)
+        }
+        DType::F64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each)), float),
+        DType::I64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i64::from_le_bytes(*each)), integer),
+        DType::I32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i32::from_le_bytes(*each)), integer),
+        DType::U32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| u32::from_le_bytes(*each)), integer),
+        _ => array(out, field.name, bytes.iter(), json::boolean),
+    }
 }

@@ -1,12 +1,14 @@
-//! Reads a binary `Request`. Generated code would copy floats one by one; here they stay a view of the body.
+//! Reads a binary `Request` or `Response`. Generated code would copy floats one by one; here they stay a view of the body.
 
 use bytes::Bytes;
 
 use super::field::{self, Draft, Field};
 use crate::{
-    error::Result,
-    request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
-    tensor::Data,
+    error::{Result, bail, error},
+    request::{
+        Feed, Fetched, MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, NodeOutput, Request, Response,
+    },
+    tensor::{Data, Tensor, shape_from},
     wire::{
         budget::Charge,
         protobuf::{Elements, next_field},
@@ -31,9 +33,49 @@ pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
     Ok(request)
 }
 
+/// Another server's reply.
+pub fn read_response(body: &Bytes, charge: &mut Charge) -> Result<Response> {
+    let (mut response, mut rest, mut failure) = (Response::default(), &body[..], (0, ""));
+    while let Some((number, value)) = next_field(&mut rest)? {
+        match number {
+            1 => response.outputs.push(output(body, value.bytes("outputs")?, charge)?),
+            5 => failure.0 = value.varint("err_no")? as i32,
+            6 => failure.1 = value.text("err_msg")?,
+            _ => {}
+        }
+    }
+    if failure.0 != 0 {
+        bail!(Op, "it failed with err_no {}: {}", failure.0, failure.1);
+    }
+    Ok(response)
+}
+
+fn output(body: &Bytes, mut rest: &[u8], charge: &mut Charge) -> Result<NodeOutput> {
+    let mut output = NodeOutput { node: Default::default(), tensors: Vec::new() };
+    while let Some((number, value)) = next_field(&mut rest)? {
+        match number {
+            1 => {
+                let Feed { name, alias, dtype, shape, data, lod, .. } =
+                    tensor(body, value.bytes("tensor")?, &mut 0, charge)?;
+                let shape = shape_from(&shape).ok_or_else(|| error!(Malformed, "{name:?} has the shape {shape:?}"))?;
+                let tensor = Tensor::new(dtype, shape, data)?.with_lod(lod)?;
+                output.tensors.push(Fetched {
+                    alias: if alias.is_empty() { name.clone() } else { alias },
+                    name,
+                    tensor,
+                });
+            }
+            2 => output.node = value.name("engine_name")?,
+            _ => {}
+        }
+    }
+    Ok(output)
+}
+
 /// `all_strings` counts the strings of the whole request.
 fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut Charge) -> Result<Feed> {
     let (mut draft, mut strings, mut raw) = (Draft::default(), Vec::new(), &[][..]);
+    let mut inner_lod = Vec::new();
     let mut numeric: smallvec::SmallVec<[(Field, Elements); 1]> = Default::default();
     while let Some((number, value)) = next_field(&mut rest)? {
         match number {
@@ -52,19 +94,9 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
                 charge.add(size_of::<Bytes>())?;
             }
             10 => draft.elem_type = (value.varint("elem_type")? as i32).into(),
-            11 => value.each_varint("shape", |size| {
-                draft.shape.push((size as i32).into());
-                if draft.shape.len() > MOST_DIMENSIONS {
-                    Err(too_many("dimensions in one shape", MOST_DIMENSIONS))
-                } else {
-                    Ok(())
-                }
-            })?,
-            12 => value.each_varint("lod", |offset| {
-                charge.add(size_of::<i64>())?;
-                draft.lod.push((offset as i32).into());
-                if draft.lod.len() > MOST_OFFSETS { Err(too_many("offsets in one lod", MOST_OFFSETS)) } else { Ok(()) }
-            })?,
+            11 => value.int32s("shape", "dimensions in one shape", MOST_DIMENSIONS, &mut draft.shape, charge)?,
+            12 => value.int32s("lod", "offsets in one lod", MOST_OFFSETS, &mut draft.lod, charge)?,
+            100 => value.int32s("inner_lod", "offsets in one lod", MOST_OFFSETS, &mut inner_lod, charge)?,
             13 => draft.name = value.name("name")?,
             14 => draft.alias = value.name("alias_name")?,
             15 => raw = value.bytes("tensor_content")?,
@@ -77,5 +109,6 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
         .chain([(field::RAW, body.slice_ref(raw))]);
     draft.data.extend(dense.filter(|(_, bytes)| !bytes.is_empty()).map(|(field, bytes)| (field, Data::Dense(bytes))));
     draft.data.extend((!strings.is_empty()).then_some((field::STRINGS, Data::Strings(strings))));
+    draft.lod.append(&mut inner_lod);
     draft.finish()
 }

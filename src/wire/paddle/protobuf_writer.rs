@@ -1,4 +1,4 @@
-//! Writes a binary `Response`. Floats and raw bytes leave as views of the engine's output.
+//! Writes a binary `Response` or `Request`. Floats and raw bytes leave as views of the engine's output.
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{WireType, encode_key, encode_varint};
@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 
 use super::field::{self, Field};
 use crate::{
-    error::Result,
-    request::{Fetched, Response},
-    tensor::{Buffer, DType, Tensor},
+    error::{Result, bail, error},
+    request::{Feed, Fetched, Request, Response},
+    tensor::{Buffer, DType, Data},
     wire::{
         chunks::Chunks,
         protobuf::{check_reply_size, delimited_length, open, packed, text},
@@ -20,7 +20,7 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     let mut out = Chunks::default();
     out.tail().reserve(256);
     for output in &response.outputs {
-        let tensors = output.tensors.iter().map(Encoded::new).collect::<Result<SmallVec<[_; 2]>>>()?;
+        let tensors = output.tensors.iter().map(Encoded::output).collect::<Result<SmallVec<[_; 2]>>>()?;
         let length = tensors.iter().map(|tensor| delimited_length(1, tensor.length())).sum::<usize>();
         open(out.tail(), 1, length + delimited_length(2, output.node.len()));
         for tensor in tensors {
@@ -35,6 +35,24 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     Ok(out)
 }
 
+/// In pieces that can be sent again.
+pub fn write_request(request: &Request) -> Result<Vec<Bytes>> {
+    let (mut pieces, mut rest) = (Vec::new(), Vec::new());
+    for feed in &request.feeds {
+        let (tensor, mut start) = (Encoded::input(feed)?, Vec::new());
+        open(&mut start, 1, tensor.length());
+        pieces.extend([[start, tensor.head].concat().into(), tensor.data]);
+    }
+    request.fetches.iter().for_each(|name| text(&mut rest, 2, name.as_bytes()));
+    encode_key(4, WireType::Varint, &mut rest);
+    encode_varint(request.log_id, &mut rest);
+    pieces.push(rest.into());
+    if pieces.iter().map(Bytes::len).sum::<usize>() > i32::MAX as usize {
+        bail!(TooLarge, "the request to the next server would be over protobuf's limit of 2 GiB; send less at once");
+    }
+    Ok(pieces)
+}
+
 /// A `Tensor` message, with its data last so that it can go by reference.
 struct Encoded {
     head: Vec<u8>,
@@ -42,25 +60,48 @@ struct Encoded {
 }
 
 impl Encoded {
-    fn new(fetched: &Fetched) -> Result<Self> {
-        let (tensor, elem_type) = (&fetched.tensor, field::elem_type(fetched)?);
+    fn output(fetched: &Fetched) -> Result<Self> {
+        let (tensor, (outer, inner)) = (&fetched.tensor, field::lod_fields(fetched.tensor.lod()));
         let mut head = Vec::with_capacity(48 + fetched.name.len() + fetched.alias.len());
+        for (number, values) in [(11, tensor.shape()), (12, outer), (100, &inner)] {
+            packed(&mut head, number, values.iter().map(|&value| value as u64));
+        }
+        Ok(Self::new(
+            head,
+            [&fetched.name, &fetched.alias],
+            (tensor.dtype(), field::elem_type(fetched)?),
+            tensor.data(),
+        ))
+    }
+
+    fn input(feed: &Feed) -> Result<Self> {
+        let (mut head, dtype) = (Vec::new(), feed.dtype);
+        let no_code = || {
+            error!(
+                InvalidInput,
+                "tensor {:?} is {dtype}, for which Paddle's protocol has no type; send another",
+                feed.label()
+            )
+        };
+        packed(&mut head, 11, feed.shape.iter().map(|&size| size as u64));
+        packed(&mut head, 12, feed.lod.levels().iter().flatten().map(|&offset| offset as u64));
+        let alias = if feed.alias.is_empty() { &feed.name } else { &feed.alias };
+        Ok(Self::new(head, [feed.label(), alias], (dtype, dtype.to_paddle().ok_or_else(no_code)?), &feed.data))
+    }
+
+    fn new(mut head: Vec<u8>, [name, alias]: [&str; 2], (dtype, elem_type): (DType, i32), elements: &Data) -> Self {
         if elem_type != 0 {
             encode_key(10, WireType::Varint, &mut head);
             encode_varint(elem_type as u64, &mut head);
         }
-        let (outer, inner) = field::lod_fields(tensor.lod());
-        for (number, values) in [(11, tensor.shape()), (12, outer), (100, &inner)] {
-            packed(&mut head, number, values.iter().map(|&value| value as u64));
-        }
-        text(&mut head, 13, fetched.name.as_bytes());
-        text(&mut head, 14, fetched.alias.as_bytes());
-        let field = field::field_of(tensor.dtype());
-        let data = data(tensor, field);
+        text(&mut head, 13, name.as_bytes());
+        text(&mut head, 14, alias.as_bytes());
+        let field = field::field_of(dtype);
+        let data = data(elements, field);
         if field != field::STRINGS && !data.is_empty() {
             open(&mut head, field.number, data.len());
         }
-        Ok(Self { head, data })
+        Self { head, data }
     }
 
     fn length(&self) -> usize {
@@ -69,8 +110,16 @@ impl Encoded {
 }
 
 /// The packed contents of a numeric field, or every entry of the string field.
-fn data(tensor: &Tensor, field: Field) -> Bytes {
-    let bytes = tensor.bytes();
+pub fn data(elements: &Data, field: Field) -> Bytes {
+    let bytes = match elements {
+        Data::Dense(bytes) => bytes,
+        Data::Strings(strings) => {
+            let mut out =
+                Buffer::with_capacity(strings.iter().map(|string| delimited_length(field.number, string.len())).sum());
+            strings.iter().for_each(|string| text(&mut *out, field.number, string));
+            return out.freeze();
+        }
+    };
     let varints = |values: &mut dyn Iterator<Item = i64>| {
         let mut out = Buffer::with_capacity(bytes.len() / 2);
         values.for_each(|value| encode_varint(value as u64, &mut *out));
@@ -79,13 +128,7 @@ fn data(tensor: &Tensor, field: Field) -> Bytes {
     match field.scalar {
         DType::I64 => varints(&mut bytes.as_chunks().0.iter().map(|value| i64::from_le_bytes(*value))),
         DType::I32 => varints(&mut bytes.as_chunks().0.iter().map(|value| i32::from_le_bytes(*value).into())),
-        DType::String => {
-            let mut out = Buffer::with_capacity(
-                tensor.strings().iter().map(|string| delimited_length(field.number, string.len())).sum(),
-            );
-            tensor.strings().iter().for_each(|string| text(&mut *out, field.number, string));
-            out.freeze()
-        }
+        DType::U32 => varints(&mut bytes.as_chunks().0.iter().map(|value| u32::from_le_bytes(*value).into())),
         // Packed floats, and booleans of 0 or 1, are their own bytes.
         _ => bytes.clone(),
     }

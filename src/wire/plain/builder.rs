@@ -7,8 +7,8 @@ use super::{elements, tokens::Scalar};
 use crate::{
     error::{Error, Result, bail, error},
     request::{MOST_DIMENSIONS, MOST_STRINGS},
-    tensor::{DType, Data, Shape, Tensor},
-    wire::{budget::Charge, npy::type_name, too_many},
+    tensor::{Buffer, DType, Data, Shape, Tensor},
+    wire::{budget::Charge, too_many},
 };
 
 pub struct Builder {
@@ -122,7 +122,7 @@ impl Builder {
             reserve(&mut self.dense, array.bytes().len(), charge)?;
             self.dense.extend_from_slice(array.bytes());
         } else if elements::is_complex(from) || self.dtype == DType::String {
-            return Err(self.misfit(format_args!("an array of {}", type_name(from))));
+            return Err(self.misfit(format_args!("an array of {}", from.numpy_name())));
         } else {
             reserve(&mut self.dense, array.data().elements(from) * self.dtype.size(), charge)?;
             for (index, element) in array.bytes().chunks_exact(from.size()).enumerate() {
@@ -143,7 +143,7 @@ impl Builder {
             dtype if dtype.is_float() => "numbers in its range, as lists, a raw array or a .npy file",
             _ => "whole numbers in its range, as lists, a raw array or a .npy file",
         };
-        error!(InvalidInput, "{} cannot hold {what}; send {advice}", type_name(self.dtype))
+        error!(InvalidInput, "{} cannot hold {what}; send {advice}", self.dtype.numpy_name())
     }
 
     /// After one whole value.
@@ -154,6 +154,28 @@ impl Builder {
         };
         Tensor::new(self.dtype, self.sizes.into_iter().flatten().collect(), data)
     }
+}
+
+/// The same values in another type, without offsets. A boolean counts as 0 or 1.
+pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Tensor> {
+    let (from, mut builder) = (tensor.dtype(), Builder::new(dtype));
+    let retyped = |dtype, data| Tensor::new(dtype, tensor.shape().into(), data);
+    match (from, dtype) {
+        _ if from == dtype => return retyped(dtype, tensor.data().clone()),
+        (DType::String, _) => return Err(builder.misfit("strings")),
+        (DType::Bool, _) => builder.array(&retyped(DType::U8, tensor.data().clone())?, charge)?,
+        // NumPy code makes these all the time, so they take a loop that the compiler can make SIMD of.
+        (DType::F64, DType::F32) => {
+            charge.add(tensor.bytes().len() / 2)?;
+            let mut out = Buffer::with_capacity(tensor.bytes().len() / 2);
+            out.extend(
+                tensor.bytes().as_chunks().0.iter().flat_map(|each| (f64::from_le_bytes(*each) as f32).to_le_bytes()),
+            );
+            return retyped(dtype, Data::Dense(out.freeze()));
+        }
+        _ => builder.array(tensor, charge)?,
+    }
+    builder.finish()
 }
 
 /// Makes room for `more` items, and charges for it first.

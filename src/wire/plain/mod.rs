@@ -4,7 +4,7 @@
 
 mod bson;
 mod builder;
-mod elements;
+pub mod elements;
 mod json;
 pub mod media;
 mod msgpack;
@@ -13,6 +13,11 @@ pub mod reply;
 pub mod request;
 mod tokens;
 mod value;
+
+pub use self::{
+    builder::{Builder, convert},
+    tokens::Scalar,
+};
 
 /// After a tensor's name, it names that tensor's offsets.
 const LOD: &str = ".lod";

@@ -10,7 +10,7 @@ use crate::{
     error::{Result, bail},
     request::{Label, Response},
     tensor::{DType, Data, Name, Tensor},
-    wire::{chunks::Chunks, npy},
+    wire::chunks::Chunks,
 };
 
 /// An empty tensor takes no memory, however many empty lists it would take to spell out.
@@ -116,7 +116,7 @@ fn nested(sink: &mut impl Sink, tensor: &Tensor, axis: usize, next: &mut usize) 
 fn raw(sink: &mut impl Sink, tensor: &Tensor) {
     sink.map(3);
     sink.key("type");
-    sink.text(npy::type_name(tensor.dtype()));
+    sink.text(tensor.dtype().numpy_name());
     sink.key("shape");
     counts(sink, tensor.shape());
     sink.key("data");

@@ -115,13 +115,13 @@ impl<'a, S: Source<'a>> Values<'a, S> {
     }
 
     fn dtype(&mut self, token: Token) -> Result<DType> {
-        let (name, dense) = (self.name(token)?, || npy::types().filter(|&dtype| dtype != DType::String));
-        dense().find(|&dtype| name == npy::type_name(dtype) || name == dtype.kserve_name()).ok_or_else(|| {
+        let (name, dense) = (self.name(token)?, || DType::all().filter(|&dtype| dtype != DType::String));
+        dense().find(|&dtype| name == dtype.numpy_name() || name == dtype.kserve_name()).ok_or_else(|| {
             error!(
                 InvalidInput,
                 "{} is no type of a raw array; use one of {}",
                 quote(&name),
-                list(dense().map(npy::type_name))
+                list(dense().map(DType::numpy_name))
             )
         })
     }

@@ -1,4 +1,4 @@
-//! Waiting on a host's thread, which has no executor and, inside `exit`, no thread-local storage left.
+//! Waiting on a thread that has no executor and, if it is a host's inside `exit`, no thread-local storage left.
 
 use std::{
     cell::Cell,

@@ -1,0 +1,11 @@
+"""The workers that `serving` starts without a script: a workflow's Python op, or Paddle's predictor."""
+
+import sys
+
+from . import _predictor, _worker
+
+if not _worker.DESCRIPTORS:
+    sys.exit("error: only `serving` starts this; to serve a pipeline, run its script")
+if sys.argv[1:] == ["predictor"]:
+    _worker.run(_predictor.start)
+_worker.run_op(_worker.load_class)

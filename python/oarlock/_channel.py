@@ -1,0 +1,146 @@
+"""A worker's end of its line to the server. src/engine/python/channel.rs has the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import struct
+from typing import Any, Dict, Sequence
+
+import numpy as np
+
+Record = Dict[str, Any]
+
+VERSION = 1
+_PREFIX = struct.Struct("<QQ")
+_LENGTH = struct.Struct("<I")
+_LARGEST_INLINE = 32 << 10
+_LARGEST_KEPT = 64 << 20
+_ALIGNMENT = 16
+_NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
+_TYPES = {name: np.dtype(name) for name in _NAMES.split()}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode_json = json.JSONDecoder().raw_decode
+
+
+class Packed:
+    """Records on their way out. Packing apart from sending lets a bad value fail only its own request."""
+
+    __slots__ = ("blobs", "entries")
+
+    def __init__(self, record: Record, keeps_objects: bool = True) -> None:
+        """Without `keeps_objects`, lists and arrays of strings become tensors, as a model needs them."""
+        self.entries: list[list[Any]] = []
+        self.blobs: list[Any] = []
+        for name, value in record.items():
+            if type(name) is not str:
+                raise TypeError(f"the key {name!r} is no string")
+            kind, shape, blob = _pack(value, keeps_objects)
+            self.entries.append([name, kind, shape, len(blob)])
+            self.blobs.append(blob)
+
+
+def _pack(value: Any, keeps_objects: bool) -> tuple[str, Sequence[int], Any]:
+    if type(value) is str:
+        return "str", (), value.encode()
+    if type(value) is bytes:
+        return "bytes", (), value
+    if not keeps_objects:
+        value = np.asarray(value)
+    if type(value) is np.ndarray and value.dtype in _TYPE_NAMES:
+        small = value.nbytes <= _LARGEST_INLINE
+        blob = value.tobytes() if small else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        return _TYPE_NAMES[value.dtype], value.shape, blob
+    if keeps_objects:
+        return "pickle", (), pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    strings = [each.encode() if isinstance(each, str) else each for each in value.flat]
+    if not all(isinstance(each, bytes) for each in strings):
+        raise TypeError(f"an array of {value.dtype} is no tensor; give numbers or strings, in rows of equal length")
+    return "strings", value.shape, b"".join(_LENGTH.pack(len(each)) + each for each in strings)
+
+
+def _text(raw: bytes | bytearray) -> str | bytes:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return bytes(raw)
+
+
+def unpack(entries: list[list[Any]], body: bytearray) -> Record:
+    """Arrays are writable views of `body`."""
+    record = {}
+    for name, kind, shape, start, end in entries:
+        value: Any
+        if kind == "str":
+            value = _text(body[start:end])
+        elif kind in _TYPES:
+            value = np.ndarray(shape, _TYPES[kind], body, start)
+        elif kind == "bytes":
+            value = bytes(memoryview(body)[start:end])
+        elif kind == "pickle":
+            # Only an op of this pipeline can have made it: the server gives no client's value this kind.
+            value = pickle.loads(memoryview(body)[start:end])
+        else:
+            value = np.empty(shape, object)
+            for index in range(value.size):
+                end = start + _LENGTH.size + _LENGTH.unpack_from(body, start)[0]
+                value.flat[index], start = _text(body[start + _LENGTH.size : end]), end
+        record[name] = value
+    return record
+
+
+class Channel:
+    def __init__(self, descriptors: str) -> None:
+        self._socket, self._memory = map(int, descriptors.split(","))
+        os.set_inheritable(self._socket, False)
+        os.set_inheritable(self._memory, False)
+
+    def send(self, head: Any, records: Sequence[Packed] = ()) -> None:
+        header, parts, size = _encode_json([head, [record.entries for record in records]]).encode(), [], 0
+        for record in records:
+            for blob in record.blobs:
+                padding = -len(blob) % _ALIGNMENT
+                parts += [blob, bytes(padding)]
+                size += len(blob) + padding
+        if size > _LARGEST_INLINE:
+            self._share(parts)
+            parts = []
+        frame = b"".join([_PREFIX.pack(len(header), size), header, *parts])
+        while frame:
+            frame = frame[os.write(self._socket, frame) :]
+
+    def _share(self, parts: list[Any]) -> None:
+        offset = 0
+        for part in parts:
+            rest = memoryview(part)
+            while rest:
+                written = os.pwrite(self._memory, rest, offset)
+                rest, offset = rest[written:], offset + written
+
+    def receive(self) -> tuple[Any, list[Any], bytearray]:
+        """The head, each record's entries, and the body to `unpack` them from."""
+        frame = self._read(b"", _PREFIX.size)
+        header_size, size = _PREFIX.unpack_from(frame)
+        start, is_inline = _PREFIX.size + header_size, size <= _LARGEST_INLINE
+        frame = self._read(frame, start + size * is_inline)
+        head, records = _decode_json(frame[_PREFIX.size : start].decode())[0]
+        if is_inline:
+            return head, records, bytearray(frame[start:])
+        body, done = bytearray(size), 0
+        while done < size:
+            done += os.preadv(self._memory, [memoryview(body)[done:]], done)
+        if size > _LARGEST_KEPT:
+            os.ftruncate(self._memory, 0)
+        return head, records, body
+
+    def _read(self, frame: bytes, least: int) -> bytes:
+        """The two sides take turns, so whatever has come is of this frame."""
+        while len(frame) < least:
+            more = os.read(self._socket, max(2 * _LARGEST_INLINE, least - len(frame)))
+            if not more:
+                # The server has gone, or has no more use for this worker.
+                os._exit(0)
+            frame += more
+        return frame

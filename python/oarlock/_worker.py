@@ -1,0 +1,266 @@
+"""The life of an op's worker: it says that it is ready, and then answers one batch after another."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import sys
+import traceback
+from types import SimpleNamespace
+from typing import Any, Callable, NoReturn
+
+import numpy as np
+
+from ._channel import VERSION, Channel, Packed, Record, unpack
+from ._client import Client
+from ._errors import CustomException, CustomExceptionCode, check
+from ._ops import BatchOp, Op, RequestOp, ResponseOp, overrides
+
+# Taken out, so that a program that an op starts is not mistaken for a worker.
+DESCRIPTORS = os.environ.pop("OARLOCK_WORKER", None)
+
+
+def describe(error: BaseException) -> list[Any]:
+    """Its code, a message for the client, and a traceback for the log."""
+    if isinstance(error, CustomException) and error.is_for_client:
+        return [error.code, _printable(str(error)), ""]
+    frames = traceback.extract_tb(error.__traceback__)
+    place = error.__traceback__
+    for frame in frames[:-1]:
+        if os.path.dirname(frame.filename) != os.path.dirname(__file__) or place is None:
+            break
+        place = place.tb_next
+    log = _printable("".join(traceback.format_exception(type(error), error, place)))
+    if isinstance(error, CustomException):
+        return [error.code, "the op failed; the server's log says why", log]
+    return [CustomExceptionCode.UNKNOW.value, _printable(f"{type(error).__name__}: {error}"), log]
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def run(start: Callable[[Channel, Any], tuple[Any, Callable[[], None]]]) -> NoReturn:
+    """`start` gets the server's settings, and returns what to tell it and the function that answers one message."""
+    assert DESCRIPTORS
+    channel = Channel(DESCRIPTORS)
+    settings = channel.receive()[0]
+    try:
+        if settings["version"] != VERSION:
+            raise CustomException(0, "the oarlock package and `serving` are of different releases; install one of both")
+        ready, answer = start(channel, settings)
+    except (Exception, SystemExit) as error:
+        channel.send({"failed": describe(error)})
+        os._exit(1)
+    channel.send({"ready": ready})
+    while True:
+        answer()
+
+
+def run_op(find: Callable[[Any], Op]) -> NoReturn:
+    def start(channel: Channel, settings: Any) -> tuple[Any, Callable[[], None]]:
+        op = find(settings)
+        return {"inputs": _declared(op.inputs), "outputs": _declared(op.outputs)}, _Runner(op, channel, settings).answer
+
+    run(start)
+
+
+def _declared(tensors: Any) -> list[list[Any]]:
+    def name(kind: Any) -> str:
+        return "string" if kind in (str, bytes, object, "string") else str(np.dtype(kind).name)
+
+    return [[key, name(kind), None if shape is None else list(shape)] for key, (kind, shape) in tensors.items()]
+
+
+class _Request:
+    __slots__ = ("data_id", "error", "inputs", "log_id", "position", "result", "value")
+
+    def __init__(self, position: int, data_id: int, log_id: int) -> None:
+        self.position, self.data_id, self.log_id = position, data_id, log_id
+        self.inputs: dict[str, Record] = {}
+        # What the last step made of it.
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.result = _NOTHING
+
+
+_NOTHING = Packed({})
+
+
+class _Runner:
+    def __init__(self, op: Op, channel: Channel, settings: Any) -> None:
+        self.op, self.channel, self.sources = op, channel, settings["sources"]
+        self.has_model, self.gives = settings["has_model"], settings["gives"]
+        self.has_own_process = overrides(op, "process")
+        self.client = op.client = Client(channel, settings["feeds"], settings["fetches"])
+        op.concurrency_idx, op.concurrency = settings["index"], settings["concurrency"]
+        op.model_config, op.params = settings["model_config"], dict(settings["params"])
+        # Ops written for Paddle read this in their own `process`.
+        vars(op)["_fetch_names"] = settings["fetch_list"] or settings["fetches"]
+        kinds = {BatchOp: self.run_batch_function, RequestOp: self.run_request_op, ResponseOp: self.run_response_op}
+        self.run = next((run for kind, run in kinds.items() if isinstance(op, kind)), self.run_op)
+        op.init_op()
+
+    def answer(self) -> None:
+        ids, records, body = self.channel.receive()
+        requests = [_Request(position, *pair) for position, pair in enumerate(ids)]
+
+        def read(request: _Request) -> None:
+            for index, source in enumerate(self.sources, request.position * len(self.sources)):
+                request.inputs[source] = unpack(records[index], body)
+
+        self.each(requests, read)
+        self.run(requests)
+        self.each(requests, self.pack)
+        self.client.position = None
+        failures = [request.error and describe(request.error) for request in requests]
+        self.channel.send({"done": failures}, [request.result for request in requests])
+
+    def each(self, requests: list[_Request], step: Callable[[_Request], None]) -> None:
+        """An exception fails its own request, which then takes no further step."""
+        for request in requests:
+            if request.error is None:
+                self.client.position = request.position
+                try:
+                    step(request)
+                except Exception as error:
+                    request.error = error
+
+    def run_op(self, requests: list[_Request]) -> None:
+        calls: list[list[Any]] = []
+        feeds: list[Packed] = []
+        waiting: list[_Request] = []
+
+        def preprocess(request: _Request) -> None:
+            returned = self.op.preprocess(request.inputs, request.data_id, request.log_id)
+            request.value, skips, code, message = _parts(returned, "preprocess", 'feed, False, None, ""')
+            check(code, message)
+            if skips or not self.has_model:
+                return
+            is_list = isinstance(request.value, list)
+            if self.has_own_process:
+                fetched = [self.process(feed, request) for feed in (request.value if is_list else [request.value])]
+                request.value = fetched if is_list else fetched[0]
+            else:
+                own = (
+                    [self.client.pack(feed) for feed in request.value] if is_list else [self.client.pack(request.value)]
+                )
+                feeds.extend(own)
+                calls.extend([[request.position, ()]] * len(own))
+                waiting.append(request)
+
+        self.each(requests, preprocess)
+        outcomes = iter(self.client.predict_all(calls, feeds) if calls else ())
+        for request in waiting:
+            is_list = isinstance(request.value, list)
+            fetched = [next(outcomes) for _ in request.value] if is_list else [next(outcomes)]
+            request.value = fetched if is_list else fetched[0]
+            for outcome in fetched:
+                if isinstance(outcome, Exception):
+                    request.error = outcome
+        self.each(requests, self.postprocess)
+
+    def process(self, feed: Record, request: _Request) -> Any:
+        fetched, code, message = _parts(self.op.process([feed], request.log_id), "process", 'fetched, 0, ""')
+        check(code, message)
+        return fetched
+
+    def postprocess(self, request: _Request) -> None:
+        returned = self.op.postprocess(request.inputs, request.value, request.data_id, request.log_id)
+        request.value, code, message = _parts(returned, "postprocess", 'result, None, ""')
+        check(code, message)
+
+    def run_batch_function(self, requests: list[_Request]) -> None:
+        assert isinstance(self.op, BatchOp)
+        requests = [request for request in requests if request.error is None]
+        entries = [each.inputs if len(self.sources) > 1 else each.inputs[self.sources[0]] for each in requests]
+        try:
+            # Copies, so that an entry is as it came if it has to run again.
+            results = list(self.op.function([dict(entry) for entry in entries]) if entries else ())
+        except Exception as error:
+            if len(requests) > 1:
+                # One request's bad input must not fail its neighbours.
+                for request in requests:
+                    self.client.position = request.position
+                    self.run_batch_function([request])
+                return
+            results = [error]
+        if len(results) != len(requests):
+            problem = f"the function gave {len(results)} results for {len(requests)} requests; return one for each"
+            results = [CustomException(CustomExceptionCode.TYPE_ERROR, problem)] * len(requests)
+        for request, result in zip(requests, results):
+            request.error = result if isinstance(result, Exception) else None
+            request.value = result if isinstance(result, dict) else {"result": result}
+
+    def run_request_op(self, requests: list[_Request]) -> None:
+        def unpack_request(request: _Request) -> None:
+            assert isinstance(self.op, RequestOp)
+            (sent,) = request.inputs.values()
+            package = SimpleNamespace(key=list(sent), value=list(sent.values()), logid=request.log_id, tensors=[])
+            returned = self.op.unpack_request_package(package)
+            request.value, _, code, message = _parts(returned, "unpack_request_package", 'data, log_id, None, ""')
+            check(code, message)
+
+        self.each(requests, unpack_request)
+
+    def run_response_op(self, requests: list[_Request]) -> None:
+        def pack_response(request: _Request) -> None:
+            assert isinstance(self.op, ResponseOp)
+            (result,) = request.inputs.values()
+            data = SimpleNamespace(parse=lambda: result, id=request.data_id, log_id=request.log_id, error_code=0)
+            reply = self.op.pack_response_package(data)
+            check(reply.err_no, reply.err_msg)
+            request.value = dict(zip(reply.key, reply.value))
+
+        self.each(requests, pack_response)
+
+    def pack(self, request: _Request) -> None:
+        result = request.value
+        if not isinstance(result, dict):
+            problem = f"the op's result must be a dict, not {type(result).__name__}"
+            raise CustomException(CustomExceptionCode.TYPE_ERROR, problem)
+        if self.gives == "reply":
+            result = {name: _for_reply(name, value, self.op) for name, value in result.items()}
+        elif self.gives == "tensors":
+            result = {name: value for name, value in result.items() if name.split(".lod")[0] in self.op.outputs}
+        request.result = Packed(result, keeps_objects=self.gives == "objects")
+
+
+def _parts(returned: Any, method: str, example: str) -> Any:
+    if not isinstance(returned, (tuple, list)) or len(returned) != example.count(",") + 1:
+        raise CustomException(CustomExceptionCode.TYPE_ERROR, f"{method} must end as in: return {example}")
+    return returned
+
+
+def _for_reply(name: str, value: Any, op: Op) -> Any:
+    """Strings, bytes and arrays stay. Paddle's clients evaluate a list of strings, and the rest is JSON."""
+    if isinstance(value, (str, bytes, np.ndarray)):
+        return str(value) if isinstance(value, str) else value
+    if isinstance(value, list) and value and isinstance(value[0], str) and not isinstance(op, BatchOp):
+        return repr(value)
+    try:
+        return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
+    except (AttributeError, TypeError, ValueError):
+        problem = f"the result {name!r} is a {type(value).__name__} that JSON cannot hold; make it a string"
+        raise CustomException(CustomExceptionCode.TYPE_ERROR, problem) from None
+
+
+def load_class(settings: Any) -> Op:
+    """The op of a workflow's node. Its file is imported as a module, with its neighbours within reach."""
+    file, name = settings["class"]
+    sys.path.insert(0, os.path.dirname(file))
+    spec = importlib.util.spec_from_file_location(os.path.splitext(os.path.basename(file))[0], file)
+    assert spec and spec.loader
+    if spec.name in sys.modules:
+        raise CustomException(0, f"{file} has the name of a module that is in use; rename it")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    found = getattr(module, name, None)
+    op = found(name=settings["op"]) if isinstance(found, type) and issubclass(found, Op) else found
+    if not isinstance(op, Op):
+        raise CustomException(0, f"{file} has no oarlock.Op named {name}; correct the parameter `class`")
+    if not op.inputs or not op.outputs:
+        example = 'inputs = {"x": ("float32", [-1, 13])}'
+        raise CustomException(0, f"{name} must declare its `inputs` and `outputs`, as in: {example}")
+    return op

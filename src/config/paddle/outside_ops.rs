@@ -1,0 +1,125 @@
+//! A workflow's nodes that leave this process: PythonOp and GeneralRemoteOp.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{
+    params::{self, Params},
+    user_op,
+    workflow::{Known, READER, RESPONSE},
+};
+use crate::{
+    config::{
+        address,
+        prototxt::Place,
+        python::{self, Role},
+    },
+    error::Report,
+    proto::configure::{DagNode, Workflow},
+    spec::{CallSpec, Callee, ModelKey, ModelSpec, NodeSpec, OpSpec, RemoteSpec, StageSpec, WorkflowSpec},
+};
+
+pub const PYTHON: &str = "PythonOp";
+pub const REMOTE: &str = "GeneralRemoteOp";
+
+fn millis(params: &mut Params, key: &'static str) -> Option<Duration> {
+    params.whole(key, 1..=i32::MAX as usize).map(|time| Duration::from_millis(time as u64))
+}
+
+/// Its workers, named `WORKFLOW/NODE`, and the node. An engine of the node's name is its model.
+pub fn python(
+    workflow: &str,
+    node: &DagNode,
+    place: Place,
+    known: Known,
+    report: &mut Report,
+) -> Option<(ModelSpec, OpSpec)> {
+    user_op::check_bounds(node, place, report);
+    let given = params::of_node(node, place, report);
+    let mut params = Params::new(&given, report);
+    if params.origin("class").is_none() {
+        params
+            .report
+            .error(&place.at("type"), r#"a PythonOp needs its code; add params { key: "class" value: "ops.py:MyOp" }"#);
+    }
+    let class = params.read("class", "FILE:NAME, with a file in the working directory or beside a flag file", |text| {
+        let (file, name) = text.rsplit_once(':')?;
+        Some((std::path::absolute(known.flags.resolve(file)).ok().filter(|file| file.is_file())?, name.to_owned()))
+    });
+    let (timeout, wait) = (millis(&mut params, "timeout"), millis(&mut params, "auto_batching_timeout"));
+    let role = Role {
+        name: &node.name,
+        script: None,
+        concurrency: node.concurrency.unwrap_or(1) as usize,
+        batch: (params.whole("batch_size", 1..=1 << 20).unwrap_or(1), wait.unwrap_or_default()),
+        timeout,
+        declared: (&[], &[]),
+        origin: place.at("type"),
+    };
+    let has_model = known.engines.is_some_and(|engines| engines.contains(&node.name.as_str()));
+    let settings = json!({
+        "class": class?,
+        "sources": [node.dependencies.first().map(|first| &first.name)],
+        "has_model": has_model,
+        "gives": "tensors",
+        "params": given.iter().map(|param| (param.key.clone(), param.value.clone().into())).collect::<serde_json::Map<_, _>>(),
+    });
+    let mut workers = python::workers(&format!("{workflow}/{}", node.name), role, settings);
+    workers.batching.max_queue = node.max_queue_size() as usize;
+    let call =
+        has_model.then(|| CallSpec { timeout, ..CallSpec::of(Callee::Model(ModelKey::unversioned(&node.name))) });
+    let (name, code) = (node.name.as_str().into(), Some(workers.key.clone()));
+    Some((
+        workers,
+        OpSpec::Python(Box::new(StageSpec { name, sources: vec![None], code, call, origin: place.at("name") })),
+    ))
+}
+
+/// A workflow with a GeneralRemoteOp, which hands on the whole request and returns the whole reply.
+pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Option<WorkflowSpec> {
+    let (node, at, errors) = (&conf.nodes[index], place.nth("nodes", index), report.errors.len());
+    let is_other =
+        |(other, node): &(usize, &DagNode)| *other != index && ![READER, RESPONSE].contains(&node.r#type.as_str());
+    if let Some((other, _)) = conf.nodes.iter().enumerate().find(is_other) {
+        let advice = "give this node a workflow of its own, or use a pipeline's `server_endpoints`";
+        report.error(
+            &place.nth("nodes", other).at("type"),
+            format!("a {REMOTE} answers the whole request, so no other op can go with it; {advice}"),
+        );
+    }
+    if node.address.is_empty() {
+        report.error(&at.at("type"), format!("a {REMOTE} needs a server; add `address: \"HOST:PORT\"`"));
+    }
+    node.address
+        .iter()
+        .enumerate()
+        .for_each(|(number, own)| address::check(own, &at.nth("address", number).origin(), report));
+    if node.address.len() > 1 {
+        report.notice(
+            &at.at("address"),
+            "each request goes to one `address`, and to the next if that fails; Paddle sent it to all",
+        );
+    }
+    user_op::report_inert(node, true, at, report);
+    let given = params::of_node(node, at, report);
+    let mut params = Params::new(&given, report);
+    let remote = RemoteSpec {
+        addresses: node.address.clone(),
+        service: params.text("service").unwrap_or(address::SERVICE.into()),
+        timeout: millis(&mut params, "timeout").unwrap_or(address::TIMEOUT),
+    };
+    params.finish(REMOTE);
+    let node = NodeSpec {
+        name: node.name.as_str().into(),
+        op: OpSpec::Remote(remote),
+        stage: 0,
+        edges: Vec::new(),
+        origin: at.at("name"),
+    };
+    (report.errors.len() == errors).then(|| WorkflowSpec {
+        name: conf.name.as_str().into(),
+        parallel: false,
+        nodes: vec![node],
+    })
+}

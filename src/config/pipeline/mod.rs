@@ -1,0 +1,194 @@
+//! The dialect of Paddle's pipelines: a config.yml, alone or with the graph of a Python script.
+
+mod keys;
+mod models;
+mod script;
+mod section;
+
+use std::path::Path;
+
+use self::{
+    keys::{Conf, OpConf, TOP_KEYS},
+    script::Script,
+};
+use super::{flags::Flags, yaml::Document};
+use crate::{
+    error::{Report, list},
+    spec::{PipelineSpec, ServiceSpec, Spec},
+};
+
+/// Names of the request among `input_ops`. The first is Paddle's, under which ops find it in `input_dicts`.
+const REQUEST: [&str; 2] = ["@DAGExecutor", "request"];
+const DEFAULT_PORT: u16 = 9393;
+const TRACE_FILE: &str = "PipelineServingLogs/pipeline.trace.json";
+
+pub fn is_chosen(flags: &Flags) -> bool {
+    flags.origin("pipeline").or(flags.origin("pipeline_script_fd")).is_some()
+}
+
+pub fn is_config(path: &Path, content: &str) -> bool {
+    let has_key = |line: &str| line.split_once(':').is_some_and(|(key, _)| TOP_KEYS.contains(&key));
+    path.extension().is_some_and(|ending| ending == "yml" || ending == "yaml") || content.lines().any(has_key)
+}
+
+/// The graph may be in a script, so only the keys are checked.
+pub fn check_file(path: &Path, report: &mut Report) {
+    let Some(document) = report.keep(Document::read(path)) else { return };
+    if TOP_KEYS.iter().all(|key| document.root.get(key).is_none()) {
+        let problem = format!("this is no pipeline's config, which has some of the keys {}", list(TOP_KEYS));
+        return report.error(&document.origin(&document.root), problem);
+    }
+    keys::read((&document, &document.root), &Vec::new(), report);
+}
+
+/// Fills in the models and the service, and returns the ports.
+pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
+    for name in ["model", "op", "model_repository", "inferservice_path", "workflow_path", "resource_path", "op_library"]
+    {
+        flags
+            .origin(name)
+            .into_iter()
+            .for_each(|at| report.error(at, format!("--{name} cannot go with a pipeline; remove one")));
+    }
+    let Some((conf, script)) = read(flags, report) else { return vec![DEFAULT_PORT] };
+    let ports = match flags.origin("port") {
+        Some(_) if !conf.ports.is_empty() => {
+            report
+                .notice(&conf.port_origin, "`http_port` and `rpc_port` have no effect: --port takes the place of both");
+            vec![flags.number("port") as u16]
+        }
+        Some(_) => vec![flags.number("port") as u16],
+        None if conf.ports.is_empty() => vec![DEFAULT_PORT],
+        None => conf.ports.clone(),
+    };
+    let (errors, name) = (
+        report.errors.len(),
+        script.as_ref().map(|script| &script.name).or(conf.name.as_ref()).filter(|name| !name.is_empty()),
+    );
+    let Some(order) = order(&conf, script.as_ref(), report) else { return ports };
+    let mut builder = models::Builder { conf: &conf, script: script.as_ref(), flags, models: Vec::new(), report };
+    let is_last = |index: usize| order.iter().all(|(_, sources)| !sources.contains(&Some(index)));
+    let stage = |(index, (op, sources)): (usize, &(&OpConf, Vec<Option<usize>>))| {
+        let names = sources.iter().map(|source| source.map_or(REQUEST[0], |source| &order[source].0.name)).collect();
+        builder.stage(op, (sources.clone(), names), is_last(index))
+    };
+    let stages = order.iter().enumerate().map(stage).collect();
+    // Paddle's channels hold this many between them before they make the first op wait.
+    let held = order.iter().map(|(op, _)| conf.channel_size + builder.at_once(op)).sum();
+    let width = conf.worker_num.as_ref().map_or(usize::MAX, |count| count.0).min(if conf.channel_size > 0 {
+        held
+    } else {
+        usize::MAX
+    });
+    if let Some(((count, at), (op, _))) =
+        conf.worker_num.as_ref().zip(order.iter().find(|(op, _)| builder.at_once(op) > width))
+    {
+        let notice = format!(
+            "op {:?} could take {} requests at once, but `worker_num` lets in only {count}",
+            op.name,
+            builder.at_once(op)
+        );
+        builder.report.notice(at, notice);
+    }
+    let models = builder.models;
+    if report.errors.len() == errors {
+        let trace_file = conf.use_profile.then(|| flags.anchor(TRACE_FILE.into()));
+        let pipeline = PipelineSpec {
+            stages,
+            width,
+            tries: conf.retry,
+            summary_interval: conf.tracer,
+            trace_file,
+            is_nameless: name.is_none(),
+        };
+        let service = ServiceSpec {
+            pipeline: Some(pipeline),
+            ..ServiceSpec::new(name.map_or("pipeline", |name| name), Vec::new())
+        };
+        (spec.models, spec.default_service, spec.services) = (models, Some(service.name.clone()), vec![service]);
+    }
+    ports
+}
+
+fn read(flags: &Flags, report: &mut Report) -> Option<(Conf, Option<Script>)> {
+    if flags.origin("pipeline_script_fd").is_none() {
+        let document = report.keep(Document::read(&flags.resolve(flags.text("pipeline"))))?;
+        return Some((keys::read((&document, &document.root), &Vec::new(), report), None));
+    }
+    if let Some(at) = flags.origin("pipeline") {
+        report.error(at, "--pipeline cannot go with a script, which names its own config; remove it");
+    }
+    let script = report.keep(Script::read(flags.number("pipeline_script_fd") as i32))?;
+    let (document, settings) = (report.keep(script.config())?, report.keep(script.settings())?);
+    let overrides = script.ops.iter().zip(&settings).map(|(op, own)| (&*op.name, (own, &own.root))).collect();
+    Some((keys::read((&document, &document.root), &overrides, report), Some(script)))
+}
+
+/// The ops, each after its sources, with the positions of those.
+type Order<'a> = Vec<(&'a OpConf, Vec<Option<usize>>)>;
+
+fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Option<Order<'a>> {
+    let is_used = |op: &&OpConf| script.is_none_or(|script| script.ops.iter().any(|own| own.name == op.name));
+    let (mut rest, unused): (Vec<&OpConf>, Vec<_>) = conf.ops.iter().partition(is_used);
+    for op in unused {
+        report.notice(
+            &op.origin,
+            format!("op {:?} has no effect: the script's ops are {}", op.name, list(rest.iter().map(|op| &op.name))),
+        );
+    }
+    if rest.is_empty() {
+        report.error(
+            &conf.origin,
+            "there is no op; add one under `op`, with its `local_service_conf` and `model_config`",
+        );
+        return None;
+    }
+    let (errors, is_op) = (report.errors.len(), |name: &str| conf.ops.iter().any(|op| op.name == name));
+    let sources = |op: &'a OpConf| op.input_ops.iter().flat_map(|(names, _)| names.iter().map(String::as_str));
+    for op in &rest {
+        match &op.input_ops {
+            None if rest.len() > 1 => {
+                let advice = "give each op its `input_ops`, such as [request] or [det], or run the Python script that joins them";
+                report.error(&op.origin, format!("op {:?} does not say what it reads, and the order in the file is not that of the graph; {advice}", op.name));
+            }
+            Some((names, at)) => {
+                for name in names.iter().filter(|name| !is_op(name) && !REQUEST.contains(&name.as_str())) {
+                    report.error(
+                        at,
+                        format!(
+                            "there is no op {name:?} to read; write request, or one of {}",
+                            list(rest.iter().map(|op| &op.name))
+                        ),
+                    );
+                }
+                if (1..names.len()).any(|index| names[..index].contains(&names[index])) {
+                    report.error(at, "`input_ops` names one op twice; remove one");
+                }
+            }
+            None => {}
+        }
+    }
+    let mut order = Order::new();
+    while report.errors.len() == errors && !rest.is_empty() {
+        let position = |name: &str| {
+            if is_op(name) { order.iter().position(|(op, _)| op.name == name).map(Some) } else { Some(None) }
+        };
+        let ready = rest
+            .iter()
+            .enumerate()
+            .find_map(|(index, op)| Some((index, sources(op).map(position).collect::<Option<Vec<_>>>()?)));
+        match ready {
+            Some((index, sources)) => {
+                order.push((rest.remove(index), if sources.is_empty() { vec![None] } else { sources }))
+            }
+            None => report.error(
+                &rest[0].origin,
+                format!(
+                    "the ops {} wait for each other in a circle; remove one of their `input_ops`",
+                    list(rest.iter().map(|op| &op.name))
+                ),
+            ),
+        }
+    }
+    rest.is_empty().then_some(order)
+}

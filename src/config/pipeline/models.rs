@@ -1,0 +1,158 @@
+//! An op's keys to its stage, its model and its workers.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{
+    keys::{Conf, LocalConf, OpConf},
+    script::{Script, ScriptOp},
+};
+use crate::{
+    config::{
+        address,
+        flags::{Flags, table::MOST_THREADS},
+        paddle,
+        python::{self, Role, USUAL_BATCH},
+    },
+    error::Report,
+    proto::configure::EngineDesc,
+    spec::{Backend, CallSpec, Callee, ModelSpec, Precision, RemoteSpec, StageSpec},
+};
+
+/// A worker's batch reaches the model's queue request by request, within about this time.
+const GATHERING: Duration = Duration::from_micros(200);
+
+pub struct Builder<'a> {
+    pub conf: &'a Conf,
+    pub script: Option<&'a Script>,
+    pub flags: &'a Flags,
+    pub models: Vec<ModelSpec>,
+    pub report: &'a mut Report,
+}
+
+impl<'a> Builder<'a> {
+    fn in_script(&self, op: &OpConf) -> Option<&'a ScriptOp> {
+        self.script?.ops.iter().find(|own| own.name == op.name)
+    }
+
+    fn concurrency(&self, op: &OpConf) -> usize {
+        (op.concurrency * self.conf.copies).min(MOST_THREADS as usize)
+    }
+
+    fn batch_size(&self, op: &OpConf) -> usize {
+        op.batch_size.unwrap_or(if self.in_script(op).is_some_and(|own| own.takes_batches) { USUAL_BATCH } else { 1 })
+    }
+
+    /// How many requests the op can work on.
+    pub fn at_once(&self, op: &OpConf) -> usize {
+        self.concurrency(op) * self.batch_size(op)
+    }
+
+    /// `sources` are positions, and the names that the op's code knows them by.
+    pub fn stage(&mut self, op: &OpConf, sources: (Vec<Option<usize>>, Vec<&str>), is_last: bool) -> StageSpec {
+        let script = self.script.filter(|_| self.in_script(op).is_some_and(|own| own.has_code));
+        let model = op.local.as_ref().and_then(|local| self.model(op, local, script.is_some()));
+        let (feeds, fetches) = match (&model, &op.client_config) {
+            (Some(model), _) => (model.feeds.clone(), model.fetches.clone()),
+            (None, Some((path, at))) if !op.endpoints.is_empty() => {
+                paddle::declarations(&self.flags.resolve(path), at, self.report).unwrap_or_default()
+            }
+            _ => Default::default(),
+        };
+        let remote = (!op.endpoints.is_empty()).then(|| RemoteSpec {
+            addresses: op.endpoints.clone(),
+            service: address::SERVICE.into(),
+            timeout: op.timeout.unwrap_or(address::TIMEOUT),
+        });
+        let callee = model.as_ref().map(|model| Callee::Model(model.key.clone()));
+        let call = callee.or(remote.map(|remote| Callee::Remote(remote, feeds.clone()))).map(|callee| CallSpec {
+            callee,
+            fetch_list: op.fetch_list.clone(),
+            feed_names: op.feed_from.clone(),
+            timeout: op.timeout,
+            tries: op.retry,
+        });
+        if self.script.is_none() && op.local.is_none() && op.endpoints.is_empty() {
+            let advice = "give it a `model_config` or `server_endpoints`, or run the Python script that has its code";
+            self.report.error(&op.origin, format!("op {:?} has no model; {advice}", op.name));
+        }
+        if script.is_none() && op.local.is_none() && self.at_once(op) > self.conf.copies {
+            let notice = format!(
+                "`concurrency` and `batch_size` of op {:?} have no effect: it has neither code nor a model here",
+                op.name
+            );
+            self.report.notice(&op.origin, notice);
+        }
+        let workers = script.map(|script| {
+            let role = Role {
+                name: &op.name,
+                script: Some((script.command.clone(), script.folder.clone())),
+                concurrency: self.concurrency(op),
+                batch: (self.batch_size(op), op.batch_wait.unwrap_or_default()),
+                timeout: op.timeout,
+                declared: (&feeds, &fetches),
+                origin: op.origin.clone(),
+            };
+            let settings = json!({
+                "sources": sources.1,
+                "has_model": call.is_some(),
+                "gives": if is_last { "reply" } else { "objects" },
+                "model_config": op.local.as_ref().map(|local| &local.path),
+                "fetch_list": op.fetch_list.iter().map(|name| name.as_str()).collect::<Vec<_>>(),
+            });
+            python::workers(&format!("{}/workers", op.name), role, settings)
+        });
+        let code = workers.as_ref().map(|workers| workers.key.clone());
+        self.models.extend(model.into_iter().chain(workers));
+        StageSpec { name: op.name.clone(), sources: sources.0, code, call, origin: op.origin.clone() }
+    }
+
+    fn model(&mut self, op: &OpConf, local: &LocalConf, has_code: bool) -> Option<ModelSpec> {
+        if !self.flags.resolve(&local.path).exists() {
+            let problem = format!("`model_config` {:?} is not in the working directory", local.path);
+            self.report.error(&local.origin, format!("{problem}; name a model folder or an .onnx file"));
+            return None;
+        }
+        let (threads, merges) = (self.concurrency(op), self.batch_size(op) > 1);
+        let shapes = |field: &str| {
+            let stated = self.in_script(op).and_then(|own| own.shapes.get(field)).filter(|_| local.use_trt);
+            stated.into_iter().flatten().map(|(name, sizes)| (name.clone(), format!("{sizes:?}"))).collect()
+        };
+        let delay = if has_code { GATHERING } else { op.batch_wait.unwrap_or_default() };
+        let desc = EngineDesc {
+            name: op.name.to_string(),
+            model_dir: local.path.clone(),
+            gpu_ids: local.gpus.clone(),
+            use_trt: local.use_trt.then_some(true),
+            cpu_math_thread_num: local.threads.filter(|_| !local.use_trt),
+            runtime_thread_num: Some(threads as i32),
+            batch_infer_size: merges.then(|| self.batch_size(op) as i32),
+            queue_delay_us: merges.then(|| delay.as_micros().min(u32::MAX.into()) as u32),
+            allow_split_request: Some(false),
+            min_input_shape: shapes("min_input_shape"),
+            opt_input_shape: shapes("opt_input_shape"),
+            max_input_shape: shapes("max_input_shape"),
+            ..EngineDesc::default()
+        };
+        let mut model = paddle::model_in_folder(desc, self.models.len(), self.flags, self.report)?;
+        model.origin = local.origin.clone();
+        model.batching.max_items = model.batching.max_items.filter(|_| merges);
+        if let Backend::Cuda(gpu) | Backend::TensorRt(gpu, _) = &mut model.backend {
+            (gpu.asked_by, gpu.cpu_edit) = ("`device_type` or `devices`".into(), "set `device_type: 0`");
+        }
+        let samples = Some(self.flags.text("calib_dir")).filter(|folder| local.use_calib && !folder.is_empty());
+        if local.use_calib && local.precision == "int8" && samples.is_none() {
+            let advice = "point --calib_dir at a folder of .npz files, or remove it";
+            self.report
+                .error(&local.origin, format!("`use_calib` calibrates from samples, not from live requests; {advice}"));
+        }
+        match local.precision {
+            "fp16" => model.precision = Precision::Fp16,
+            "int8" => model.precision = Precision::Int8 { samples: samples.map(|folder| self.flags.resolve(folder)) },
+            _ => {}
+        }
+        model.batching.is_rough |= model.precision.is_rough();
+        Some(model)
+    }
+}

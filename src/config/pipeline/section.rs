@@ -1,0 +1,148 @@
+//! Typed reading of one map of a config.yml.
+
+use std::{fmt::Display, ops::RangeInclusive};
+
+use crate::{
+    config::{
+        text::is_blank,
+        yaml::{Document, Node, Value},
+    },
+    error::{Origin, Report, nearest},
+};
+
+/// Each reader gives `None` for a key that is not set or is empty, and for a wrong one, which it reports.
+pub struct Section<'a> {
+    /// The first that has a key decides it.
+    layers: Vec<(&'a Document, &'a Node)>,
+    asked: Vec<&'static str>,
+}
+
+impl<'a> Section<'a> {
+    pub fn new(layers: impl IntoIterator<Item = (&'a Document, &'a Node)>, what: &str, report: &mut Report) -> Self {
+        let layers: Vec<_> = layers.into_iter().collect();
+        for (document, node) in layers.iter().filter(|layer| !matches!(layer.1.value, Value::Map(_) | Value::Null)) {
+            let advice = "write `key: value` lines, with a space after each colon, indented below it";
+            report.error(&document.origin(node), format!("{what} must be a map; {advice}"));
+        }
+        Self { layers, asked: Vec::new() }
+    }
+
+    fn find(&self, key: &str) -> Option<(&'a Document, &'a Node)> {
+        let set = |&(document, node): &(&'a Document, &'a Node)| Some((document, node.get(key)?));
+        self.layers.iter().filter_map(set).find(|(_, node)| !matches!(node.value, Value::Null))
+    }
+
+    /// Of the key's value, or else of the section.
+    pub fn at(&self, key: &str) -> Origin {
+        self.find(key).or(self.layers.last().copied()).map(|(document, node)| document.origin(node)).unwrap_or_default()
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.find(key).is_some()
+    }
+
+    pub fn section(&mut self, key: &'static str, report: &mut Report) -> Self {
+        self.asked.push(key);
+        Self::new(self.find(key), &format!("`{key}`"), report)
+    }
+
+    /// Its entries whatever their keys, each once.
+    pub fn entries(&self, report: &mut Report) -> Vec<(&'a str, Origin, (&'a Document, &'a Node))> {
+        let mut all: Vec<(&str, Origin, _)> = Vec::new();
+        for &(document, map) in &self.layers {
+            let start = all.len();
+            for (key, node) in map.entries() {
+                let (name, origin) = (key.text().unwrap_or(""), document.origin(key));
+                if let Some(earlier) = all[start..].iter().position(|entry| entry.0 == name) {
+                    let (_, at, _) = all.remove(start + earlier);
+                    // An entry that was merged in is meant to be overridden.
+                    if !map.is_merged(name) {
+                        report.notice(&at, format!("`{name}` has no effect here: it is set again below"));
+                    }
+                }
+                all.push((name, origin, (document, node)));
+            }
+        }
+        all
+    }
+
+    /// `wanted` completes "it must be".
+    pub fn read<T>(
+        &mut self,
+        key: &'static str,
+        wanted: impl Display,
+        report: &mut Report,
+        parse: impl Fn(&Node) -> Option<T>,
+    ) -> Option<T> {
+        self.asked.push(key);
+        let (document, node) = self.find(key)?;
+        let parsed = parse(node);
+        if parsed.is_none() {
+            report.error(&document.origin(node), format!("`{key}` must be {wanted}"));
+        }
+        parsed
+    }
+
+    /// An empty text is not set.
+    pub fn text(&mut self, key: &'static str, report: &mut Report) -> Option<String> {
+        self.read(key, "a string", report, |node| word(node).map(String::from)).filter(|text| !text.is_empty())
+    }
+
+    pub fn choice(&mut self, key: &'static str, words: &[&'static str], report: &mut Report) -> Option<&'static str> {
+        let find = |node: &Node| {
+            words.iter().copied().find(|known| word(node).is_some_and(|own| known.eq_ignore_ascii_case(own)))
+        };
+        self.read(key, format_args!("one of {}", words.join(", ")), report, find)
+    }
+
+    pub fn switch(&mut self, key: &'static str, report: &mut Report) -> Option<bool> {
+        self.read(key, "true or false", report, |node| match &*word(node)?.to_lowercase() {
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" => Some(false),
+            _ => None,
+        })
+    }
+
+    pub fn whole(&mut self, key: &'static str, range: RangeInclusive<i64>, report: &mut Report) -> Option<i64> {
+        let wanted = format!("a whole number from {} to {}", range.start(), range.end());
+        self.read(key, wanted, report, |node| word(node)?.parse().ok().filter(|number| range.contains(number)))
+    }
+
+    /// 0 or less is none.
+    pub fn time(&mut self, key: &'static str, unit: &str, report: &mut Report) -> Option<f64> {
+        let wanted = format_args!("a number of {unit}, or -1 for none");
+        self.read(key, wanted, report, |node| word(node)?.parse().ok().filter(|time| *time < 1e9))
+            .filter(|&time| time > 0.0)
+    }
+
+    /// One string stands for a list of it.
+    pub fn list(&mut self, key: &'static str, report: &mut Report) -> Option<Vec<String>> {
+        self.read(key, r#"a list of strings, such as ["a", "b"]"#, report, |node| match &node.value {
+            Value::List(items) => items.iter().map(|item| word(item).map(String::from)).collect(),
+            _ => Some(word(node).into_iter().filter(|text| !text.is_empty()).map(String::from).collect())
+                .filter(|_| node.text().is_some()),
+        })
+    }
+
+    pub fn inert(&mut self, keys: &[&'static str], reason: &str, report: &mut Report) {
+        self.asked.extend(keys);
+        for key in keys.iter().filter(|key| self.has(key)) {
+            report.notice(&self.at(key), format!("`{key}` has no effect: {reason}"));
+        }
+    }
+
+    /// Paddle passes over a key that it does not know, so one here is only logged.
+    pub fn finish(self, report: &mut Report) {
+        for (key, origin, _) in self.entries(report).into_iter().filter(|entry| !self.asked.contains(&entry.0)) {
+            let meant = nearest(key, &self.asked).unwrap_or(&"");
+            report.notice(
+                &origin,
+                format!("`{key}` has no effect: there is no such key at this level; the nearest is `{meant}`"),
+            );
+        }
+    }
+}
+
+fn word(node: &Node) -> Option<&str> {
+    node.text().map(|text| text.trim_matches(is_blank))
+}

@@ -1,0 +1,158 @@
+//! The server's end of its line to one worker. The two sides take turns.
+//!
+//! A frame is the sizes of its header and of its body, in eight bytes each; the header, which is JSON; and the body.
+//! The header is a head and a list of records, each a list of its values' names, kinds, shapes and places in the body.
+//! A large body goes through shared memory instead of the socket. That memory has no name, so nothing can leak it.
+
+use std::{
+    fs::File,
+    io::{self, ErrorKind, Read, Write},
+    os::{
+        fd::{FromRawFd, OwnedFd},
+        unix::{fs::FileExt, net::UnixStream},
+    },
+    time::Duration,
+};
+
+use bytes::{Buf, BufMut, Bytes};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    record::{Record, Value},
+    tensor::{Buffer, DType, Data, Shape, Tensor},
+};
+
+/// Changes with the format, and is also in `oarlock/_channel.py`.
+pub const VERSION: u32 = 1;
+const PREFIX: usize = 16;
+const LARGEST_INLINE: usize = 32 << 10;
+const LARGEST_HEADER: usize = 64 << 20;
+/// Shared memory beyond this is given back after use.
+const LARGEST_KEPT: usize = 64 << 20;
+const ALIGNMENT: usize = 16;
+
+pub struct Channel {
+    pub socket: UnixStream,
+    memory: File,
+    frame: Vec<u8>,
+}
+
+impl Channel {
+    /// With the worker's ends of the socket and of the memory.
+    pub fn open() -> io::Result<(Self, [OwnedFd; 2])> {
+        // SAFETY: the name is a C string, and a new descriptor is ours to close.
+        let memory = unsafe {
+            match libc::memfd_create(c"oarlock".as_ptr(), libc::MFD_CLOEXEC) {
+                ..0 => return Err(io::Error::last_os_error()),
+                descriptor => File::from_raw_fd(descriptor),
+            }
+        };
+        let (socket, theirs) = UnixStream::pair()?;
+        let ends = [theirs.into(), memory.try_clone()?.into()];
+        Ok((Self { socket, memory, frame: Vec::new() }, ends))
+    }
+
+    /// How long the worker may take to answer.
+    pub fn set_patience(&self, time: Option<Duration>) -> io::Result<()> {
+        self.socket.set_read_timeout(time).and_then(|()| self.socket.set_write_timeout(time))
+    }
+
+    pub fn send<'a>(&mut self, head: &impl Serialize, records: impl IntoIterator<Item = &'a Record>) -> io::Result<()> {
+        let (mut blobs, mut size) = (Vec::new(), 0);
+        let mut entry = |(name, value): &'a (crate::tensor::Name, Value)| {
+            let (kind, shape, blob) = match value {
+                Value::Text(bytes) => ("str", &[][..], bytes.clone()),
+                Value::Bytes(bytes) => ("bytes", &[][..], bytes.clone()),
+                Value::Pickled(bytes) => ("pickle", &[][..], bytes.clone()),
+                Value::Tensor(tensor) if tensor.dtype() == DType::String => {
+                    ("strings", tensor.shape(), tensor.data().packed())
+                }
+                // NumPy has no BF16, and Paddle shows its bits.
+                Value::Tensor(tensor) if tensor.dtype() == DType::BF16 => {
+                    ("uint16", tensor.shape(), tensor.bytes().clone())
+                }
+                Value::Tensor(tensor) => (tensor.dtype().numpy_name(), tensor.shape(), tensor.bytes().clone()),
+            };
+            let (start, end) = (size, size + blob.len());
+            size = end.next_multiple_of(ALIGNMENT);
+            blobs.push((start, blob));
+            (name.as_str(), kind, shape, start, end)
+        };
+        let entries: Vec<Vec<_>> =
+            records.into_iter().map(|record| record.0.iter().map(&mut entry).collect()).collect();
+        let frame = &mut self.frame;
+        frame.clear();
+        frame.resize(PREFIX, 0);
+        serde_json::to_writer(&mut *frame, &(head, entries))?;
+        let (body, mut prefix) = (frame.len(), &mut frame[..PREFIX]);
+        prefix.put_u64_le((body - PREFIX) as u64);
+        prefix.put_u64_le(size as u64);
+        if size <= LARGEST_INLINE {
+            frame.resize(body + size, 0);
+            blobs.iter().for_each(|(start, blob)| frame[body + start..][..blob.len()].copy_from_slice(blob));
+        } else {
+            self.memory.write_all_at(&[0], size as u64 - 1)?;
+            blobs.iter().try_for_each(|(start, blob)| self.memory.write_all_at(blob, *start as u64))?;
+        }
+        self.socket.write_all(frame)
+    }
+
+    /// A worker runs a user's code, so nothing that it sends is trusted to be well formed.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<Record>)> {
+        let garbled = || io::Error::from(ErrorKind::InvalidData);
+        let mut filled = self.read(0, PREFIX)?;
+        let mut prefix = &self.frame[..PREFIX];
+        let (header, size) = (prefix.get_u64_le() as usize, prefix.get_u64_le() as usize);
+        if header > LARGEST_HEADER || (size > LARGEST_INLINE && size as u64 > self.memory.metadata()?.len()) {
+            return Err(garbled());
+        }
+        filled = self.read(filled, PREFIX + header + if size <= LARGEST_INLINE { size } else { 0 })?;
+        let (header, inline) = self.frame[PREFIX..filled].split_at(header);
+        type Entry = (String, String, Vec<usize>, usize);
+        let (head, entries): (T, Vec<Vec<Entry>>) = serde_json::from_slice(header).map_err(|_| garbled())?;
+        let mut body = Buffer::with_capacity(size);
+        if size <= LARGEST_INLINE {
+            body.extend_from_slice(inline);
+        } else {
+            body.resize(size, 0);
+            self.memory.read_exact_at(&mut body, 0)?;
+            if size > LARGEST_KEPT {
+                self.memory.set_len(0)?;
+            }
+        }
+        let mut body = body.freeze();
+        let mut entry = |(name, kind, shape, length): Entry| {
+            let padded = length.checked_next_multiple_of(ALIGNMENT).filter(|&padded| padded <= body.len())?;
+            Some((name.into(), value(&kind, shape.into(), body.split_to(padded).slice(..length))?))
+        };
+        let records =
+            entries.into_iter().map(|record| record.into_iter().map(&mut entry).collect::<Option<_>>().map(Record));
+        Ok((head, records.collect::<Option<_>>().ok_or_else(garbled)?))
+    }
+
+    /// Reads until `least` bytes have come, and returns how many have.
+    fn read(&mut self, mut filled: usize, least: usize) -> io::Result<usize> {
+        const USUAL: usize = 2048;
+        self.frame.resize(least.max(filled).max(USUAL), 0);
+        while filled < least {
+            match self.socket.read(&mut self.frame[filled..]) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => filled += count,
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(filled)
+    }
+}
+
+fn value(kind: &str, shape: Shape, blob: Bytes) -> Option<Value> {
+    let tensor = match kind {
+        "str" => return Some(Value::Text(blob)),
+        "bytes" => return Some(Value::Bytes(blob)),
+        "pickle" => return Some(Value::Pickled(blob)),
+        "strings" => Tensor::new(DType::String, shape, Data::unpack_strings(blob, usize::MAX).ok()?),
+        _ => Tensor::new(DType::from_numpy(kind).filter(|&dtype| dtype != DType::String)?, shape, Data::Dense(blob)),
+    };
+    tensor.ok().map(Value::Tensor)
+}

@@ -1,0 +1,44 @@
+//! Engines whose work is done by Python child processes: a user's ops, and Paddle's own predictor.
+
+mod channel;
+pub mod op;
+pub mod paddle;
+mod workers;
+
+use std::{fs, path::PathBuf};
+
+use crate::{
+    error::{Error, Result},
+    libraries::{Libraries, cache},
+};
+
+macro_rules! package {
+    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../python/oarlock/", $name)))),+] };
+}
+
+/// The `oarlock` package, so that the workers that we start need nothing of ours installed.
+const PACKAGE: &[(&str, &str)] = package!(
+    "__init__.py",
+    "__main__.py",
+    "_channel.py",
+    "_client.py",
+    "_errors.py",
+    "_ops.py",
+    "_predictor.py",
+    "_service.py",
+    "_worker.py"
+);
+
+/// Runs that package under `--python`.
+fn own_command(role: &str, libraries: &Libraries) -> Result<Vec<String>> {
+    const MAIN: &str = "import runpy, sys; sys.path[0] = sys.argv.pop(1); runpy.run_module('oarlock')";
+    let digest = cache::sha256_of(PACKAGE.iter().map(|file| file.1).collect());
+    let folder: PathBuf = libraries.shelf("python")?.entry(&digest[..16], |into| {
+        let folder = into.join("oarlock");
+        let written = fs::create_dir(&folder)
+            .and_then(|()| PACKAGE.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text)));
+        written.map_err(Error::file("write", &folder))
+    })?;
+    let [python, folder] = [libraries.python(), &folder].map(|path| path.display().to_string());
+    Ok(vec![python, "-c".into(), MAIN.into(), folder, role.into()])
+}

@@ -1,0 +1,125 @@
+//! Paddle's own predictor, in workers, for the models that cannot be converted to ONNX.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use serde::Deserialize;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{
+    own_command,
+    workers::{Failure, Launch, Workers},
+};
+use crate::{
+    engine::{Engine, Executor, Traits, deferred},
+    error::{Error, Kind, Result, bail, error},
+    libraries::Libraries,
+    record::{Record, Value},
+    spec::ModelSpec,
+    tensor::{Lod, Signature, Tensor},
+};
+
+/// What a worker fails with when it cannot import Paddle.
+const NO_PADDLE: Kind = Kind::Coded(3000);
+
+pub struct PaddleEngine {
+    workers: Workers,
+    signature: Signature,
+    /// A worker that is replaced must load this version, whatever has become of the user's files.
+    _copy: TempDir,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Message {
+    /// The offsets of each output.
+    Done(Vec<Vec<Vec<usize>>>),
+    Failed(Failure),
+}
+
+impl PaddleEngine {
+    /// `files` are the program and its combined parameters, in `copy`.
+    pub fn start(
+        files: [PathBuf; 2],
+        copy: TempDir,
+        signature: Signature,
+        spec: &ModelSpec,
+        libraries: &Libraries,
+    ) -> Result<Self> {
+        let outputs: Vec<&str> = signature.outputs.iter().map(|info| &*info.name).collect();
+        let settings = json!({"files": files, "threads": spec.session.intra_op_threads, "outputs": outputs});
+        let command = own_command("predictor", libraries)?;
+        let launch = Launch { name: spec.key.name.clone(), command, folder: None, settings, timeout: None };
+        // Each holds all of Paddle, so there are no more of them than can run at once.
+        let count = spec.batching.threads.min(std::thread::available_parallelism().map_or(1, usize::from));
+        let workers = Workers::start(launch, count).map_err(|error| match error.kind {
+            Kind::Coded(_) if error.kind != NO_PADDLE => error!(Config, "Paddle could not load it: {error}"),
+            _ => error!(
+                MissingLibrary,
+                "{} cannot import Paddle ({error}); run `pip install paddlepaddle` for it, or set --python",
+                libraries.python().display()
+            ),
+        })?;
+        Ok(Self { workers, signature, _copy: copy })
+    }
+
+    fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let named = || self.signature.inputs.iter().map(|info| &info.name).zip(inputs);
+        let levels: BTreeMap<&str, _> = named().map(|(name, input)| (name.as_str(), input.lod().levels())).collect();
+        let feed = Record(named().map(|(name, input)| (name.clone(), Value::Tensor(input.clone()))).collect());
+        let mut session = self.workers.begin(&levels, [&feed].into_iter())?;
+        let (message, mut records) = session.receive().map_err(|error| Error { kind: Kind::Engine, ..error })?;
+        session.finish();
+        let (levels, outputs) = match message {
+            Message::Done(levels) => (levels, records.pop().unwrap_or_default().0),
+            Message::Failed(Failure(_, message, _)) => bail!(Engine, "Paddle failed: {}", summary(&message)),
+        };
+        if outputs.len() != self.signature.outputs.len() {
+            bail!(
+                Engine,
+                "Paddle gave {} outputs for a model that has {}",
+                outputs.len(),
+                self.signature.outputs.len()
+            );
+        }
+        let output = |(((_, value), levels), info): (((_, Value), _), &crate::tensor::TensorInfo)| {
+            // An operator may hand on offsets that say nothing of its output.
+            value.to_tensor()?.with_lod(if info.lod_levels > 0 { Lod::new(levels) } else { Lod::default() })
+        };
+        let outputs = outputs.into_iter().zip(levels).zip(&self.signature.outputs).map(output);
+        outputs.collect::<Result<_>>().map_err(|error| Error { kind: Kind::Engine, ..error })
+    }
+}
+
+/// Paddle puts the stack of the code that once built the model before the reason.
+fn summary(message: &str) -> String {
+    let lines: Vec<&str> = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let reason = lines.iter().rposition(|line| line.contains("Error: ")).unwrap_or(0);
+    lines[reason..].join(" ")
+}
+
+impl Engine for PaddleEngine {
+    fn describe(&self) -> String {
+        format!("Paddle Inference {} (CPU, in Python workers)", self.workers.greeting.as_str().unwrap_or(""))
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::default()
+    }
+
+    fn fault(&self) -> Option<Error> {
+        self.workers.fault()
+    }
+
+    fn workers(&self) -> Option<serde_json::Value> {
+        Some(self.workers.status())
+    }
+
+    fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
+        Ok(deferred(move |inputs| self.run(&inputs)))
+    }
+}
