@@ -9,6 +9,7 @@ use crate::{
     },
     error::{Kind, Report, Result},
     ops::reader::Intake,
+    record::Record,
     request::{Feed, Fetched, NodeOutput, Request, Response},
     tensor::{DType, Tensor, TensorInfo, shape_from},
     wire::{
@@ -16,6 +17,7 @@ use crate::{
         budget::Budget,
         kserve::{self, Infer},
         paddle::{json_reader, json_writer, protobuf_reader, protobuf_writer},
+        pipeline,
         plain::{
             self,
             media::{Body, Format},
@@ -98,7 +100,11 @@ pub fn kserve_protobuf(bytes: &[u8]) {
 pub fn plain_request(bytes: &[u8]) {
     let types = [("f", DType::F32), ("h", DType::F16), ("i", DType::I64), ("u", DType::U8), ("s", DType::String)];
     let all = types.map(|(name, dtype)| TensorInfo { is_optional: name != "f", ..TensorInfo::new(name, dtype, None) });
-    let inputs = Inputs { all: &all, find: &|name| all.iter().find(|info| info.name == name) };
+    let inputs = Inputs {
+        all: &all,
+        is_open: bytes.len().is_multiple_of(2),
+        find: &|name| all.iter().find(|info| info.name == name),
+    };
     let read = |body: &Bytes, kind: &Body, most| {
         plain::request::read(body, kind, inputs, &mut Budget::new(most, most).charge())
     };
@@ -124,6 +130,29 @@ pub fn plain_request(bytes: &[u8]) {
             }
         }
         echo(feeds.map(|feeds| Request { feeds, ..Request::default() }));
+    }
+}
+
+/// Read as JSON, as protobuf, and as the text of a value. Text that is accepted reads back the same from its own.
+pub fn pipeline_request(bytes: &[u8]) {
+    for read in [pipeline::json::read, pipeline::protobuf::read] {
+        let call = read(&Bytes::copy_from_slice(bytes), &mut Budget::new(1 << 20, 1 << 20).charge());
+        if let Ok(record) = call.as_ref().map_err(Clone::clone).and_then(|call| Record::of_feeds(&call.request.feeds)) {
+            let tensors = record.names().filter_map(|name| record.fetch(name).ok()).collect();
+            let response = Response { outputs: vec![NodeOutput { node: "n".into(), tensors }], ..Response::default() };
+            if let Ok(json) =
+                pipeline::Reply::new(response, bytes.len().is_multiple_of(2)).and_then(pipeline::json::write)
+            {
+                assert!(serde_json::from_reader::<_, serde_json::Value>(json.reader()).is_ok());
+            }
+        }
+        echo(call.map(|call| call.request));
+    }
+    for info in [DType::F32, DType::I64, DType::Bool].map(|dtype| TensorInfo::new("", dtype, None)) {
+        if let Some(tensor) = pipeline::text::read(bytes, &info).ok().filter(|tensor| !tensor.shape().contains(&0)) {
+            let text = pipeline::text::write(&tensor).unwrap();
+            assert_eq!(pipeline::text::write(&pipeline::text::read(text.as_bytes(), &info).unwrap()).unwrap(), text);
+        }
     }
 }
 
@@ -212,6 +241,7 @@ mod tests {
         protobuf_request,
         kserve_json,
         kserve_protobuf,
-        plain_request
+        plain_request,
+        pipeline_request
     );
 }

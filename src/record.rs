@@ -32,7 +32,9 @@ impl Value {
                 Tensor::new(DType::String, Shape::new(), Data::Strings(vec![bytes.clone()]))
             }
             Self::Tensor(tensor) => Ok(tensor.clone()),
-            Self::Pickled(_) => Err(error!(Op, "it is a Python object; make it a NumPy array or a string")),
+            Self::Pickled(_) => {
+                Err(error!(Op, "it is no tensor; give a string, or numbers or strings in rows of equal length"))
+            }
         }
     }
 }

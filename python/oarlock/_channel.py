@@ -21,6 +21,8 @@ _ALIGNMENT = 16
 _NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
 _TYPES = {name: np.dtype(name) for name in _NAMES.split()}
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+# An op may leave anything in its feed, so the server refuses this only if the model takes it.
+_NO_TENSOR = "pickle", (), b""
 _encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode_json = json.JSONDecoder().raw_decode
 
@@ -48,7 +50,10 @@ def _pack(value: Any, keeps_objects: bool) -> tuple[str, Sequence[int], Any]:
     if type(value) is bytes:
         return "bytes", (), value
     if not keeps_objects:
-        value = np.asarray(value)
+        try:
+            value = np.asarray(value)
+        except (TypeError, ValueError):
+            return _NO_TENSOR
     if type(value) is np.ndarray and value.dtype in _TYPE_NAMES:
         small = value.nbytes <= _LARGEST_INLINE
         blob = value.tobytes() if small else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
@@ -57,7 +62,7 @@ def _pack(value: Any, keeps_objects: bool) -> tuple[str, Sequence[int], Any]:
         return "pickle", (), pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     strings = [each.encode() if isinstance(each, str) else each for each in value.flat]
     if not all(isinstance(each, bytes) for each in strings):
-        raise TypeError(f"an array of {value.dtype} is no tensor; give numbers or strings, in rows of equal length")
+        return _NO_TENSOR
     return "strings", value.shape, b"".join(_LENGTH.pack(len(each)) + each for each in strings)
 
 

@@ -37,16 +37,9 @@ class Client:
         return outcome
 
     def pack(self, feed: Any) -> Packed:
-        """What the model does not take is left out, since an op may leave anything in the dict that it was given."""
         if not isinstance(feed, dict):
             raise TypeError(f"a feed must be a dict, or a list of dicts, not {type(feed).__name__}")
-        try:
-            return Packed(feed, keeps_objects=False)
-        except (TypeError, ValueError):
-            if not self.feed_names_:
-                raise
-            taken = {name: value for name, value in feed.items() if name.split(".lod")[0] in self.feed_names_}
-            return Packed(taken, keeps_objects=False)
+        return Packed(feed, keeps_objects=False)
 
     def predict_all(self, calls: list[list[Any]], feeds: list[Packed]) -> list[Record | CustomException]:
         """Each call is a request's position and the names to fetch. They reach the model's queue together."""

@@ -2,7 +2,10 @@
 
 use std::{
     io::{self, Read, Seek},
-    os::unix::process::CommandExt,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
     path::Path,
     process::{Command, ExitStatus, Stdio},
     thread,
@@ -80,4 +83,19 @@ pub fn run(
     log.rewind()?;
     log.read_to_end(&mut output)?;
     Ok(Finished { status, output: String::from_utf8_lossy(&output).into_owned() })
+}
+
+/// When these are closed, as they are however this process ends, the kernel kills every process of that group.
+/// Each end of a pipe is told of the other's closing by a signal, and here that signal is SIGKILL.
+pub fn leash(group: u32) -> io::Result<[OwnedFd; 2]> {
+    const F_SETSIG: libc::c_int = 10;
+    let ends: [OwnedFd; 2] = io::pipe().map(|(reader, writer)| [reader.into(), writer.into()])?;
+    let settings = [(libc::F_SETOWN, -(group as i32)), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)];
+    for (end, (command, value)) in ends.iter().flat_map(|end| settings.map(|setting| (end, setting))) {
+        // SAFETY: the descriptor is open, and these commands take only a number.
+        if unsafe { libc::fcntl(end.as_raw_fd(), command, value) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(ends)
 }

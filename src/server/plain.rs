@@ -1,6 +1,6 @@
 //! The plain route: `/predict` and `/predict/NAME`.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use http::{
     HeaderValue, Method, Response, StatusCode,
@@ -19,7 +19,7 @@ use crate::{
     error::{Error, Result, bail, error, list},
     request::Request,
     runtime::{Routes, Target},
-    tensor::{DType, TensorInfo},
+    tensor::TensorInfo,
     wire::{
         compression::Compression,
         plain::{
@@ -80,7 +80,11 @@ async fn predict(
         let heavy = work::is_heavy_to_read(body.len(), true, compression);
         let decode = move || {
             let body = compression.inflate(body, &mut charge)?;
-            let inputs = Inputs { all: &service.signature.inputs, find: &|name| input(&service, name) };
+            let inputs = Inputs {
+                all: &service.signature.inputs,
+                is_open: !service.has_typed_intakes(),
+                find: &|name| input(&service, name),
+            };
             Ok((request::read(&body, &kind, inputs, &mut charge)?, query, charge))
         };
         work::run(heavy, admission.deadline, decode).await
@@ -107,10 +111,7 @@ fn query(exchange: &Exchange) -> Result<Query> {
 /// As in the reader, a name wins over an alias.
 fn input<'a>(service: &'a Service, name: &str) -> Option<&'a TensorInfo> {
     let named = service.intakes().map(|intake| &intake.info).find(|info| info.name == name);
-    // Without a signature, nothing says what type a number has.
-    static ANY: LazyLock<TensorInfo> = LazyLock::new(|| TensorInfo::new("", DType::String, None));
-    let any = (!service.has_typed_intakes() && service.signature.inputs.is_empty()).then(|| &*ANY);
-    named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name)).or(any)
+    named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name))
 }
 
 /// An empty title means the default service, or the only one.

@@ -169,15 +169,16 @@ impl PythonOp {
 
     fn converse(&self, errands: &[Errand]) -> Result<Vec<Result<Record>>> {
         let ids: Vec<_> = errands.iter().map(|errand| (errand.data_id, errand.log_id)).collect();
-        let mut session = self.workers.begin(&ids, errands.iter().flat_map(|errand| &errand.inputs))?;
+        let (mut session, mut answer) = self.workers.begin(&ids, errands.iter().flat_map(|errand| &errand.inputs))?;
         // What the model's calls failed with, so that one that the op passes on keeps its kind.
         let mut passed = Vec::new();
         loop {
-            match session.receive()? {
+            match answer {
                 (Message::Call(calls), feeds)
                     if calls.len() == feeds.len() && calls.iter().all(|call| call.0 < ids.len()) =>
                 {
-                    call_models(&mut session, errands, calls.into_iter().zip(feeds), &mut passed)?
+                    call_models(&mut session, errands, calls.into_iter().zip(feeds), &mut passed)?;
+                    answer = session.receive()?;
                 }
                 (Message::Done(failures), results) if failures.len() == ids.len() && results.len() == ids.len() => {
                     session.finish();

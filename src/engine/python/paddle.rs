@@ -67,8 +67,9 @@ impl PaddleEngine {
         let named = || self.signature.inputs.iter().map(|info| &info.name).zip(inputs);
         let levels: BTreeMap<&str, _> = named().map(|(name, input)| (name.as_str(), input.lod().levels())).collect();
         let feed = Record(named().map(|(name, input)| (name.clone(), Value::Tensor(input.clone()))).collect());
-        let mut session = self.workers.begin(&levels, [&feed].into_iter())?;
-        let (message, mut records) = session.receive().map_err(|error| Error { kind: Kind::Engine, ..error })?;
+        let begun = self.workers.begin(&levels, [&feed].into_iter());
+        let (session, (message, mut records)) = begun
+            .map_err(|error| if error.kind == Kind::Op { Error { kind: Kind::Engine, ..error } } else { error })?;
         session.finish();
         let (levels, outputs) = match message {
             Message::Done(levels) => (levels, records.pop().unwrap_or_default().0),

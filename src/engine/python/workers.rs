@@ -45,6 +45,8 @@ pub struct Launch {
     pub timeout: Option<Duration>,
 }
 
+pub type Answer<T> = (T, Vec<Record>);
+
 /// Python's word of a failure: a code, a message for the client, and a traceback for the log.
 #[derive(Deserialize)]
 pub struct Failure(pub i32, pub String, pub String);
@@ -119,20 +121,26 @@ impl Workers {
         Ok(workers)
     }
 
-    /// Sends a first message to a worker, waiting for one that is starting. One that turns out to have ended has
-    /// seen nothing of it, so another gets it.
-    pub fn begin<'a>(
+    /// Sends a first message to a worker, waiting for one that is starting, and returns its first answer.
+    /// If the worker ends with that message unread, which a reset of the line shows, another gets it.
+    pub fn begin<'a, T: DeserializeOwned>(
         &self,
         head: &impl Serialize,
         records: impl Iterator<Item = &'a Record> + Clone,
-    ) -> Result<Session<'_>> {
+    ) -> Result<(Session<'_>, Answer<T>)> {
+        let mut spare_tries = self.keepers.len();
         loop {
             let mut session = Session { shared: &self.shared, worker: Some(self.take()?) };
-            match session.channel().send(head, records.clone()) {
-                Ok(()) => return Ok(session),
-                Err(cause) if cause.kind() == ErrorKind::BrokenPipe => drop(session.lose(&cause)),
-                Err(cause) => return Err(session.lose(&cause)),
+            let channel = session.channel();
+            let cause = match channel.send(head, records.clone()).and_then(|()| channel.receive()) {
+                Ok(answer) => return Ok((session, answer)),
+                Err(cause) => cause,
+            };
+            let error = session.lose(&cause);
+            if spare_tries == 0 || !matches!(cause.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
+                return Err(error);
             }
+            spare_tries -= 1;
         }
     }
 
@@ -229,6 +237,7 @@ impl Shared {
             )
         })?;
         let (process, mut settings) = (child.id(), self.launch.settings.clone());
+        let _leash = child::leash(process);
         (settings["version"], settings["index"]) = (VERSION.into(), place.into());
         let greeting = channel.set_patience(Some(TIME_TO_START)).and_then(|()| {
             channel.send(&settings, [])?;
@@ -360,7 +369,7 @@ impl Session<'_> {
         self.channel().send(head, records).map_err(|cause| self.lose(&cause))
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<Record>)> {
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Answer<T>> {
         self.channel().receive().map_err(|cause| self.lose(&cause))
     }
 

@@ -13,6 +13,8 @@ use crate::{
 
 pub struct Builder {
     pub dtype: DType,
+    /// Whether the elements decide `dtype`.
+    is_untyped: bool,
     /// The index in each open list.
     position: Shape,
     /// The length of the first list that ended at each depth.
@@ -28,7 +30,32 @@ pub struct Builder {
 impl Builder {
     pub fn new(dtype: DType) -> Self {
         let (position, sizes, dense, strings) = Default::default();
-        Self { dtype, position, sizes, has_rank: false, dense, strings, view: None }
+        Self { dtype, is_untyped: false, position, sizes, has_rank: false, dense, strings, view: None }
+    }
+
+    /// As in NumPy, whole numbers are INT64 unless another number among them makes all FP64.
+    pub fn untyped() -> Self {
+        Self { is_untyped: true, ..Self::new(DType::String) }
+    }
+
+    /// Whether the next element may be of any type.
+    pub fn takes_any(&self) -> bool {
+        self.is_untyped && self.dense.is_empty() && self.strings.is_empty()
+    }
+
+    fn make_way_for(&mut self, value: Scalar) {
+        let own = match value {
+            Scalar::Bool(_) => DType::Bool,
+            Scalar::Int(_) => DType::I64,
+            _ => DType::F64,
+        };
+        if self.takes_any() {
+            self.dtype = own;
+        } else if (self.dtype, own) == (DType::I64, DType::F64) {
+            let elements = self.dense.as_chunks_mut().0.iter_mut();
+            elements.for_each(|each| *each = (i64::from_le_bytes(*each) as f64).to_le_bytes());
+            self.dtype = own;
+        }
     }
 
     /// An error about the item that is being read.
@@ -83,6 +110,9 @@ impl Builder {
 
     pub fn scalar(&mut self, value: Scalar, charge: &mut Charge) -> Result<()> {
         self.check_depth()?;
+        if self.is_untyped {
+            self.make_way_for(value);
+        }
         reserve(&mut self.dense, self.dtype.size(), charge)?;
         elements::push(self.dtype, value, &mut self.dense).ok_or_else(|| self.misfit(value))?;
         self.advance();
@@ -115,6 +145,9 @@ impl Builder {
                 "the array has shape {:?}, but those before have {before:?}; make them alike",
                 array.shape()
             );
+        }
+        if self.takes_any() {
+            self.dtype = from;
         }
         if from == self.dtype && depth == 0 {
             self.view = Some(array.bytes().clone());

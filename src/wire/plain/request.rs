@@ -1,6 +1,6 @@
 //! A request's body and query to its feeds and wishes. Values take the types of the service's inputs.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::LazyLock};
 
 use bytes::Bytes;
 use percent_encoding::percent_decode_str;
@@ -58,10 +58,15 @@ impl Query {
     }
 }
 
+/// Stands for whatever comes to Python code, which declares nothing. Its name is that of a bare body.
+static UNDECLARED: LazyLock<TensorInfo> = LazyLock::new(|| TensorInfo::new("data", DType::String, None));
+
 /// What a service takes.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     pub all: &'a [TensorInfo],
+    /// Whether it takes any other name too, in the type that its value has.
+    pub is_open: bool,
     /// By any name that a request may use.
     pub find: &'a dyn Fn(&str) -> Option<&'a TensorInfo>,
 }
@@ -82,7 +87,6 @@ pub fn read(body: &Bytes, kind: &Body, inputs: Inputs, charge: &mut Charge) -> R
     feeds.finish()
 }
 
-/// Each name is an input's and comes once, which bounds both lists.
 struct Feeds<'a> {
     inputs: Inputs<'a>,
     feeds: Vec<Feed>,
@@ -96,7 +100,10 @@ impl<'a> Feeds<'a> {
         if self.feeds.iter().any(|feed| feed.name == key) || self.lods.iter().any(|lod| lod.0 == key) {
             bail!(InvalidInput, "feed {} came twice; send it once", quote(key));
         }
-        let info = (self.inputs.find)(key);
+        if self.feeds.len() == MOST_TENSORS {
+            return Err(too_many("feeds", MOST_TENSORS));
+        }
+        let info = (self.inputs.find)(key).or(self.inputs.is_open.then(|| &*UNDECLARED));
         if info.is_none() && key.strip_suffix(LOD).and_then(self.inputs.find).is_none() {
             bail!(InvalidInput, "there is no feed {}; the feeds are {}", quote(key), list(self.inputs.all));
         }
@@ -104,7 +111,7 @@ impl<'a> Feeds<'a> {
     }
 
     fn add(&mut self, key: &str, info: &TensorInfo, fill: impl FnOnce(&mut Builder) -> Result<()>) -> Result<()> {
-        let mut builder = Builder::new(info.dtype);
+        let mut builder = if std::ptr::eq(info, &*UNDECLARED) { Builder::untyped() } else { Builder::new(info.dtype) };
         let tensor = fill(&mut builder).and_then(|()| builder.finish()).map_err(about(key))?;
         let shape = completed(&tensor, info).iter().map(|&size| size as i64).collect();
         self.feeds.push(Feed { shape, ..Feed::of(key, &tensor) });
@@ -148,7 +155,11 @@ impl<'a> Feeds<'a> {
     }
 
     fn bare(&mut self, body: &Bytes, charge: &mut Charge) -> Result<()> {
-        let all = self.inputs.all;
+        let all = if self.inputs.is_open && self.inputs.all.is_empty() {
+            std::slice::from_ref(&*UNDECLARED)
+        } else {
+            self.inputs.all
+        };
         let mut needed = all.iter().filter(|info| !info.is_optional || all.len() == 1);
         let (Some(info), None) = (needed.next(), needed.next()) else {
             bail!(

@@ -180,8 +180,10 @@ impl<'a, S: Source<'a>> Values<'a, S> {
 /// Bytes are one string, or else a `.npy` file.
 pub fn add_bytes(bytes: Bytes, builder: &mut Builder, charge: &mut Charge) -> Result<()> {
     match builder.dtype {
+        dtype if bytes.starts_with(npy::MAGIC) && (dtype != DType::String || builder.takes_any()) => {
+            builder.array(&npy::read(&bytes, charge)?, charge)
+        }
         DType::String => builder.string(bytes, charge),
-        _ if bytes.starts_with(npy::MAGIC) => builder.array(&npy::read(&bytes, charge)?, charge),
         _ => Err(builder.misfit("bytes other than a .npy file")),
     }
 }
