@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support import ROOT, configs, triton
+from support import ROOT, configs, downloads, pipelines, triton
 from support.clients import CLIENTS
 from support.server import Server, run
 
@@ -29,6 +29,12 @@ def need():
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {' and '.join(missing)} on PATH")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def stock_python(need):
+    need("micromamba", "cc")
+    return downloads.stock_python()
 
 
 @pytest.fixture
@@ -106,3 +112,11 @@ def check_repository(tmp_path):
         return done.stdout
 
     return check
+
+
+@pytest.fixture
+def script(start, tmp_path):
+    """script(code, last, key=value, ...) serves Python ops, with those keys in config.yml."""
+    return lambda *code, **config: start(
+        command=pipelines.write_script(tmp_path, *code, **config), **pipelines.ENVIRONMENT
+    )

@@ -231,10 +231,10 @@ def test_every_sample_file_passes_but_the_obsolete_one(samples):
     [
         *[("one_cpu", None), ("async", None), ("prom_cache", None), ("gpu_trt", "`use_trt` needs a GPU")],
         *[("mixed_gpu_cpu", "asks for a GPU"), ("ocr_ops_trt", "`use_trt` needs a GPU")],
-        *[("remote_master", '"GeneralRemoteOp" is not supported'), ("two_models", "in a chain the names must match")],
+        *[("remote_master", None), ("two_models", "in a chain the names must match")],
     ],
 )
-def test_the_launchers_trees_serve_or_are_refused_by_name(samples, start, tmp_path, name, refusal):
+def test_the_launchers_trees_serve_or_are_refused_by_name(samples, example, start, tmp_path, name, refusal):
     shutil.copytree(samples / "launcher" / name, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for folder in [tmp_path, *tmp_path.glob("workdir_*")]:
         folder.chmod(0o755)
@@ -245,6 +245,8 @@ def test_the_launchers_trees_serve_or_are_refused_by_name(samples, start, tmp_pa
         return fails(run("check", *arguments, cwd=tmp_path, CUDA_VISIBLE_DEVICES=""), refusal)
     service = next(tmp_path.glob("*/infer_service.prototxt"))
     service.write_text(re.sub(r"port: \d+", "", service.read_text()))
+    flow = service.with_name("workflow.prototxt")
+    flow.write_text(re.sub(r"127.0.0.1:\d+", f"127.0.0.1:{example.port}", flow.read_text()))
     with Brpc(start(*arguments, "--prometheus_port=0").port) as client:
         error = 1e-3 if "fp16" in arguments else 1e-6
         assert client.infer(x=[HOUSE])["price"].item() == pytest.approx(HOUSE_PRICE, rel=error)

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -74,8 +75,9 @@ def test_a_model_that_cannot_be_converted_fails_with_the_operators_name(tmp_path
     program = message("paddle_program.Program").FromString((folder / "__model__").read_bytes())
     next(each for each in program.blocks[0].operators if each.type == "mul").type = operator
     (folder / "__model__").write_bytes(program.SerializeToString())
-    result = run("check", "--model", folder)
-    assert result.returncode == 1 and f"cannot be converted to ONNX at operator `{operator}`;" in result.stdout
+    result = run("check", "--model", folder, f"--python={sys.executable}")
+    assert result.returncode == 1 and f"cannot be converted to ONNX at operator `{operator}`: " in result.stdout
+    assert "pip install paddlepaddle" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -10,24 +10,23 @@ import subprocess
 import numpy as np
 import pytest
 
-from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, WORK, downloads, models
+from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, downloads, models
 from support.images import page
 from support.messages import POOL
 from support.server import run
 
 
-@pytest.fixture(scope="module")
-def python(need):
-    if not (WORK / "stock/python").exists():
-        need("micromamba", "cc")
-        subprocess.run([ROOT / "tests/stock-paddle-client", WORK / "stock"], check=True, timeout=1800)
-    return WORK / "stock/python"
-
-
 @pytest.fixture
-def predict(python, tmp_path):
+def predict(stock_python, tmp_path):
     def predict(mode, server, config, *calls):
-        command = [python, ROOT / "tests/scripts/stock_clients.py", mode, str(server.port), config, json.dumps(calls)]
+        command = [
+            stock_python,
+            ROOT / "tests/scripts/stock_clients.py",
+            mode,
+            str(server.port),
+            config,
+            json.dumps(calls),
+        ]
         env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
         assert "RESULTS" in done.stdout, done.stdout + done.stderr
@@ -66,12 +65,12 @@ def test_the_brpc_client_with_aliases_offsets_bytes_and_strings(serve, predict, 
 
 
 @pytest.fixture
-def launch(python, need, start, tmp_path):
+def launch(stock_python, need, start, tmp_path):
     """launch(flag, ...) has the stock launcher start us. `serving stop` must then end it cleanly."""
     need("setsid")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    command, servers = ["setsid", "-w", python, "-m", "paddle_serving_server.serve", "--port", port], []
+    command, servers = ["setsid", "-w", stock_python, "-m", "paddle_serving_server.serve", "--port", port], []
 
     def launch(*flags):
         servers.append(start(command=[*command, *flags], SERVING_BIN=f"{BINARY} --host=127.0.0.1"))
@@ -88,7 +87,7 @@ def test_the_launcher_starts_us_on_the_original_paddle_folder(launch, predict, t
     assert result == {"price": [[pytest.approx(HOUSE_PRICE, abs=2e-6)]]}
 
 
-def test_the_launchers_ocr_workflow_answers_a_base64_client(python, launch, tmp_path):
+def test_the_launchers_ocr_workflow_answers_a_base64_client(stock_python, launch, tmp_path):
     config = 'feed_var {{ name: "x" alias_name: "x" {} }} fetch_var {{ name: "{}" alias_name: "{}" fetch_type: 1 }}'
     for part, output in ("det", "sigmoid_0.tmp_0"), ("rec", "softmax_11.tmp_0"):
         shutil.copytree(downloads.ocr_detector()[0].with_name(f"ch_PP-OCRv4_{part}_infer"), tmp_path / part)
@@ -103,7 +102,7 @@ def test_the_launchers_ocr_workflow_answers_a_base64_client(python, launch, tmp_
     image.save(tmp_path / "page.jpg")
     page(0, "blank")[0].save(tmp_path / "blank.png")
     script = ROOT / "tests/scripts/stock_ocr_client.py"
-    command = [python, script, str(server.port), "det.prototxt", "rec.prototxt", "page.jpg", "blank.png"]
+    command = [stock_python, script, str(server.port), "det.prototxt", "rec.prototxt", "page.jpg", "blank.png"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
     alphabet = ["", *downloads.ocr_characters(), ""]
     read, blank = (
@@ -125,8 +124,8 @@ print(json.dumps([
 """
 
 
-def test_our_schemas_have_every_field_of_the_stock_ones(python):
-    fields = json.loads(subprocess.check_output([python, "-c", FIELDS]).splitlines()[-1])
+def test_our_schemas_have_every_field_of_the_stock_ones(stock_python):
+    fields = json.loads(subprocess.check_output([stock_python, "-c", FIELDS]).splitlines()[-1])
     assert len(fields) > 90
     for message, name, *stock, default in fields:
         ours = POOL.FindMessageTypeByName(message).fields_by_name[name]

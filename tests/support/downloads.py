@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 from huggingface_hub import hf_hub_download
 
-from . import WORK
+from . import ROOT, WORK
 
 
 def pip(*arguments):
@@ -61,6 +61,35 @@ def paddle_python():
         pip("--python", venv / "bin/python", "install", "paddlepaddle==3.3.1", "setuptools")
         (venv / "done").touch()
     return venv / "bin/python"
+
+
+def stock_python():
+    """A Python 3.8 that has Paddle Serving 0.9.0's client and server packages. It needs micromamba and cc."""
+    if not (WORK / "stock/python").exists():
+        subprocess.run([ROOT / "tests/stock-paddle-client", WORK / "stock"], check=True, timeout=1800)
+    return WORK / "stock/python"
+
+
+def paddle2_python():
+    """The same with Paddle 2.6, the last that can save a model of LoD operators, and all that its pipeline needs."""
+    venv = WORK / "paddle2"
+    if not (venv / "done").exists():
+        subprocess.run([stock_python(), "-m", "venv", "--clear", "--system-site-packages", venv], check=True)
+        install, pins = (
+            [venv / "bin/pip", "install", "--quiet", "--prefer-binary"],
+            ["protobuf==3.20.3", "numpy==1.23.5"],
+        )
+        subprocess.run([*install, "paddlepaddle==2.6.2", *pins], check=True, timeout=1800)
+        # It pins an OpenCV that no longer builds, and that the pipeline does not use.
+        subprocess.run([*install, "--no-deps", "paddle-serving-app==0.9.0"], check=True, timeout=1800)
+        (venv / "done").touch()
+    return venv / "bin/python"
+
+
+def simple_web_service(into):
+    """Copies Paddle's own pipeline example."""
+    source = unpacked("paddle-serving-server==0.9.0") / "paddle_serving_server/env_check/simple_web_service"
+    return Path(shutil.copytree(source, into, dirs_exist_ok=True))
 
 
 def promtool():
