@@ -57,12 +57,17 @@ impl Document {
         let Some(content) = text::decode(&bytes) else {
             bail!(Config, "{} is not a text file; {}", path.display(), text::why_not_text(&bytes));
         };
-        Self::parse(Source { file: path.display().to_string(), content, has_lines: true })
+        Self::parse(Source {
+            file: path.display().to_string(),
+            content,
+            has_lines: true,
+            is_utf8: str::from_utf8(&bytes).is_ok(),
+        })
     }
 
     /// For settings that were never in a file. `name` says where they are from.
     pub fn of_json(name: String, json: &serde_json::Value) -> Result<Self> {
-        Self::parse(Source { file: name, content: json.to_string(), has_lines: false })
+        Self::parse(Source { file: name, content: json.to_string(), has_lines: false, is_utf8: true })
     }
 
     fn parse(source: Source) -> Result<Self> {
@@ -78,6 +83,7 @@ struct Source {
     file: String,
     content: String,
     has_lines: bool,
+    is_utf8: bool,
 }
 
 /// A list or a map that has yet to end.
@@ -108,6 +114,9 @@ impl Source {
             })?;
             let (start, before) = (span.start, count);
             let (node, anchor, before) = match event {
+                Event::Scalar(text, ..) if !self.is_utf8 && text.contains('\u{fffd}') => {
+                    return Err(self.origin(start).error(text::NOT_UTF8));
+                }
                 Event::Scalar(text, style, anchor, _) => {
                     let is_null = style == ScalarStyle::Plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
                     (

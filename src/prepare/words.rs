@@ -1,6 +1,7 @@
 //! A model's word for each of its classes: labels, or the characters of a recogniser.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
 };
@@ -21,7 +22,7 @@ const PADDLEX_FILE: &str = "inference.yml";
 pub fn read(path: &Path) -> Result<Labels> {
     let file = find(path)?;
     let words = match ending(&file).as_str() {
-        "onnx" => onnx_file::survey(&file)?.characters.map(|text| lines(&text)).ok_or_else(|| no_dictionary(path))?,
+        "onnx" => lines(&onnx_file::survey(&file)?.characters.ok_or_else(|| no_dictionary(path))?, &file)?,
         "yml" | "yaml" => of_paddlex(&file)?,
         ending => {
             let (bytes, name) = (text::read_bytes(&file)?, file.display());
@@ -33,8 +34,11 @@ pub fn read(path: &Path) -> Result<Labels> {
             }
             match serde_json::from_str(&content) {
                 Ok(json @ (Value::Array(_) | Value::Object(_))) => of_json(&json).map_err(|error| error.about(name))?,
-                Err(cause) if ending == "json" => bail!(Config, "{name} is not JSON: {cause}; mend it"),
-                _ => lines(&content),
+                Err(cause) if ending == "json" || is_code(&content) => bail!(
+                    Config,
+                    r#"{name} is not JSON: {cause}; write ["a", "b"] or {{"0": "a", "1": "b"}}, or a text file with one a line"#
+                ),
+                _ => lines(&content, &file)?,
             }
         }
     };
@@ -83,14 +87,45 @@ fn ending(file: &Path) -> String {
     file.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Spaces stay, since one may be a character. Lines that all start with their own number, as PaddleClas's do, lose it.
-fn lines(text: &str) -> Vec<String> {
-    let all = || text.trim_end_matches(['\n', '\r']).lines();
-    let unnumbered = |(index, line): (usize, &str)| {
-        let (number, word) = line.split_once([' ', '\t'])?;
-        (number.trim_end_matches(':').parse() == Ok(index)).then(|| word.to_owned())
+/// Whether it starts as a list or a map does in JSON or Python. A dictionary may start with a lone bracket and quote.
+fn is_code(text: &str) -> bool {
+    let is_name = |name: &str| name.trim_end().chars().all(|c| c.is_alphanumeric() || c == '_');
+    let value = text.split_once('=').filter(|parts| is_name(parts.0)).map_or(text, |parts| parts.1);
+    let Some(inner) = value.trim_start().strip_prefix(['[', '{']) else { return false };
+    let first = inner.trim_start().lines().next().unwrap_or("").trim_end();
+    first.len() > 1 && (first.starts_with(['"', '\'']) || numbered(first).is_some())
+}
+
+/// The parts of `7 cat`, `7: cat`, `7. cat` or `7,"cat"`.
+fn numbered(line: &str) -> Option<(usize, &str)> {
+    let (number, word) = line.trim_start().split_once([' ', '\t', ':', ',']).filter(|parts| !parts.1.is_empty())?;
+    let unquoted = word.trim().strip_prefix('"').and_then(|word| word.strip_suffix('"'));
+    Some((number.trim_end_matches('.').parse().ok()?, unquoted.unwrap_or(word)))
+}
+
+/// Lines that all start with a number, as PaddleClas's do, go by it. A line of spaces is the character.
+fn lines(text: &str, file: &Path) -> Result<Vec<String>> {
+    let all: Vec<&str> = text.trim_end_matches(['\n', '\r']).lines().collect();
+    let trimmed = |word: &str| match word.trim_matches([' ', '\t']) {
+        "" => word.chars().take(1).collect(),
+        word => String::from(word),
     };
-    all().enumerate().map(unnumbered).collect::<Option<_>>().unwrap_or_else(|| all().map(Into::into).collect())
+    // Numbers that start higher are a part of the labels, as in `30 mph`.
+    let pairs = all.iter().map(|line| numbered(line)).collect::<Option<Vec<_>>>();
+    let Some(pairs) = pairs.filter(|pairs| pairs.iter().any(|pair| pair.0 <= 1)) else {
+        return Ok(all.into_iter().map(trimmed).collect());
+    };
+    let by_number: BTreeMap<usize, &str> = pairs.into_iter().collect();
+    let word = |class| {
+        by_number.get(&class).map(|word| trimmed(word)).ok_or_else(|| {
+            error!(
+                Config,
+                r#"the lines of {} are numbered, but none is {class}; number them from 0 without gaps, or if the numbers are a part of the labels, write ["1 star", "2 stars"]"#,
+                file.display()
+            )
+        })
+    };
+    (0..all.len()).map(word).collect()
 }
 
 /// A list, or a map from numbers, which a Hugging Face config has under `id2label`.
