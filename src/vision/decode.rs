@@ -1,6 +1,6 @@
 //! Encoded images to upright RGB pixels, in two steps, so that an image's cost is known before it is paid.
 
-use std::{fmt::Display, io::Cursor};
+use std::{collections::BTreeMap, fmt::Display, io::Cursor};
 
 use base64::{
     Engine, alphabet,
@@ -20,6 +20,9 @@ use crate::{
 
 const FORMATS: &str = "JPEG, PNG, WebP or BMP";
 const JPEG_END: &[u8] = b"\xff\xd9";
+const PNG_SIGNATURE: usize = 8;
+/// As in a JPEG. Resizing takes memory for each column and row.
+const LONGEST_SIDE: usize = u16::MAX as usize;
 
 /// Rows of 8-bit RGB, never empty.
 #[derive(Clone)]
@@ -49,15 +52,20 @@ impl Encoded {
                 (format_of(&file).ok_or_else(|| unknown(&file))?, file)
             }
         };
+        let file = if format == ImageFormat::Png { without_packed_notes(file) } else { file };
         let (width, height, pixel_bytes, orientation) = if format == ImageFormat::Jpeg {
             let decoder = open_jpeg(&file)?;
             let (width, height) = decoder.output_dimensions().unwrap_or_default();
             let coefficients = if decoder.buffers_all_coefficients() == Some(true) { 8 } else { 0 };
-            (width, height, coefficients, decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif)))
+            (width, height, coefficients, decoder.exif().and_then(|exif| orientation(exif)))
         } else {
             let mut decoder = open(&file, format)?;
             let ((width, height), bytes) = (decoder.dimensions(), decoder.color_type().bytes_per_pixel());
-            (width as usize, height as usize, bytes.into(), decoder.orientation().ok())
+            let exif = match format {
+                ImageFormat::Png => png_exif(&file).map(Vec::from),
+                _ => decoder.exif_metadata().ok().flatten(),
+            };
+            (width as usize, height as usize, bytes.into(), exif.and_then(|exif| orientation(&exif)))
         };
         let (orientation, stored) = (orientation.unwrap_or(Orientation::NoTransforms), Size { width, height });
         if stored.area() == 0 {
@@ -67,6 +75,12 @@ impl Encoded {
             bail!(
                 TooLarge,
                 "the image is {stored}, over `max_pixels` of {max_pixels}; shrink it, or raise that parameter"
+            );
+        }
+        if width.max(height) > LONGEST_SIDE {
+            bail!(
+                TooLarge,
+                "the image is {stored}, and no side may be over {LONGEST_SIDE}; shrink it, or send it in parts"
             );
         }
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
@@ -152,6 +166,67 @@ fn open(file: &[u8], format: ImageFormat) -> Result<impl ImageDecoder> {
     ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(|cause| corrupt(format, cause))
 }
 
+/// Some writers keep the prefix that the tags have in a JPEG.
+fn orientation(exif: &[u8]) -> Option<Orientation> {
+    Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif))
+}
+
+/// Each chunk's type, and all of its bytes. The last may be cut short.
+fn png_chunks(file: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut rest = &file[PNG_SIGNATURE..];
+    std::iter::from_fn(move || {
+        let (length, kind) = (u32::from_be_bytes(*rest.first_chunk()?) as usize, rest.get(4..8)?);
+        Some((kind, rest.split_off(..rest.len().min(length + 12))?))
+    })
+}
+
+/// It may come after the pixels, where the decoder does not look.
+fn png_exif(file: &[u8]) -> Option<&[u8]> {
+    png_chunks(file).take_while(|chunk| chunk.0 != b"IEND").find(|chunk| chunk.0 == b"eXIf")?.1.get(8..)
+}
+
+/// A colour profile or a text can inflate a thousandfold as the header is read, and neither is used.
+fn without_packed_notes(png: Bytes) -> Bytes {
+    let is_note = |kind: &[u8]| matches!(kind, b"iCCP" | b"zTXt" | b"iTXt");
+    if !png_chunks(&png).any(|chunk| is_note(chunk.0)) {
+        return png;
+    }
+    let mut kept = png[..PNG_SIGNATURE].to_vec();
+    png_chunks(&png).filter(|chunk| !is_note(chunk.0)).for_each(|chunk| kept.extend_from_slice(chunk.1));
+    kept.into()
+}
+
+/// Whether a JPEG's passes reach the last bit of every coefficient. The decoder takes an end marker after any pass.
+fn has_all_passes(mut rest: &[u8]) -> bool {
+    // A bit for each coefficient that a component still lacks.
+    let (mut lacking, mut is_progressive) = (BTreeMap::new(), false);
+    while let Some(at) = memchr::memchr(0xff, rest) {
+        rest = &rest[at + 1..];
+        let &[marker @ (0xc0..=0xcf | 0xda..=0xfe), high, low, ..] = rest else {
+            if rest.first() == Some(&0xd9) {
+                break;
+            }
+            continue;
+        };
+        let Some(segment) = rest.split_off(..1 + usize::from(u16::from_be_bytes([high, low]))) else { break };
+        match (marker, segment.get(3..).unwrap_or_default()) {
+            (0xc0..=0xc2, [_, _, _, _, _, _, components @ ..]) => {
+                lacking = components.chunks(3).map(|component| (component[0], u64::MAX)).collect();
+                is_progressive = marker == 0xc2;
+            }
+            (0xda, &[_, ref components @ .., first, last, bits]) if !is_progressive || bits & 15 == 0 => {
+                let band = if is_progressive { first..=last.min(63) } else { 0..=63 };
+                let band = band.fold(0, |all, index| all | 1 << index);
+                for component in components.chunks(2) {
+                    lacking.entry(component[0]).and_modify(|own| *own &= !band);
+                }
+            }
+            _ => {}
+        }
+    }
+    lacking.values().all(|&own| own == 0)
+}
+
 /// Cameras leave stray bytes between headers, so those are read leniently.
 fn open_jpeg(file: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>> {
     let options = DecoderOptions::default().jpeg_set_out_colorspace(ColorSpace::RGB).set_strict_mode(false);
@@ -165,6 +240,9 @@ fn open_jpeg(file: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>> {
 fn decode_jpeg(file: &[u8]) -> Result<RgbImage> {
     let mut decoder = open_jpeg(file)?;
     let (width, height) = decoder.output_dimensions().unwrap_or_default();
+    if decoder.buffers_all_coefficients() == Some(true) && !has_all_passes(file) {
+        return Err(corrupt(ImageFormat::Jpeg, "its last passes are missing"));
+    }
     decoder.set_options(decoder.options().set_strict_mode(true));
     let pixels = match decoder.decode() {
         Ok(pixels) => pixels,
