@@ -5,6 +5,7 @@ import io
 import json
 import random
 import struct
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,6 +112,49 @@ def test_exif_turns_an_image_upright(decoder, kind):
         assert_close(decode(decoder, file), ImageOps.exif_transpose(Image.open(io.BytesIO(file))), JPEG)
 
 
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def test_exif_is_found_after_a_pngs_pixels_and_behind_a_prefix(decoder):
+    image, exif = photo().resize((90, 60)), Image.Exif()
+    exif[0x0112] = 6
+    png, tags = saved(image), exif.tobytes()
+    webp = saved(image, "WEBP", exif=exif, lossless=True)
+    webp = webp[8 : webp.rindex(b"EXIF")] + b"EXIF" + struct.pack("<I", len(tags)) + tags
+    for file in png[:-12] + chunk(b"eXIf", tags[6:]) + png[-12:], b"RIFF" + struct.pack("<I", len(webp)) + webp:
+        assert_close(decode(decoder, file), image.rotate(-90, expand=True), EXACT)
+
+
+def test_a_pngs_profile_and_texts_are_not_inflated(prepare):
+    call, png, packed = prepare(size=8), saved(photo()), zlib.compress(bytes(200 << 20))
+    heads = (b"iCCP", b"a\0\0"), (b"zTXt", b"a\0\0"), (b"iTXt", b"a\0\1\0\0\0")
+    clean, peak = call(png), call.server.proc("VmHWM")
+    file = png[:33] + b"".join(chunk(kind, head + packed) for kind, head in heads) + png[33:]
+    assert np.array_equal(call(file), clean) and call.server.proc("VmHWM") < peak + (50 << 10)
+
+
+def test_a_cut_progressive_jpeg_is_refused_despite_its_end_marker(decoder):
+    file = saved(photo(), "JPEG", progressive=True, quality=90)
+    passes = [at for at in range(len(file)) if file.startswith(b"\xff\xda", at)]
+    for end in *passes[1:], *range(passes[0] + 99, passes[-1], 999):
+        with pytest.raises(Refused, match="the JPEG image is damaged or cut short"):
+            decode(decoder, file[:end] + b"\xff\xd9")
+
+
+@pytest.mark.parametrize(
+    ("params", "size", "problem"),
+    [
+        ({"size": 224, "antialias": "true"}, (60000000, 1), "no side may be over 65535"),
+        ({"size": "8x2000", "interpolation": "cubic"}, (65535, 1), "too long and thin to resize to 8x2000"),
+        ({"resize": "short_side", "size": 224}, (1000, 1), "too long and thin to resize to 224000x224"),
+    ],
+)
+def test_a_thin_image_cannot_grow_without_bound(prepare, params, size, problem):
+    with pytest.raises(Refused, match=problem):
+        prepare(**params)(saved(Image.new("1", size)))
+
+
 @pytest.mark.parametrize("alpha", ["white", "black", "drop"])
 def test_transparent_pixels_show_the_backdrop(prepare, alpha):
     call, clear = prepare(resize="limit", alpha=alpha), photo()
@@ -145,9 +189,8 @@ def test_an_image_comes_raw_or_as_base64_on_every_protocol(decoder, connect, kse
 
 
 def png_claiming(width, height):
-    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     file = saved(Image.new("RGB", (1, 1)))
-    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+    return file[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)) + file[33:]
 
 
 def test_a_bad_image_says_why_and_costs_no_memory(decoder, connect):
@@ -234,6 +277,16 @@ def test_a_limit_rounds_to_its_multiple(prepare):
         call(saved(photo()), saved(photo().resize((64, 64))))
     with pytest.raises(Refused, match=r"2 image\(s\) of 100x100, over `max_pixels` of 15000"):
         prepare(size=100, max_pixels=15000)(*[saved(photo().resize((9, 9)))] * 2)
+    assert prepare(resize="limit", max_side=1000, multiple=64)(saved(Image.new("L", (2000, 1000)))).shape[2] == 960
+
+
+def test_models_share_images_of_the_size_that_one_fixes_and_the_response_omits_them(serve):
+    nodes = own_node("p", "ImageInputOp", "in"), node("a", "Infer", "p"), node("b", "Infer", "p")
+    both = {"a": models.identity(dims="N, 3, H, W"), "b": models.identity(dims="N, 3, 4, 6")}
+    server = serve(both, workflows=workflow("w", IN, *nodes, node("out", "Response", "p", "a", "b")))
+    answer = predict(server, saved(photo()))
+    assert list(answer) == ["im_shape", "scale_factor", "offset", "a/y", "b/y"] and answer["im_shape"] == [[4, 6]]
+    assert predict(server, saved(photo()), "/predict?fetch=x") == {"x": answer["a/y"]}
 
 
 def test_a_letterbox_tells_its_geometry_to_a_model_that_takes_it(serve):
@@ -294,6 +347,20 @@ def test_an_image_larger_than_the_memory_runs_alone_and_deadlines_hold_behind_it
         assert server.status()["images"]["waiting_for_memory"] == 0 and np.shape(first.result()["y"]) == (1, 3, 4, 4)
 
 
+def test_many_images_let_others_in_and_stop_with_their_request(prepare):
+    call = prepare("--image_threads=1", "--max_image_bytes=2000000000", size=8)
+    server, many = call.server, request(image=sent(*[saved(Image.new("1", (8000, 8000)))] * 300))
+    with Brpc(server.port) as first, Brpc(server.port) as second:
+        for client in first, second:
+            client.socket.sendall(frame(many.SerializeToString(), timeout_ms=5000))
+        wait_for(lambda: server.status()["images"]["bytes"] > 400e6)
+        call(saved(photo()))
+        assert server.status()["images"]["bytes"] > 400e6
+        wait_for(lambda: not server.status()["images"]["bytes"])
+        began = time.monotonic()
+        assert call(saved(photo())).size and time.monotonic() - began < 2
+
+
 def ranking(**params):
     best = own_node("best", "ClassifyOp", "m", **params)
     return workflow("w", IN, node("m", "Infer", "in"), best, node("out", "Response", "best"))
@@ -312,12 +379,21 @@ def test_softmax_is_applied_once(serve):
         assert answer["classes"][-1].tolist() == ([1, 2, 0] if row is logits else [2, 1, 0]) and len(answer) == 2
 
 
+def test_sigmoid_scores_stay_as_they_are(serve):
+    with Brpc(serve(models.identity(), workflows=ranking()).port) as client:
+        for row in [0.25], [3], [0.875, 0.75, 0.5], [0.5, 0.25, 0.25], [0.125, 0, 0]:
+            assert client.infer(x=[row])["scores"].tolist() == [row]
+
+
 NAMES = ["tench, Tinca", "金鱼", "3 toed sloth"]
 LABEL_FILES = {
     "lines.txt": "\n".join(NAMES).encode(),
     "windows.txt": "\r\n".join([*NAMES, "", ""]).encode("utf-8-sig"),
     "notepad.txt": "\r\n".join(NAMES).encode("utf-16"),
     "paddleclas.txt": "".join(f"{index} {name}\n" for index, name in enumerate(NAMES)).encode(),
+    "padded.txt": "".join(f"{name} \t\n" for name in NAMES).encode(),
+    "shuffled.txt": "".join(f"{index}: {NAMES[index]}\n" for index in (2, 0, 1)).encode(),
+    "table.csv": f'0,"{NAMES[0]}"\n1,{NAMES[1]}\n2,{NAMES[2]}'.encode(),
     "map.json": json.dumps({index: NAMES[index] for index in (2, 0, 1)}).encode(),
     "list.json": json.dumps(NAMES, ensure_ascii=False).encode("utf-8-sig"),
     "keras.json": json.dumps({index: [f"n{index}", name] for index, name in enumerate(NAMES)}).encode(),
@@ -368,6 +444,13 @@ def test_labels_reload_with_their_model_and_only_then(serve, tmp_path):
         ("N, 4", ranking(labels="three.txt"), "three.txt has 3 labels, but the model has 4 classes"),
         ("N, 1", ranking(labels="gbk.txt"), "gbk.txt:1:1: this value is not UTF-8"),
         ("N, 2", ranking(labels="gap.json"), "there is no text for class 1"),
+        ("N, 2", ranking(labels="dict.txt"), "dict.txt is not JSON"),
+        ("N, 2", ranking(labels="broken.txt"), "broken.txt is not JSON"),
+        ("N, 2", ranking(labels="from1.txt"), "from1.txt are numbered, but none is 0"),
+        ("N, 1", ranking(labels="latin.yml"), "latin.yml:1:35: this value is not UTF-8"),
+        ("N, 1", ranking(softmax="true"), "one class, of which a softmax is always 1"),
+        ("N, 3, 8, W", before_model(resize="limit"), "both sides of its images vary"),
+        ("N, 3, H, W", before_model(resize="limit", max_side=8, multiple=9), "`max_side` is 8, under `multiple`"),
         ("N, 4", ranking().replace("GeneralInferOp", "TextDetectionOp"), "it needs a DB text detector"),
         ("N, 4", ranking().replace("ClassifyOp", "GeneralRecOp"), 'there is no engine "best"'),
     ],
@@ -375,6 +458,8 @@ def test_labels_reload_with_their_model_and_only_then(serve, tmp_path):
 )
 def test_a_node_that_cannot_work_is_refused_at_start(tmp_path, dims, text, problem):
     files = {"three.txt": b"a\nb\nc", "gbk.txt": "金鱼".encode("gbk"), "gap.json": b'{"0": "a", "2": "b"}'}
+    files |= {"dict.txt": b"{0: 'a',\n 1: 'b'}", "broken.txt": b'["a",\n"b",]', "from1.txt": b"1 a\n2 b"}
+    files["latin.yml"] = "PostProcess: {Topk: {label_list: [café]}}".encode("latin-1")
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     done = run("check", configs.write(tmp_path, models.identity(dims=dims), workflows=text), cwd=tmp_path)
@@ -384,6 +469,7 @@ def test_a_node_that_cannot_work_is_refused_at_start(tmp_path, dims, text, probl
 
 def test_a_parameter_that_is_left_unused_is_logged(prepare):
     assert 'parameter "multiple" has no effect: `resize` is "exact"' in prepare(size=8, multiple=2).server.log
+    assert 'parameter "max_side" is overruled' in prepare(dims="N, 8, 8, 3", resize="limit", max_side=4).server.log
 
 
 def test_resnet_from_the_hub_gives_the_top_five_of_python_preprocessing(start):

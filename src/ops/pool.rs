@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
@@ -45,11 +45,18 @@ struct Queue {
     is_closed: bool,
 }
 
-/// What one request holds of the pool, until its workflow ends.
+/// What one request holds of the pool, until its workflow and its last job have ended.
 #[derive(Default)]
 pub struct Share {
-    number: OnceLock<u64>,
-    memory: OnceCell<OwnedSemaphorePermit>,
+    number: Mutex<Option<u64>>,
+    memory: OnceCell<Arc<OwnedSemaphorePermit>>,
+}
+
+impl Share {
+    /// Its next job goes behind those of the requests that have come since its first.
+    pub fn give_way(&self) {
+        *self.number.lock() = None;
+    }
 }
 
 impl Pool {
@@ -76,10 +83,11 @@ impl Pool {
     /// Waits until the request may use `bytes`; one that needs more than there is runs alone. Only a request's first
     /// claim counts, since two that each held one and waited for another would wait for ever.
     pub async fn claim(&self, visit: Visit<'_>, bytes: usize) -> Result<()> {
-        visit.share.memory.get_or_try_init(|| self.memory.enter(bytes.div_ceil(KIB))).await.map(drop)
+        let enter = || async { self.memory.enter(bytes.div_ceil(KIB)).await.map(Arc::new) };
+        visit.share.memory.get_or_try_init(enter).await.map(drop)
     }
 
-    /// Dropping the future takes `work` out of the queue, unless it has begun.
+    /// Dropping the future takes `work` out of the queue, unless it has begun. So it should be one image's at most.
     pub async fn run<T: Send + 'static>(
         &self,
         visit: Visit<'_>,
@@ -95,7 +103,12 @@ impl Pool {
 
         let (number, (reply, outcome)) = (self.numbers.fetch_add(1, Relaxed), oneshot::channel());
         // Priority 0, which is none, goes last.
-        let rank = (visit.urgency.priority.wrapping_sub(1), *visit.share.number.get_or_init(|| number), number);
+        let rank = (visit.urgency.priority.wrapping_sub(1), *visit.share.number.lock().get_or_insert(number), number);
+        let memory = visit.share.memory.get().cloned();
+        let work = move || {
+            let _held = memory;
+            work()
+        };
         self.shared.queue.lock().jobs.insert(rank, Box::new(move || _ = reply.send(catch_panic(work))));
         self.shared.changed.notify_one();
         let _queued = Queued(&self.shared, rank);

@@ -24,6 +24,9 @@ pub struct Size {
 }
 
 impl Size {
+    /// No image is resized to a longer side.
+    pub const LONGEST_SIDE: usize = 1 << 15;
+
     pub fn area(self) -> usize {
         self.width.saturating_mul(self.height)
     }
@@ -48,6 +51,8 @@ pub struct ImageInputSpec {
     pub channels_last: Option<bool>,
     /// The model's input to make, where it has several that could be meant.
     pub output: Option<Name>,
+    /// The parameters that were given, of those that a model of a fixed size overrules.
+    pub limits: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,7 +63,7 @@ pub struct Fit {
     /// The grey of padding.
     pub pad: u8,
     pub filter: Filter,
-    /// Whether shrinking averages all pixels, as Pillow does, or only the nearest, as OpenCV does.
+    /// Whether shrinking averages all pixels, as Pillow does, or only the nearest.
     pub antialias: bool,
 }
 
@@ -71,6 +76,8 @@ pub enum Resize {
     Limit {
         least: usize,
         most: usize,
+        /// How far a long image may pass `most`, to keep a short side of half of that.
+        longest: usize,
         multiple: usize,
     },
     /// The largest size that fits the canvas.
@@ -105,7 +112,7 @@ pub struct ClassifySpec {
     /// The model's output to take, where it has several.
     pub input: Option<Name>,
     pub top_k: usize,
-    /// `None` applies it unless the scores are probabilities already.
+    /// `None` applies it unless the scores may be probabilities already.
     pub softmax: Option<bool>,
     pub labels: Option<PathBuf>,
 }
@@ -145,6 +152,8 @@ pub struct RecogniseSpec {
     pub width_step: usize,
     /// How many lines of a page, in order of width, are padded to the widest among them.
     pub group_size: usize,
+    /// The parameters that were given, of the four above.
+    pub limits: Vec<&'static str>,
     pub colours: Colours,
     pub min_score: f64,
 }

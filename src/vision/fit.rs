@@ -37,10 +37,12 @@ impl Placement {
                 let short = image.width.min(image.height);
                 Size { width: image.width * side / short, height: image.height * side / short }
             }
-            Resize::Limit { least, most, multiple } => {
-                let ratio = (least as f64 / width.min(height)).max(1.0).min(most as f64 / width.max(height));
+            Resize::Limit { least, most, longest, multiple } => {
+                let (short, long) = (width.min(height), width.max(height));
+                let most = ((most as f64 / 2.0 * long / short) as usize).min(longest).max(most);
+                let ratio = (least as f64 / short).max(1.0).min(most as f64 / long);
                 let steps = |side: f64| (side + 1e-6).floor() / multiple as f64;
-                by(ratio, &|side| (steps(side).round_ties_even() as usize).max(1) * multiple)
+                by(ratio, &|side| (steps(side).round_ties_even() as usize).min(most / multiple).max(1) * multiple)
             }
             Resize::Letterbox => {
                 let canvas = fit.canvas.unwrap_or(image);
@@ -66,10 +68,22 @@ impl Placement {
         (self.left.min(0).unsigned_abs(), self.top.min(0).unsigned_abs())
     }
 
+    /// The part of the resized image that lands on the canvas.
+    fn shown(&self) -> Size {
+        Size { width: self.scaled.width.min(self.canvas.width), height: self.scaled.height.min(self.canvas.height) }
+    }
+
+    /// What [`render`](Self::render) holds between its pass down and its pass across, for an image of the size `own`.
+    pub fn halfway(&self, own: Size, fit: &Fit) -> Size {
+        match (fit.filter, fit.antialias) {
+            (Filter::Nearest, _) | (Filter::Linear, false) => Size::default(),
+            _ => Size { width: (own.width * self.shown().width).div_ceil(self.scaled.width), ..self.shown() },
+        }
+    }
+
     /// Resizes only the part of `picture` that lands on the canvas.
     pub fn render(&self, picture: &Picture, filter: Filter, antialias: bool) -> Result<Picture> {
-        let (scaled, from) = (self.scaled, picture.size);
-        let size = Size { width: scaled.width.min(self.canvas.width), height: scaled.height.min(self.canvas.height) };
+        let (scaled, size, from) = (self.scaled, self.shown(), picture.size);
         if size == from && scaled == from {
             return Ok(picture.clone());
         }

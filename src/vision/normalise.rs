@@ -1,5 +1,7 @@
 //! Pixels to a model's elements in one pass: order of channels, scale, mean, std, type and layout.
 
+use std::sync::Arc;
+
 use super::{decode::Picture, fit::Placement};
 use crate::{
     spec::{Colours, Size},
@@ -45,24 +47,24 @@ impl Form {
 }
 
 /// Images of one size, on their way to being the rows of a tensor.
-pub struct Sheet<'a> {
-    form: &'a Form,
+pub struct Sheet {
+    form: Arc<Form>,
     canvas: Size,
     rows: usize,
     bytes: Buffer,
 }
 
-impl<'a> Sheet<'a> {
+impl Sheet {
     /// Every element starts as 0.
-    pub fn new(form: &'a Form, rows: usize, canvas: Size) -> Self {
+    pub fn new(form: &Arc<Form>, rows: usize, canvas: Size) -> Self {
         let mut bytes = Buffer::with_capacity(rows * form.bytes(canvas));
         bytes.resize(rows * form.bytes(canvas), 0);
-        Self { form, canvas, rows, bytes }
+        Self { form: form.clone(), canvas, rows, bytes }
     }
 
     /// `picture` is what `placement` rendered. Around it goes the grey `pad`, if there is one.
     pub fn paint(&mut self, row: usize, picture: &Picture, placement: &Placement, pad: Option<u8>) {
-        let (form, canvas) = (self.form, self.canvas);
+        let (form, canvas) = (&*self.form, self.canvas);
         let out = &mut self.bytes[row * form.bytes(canvas)..][..form.bytes(canvas)];
         let paint_line = match form.dtype.size() {
             1 => paint_line::<1>,

@@ -37,7 +37,11 @@ pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> G
             OpSpec::Infer(_) => own.map(|own| binder.step(index, Box::new(own))),
             OpSpec::Image(op, _) => {
                 let (before, after) = (binder.outputs_before(node), binder.inputs_after(index));
-                let op = image::bind(op, Neighbours { own, before, after, pool: pool.clone() });
+                let mut notices = Vec::new();
+                let op = image::bind(op, Neighbours { own, before, after, pool: pool.clone(), notices: &mut notices });
+                for notice in notices {
+                    binder.report.notice(&node.origin, format_args!("node {:?}: {notice}", node.name));
+                }
                 // The nodes after it could only add false errors.
                 let Some(op) = binder.report.keep(op.map_err(located)) else { break };
                 Some(binder.step(index, op))
@@ -249,9 +253,12 @@ impl Binder<'_> {
             Some(offer(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
         });
         let mut offers: Vec<Offer> = declared.collect();
+        // Images on their way to a model are large, and no result.
+        let feeds_images = matches!(&self.spec.nodes[edge.from].op, OpSpec::Image(op, _) if matches!(**op, ImageOpSpec::Input(_)))
+            && !self.inputs_after(edge.from).is_empty();
         for (position, info) in signature.outputs.iter().enumerate() {
             if !offers.iter().any(|offer| offer.info.name == info.name) {
-                let is_result = model.is_some() || info.name != image::PIXELS;
+                let is_result = if feeds_images { position > 0 } else { model.is_some() || info.name != image::PIXELS };
                 offers.push(offer(position, &info.name, fetches.is_empty() && is_result, true));
             }
         }

@@ -67,13 +67,14 @@ fn colours(params: &mut Params, usual: Colours) -> Colours {
     }
 }
 
-/// `usual` is the longest side and the multiple.
-fn limit(params: &mut Params, usual: (usize, usize)) -> Resize {
-    Resize::Limit {
-        least: params.side("min_side").unwrap_or(1),
-        most: params.side("max_side").unwrap_or(usual.0),
-        multiple: params.side("multiple").unwrap_or(usual.1),
+/// `usual` is the long side of most images, that of very long ones, and the multiple.
+fn limit(params: &mut Params, usual: (usize, usize, usize)) -> Resize {
+    let (most, longest) = params.side("max_side").map_or((usual.0, usual.1), |most| (most, most));
+    let multiple = params.side("multiple").unwrap_or(usual.2);
+    if let Some(at) = params.origin("max_side").or(params.origin("multiple")).filter(|_| most < multiple) {
+        params.report.error(at, format!("`max_side` is {most}, under `multiple` of {multiple}; raise it"));
     }
+    Resize::Limit { least: params.side("min_side").unwrap_or(1), most, longest, multiple }
 }
 
 /// What every op that decodes has.
@@ -91,6 +92,7 @@ fn image(params: &mut Params, resize: Resize, usual: Colours) -> ImageInputSpec 
         colours: colours(params, usual),
         channels_last: None,
         output: None,
+        limits: params.given(&["min_side", "max_side", "multiple"]),
     }
 }
 
@@ -105,7 +107,7 @@ fn image_input(params: &mut Params) -> ImageInputSpec {
             }
             (Resize::ShortSide(params.side("size").unwrap_or(1)), params.size("crop"))
         }
-        "limit" => (limit(params, (LONGEST_SIDE, 1)), None),
+        "limit" => (limit(params, (LONGEST_SIDE, LONGEST_SIDE, 1)), None),
         _ => (Resize::Letterbox, params.size("size")),
     };
     params.unused(&["size", "crop", "min_side", "max_side", "multiple"], format_args!("`resize` is {way:?}"));
@@ -120,7 +122,7 @@ fn image_input(params: &mut Params) -> ImageInputSpec {
 }
 
 fn detect(params: &mut Params) -> DetectSpec {
-    let resize = limit(params, (960, 32));
+    let resize = limit(params, (960, 7680, 32));
     let regions = RegionSpec {
         threshold: params.number("threshold", 0.0..=1.0).unwrap_or(0.3),
         box_threshold: params.number("box_threshold", 0.0..=1.0).unwrap_or(0.5),
@@ -140,6 +142,7 @@ fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
         max_width: params.whole("max_width", min_width..=LONGEST_SIDE).unwrap_or(min_width.max(6400)),
         width_step: params.side("width_step").unwrap_or(1),
         group_size: params.whole("group_size", 1..=1 << 20).unwrap_or(6),
+        limits: params.given(&["min_width", "max_width", "width_step", "group_size"]),
         colours: colours(params, Colours::OF_LINES),
         min_score: params.number("min_score", 0.0..=1.0).unwrap_or(0.5),
     }

@@ -9,8 +9,7 @@ use crate::{
     spec::{Param, Size},
 };
 
-/// No image is resized to a longer side.
-pub const LONGEST_SIDE: usize = 1 << 15;
+pub const LONGEST_SIDE: usize = Size::LONGEST_SIDE;
 
 pub fn of_node(node: &DagNode, place: Place, report: &mut Report) -> Vec<Param> {
     let mut params: Vec<Param> = Vec::new();
@@ -41,6 +40,10 @@ impl<'a> Params<'a> {
 
     pub fn origin(&self, key: &str) -> Option<&'a Origin> {
         self.given.iter().find(|param| param.key == key).map(|param| &param.origin)
+    }
+
+    pub fn given(&self, keys: &[&'static str]) -> Vec<&'static str> {
+        keys.iter().copied().filter(|key| self.origin(key).is_some()).collect()
     }
 
     /// `wanted` completes "it must be".

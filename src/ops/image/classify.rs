@@ -50,7 +50,7 @@ impl Classify {
             }
             None => None,
         };
-        classes.into_iter().try_for_each(|classes| ranking.check_labels(classes))?;
+        classes.into_iter().try_for_each(|classes| ranking.check_classes(classes))?;
         let dims = [-1, classes.map_or(-1, |classes| classes.min(spec.top_k) as i64)];
         let labels = ranking.labels.as_ref().map(|_| info("labels", DType::String, &dims));
         let outputs = labels.into_iter().chain([info("scores", DType::F32, &dims), info("classes", DType::I64, &dims)]);
@@ -76,7 +76,10 @@ impl Op for Classify {
 }
 
 impl Ranking {
-    fn check_labels(&self, classes: usize) -> Result<()> {
+    fn check_classes(&self, classes: usize) -> Result<()> {
+        if classes == 1 && self.spec.softmax == Some(true) {
+            bail!(Config, "the model has one class, of which a softmax is always 1; remove the parameter `softmax`");
+        }
         match self.labels.as_ref().zip(self.spec.labels.as_ref()).filter(|(labels, _)| labels.len() != classes) {
             Some((labels, file)) => Err(error!(
                 Config,
@@ -96,7 +99,7 @@ impl Ranking {
         if values.iter().any(|value| value.is_nan() || *value == f64::INFINITY) {
             bail!(Engine, "the model gave a score that is NaN or infinite; check its input and its precision");
         }
-        self.check_labels(classes)?;
+        self.check_classes(classes)?;
         let count = self.spec.top_k.min(classes);
         let best: Vec<(usize, f64)> = values.chunks(classes.max(1)).flat_map(|row| self.best(row, count)).collect();
         let shape = [shape[0], count];
@@ -113,9 +116,9 @@ impl Ranking {
         best.select_nth_unstable_by(count - 1, order);
         best.truncate(count);
         best.sort_unstable_by(order);
-        let are_probabilities =
-            || row.iter().all(|&value| value >= 0.0) && (row.iter().sum::<f64>() - 1.0).abs() < 1e-2;
-        if self.spec.softmax.unwrap_or_else(|| !are_probabilities()) {
+        // A sigmoid's scores have any sum, and an engine's may be a little out of range.
+        let are_logits = || row.len() > 1 && row.iter().any(|value| !(-1e-3..=1.001).contains(value));
+        if self.spec.softmax.unwrap_or_else(are_logits) {
             let most = best[0].1;
             let sum: f64 = row.iter().map(|value| (value - most).exp()).sum();
             best.iter_mut().for_each(|each| each.1 = (each.1 - most).exp() / sum);

@@ -30,9 +30,14 @@ pub struct Detector {
 }
 
 impl Detector {
-    pub fn new(spec: &DetectSpec, own: Option<Infer>, pool: Arc<Pool>) -> Result<Self> {
+    pub fn new(spec: &DetectSpec, own: Option<Infer>, pool: Arc<Pool>, notices: &mut Vec<String>) -> Result<Self> {
         let network = Network::new(own, "DB text detector", 4, "[N, 1, height, width]")?;
-        Ok(Self { preparer: Preparer::new(&spec.image, network.input())?, network, pool, regions: spec.regions })
+        Ok(Self {
+            preparer: Preparer::new(&spec.image, network.input(), notices)?,
+            network,
+            pool,
+            regions: spec.regions,
+        })
     }
 
     pub async fn detect(&self, sent: &Tensor, visit: Visit<'_>) -> Result<(Picture, Vec<Region>)> {
@@ -77,11 +82,11 @@ pub struct TextDetection {
 }
 
 impl TextDetection {
-    pub fn new(spec: &DetectSpec, Neighbours { own, pool, .. }: Neighbours) -> Result<Self> {
+    pub fn new(spec: &DetectSpec, Neighbours { own, pool, notices, .. }: Neighbours) -> Result<Self> {
         let [boxes, pixels] = page_infos();
         let outputs = vec![boxes, info("box_scores", DType::F32, &[-1]), pixels];
         let signature = Signature { inputs: vec![info(IMAGE, DType::String, &[1])], outputs };
-        Ok(Self { detector: Detector::new(spec, own, pool)?, signature })
+        Ok(Self { detector: Detector::new(spec, own, pool, notices)?, signature })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{IMAGE, Neighbours, info, tensor};
+use super::{IMAGE, Neighbours, info, overruled, tensor};
 use crate::{
     error::{Error, Result, bail, error, list},
     ops::{Op, Visit, pool::Pool},
@@ -55,7 +55,7 @@ impl Wanted {
 
 /// Decodes, resizes and normalises for one model.
 pub struct Preparer {
-    pub form: Form,
+    form: Arc<Form>,
     spec: ImageInputSpec,
 }
 
@@ -69,7 +69,7 @@ pub struct Prepared {
 }
 
 impl Preparer {
-    pub fn new(spec: &ImageInputSpec, input: &TensorInfo) -> Result<Arc<Self>> {
+    pub fn new(spec: &ImageInputSpec, input: &TensorInfo, notices: &mut Vec<String>) -> Result<Arc<Self>> {
         let Wanted { form, width, height } = Wanted::by(input, &spec.colours, spec.channels_last)?;
         let (mut spec, fixed) = (spec.clone(), width.zip(height).map(|(width, height)| Size { width, height }));
         let fit = &mut spec.fit;
@@ -89,11 +89,21 @@ impl Preparer {
             }
             // A limit never loses a part of the image, so what it cannot fit is shrunk.
             Some(_) if matches!(fit.resize, Resize::Limit { .. }) && fit.canvas == fixed => {
+                notices.extend(spec.limits.iter().map(|key| overruled(key, input)));
                 fit.resize = Resize::Letterbox
             }
+            None if width.or(height).is_some_and(|side| fit.resize != Resize::ShortSide(side)) => bail!(
+                Config,
+                "both sides of its images vary, but the model takes {input}; export it with both sides fixed or both free, or give an ImageInputOp an exact `size`"
+            ),
             _ => {}
         }
-        Ok(Arc::new(Self { form, spec }))
+        // A long image stays within what the model's plan takes.
+        if let Resize::Limit { longest, .. } = &mut fit.resize {
+            let sides = if form.channels_last { [1, 2] } else { [2, 3] };
+            *longest = sides.map(|axis| input.clamp(axis, *longest)).into_iter().fold(*longest, usize::min);
+        }
+        Ok(Arc::new(Self { form: Arc::new(form), spec }))
     }
 
     fn dims(form: &Form, size: Option<Size>) -> [i64; 4] {
@@ -112,10 +122,29 @@ impl Preparer {
         let (this, sent) = (self.clone(), sent.to_vec());
         let surveyed = pool.run(visit, move || this.survey(sent, check)).await?;
         // One image is decoded at a time, and a model's output may be as large as its input.
-        let decoding = surveyed.iter().map(|(image, _)| image.memory).max().unwrap_or(0);
-        pool.claim(visit, decoding + 2 * surveyed.len() * self.form.bytes(surveyed[0].1.canvas)).await?;
-        let this = self.clone();
-        pool.run(visit, move || this.paint(&surveyed)).await
+        let memory =
+            |(image, at): &(Encoded, Placement)| image.memory + 3 * at.halfway(image.size, &self.spec.fit).area();
+        let (count, canvas) = (surveyed.len(), surveyed[0].1.canvas);
+        pool.claim(visit, surveyed.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
+        let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
+        // A job for each image lets a request stop between them, and lets other requests in.
+        let mut begun = None;
+        for (row, (image, placement)) in surveyed.into_iter().enumerate() {
+            let (this, sheet) = (self.clone(), begun.take());
+            let paint = move || {
+                let ImageInputSpec { backdrop, fit, .. } = this.spec;
+                let mut sheet = sheet.unwrap_or_else(|| Sheet::new(&this.form, count, canvas));
+                let picture = image.decode(backdrop).map_err(numbered(row, count))?;
+                sheet.paint(row, &placement.render(&picture, fit.filter, fit.antialias)?, &placement, Some(fit.pad));
+                Ok((sheet, (row + 1 == count).then_some(picture)))
+            };
+            match pool.run(visit, paint).await? {
+                (sheet, Some(picture)) => return Ok(Prepared { tensor: sheet.finish(), placements, picture }),
+                (sheet, None) => begun = Some(sheet),
+            }
+            visit.share.give_way();
+        }
+        unreachable!("there is a last image")
     }
 
     fn survey(&self, sent: Vec<Bytes>, check: fn(Size) -> Result<()>) -> Result<Vec<(Encoded, Placement)>> {
@@ -132,6 +161,13 @@ impl Preparer {
                     "image 0 is resized to {first}, but image {index} to {canvas}; send each in a request of its own"
                 );
             }
+            if canvas.width.max(canvas.height) > Size::LONGEST_SIDE
+                || placement.halfway(image.size, fit).area() > *max_pixels
+            {
+                let error =
+                    error!(TooLarge, "the image is {}, too long and thin to resize to {canvas}; crop it", image.size);
+                return Err(numbered(index, count)(error));
+            }
             if canvas.area().saturating_mul(count) > *max_pixels {
                 bail!(
                     TooLarge,
@@ -142,22 +178,19 @@ impl Preparer {
         }
         if all.is_empty() { Err(error!(InvalidInput, "there is no image; send at least one")) } else { Ok(all) }
     }
-
-    fn paint(&self, surveyed: &[(Encoded, Placement)]) -> Result<Prepared> {
-        let (fit, mut last) = (&self.spec.fit, None);
-        let mut sheet = Sheet::new(&self.form, surveyed.len(), surveyed[0].1.canvas);
-        for (row, (image, placement)) in surveyed.iter().enumerate() {
-            drop(last.take());
-            let picture = last.insert(image.decode(self.spec.backdrop).map_err(numbered(row, surveyed.len()))?);
-            sheet.paint(row, &placement.render(picture, fit.filter, fit.antialias)?, placement, Some(fit.pad));
-        }
-        let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
-        Ok(Prepared { tensor: sheet.finish(), placements, picture: last.expect("there is an image") })
-    }
 }
 
 fn numbered(index: usize, count: usize) -> impl Fn(Error) -> Error {
     move |error| if count > 1 { error.about(format_args!("image {index}")) } else { error }
+}
+
+/// `input`, with the dimensions that only `other` fixes.
+fn narrowed(mut input: TensorInfo, other: &TensorInfo) -> TensorInfo {
+    if let Some(theirs) = &other.dims {
+        let ours = input.dims.get_or_insert_with(|| theirs.clone());
+        ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours = ours.or(*theirs));
+    }
+    input
 }
 
 pub struct ImageInput {
@@ -167,7 +200,7 @@ pub struct ImageInput {
 }
 
 impl ImageInput {
-    pub fn new(spec: &ImageInputSpec, Neighbours { after, pool, .. }: Neighbours) -> Result<Self> {
+    pub fn new(spec: &ImageInputSpec, Neighbours { after, pool, notices, .. }: Neighbours) -> Result<Self> {
         let is_meant = |input: &&TensorInfo| match &spec.output {
             Some(name) => input.name == *name,
             None => after.len() == 1 || input.dims.as_ref().is_some_and(|dims| dims.len() == 4),
@@ -175,10 +208,12 @@ impl ImageInput {
         let meant: Vec<&TensorInfo> = after.iter().filter(is_meant).collect();
         let input = match meant[..] {
             [] if after.is_empty() => TensorInfo::new(spec.output.as_deref().unwrap_or("x"), DType::F32, None),
-            [first, ..] if meant.iter().all(|other| other.name == first.name) => first.clone(),
+            [first, ..] if meant.iter().all(|other| other.name == first.name) => {
+                meant.iter().copied().fold(first.clone(), narrowed)
+            }
             _ => bail!(Config, "the next model takes {}; name its images in the parameter `output`", list(&after)),
         };
-        let preparer = Preparer::new(spec, &input)?;
+        let preparer = Preparer::new(spec, &input, notices)?;
         let images = info(&input.name, input.dtype, &Preparer::dims(&preparer.form, preparer.spec.fit.canvas));
         let outputs = [images].into_iter().chain(GEOMETRY.map(|name| info(name, DType::F32, &[-1, 2]))).collect();
         Ok(Self { preparer, pool, signature: Signature { inputs: vec![info(IMAGE, DType::String, &[-1])], outputs } })

@@ -22,7 +22,7 @@ const IMAGE: &str = "image";
 pub const PIXELS: &str = "pixels";
 
 /// What a node is bound to. Tensors go by the names that they have at this node.
-pub struct Neighbours {
+pub struct Neighbours<'a> {
     /// The engine that is named like the node, for an op that runs one.
     pub own: Option<Infer>,
     /// The outputs of the nodes before it, each with its node's model.
@@ -30,6 +30,12 @@ pub struct Neighbours {
     /// The inputs of the models after it.
     pub after: Vec<TensorInfo>,
     pub pool: Arc<Pool>,
+    /// Gets a line for each parameter that a model overrules.
+    pub notices: &'a mut Vec<String>,
+}
+
+fn overruled(key: &str, input: &TensorInfo) -> String {
+    format!("parameter {key:?} is overruled, since the model takes only {input}")
 }
 
 pub fn bind(spec: &ImageOpSpec, neighbours: Neighbours) -> Result<Box<dyn Op>> {

@@ -41,9 +41,9 @@ impl Detection {
     pub fn new(
         spec: &DetectSpec,
         height: Option<usize>,
-        Neighbours { own, after, pool, .. }: Neighbours,
+        Neighbours { own, after, pool, notices, .. }: Neighbours,
     ) -> Result<Self> {
-        let detector = Detector::new(spec, own, pool)?;
+        let detector = Detector::new(spec, own, pool, notices)?;
         let next = after.first().cloned().unwrap_or(TensorInfo::new("x", DType::F32, None));
         let wanted = Wanted::by(&next, &Colours::OF_LINES, None)?;
         let (form, height) = (wanted.form, side("line_height", height, wanted.height, LINE_HEIGHT)?);

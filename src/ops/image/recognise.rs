@@ -9,7 +9,7 @@ use super::{
     detect::{boxes_tensor, page_infos},
     info,
     input::Wanted,
-    tensor, texts,
+    overruled, tensor, texts,
 };
 use crate::{
     error::{Result, bail, list},
@@ -36,7 +36,7 @@ const BUNDLE_COLUMNS: usize = 2560;
 const BUNDLES_AT_ONCE: usize = 4;
 
 /// Each line scaled to the canvas's height, and padded or squeezed to its width.
-pub fn paint_lines(picture: &Picture, lines: &[Line], form: &Form, canvas: Size) -> Result<Tensor> {
+pub fn paint_lines(picture: &Picture, lines: &[Line], form: &Arc<Form>, canvas: Size) -> Result<Tensor> {
     let mut sheet = Sheet::new(form, lines.len(), canvas);
     for (row, line) in lines.iter().enumerate() {
         let scaled = Size { width: canvas.width.min(line.width_at(canvas.height).ceil() as usize), ..canvas };
@@ -184,7 +184,7 @@ pub struct TextRecognition {
 }
 
 impl TextRecognition {
-    pub fn new(spec: &RecogniseSpec, Neighbours { own, before, pool, .. }: Neighbours) -> Result<Self> {
+    pub fn new(spec: &RecogniseSpec, Neighbours { own, before, pool, notices, .. }: Neighbours) -> Result<Self> {
         let network = Network::new(own, "CTC text recogniser", 3, "[N, steps, classes]")?;
         let (model, mut spec) = (&network.0.0, spec.clone());
         let characters = model.words(spec.dictionary.as_deref().or(model.spec.path()).expect("an engine has files"));
@@ -194,8 +194,14 @@ impl TextRecognition {
         let Wanted { form, width, height } = Wanted::by(network.input(), &spec.colours, None)?;
         let axis = form.arrange(0, 1, 2, 3).iter().position(|&part| part == 3).unwrap_or(3);
         // A line that is too wide for the model, or for its plan, is squeezed.
-        [spec.min_width, spec.max_width] =
-            [spec.min_width, spec.max_width].map(|own| width.unwrap_or(network.input().clamp(axis, own)));
+        let taken = |own| width.unwrap_or(network.input().clamp(axis, own));
+        let is_overruled = |key: &&&str| match **key {
+            "min_width" => taken(spec.min_width) != spec.min_width,
+            "max_width" => taken(spec.max_width) != spec.max_width,
+            _ => width.is_some(),
+        };
+        notices.extend(spec.limits.iter().filter(is_overruled).map(|key| overruled(key, network.input())));
+        [spec.min_width, spec.max_width] = [spec.min_width, spec.max_width].map(taken);
         let height = side("height", spec.height, height, LINE_HEIGHT)?;
         let [boxes, _] = page_infos();
         let outputs = vec![boxes, info("texts", DType::String, &[-1]), info("scores", DType::F32, &[-1])];
@@ -223,6 +229,17 @@ impl TextRecognition {
 }
 
 fn check_dictionary(characters: &[String], classes: usize) -> Result<()> {
+    // A line too many may pass for the space, and then shifts every character after it.
+    let is_blank = |word: &str| ["blank", "blk"].iter().any(|name| word.to_lowercase().contains(name));
+    if (0..=1).contains(&classes.wrapping_sub(characters.len()))
+        && let Some((line, word)) =
+            (1..).zip(characters).find(|&(line, word)| word.is_empty() || (line == 1 && is_blank(word)))
+    {
+        bail!(
+            Config,
+            "line {line} of the dictionary is {word:?}, which is no character; remove it, since the blank needs no line"
+        );
+    }
     if !(1..=2).contains(&classes.wrapping_sub(characters.len())) {
         bail!(
             Config,
