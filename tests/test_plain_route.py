@@ -180,6 +180,11 @@ def test_outputs_of_one_name_are_told_apart_by_node(serve):
     nodes = node("in", "Reader"), node("a", "Infer", "in"), node("b", "Infer", "in"), node("out", "Response", "a", "b")
     server = serve({"a": models.plus(1), "b": models.plus(2)}, workflows=workflow("w", *nodes))
     assert ask(server, "w", {"x": 0}) == {"a/y": [[1]], "b/y": [[2]]}
+    assert [fetch["name"] for fetch in post(server, "/predict/w", None, method="GET")[1]["fetches"]] == ["a/y", "b/y"]
+    assert ask(server, "w?fetch=b/y", {"x": 0}) == {"b/y": [[2]]}
+    assert ask(server, "w?fetch=b/y,a/y", {"x": 0}) == ask(server, "w?fetch=y", {"x": 0}) == ask(server, "w", {"x": 0})
+    assert 'there is no output "c/y"' in refusal(server, "w?fetch=c/y", {"x": 0})
+    assert "twice" in refusal(server, "w?fetch=b/y,b/y", {"x": 0})
 
 
 @pytest.mark.parametrize(

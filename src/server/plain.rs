@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     error::{Error, Result, bail, error, list},
-    request::Request,
+    request::{Fetched, NodeOutput, Request},
     runtime::{Routes, Target},
-    tensor::{DType, TensorInfo},
+    tensor::{DType, Name, TensorInfo},
     wire::{
         compression::Compression,
         plain::{
@@ -89,8 +89,11 @@ async fn predict(
         service.metrics.failed(error.kind, admission.started.elapsed());
         refuse(error)
     })?;
+    let picks = Picks::of(&service, &fetches);
     let mut request = Request { feeds, fetches, ..Request::default() };
-    let response = context.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
+    let asked = picks.widen(&mut request);
+    let mut response = context.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
+    picks.narrow(&mut response.outputs, &asked);
     let answer = Reply::new(response, &request.fetches, is_raw).map_err(refuse)?;
     drop((request, service));
 
@@ -98,6 +101,48 @@ async fn predict(
     let encode = move || Ok(work::seal(answer.write(format)?, accepted, charge));
     let encoded = work::run(work::is_heavy_to_write(bytes, is_slow, accepted), admission.deadline, encode).await;
     encoded.map(|(body, compression)| reply(media_type(format), body, compression)).map_err(refuse)
+}
+
+/// The fetches of the form `NODE/NAME`, each with its node and its alias. A workflow knows only the alias.
+struct Picks(Vec<[Name; 3]>);
+
+impl Picks {
+    fn of(service: &Service, fetches: &[Name]) -> Self {
+        let is_unknown =
+            |fetch: &&Name| fetch.contains('/') && service.sources().all(|source| source.offer(fetch).is_none());
+        let pick = |fetch: &Name| {
+            service.sources().find_map(|source| {
+                let offer = source.offer(fetch.strip_prefix(&*source.node)?.strip_prefix('/')?)?;
+                Some([fetch, &source.node, &offer.alias].map(Name::clone))
+            })
+        };
+        Self(fetches.iter().filter(is_unknown).filter_map(pick).collect())
+    }
+
+    /// Fetches each from every node. Returns the other fetches, if there are picks.
+    fn widen(&self, request: &mut Request) -> Vec<Name> {
+        request.fetches.retain(|fetch| self.0.iter().all(|pick| pick[0] != *fetch));
+        let others = if self.0.is_empty() { Vec::new() } else { request.fetches.to_vec() };
+        for [.., alias] in &self.0 {
+            if !request.fetches.contains(alias) {
+                request.fetches.push(alias.clone());
+            }
+        }
+        others
+    }
+
+    /// Leaves the picks, under the names that asked for them, and the `others`.
+    fn narrow(&self, outputs: &mut [NodeOutput], others: &[Name]) {
+        for NodeOutput { node, tensors } in outputs.iter_mut().filter(|_| !self.0.is_empty()) {
+            let named = |[fetch, from, alias]: &[Name; 3]| {
+                let tensor = tensors.iter().find(|each| from == node && each.alias == *alias)?.tensor.clone();
+                Some(Fetched { name: fetch.clone(), alias: fetch.clone(), tensor })
+            };
+            let picked: Vec<Fetched> = self.0.iter().filter_map(named).collect();
+            tensors.retain(|each| others.contains(&each.alias) || others.contains(&each.name));
+            tensors.extend(picked);
+        }
+    }
 }
 
 fn query(exchange: &Exchange) -> Result<Query> {
@@ -150,8 +195,15 @@ fn describe(exchange: &Exchange, title: &str) -> Result<Response<ReplyBody>> {
         }
         entry
     };
-    let [feeds, fetches]: [Value; 2] =
+    let [feeds, mut fetches]: [Value; 2] =
         [&service.signature.inputs, &service.signature.outputs].map(|side| side.iter().map(tensor).collect());
+    // The signature's outputs are the offers, in their order.
+    let offers = || service.sources().flat_map(|source| source.offers.iter().map(|offer| (&source.node, &offer.alias)));
+    for (index, (node, alias)) in offers().enumerate() {
+        if offers().any(|other| other.1 == alias && other.0 != node) {
+            fetches[index]["name"] = format!("{node}/{alias}").into();
+        }
+    }
     Ok(page(JSON, format!("{}\n", json!({"name": &*service.spec().name, "feeds": feeds, "fetches": fetches}))))
 }
 
