@@ -98,7 +98,14 @@ def test_folders_are_walked_in_order_and_a_bad_file_fails_alone(predict, tmp_pat
     assert [line.pop("file") for line in lines] == list(expected)
     for line, wanted in zip(lines, expected.values(), strict=True):
         assert wanted in line["error"] if isinstance(wanted, str) else line == {"result": {"y": wanted}}
-    assert (status, errors) == (1, "error: 3 of 7 files failed; their lines have the reasons\n")
+    assert status == 1 and errors.splitlines()[1:] == ["error: 3 of 7 files failed; their lines have the reasons"]
+
+
+def test_a_walk_counts_what_it_skips(predict, tmp_path):
+    for name in "a.jfif", "b.tiff", "c.gif", "d.GIF":
+        write(tmp_path / "in" / name, (9, 9))
+    status, lines, errors = predict("cls", "in")
+    assert (status, len(lines)) == (0, 1) and "skipped 3 file(s) for their endings (2 .gif, 1 .tiff)" in errors
 
 
 def test_a_picture_arrives_as_its_bytes(predict, tmp_path):
@@ -241,6 +248,18 @@ def test_drawings_replace_no_input_and_no_other_drawing(predict, tmp_path):
     drawn = {"in/a-2.png": (1, 1), "in/a-3.png": (300, 200), "in/sub/a-2.png": (302, 200), "in/a-4.png": (303, 200)}
     assert {name: Image.open(tmp_path / name).size for name in drawn} == drawn
     assert [len(predict("cls", "--draw=other/out", "other")[1]) for _ in range(2)] == [2, 2]
+
+
+def test_only_drawings_are_replaced_or_skipped(predict, tmp_path):
+    for name in "ph/a.jpg", "ph/a.png":
+        write(tmp_path / name, (300, 200))
+    before = (tmp_path / "ph/a.png").read_bytes()
+    assert predict("cls", "--draw=ph", "ph/a.jpg")[0] == 0
+    for _ in range(2):
+        assert [line["file"] for line in predict("cls", "--draw=ph", "ph")[1]] == ["ph/a.jpg", "ph/a.png"]
+    assert sorted(os.listdir(tmp_path / "ph")) == ["a-2.png", "a-3.png", "a.jpg", "a.png"]
+    assert (tmp_path / "ph/a.png").read_bytes() == before
+    assert Image.open(tmp_path / "ph/a-2.png").text == {"Software": "serving predict --draw"}
 
 
 def test_a_turned_photo_is_drawn_upright(predict, tmp_path):

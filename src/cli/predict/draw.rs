@@ -4,7 +4,7 @@ use std::{path::Path, sync::Once};
 
 use bytes::Bytes;
 use image::{RgbImage, codecs::png::PngEncoder};
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -40,7 +40,7 @@ impl Painter {
     /// `service` is as the plain route describes it.
     pub fn new(service: &Value, font: Option<&Path>) -> Result<Self> {
         let names = || service["fetches"].as_array().into_iter().flatten().filter_map(|fetch| fetch["name"].as_str());
-        if !names().any(|name| matches!(name, "boxes" | "labels" | "classes")) {
+        if !names().any(|name| matches!(parts(name).1, "boxes" | "labels" | "classes")) {
             bail!(
                 Config,
                 "--draw needs the output boxes, labels or classes, but the service gives {}; remove the flag",
@@ -53,26 +53,34 @@ impl Painter {
     /// Returns a PNG file.
     pub fn draw(&self, file: Bytes, result: &str, warn: Warn) -> Result<Vec<u8>> {
         let result: Value = serde_json::from_str(result).map_err(|cause| error!(Malformed, "{cause}"))?;
-        let (boxes, labels) =
-            (output::<Vec<[Point; 4]>>(&result, "boxes", "[N, 4, 2]")?, entries(&result, ["labels", "classes"]));
+        // Of several nodes' boxes, those that have texts are drawn.
+        let all_boxes = || outputs(&result, "boxes");
+        let has_texts = |boxes: &Output| beside(&result, boxes.node, "texts", boxes.count()).is_some();
+        let boxes = all_boxes().find(has_texts).or_else(|| all_boxes().next());
+        let labels =
+            outputs(&result, "labels").chain(outputs(&result, "classes")).find(|labels| labels.value.is_array());
         if boxes.is_none() && labels.is_none() {
             bail!(InvalidInput, "the result has no boxes, labels or classes; fetch one of them");
         }
         let mut canvas = Canvas(upright(file)?);
         let [width, height] = canvas.size();
         let em = ((width * height).sqrt() / 45.0).max(12.0);
-        if let Some(boxes) = boxes {
-            self.boxes(&mut canvas, &boxes, &entries(&result, ["texts", "box_scores"]).unwrap_or_default(), em, warn);
+        if let Some(Output { node, value }) = boxes {
+            let wrong = |_| error!(InvalidInput, "the output \"boxes\" is not finite numbers of the shape [N, 4, 2]");
+            let boxes = Vec::<[Point; 4]>::deserialize(value).map_err(wrong)?;
+            let captions = ["texts", "box_scores"].iter().find_map(|name| beside(&result, node, name, boxes.len()));
+            self.boxes(&mut canvas, &boxes, captions.unwrap_or_default(), em, warn);
         }
         if let Some(labels) = labels {
-            self.labels(&mut canvas, &labels, &entries(&result, ["scores"]).unwrap_or_default(), em * 1.25, warn);
+            let scores = beside(&result, labels.node, "scores", labels.entries().len()).unwrap_or_default();
+            self.labels(&mut canvas, labels.entries(), scores, em * 1.25, warn);
         }
         let mut png = Vec::new();
         canvas.0.write_with_encoder(PngEncoder::new(&mut png)).map_err(|cause| error!(Internal, "{cause}"))?;
         Ok(png)
     }
 
-    fn boxes(&self, canvas: &mut Canvas, boxes: &[[Point; 4]], captions: &[&Value], em: f32, warn: Warn) {
+    fn boxes(&self, canvas: &mut Canvas, boxes: &[[Point; 4]], captions: &[Value], em: f32, warn: Warn) {
         let (stroke, size) = ((em / 9.0).max(1.5), canvas.size());
         let colours = || PALETTE.into_iter().cycle();
         boxes.iter().zip(colours()).for_each(|(corners, colour)| canvas.polygon(corners, stroke, colour, 0.08));
@@ -90,10 +98,10 @@ impl Painter {
     }
 
     /// A panel with a row for each label, and behind it a bar as long as its score.
-    fn labels(&self, canvas: &mut Canvas, labels: &[&Value], scores: &[&Value], em: f32, warn: Warn) {
+    fn labels(&self, canvas: &mut Canvas, labels: &[Value], scores: &[Value], em: f32, warn: Warn) {
         let ([width, height], margin, step) = (canvas.size(), em / 2.0, (PLATE + 0.15) * em);
         let fitting = (((height - 3.0 * margin) / step) as usize).clamp(1, MOST_LABELS);
-        let row = |(index, label): (usize, &&Value)| {
+        let row = |(index, label): (usize, &Value)| {
             let score = scores.get(index).and_then(|score| score.as_f64());
             let figure = score.and_then(|score| self.line(&format!("{score:.3}"), em, width, warn)).unwrap_or_default();
             Some((self.line(&wording(label), em, width - figure.width - 4.0 * em, warn)?, figure, score.unwrap_or(0.0)))
@@ -154,15 +162,38 @@ fn upright(file: Bytes) -> Result<RgbImage> {
     Ok(RgbImage::from_raw(size.width as u32, size.height as u32, pixels.into()).expect("pixels fill their size"))
 }
 
-fn output<T: DeserializeOwned>(result: &Value, name: &str, shape: &str) -> Result<Option<T>> {
-    let wrong = |_| error!(InvalidInput, "the output {name:?} is not finite numbers of the shape {shape}");
-    result.get(name).map(|value| T::deserialize(value).map_err(wrong)).transpose()
+struct Output<'a> {
+    /// Empty unless several nodes give its name.
+    node: &'a str,
+    value: &'a Value,
 }
 
-/// The entries of the first of these outputs that came; of its first row, if it has rows.
-fn entries<'a, const N: usize>(result: &'a Value, names: [&str; N]) -> Option<Vec<&'a Value>> {
-    let all = names.iter().find_map(|name| result.get(name)?.as_array())?;
-    Some(all.first().and_then(Value::as_array).unwrap_or(all).iter().collect())
+impl<'a> Output<'a> {
+    fn count(&self) -> usize {
+        self.value.as_array().map_or(0, Vec::len)
+    }
+
+    /// Of its first row, if it has rows.
+    fn entries(&self) -> &'a [Value] {
+        self.value[0].as_array().or(self.value.as_array()).map_or(&[], Vec::as_slice)
+    }
+}
+
+/// Of `NODE/NAME`, or of a lone name.
+fn parts(key: &str) -> (&str, &str) {
+    key.rsplit_once('/').unwrap_or(("", key))
+}
+
+fn outputs<'a>(result: &'a Value, name: &'a str) -> impl Iterator<Item = Output<'a>> {
+    let all = result.as_object().into_iter().flatten();
+    all.filter(move |(key, _)| parts(key).1 == name).map(|(key, value)| Output { node: parts(key).0, value })
+}
+
+/// The `count` entries of the output `name` that goes with one of `node`'s, unless several could.
+fn beside<'a>(result: &'a Value, node: &str, name: &'a str, count: usize) -> Option<&'a [Value]> {
+    let fits = |other: &Output| (node.is_empty() || ["", node].contains(&other.node)) && other.entries().len() == count;
+    let mut fitting = outputs(result, name).filter(fits);
+    fitting.next().filter(|_| fitting.next().is_none()).map(|only| only.entries())
 }
 
 fn wording(entry: &Value) -> String {

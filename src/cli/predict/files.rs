@@ -1,19 +1,23 @@
 //! The files to send, and the places of their drawings.
 
 use std::{
-    collections::{HashMap, HashSet},
-    fs::{self, Permissions},
-    io::Write,
+    collections::{BTreeMap, HashMap, HashSet},
+    fs::{self, File, Permissions},
+    io::{Read, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
 
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Error, Result, bail, error, list};
 
-const PICTURES: [&str; 5] = ["jpg", "jpeg", "png", "webp", "bmp"];
+const PICTURES: [&str; 7] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp"];
 const DATA: [&str; 2] = ["npy", "json"];
+/// The bytes of a PNG's signature and header. In a drawing, the mark comes next.
+const PNG_HEAD: usize = 33;
+/// A whole text chunk, with its length and its checksum.
+const MARK: &[u8] = b"\0\0\0\x1ftEXtSoftware\0serving predict --draw\x4f\xf1\xd7\x15";
 
 pub struct Found {
     pub path: PathBuf,
@@ -32,42 +36,66 @@ pub fn has_ending(path: &Path, endings: &[&str]) -> bool {
     path.extension().is_some_and(|ending| endings.iter().any(|each| ending.eq_ignore_ascii_case(each)))
 }
 
-/// What cannot be read is listed too, to fail in its turn. No walk goes down into `skipped`.
-pub fn find(operands: &[String], skipped: Option<&Path>) -> Result<Vec<Found>> {
+fn is_drawing(path: &Path) -> bool {
+    let mut head = [0; PNG_HEAD + MARK.len()];
+    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok() && head.ends_with(MARK)
+}
+
+fn may_be_written(path: &Path) -> bool {
+    path.symlink_metadata().is_err() || is_drawing(path)
+}
+
+/// What cannot be read is listed too, to fail in its turn.
+pub fn find(operands: &[String], skips_drawings: bool) -> Result<Vec<Found>> {
     if operands.is_empty() {
         bail!(Config, "predict needs files or folders to send, as in `serving predict photo.jpg`");
     }
-    let mut found = Vec::new();
+    let (mut found, mut skipped) = (Vec::new(), BTreeMap::<String, usize>::new());
     for path in operands.iter().map(PathBuf::from) {
         let before = found.len();
         if path.is_dir() {
-            walk(Found { path: path.clone(), name: PathBuf::new() }, &mut vec![skipped.and_then(identity)], &mut found);
+            walk(Found { path: path.clone(), name: PathBuf::new() }, &mut Vec::new(), &mut |file| {
+                let path = &file.path;
+                if skips_drawings && has_ending(path, &["png"]) && is_drawing(path) {
+                    return;
+                }
+                if has_ending(path, &PICTURES) || has_ending(path, &DATA) || path.is_dir() {
+                    return found.push(file);
+                }
+                let ending = path.extension().map(|ending| format!(".{}", ending.to_string_lossy().to_lowercase()));
+                *skipped.entry(ending.unwrap_or("with none".into())).or_default() += 1;
+            });
         } else {
             found.push(Found { name: path.file_name().unwrap_or_default().into(), path: path.clone() });
         }
         if found.len() == before {
             let endings = [&PICTURES[..], &DATA].concat().join(", .");
-            bail!(Config, "{} has no file that ends in .{endings}; name other files directly", path.display());
+            let others = if skips_drawings { ", other than drawings" } else { "" };
+            bail!(Config, "{} has no file that ends in .{endings}{others}; name other files directly", path.display());
         }
+    }
+    if !skipped.is_empty() {
+        let counts = list(skipped.iter().take(20).map(|(ending, count)| format!("{count} {ending}")));
+        let total: usize = skipped.values().sum();
+        tracing::warn!("skipped {total} file(s) for their endings ({counts}); convert them, or name them directly");
     }
     Ok(found)
 }
 
-/// `closed` has the folders above this one, so that a link cannot lead in a circle.
-fn walk(folder: Found, closed: &mut Vec<Option<Identity>>, found: &mut Vec<Found>) {
+/// `closed` has the folders above this one, so that a link cannot lead in a circle. `visit` gets each file, and each
+/// folder that cannot be read.
+fn walk(folder: Found, closed: &mut Vec<Option<Identity>>, visit: &mut dyn FnMut(Found)) {
     let names = fs::read_dir(&folder.path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-    let Ok::<Vec<_>, _>(mut names) = names else { return found.push(folder) };
+    let Ok::<Vec<_>, _>(mut names) = names else { return visit(folder) };
     names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
     names.sort();
     closed.push(identity(&folder.path));
     for name in names {
         let entry = Found { path: folder.path.join(&name), name: folder.name.join(&name) };
-        if entry.path.is_dir() {
-            if !closed.contains(&identity(&entry.path)) {
-                walk(entry, closed, found);
-            }
-        } else if has_ending(&entry.path, &PICTURES) || has_ending(&entry.path, &DATA) {
-            found.push(entry);
+        if !entry.path.is_dir() {
+            visit(entry);
+        } else if !closed.contains(&identity(&entry.path)) {
+            walk(entry, closed, visit);
         }
     }
     closed.pop();
@@ -83,7 +111,7 @@ pub fn read(path: &Path) -> Result<Bytes> {
     Ok(fs::read(path).map_err(unreadable)?.into())
 }
 
-/// For each picture, a path in `folder` that is neither an input nor another picture's.
+/// For each picture, a path in `folder` that is free or has an earlier run's drawing, and is no input.
 pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> {
     fs::create_dir_all(folder).map_err(Error::file("make the --draw folder", folder))?;
     if found.iter().any(|each| has_ending(&each.path, &DATA)) {
@@ -99,7 +127,8 @@ pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> 
             *number += 1;
             let mut path = plain.clone();
             path.push(if *number == 1 { ".png".into() } else { format!("-{number}.png") });
-            if identity(path.as_ref()).is_none_or(|file| !inputs.contains(&file)) && taken.insert(path.clone()) {
+            let is_input = identity(path.as_ref()).is_some_and(|file| inputs.contains(&file));
+            if !is_input && may_be_written(path.as_ref()) && taken.insert(path.clone()) {
                 return Some(path.into());
             }
         }
@@ -108,11 +137,17 @@ pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> 
 }
 
 /// The file appears whole or not at all.
-pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+pub fn write_drawing(path: &Path, png: &[u8]) -> Result<()> {
     let (folder, unwritable) = (path.parent().expect("it is in the --draw folder"), Error::file("write", path));
     fs::create_dir_all(folder).map_err(&unwritable)?;
     let scratch = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
     let mut scratch = scratch.map_err(&unwritable)?;
-    scratch.write_all(bytes).map_err(&unwritable)?;
+    [&png[..PNG_HEAD], MARK, &png[PNG_HEAD..]]
+        .iter()
+        .try_for_each(|part| scratch.write_all(part))
+        .map_err(&unwritable)?;
+    if !may_be_written(path) {
+        bail!(Config, "{} has appeared during the run, and is no drawing; run again", path.display());
+    }
     scratch.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
 }

@@ -42,7 +42,7 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
     let (concurrency, timeout) = (flags.number("concurrency"), Duration::from_secs(flags.number("timeout_s") as u64));
     let client = Arc::new(Client::new(flags.text("url"), concurrency, timeout)?);
     let folder = path(flags, "draw")?;
-    let found = files::find(operands, folder)?;
+    let found = files::find(operands, folder.is_some())?;
 
     // Requests go on while this thread waits for a slow reader of its lines.
     let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() + 1);
@@ -147,7 +147,7 @@ async fn answer(Job { file, drawing }: Job, client: Arc<Client>, bar: ProgressBa
     blocking(move || {
         let warn = |text: &str| bar.suspend(|| tracing::warn!("{text}"));
         let png = painter.draw(body, &result, &warn).map_err(|error| error.about("cannot draw it"))?;
-        files::write(&target, &png).map(|()| result)
+        files::write_drawing(&target, &png).map(|()| result)
     })
     .await
 }
