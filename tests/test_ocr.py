@@ -39,12 +39,12 @@ def model_file(part):
     return next(downloads.ocr_models().glob(f"*{part}*"))
 
 
-def chain(detection=None, recognition=None, direction=False):
+def chain(detection=None, recognition=None, direction=False, answering=("rec",)):
     nodes = [node("in", "Reader"), own_node("det", "TextDetectionOp", "in", **detection or {})]
     nodes += [own_node("cls", "TextDirectionOp", "det")] * direction
     nodes += [own_node("rec", "TextRecognitionOp", "cls" if direction else "det", **recognition or {})]
     parts = {part: onnx.load(model_file(part)) for part in ["det", "rec", *["cls"] * direction]}
-    return {"models": parts, "workflows": workflow("w", *nodes, node("out", "Response", "rec"))}
+    return {"models": parts, "workflows": workflow("w", *nodes, node("out", "Response", *answering))}
 
 
 def squeezed(lines):
@@ -123,6 +123,33 @@ def test_images_without_text_and_of_odd_sizes_give_empty_results(ocr):
         predict(ocr, saved(Image.new("L", (40000, 1))))
 
 
+def test_a_tall_screenshot_keeps_its_text(ocr):
+    image, lines = Image.new("RGB", (1080, 8000), "white"), [f"Invoice number {4821 + row}" for row in range(8)]
+    for row, line in enumerate(lines):
+        write(image, line, (400, 300 + row * 1000), 28)
+    assert squeezed(predict(ocr, saved(image))["texts"]) == squeezed(lines)
+
+
+def test_parameters_that_a_fixed_size_overrules_are_logged(serve):
+    options = chain({"max_side": 320}, {"min_width": 640, "max_width": 1000})
+    for part, sides in ("det", (640, 640)), ("rec", (48, 320)):
+        for dim, side in zip(options["models"][part].graph.input[0].type.tensor_type.shape.dim[2:], sides, strict=True):
+            dim.dim_value = side
+    log = serve(**options).log
+    assert all(f'parameter "{key}" is overruled' in log for key in ("max_side", "min_width", "max_width"))
+
+
+def test_the_example_matches_whole_words_and_runs_where_it_is_called(start, tmp_path):
+    for folder in "models", "det":
+        (tmp_path / folder).mkdir()
+    for part, name in {"det": "Detector", "rec": "v4_rec", "cls": "direction_cls"}.items():
+        (tmp_path / f"models/{name}.onnx").symlink_to(model_file(part))
+    (tmp_path / "more.conf").write_text("--max_image_bytes=123456789\n")
+    (tmp_path / "resource.prototxt").write_text("another project's")
+    server = start(command=[*example("ocr", "models"), "--flagfile=more.conf"])
+    assert server.status()["images"]["capacity_bytes"] == 123456789 and server.model("cls")
+
+
 def test_lines_of_several_pages_share_batches_and_keep_their_answers(serve):
     options = chain(recognition={"group_size": 1, "width_step": 320})
     server = serve(**options, engine="runtime_thread_num: 1 batch_infer_size: 8 queue_delay_us: 20000")
@@ -159,8 +186,12 @@ def test_paddle_folders_serve_with_the_dictionary_that_is_in_them(start, tmp_pat
 
     save(downloads.ocr_characters()[:95])
     assert "the dictionary has 95 characters, but the model has 6625" in run("check", *flags, cwd=tmp_path).stdout
-    save(downloads.ocr_characters())
-    assert squeezed(predict(start(*flags), saved(image))["texts"]) == squeezed(lines)
+    for stray in "", "blank":
+        save([stray, *downloads.ocr_characters()])
+        assert f'line 1 of the dictionary is "{stray}"' in run("check", *flags, cwd=tmp_path).stdout
+    save([character + " " * name.endswith("txt") for character in downloads.ocr_characters()])
+    texts = predict(start(*flags), saved(image))["texts"]
+    assert squeezed(texts) == squeezed(lines) and lines[0][:4] in texts[0]
 
 
 def test_models_in_the_wrong_places_are_refused():
@@ -174,7 +205,7 @@ def test_models_in_the_wrong_places_are_refused():
     assert "let it depend on a TextDetectionOp" in check("rec", "Recognition")
     assert "it needs a direction classifier" in check("det", "Detection", "det", "Direction")
     done = subprocess.run(example("ocr", ROOT / "bin"), capture_output=True, text=True)
-    assert done.returncode == 1 and 'no folder or .onnx file with "det" in its name' in done.stderr
+    assert done.returncode == 1 and 'no folder or .onnx file with the word "det" in its name' in done.stderr
 
 
 def test_a_recogniser_that_decodes_gets_paddles_scores(start, tmp_path):
@@ -202,3 +233,12 @@ def test_the_client_draws_what_was_read(ocr, tmp_path):
     drawn, (left, top, right, _) = Image.open(tmp_path / "drawn/page.png"), shapely.Polygon(result["boxes"][0]).bounds
     assert squeezed(result["texts"]) == squeezed(lines) and drawn.getpixel((2, 197)) == image.getpixel((2, 197))
     assert drawn.getpixel((int(right - 3), int(top))) != image.getpixel((int(right - 3), int(top))) and left < right
+
+
+def test_the_client_draws_the_boxes_that_have_texts(serve, tmp_path):
+    page(5, size=(480, 200))[0].save(tmp_path / "page.png")
+    port = serve(**chain(answering=("det", "rec"))).port
+    for folder, query in ("all", ""), ("rec", "?fetch=rec/boxes,texts"), ("bare", "?fetch=rec/boxes"):
+        done = run("predict", f"--url=127.0.0.1:{port}/predict{query}", f"--draw={folder}", "page.png", cwd=tmp_path)
+        assert done.returncode == 0, done.stdout
+    assert (tmp_path / "all/page.png").read_bytes() == (tmp_path / "rec/page.png").read_bytes()
