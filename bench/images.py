@@ -3,16 +3,10 @@
 import base64
 import http.client
 import json
-import os
-import signal
-import socket
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,9 +17,10 @@ import numpy as np
 from PIL import Image
 
 from rows import CORES, PASSES, Row, on_cores
+from servers import mosec
 from support import ROOT, downloads
 from support.images import page, saved
-from support.server import Server, wait_for
+from support.server import Server
 
 IMAGES = 400
 # Contenders take turns this often, so that the machine's moods fall on all alike.
@@ -65,25 +60,6 @@ class Contender:
         return boxes
 
 
-@contextmanager
-def mosec() -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = "--address=127.0.0.1", f"--port={port}", "--timeout=60000", "--log-level=error"
-    process = subprocess.Popen([sys.executable, ROOT / "bench/mosec_detector.py", *flags], start_new_session=True)
-
-    def listens() -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        wait_for(listens, 60)
-        yield port
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
 def nanoseconds(pid: int) -> tuple[int, int]:
     """The CPU time of the threads that do nothing but call the engine, and that of all threads."""
     tasks = Path(f"/proc/{pid}/task").iterdir()
@@ -94,13 +70,18 @@ def nanoseconds(pid: int) -> tuple[int, int]:
 def images() -> Iterator[Row]:
     pages = [photographed(seed) for seed in range(IMAGES)]
     command = [ROOT / "bin/example", "detect", downloads.ocr_models(), "--port=0", "--runtime_thread_num=1"]
-    with on_cores(CORES[:1]), Server(command=command) as server, mosec() as peer, on_cores(CORES[-1:]):
+    with (
+        on_cores(CORES[:1]),
+        Server(command=command) as server,
+        mosec("mosec_detector.py") as peer,
+        on_cores(CORES[-1:]),
+    ):
         ways = [("msgpack", False), ("bson", False), ("msgpack", True), ("bson", True), ("json", True)]
         contenders = {
             f"{codec}, {'base64' if as_base64 else 'JPEG bytes'}": Contender(server.port, "/predict", codec, as_base64)
             for codec, as_base64 in ways
         }
-        contenders["mosec with OpenCV: msgpack, JPEG bytes"] = Contender(peer, "/inference", "msgpack")
+        contenders["mosec with OpenCV: msgpack, JPEG bytes"] = Contender(peer.port, "/inference", "msgpack")
         for contender in contenders.values():
             contender.send(pages[0][0])
         before = nanoseconds(server.process.pid)
@@ -121,7 +102,7 @@ def images() -> Iterator[Row]:
         ratios = [own / base for own, base in zip(contender.seconds, first.seconds, strict=True)]
         if contender is not first:
             yield Row(
-                "  time / ours as msgpack with JPEG bytes", ratios, at_least=1 if contender.port == peer else None
+                "  time / ours as msgpack with JPEG bytes", ratios, at_least=1 if contender.port == peer.port else None
             )
     yield Row("The share of our CPU time that is inside the engine", [engine / whole], at_least=0.9)
     yield Row("  milliseconds an image outside it", [(whole - engine) / 1e6 / IMAGES / len(ways)])

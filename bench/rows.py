@@ -4,11 +4,41 @@ import os
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 PASSES = 3
 SECONDS = 5
 CORES = sorted(os.sched_getaffinity(0))
+
+
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def spread(passes: list[float]) -> str:
+    return f"{rounded(statistics.median(passes))} ({rounded(min(passes))} to {rounded(max(passes))})"
+
+
+def ratios(own: list[float], base: list[float]) -> list[float]:
+    return [a / b for a, b in zip(own, base, strict=True)]
+
+
+@dataclass
+class Costs:
+    """One contender's figures, each with a value for every pass."""
+
+    name: str
+    rate: list[float] = field(default_factory=list)
+    p50_us: list[float] = field(default_factory=list)
+    p99_us: list[float] = field(default_factory=list)
+    cpu_us: list[float] = field(default_factory=list)
+    mebibytes: list[float] = field(default_factory=list)
+
+    HEADINGS = "requests a second", "p50, µs", "p99, µs", "server CPU a request, µs", "MiB"
+
+    def __str__(self) -> str:
+        figures = self.rate, self.p50_us, self.p99_us, self.cpu_us, self.mebibytes
+        return f"{self.name:44}" + "".join(f"{spread(passes):30}" for passes in figures).rstrip()
 
 
 @dataclass
@@ -24,8 +54,10 @@ class Row:
 
     def __str__(self) -> str:
         target = f">= {self.at_least}" if self.at_least else f"<= {self.at_most}" if self.at_most else ""
-        figure = f"{statistics.median(self.passes):.4g} ({min(self.passes):.4g} to {max(self.passes):.4g})"
-        return f"{self.name:68} {figure:28} {target} {'' if self.holds() else 'MISSED'}".rstrip()
+        return f"{self.name:68} {spread(self.passes):28} {target} {'' if self.holds() else 'MISSED'}".rstrip()
+
+
+Result = Row | Costs
 
 
 @contextmanager

@@ -1,5 +1,6 @@
-"""brpc load, bounded in time, with every answer checked."""
+"""brpc load for models so slow that Python keeps up, and whose answers are checked within a tolerance."""
 
+import itertools
 import selectors
 import socket
 import struct
@@ -29,6 +30,8 @@ class Outcome:
     latencies: list[float] = field(default_factory=list)
     # When each of those answers came.
     times: list[float] = field(default_factory=list)
+    # All of them, those after the run too.
+    answers: int = 0
     refusals: Counter[int] = field(default_factory=Counter)
 
     def rate(self) -> float:
@@ -47,8 +50,13 @@ class Connection:
     def __init__(self, port: int, call: Call, outcome: Outcome) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.call, self.outcome, self.buffer, self.sent = call, outcome, bytearray(), 0
+        self.outcome, self.buffer, self.sent = outcome, bytearray(), 0
         self.due: dict[int, float] = {}
+        self.choose(call)
+
+    def choose(self, call: Call) -> None:
+        """While none is in flight."""
+        self.call = call
         whole: bytes = frame(call.payload, self.FIRST_ID, service=call.service, timeout_ms=call.timeout_ms)
         self.head = whole[: -len(call.payload) - 9]
 
@@ -78,6 +86,7 @@ class Connection:
                 self.outcome.refusals[meta.response.error_code] += 1
             else:
                 self.call.check(bytes(self.buffer[12 + meta_size : 12 + size]))
+                self.outcome.answers += 1
                 if now <= until:
                     self.outcome.latencies.append(now - due)
                     self.outcome.times.append(now)
@@ -102,13 +111,14 @@ def _drive(connections: list[Connection], until: float, step: Callable[[Connecti
         connection.socket.close()
 
 
-def closed_loop(port: int, call: Call, clients: int, seconds: float) -> Outcome:
-    """Each client has a connection, and calls again as soon as it is answered."""
-    outcome = Outcome()
-    connections = [Connection(port, call, outcome) for _ in range(clients)]
+def closed_loop(port: int, calls: list[Call], clients: int, seconds: float) -> Outcome:
+    """Each client has a connection, and makes the next of the calls as soon as it is answered."""
+    outcome, turns = Outcome(), itertools.cycle(calls)
+    connections = [Connection(port, calls[0], outcome) for _ in range(clients)]
 
     def step(connection: Connection | None, replies: int) -> float:
         if connection and replies:
+            connection.choose(next(turns))
             connection.send([time.perf_counter()])
         return 0.1
 

@@ -1,0 +1,240 @@
+"""A real model under load: batches, memory, reloads, overload and precision."""
+
+import functools
+import itertools
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from rows import CORES, PASSES, SECONDS, Row, on_cores, ratios
+from support import HOUSE, HOUSE_PRICE, ROOT, configs, downloads, hosts
+from support.messages import Response, request
+from support.server import Server
+from traffic import Call, closed_loop, open_loop
+
+BUCKETS = [12, 16, 24, 32, 40, 48, 56, 64]
+
+
+@contextmanager
+def serving(engine: str, *flags: str, cores: list[int] = CORES[:1]) -> Iterator[tuple[Any, Path]]:
+    """A server of MiniLM, with the linear example beside it as `neighbour`. The caller moves to the last core."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flagfile = configs.write(folder, {"minilm": None, "neighbour": None}, engine=engine)
+        shutil.copy(downloads.minilm(), folder / "minilm/model.onnx")
+        shutil.copy(ROOT / "conf/uci_housing/model.onnx", folder / "neighbour")
+        with on_cores(cores):
+            server = Server(flagfile, *flags, cwd=folder)
+        with server, on_cores(CORES[-1:]):
+            yield server, folder
+
+
+class MiniLm:
+    """The engine called directly, on one thread of the server's core."""
+
+    def __init__(self, tokens: int, session: Any = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session = session or onnxruntime.InferenceSession(downloads.minilm(), options)
+        ids = np.random.default_rng(0).integers(1000, 30000, (1, tokens))
+        self.feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        self.expected = self.session.run(None, self.feed)[0].ravel()
+
+    def rate(self, batch: int) -> float:
+        feed = {name: np.repeat(value, batch, 0) for name, value in self.feed.items()}
+        with on_cores(CORES[:1]):
+            self.session.run(None, feed)
+            start, rows = time.perf_counter(), 0
+            while (took := time.perf_counter() - start) < SECONDS:
+                rows += len(self.session.run(None, feed)[0])
+        return rows / took
+
+    def call(self, timeout_ms: int | None = None) -> Call:
+        def check(payload: bytes) -> None:
+            served = np.array(Response.FromString(payload).outputs[0].tensor[0].float_data)
+            if np.abs(served - self.expected).max() > 1e-4:
+                raise ValueError("MiniLM gave a wrong answer")
+
+        return Call("minilm", request(**self.feed).SerializeToString(), check, timeout_ms)
+
+
+def neighbour_call() -> Call:
+    def check(payload: bytes) -> None:
+        if abs(Response.FromString(payload).outputs[0].tensor[0].float_data[0] - HOUSE_PRICE) > 1e-5:
+            raise ValueError("the linear model gave a wrong answer")
+
+    return Call("neighbour", request(x=[HOUSE]).SerializeToString(), check)
+
+
+def batching() -> Iterator[Row]:
+    for tokens in 8, 32:
+        model, means, gains = MiniLm(tokens), [], []
+        with serving("runtime_thread_num: 1") as (server, _):
+            for _pass in range(PASSES):
+                before = server.model("minilm")["metrics"]["batch_size"]
+                served = closed_loop(server.port, [model.call()], 32, SECONDS).rate()
+                after = server.model("minilm")["metrics"]["batch_size"]
+                means.append((after["sum"] - before["sum"]) / (after["count"] - before["count"]))
+                gains.append(served / model.rate(round(means[-1])))
+        yield Row(f"MiniLM, {tokens} tokens, 32 clients: mean batch", means, at_least=8)
+        yield Row("  throughput / the engine's own at that batch size", gains, at_least=0.9)
+
+
+def memory() -> Iterator[Row]:
+    def resident(threads: int) -> tuple[int, int]:
+        with serving(f"runtime_thread_num: {threads}") as (server, _):
+            closed_loop(server.port, [call], 32, SECONDS)
+            return server.proc("VmRSS"), server.proc("VmHWM")
+
+    call = MiniLm(32).call()
+    passes = [(resident(1), resident(4)) for _ in range(PASSES)]
+    yield Row("MiniLM, 32 tokens, 32 clients: resident MiB with 1 runtime thread", [one[0] / 1024 for one, _ in passes])
+    yield Row("  resident memory, 4 threads / 1", [four[0] / one[0] for one, four in passes], at_most=1.3)
+    yield Row("  peak memory, 4 threads / 1", [four[1] / one[1] for one, four in passes], at_most=1.3)
+
+
+def reload() -> Iterator[Row]:
+    model, stop = MiniLm(32), threading.Event()
+    streams = [(model.call(), model.rate(1) * 0.4), (neighbour_call(), 200.0)]
+    with serving("runtime_thread_num: 1", "--reload_settle_ms=0", cores=CORES[:2]) as (server, folder):
+
+        def reload_without_pause() -> None:
+            while not stop.is_set():
+                (folder / "minilm/marker").touch()
+                time.sleep(0.05)
+
+        def p99s() -> list[float]:
+            with on_cores(CORES[:2]):
+                outcomes = open_loop(server.port, streams, 2 * SECONDS)
+            if any(outcome.refusals for outcome in outcomes):
+                raise ValueError("a request failed")
+            return [outcome.p99() for outcome in outcomes]
+
+        passes, counts = [], []
+        for _ in range(PASSES):
+            steady, before = p99s(), server.model("minilm")["generation"]
+            stop.clear()
+            toucher = threading.Thread(target=reload_without_pause, daemon=True)
+            toucher.start()
+            passes.append((steady, p99s()))
+            stop.set()
+            toucher.join()
+            counts.append(server.model("minilm")["generation"] - before)
+            time.sleep(3)
+    yield Row(f"MiniLM at 40% load, reloaded without pause: reloads in {2 * SECONDS} s", counts, at_least=1)
+    for index, name in enumerate(["MiniLM", "the neighbour"]):
+        yield Row(f"  steady p99 of {name}, ms", [steady[index] * 1000 for steady, _ in passes])
+        yield Row(
+            "    p99 during reloads / steady", [busy[index] / steady[index] for steady, busy in passes], at_most=2
+        )
+
+
+def overload() -> Iterator[Row]:
+    """On one core the refusals take their time from the engine, so that row shows their cost and has no target."""
+    model = MiniLm(32)
+    for cores, timeout_ms in (2, None), (2, 1000), (1, None):
+        gains, growth = [], []
+        with serving("runtime_thread_num: 1", cores=CORES[:cores]) as (server, _):
+            for _pass in range(PASSES):
+                peak = closed_loop(server.port, [model.call()], 64, SECONDS).rate()
+                before = server.proc("VmRSS")
+                (outcome,) = open_loop(server.port, [(model.call(timeout_ms), 10 * peak)], 2 * SECONDS)
+                gains.append(outcome.rate() / peak)
+                growth.append(server.proc("VmRSS") / before)
+        case = f"{cores} core(s), " + (f"deadline {timeout_ms} ms" if timeout_ms else "no deadline")
+        yield Row(f"MiniLM at 10 x capacity, {case}: answers / peak", gains, at_least=0.9 if cores > 1 else None)
+        yield Row("  resident memory after / before", growth, at_most=1.2)
+
+
+def int8() -> Iterator[Row]:
+    """Merging speeds up FP32 more, so that row shows how much is left and has no target."""
+    model, lowest = MiniLm(32), [1.0]
+
+    def check(payload: bytes) -> None:
+        served = np.array(Response.FromString(payload).outputs[0].tensor[0].float_data)
+        lowest[0] = min(lowest[0], served @ model.expected / np.linalg.norm(served) / np.linalg.norm(model.expected))
+
+    rough, tools = (
+        Call("minilm", request(**model.feed).SerializeToString(), check),
+        f"--onnx_tools={hosts.SITE_PACKAGES}",
+    )
+    for mode, engine in ("merged", "runtime_thread_num: 1"), ("whole", ""):
+        flags, gains = (engine, "--thread=1"), []
+        with serving(*flags) as (exact, _), on_cores(CORES), serving(*flags, "--precision=int8", tools) as (lowered, _):
+            for _pass in range(PASSES):
+                rate = closed_loop(lowered.port, [rough], 32, SECONDS).rate()
+                gains.append(rate / closed_loop(exact.port, [model.call()], 32, SECONDS).rate())
+        yield Row(
+            f"MiniLM, 32 tokens, 32 clients, {mode}: --precision=int8 / FP32 throughput",
+            gains,
+            None if engine else 1.6,
+        )
+    yield Row("  the lowest cosine of an answer to FP32's", lowest, at_least=0.97)
+
+
+def engine_share(server: Any, load: Callable[[], Any]) -> tuple[float, Any]:
+    """Of perf's samples of the server during `load`, the kernel's included, those in ONNX Runtime's own code."""
+    with tempfile.NamedTemporaryFile() as file:
+        record = [
+            "perf",
+            "record",
+            "-q",
+            "-e",
+            "cpu-clock",
+            "-F",
+            "997",
+            "-o",
+            file.name,
+            "-p",
+            str(server.process.pid),
+        ]
+        with subprocess.Popen([*record, "sleep", str(SECONDS)]):
+            outcome = load()
+        samples = subprocess.check_output(["perf", "script", "-i", file.name, "-F", "ip,dso"], text=True).splitlines()
+    return sum("libonnxruntime" in sample for sample in samples) / len(samples), outcome
+
+
+def share() -> Iterator[Row]:
+    """Wall time is too noisy to show 3%, so the targets are on the profile."""
+    model = MiniLm(32)
+    with serving("runtime_thread_num: 1") as (server, _):
+        for clients in 32, 1:
+            shares, times = [], []
+            for _pass in range(PASSES):
+                load = functools.partial(closed_loop, server.port, [model.call()], clients, SECONDS)
+                inside, outcome = engine_share(server, load)
+                shares.append(inside)
+                times.append(outcome.rate() / model.rate(16 if clients > 1 else 1))
+            yield Row(f"MiniLM, {clients} client(s): the engine's share of the server's profile", shares, 0.97)
+            yield Row("  rate / the engine's own, by wall time", times)
+
+
+def buckets() -> Iterator[Row]:
+    lengths = np.random.default_rng(0).permutation(range(8, 65))
+    engine = MiniLm(8)
+    calls = [MiniLm(length, engine.session).call() for length in lengths]
+    pad = "".join(f'pad {{ input: "{name}" value: 0 }} ' for name in engine.feed)
+    ways = {"no padding": "", "padding to the longest": pad, "buckets": f"{pad} length_buckets: {BUCKETS}"}
+    rates: dict[str, list[float]] = {way: [0] * PASSES for way in ways}
+    with ExitStack() as stack:
+        servers = {}
+        for way, fields in ways.items():
+            with on_cores(CORES):
+                servers[way] = stack.enter_context(serving(f"runtime_thread_num: 1 {fields}"))[0]
+        with on_cores(CORES[-1:]):
+            for number, _turn, way in itertools.product(range(PASSES), range(2), ways):
+                started = time.perf_counter()
+                outcome = closed_loop(servers[way].port, calls, 32, SECONDS / 2)
+                rates[way][number] += outcome.answers / (time.perf_counter() - started) / 2
+    yield Row("MiniLM, 8 to 64 tokens, 32 clients: requests a second with buckets", best := rates.pop("buckets"))
+    for way, passes in rates.items():
+        yield Row(f"  that / those with {way}", ratios(best, passes), at_least=1)

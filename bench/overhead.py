@@ -1,0 +1,193 @@
+"""What a server costs around a model that costs nearly nothing."""
+
+import mmap
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import calls
+import servers
+from calls import Wire
+from load import Contender, cheapest, race
+from processes import LONGEST_START, Running
+from rows import CORES, PASSES, Result, Row, on_cores, ratios
+from support import HOUSE, models, triton
+
+POINTS = 921_000
+IDENTITY = {"m": (triton.config(0, dims=[-1, 3], more=triton.parameters(intra_op_thread_count=1)), models.identity())}
+BENTOML = calls.http("/predict", {"x": HOUSE}, calls.PRICE_TEXT)
+
+
+def answered(server: Running, call: Wire) -> Running:
+    """Waits for the first right answer."""
+    while time.perf_counter() < server.started + LONGEST_START:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", server.port), LONGEST_START) as line:
+            line.sendall(call.request)
+            reply = line.recv(4096)
+            while reply.startswith(b"HTTP/1.1 200") and call.expected not in reply and (more := line.recv(4096)):
+                reply += more
+            if call.expected in reply:
+                return server
+        time.sleep(0.001)
+    raise TimeoutError("a server never answered")
+
+
+def small() -> Iterator[Result]:
+    json, grpc, packed = calls.kserve_json(), calls.kserve_grpc(), calls.mosec()
+    own = {"KServe JSON": json, "KServe gRPC": grpc, "Paddle JSON": calls.paddle_json(), "brpc": calls.brpc()}
+    with ExitStack() as stack:
+        start = stack.enter_context
+        ours, ways = start(servers.oarlock()), ("batched", "in-place")
+        # Each with its settings, of which the best counts.
+        others = {
+            "Bare, JSON": (json, [start(servers.bare("json", way)) for way in ways]),
+            "Bare, gRPC": (grpc, [start(servers.bare("grpc", way)) for way in ways]),
+            "Triton, Python backend": (json, [answered(start(servers.tritonserver(on)), json) for on in (True, False)]),
+            "mosec": (packed, [answered(start(servers.mosec(batch=size)), packed) for size in (1, 32)]),
+            "MLServer": (json, [answered(start(servers.mlserver()), json)]),
+            "BentoML": (BENTOML, [answered(start(servers.bentoml()), BENTOML)]),
+        }
+        if os.environ.get("TRITONSERVER"):
+            others["Triton, ONNX backend"] = json, [start(servers.tritonserver(on, True)) for on in (True, False)]
+        for count in 1, 32:
+            entries = {**{f"Oarlock, {name}": (call, [ours]) for name, call in own.items()}, **others}
+            groups = {
+                name: [Contender(f"{count} connection(s): {name}", server, [call], count) for server in settings]
+                for name, (call, settings) in entries.items()
+            }
+            if count > 1:
+                groups["deep"] = [Contender("1 connection, 64 in flight: Oarlock, brpc", ours, [own["brpc"]], depth=64)]
+            race([each for group in groups.values() for each in group])
+            best = {name: cheapest(group) for name, group in groups.items()}
+            yield from best.values()
+            for name in own:
+                bare = best["Bare, gRPC" if "gRPC" in name else "Bare, JSON"]
+                yield Row(
+                    f"{count} connection(s), {name}: CPU / bare",
+                    ratios(best[f"Oarlock, {name}"].cpu_us, bare.cpu_us),
+                    at_most=1.25,
+                )
+            plain = best["Oarlock, KServe JSON"]
+            for peer, most in ("Triton, Python backend", 0.25), ("mosec", 0.5):
+                yield Row(
+                    f"{count} connection(s), KServe JSON: CPU / {peer}",
+                    ratios(plain.cpu_us, best[peer].cpu_us),
+                    at_most=most,
+                )
+        yield Row("brpc with 64 in flight: rate / HTTP/1.1 on 32 connections", ratios(best["deep"].rate, plain.rate), 3)
+
+
+def points(count: int) -> Any:
+    return np.random.default_rng(0).normal(size=(count, 3)).astype(np.float32)
+
+
+@contextmanager
+def regions(server: Running, x: Any) -> Iterator[None]:
+    """Registers x, and y, which must hold the same in the end."""
+    paths = {name: Path(f"/dev/shm/oarlock-bench-{os.getpid()}-{name}") for name in "xy"}
+    try:
+        for name, path in paths.items():
+            path.write_bytes(x.tobytes() if name == "x" else bytes(x.nbytes))
+            region = {"key": f"/{path.name}", "byte_size": x.nbytes}
+            triton.plain(server.port, "POST", f"/v2/systemsharedmemory/region/{name}/register", region)
+        yield
+        with paths["y"].open("r+b") as file:
+            if mmap.mmap(file.fileno(), 0)[:] != x.tobytes():
+                raise ValueError("shared memory holds a wrong answer")
+    finally:
+        for path in paths.values():
+            path.unlink(missing_ok=True)
+
+
+def tensor() -> Iterator[Result]:
+    x = points(POINTS)
+    own = {
+        "brpc, raw": calls.brpc(x, x, is_raw=True),
+        "HTTP, raw": calls.kserve_binary(x),
+        "gRPC, raw": calls.kserve_grpc(x, x),
+        "brpc, float_data": calls.brpc(x, x),
+        "gRPC, fp32_contents": calls.kserve_grpc(x, x, is_raw=False),
+        "shared memory": calls.kserve_shared(x),
+    }
+    with servers.oarlock(IDENTITY) as ours, servers.echo(x.nbytes) as echo, regions(ours, x):
+        entries = {name: Contender(f"11 MB: Oarlock, {name}", ours, [call]) for name, call in own.items()}
+        entries["the echo"] = Contender("11 MB: socket echo", echo, [Wire("echo", x.tobytes(), x.tobytes())])
+        race(entries.values())
+    yield from (each.costs for each in entries.values())
+    bases = [*["the echo"] * 3, "brpc, raw", "gRPC, raw", "the echo"]
+    for name, base, most in zip(own, bases, [1.5, 1.5, 2, 1.3, 1.3, 0.25], strict=True):
+        yield Row(
+            f"11 MB, {name}: CPU / {base}", ratios(entries[name].costs.cpu_us, entries[base].costs.cpu_us), at_most=most
+        )
+
+
+def footprint() -> Iterator[Result]:
+    json = calls.kserve_json()
+    entries: dict[str, tuple[Callable[[], servers.Launch], Wire]] = {
+        "Oarlock": (servers.oarlock, json),
+        "Triton, Python backend": (servers.tritonserver, json),
+        "mosec": (servers.mosec, calls.mosec()),
+        "MLServer": (servers.mlserver, json),
+        "BentoML": (servers.bentoml, BENTOML),
+    }
+    if os.environ.get("TRITONSERVER"):
+        entries["Triton, ONNX backend"] = lambda: servers.tritonserver(is_native=True), json
+
+    def once(launch: Callable[[], servers.Launch], call: Wire) -> tuple[float, float]:
+        with on_cores(CORES[-1:]), launch() as server:
+            answered(server, call)
+            seconds = time.perf_counter() - server.started
+            time.sleep(0.5)
+            return seconds, server.mebibytes()
+
+    # The first round fills the caches.
+    rounds = [{name: once(*entry) for name, entry in entries.items()} for _ in range(PASSES + 1)][1:]
+    for index, what in enumerate(["seconds from start to first answer", "idle MiB"]):
+        figures = {name: [each[name][index] for each in rounds] for name in entries}
+        yield from (Row(f"{name}: {what}", passes) for name, passes in figures.items())
+        ours = figures.pop("Oarlock")
+        yield Row(
+            f"{what.capitalize()}: ours / the best peer's", ratios(ours, list(map(min, *figures.values()))), at_most=1
+        )
+
+
+def scale() -> Iterator[Result]:
+    def compared(what: str, usual: Contender, tenfold: Contender, units: int = 1) -> Iterator[Result]:
+        race([usual, tenfold], 0.3 if units == 1 else 1)
+        yield from (usual.costs, tenfold.costs)
+        yield Row(what, [each / units for each in ratios(tenfold.costs.cpu_us, usual.costs.cpu_us)], at_most=1.5)
+
+    linear = servers.linear_config(), onnx.load(servers.LINEAR)
+    hundred = {f"m{index}": linear for index in range(100)}
+    with servers.oarlock() as one, servers.oarlock(hundred) as many:
+        for name, call in ("JSON", calls.kserve_json()), ("gRPC", calls.kserve_grpc()), ("brpc", calls.brpc()):
+            usual, tenfold = (Contender(f"{count} connections, {name}", one, [call], count) for count in (32, 320))
+            yield from compared(f"320 connections, {name}: CPU / that with 32", usual, tenfold)
+        usual = Contender("1 model", one, [calls.kserve_json()], 32)
+        tenfold = Contender("100 models in turn", many, list(map(calls.kserve_json, hundred)), 32)
+        yield from compared("100 models: CPU / that with one", usual, tenfold)
+    x, large = points(POINTS), points(10 * POINTS)
+    forms: dict[str, Callable[[Any], Wire]] = {
+        "brpc": lambda x: calls.brpc(x, x, is_raw=True),
+        "HTTP": calls.kserve_binary,
+        "gRPC": lambda x: calls.kserve_grpc(x, x),
+    }
+    for name, form in forms.items():
+        with servers.oarlock(IDENTITY) as one, servers.oarlock(IDENTITY) as other:
+            usual, tenfold = (
+                Contender(f"11 MB, {name}", one, [form(x)]),
+                Contender(f"110 MB, {name}", other, [form(large)]),
+            )
+            yield from compared(f"110 MB, {name}: CPU for a byte / that of 11 MB", usual, tenfold, 10)
+            yield Row(
+                f"110 MB, {name}: peak memory / the tensor",
+                [other.mebibytes("status", "VmHWM") * 2**20 / large.nbytes],
+                at_most=4,
+            )
