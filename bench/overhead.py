@@ -35,6 +35,8 @@ def answered(server: Running, call: Wire) -> Running:
                 reply += more
             if call.expected in reply:
                 return server
+            if reply.startswith(b"HTTP/1.1 500"):
+                raise ValueError(reply)
         time.sleep(0.001)
     raise TimeoutError("a server never answered")
 

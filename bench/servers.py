@@ -72,13 +72,15 @@ def echo(size: int) -> Launch:
 def tritonserver(merges: bool = True, is_native: bool = False) -> Iterator[Running]:
     """No registry has Triton's own ONNX backend, so that takes the full Triton that $TRITONSERVER names."""
     command, env = ([os.environ["TRITONSERVER"]], {}) if is_native else downloads.tritonserver()
+    # Its Python backend was built for NumPy 1.
+    (packages,) = installed("numpy==1.26.4", "onnxruntime==1.32.0").parent.glob("lib/*/site-packages")
     with scratch() as folder:
         config = linear_config("onnxruntime" if is_native else "python", merges)
         flag, port = triton.write(folder, {"m": (config, onnx.load(LINEAR))}), free_port()
         shutil.copy(PEERS / "triton_model.py", folder / "models/m/1/model.py")
         flags = flag, "--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"
         with launched(
-            [*command, *flags], port, PEER_PATH=f"{PEERS}:{hosts.SITE_PACKAGES}", **env, **OF_PEERS
+            [*command, *flags], port, PEER_PATH=f"{PEERS}:{packages}", **env, **OF_PEERS
         ) as running:
             try:
                 yield running

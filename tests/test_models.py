@@ -69,6 +69,21 @@ def test_a_paddle_model_reloads_and_a_short_parameter_file_never_goes_live(start
     wait_for(lambda: price(server) == pytest.approx(HOUSE_PRICE + 100))
 
 
+@pytest.mark.parametrize(("background", "expected"), [(-1, [2, 0, 1, 3]), (0, [0, 0, 1, 2])])
+def test_a_detector_takes_several_images_as_paddle_does(start, stock_python, tmp_path, background, expected):
+    boxes = np.float32([[[0, 0, 1, 1], [5, 5, 6, 6], [8, 8, 9, 9], [20, 20, 22, 22]]] * 4)
+    scores = np.zeros((4, 2, 4), np.float32)
+    scores[0, 0, :2], scores[2, 1, 3], scores[3, 0, 0], scores[3, 1, 1:3] = [0.9, 0.7], 0.8, 0.9, [0.6, 0.5]
+    np.savez(tmp_path / "inputs.npz", boxes=boxes, scores=scores)
+    subprocess.run(
+        [downloads.paddle2_python(), ROOT / "tests/scripts/detector_head.py", tmp_path, str(background)], check=True
+    )
+    with Brpc(start("--model=m", "--runtime_thread_num=1").port) as client:
+        kept, counts = client.infer(boxes=boxes, scores=scores).values()
+    assert counts.tolist() == expected
+    np.testing.assert_allclose(kept, np.load(tmp_path / "answers.npz")["arr_0"])
+
+
 @pytest.mark.parametrize("operator", ["sequence_pool", "made_up"])
 def test_a_model_that_cannot_be_converted_fails_with_the_operators_name(tmp_path, operator):
     folder = downloads.uci_housing(tmp_path)

@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -18,8 +20,8 @@ from support.clients import Brpc, Refused
 from support.configs import node, own_node, workflow
 from support.configs import write as write_tree
 from support.images import page, predict, saved
-from support.messages import request
-from support.pipelines import ENVIRONMENT, HOUSE_TEXT, Grpc, Http, local, run_script, write_script
+from support.messages import arrays, request
+from support.pipelines import ENVIRONMENT, HOUSE_TEXT, Grpc, Http, is_alive, local, run_script, write_script
 from support.server import run, wait_for
 
 
@@ -104,9 +106,9 @@ class Own(Op):
         if how == "raise":
             return 1 / 0
         if how == "custom":
-            raise CustomException(CustomExceptionCode.INPUT_PARAMS_ERROR, "say please")
+            raise CustomException(CustomExceptionCode.INPUT_PARAMS_ERROR, "say please", isSendToUser=True)
         if how == "hidden":
-            raise CustomException(52, "a secret", False)
+            raise CustomException(52, "a secret")
         if how == "product":
             return {}, False, Codes.TOO_RUDE, "too rude"
         if how == "short":
@@ -173,6 +175,55 @@ def test_a_batch_function_gets_a_list_and_fails_one_entry_alone(script):
     assert (two["half"], four["half"]) == ("1", "2") and "invalid literal" in word.text
 
 
+@pytest.mark.parametrize("bad", [[1], [0, 0]], ids=["raises", "is left out"])
+def test_a_batch_that_runs_again_finds_its_arrays_as_they_came(script, bad):
+    code = """
+    def own(requests):
+        for request in requests:
+            request["x"] /= 2
+        return [request["x"].reshape(2) for request in requests if request["x"].any()]
+    """
+    server = script(code, "BatchOp(own, input_ops=read_op, batch_size=2, auto_batching_timeout=60_000)")
+    with Brpc(server.port) as client:
+        good, refused = client.call_all([request(x=[8, 4]), request(x=bad)])
+    assert arrays(good)["result"].tolist() == [4, 2] and isinstance(refused, Refused)
+
+
+def test_the_habits_of_real_scripts(start, tmp_path):
+    code = """
+    import atexit, logging, multiprocessing
+    open("managers", "a").write(f"{(manager := multiprocessing.Manager())._process.pid} ")
+
+    class Own(Op):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.params, self.inputs = {"threshold": 0.9}, ["image"]
+
+        def init_op(self):
+            self.file = open("out", "w")
+            atexit.register(self.file.close)
+
+        def preprocess(self, input_dicts, data_id, log_id):
+            logging.getLogger().info("I was asked")
+            self.file.write("kept")
+            return self.params, False, None, ""
+    """
+    (folder := tmp_path / "app").mkdir()
+    write_script(folder, code, worker_num=1)
+    file = folder / "web_service.py"
+    file.write_text("import os; os.chdir(os.path.dirname(os.path.abspath(__file__)))\n" + file.read_text())
+    server = start(command=[sys.executable, "app/web_service.py"], **ENVIRONMENT)
+    with Http(server.port) as client:
+        assert client.ask() == {"threshold": "0.9"} and "I was asked" in server.log
+        file.write_text(file.read_text().replace("0.9", "0.8"))
+        os.kill(server.model()["workers"]["pids"][0], signal.SIGKILL)
+        wait_for(lambda: "has changed since the server started" in server.log)
+        client.ask()
+    server.process.terminate()
+    assert server.process.wait(30) == 0 and (folder / "out").read_text() == "kept"
+    wait_for(lambda: not any(map(is_alive, (folder / "managers").read_text().split())))
+
+
 def test_one_function_is_a_service_for_any_protocol(start, tmp_path):
     (tmp_path / "f.py").write_text(
         "import oarlock\noarlock.serve(lambda all: [each['x'] * 2 for each in all if each['x'].any()], name='f')"
@@ -222,6 +273,7 @@ def test_request_and_response_ops_of_ones_own(start, tmp_path):
         ("class Own(Op):\n def init_op(self): open('gone.txt')", None, ["gone.txt", 'web_service.py", line']),
         ("class Own(Op):\n def init_op(self): os._exit(3)", None, ["exited with status 3"]),
         ("", 'Op("a", [Op("a", read_op)])', ["two ops are named 'a'"]),
+        ("WebService().load_model_config('m')", None, ["load_model_config is not supported"]),
         ("", 'Op("a")', ["has no input_ops"]),
         ("", 'Op("a", read_op, concurrency=-1)', ["`concurrency` must be", '"a"']),
         ("", 'Op("a", read_op, jump_to_ops=[read_op])', ["jump_to_ops is not supported"]),

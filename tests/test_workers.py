@@ -83,6 +83,12 @@ def test_a_hang_or_a_crash_replaces_the_worker(script, code, number, words):
         assert client.ask()["pid"] != before and not is_alive(before)
 
 
+@pytest.mark.full
+def test_with_no_timeout_a_long_silence_is_logged_and_waited_out(script):
+    server = script(OP)
+    assert ask(server, run="time.sleep(31)", n="1")["n"] == "1" and "has been silent for another 30s" in server.log
+
+
 def test_an_idle_workers_death_fails_nothing(script):
     server = script(OP)
     for _ in range(3):

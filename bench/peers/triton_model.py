@@ -17,4 +17,4 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         prices = self.model(np.concatenate([each.inputs()[0].as_numpy() for each in requests]))
-        return [utils.InferenceResponse([utils.Tensor("price", prices[i : i + 1])]) for i in range(len(requests))]
+        return [utils.InferenceResponse([utils.Tensor("price", prices[[i]])]) for i in range(len(requests))]

@@ -146,6 +146,6 @@ class Channel:
             more = os.read(self._socket, max(2 * _LARGEST_INLINE, least - len(frame)))
             if not more:
                 # The server has gone, or has no more use for this worker.
-                os._exit(0)
+                raise SystemExit
             frame += more
         return frame

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ._channel import Channel, Packed, Record, unpack
-from ._errors import CustomException
+from ._errors import CustomException, Refusal
 
 
 class Client:
@@ -46,7 +46,4 @@ class Client:
         with self._turn:
             self._channel.send({"call": calls}, feeds)
             failures, records, body = self._channel.receive()
-        return [
-            CustomException(*failure) if failure else unpack(entries, body)
-            for failure, entries in zip(failures, records)
-        ]
+        return [Refusal(*failure) if failure else unpack(entries, body) for failure, entries in zip(failures, records)]

@@ -29,15 +29,22 @@ class ProductErrCode(enum.Enum):
 
 
 class CustomException(Exception):
-    """Fails one request with this code and message, and logs no traceback. The argument names are Paddle's."""
+    """Fails one request with this code. As in Paddle, the message goes to the log, unless it is for the client."""
 
-    def __init__(self, exceptionCode: enum.Enum | int, errorMsg: str, isSendToUser: bool = True) -> None:
+    def __init__(self, exceptionCode: enum.Enum | int, errorMsg: str, isSendToUser: bool = False) -> None:
         super().__init__(errorMsg)
         self.code = int(getattr(exceptionCode, "value", exceptionCode))  # type: ignore[arg-type]
         self.is_for_client = isSendToUser
 
 
+class Refusal(CustomException):
+    """One of our own, whose message is for the client."""
+
+    def __init__(self, code: enum.Enum | int, message: str) -> None:
+        super().__init__(code, message, True)
+
+
 def check(code: enum.Enum | int | None, message: object) -> None:
     """Raises for the code that an op's method returned, unless that is None or 0."""
     if code is not None and getattr(code, "value", code) != 0:
-        raise CustomException(code, str(message))
+        raise Refusal(code, str(message))

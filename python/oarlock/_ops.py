@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ._client import Client
 
 REQUEST = "@DAGExecutor"
+# A RequestOp that has code of its own.
+UNPACK = "@Request"
 _numbers = itertools.count()
 
 
@@ -26,7 +28,7 @@ class Op:
     inputs: ClassVar[Mapping[str, tuple[Any, Sequence[int] | None]]] = {}
     outputs: ClassVar[Mapping[str, tuple[Any, Sequence[int] | None]]] = {}
 
-    # These four are set before `init_op` is called.
+    # These are set before `init_op` is called; `params` only for such a node.
     client: Client
     concurrency_idx: int
     model_config: str | None

@@ -7,7 +7,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ._channel import Channel, Packed, unpack
-from ._errors import CustomException
+from ._errors import Refusal
 from ._worker import describe
 
 # The server tells a missing Paddle from a bad model by this code.
@@ -19,7 +19,7 @@ def start(channel: Channel, settings: Any) -> tuple[Any, Callable[[], None]]:
         import paddle
         from paddle import inference
     except ImportError as error:
-        raise CustomException(NO_PADDLE, str(error)) from None
+        raise Refusal(NO_PADDLE, str(error)) from None
 
     config = inference.Config(*settings["files"])
     config.disable_glog_info()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -13,12 +15,19 @@ from typing import Any, Callable, NoReturn, Sequence
 
 from . import _worker
 from ._channel import VERSION
-from ._errors import CustomException
-from ._ops import REQUEST, BatchOp, Op, RequestOp, ResponseOp, has_code
+from ._errors import Refusal
+from ._ops import REQUEST, UNPACK, BatchOp, Op, RequestOp, ResponseOp, has_code
+
+
+def _first_folder() -> str:
+    """The script may have left it already, and then its own path on the command line shows where it was."""
+    folders = [os.getcwd(), os.environ.get("PWD", ""), *map(str, Path(sys.path[0]).parents)]
+    return next((each for each in folders if os.path.isfile(os.path.join(each, sys.argv[0]))), folders[0])
+
 
 # A script may change either before it serves, and must find them as they were when it runs again.
-_STARTED_IN, _ARGUMENTS = os.getcwd(), list(sys.argv)
-_UNPACK = "@Request"
+_STARTED_IN, _ARGUMENTS = _first_folder(), list(sys.argv)
+_DIGEST = "OARLOCK_SCRIPT_DIGEST"
 
 
 class PipelineServer:
@@ -52,12 +61,19 @@ class PipelineServer:
         """`flags` are those of `serving`, as are the words of $OARLOCK_FLAGS."""
         if not self._ops or self._config is None:
             raise RuntimeError("the pipeline is not prepared; call prepare_pipeline_config first")
+        if multiprocessing.current_process().name != "MainProcess":
+            raise RuntimeError('multiprocessing ran the script again; serve under `if __name__ == "__main__":`')
+        command = _own_command()
+        digest = hashlib.sha256(Path(_STARTED_IN, _ARGUMENTS[0]).read_bytes()).hexdigest()
         if _worker.DESCRIPTORS:
+            if os.environ.get(_DIGEST) != digest:
+                warning = "has changed since the server started, so its workers now differ; restart the server"
+                print(f"warning: {_ARGUMENTS[0]} {warning}", file=sys.stderr)
             _worker.run_op(self._find)
         ops = [
             _describe(op) for op in self._ops.values() if has_code(op) or not isinstance(op, (RequestOp, ResponseOp))
         ]
-        script = {"version": VERSION, "name": self._name, "command": _own_command(), "folder": _STARTED_IN, "ops": ops}
+        script = {"version": VERSION, "name": self._name, "command": command, "folder": _STARTED_IN, "ops": ops}
         # The file has no name, and `serving` closes it.
         with tempfile.TemporaryFile("w+") as file:
             json.dump({**script, **self._config}, file, default=_plain)
@@ -65,20 +81,25 @@ class PipelineServer:
             os.set_inheritable(file.fileno(), True)
             extra = shlex.split(os.environ.get("OARLOCK_FLAGS", ""))
             command = [*_serving(), *extra, *flags, f"--pipeline_script_fd={file.fileno()}"]
+            os.environ[_DIGEST] = digest
+            # Nothing of this run of the script remains to use them, or to end them.
+            for child in multiprocessing.active_children():
+                child.kill()
+                child.join()
             sys.stdout.flush()
             sys.stderr.flush()
             os.execvp(command[0], command)
 
     def _find(self, settings: Any) -> Op:
         if settings["op"] not in self._ops:
-            raise CustomException(0, "the script made other ops when it ran again; give each op a fixed name")
+            raise Refusal(0, "the script made other ops when it ran again; give each op a fixed name")
         return self._ops[settings["op"]]
 
 
 def _name_of(op: Op) -> str:
     if not hasattr(op, "_settings"):
         raise TypeError(f"{type(op).__name__}.__init__ must call super().__init__")
-    return _UNPACK if isinstance(op, RequestOp) and has_code(op) else op.name
+    return UNPACK if isinstance(op, RequestOp) and has_code(op) else op.name
 
 
 def _describe(op: Op) -> dict[str, Any]:
@@ -101,7 +122,7 @@ def _plain(value: Any) -> Any:
 
 def _own_command() -> list[str]:
     main = sys.modules["__main__"]
-    if not os.path.isfile(os.path.join(_STARTED_IN, getattr(main, "__file__", None) or "")):
+    if not os.path.isfile(os.path.join(_STARTED_IN, _ARGUMENTS[0])):
         raise RuntimeError("each worker runs the script again, so it must be a file: python3 web_service.py")
     if sys.version_info >= (3, 10):
         return [sys.executable, *sys.orig_argv[1:]]
@@ -129,6 +150,12 @@ class WebService:
     def get_pipeline_response(self, read_op: RequestOp) -> Op:
         """Returns the last op. `read_op` stands for the request."""
         raise NotImplementedError(f"{type(self).__name__} must define get_pipeline_response, which returns its last op")
+
+    def load_model_config(self, *_: Any, **__: Any) -> NoReturn:
+        """Belongs to Paddle's older kind of WebService."""
+        raise NotImplementedError(
+            "load_model_config is not supported; define get_pipeline_response, or use `serving --model`"
+        )
 
     def prepare_pipeline_config(self, yml_file: str | os.PathLike[str] | None = None, yml_dict: Any = None) -> None:
         self._server.set_response_op(ResponseOp([self.get_pipeline_response(RequestOp())]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import logging
 import os
 import sys
 import traceback
@@ -14,8 +15,8 @@ import numpy as np
 
 from ._channel import VERSION, Channel, Packed, Record, unpack
 from ._client import Client
-from ._errors import CustomException, CustomExceptionCode, check
-from ._ops import BatchOp, Op, RequestOp, ResponseOp, overrides
+from ._errors import CustomException, CustomExceptionCode, Refusal, check
+from ._ops import REQUEST, UNPACK, BatchOp, Op, RequestOp, ResponseOp, overrides
 
 # Taken out, so that a program that an op starts is not mistaken for a worker.
 DESCRIPTORS = os.environ.pop("OARLOCK_WORKER", None)
@@ -48,7 +49,7 @@ def run(start: Callable[[Channel, Any], tuple[Any, Callable[[], None]]]) -> NoRe
     settings = channel.receive()[0]
     try:
         if settings["version"] != VERSION:
-            raise CustomException(0, "the oarlock package and `serving` are of different releases; install one of both")
+            raise Refusal(0, "the oarlock package and `serving` are of different releases; install one of both")
         ready, answer = start(channel, settings)
     except (Exception, SystemExit) as error:
         channel.send({"failed": describe(error)})
@@ -61,7 +62,13 @@ def run(start: Callable[[Channel, Any], tuple[Any, Callable[[], None]]]) -> NoRe
 def run_op(find: Callable[[Any], Op]) -> NoReturn:
     def start(channel: Channel, settings: Any) -> tuple[Any, Callable[[], None]]:
         op = find(settings)
-        return {"inputs": _declared(op.inputs), "outputs": _declared(op.outputs)}, _Runner(op, channel, settings).answer
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(filename)s:%(lineno)d %(message)s")
+        # In a pipeline these three names are the op's own to use.
+        is_node = "class" in settings
+        if is_node:
+            op.params = settings["params"]
+        tensors = {side: _declared(getattr(op, side) if is_node else {}) for side in ("inputs", "outputs")}
+        return tensors, _Runner(op, channel, settings).answer
 
     run(start)
 
@@ -90,12 +97,13 @@ _NOTHING = Packed({})
 
 class _Runner:
     def __init__(self, op: Op, channel: Channel, settings: Any) -> None:
-        self.op, self.channel, self.sources = op, channel, settings["sources"]
+        self.op, self.channel = op, channel
+        self.sources = [REQUEST if source == UNPACK else source for source in settings["sources"]]
         self.has_model, self.gives = settings["has_model"], settings["gives"]
         self.has_own_process = overrides(op, "process")
         self.client = op.client = Client(channel, settings["feeds"], settings["fetches"])
         op.concurrency_idx, op.concurrency = settings["index"], settings["concurrency"]
-        op.model_config, op.params = settings["model_config"], dict(settings["params"])
+        op.model_config = settings["model_config"]
         # Ops written for Paddle read this in their own `process`.
         vars(op)["_fetch_names"] = settings["fetch_list"] or settings["fetches"]
         kinds = {BatchOp: self.run_batch_function, RequestOp: self.run_request_op, ResponseOp: self.run_response_op}
@@ -103,19 +111,18 @@ class _Runner:
         op.init_op()
 
     def answer(self) -> None:
-        ids, records, body = self.channel.receive()
+        ids, self.records, self.body = self.channel.receive()
         requests = [_Request(position, *pair) for position, pair in enumerate(ids)]
-
-        def read(request: _Request) -> None:
-            for index, source in enumerate(self.sources, request.position * len(self.sources)):
-                request.inputs[source] = unpack(records[index], body)
-
-        self.each(requests, read)
+        self.each(requests, self.read)
         self.run(requests)
         self.each(requests, self.pack)
         self.client.position = None
         failures = [request.error and describe(request.error) for request in requests]
         self.channel.send({"done": failures}, [request.result for request in requests])
+
+    def read(self, request: _Request) -> None:
+        for index, source in enumerate(self.sources, request.position * len(self.sources)):
+            request.inputs[source] = unpack(self.records[index], self.body)
 
     def each(self, requests: list[_Request], step: Callable[[_Request], None]) -> None:
         """An exception fails its own request, which then takes no further step."""
@@ -175,20 +182,21 @@ class _Runner:
         assert isinstance(self.op, BatchOp)
         requests = [request for request in requests if request.error is None]
         entries = [each.inputs if len(self.sources) > 1 else each.inputs[self.sources[0]] for each in requests]
+        # The function may change arrays in place, and a second run needs them as they came.
+        untouched = bytearray(self.body if len(requests) > 1 else b"")
         try:
-            # Copies, so that an entry is as it came if it has to run again.
-            results = list(self.op.function([dict(entry) for entry in entries]) if entries else ())
+            results = list(self.op.function(entries) if entries else ())
+            if len(results) != len(requests):
+                problem = f"the function gave {len(results)} results for {len(requests)} requests; return one for each"
+                raise Refusal(CustomExceptionCode.TYPE_ERROR, problem)
         except Exception as error:
             if len(requests) > 1:
                 # One request's bad input must not fail its neighbours.
-                for request in requests:
-                    self.client.position = request.position
-                    self.run_batch_function([request])
+                self.body = untouched
+                self.each(requests, self.read)
+                self.each(requests, lambda request: self.run_batch_function([request]))
                 return
             results = [error]
-        if len(results) != len(requests):
-            problem = f"the function gave {len(results)} results for {len(requests)} requests; return one for each"
-            results = [CustomException(CustomExceptionCode.TYPE_ERROR, problem)] * len(requests)
         for request, result in zip(requests, results):
             request.error = result if isinstance(result, Exception) else None
             request.value = result if isinstance(result, dict) else {"result": result}
@@ -198,6 +206,7 @@ class _Runner:
             assert isinstance(self.op, RequestOp)
             (sent,) = request.inputs.values()
             package = SimpleNamespace(key=list(sent), value=list(sent.values()), logid=request.log_id, tensors=[])
+            package.name = package.method = package.clientip = ""
             returned = self.op.unpack_request_package(package)
             request.value, _, code, message = _parts(returned, "unpack_request_package", 'data, log_id, None, ""')
             check(code, message)
@@ -211,6 +220,8 @@ class _Runner:
             data = SimpleNamespace(parse=lambda: result, id=request.data_id, log_id=request.log_id, error_code=0)
             reply = self.op.pack_response_package(data)
             check(reply.err_no, reply.err_msg)
+            if getattr(reply, "tensors", None):
+                raise NotImplementedError("pack_response_package cannot fill `tensors`; give arrays as values")
             request.value = dict(zip(reply.key, reply.value))
 
         self.each(requests, pack_response)
@@ -219,7 +230,7 @@ class _Runner:
         result = request.value
         if not isinstance(result, dict):
             problem = f"the op's result must be a dict, not {type(result).__name__}"
-            raise CustomException(CustomExceptionCode.TYPE_ERROR, problem)
+            raise Refusal(CustomExceptionCode.TYPE_ERROR, problem)
         if self.gives == "reply":
             result = {name: _for_reply(name, value, self.op) for name, value in result.items()}
         elif self.gives == "tensors":
@@ -229,7 +240,7 @@ class _Runner:
 
 def _parts(returned: Any, method: str, example: str) -> Any:
     if not isinstance(returned, (tuple, list)) or len(returned) != example.count(",") + 1:
-        raise CustomException(CustomExceptionCode.TYPE_ERROR, f"{method} must end as in: return {example}")
+        raise Refusal(CustomExceptionCode.TYPE_ERROR, f"{method} must end as in: return {example}")
     return returned
 
 
@@ -243,7 +254,7 @@ def _for_reply(name: str, value: Any, op: Op) -> Any:
         return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
     except (AttributeError, TypeError, ValueError):
         problem = f"the result {name!r} is a {type(value).__name__} that JSON cannot hold; make it a string"
-        raise CustomException(CustomExceptionCode.TYPE_ERROR, problem) from None
+        raise Refusal(CustomExceptionCode.TYPE_ERROR, problem) from None
 
 
 def load_class(settings: Any) -> Op:
@@ -253,14 +264,14 @@ def load_class(settings: Any) -> Op:
     spec = importlib.util.spec_from_file_location(os.path.splitext(os.path.basename(file))[0], file)
     assert spec and spec.loader
     if spec.name in sys.modules:
-        raise CustomException(0, f"{file} has the name of a module that is in use; rename it")
+        raise Refusal(0, f"{file} has the name of a module that is in use; rename it")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     found = getattr(module, name, None)
     op = found(name=settings["op"]) if isinstance(found, type) and issubclass(found, Op) else found
     if not isinstance(op, Op):
-        raise CustomException(0, f"{file} has no oarlock.Op named {name}; correct the parameter `class`")
+        raise Refusal(0, f"{file} has no oarlock.Op named {name}; correct the parameter `class`")
     if not op.inputs or not op.outputs:
         example = 'inputs = {"x": ("float32", [-1, 13])}'
-        raise CustomException(0, f"{name} must declare its `inputs` and `outputs`, as in: {example}")
+        raise Refusal(0, f"{name} must declare its `inputs` and `outputs`, as in: {example}")
     return op

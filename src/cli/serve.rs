@@ -70,7 +70,10 @@ async fn serve(
         }
     };
     tokio::select! {
-        served = server.serve(async { _ = stopped.await }) => served.map_err(one),
+        served = server.serve(async { _ = stopped.await }) => {
+            serving.runtime.dismiss_workers();
+            served.map_err(one)
+        }
         () = second_signal => Err(one(error!(Unavailable, "a second signal ended the server before it had drained"))),
     }
 }

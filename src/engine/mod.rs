@@ -4,6 +4,7 @@ pub mod companion;
 pub mod cuda;
 pub mod identity;
 pub mod interface;
+pub mod one_by_one;
 pub mod onnx;
 pub mod python;
 pub mod spread;
@@ -56,6 +57,9 @@ pub trait Engine: Send + Sync {
     fn workers(&self) -> Option<serde_json::Value> {
         None
     }
+
+    /// Lets its child processes end in order. It can run nothing afterwards.
+    fn dismiss_workers(&self) {}
 
     /// Where a Python op takes its requests.
     fn desk(&self) -> Option<&python::op::Desk> {

@@ -4,12 +4,18 @@ It calls the library's C++ entry point, not its Python module. The module import
 Python version; this way one pinned wheel works under any CPython, whose only job is to supply the symbols.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys
+from typing import Iterator
 
 EXPORT = "_ZN11paddle2onnx6ExportEPKcS1_PPcPiibbbbbPNS_8CustomOpEiS1_S3_S4_S1_PbbS3_i"
 OPSET = 16
+DELIMITED = 2
+# The keys of some of ONNX's fields.
+GRAPH, NODE, INPUT, OUTPUT, OPERATOR = (number << 3 | DELIMITED for number in (7, 1, 1, 2, 4))
 
 
 def open_library(path: bytes) -> ctypes.CDLL:
@@ -22,6 +28,52 @@ def open_library(path: bytes) -> ctypes.CDLL:
         print(os.fsdecode(libc.dlerror()))
         sys.exit(3)
     return ctypes.CDLL(os.fsdecode(path), handle=handle)
+
+
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+
+
+def fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """The key and the content of each field of a protobuf message that holds nothing of a fixed width."""
+    at = 0
+
+    def number() -> int:
+        nonlocal at
+        start = at
+        at = next(index for index in range(at, len(message)) if message[index] < 0x80) + 1
+        return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(message[start:at]))
+
+    while at < len(message):
+        key, value = number(), number()
+        content = message[at : at + value] if key & 7 == DELIMITED else varint(value)
+        at += value * (key & 7 == DELIMITED)
+        yield key, content
+
+
+def field(key: int, content: bytes) -> bytes:
+    return varint(key) + (varint(len(content)) if key & 7 == DELIMITED else b"") + content
+
+
+def mend_nms(model: bytes) -> bytes:
+    """The converter flattens the columns of its kept boxes by a Squeeze, which makes a scalar of one box."""
+
+    def mend(graph: bytes) -> Iterator[bytes]:
+        flat_shape, selections = b"", set()
+        for key, content in fields(graph):
+            node = list(fields(content)) if key == NODE else []
+            inputs, outputs = ([text for own, text in node if own == side] for side in (INPUT, OUTPUT))
+            if outputs and outputs[0].startswith(b"helper.flatten"):
+                flat_shape = inputs[1]
+            if inputs and (inputs[0].startswith(b"nms.selected_index") or inputs[0] in selections):
+                selections.update(outputs)
+            is_loose = (OPERATOR, b"Squeeze") in node and len(inputs) == 1 and inputs[0] in selections
+            # Of a field that comes twice the last counts, unless it is a list.
+            yield field(key, content + (field(INPUT, flat_shape) + field(OPERATOR, b"Reshape")) * is_loose)
+
+    if b"nms.selected_index" not in model:
+        return model
+    return b"".join(field(key, b"".join(mend(own)) if key == GRAPH else own) for key, own in fields(model))
 
 
 def main() -> None:
@@ -56,7 +108,7 @@ def main() -> None:
         sys.exit("the converter gave no model")
     # The name appears only for a whole file, since the caller may never learn the exit status.
     with open(output + b".part", "wb") as file:
-        file.write(ctypes.string_at(model, length.value))
+        file.write(mend_nms(ctypes.string_at(model, length.value)))
     os.rename(output + b".part", output)
 
 

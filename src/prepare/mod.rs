@@ -24,7 +24,7 @@ use self::{
     onnx_file::Survey,
 };
 use crate::{
-    engine::{Engine, companion, cuda, onnx::OnnxEngine, spread::Spread, tensorrt::Library},
+    engine::{Engine, companion, cuda, one_by_one::OneByOne, onnx::OnnxEngine, spread::Spread, tensorrt::Library},
     error::{Error, Kind, Result, bail},
     libraries::{Libraries, cache},
     spec::{Backend, ModelSpec, Precision},
@@ -120,6 +120,9 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
     let contents = Contents::of(path, spec)?;
     let unconverted = match load_graph(&contents, spec, libraries) {
         Err(error) if error.kind == Kind::Unsupported => Error { kind: Kind::Config, ..error },
+        Ok((engine, Some(graph))) if contents.source()?.is_some_and(takes_one_image) => {
+            return Ok((Arc::new(OneByOne::new(engine)), Some(graph)));
+        }
         loaded => return loaded,
     };
     let Some(Layout::Paddle(files @ PaddleFiles { is_json: false, .. })) = contents.source()? else {
@@ -134,6 +137,10 @@ pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc
     }
     tracing::info!("{reason}, so Paddle's own predictor runs it");
     Ok((predictor::load(files, spec, libraries).map_err(|error| error.about(reason))?, None))
+}
+
+fn takes_one_image(layout: &Layout) -> bool {
+    matches!(layout, Layout::Paddle(files) if files.operators.iter().any(|name| name.starts_with("multiclass_nms")))
 }
 
 fn load_graph(

@@ -200,6 +200,13 @@ impl Runtime {
         self.service(&self.switch.routes.load(), name).map(|_| ())
     }
 
+    /// For a process that ends without dropping this, so that Python's exit handlers still run.
+    pub fn dismiss_workers(&self) {
+        let routes = self.routes();
+        let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
+        live.for_each(|version| version.batcher.engine().dismiss_workers());
+    }
+
     pub fn readiness(&self) -> Result<()> {
         match self.ledger.failures().into_iter().find(|(_, failure)| failure.is_grave) {
             Some((name, failure)) => bail!(Unavailable, "model {name:?} did not load: {}", failure.error),

@@ -127,8 +127,9 @@ def tritonserver():
     root = unpacked("nvidia-pytriton==0.7.0", "--platform=manylinux_2_35_x86_64")
     home = root / "pytriton/tritonserver"
     stub = home / "python_backend_stubs" / f"3.{sys.version_info.minor}" / "triton_python_backend_stub"
-    for program in shutil.copy(stub, home / "backends/python"), home / "bin/tritonserver":
-        Path(program).chmod(0o755)
+    if not (home / "backends/python" / stub.name).exists():
+        for program in home / "bin/tritonserver", shutil.copy(stub, home / "backends/python"):
+            Path(program).chmod(0o755)
     env = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{root}/nvidia_pytriton.libs"}
     return [home / "bin/tritonserver", f"--backend-directory={home}/backends"], env
 

@@ -33,6 +33,8 @@ const ALIGNMENT: usize = 16;
 
 pub struct Channel {
     pub socket: UnixStream,
+    /// If set, it is logged whenever patience runs out, and the wait goes on.
+    pub warning: Option<String>,
     memory: File,
     frame: Vec<u8>,
 }
@@ -49,7 +51,7 @@ impl Channel {
         };
         let (socket, theirs) = UnixStream::pair()?;
         let ends = [theirs.into(), memory.try_clone()?.into()];
-        Ok((Self { socket, memory, frame: Vec::new() }, ends))
+        Ok((Self { socket, warning: None, memory, frame: Vec::new() }, ends))
     }
 
     /// How long the worker may take to answer.
@@ -139,7 +141,10 @@ impl Channel {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => filled += count,
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(cause),
+                Err(cause) => match &self.warning {
+                    Some(warning) if cause.kind() == ErrorKind::WouldBlock => tracing::warn!("{warning}"),
+                    _ => return Err(cause),
+                },
             }
         }
         Ok(filled)

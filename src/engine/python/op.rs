@@ -266,6 +266,10 @@ impl Engine for PythonOp {
         Some(self.workers.status())
     }
 
+    fn dismiss_workers(&self) {
+        self.workers.dismiss();
+    }
+
     fn desk(&self) -> Option<&Desk> {
         Some(&self.desk)
     }

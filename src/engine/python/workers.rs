@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
+    net::Shutdown,
     os::{
         fd::AsRawFd,
         unix::{
@@ -22,7 +23,7 @@ use serde_json::{Value, json};
 
 use super::channel::{Channel, VERSION};
 use crate::{
-    error::{Error, Kind, Result, error},
+    error::{Error, Kind, Result, bail, error},
     libraries::child,
     process::threads,
     record::Record,
@@ -35,6 +36,10 @@ const TIME_TO_START: Duration = Duration::from_secs(600);
 const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
 /// How long a worker that has closed its line gets to show its own exit status.
 const TIME_TO_END: Duration = Duration::from_millis(500);
+
+const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
+/// With no timeout, a worker that is silent for this long is logged, again and again.
+const SUSPICIOUS: Duration = Duration::from_secs(30);
 
 pub struct Launch {
     /// For the log.
@@ -151,9 +156,23 @@ impl Workers {
             if let Some(worker) = state.idle.pop() {
                 return Ok(worker);
             }
+            if state.is_closed {
+                bail!(Unavailable, "the server is stopping; retry on another");
+            }
             state.fault().map_or(Ok(()), Err)?;
             self.shared.changed.wait(&mut state);
         }
+    }
+
+    /// An idle worker finds its line closed, and gets a moment to flush its files and run its exit handlers.
+    pub fn dismiss(&self) {
+        let (Shared { state, changed, .. }, is_ready) = (&*self.shared, |place: &Place| place.is_ready);
+        let mut state = state.lock();
+        state.is_closed = true;
+        state.idle.drain(..).for_each(|worker| _ = worker.channel.socket.shutdown(Shutdown::Write));
+        changed.notify_all();
+        changed.wait_while_for(&mut state, |state| state.places.iter().any(is_ready), TIME_TO_LEAVE);
+        state.places.iter().for_each(Place::kill);
     }
 
     /// Why there is no worker, if none can be started.
@@ -171,11 +190,7 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        let mut state = self.shared.state.lock();
-        state.is_closed = true;
-        state.places.iter().for_each(Place::kill);
-        drop(state);
-        self.shared.changed.notify_all();
+        self.dismiss();
         self.keepers.drain(..).for_each(|keeper| _ = keeper.join());
     }
 }
@@ -242,7 +257,11 @@ impl Shared {
         let greeting = channel.set_patience(Some(TIME_TO_START)).and_then(|()| {
             channel.send(&settings, [])?;
             let greeting = channel.receive()?.0;
-            channel.set_patience(self.launch.timeout).map(|()| greeting)
+            let Launch { name, timeout, .. } = &self.launch;
+            channel.warning = timeout.is_none().then(|| {
+                format!("worker {process} of {name} has been silent for another {SUSPICIOUS:?}; if it hangs, kill it, and set `timeout` to have that done")
+            });
+            channel.set_patience(timeout.or(Some(SUSPICIOUS))).map(|()| greeting)
         });
         let failure = match greeting {
             Ok(Greeting::Ready(greeting)) => {
@@ -317,7 +336,7 @@ impl Shared {
     fn reap(&self, place: usize, child: &mut Child, line: &UnixStream) -> String {
         while !has_ended(child.id(), 0) {}
         // A process that it forked may still hold its end of the line.
-        _ = line.shutdown(std::net::Shutdown::Read);
+        _ = line.shutdown(Shutdown::Read);
         let mut state = self.state.lock();
         state.places[place].kill();
         let ending = describe(child.wait().ok());

@@ -1,0 +1,63 @@
+//! Paddle's converter makes a detector's `multiclass_nms` right only for one image. This wrapper gives the engine one
+//! row at a time and joins the outputs, which is what Paddle gives for a batch: all boxes, and a count for each image.
+
+use std::sync::Arc;
+
+use super::{Engine, Executor, Traits, deferred};
+use crate::{
+    error::{Error, Result, bail},
+    tensor::{Gather, Signature, Tensor},
+};
+
+pub struct OneByOne {
+    inner: Arc<dyn Engine>,
+    signature: Signature,
+}
+
+impl OneByOne {
+    pub fn new(inner: Arc<dyn Engine>) -> Self {
+        let mut signature = inner.signature().clone();
+        signature.outputs.iter_mut().filter_map(|info| info.dims.as_mut()?.first_mut()).for_each(|rows| *rows = None);
+        Self { inner, signature }
+    }
+}
+
+fn run(executor: &mut dyn Executor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let rows = inputs[0].rows();
+    if rows <= 1 || inputs.iter().any(|input| input.rows() != rows) {
+        return executor.run_whole(inputs);
+    }
+    let row = |row: usize| inputs.iter().map(|input| input.slice_items(row..row + 1)).collect::<Vec<_>>();
+    let runs = (0..rows).map(|index| executor.run_whole(&row(index))).collect::<Result<Vec<_>>>()?;
+    let join = |(position, first): (usize, &Tensor)| {
+        let parts = runs.iter().map(|outputs| &outputs[position]);
+        if first.shape().is_empty() || parts.clone().any(|part| part.shape().get(1..) != first.shape().get(1..)) {
+            bail!(InvalidInput, "the outputs of this model's images cannot be joined; send one image a request");
+        }
+        Ok(Gather::new(parts, &[]).to_tensor())
+    };
+    runs[0].iter().enumerate().map(join).collect()
+}
+
+impl Engine for OneByOne {
+    fn describe(&self) -> String {
+        format!("{}, one image a run", self.inner.describe())
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn traits(&self) -> Traits {
+        self.inner.traits()
+    }
+
+    fn fault(&self) -> Option<Error> {
+        self.inner.fault()
+    }
+
+    fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
+        let mut inner = self.inner.clone().executor(slot)?;
+        Ok(deferred(move |inputs| run(&mut *inner, &inputs)))
+    }
+}
