@@ -56,7 +56,7 @@ def oarlock(models: dict[str, tuple[str, Any]] | None = None) -> Iterator[Runnin
     """By default the linear model, with the config that Triton gets."""
     with scratch() as folder:
         flag, port = triton.write(folder, models or {"m": (linear_config(), onnx.load(LINEAR))}), free_port()
-        with launched([BINARY, flag, "--host=127.0.0.1", f"--port={port}"], port) as running:
+        with launched([BINARY, flag, "--host=127.0.0.1", f"--port={port}", "--allow-client-shm=true"], port) as running:
             yield running
 
 

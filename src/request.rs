@@ -39,6 +39,13 @@ pub struct Urgency {
     pub lends_thread: bool,
 }
 
+impl Request {
+    /// The bytes of its feeds' elements.
+    pub fn memory(&self) -> usize {
+        self.feeds.iter().map(|feed| feed.data.memory()).sum()
+    }
+}
+
 impl Urgency {
     /// Whether `error` is of a time limit other than the request's own.
     pub fn may_retry(&self, error: &Error) -> bool {

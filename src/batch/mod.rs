@@ -18,6 +18,7 @@ mod tests;
 use std::{
     ops::RangeInclusive,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
     thread::JoinHandle,
     time::{Duration, Instant},
 };
@@ -29,6 +30,7 @@ use self::{
     job::Job,
     policy::Policy,
     queue::{Queue, Turn},
+    quick::Crowd,
     runner::Runner,
 };
 use crate::{
@@ -51,6 +53,9 @@ pub struct Batcher {
     engine: Arc<dyn Engine>,
     /// Whether a shape that has measured quick may run on its caller's thread.
     may_run_in_place: bool,
+    /// Whether such requests may wait for the others that their thread has ready, and merge with them.
+    may_gather: bool,
+    crowd: Crowd,
     /// Whether any request may run on a thread that is lent, since it would merge with no other anyway.
     may_borrow_threads: bool,
     /// The engine's signature, but with any number of rows where a fixed batch is filled and split.
@@ -150,6 +155,9 @@ impl Batcher {
             shared,
             threads: Vec::new(),
             may_run_in_place: traits.time_follows_shape && spec.delay.is_zero(),
+            // Gathering must not be what fills a small queue.
+            may_gather: policy.merge && spec.levels.least_bound().min(spec.max_queue) / 4 >= policy.max_items,
+            crowd: Crowd::default(),
             may_borrow_threads: !(traits.has_side_effects || traits.is_on_gpu || policy.merge),
             engine,
             signature,
@@ -173,12 +181,16 @@ impl Batcher {
         let (work, since) = (runner.classify(inputs), Instant::now());
         // A run in place cannot be left at a deadline, so with one it has to be quick.
         let is_lent = self.may_borrow_threads && urgency.lends_thread && urgency.deadline.is_none();
-        if (is_lent || self.may_run_in_place)
-            && queue.len() == 0
+        let may_stay = (is_lent || self.may_run_in_place)
             && urgency.deadline.is_none_or(|deadline| since < deadline)
             && runner.runs_as_is(&work)
             && work.items.is_none_or(|items| items <= policy.max_items)
-            && (is_lent || runner.quick.contains(&work.inputs))
+            && (is_lent || runner.quick.contains(&work.inputs));
+        let gathers =
+            may_stay && self.may_gather && work.items.is_some() && (queue.len() > 0 || self.crowd.is_likely());
+        if may_stay
+            && !gathers
+            && queue.len() == 0
             && let Some(turn) = queue.try_turn()
         {
             let mut executor = self.shared.executor(0, &turn);
@@ -192,8 +204,17 @@ impl Batcher {
             );
         }
         let (job, answer) = Job::new(work, urgency, since);
-        queue.push(job.clone())?;
+        let lead = if gathers { queue.push_quietly(job.clone())? } else { queue.push(job.clone()).map(|()| None)? };
         let mut ticket = Ticket { queue, job: Some(job) };
+        if let Some(_lead) = lead {
+            let_others_go_first().await;
+            let (count, is_answered) = (queue.len(), ticket.job.as_ref().is_some_and(|job| !job.is_wanted()));
+            self.crowd.saw(count > 1 || is_answered);
+            // Other threads may go on adding, and must not keep this one here.
+            _ = (0..count).all(|_| queue.len() > 0 && self.shared.run_quick_batch());
+        } else if gathers && queue.len() >= policy.max_items {
+            self.shared.run_quick_batch();
+        }
         let answer = answer
             .await
             .unwrap_or_else(|_| Err(error!(Internal, "the request was lost in the queue; please report this")));
@@ -274,6 +295,17 @@ impl Shared {
         }
     }
 
+    /// On the caller's thread. Returns whether there was one.
+    fn run_quick_batch(&self) -> bool {
+        let quick = &self.runner.quick;
+        let Some((batch, turn)) = self.queue.try_batch(&self.runner.rows, |job| quick.contains(&job.work.inputs))
+        else {
+            return false;
+        };
+        quick.held_caller_for(self.runner.run_batch(&mut **self.executor(0, &turn), &batch));
+        true
+    }
+
     /// The one in `slot` if it is free, but one of an idle thread before a busy one's spare lane.
     /// A turn means that some one is free.
     fn executor<'a>(&'a self, slot: usize, _: &'a Turn) -> MutexGuard<'a, Box<dyn Executor>> {
@@ -290,6 +322,19 @@ impl Drop for Batcher {
         self.shared.queue.close();
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
+}
+
+/// Goes to the back of what this thread has ready, without a look at the network, which Tokio's own yield would take.
+async fn let_others_go_first() {
+    let mut has_waited = false;
+    std::future::poll_fn(|cx| match std::mem::replace(&mut has_waited, true) {
+        true => Poll::Ready(()),
+        false => {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+    })
+    .await
 }
 
 /// Withdraws its job if the caller leaves before the answer.

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
     job::{Job, Piece},
@@ -44,6 +44,8 @@ pub struct Queue {
 struct State {
     waiting: VecDeque<Waiting>,
     closed: bool,
+    /// Whether a caller will run what is here, so that no runtime thread need be woken.
+    is_led: bool,
     /// No waiting request expires before this.
     next_expiry: Option<Instant>,
     /// How long the last two batches took, since a thread was last idle.
@@ -97,6 +99,18 @@ impl Queue {
     }
 
     pub fn push(&self, job: Arc<Job>) -> Result<()> {
+        drop(self.insert(job)?);
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    /// Wakes nobody. The first caller gets the lead, and those that follow count on it.
+    pub fn push_quietly(&self, job: Arc<Job>) -> Result<Option<Lead<'_>>> {
+        let mut state = self.insert(job)?;
+        Ok((!std::mem::replace(&mut state.is_led, true)).then(|| Lead(self)))
+    }
+
+    fn insert(&self, job: Arc<Job>) -> Result<MutexGuard<'_, State>> {
         let (level, rules) = self.levels.of(job.urgency.priority);
         let own = Some(job.urgency.queue_micros).filter(|&micros| micros > 0 && rules.takes_own_timeout);
         let timeout = own.map(|micros| Duration::from_micros(micros.into())).into_iter().chain(rules.timeout).min();
@@ -121,9 +135,7 @@ impl Queue {
             self.timer.notify_one();
         }
         self.length.store(state.waiting.len(), SeqCst);
-        drop(state);
-        self.changed.notify_one();
-        Ok(())
+        Ok(state)
     }
 
     /// Fails or demotes each request when it has waited for its timeout, until the queue is closed.
@@ -212,6 +224,20 @@ impl Queue {
         }
     }
 
+    /// The next batch, if it is due, an executor is free, and all its requests are such as `suits` wants.
+    pub fn try_batch(&self, rows: &Rows, suits: impl Fn(&Job) -> bool) -> Option<(Vec<Piece>, Turn<'_>)> {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let Decision::Run(takes, closed) =
+            self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now)
+        else {
+            return None;
+        };
+        let is_fit = |job: &Job| !job.is_late(now) && suits(job);
+        let turn = takes.iter().all(|take| is_fit(&state.waiting[take.0].job)).then(|| self.try_turn())??;
+        self.metrics.closed.count(closed);
+        Some((self.take(&mut state, &takes, now), turn))
+    }
+
     /// Drops those of `takes` that nobody would hear from, and says whether there were any.
     fn drop_hopeless(&self, state: &mut State, takes: &Takes, now: Instant) -> bool {
         // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
@@ -267,6 +293,19 @@ impl Queue {
     }
 }
 
+/// The duty to run what is in the queue. Dropping it leaves the rest to the runtime threads.
+pub struct Lead<'a>(&'a Queue);
+
+impl Drop for Lead<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.is_led = false;
+        if !state.waiting.is_empty() {
+            self.0.changed.notify_one();
+        }
+    }
+}
+
 /// The right to one executor.
 pub struct Turn<'a>(&'a Queue);
 
@@ -282,8 +321,11 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.0.free.fetch_add(1, SeqCst);
         if self.0.length.load(SeqCst) > 0 {
-            let _not_about_to_wait = self.0.state.lock();
-            self.0.changed.notify_one();
+            // Under the lock, no thread is about to wait.
+            let state = self.0.state.lock();
+            if !state.is_led {
+                self.0.changed.notify_one();
+            }
         }
     }
 }

@@ -38,7 +38,13 @@ impl QuickShapes {
     pub fn measured_in_place(&self, inputs: &[Tensor], time: Duration) {
         if time >= QUICK {
             self.measured(inputs, time, true);
-            self.stalled.fetch_or(time >= STALL, Relaxed);
+            self.held_caller_for(time);
+        }
+    }
+
+    pub fn held_caller_for(&self, time: Duration) {
+        if time >= STALL {
+            self.stalled.store(true, Relaxed);
         }
     }
 
@@ -49,6 +55,27 @@ impl QuickShapes {
             sizes.fold(1_u64, |hash, size| (hash.rotate_left(23) ^ size as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let slot = &self.slots[(hash >> 32) as usize % self.slots.len()];
         inputs.iter().all(|input| input.dtype() != DType::String).then_some((slot, hash & !STREAK))
+    }
+}
+
+/// Whether quick requests have been arriving together. Finding out costs a lone one a little, so it is seldom tried.
+#[derive(Default)]
+pub struct Crowd {
+    /// How many more requests run alone before the next try.
+    alone: AtomicU64,
+    /// Tries in a row that found no company.
+    misses: AtomicU64,
+}
+
+impl Crowd {
+    pub fn is_likely(&self) -> bool {
+        self.alone.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+    }
+
+    pub fn saw(&self, has_company: bool) {
+        let misses = if has_company { 0 } else { (self.misses.load(Relaxed) + 1).min(7) };
+        self.misses.store(misses, Relaxed);
+        self.alone.store((1 << misses) / 2, Relaxed);
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod exit;
 pub mod fork;
 pub mod imports;
+pub mod mapping;
 pub mod reactor;
 pub mod threads;
 pub mod waiting;

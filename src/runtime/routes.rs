@@ -15,6 +15,7 @@ use crate::{
 
 /// The name by which Paddle's clients mean the default service.
 pub const DEFAULT_SERVICE: &str = "GeneralModelService";
+const PADDLE_PACKAGE: &str = "baidu.paddle_serving.predictor.general_model.";
 
 #[derive(Clone)]
 pub struct Loaded {
@@ -145,6 +146,7 @@ impl Routes {
 
     /// The service of this [`title`](Self::title), which may be qualified by a package.
     pub fn service(&self, title: &str) -> Result<&Arc<Service>> {
+        let title = title.strip_prefix(PADDLE_PACKAGE).unwrap_or(title);
         let find = |title: &str| {
             let default = || self.spec.default_service.as_ref().filter(|_| title == DEFAULT_SERVICE);
             let numbered = || {

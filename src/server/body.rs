@@ -20,25 +20,64 @@ use crate::{
     wire::{budget::Charge, chunks::Chunks, grpc},
 };
 
-/// Reads a whole body. In gRPC's framing, `max_body_size` applies to the message after the prefix.
-pub async fn read(
+pub enum RequestBody {
+    /// It came with its head.
+    Whole(Bytes),
+    Coming(Incoming),
+    /// Read to its end, or handed on.
+    Taken,
+}
+
+impl RequestBody {
+    /// In gRPC's framing, `max_body_size` applies to the message after the prefix.
+    pub async fn read(
+        &mut self,
+        is_grpc: bool,
+        deadline: Option<Instant>,
+        context: &Context,
+    ) -> Result<(Bytes, Charge)> {
+        let read = match self {
+            Self::Whole(body) => {
+                let mut charge = context.budget.charge();
+                context.budget.check_body(body.len(), "").and_then(|()| charge.raise_to(body.len()))?;
+                (std::mem::take(body), charge)
+            }
+            Self::Coming(body) => gather(body, is_grpc, deadline, context).await?,
+            Self::Taken => unreachable!("a body is read once"),
+        };
+        *self = Self::Taken;
+        Ok(read)
+    }
+}
+
+fn last_bytes(bytes: Bytes, count: usize) -> Bytes {
+    bytes.slice(bytes.len() - count..)
+}
+
+async fn gather(
     body: &mut Incoming,
     is_grpc: bool,
     deadline: Option<Instant>,
     context: &Context,
 ) -> Result<(Bytes, Charge)> {
-    let mut allowed = Instant::now() + context.spec.read_timeout;
+    let mut allowed = None;
     let (budget, prefix) = (&context.budget, if is_grpc { grpc::PREFIX } else { 0 });
     let mut declared = body.size_hint().exact().unwrap_or(0) as usize;
     budget.check_body(declared.saturating_sub(prefix), "")?;
     // A body that comes in one piece stays where the connection read it.
     let (mut first, mut joined, mut length, mut charge) = (Bytes::new(), Buffer::default(), 0, budget.charge());
     while !body.is_end_stream() {
-        let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
-        let frame = tokio::time::timeout_at(until.into(), body.frame()).await;
-        let Some(frame) = frame.map_err(|_| if until < allowed { work::late() } else { context.too_slow() })? else {
-            break;
+        // A small body has come with its head, and needs no clock.
+        let frame = match std::future::poll_fn(|cx| Poll::Ready(Pin::new(&mut *body).poll_frame(cx))).await {
+            Poll::Ready(frame) => frame,
+            Poll::Pending => {
+                let allowed = *allowed.get_or_insert_with(|| Instant::now() + context.spec.read_timeout);
+                let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
+                let frame = Box::pin(tokio::time::timeout_at(until.into(), body.frame())).await;
+                frame.map_err(|_| if until < allowed { work::late() } else { context.too_slow() })?
+            }
         };
+        let Some(frame) = frame else { break };
         let frame = frame.map_err(|cause| error!(Malformed, "the body broke off after {length} bytes: {cause}"))?;
         let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) else { continue };
         if is_grpc && length == 0 {
@@ -52,13 +91,16 @@ pub async fn read(
             first = data;
         } else {
             let now = Instant::now();
-            allowed = now + context.patience(allowed.saturating_duration_since(now), data.len());
-            joined.reserve_towards(first.len() + data.len(), declared);
+            allowed = allowed.map(|time| now + context.patience(time.saturating_duration_since(now), data.len()));
+            if !first.is_empty() {
+                joined = Buffer::ending_aligned(declared);
+            }
+            joined.reserve_towards(first.len() + data.len(), declared.next_multiple_of(16));
             joined.extend_from_slice(&std::mem::take(&mut first));
             joined.extend_from_slice(&data);
         }
     }
-    Ok((if joined.is_empty() { first } else { joined.freeze() }, charge))
+    Ok((if joined.is_empty() { first } else { last_bytes(joined.freeze(), length) }, charge))
 }
 
 #[derive(Default)]

@@ -1,18 +1,16 @@
 //! A brpc connection: many calls in flight, answered in any order, on one task.
 
-use std::{
-    pin::pin,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, BytesMut};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
 };
 
 use super::{
+    alarms::{Alarm, Alarms},
     call::{self, Call, Format},
     context::{Context, stopping},
 };
@@ -33,7 +31,7 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
     let (mut reader, mut writer) = stream.split();
     let mut decoder = Decoder::new(first_bytes, context.budget.clone());
     let (mut calls, mut out) = (FuturesUnordered::new(), Chunks::default());
-    let (mut last_call, mut patrol) = (pin!(context.last_call()), context.patrols());
+    let mut alarms = Alarms::new(context).await;
     // Counted in patrols, so that a request reads no clock for them.
     let mut quiet_for = Duration::ZERO;
     // For an unfinished frame: the time that it has left, and its bytes at the last patrol.
@@ -60,34 +58,44 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
         let reads = open && calls.len() < MOST_IN_FLIGHT && out.remaining() < MOST_UNSENT;
         let mut space = decoder.space();
         // In this order, every reply that is ready joins the buffer before it is written.
-        tokio::select! {
+        let alarm = tokio::select! {
             biased;
             Some((id, reply)) = calls.next() => {
                 just_answered |= reply.is_ok();
                 brpc::write_reply(&mut out, id, reply);
+                continue;
             }
-            written = writer.write_buf(&mut out), if out.has_remaining() => match written {
-                Ok(1..) => quiet_for = Duration::ZERO,
-                _ => return,
-            },
-            read = reader.read_buf(&mut space), if reads => match read {
-                Ok(1..) => fresh_bytes = true,
-                // The client has gone, and dropping its calls cancels them.
-                _ => return,
-            },
+            written = write(&mut writer, &mut out), if out.has_remaining() => {
+                let Ok(1..) = written else { return };
+                quiet_for = Duration::ZERO;
+                continue;
+            }
+            read = reader.read_buf(&mut space), if reads => {
+                // Otherwise the client has gone, and dropping its calls cancels them.
+                let Ok(1..) = read else { return };
+                fresh_bytes = true;
+                continue;
+            }
+            alarm = alarms.next() => alarm,
+        };
+        match alarm {
+            Alarm::LastCall if closing => {}
             // brpc has no goodbye. A client that was just answered gets time to call again, and to be told why not.
-            () = &mut last_call, if !closing => {
+            Alarm::LastCall => {
                 let uploading = decoder.unfinished().is_some() && !told_of_drain;
                 closing = calls.is_empty() && !out.has_remaining() && !uploading && !std::mem::take(&mut just_answered);
-                last_call.set(context.last_call());
             }
-            _ = patrol.tick() => {
+            Alarm::Patrol => {
                 let unfinished = decoder.unfinished().filter(|_| reads);
                 arriving = unfinished.map(|(bytes, _)| match arriving {
                     None => (context.spec.read_timeout, bytes),
-                    Some((left, seen)) => (context.patience(left.saturating_sub(context.patrol()), bytes.saturating_sub(seen)), bytes),
+                    Some((left, seen)) => {
+                        (context.patience(left.saturating_sub(context.patrol()), bytes.saturating_sub(seen)), bytes)
+                    }
                 });
-                if let Some((_, id)) = unfinished && arriving.is_some_and(|(left, _)| left < context.patrol() / 2) {
+                if let Some((_, id)) = unfinished
+                    && arriving.is_some_and(|(left, _)| left < context.patrol() / 2)
+                {
                     let error = context.refused(context.too_slow(), 0);
                     id.into_iter().for_each(|id| brpc::write_reply(&mut out, id, Err(error.clone())));
                     open = false;
@@ -95,21 +103,33 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
                 if context.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
                     return;
                 }
-                quiet_for = if calls.is_empty() && unfinished.is_none() { quiet_for + context.patrol() } else { Duration::ZERO };
+                quiet_for = if calls.is_empty() && unfinished.is_none() {
+                    quiet_for + context.patrol()
+                } else {
+                    Duration::ZERO
+                };
             }
         }
     }
+}
+
+/// A vectored write costs the kernel more, so one piece goes without.
+async fn write(writer: &mut (impl AsyncWrite + Unpin), out: &mut Chunks) -> std::io::Result<usize> {
+    if out.chunk().len() < out.remaining() {
+        return writer.write_buf(out).await;
+    }
+    writer.write(out.chunk()).await.inspect(|&count| out.advance(count))
 }
 
 /// The call's id, and its payload with its attachment.
 async fn answer(context: &Context, frame: Frame, over_limit: bool) -> (i64, Result<(Chunks, String)>) {
     let reply = async {
         let brpc::Call { head, payload, charge } = frame.call.map_err(|error| context.refused(error, 0))?;
-        let (service, method) = (String::from_utf8_lossy(&head.service), String::from_utf8_lossy(&head.method));
+        let (service, method) = (text(&head.service), text(&head.method));
         let admitted = if context.is_draining() { Err(stopping()) } else { context.admit(over_limit) };
-        let debug = admitted.and_then(|()| call::is_debug(context, &service, &method));
+        let debug = admitted.and_then(|()| call::is_debug(context, service, method));
         let call = Call {
-            service: &service,
+            service,
             debug: debug.map_err(|error| context.refused(error, head.log_id))?,
             format: Format::Protobuf,
             compression: head.compression,
@@ -122,4 +142,8 @@ async fn answer(context: &Context, frame: Frame, over_limit: bool) -> (i64, Resu
         call::serve(context, call).await.map(|reply| (reply.body, reply.trace))
     };
     (frame.id, reply.await)
+}
+
+fn text(name: &[u8]) -> &str {
+    str::from_utf8(name).unwrap_or("\u{fffd}")
 }

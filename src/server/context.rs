@@ -8,10 +8,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::watch,
-    time::{Interval, MissedTickBehavior},
-};
+use tokio::sync::watch;
 
 use super::kserve::Regions;
 use crate::{
@@ -31,6 +28,7 @@ pub const LAST_CALL: Duration = Duration::from_millis(100);
 pub struct Context {
     pub repository: Option<Arc<Repository>>,
     pub runtime: Arc<Runtime>,
+    pub has_pipeline: bool,
     pub regions: Regions,
     pub spec: ServerSpec,
     pub budget: Arc<Budget>,
@@ -44,6 +42,7 @@ pub struct Context {
 impl Context {
     pub fn new(Serving { repository, runtime }: Serving, spec: ServerSpec) -> Self {
         Self {
+            has_pipeline: runtime.pipeline().is_some(),
             repository,
             runtime,
             regions: Regions::default(),
@@ -91,13 +90,6 @@ impl Context {
     /// How often a connection is checked for being idle or too slow.
     pub fn patrol(&self) -> Duration {
         self.spec.read_timeout.min(self.spec.idle_timeout.unwrap_or(Duration::MAX)) / 4
-    }
-
-    /// Ticks every [`patrol`](Self::patrol). Missed ticks are not made up, since each counts as time that has passed.
-    pub fn patrols(&self) -> Interval {
-        let mut patrols = tokio::time::interval(self.patrol());
-        patrols.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        patrols
     }
 
     pub fn too_slow(&self) -> Error {

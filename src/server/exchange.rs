@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Response, StatusCode, Version,
-    header::{ACCEPT_ENCODING, AsHeaderName, CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
-    request::Parts,
+    HeaderMap, HeaderValue, StatusCode,
+    header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
 };
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 
 use super::{
-    body::{self, ReplyBody},
+    body::{ReplyBody, RequestBody},
     context::Context,
+    head::{Head, Reply},
 };
 use crate::{
     error::{Error, Kind, Result, bail, error, quote},
@@ -22,20 +22,17 @@ use crate::{
 pub const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 pub const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
-pub const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
-const TIMEOUT: HeaderName = HeaderName::from_static("x-timeout-ms");
 
 /// A request whose body has yet to be read.
 pub struct Exchange<'a> {
     pub context: &'a Context,
-    pub head: &'a Parts,
+    pub head: &'a Head<'a>,
     pub is_grpc: bool,
     /// Whether the connection is kept only to be refused.
     pub over_limit: bool,
-    /// `None` once it has been read to its end, or handed on.
-    pub body: Option<Incoming>,
+    pub body: RequestBody,
 }
 
 /// A request's one message, still compressed.
@@ -47,12 +44,12 @@ pub struct Message {
 }
 
 impl<'a> Exchange<'a> {
-    pub fn header(&self, name: impl AsHeaderName) -> Option<&'a str> {
-        self.head.headers.get(name).map(|value| value.to_str().unwrap_or("\u{fffd}").trim())
+    pub fn header(&self, name: &str) -> Option<&'a str> {
+        self.head.header(name)
     }
 
     pub fn encoding(&self) -> Result<Compression> {
-        Compression::from_header(self.header(if self.is_grpc { GRPC_ENCODING } else { CONTENT_ENCODING }))
+        Compression::from_header(self.header(if self.is_grpc { "grpc-encoding" } else { "content-encoding" }))
     }
 
     /// What a reply may be compressed with. Every gRPC client offers gzip, so only one that uses it is taken to want it.
@@ -60,8 +57,9 @@ impl<'a> Exchange<'a> {
         if self.is_grpc {
             return self.encoding().unwrap_or(Compression::None);
         }
+        let Some(offered) = self.header("accept-encoding") else { return Compression::None };
         let offers = |wanted: &str| {
-            self.header(ACCEPT_ENCODING).unwrap_or("").split(',').any(|offer| {
+            offered.split(',').any(|offer| {
                 let (name, weight) = offer.split_once(';').unwrap_or((offer, ""));
                 name.trim().eq_ignore_ascii_case(wanted)
                     && weight.trim().strip_prefix("q=").is_none_or(|weight| weight.parse() != Ok(0.0))
@@ -79,17 +77,18 @@ impl<'a> Exchange<'a> {
                 |_| error!(Malformed, "X-Timeout-Ms must be a whole number of milliseconds, not {}", quote(text));
             text.parse::<u32>().map(|millis| Duration::from_millis(millis.into())).map_err(wrong)
         };
-        let timeout =
-            if self.is_grpc { self.header(GRPC_TIMEOUT).map(grpc::timeout) } else { self.header(TIMEOUT).map(millis) };
+        let timeout = if self.is_grpc {
+            self.header("grpc-timeout").map(grpc::timeout)
+        } else {
+            self.header("x-timeout-ms").map(millis)
+        };
         Ok(timeout.transpose()?.and_then(|timeout| Instant::now().checked_add(timeout)))
     }
 
     pub async fn read(&mut self) -> Result<Message> {
         self.context.admit(self.over_limit)?;
         let (deadline, compression) = (self.deadline()?, self.encoding()?);
-        let incoming = self.body.as_mut().expect("a body is read once");
-        let (body, charge) = body::read(incoming, self.is_grpc, deadline, self.context).await?;
-        self.body = None;
+        let (body, charge) = self.body.read(self.is_grpc, deadline, self.context).await?;
         if !self.is_grpc {
             return Ok(Message { body, compression, deadline, charge });
         }
@@ -98,9 +97,9 @@ impl<'a> Exchange<'a> {
     }
 
     /// If the rest of the body has not been read, the connection cannot carry another request.
-    pub fn finish(&self, mut response: Response<ReplyBody>) -> Response<ReplyBody> {
-        if self.head.version != Version::HTTP_2 && self.body.as_ref().is_some_and(|body| !body.is_end_stream()) {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    pub fn finish(&self, mut response: Reply) -> Reply {
+        if !self.head.is_http2 && matches!(&self.body, RequestBody::Coming(body) if !body.is_end_stream()) {
+            response.set(CONNECTION, HeaderValue::from_static("close"));
         }
         response
     }
@@ -114,36 +113,38 @@ pub fn of_message(is_compressed: bool, of_call: Compression) -> Result<Compressi
     Ok(if is_compressed { of_call } else { Compression::None })
 }
 
-pub fn reply(kind: HeaderValue, data: Chunks, compression: Compression) -> Response<ReplyBody> {
-    let mut response = Response::new(ReplyBody { data: Some(data), ..ReplyBody::default() });
+pub fn reply(kind: HeaderValue, data: Chunks, compression: Compression) -> Reply {
+    let mut response = Reply { body: ReplyBody { data: Some(data), ..ReplyBody::default() }, ..Reply::default() };
     if compression != Compression::None {
         let name = if kind == GRPC { GRPC_ENCODING } else { CONTENT_ENCODING };
-        response.headers_mut().insert(name, HeaderValue::from_static(compression.header()));
+        response.set(name, HeaderValue::from_static(compression.header()));
     }
-    response.headers_mut().insert(CONTENT_TYPE, kind);
+    response.set(CONTENT_TYPE, kind);
     response
 }
 
-pub fn page(kind: HeaderValue, text: String) -> Response<ReplyBody> {
+pub fn page(kind: HeaderValue, text: String) -> Reply {
     reply(kind, text.into_bytes().into(), Compression::None)
 }
 
 /// Gives a failure its HTTP status and, where waiting may help, says for how long.
-pub fn set_status(response: &mut Response<ReplyBody>, kind: Kind) {
-    *response.status_mut() = status::of(kind).http;
-    if response.status() == StatusCode::SERVICE_UNAVAILABLE && kind != Kind::EngineBroken {
-        response.headers_mut().insert(RETRY_AFTER, 1.into());
+pub fn set_status(response: &mut Reply, kind: Kind) {
+    response.status = status::of(kind).http;
+    if response.status == StatusCode::SERVICE_UNAVAILABLE && kind != Kind::EngineBroken {
+        response.set(RETRY_AFTER, 1.into());
     }
 }
 
-pub fn grpc_reply(message: Chunks, compression: Compression) -> Response<ReplyBody> {
+pub fn grpc_reply(message: Chunks, compression: Compression) -> Reply {
     let mut response = reply(GRPC, grpc::frame(message, compression != Compression::None), compression);
-    response.body_mut().trailers = Some(grpc_success());
+    response.body.trailers = Some(grpc_success());
     response
 }
 
 pub fn grpc_success() -> HeaderMap {
-    HeaderMap::from_iter([(GRPC_STATUS, HeaderValue::from_static("0"))])
+    let mut trailers = HeaderMap::new();
+    trailers.insert(GRPC_STATUS, const { HeaderValue::from_static("0") });
+    trailers
 }
 
 pub fn grpc_trailers(error: &Error, code: u8) -> HeaderMap {
@@ -151,11 +152,10 @@ pub fn grpc_trailers(error: &Error, code: u8) -> HeaderMap {
     HeaderMap::from_iter([(GRPC_STATUS, u16::from(code).into()), (HeaderName::from_static("grpc-message"), message)])
 }
 
-pub fn grpc_failure(error: &Error, code: u8) -> Response<ReplyBody> {
-    let mut response = Response::new(ReplyBody::default());
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, GRPC);
-    headers.extend(grpc_trailers(error, code));
-    headers.insert("grpc-accept-encoding", HeaderValue::from_static("gzip,deflate"));
+pub fn grpc_failure(error: &Error, code: u8) -> Reply {
+    let mut response = Reply::default();
+    response.set(CONTENT_TYPE, GRPC);
+    grpc_trailers(error, code).iter().for_each(|(name, value)| response.set(name.clone(), value.clone()));
+    response.set(HeaderName::from_static("grpc-accept-encoding"), HeaderValue::from_static("gzip,deflate"));
     response
 }

@@ -1,16 +1,20 @@
 //! Listeners: ports for brpc, HTTP and gRPC, and for metrics.
 
+mod alarms;
 mod body;
 mod brpc;
 mod call;
 mod connection;
 mod context;
+mod direct;
 mod exchange;
+mod head;
 mod http;
 mod kserve;
 mod pipeline;
 mod plain;
 mod routes;
+mod watched;
 mod work;
 
 use std::{
@@ -23,6 +27,7 @@ use std::{
 use futures_util::future::join_all;
 use tokio::{
     net::{TcpListener, TcpSocket},
+    runtime::Builder,
     task::JoinSet,
 };
 
@@ -76,8 +81,9 @@ impl Bound {
 }
 
 /// The Tokio runtime that a server needs.
-pub fn threads(spec: &ServerSpec) -> tokio::runtime::Builder {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
+pub fn threads(spec: &ServerSpec) -> Builder {
+    // A lone thread has nobody to share work with, and is spared the means to.
+    let mut builder = if spec.io_threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     builder.worker_threads(spec.io_threads).max_blocking_threads(spec.io_threads.max(2));
     builder.thread_name("network").enable_all();
     builder

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use http::Response;
 use percent_encoding::percent_decode_str;
 
 use super::{
-    body::ReplyBody,
     context::Context,
     exchange::{Exchange, JSON, Message, grpc_reply, reply},
+    head::Reply,
     work,
 };
 use crate::{
@@ -17,7 +16,7 @@ use crate::{
     wire::{
         chunks::Chunks,
         compression::Compression,
-        pipeline::{Call, Reply, json, protobuf},
+        pipeline::{self, Call, json, protobuf},
     },
     workflow::Service,
 };
@@ -26,8 +25,10 @@ const GRPC_PATH: &str = "/baidu.paddle_serving.pipeline_serving.PipelineService/
 
 /// Every service has `prediction`. A pipeline takes any word there, as Paddle's gateway does.
 pub fn has(context: &Context, path: &str, is_grpc: bool) -> bool {
+    if is_grpc || (path.ends_with("/inference") && !context.has_pipeline) {
+        return path == GRPC_PATH;
+    }
     match path.trim_matches('/').split_once('/') {
-        _ if is_grpc => path == GRPC_PATH,
         Some((_, "prediction")) => true,
         Some((name, method)) if !name.ends_with(DEFAULT_SERVICE) && !method.contains('/') => {
             context.runtime.routes().versions(name).any(|(spec, _)| spec.pipeline.is_some())
@@ -37,16 +38,19 @@ pub fn has(context: &Context, path: &str, is_grpc: bool) -> bool {
 }
 
 /// As in Paddle, a failure is a reply like any other, with its `err_no`.
-pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
+pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     let write = if exchange.is_grpc { protobuf::write } else { json::write };
     let (body, compression) = serve(exchange, write)
         .await
-        .unwrap_or_else(|error| (write(Reply::failure(&error)).unwrap_or_default(), Compression::None));
+        .unwrap_or_else(|error| (write(pipeline::Reply::failure(&error)).unwrap_or_default(), Compression::None));
     if exchange.is_grpc { grpc_reply(body, compression) } else { reply(JSON, body, compression) }
 }
 
 /// Every failure is counted and logged by the time this returns.
-async fn serve(exchange: &mut Exchange<'_>, write: fn(Reply) -> Result<Chunks>) -> Result<(Chunks, Compression)> {
+async fn serve(
+    exchange: &mut Exchange<'_>,
+    write: fn(pipeline::Reply) -> Result<Chunks>,
+) -> Result<(Chunks, Compression)> {
     let (context, is_grpc, accepted) = (exchange.context, exchange.is_grpc, exchange.accepted_encoding());
     let refuse = |error: Error| context.refused(error, 0);
     let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
@@ -59,7 +63,7 @@ async fn serve(exchange: &mut Exchange<'_>, write: fn(Reply) -> Result<Chunks>) 
     let (Call { service, mut request, wants_tensors }, charge) =
         work::run(heavy, admission.deadline, decode).await.map_err(refuse)?;
 
-    let in_path = exchange.head.uri.path().split('/').find(|part| !part.is_empty()).unwrap_or("");
+    let in_path = exchange.head.path.split('/').find(|part| !part.is_empty()).unwrap_or("");
     let name = if is_grpc { service.as_str().into() } else { percent_decode_str(in_path).decode_utf8_lossy() };
     let service = find(context, &admission.take_routes(), &name).map_err(refuse)?;
     if service.has_typed_intakes() {
@@ -70,7 +74,7 @@ async fn serve(exchange: &mut Exchange<'_>, write: fn(Reply) -> Result<Chunks>) 
     let response = context.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
     let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
     let heavy = work::is_heavy_to_write(tensors.map(|fetched| fetched.tensor.data().memory()).sum(), true, accepted);
-    let encode = move || Ok(work::seal(write(Reply::new(response, wants_tensors)?)?, accepted, charge));
+    let encode = move || Ok(work::seal(write(pipeline::Reply::new(response, wants_tensors)?)?, accepted, charge));
     work::run(heavy, admission.deadline, encode).await.map_err(|error| context.refused(error, request.log_id))
 }
 

@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use http::{
-    HeaderValue, Method, Response, StatusCode,
-    header::{ACCEPT, ALLOW, CONTENT_TYPE},
-};
+use http::{HeaderValue, Method, StatusCode, header::ALLOW};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::{
-    body::ReplyBody,
     context::Context,
     exchange::{Exchange, JSON, Message, page, reply, set_status},
+    head::Reply,
     work,
 };
 use crate::{
@@ -24,7 +21,7 @@ use crate::{
         compression::Compression,
         plain::{
             media::{Body, Format},
-            reply::{self, Reply},
+            reply,
             request::{self, Inputs, Query},
         },
         status,
@@ -43,18 +40,18 @@ pub fn has(context: &Context, path: &str) -> bool {
     }
 }
 
-pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
+pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     let head = exchange.head;
-    let title = percent_decode_str(head.uri.path()[ROOT.len()..].trim_matches('/')).decode_utf8_lossy();
-    let content_type = exchange.header(CONTENT_TYPE).unwrap_or("");
-    let format = Format::of_reply(exchange.header(ACCEPT).unwrap_or(""), content_type);
-    let outcome = match head.method {
+    let title = percent_decode_str(head.path[ROOT.len()..].trim_matches('/')).decode_utf8_lossy();
+    let content_type = exchange.header("content-type").unwrap_or("");
+    let format = Format::of_reply(exchange.header("accept").unwrap_or(""), content_type);
+    let outcome = match *head.method {
         Method::POST => predict(exchange, &title, content_type, format).await,
         Method::GET | Method::HEAD => describe(exchange, &title),
         _ => {
             let mut response = failure(&error!(NoMethod, "use POST to predict, or GET to see the feeds"), format);
-            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, POST"));
+            response.status = StatusCode::METHOD_NOT_ALLOWED;
+            response.set(ALLOW, HeaderValue::from_static("GET, HEAD, POST"));
             Ok(response)
         }
     };
@@ -62,12 +59,7 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
 }
 
 /// Every failure is counted and logged by the time this returns.
-async fn predict(
-    exchange: &mut Exchange<'_>,
-    title: &str,
-    content_type: &str,
-    format: Format,
-) -> Result<Response<ReplyBody>> {
+async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, format: Format) -> Result<Reply> {
     let (context, accepted) = (exchange.context, exchange.accepted_encoding());
     let refuse = |error| context.refused(error, 0);
     // The body is read first, since a client that is still sending it may never see a refusal.
@@ -98,7 +90,7 @@ async fn predict(
     let asked = picks.widen(&mut request);
     let mut response = context.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
     picks.narrow(&mut response.outputs, &asked);
-    let answer = Reply::new(response, &request.fetches, is_raw).map_err(refuse)?;
+    let answer = reply::Reply::new(response, &request.fetches, is_raw).map_err(refuse)?;
     drop((request, service));
 
     let (bytes, is_slow) = answer.weight(format);
@@ -150,7 +142,7 @@ impl Picks {
 }
 
 fn query(exchange: &Exchange) -> Result<Query> {
-    Query::parse(exchange.head.uri.query().unwrap_or(""))
+    Query::parse(exchange.head.query)
 }
 
 /// As in the reader, a name wins over an alias.
@@ -181,7 +173,7 @@ fn find(context: &Context, routes: &Routes, title: &str) -> Result<Arc<Service>>
     context.runtime.service(routes, title).cloned()
 }
 
-fn describe(exchange: &Exchange, title: &str) -> Result<Response<ReplyBody>> {
+fn describe(exchange: &Exchange, title: &str) -> Result<Reply> {
     let context = exchange.context;
     context.admit(exchange.over_limit)?;
     let service = find(context, &context.runtime.routes(), title)?;
@@ -212,7 +204,7 @@ fn media_type(format: Format) -> HeaderValue {
     HeaderValue::from_static(format.media_types()[0])
 }
 
-fn failure(error: &Error, format: Format) -> Response<ReplyBody> {
+fn failure(error: &Error, format: Format) -> Reply {
     let mut response = reply(media_type(format), reply::failure(status::text(error), format), Compression::None);
     set_status(&mut response, error.kind);
     response

@@ -2,17 +2,14 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use http::{
-    HeaderValue, Request, Response, Version,
-    header::{CONTENT_TYPE, HeaderName},
-};
-use hyper::body::Incoming;
+use http::{HeaderName, HeaderValue};
 
 use super::{
-    body::ReplyBody,
+    body::RequestBody,
     call::{self, Call, Format},
     context::Context,
     exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
+    head::{Head, Reply},
     kserve, pipeline, plain,
 };
 use crate::{
@@ -21,19 +18,16 @@ use crate::{
     wire::{compression::Compression, status},
 };
 
-const LOG_ID: HeaderName = HeaderName::from_static("log-id");
-
 pub async fn route(
     context: &Arc<Context>,
     speaks: Speaks,
     over_limit: bool,
-    request: Request<Incoming>,
-) -> Response<ReplyBody> {
-    let (head, body) = request.into_parts();
-    let is_grpc = head.version == Version::HTTP_2
-        && head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-    let mut exchange = Exchange { context, head: &head, is_grpc, over_limit, body: Some(body) };
-    let outcome = match head.uri.path() {
+    head: &Head<'_>,
+    body: RequestBody,
+) -> Reply {
+    let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
+    let mut exchange = Exchange { context, head, is_grpc, over_limit, body };
+    let outcome = match head.path {
         "/health" => Ok(page(TEXT, "OK\n".into())),
         "/ready" => context.readiness().map(|()| page(TEXT, "OK\n".into())),
         "/status" => Ok(page(JSON, format!("{:#}\n", status_page(context)))),
@@ -67,8 +61,8 @@ fn status_page(context: &Context) -> serde_json::Value {
     status
 }
 
-async fn paddle(exchange: &mut Exchange<'_>) -> Result<Response<ReplyBody>> {
-    let log_id = exchange.header(LOG_ID).and_then(|text| text.parse().ok()).unwrap_or(0);
+async fn paddle(exchange: &mut Exchange<'_>) -> Result<Reply> {
+    let log_id = exchange.header("log-id").and_then(|text| text.parse().ok()).unwrap_or(0);
     let call = read_call(exchange, log_id).await.map_err(|error| exchange.context.refused(error, log_id))?;
     let (debug, format) = (call.debug, call.format);
     let answer = call::serve(exchange.context, call).await?;
@@ -77,15 +71,15 @@ async fn paddle(exchange: &mut Exchange<'_>) -> Result<Response<ReplyBody>> {
         _ if debug => page(TEXT, answer.trace),
         _ => {
             // Paddle's client compares the reply's type with the one that it sent.
-            let kind = exchange.head.headers.get(CONTENT_TYPE).filter(|_| format == Format::Protobuf);
-            reply(kind.map_or(JSON, Clone::clone), answer.body, answer.compression)
+            let kind = exchange.header("content-type").filter(|_| format == Format::Protobuf);
+            reply(kind.and_then(|kind| kind.parse().ok()).unwrap_or(JSON), answer.body, answer.compression)
         }
     })
 }
 
 async fn read_call<'a>(exchange: &mut Exchange<'a>, log_id: u64) -> Result<Call<'a>> {
     exchange.context.admit(exchange.over_limit)?;
-    let path = exchange.head.uri.path();
+    let path = exchange.head.path;
     let Some((service, method)) = path.trim_matches('/').split_once('/') else {
         bail!(
             NoService,
@@ -104,7 +98,10 @@ async fn read_call<'a>(exchange: &mut Exchange<'a>, log_id: u64) -> Result<Call<
 
 /// As in brpc, whatever is not protobuf is JSON, curl's default form type included.
 fn format(exchange: &Exchange) -> Format {
-    let kind = exchange.header(CONTENT_TYPE).and_then(|value| value.split(';').next()).unwrap_or("").trim_end();
+    let Some(kind) = exchange.header("content-type").filter(|&kind| kind != "application/json") else {
+        return Format::Json;
+    };
+    let kind = kind.split(';').next().unwrap_or("").trim_end();
     let protobuf = ["application/proto", "application/x-protobuf", "application/protobuf"];
     if protobuf.iter().any(|known| kind.eq_ignore_ascii_case(known)) { Format::Protobuf } else { Format::Json }
 }
@@ -113,9 +110,9 @@ pub fn failure_text(error: &Error) -> String {
     format!("[E{}]{}\n", status::of(error.kind).brpc, status::text(error))
 }
 
-fn http_failure(error: &Error) -> Response<ReplyBody> {
+fn http_failure(error: &Error) -> Reply {
     let mut response = page(TEXT, failure_text(error));
     set_status(&mut response, error.kind);
-    response.headers_mut().insert("x-bd-error-code", status::of(error.kind).brpc.into());
+    response.set(HeaderName::from_static("x-bd-error-code"), status::of(error.kind).brpc.into());
     response
 }

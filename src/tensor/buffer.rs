@@ -34,6 +34,12 @@ impl Buffer {
         Ok(Self(bytes))
     }
 
+    /// For a body that is said to have `total` bytes: it starts with as many zeros as put that body's end at an aligned
+    /// address. A raw tensor is usually last in its message, and then needs no copy.
+    pub fn ending_aligned(total: usize) -> Self {
+        Self(vec![0; total.wrapping_neg() % 16])
+    }
+
     /// Makes room for `more` bytes of a body that is said to have `total`.
     /// Fresh memory grows with what has really come, so a declared size alone allocates nothing large.
     pub fn reserve_towards(&mut self, more: usize, total: usize) {

@@ -91,6 +91,10 @@ impl DType {
         Self::all().find(|dtype| dtype.numpy_name() == name)
     }
 
+    pub(crate) fn from_kserve(name: &str) -> Option<Self> {
+        if name == "FP32" { Some(Self::F32) } else { Self::of_kserve().find(|dtype| dtype.kserve_name() == name) }
+    }
+
     /// As `data_type` in config.pbtxt spells it.
     pub(crate) fn config_name(self) -> String {
         format!("TYPE_{self}")

@@ -59,6 +59,8 @@ enum State {
         id: i64,
         head: Head,
         body: Buffer,
+        /// Bytes before the body, which `length` counts too.
+        skipped: usize,
         length: usize,
         charge: Charge,
     },
@@ -111,16 +113,16 @@ impl Decoder {
                     return Ok(None);
                 }
                 State::Skip(left) => self.buffer.advance(left),
-                State::Body { id, head, body, length, mut charge } => {
-                    if let Err(error) = charge.raise_to(body.len()) {
+                State::Body { id, head, body, skipped, length, mut charge } => {
+                    if let Err(error) = charge.raise_to(body.len() - skipped) {
                         self.state = State::Skip(length - body.len());
                         return Ok(Some(Frame { id, call: Err(error) }));
                     }
                     if body.len() < length {
-                        self.state = State::Body { id, head, body, length, charge };
+                        self.state = State::Body { id, head, body, skipped, length, charge };
                         return Ok(None);
                     }
-                    let payload = body.freeze().slice(..head.payload_length);
+                    let payload = body.freeze().slice(skipped..skipped + head.payload_length);
                     return Ok(Some(Frame { id, call: Ok(Call { head, payload, charge }) }));
                 }
                 State::Header => {
@@ -146,11 +148,12 @@ impl Decoder {
                     if length < READ {
                         return Ok(None);
                     }
-                    let mut body = Buffer::default();
+                    let mut body = Buffer::ending_aligned(length);
+                    let (skipped, length) = (body.len(), body.len() + length);
                     body.reserve_towards(self.buffer.len() - start, length);
                     body.extend_from_slice(&self.buffer[start..]);
                     self.buffer.clear();
-                    self.state = State::Body { id, head, body, length, charge };
+                    self.state = State::Body { id, head, body, skipped, length, charge };
                 }
             }
         }

@@ -2,23 +2,29 @@
 
 use std::{collections::VecDeque, io::IoSlice, sync::Arc};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
+
+use crate::tensor::Buffer;
 
 /// Below this, a copy is cheaper than another segment.
 const COPIED: usize = 4096;
+/// The most of a tail that is kept once it has left.
+const KEPT: usize = 32 << 10;
 
 #[derive(Debug, Default)]
 pub struct Chunks {
     sealed: VecDeque<Bytes>,
     sealed_length: usize,
-    tail: BytesMut,
+    tail: Vec<u8>,
+    /// How much of the tail has left.
+    gone: usize,
     /// Dropped with these chunks, so that its other holder can tell whether they are still waiting to leave.
     pub witness: Option<Arc<()>>,
 }
 
 impl Chunks {
     /// Where small bytes are written.
-    pub fn tail(&mut self) -> &mut BytesMut {
+    pub fn tail(&mut self) -> &mut Vec<u8> {
         &mut self.tail
     }
 
@@ -27,16 +33,25 @@ impl Chunks {
     }
 
     fn seal(&mut self, bytes: Bytes) {
-        self.sealed_length += self.tail.len() + bytes.len();
-        if !self.tail.is_empty() {
-            self.sealed.push_back(self.tail.split().freeze());
-        }
+        self.seal_tail();
+        self.sealed_length += bytes.len();
         self.sealed.push_back(bytes);
     }
 
-    pub fn append(&mut self, other: Self) {
+    fn seal_tail(&mut self) {
+        if !self.tail.is_empty() {
+            let rest = Bytes::from(std::mem::take(&mut self.tail)).slice(std::mem::take(&mut self.gone)..);
+            self.sealed_length += rest.len();
+            self.sealed.push_back(rest);
+        }
+    }
+
+    pub fn append(&mut self, mut other: Self) {
+        if other.tail.len() >= COPIED {
+            other.seal_tail();
+        }
         other.sealed.into_iter().for_each(|bytes| self.seal(bytes));
-        self.push(other.tail.freeze());
+        self.tail.extend_from_slice(&other.tail[other.gone..]);
     }
 
     /// Keeps `owner` alive until the last byte so far has been written, through any `append`.
@@ -49,33 +64,41 @@ impl Chunks {
             }
         }
 
-        if !self.tail.is_empty() {
-            let tail = self.tail.split().freeze();
-            self.seal(tail);
-        }
+        self.seal_tail();
         if let Some(last) = self.sealed.pop_back() {
             self.sealed.push_back(Bytes::from_owner(Holding(last, owner)));
         }
     }
 
     fn slices(&self) -> impl Iterator<Item = &[u8]> {
-        self.sealed.iter().map(|bytes| &bytes[..]).chain([&self.tail[..]]).filter(|slice| !slice.is_empty())
+        self.sealed.iter().map(|bytes| &bytes[..]).chain([&self.tail[self.gone..]]).filter(|slice| !slice.is_empty())
     }
 }
 
 impl From<Vec<u8>> for Chunks {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { tail: Bytes::from(bytes).into(), ..Self::default() }
+        Self { tail: bytes, ..Self::default() }
+    }
+}
+
+impl From<Buffer> for Chunks {
+    fn from(mut buffer: Buffer) -> Self {
+        if buffer.capacity() < KEPT {
+            return std::mem::take(&mut *buffer).into();
+        }
+        let mut chunks = Self::default();
+        chunks.push(buffer.freeze());
+        chunks
     }
 }
 
 impl Buf for Chunks {
     fn remaining(&self) -> usize {
-        self.sealed_length + self.tail.len()
+        self.sealed_length + self.tail.len() - self.gone
     }
 
     fn chunk(&self) -> &[u8] {
-        self.sealed.front().map_or(&self.tail, |bytes| bytes)
+        self.sealed.front().map_or(&self.tail[self.gone..], |bytes| bytes)
     }
 
     fn chunks_vectored<'a>(&'a self, out: &mut [IoSlice<'a>]) -> usize {
@@ -91,6 +114,13 @@ impl Buf for Chunks {
                 self.sealed.pop_front();
             }
         }
-        self.tail.advance(count);
+        self.gone += count;
+        if self.gone == self.tail.len() {
+            self.tail.clear();
+            self.tail.shrink_to(KEPT);
+            self.gone = 0;
+        } else if self.gone > KEPT {
+            self.seal_tail();
+        }
     }
 }

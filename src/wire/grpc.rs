@@ -15,7 +15,7 @@ pub fn declared_length(start: &[u8]) -> Option<usize> {
 }
 
 /// The body's one message, and whether it is compressed.
-pub fn unframe(body: Bytes) -> Result<(Bytes, bool)> {
+pub fn unframe(mut body: Bytes) -> Result<(Bytes, bool)> {
     if declared_length(&body) != body.len().checked_sub(PREFIX) || body.first().is_none_or(|&flag| flag > 1) {
         bail!(
             Malformed,
@@ -23,7 +23,9 @@ pub fn unframe(body: Bytes) -> Result<(Bytes, bool)> {
             body.len()
         );
     }
-    Ok((body.slice(PREFIX..), body[0] == 1))
+    let is_compressed = body[0] == 1;
+    body.advance(PREFIX);
+    Ok((body, is_compressed))
 }
 
 pub fn frame(message: Chunks, compressed: bool) -> Chunks {

@@ -52,5 +52,10 @@ pub fn float(out: &mut Vec<u8>, value: f64, special: impl FnOnce(&mut Vec<u8>, &
 }
 
 pub fn string(out: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+    if text.bytes().any(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
+        return serde_json::to_writer(out, text).expect("writing to memory cannot fail");
+    }
+    out.push(b'"');
+    out.extend_from_slice(text.as_bytes());
+    out.push(b'"');
 }

@@ -12,6 +12,7 @@ pub mod paddle;
 pub mod pipeline;
 pub mod plain;
 mod protobuf;
+mod scanner;
 pub mod status;
 
 use crate::{

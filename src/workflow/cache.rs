@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub struct Cache {
-    capacity: usize,
+    pub capacity: usize,
     hasher: RandomState,
     held: Mutex<Held>,
 }

@@ -158,6 +158,12 @@ impl Service {
         }
     }
 
+    /// Whether it is one model that neither merges requests nor remembers them.
+    pub fn keeps_requests_apart(&self) -> bool {
+        let is_alone = matches!(&self.versions[..], [only] if !only.batcher.merges()) && self.spec().ensemble.is_none();
+        is_alone && self.cache.as_ref().is_none_or(|cache| cache.capacity == 0)
+    }
+
     /// Starts counting one request, which began at `started`.
     pub fn tally(&self, started: Instant) -> Tally<'_> {
         Tally { metrics: &self.metrics, started }

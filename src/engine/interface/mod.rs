@@ -69,7 +69,12 @@ impl Engine for Fronted {
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(FrontExecutor { inner: self.inner.clone().executor(slot)?, engine: self, lone: VecDeque::new() }))
+        let inner = self.inner.clone().executor(slot)?;
+        Ok(if self.changes_nothing() {
+            inner
+        } else {
+            Box::new(FrontExecutor { inner, engine: self, lone: VecDeque::new() })
+        })
     }
 }
 
@@ -77,6 +82,15 @@ impl Engine for Fronted {
 type LoneShapes = SmallVec<[(usize, Shape); 1]>;
 
 impl Fronted {
+    fn changes_nothing(&self) -> bool {
+        let is_as_given = |(place, supply): (usize, &Supply)| matches!(supply, Supply::Given(index) if *index == place);
+        let mut ports = self.spec.inputs.iter().chain(&self.spec.outputs);
+        ports.all(|port| port.reshape.is_none() && !port.is_ragged && port.shaped_like.is_none())
+            && self.supplies.len() == self.spec.inputs.len()
+            && self.supplies.iter().enumerate().all(is_as_given)
+            && self.picks.iter().copied().eq(0..self.inner.signature().outputs.len())
+    }
+
     fn with_inner_inputs<T>(&self, inputs: &[Gather], run: impl FnOnce(&[Gather]) -> Result<T>) -> Result<T> {
         let (absent, batch) = (Tensor::absent(), usize::from(self.spec.max_batch > 0));
         let mut made: SmallVec<[Tensor; 1]> = SmallVec::new();

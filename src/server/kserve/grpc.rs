@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use http::Response;
 use prost::Message as _;
 use prost_reflect::DynamicMessage;
 use serde_json::{Map, Value, json};
@@ -17,9 +16,9 @@ use crate::{
     error::{Kind, Result, bail, error, quote},
     proto,
     server::{
-        body::ReplyBody,
         context::Context,
         exchange::{Exchange, Message, grpc_failure, grpc_reply},
+        head::Reply,
         work,
     },
     wire::{
@@ -55,8 +54,8 @@ pub fn has(path: &str) -> bool {
     path.starts_with(INFERENCE) || path.starts_with(HEALTH)
 }
 
-pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
-    let path = exchange.head.uri.path();
+pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Reply {
+    let path = exchange.head.path;
     let outcome = match path.strip_prefix(INFERENCE) {
         Some("ModelInfer") => unary(exchange).await,
         Some("ModelStreamInfer") => stream::open(context, exchange),
@@ -67,7 +66,7 @@ pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Respo
     outcome.unwrap_or_else(|error| grpc_failure(&error, status::of_kserve(error.kind).grpc))
 }
 
-async fn unary(exchange: &mut Exchange<'_>) -> Result<Response<ReplyBody>> {
+async fn unary(exchange: &mut Exchange<'_>) -> Result<Reply> {
     let message = exchange.read().await.map_err(|error| exchange.context.refused(error, 0))?;
     let encoded =
         infer(exchange.context, message, &mut Infer::default(), (Form::Unary, exchange.accepted_encoding())).await?;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use http::{
-    HeaderValue, Method, Response, StatusCode,
+    HeaderValue, Method, StatusCode,
     header::{ALLOW, HeaderName, RETRY_AFTER},
 };
 use percent_encoding::percent_decode_str;
@@ -17,14 +17,14 @@ use super::{
 use crate::{
     error::{Error, Kind, Result, error, quote},
     server::{
-        body::ReplyBody,
         exchange::{Exchange, JSON, Message, page, reply},
+        head::Reply,
         work,
     },
     wire::{kserve::json_reader, status},
 };
 
-const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
+const JSON_LENGTH: &str = "inference-header-content-length";
 const BINARY: HeaderValue = HeaderValue::from_static("application/octet-stream");
 
 enum Route {
@@ -81,11 +81,20 @@ fn parse<'a>(parts: &[&'a str]) -> Option<(Route, bool, [&'a str; 2])> {
     Some((route, is_post, [name, ""]))
 }
 
-pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
+pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
+    let name = exchange.head.path.strip_prefix("/v2/models/").and_then(|rest| rest.strip_suffix("/infer"));
+    match name.filter(|name| !name.is_empty() && name.bytes().all(|byte| byte != b'/' && byte != b'%')) {
+        Some(name) if *exchange.head.method == Method::POST => {
+            infer(exchange, [name, ""]).await.unwrap_or_else(|error| failure(&error, None))
+        }
+        _ => Box::pin(any_route(exchange)).await,
+    }
+}
+
+async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
     let (head, context) = (exchange.head, exchange.context);
     let decoded = head
-        .uri
-        .path()
+        .path
         .trim_end_matches('/')
         .split('/')
         .skip(2)
@@ -95,18 +104,15 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Response<ReplyBody> {
     let Some((route, is_post, names)) = parse(&decoded.iter().map(|part| &**part).collect::<SmallVec<[&str; 5]>>())
     else {
         let known = "/v2/health/ready, /v2/models/NAME, /v2/models/NAME/infer and /v2/repository/index";
-        return failure(
-            &error!(NotFound, "Not Found: there is no route {}; some are {known}", quote(head.uri.path())),
-            None,
-        );
+        return failure(&error!(NotFound, "Not Found: there is no route {}; some are {known}", quote(head.path)), None);
     };
     let is_allowed =
-        if is_post { head.method == Method::POST } else { [Method::GET, Method::HEAD].contains(&head.method) };
+        if is_post { *head.method == Method::POST } else { [Method::GET, Method::HEAD].contains(head.method) };
     if !is_allowed && !matches!(route, Route::Control(Ask::Unsupported)) {
         let allowed = if is_post { "POST" } else { "GET" };
         let mut response =
             failure(&error!(NoMethod, "Method Not Allowed: use {allowed}"), Some(StatusCode::METHOD_NOT_ALLOWED));
-        response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
+        response.set(ALLOW, HeaderValue::from_static(allowed));
         return response;
     }
     let empty = || page(JSON, String::new());
@@ -134,7 +140,7 @@ async fn control(exchange: &mut Exchange<'_>, ask: Ask, names: [&str; 2]) -> Res
     control::answer(exchange.context, ask, names, body).await
 }
 
-async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Result<Response<ReplyBody>> {
+async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Result<Reply> {
     let context = exchange.context;
     let decoded = async {
         let Message { body, compression, deadline, mut charge } = exchange.read().await?;
@@ -168,16 +174,16 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
         infer::serve(context, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge).await?;
     let Encoded { body, compression, json_length } = encoded;
     let mut response = reply(if json_length.is_some() { BINARY } else { JSON }, body, compression);
-    response.headers_mut().extend(json_length.map(|length| (JSON_LENGTH, length.into())));
+    response.headers.extend(json_length.map(|length| (HeaderName::from_static(JSON_LENGTH), length.into())));
     Ok(response)
 }
 
 /// `status` overrides the one of the error's kind.
-fn failure(error: &Error, status: Option<StatusCode>) -> Response<ReplyBody> {
+fn failure(error: &Error, status: Option<StatusCode>) -> Reply {
     let mut response = page(JSON, json!({"error": status::text(error)}).to_string());
-    *response.status_mut() = status.unwrap_or(status::of_kserve(error.kind).http);
+    response.status = status.unwrap_or(status::of_kserve(error.kind).http);
     if error.kind == Kind::Overloaded {
-        response.headers_mut().insert(RETRY_AFTER, 1.into());
+        response.set(RETRY_AFTER, 1.into());
     }
     response
 }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::shared_memory::Window;
 use crate::{
     error::{Error, Kind, Result},
@@ -54,9 +56,12 @@ pub async fn serve(
         context.refused(error, 0)
     };
     let windows = output_windows(context, &service, infer).map_err(refuse)?;
-    if !infer.shared_feeds.is_empty() {
-        read_shared_feeds(context, infer, &mut charge, admission.deadline).await.map_err(refuse)?;
-    }
+    let sources = match infer.shared_feeds.is_empty() {
+        true => Vec::new(),
+        false => Box::pin(read_shared_feeds(context, &service, infer, &mut charge, admission.deadline))
+            .await
+            .map_err(refuse)?,
+    };
     let response = context.runtime.infer(&admission, Target::Found(&service), &mut infer.request).await;
     let response = response.map_err(|error| reworded(error, &service, infer))?;
     infer.request.feeds.clear();
@@ -69,6 +74,15 @@ pub async fn serve(
     let bytes = reply.outputs.iter().map(|output| output.tensor.data().memory()).sum();
     let heavy = work::is_heavy_to_write(bytes, reply.outputs.iter().any(|output| is_slow(&output.wish)), accepted);
     let encode = move || {
+        for source in &sources {
+            // An input that the model passes through could be overwritten by another output.
+            let lent = reply
+                .outputs
+                .iter_mut()
+                .filter(|output| output.tensor.dtype().is_float() && source.holds(output.tensor.bytes()));
+            lent.for_each(|output| output.tensor = output.tensor.detached());
+            source.check()?;
+        }
         for (index, labels) in labels {
             let Output { tensor, wish, .. } = &mut reply.outputs[index];
             *tensor = classify::top(tensor, wish.classes, is_batched, labels.as_deref().unwrap_or(&[]))?;
@@ -101,23 +115,28 @@ fn output_windows(context: &Context, service: &Service, infer: &Infer) -> Result
     Ok(windows)
 }
 
+/// Returns the windows that were read. A large one of floats is lent rather than copied, unless its bytes could reach
+/// another request, through a batch or the cache, after the client has changed them.
 async fn read_shared_feeds(
     context: &Context,
+    service: &Service,
     infer: &mut Infer,
     charge: &mut Charge,
     deadline: Option<Instant>,
-) -> Result<()> {
+) -> Result<Vec<Window>> {
+    let mut windows = Vec::new();
     for (position, span) in &infer.shared_feeds {
-        let window = context.regions.window(span)?;
+        let (window, feed) = (context.regions.window(span)?, &mut infer.request.feeds[*position]);
         charge.add(window.size())?;
-        let heavy = work::is_heavy_to_read(window.size(), false, Compression::None);
-        kserve::fill(
-            &mut infer.request.feeds[*position],
-            work::run(heavy, deadline, move || window.read()).await?,
-            charge,
-        )?;
+        windows.push(window.clone());
+        let is_large = work::is_heavy_to_read(window.size(), false, Compression::None);
+        let bytes = match is_large && feed.dtype.is_float() && service.keeps_requests_apart() {
+            true => Bytes::from_owner(window),
+            false => work::run(is_large, deadline, move || window.copy()).await?,
+        };
+        kserve::fill(feed, bytes, charge)?;
     }
-    Ok(())
+    Ok(windows)
 }
 
 fn reworded(error: Error, service: &Service, infer: &Infer) -> Error {

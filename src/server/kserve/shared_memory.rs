@@ -1,18 +1,6 @@
 //! Regions of POSIX shared memory that clients have registered.
-//!
-//! They are read and written as files, not mapped, so a client that shrinks one cannot crash the server.
 
-use std::{
-    collections::BTreeMap,
-    ffi::CString,
-    fs::File,
-    io,
-    os::{
-        fd::{AsRawFd, FromRawFd},
-        unix::fs::FileExt,
-    },
-    sync::Arc,
-};
+use std::{collections::BTreeMap, ffi::CString, fs::File, io, os::fd::FromRawFd, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
@@ -20,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     error::{Result, bail, error, list, quote},
+    process::mapping::Mapping,
     tensor::{Buffer, Name},
     wire::kserve::Span,
 };
@@ -34,9 +23,12 @@ struct Region {
     offset: u64,
     size: u64,
     file: File,
+    /// From the start of the file.
+    mapping: Mapping,
 }
 
 /// A span that lies within its region, which it keeps open.
+#[derive(Clone)]
 pub struct Window {
     region: Arc<Region>,
     span: Span,
@@ -57,6 +49,7 @@ impl Regions {
                 "failed to register shared memory region '{name}': invalid args: {size} bytes from {offset} pass its end, {length}"
             );
         }
+        let mapping = Mapping::new(&file, (offset + size) as usize).map_err(unopened)?;
         let mut all = self.0.write();
         if all.contains_key(name) {
             bail!(AlreadyExists, "shared memory region '{name}' already in manager; unregister it first");
@@ -67,7 +60,7 @@ impl Regions {
                 "{MOST_REGIONS} regions are registered, which is the limit; unregister those that are done with"
             );
         }
-        all.insert(name.into(), Arc::new(Region { key: key.into(), offset, size, file }));
+        all.insert(name.into(), Arc::new(Region { key: key.into(), offset, size, file, mapping }));
         Ok(())
     }
 
@@ -104,7 +97,8 @@ impl Regions {
                 "Invalid offset + byte size for shared memory region: '{name}': {size} bytes from {offset} pass its end, {length}"
             );
         }
-        Ok(Window { region: region.clone(), span: span.clone() })
+        let window = Window { region: region.clone(), span: span.clone() };
+        window.check().map(|()| window)
     }
 }
 
@@ -128,22 +122,28 @@ impl Window {
         self.span.size as usize
     }
 
-    pub fn read(&self) -> Result<Bytes> {
-        let (mut bytes, start) = (Buffer::try_with_capacity(self.size())?, self.region.offset + self.span.offset);
-        while bytes.len() < self.size() {
-            let (length, wanted) = (bytes.len(), self.size() - bytes.len());
-            let (place, at) = (bytes.spare_capacity_mut().as_mut_ptr(), (start + length as u64) as libc::off_t);
-            // SAFETY: the buffer has room for `wanted` more bytes, and the kernel has filled as many as it returns.
-            unsafe {
-                match libc::pread(self.region.file.as_raw_fd(), place.cast(), wanted, at) {
-                    count @ 1.. => bytes.set_len(length + count as usize),
-                    _ => {
-                        bail!(InvalidInput, "shared memory region '{}' has shrunk; register it again", self.span.region)
-                    }
-                }
-            }
+    fn start(&self) -> *mut u8 {
+        self.region.mapping.start().wrapping_add((self.region.offset + self.span.offset) as usize)
+    }
+
+    /// An error unless all that has been read or written was the client's memory.
+    pub fn check(&self) -> Result<()> {
+        let (Region { file, mapping, offset, .. }, Span { region: name, .. }) = (&*self.region, &self.span);
+        if mapping.is_torn() || file.metadata().is_ok_and(|now| now.len() < offset + self.span.offset + self.span.size)
+        {
+            bail!(InvalidInput, "shared memory region '{name}' has shrunk, or /dev/shm is full; register it again");
         }
+        Ok(())
+    }
+
+    pub fn copy(&self) -> Result<Bytes> {
+        let mut bytes = Buffer::try_with_capacity(self.size())?;
+        bytes.extend_from_slice(self.as_ref());
         Ok(bytes.freeze())
+    }
+
+    pub fn holds(&self, bytes: &[u8]) -> bool {
+        self.as_ref().as_ptr_range().contains(&bytes.as_ptr())
     }
 
     pub fn write(&self, output: &str, bytes: &[u8]) -> Result<()> {
@@ -154,9 +154,16 @@ impl Window {
                 "shared memory size specified with the request for output '{output}' ({size} bytes) should be at least {needed} bytes to hold the results"
             );
         }
-        let written = self.region.file.write_all_at(bytes, self.region.offset + self.span.offset);
-        written.map_err(|cause| {
-            error!(Unavailable, "cannot write to region '{}': {cause}; /dev/shm may be full", self.span.region)
-        })
+        // SAFETY: the window has room, and lies in a mapping that stays writable whatever becomes of its file.
+        unsafe { self.start().copy_from(bytes.as_ptr(), needed) };
+        self.check()
+    }
+}
+
+impl AsRef<[u8]> for Window {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the window lies in a mapping that stays readable whatever becomes of its file. A client may change
+        // the bytes meanwhile, so they are only copied, or lent to an engine as floats, which any bytes are.
+        unsafe { std::slice::from_raw_parts(self.start(), self.size()) }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, pin::pin, sync::Arc, time::Instant};
 
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream::FuturesOrdered};
-use http::{HeaderMap, Response};
+use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming};
 use tokio::sync::mpsc;
@@ -13,9 +13,10 @@ use super::{grpc, infer::Form};
 use crate::{
     error::{Error, Result, bail, error},
     server::{
-        body::{ReplyBody, ReplyStream},
+        body::{ReplyBody, ReplyStream, RequestBody},
         context::{Context, stopping},
         exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
+        head::Reply,
     },
     tensor::Buffer,
     wire::{
@@ -31,11 +32,13 @@ use crate::{
 /// Past this, or past half of the server's budget, the stream is not read, so the client waits instead of the server growing.
 const MOST_IN_FLIGHT: usize = 1024;
 
-pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Response<ReplyBody>> {
+pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
     context.admit(exchange.over_limit).map_err(|error| context.refused(error, 0))?;
     let (compression, deadline) = (exchange.encoding()?, exchange.deadline()?);
     let is_strict = exchange.header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    let body = exchange.body.take().expect("a body is read once");
+    let RequestBody::Coming(body) = std::mem::replace(&mut exchange.body, RequestBody::Taken) else {
+        unreachable!("gRPC comes through hyper")
+    };
     let reader = Reader { context: context.clone(), body, rest: Bytes::new(), compression, deadline };
     let (sender, frames) = mpsc::channel(16);
     tokio::spawn(async move {
@@ -47,7 +50,7 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Response<
         }
     });
     let mut response = reply(GRPC, Chunks::default(), compression);
-    *response.body_mut() = ReplyBody { stream: Some(ReplyStream { frames, keeps_busy: None }), ..ReplyBody::default() };
+    response.body = ReplyBody { stream: Some(ReplyStream { frames, keeps_busy: None }), ..ReplyBody::default() };
     Ok(response)
 }
 

@@ -10,12 +10,12 @@ use serde::{
 use serde_json::value::RawValue;
 use smallvec::{Array, SmallVec, smallvec};
 
-use super::{Infer, Parameters, Value, fill, json_values};
+use super::{Infer, Parameters, Value, fill, json_scan, json_values};
 use crate::{
     error::{Result, bail, error},
     request::{MOST_DIMENSIONS, MOST_TENSORS},
     tensor::{DType, Data, Signature},
-    wire::budget::Charge,
+    wire::{budget::Charge, scanner::Scanner},
 };
 
 const FORM: &str = r#"{"inputs":[{"name":"x","datatype":"FP32","shape":[1,2],"data":[0.5,1.5]}]}"#;
@@ -113,6 +113,17 @@ impl<'de> Visitor<'de> for Parameters {
 
 /// `json_length` is the value of `Inference-Header-Content-Length`, which is not 0.
 pub fn read(body: &Bytes, json_length: Option<usize>, charge: &mut Charge) -> Result<Infer> {
+    let parts = body.split_at_checked(json_length.unwrap_or(body.len()));
+    match parts.and_then(|(json, binary)| Scanner::whole(json, |scanner| json_scan::request(scanner, body, binary))) {
+        Some(infer) => {
+            charge.add(infer.request.memory().saturating_sub(parts.map_or(0, |parts| parts.1.len()))).map(|()| infer)
+        }
+        None => read_any(body, json_length, charge),
+    }
+}
+
+/// What the scanner leaves.
+pub fn read_any(body: &Bytes, json_length: Option<usize>, charge: &mut Charge) -> Result<Infer> {
     if let Some(length) = json_length.filter(|&length| length > body.len()) {
         bail!(Malformed, "inference header size should be in range (0, {}), got: {length}", body.len());
     }

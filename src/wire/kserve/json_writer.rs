@@ -43,8 +43,8 @@ pub fn write(reply: &Reply) -> Result<(Chunks, Option<usize>)> {
         close(&mut out, b"},");
     }
     close(&mut out, b"]}");
-    let (mut body, json_length) = (Chunks::default(), (!blocks.is_empty()).then_some(out.len()));
-    [out.freeze()].into_iter().chain(blocks).for_each(|bytes| body.push(bytes));
+    let (json_length, mut body) = ((!blocks.is_empty()).then_some(out.len()), Chunks::from(out));
+    blocks.into_iter().for_each(|bytes| body.push(bytes));
     Ok((body, json_length))
 }
 

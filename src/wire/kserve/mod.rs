@@ -2,6 +2,7 @@
 
 pub mod classify;
 pub mod json_reader;
+mod json_scan;
 mod json_values;
 pub mod json_writer;
 pub mod protobuf_reader;
@@ -19,7 +20,7 @@ use crate::{
 };
 
 /// An inference request, before any shared memory has been read.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Infer {
     pub model: Name,
     /// Empty for the highest.
@@ -35,7 +36,7 @@ pub struct Infer {
 }
 
 /// How an output is wanted.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wish {
     pub is_binary: bool,
     /// Above 0, its top classes take its place.
@@ -44,7 +45,7 @@ pub struct Wish {
 }
 
 /// A part of a region of shared memory.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     pub region: Name,
     pub offset: u64,
@@ -142,7 +143,7 @@ impl Infer {
         shape: SmallVec<[i64; 4]>,
         parameters: &Parameters,
     ) -> Result<bool> {
-        let Some(dtype) = DType::of_kserve().find(|dtype| dtype.kserve_name() == datatype) else {
+        let Some(dtype) = DType::from_kserve(datatype) else {
             let known = list(DType::of_kserve().map(DType::kserve_name));
             bail!(
                 InvalidInput,

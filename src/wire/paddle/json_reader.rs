@@ -13,18 +13,27 @@ use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{
     field::{self, Draft},
+    json_scan,
     json_values::{Any, Context, Entry, Place, entries},
 };
 use crate::{
     error::{Result, bail, error, quote},
     request::{MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
     tensor::{Buffer, Data},
-    wire::{self, budget::Charge, too_many},
+    wire::{self, budget::Charge, scanner::Scanner, too_many},
 };
 
 const FORM: &str = r#"{"tensor":[{"name":"x","elem_type":1,"shape":[1,2],"float_data":[0.5,1.5]}]}"#;
 
 pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
+    match Scanner::whole(body, json_scan::request) {
+        Some(request) => charge.add(request.memory()).map(|()| request),
+        None => read_any(body, charge),
+    }
+}
+
+/// What the scanner leaves.
+pub fn read_any(body: &Bytes, charge: &mut Charge) -> Result<Request> {
     if body.is_empty() {
         bail!(Malformed, "the body is empty; POST a request such as {FORM}");
     }

@@ -30,9 +30,7 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     close(&mut out, b"],");
     array(&mut out, "profile_time", field::profile_time(response, call), integer);
     close(&mut out, b"}");
-    let mut chunks = Chunks::default();
-    chunks.push(out.freeze());
-    Ok(chunks)
+    Ok(out.into())
 }
 
 fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {

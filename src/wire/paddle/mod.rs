@@ -2,6 +2,7 @@
 
 pub(super) mod field;
 pub mod json_reader;
+mod json_scan;
 pub(super) mod json_values;
 pub mod json_writer;
 pub mod protobuf_reader;

@@ -1,0 +1,174 @@
+//! Small HTTP/1.1 requests of the plainest kind, answered without hyper, which would cost more than all else of ours.
+//!
+//! At the first request of any other kind, or one that is slow to arrive, hyper takes over the connection, with the
+//! bytes that have been read. So every rule of HTTP beyond these few lines, and every refusal of a head, is hyper's.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    mem::MaybeUninit,
+    pin::{Pin, pin},
+    sync::atomic::Ordering::Relaxed,
+    task::Poll,
+    time::{Duration, SystemTime},
+};
+
+use bytes::{Buf, BytesMut};
+use http::{Method, header::CONNECTION};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{
+    body::RequestBody,
+    head::{Head, Headers, Reply},
+    routes,
+    watched::{InFlight, Watched},
+};
+use crate::{spec::Speaks, tensor::buffer::copy_of};
+
+/// Of a request, with its head.
+const LARGEST: usize = 64 << 10;
+const MOST_HEADERS: usize = 32;
+/// Many clients send a head and its body apart.
+const TIME_FOR_THE_REST: Duration = Duration::from_millis(50);
+const READ: usize = 4096;
+
+pub enum Ending {
+    Closed,
+    /// The socket has the unanswered bytes in front again.
+    ForHyper,
+}
+
+enum Found<'a> {
+    /// With its body, and the length of all of it.
+    Whole(Head<'a>, &'a [u8], usize),
+    Unfinished,
+    Other,
+}
+
+fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) -> Found<'a> {
+    let mut request = httparse::Request::new(&mut []);
+    let start = match request.parse_with_uninit_headers(bytes, room) {
+        Ok(httparse::Status::Complete(start)) => start,
+        Ok(httparse::Status::Partial) if bytes.len() < LARGEST => return Found::Unfinished,
+        _ => return Found::Other,
+    };
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'%'..=b'/' | b':' | b'=' | b'?' | b'_');
+    let (method, target) = match (request.method, request.path, request.version) {
+        (Some("POST"), Some(target), Some(1)) => (&Method::POST, target),
+        (Some("GET"), Some(target), Some(1)) => (&Method::GET, target),
+        _ => return Found::Other,
+    };
+    let mut length = None;
+    for httparse::Header { name, value } in &*request.headers {
+        let is = |other: &str| name.eq_ignore_ascii_case(other);
+        if is("content-length")
+            && length.is_none()
+            && (1..=5).contains(&value.len())
+            && value.iter().all(u8::is_ascii_digit)
+        {
+            length = Some(value.iter().fold(0, |number, digit| number * 10 + usize::from(digit - b'0')));
+        } else if is("content-length")
+            || is("transfer-encoding")
+            || is("expect")
+            || is("upgrade")
+            || (is("connection") && !value.eq_ignore_ascii_case(b"keep-alive"))
+        {
+            return Found::Other;
+        }
+    }
+    let end = start + length.unwrap_or(0);
+    if end > LARGEST || !target.starts_with('/') || !target.bytes().all(is_plain) {
+        return Found::Other;
+    }
+    let Some(body) = bytes.get(start..end) else { return Found::Unfinished };
+    let mark = target.bytes().position(|byte| byte == b'?');
+    let (path, query) = mark.map_or((target, ""), |mark| (&target[..mark], &target[mark + 1..]));
+    Found::Whole(Head { method, path, query, is_http2: false, headers: Headers::Listed(request.headers) }, body, end)
+}
+
+pub async fn serve(socket: &mut Watched<'_>, speaks: Speaks) -> Ending {
+    let (state, mut bytes, mut out) = (socket.state, std::mem::take(&mut socket.unread), Vec::new());
+    let mut due = None;
+    loop {
+        if bytes.is_empty() && !wait_for_more(socket, &mut bytes).await {
+            return Ending::Closed;
+        }
+        let mut room = [const { MaybeUninit::uninit() }; MOST_HEADERS];
+        let (head, body, length) = match find(&bytes, &mut room) {
+            Found::Whole(head, body, length) => (head, RequestBody::Whole(copy_of(body)), length),
+            Found::Unfinished => {
+                let due = *due.get_or_insert_with(|| tokio::time::Instant::now() + TIME_FOR_THE_REST);
+                bytes.reserve(READ);
+                match Box::pin(tokio::time::timeout_at(due, socket.read_buf(&mut bytes))).await {
+                    Ok(Ok(1..)) => continue,
+                    _ => break,
+                }
+            }
+            Found::Other => break,
+        };
+        let in_flight = InFlight::new(state);
+        let mut reply = {
+            let mut answer = pin!(routes::route(&state.context, speaks, false, &head, body));
+            // If the client leaves, dropping the future cancels its request.
+            let answered = poll_fn(|cx| match answer.as_mut().poll(cx) {
+                Poll::Pending if bytes.len() == length && socket.has_left(cx) => Poll::Ready(None),
+                outcome => outcome.map(Some),
+            });
+            let Some(reply) = answered.await else { return Ending::Closed };
+            reply
+        };
+        let _unsent = state.unsent.clone();
+        drop(in_flight);
+        let is_last = state.is_closing.load(Relaxed) || state.context.is_draining();
+        if is_last {
+            reply.set(CONNECTION, http::HeaderValue::from_static("close"));
+        }
+        let body = reply.body.data.take().unwrap_or_default();
+        write_head(&reply, body.remaining(), &mut out);
+        let written = if body.remaining() == body.chunk().len() && body.remaining() < READ {
+            out.extend_from_slice(body.chunk());
+            socket.write_all(&out).await
+        } else {
+            Box::pin(socket.write_all_buf(&mut Buf::chain(&out[..], body))).await
+        };
+        if written.is_err() || is_last {
+            return Ending::Closed;
+        }
+        bytes.advance(length);
+        due = None;
+    }
+    socket.unread = bytes;
+    Ending::ForHyper
+}
+
+/// False if the client has left, or the connection is to close.
+async fn wait_for_more(socket: &mut Watched<'_>, bytes: &mut BytesMut) -> bool {
+    let state = socket.state;
+    bytes.reserve(READ);
+    let mut read = pin!(socket.read_buf(bytes));
+    poll_fn(|cx| match Pin::as_mut(&mut read).poll(cx) {
+        Poll::Pending if state.is_closing.load(Relaxed) => Poll::Ready(false),
+        outcome => outcome.map(|count| matches!(count, Ok(1..))),
+    })
+    .await
+}
+
+fn write_head(Reply { status, headers, .. }: &Reply, length: usize, out: &mut Vec<u8>) {
+    thread_local! {
+        /// The header's line, and until when it holds.
+        static DATE: RefCell<(String, SystemTime)> = const { RefCell::new((String::new(), SystemTime::UNIX_EPOCH)) };
+    }
+    out.clear();
+    let reason = status.canonical_reason().unwrap_or("");
+    let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
+    put(&[b"HTTP/1.1 ", status.as_str().as_bytes(), b" ", reason.as_bytes()]);
+    headers.iter().for_each(|(name, value)| put(&[b"\r\n", name.as_ref(), b": ", value.as_bytes()]));
+    DATE.with_borrow_mut(|(line, until)| {
+        let now = SystemTime::now();
+        if now >= *until {
+            (*line, *until) =
+                (format!("\r\ndate: {}\r\n\r\n", httpdate::fmt_http_date(now)), now + Duration::from_millis(500));
+        }
+        put(&[b"\r\ncontent-length: ", itoa::Buffer::new().format(length).as_bytes(), line.as_bytes()]);
+    });
+}

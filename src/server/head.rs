@@ -1,0 +1,61 @@
+//! The heads of an HTTP request and of its reply, whichever reader and writer carry them.
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request::Parts};
+use smallvec::SmallVec;
+
+use super::body::ReplyBody;
+
+pub struct Head<'a> {
+    pub method: &'a Method,
+    pub path: &'a str,
+    pub query: &'a str,
+    pub is_http2: bool,
+    pub headers: Headers<'a>,
+}
+
+pub enum Headers<'a> {
+    Listed(&'a [httparse::Header<'a>]),
+    Mapped(&'a HeaderMap),
+}
+
+impl<'a> Head<'a> {
+    pub fn of(parts: &'a Parts) -> Self {
+        let (path, query) = (parts.uri.path(), parts.uri.query().unwrap_or(""));
+        let is_http2 = parts.version == Version::HTTP_2;
+        Self { method: &parts.method, path, query, is_http2, headers: Headers::Mapped(&parts.headers) }
+    }
+
+    /// The first of that name, which is in lower case. A request has so few that a search is quicker than a hash.
+    pub fn header(&self, name: &str) -> Option<&'a str> {
+        let value = match self.headers {
+            Headers::Listed(all) => all.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value,
+            Headers::Mapped(all) => all.iter().find(|header| header.0.as_str() == name)?.1.as_bytes(),
+        };
+        Some(str::from_utf8(value).ok().filter(|text| text.is_ascii()).unwrap_or("\u{fffd}").trim_ascii())
+    }
+}
+
+#[derive(Default)]
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: SmallVec<[(HeaderName, HeaderValue); 2]>,
+    pub body: ReplyBody,
+}
+
+impl Reply {
+    pub fn set(&mut self, name: HeaderName, value: HeaderValue) {
+        match self.headers.iter_mut().find(|header| header.0 == name) {
+            Some(header) => header.1 = value,
+            None => self.headers.push((name, value)),
+        }
+    }
+}
+
+impl From<Reply> for Response<ReplyBody> {
+    fn from(Reply { status, headers, body }: Reply) -> Self {
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        headers.into_iter().for_each(|(name, value)| _ = response.headers_mut().insert(name, value));
+        response
+    }
+}

@@ -1,0 +1,115 @@
+//! An HTTP connection's socket, and the signs of life that its patrols go by.
+
+use std::{
+    io::{self, IoSlice},
+    ops::Deref,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    task::{self, Poll, ready},
+};
+
+use bytes::BytesMut;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use super::context::Context;
+
+pub struct Connection {
+    pub context: Arc<Context>,
+    pub in_flight: AtomicUsize,
+    /// Set by requests and by replies leaving; cleared by each patrol.
+    pub active: AtomicBool,
+    /// Whether bytes have come that are no request yet.
+    pub unfinished_head: AtomicBool,
+    /// Whether it has been told to take no more requests.
+    pub is_closing: AtomicBool,
+    /// Each reply that has yet to leave holds a clone.
+    pub unsent: Arc<()>,
+}
+
+/// One request, for as long as it has no reply.
+pub struct InFlight<S: Deref<Target = Connection>>(pub S);
+
+impl<S: Deref<Target = Connection>> InFlight<S> {
+    pub fn new(state: S) -> Self {
+        state.in_flight.fetch_add(1, Relaxed);
+        Self(state)
+    }
+}
+
+impl<S: Deref<Target = Connection>> Drop for InFlight<S> {
+    fn drop(&mut self) {
+        self.0.active.store(true, Relaxed);
+        self.0.unfinished_head.store(false, Relaxed);
+        self.0.in_flight.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The socket, with bytes that have been read put back in front.
+pub struct Watched<'a> {
+    pub stream: &'a mut TcpStream,
+    pub unread: BytesMut,
+    pub state: &'a Connection,
+}
+
+impl Watched<'_> {
+    /// Whether the client has closed its end. If not, the task is woken when it does.
+    pub fn has_left(&self, cx: &mut task::Context<'_>) -> bool {
+        matches!(self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])), Poll::Ready(Ok(0) | Err(_)))
+    }
+
+    fn wrote(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        /// More than the answer to an HTTP/2 ping, which does not make a connection busy.
+        const REPLY_BYTES: usize = 64;
+        if let Poll::Ready(Ok(REPLY_BYTES..)) = written {
+            self.state.active.store(true, Relaxed);
+        }
+        written
+    }
+}
+
+impl AsyncRead for Watched<'_> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            ready!(Pin::new(&mut *self.stream).poll_read(cx, out))?;
+        } else {
+            let count = self.unread.len().min(out.remaining());
+            out.put_slice(&self.unread.split_to(count));
+        }
+        self.state.unfinished_head.store(true, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Watched<'_> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut *self.stream).poll_write(cx, bytes);
+        self.wrote(written)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut *self.stream).poll_write_vectored(cx, slices);
+        self.wrote(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream).poll_shutdown(cx)
+    }
+}
