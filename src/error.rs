@@ -123,6 +123,7 @@ pub fn loader_reason(cause: &libloading::Error) -> String {
 }
 
 /// Runs `work`, turning a panic into an error.
+#[inline(always)]
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }

@@ -29,7 +29,13 @@ impl QuickShapes {
         let Some((slot, hash)) = self.slot(inputs).filter(|_| time < QUICK || alone) else { return };
         let old = slot.load(Relaxed);
         let streak = if old & !STREAK == hash { old & STREAK } else { 0 };
-        let new = hash | if time < QUICK { (streak + 1).min(STREAK) } else { 0 };
+        let new = hash
+            | match time {
+                _ if time < QUICK => (streak + 1).min(STREAK),
+                // An interrupt costs about this much, and says little of the model.
+                _ if time < QUICK * 10 => streak.saturating_sub(2),
+                _ => 0,
+            };
         if new != old {
             slot.store(new, Relaxed);
         }

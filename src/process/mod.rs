@@ -20,6 +20,13 @@ static OURS: AtomicBool = AtomicBool::new(false);
 /// Says that there is no host, so that the heap and the resource limits are ours to manage.
 pub fn claim() {
     OURS.store(true, Relaxed);
+    // By default glibc hands a freed megabyte back to the kernel, and the next large request faults it in again.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes only numbers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
+    }
 }
 
 /// glibc would keep what loading and a freed model leave behind, and the process would stay at its peak size.

@@ -1,16 +1,15 @@
 //! HTTP bodies: read within the limits, and sent without a copy.
 
 use std::{
-    convert::Infallible,
+    future::poll_fn,
     pin::Pin,
-    task::{self, Poll},
+    task::{self, Poll, ready},
     time::Instant,
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use http::HeaderMap;
-use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::Body;
 use tokio::sync::mpsc;
 
 use super::{context::Context, work};
@@ -28,11 +27,47 @@ pub enum RequestBody {
     Taken,
 }
 
+pub enum Incoming {
+    Http1(hyper::body::Incoming),
+    Http2(h2::RecvStream),
+}
+
+/// The error is why the body broke off.
+type Piece = Option<Result<Bytes, String>>;
+
+impl Incoming {
+    pub fn has_ended(&self) -> bool {
+        match self {
+            Self::Http1(body) => body.is_end_stream(),
+            Self::Http2(body) => body.is_end_stream(),
+        }
+    }
+
+    /// It may be empty.
+    pub async fn next(&mut self) -> Piece {
+        poll_fn(|cx| self.poll_next(cx)).await
+    }
+
+    fn poll_next(&mut self, cx: &mut task::Context<'_>) -> Poll<Piece> {
+        Poll::Ready(match self {
+            Self::Http1(body) => ready!(Pin::new(body).poll_frame(cx)).map(|frame| {
+                frame.map(|frame| frame.into_data().unwrap_or_default()).map_err(|cause| cause.to_string())
+            }),
+            Self::Http2(body) => ready!(body.poll_data(cx)).map(|data| {
+                let data = data.map_err(|cause| cause.to_string())?;
+                _ = body.flow_control().release_capacity(data.len());
+                Ok(data)
+            }),
+        })
+    }
+}
+
 impl RequestBody {
     /// In gRPC's framing, `max_body_size` applies to the message after the prefix.
     pub async fn read(
         &mut self,
         is_grpc: bool,
+        declared: impl FnOnce() -> usize,
         deadline: Option<Instant>,
         context: &Context,
     ) -> Result<(Bytes, Charge)> {
@@ -42,7 +77,7 @@ impl RequestBody {
                 context.budget.check_body(body.len(), "").and_then(|()| charge.raise_to(body.len()))?;
                 (std::mem::take(body), charge)
             }
-            Self::Coming(body) => gather(body, is_grpc, deadline, context).await?,
+            Self::Coming(body) => gather(body, is_grpc, declared(), deadline, context).await?,
             Self::Taken => unreachable!("a body is read once"),
         };
         *self = Self::Taken;
@@ -57,29 +92,31 @@ fn last_bytes(bytes: Bytes, count: usize) -> Bytes {
 async fn gather(
     body: &mut Incoming,
     is_grpc: bool,
+    mut declared: usize,
     deadline: Option<Instant>,
     context: &Context,
 ) -> Result<(Bytes, Charge)> {
     let mut allowed = None;
     let (budget, prefix) = (&context.budget, if is_grpc { grpc::PREFIX } else { 0 });
-    let mut declared = body.size_hint().exact().unwrap_or(0) as usize;
     budget.check_body(declared.saturating_sub(prefix), "")?;
     // A body that comes in one piece stays where the connection read it.
     let (mut first, mut joined, mut length, mut charge) = (Bytes::new(), Buffer::default(), 0, budget.charge());
-    while !body.is_end_stream() {
+    while !body.has_ended() {
         // A small body has come with its head, and needs no clock.
-        let frame = match std::future::poll_fn(|cx| Poll::Ready(Pin::new(&mut *body).poll_frame(cx))).await {
+        let frame = match poll_fn(|cx| Poll::Ready(body.poll_next(cx))).await {
             Poll::Ready(frame) => frame,
             Poll::Pending => {
                 let allowed = *allowed.get_or_insert_with(|| Instant::now() + context.spec.read_timeout);
                 let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
-                let frame = Box::pin(tokio::time::timeout_at(until.into(), body.frame())).await;
+                let frame = Box::pin(tokio::time::timeout_at(until.into(), body.next())).await;
                 frame.map_err(|_| if until < allowed { work::late() } else { context.too_slow() })?
             }
         };
         let Some(frame) = frame else { break };
-        let frame = frame.map_err(|cause| error!(Malformed, "the body broke off after {length} bytes: {cause}"))?;
-        let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) else { continue };
+        let data = frame.map_err(|cause| error!(Malformed, "the body broke off after {length} bytes: {cause}"))?;
+        if data.is_empty() {
+            continue;
+        }
         if is_grpc && length == 0 {
             declared = grpc::declared_length(&data).map_or(declared, |message| prefix + message);
             budget.check_body(declared.saturating_sub(prefix), "")?;
@@ -106,41 +143,13 @@ async fn gather(
 #[derive(Default)]
 pub struct ReplyBody {
     pub data: Option<Chunks>,
+    /// For gRPC.
     pub trailers: Option<HeaderMap>,
-    /// In place of both.
-    pub stream: Option<ReplyStream>,
+    /// For gRPC, in place of both.
+    pub stream: Option<mpsc::Receiver<Streamed>>,
 }
 
-pub struct ReplyStream {
-    pub frames: mpsc::Receiver<Frame<Chunks>>,
-    /// Held until the stream ends, so that its connection does not count as idle.
-    pub keeps_busy: Option<Box<dyn Send>>,
-}
-
-impl Body for ReplyBody {
-    type Data = Chunks;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Option<Result<Frame<Chunks>, Infallible>>> {
-        if let Some(stream) = &mut self.stream {
-            return stream.frames.poll_recv(cx).map(|frame| frame.map(Ok));
-        }
-        Poll::Ready(self.data.take().map(Frame::data).or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.data.is_none() && self.trailers.is_none() && self.stream.is_none()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match self.trailers {
-            None if self.stream.is_none() => {
-                SizeHint::with_exact(self.data.as_ref().map_or(0, Chunks::remaining) as u64)
-            }
-            _ => SizeHint::default(),
-        }
-    }
+pub enum Streamed {
+    Message(Chunks),
+    End(HeaderMap),
 }

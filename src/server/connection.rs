@@ -12,7 +12,7 @@ use tokio::{
 use super::{
     brpc,
     context::{Context, LAST_CALL},
-    http,
+    http, http2,
 };
 use crate::{spec::Speaks, wire::brpc::MAGIC};
 
@@ -43,7 +43,7 @@ async fn speak(stream: &mut TcpStream, context: &Arc<Context>, speaks: Speaks, o
 /// Enough bytes to tell the protocols apart; `None` if the client leaves or stays silent.
 async fn first_bytes(stream: &mut TcpStream, context: &Context) -> Option<BytesMut> {
     let mut bytes = BytesMut::with_capacity(512);
-    while bytes.len() < MAGIC.len().max(http::HTTP2_START.len()) {
+    while bytes.len() < MAGIC.len().max(http2::START.len()) {
         let patience = if bytes.is_empty() {
             context.spec.idle_timeout.unwrap_or(Duration::MAX)
         } else {

@@ -7,7 +7,6 @@ use http::{
     HeaderMap, HeaderValue, StatusCode,
     header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
 };
-use hyper::body::Body;
 
 use super::{
     body::{ReplyBody, RequestBody},
@@ -88,7 +87,8 @@ impl<'a> Exchange<'a> {
     pub async fn read(&mut self) -> Result<Message> {
         self.context.admit(self.over_limit)?;
         let (deadline, compression) = (self.deadline()?, self.encoding()?);
-        let (body, charge) = self.body.read(self.is_grpc, deadline, self.context).await?;
+        let declared = || self.head.header("content-length").and_then(|text| text.parse().ok()).unwrap_or(0);
+        let (body, charge) = self.body.read(self.is_grpc, declared, deadline, self.context).await?;
         if !self.is_grpc {
             return Ok(Message { body, compression, deadline, charge });
         }
@@ -98,7 +98,7 @@ impl<'a> Exchange<'a> {
 
     /// If the rest of the body has not been read, the connection cannot carry another request.
     pub fn finish(&self, mut response: Reply) -> Reply {
-        if !self.head.is_http2 && matches!(&self.body, RequestBody::Coming(body) if !body.is_end_stream()) {
+        if !self.head.is_http2 && matches!(&self.body, RequestBody::Coming(body) if !body.has_ended()) {
             response.set(CONNECTION, HeaderValue::from_static("close"));
         }
         response

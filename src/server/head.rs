@@ -49,13 +49,11 @@ impl Reply {
             None => self.headers.push((name, value)),
         }
     }
-}
 
-impl From<Reply> for Response<ReplyBody> {
-    fn from(Reply { status, headers, body }: Reply) -> Self {
-        let mut response = Response::new(body);
-        *response.status_mut() = status;
-        headers.into_iter().for_each(|(name, value)| _ = response.headers_mut().insert(name, value));
-        response
+    pub fn into_parts(self) -> (Response<()>, ReplyBody) {
+        let mut response = Response::new(());
+        *response.status_mut() = self.status;
+        self.headers.into_iter().for_each(|(name, value)| _ = response.headers_mut().insert(name, value));
+        (response, self.body)
     }
 }

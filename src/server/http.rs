@@ -11,30 +11,25 @@ use std::{
 };
 
 use bytes::BytesMut;
-use http::{HeaderValue, Response, header::CONNECTION};
-use hyper::{
-    server::conn::{http1, http2},
-    service::service_fn,
-};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::{HeaderValue, header::CONNECTION};
+use http_body_util::Full;
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use super::{
     alarms::{Alarm, Alarms},
-    body::RequestBody,
+    body::{Incoming, RequestBody},
     context::Context,
     direct::{self, Ending},
     head::Head,
-    routes,
+    http2, routes,
     watched::{Connection, InFlight, Watched},
 };
 use crate::spec::Speaks;
 
-pub const HTTP2_START: &[u8] = b"PRI ";
-const MOST_STREAMS: u32 = 1024;
 /// How many last calls of a drain a connection with no work is kept for.
 const SPARE_CALLS: u32 = 15;
-const LARGEST_HEAD: u32 = 64 << 10;
 
 pub async fn serve(
     stream: &mut TcpStream,
@@ -51,45 +46,36 @@ pub async fn serve(
         is_closing: AtomicBool::new(false),
         unsent: Arc::default(),
     });
-    let is_http2 = first_bytes.starts_with(HTTP2_START);
+    let is_http2 = first_bytes.starts_with(http2::START);
     let mut socket = Watched { stream, unread: first_bytes, state: &state };
-    if !is_http2 && !over_limit {
+    if is_http2 {
+        _ = drive(http2::serve(socket, &state, speaks, over_limit), |_| {}, &state, false).await;
+        return;
+    }
+    if !over_limit {
         let ending = drive(direct::serve(&mut socket, speaks), |_| {}, &state, false).await;
         if !matches!(ending, Ok(Ending::ForHyper)) {
             return;
         }
     }
     let service = service_fn(|request: http::Request<_>| {
-        let in_flight = InFlight::new(state.clone());
+        let in_flight = InFlight::new(&*state);
         // Boxed, since hyper would move its kilobytes several times.
         Box::pin(async move {
-            let (context, (parts, body)) = (&in_flight.0.context, request.into_parts());
-            let mut reply =
-                routes::route(context, speaks, over_limit, &Head::of(&parts), RequestBody::Coming(body)).await;
-            if !is_http2 && (over_limit || context.is_draining()) {
+            let (parts, body) = request.into_parts();
+            let body = RequestBody::Coming(Incoming::Http1(body));
+            let mut reply = routes::route(context, speaks, over_limit, &Head::of(&parts), body).await;
+            if over_limit || context.is_draining() {
                 reply.set(CONNECTION, HeaderValue::from_static("close"));
             }
-            if let Some(data) = &mut reply.body.data {
-                data.witness = Some(in_flight.0.unsent.clone());
-            }
-            if let Some(stream) = &mut reply.body.stream {
-                stream.keeps_busy = Some(Box::new((in_flight.0.unsent.clone(), in_flight)));
-            }
-            Ok::<_, Infallible>(Response::from(reply))
+            let (response, body) = reply.into_parts();
+            let mut data = body.data.unwrap_or_default();
+            data.witness = Some(in_flight.0.unsent.clone());
+            Ok::<_, Infallible>(response.map(|()| Full::new(data)))
         })
     });
-    let io = TokioIo::new(socket);
-    if is_http2 {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.initial_stream_window_size(4 << 20).initial_connection_window_size(16 << 20).max_frame_size(1 << 20);
-        builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD).auto_date_header(false);
-        // A client whose deadlines all pass at once resets every stream, which is no attack.
-        builder.max_pending_accept_reset_streams(MOST_STREAMS as usize);
-        _ = drive(builder.serve_connection(io, service), http2::Connection::graceful_shutdown, &state, false).await;
-    } else if let Err(Cut::SlowHead) =
-        drive(http1::Builder::new().serve_connection(io, service), http1::Connection::graceful_shutdown, &state, true)
-            .await
-    {
+    let connection = http1::Builder::new().serve_connection(TokioIo::new(socket), service);
+    if let Err(Cut::SlowHead) = drive(connection, http1::Connection::graceful_shutdown, &state, true).await {
         let text = routes::failure_text(&context.refused(context.too_slow(), 0));
         let reply = format!(
             "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{text}",

@@ -10,6 +10,7 @@ mod direct;
 mod exchange;
 mod head;
 mod http;
+mod http2;
 mod kserve;
 mod pipeline;
 mod plain;

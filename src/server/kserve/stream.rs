@@ -5,15 +5,13 @@ use std::{collections::VecDeque, pin::pin, sync::Arc, time::Instant};
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use http::HeaderMap;
-use http_body_util::BodyExt;
-use hyper::body::{Frame, Incoming};
 use tokio::sync::mpsc;
 
 use super::{grpc, infer::Form};
 use crate::{
     error::{Error, Result, bail, error},
     server::{
-        body::{ReplyBody, ReplyStream, RequestBody},
+        body::{Incoming, ReplyBody, RequestBody, Streamed},
         context::{Context, stopping},
         exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
         head::Reply,
@@ -37,7 +35,7 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
     let (compression, deadline) = (exchange.encoding()?, exchange.deadline()?);
     let is_strict = exchange.header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let RequestBody::Coming(body) = std::mem::replace(&mut exchange.body, RequestBody::Taken) else {
-        unreachable!("gRPC comes through hyper")
+        unreachable!("gRPC comes over HTTP/2")
     };
     let reader = Reader { context: context.clone(), body, rest: Bytes::new(), compression, deadline };
     let (sender, frames) = mpsc::channel(16);
@@ -46,16 +44,16 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
         tokio::select! {
             biased;
             () = sender.closed() => {}
-            trailers = serve(reader, is_strict, &sender) => drop(sender.send(Frame::trailers(trailers)).await),
+            trailers = serve(reader, is_strict, &sender) => drop(sender.send(Streamed::End(trailers)).await),
         }
     });
     let mut response = reply(GRPC, Chunks::default(), compression);
-    response.body = ReplyBody { stream: Some(ReplyStream { frames, keeps_busy: None }), ..ReplyBody::default() };
+    response.body = ReplyBody { stream: Some(frames), ..ReplyBody::default() };
     Ok(response)
 }
 
 /// Returns the trailers. If it `is_strict`, the first request that fails ends the stream.
-async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Frame<Chunks>>) -> HeaderMap {
+async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) -> HeaderMap {
     let (context, accepted) = (&reader.context.clone(), reader.compression);
     let call = |message| async move {
         let mut infer = Infer::default();
@@ -80,7 +78,7 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Frame<Chunks>
         tokio::select! {
             biased;
             Ok(place) = out.reserve(), if !unsent.is_empty() => {
-                place.send(Frame::data(unsent.pop_front().expect("it is not empty")));
+                place.send(Streamed::Message(unsent.pop_front().expect("it is not empty")));
             }
             Some(answer) = calls.next() => match answer {
                 Ok(data) => unsent.push_back(data),
@@ -151,9 +149,9 @@ impl Reader {
 
     /// Returns whether there was more.
     async fn refill(&mut self) -> Result<bool> {
-        while let Some(frame) = self.body.frame().await {
-            let frame = frame.map_err(|cause| error!(Malformed, "the stream broke off: {cause}"))?;
-            if let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) {
+        while let Some(data) = self.body.next().await {
+            let data = data.map_err(|cause| error!(Malformed, "the stream broke off: {cause}"))?;
+            if !data.is_empty() {
                 self.rest = data;
                 return Ok(true);
             }

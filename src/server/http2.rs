@@ -1,0 +1,103 @@
+//! An HTTP/2 connection. A stream gets a task of its own only if its answer is not ready at once.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{self, Poll, Waker},
+};
+
+use bytes::Buf;
+use h2::{
+    RecvStream, SendStream,
+    server::{Builder, SendResponse},
+};
+use http::{Method, Request, header::CONTENT_LENGTH};
+
+use super::{
+    body::{Incoming, ReplyBody, RequestBody, Streamed},
+    head::Head,
+    routes,
+    watched::{Connection, InFlight, Watched},
+};
+use crate::{spec::Speaks, wire::chunks::Chunks};
+
+pub const START: &[u8] = b"PRI ";
+const MOST_STREAMS: u32 = 1024;
+const LARGEST_HEAD: u32 = 64 << 10;
+
+pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, speaks: Speaks, over_limit: bool) {
+    let mut builder = Builder::new();
+    builder.initial_window_size(4 << 20).initial_connection_window_size(16 << 20).max_frame_size(1 << 20);
+    builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD);
+    // A client whose deadlines all pass at once resets every stream, which is no attack.
+    builder.max_pending_accept_reset_streams(MOST_STREAMS as usize);
+    let Ok(mut connection) = builder.handshake(socket).await else { return };
+    let mut has_said_goodbye = false;
+    poll_fn(|cx| {
+        if state.is_closing.load(Relaxed) && !std::mem::replace(&mut has_said_goodbye, true) {
+            connection.graceful_shutdown();
+        }
+        while let Some(Ok((request, respond))) = task::ready!(connection.poll_accept(cx)) {
+            let mut stream = Box::pin(answer(InFlight::new(state.clone()), speaks, over_limit, request, respond));
+            if stream.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
+                tokio::spawn(stream);
+            }
+        }
+        Poll::Ready(())
+    })
+    .await
+}
+
+/// `None` if the client has reset the stream. Dropping the work then cancels it.
+async fn answer(
+    in_flight: InFlight<Arc<Connection>>,
+    speaks: Speaks,
+    over_limit: bool,
+    request: Request<RecvStream>,
+    mut respond: SendResponse<Chunks>,
+) -> Option<()> {
+    let (state, (parts, body)) = (&*in_flight.0, request.into_parts());
+    let head = Head::of(&parts);
+    let mut work =
+        pin!(routes::route(&state.context, speaks, over_limit, &head, RequestBody::Coming(Incoming::Http2(body))));
+    let reply = poll_fn(|cx| match work.as_mut().poll(cx) {
+        Poll::Pending => respond.poll_reset(cx).map(|_| None),
+        answered => answered.map(Some),
+    });
+    let (mut response, ReplyBody { data, trailers, stream }) = reply.await?.into_parts();
+    if let Some(data) = data.as_ref().filter(|_| trailers.is_none()) {
+        response.headers_mut().insert(CONTENT_LENGTH, data.remaining().into());
+    }
+    let data = data.filter(|_| parts.method != Method::HEAD);
+    let mut out = respond.send_response(response, data.is_none() && stream.is_none()).ok()?;
+    if let Some(mut data) = data {
+        data.witness = Some(state.unsent.clone());
+        out.send_data(data, trailers.is_none()).ok()?;
+        return out.send_trailers(trailers?).ok();
+    }
+    let mut stream = stream?;
+    loop {
+        let next = poll_fn(|cx| match stream.poll_recv(cx) {
+            Poll::Pending => out.poll_reset(cx).map(|_| None),
+            next => next,
+        });
+        match next.await? {
+            Streamed::End(trailers) => return out.send_trailers(trailers).ok(),
+            Streamed::Message(mut data) => {
+                data.witness = Some(state.unsent.clone());
+                room_in(&mut out).await?;
+                out.send_data(data, false).ok()?;
+            }
+        }
+    }
+}
+
+/// Waits until the client has taken enough of what was sent before.
+async fn room_in(out: &mut SendStream<Chunks>) -> Option<()> {
+    out.reserve_capacity(1);
+    while out.capacity() == 0 {
+        poll_fn(|cx| out.poll_capacity(cx)).await?.ok()?;
+    }
+    Some(())
+}
