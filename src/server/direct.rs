@@ -19,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     body::RequestBody,
-    head::{Head, Headers, Reply},
+    head::{Head, Reply},
     routes,
     watched::{InFlight, Watched},
 };
@@ -83,7 +83,7 @@ fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) 
     let Some(body) = bytes.get(start..end) else { return Found::Unfinished };
     let mark = target.bytes().position(|byte| byte == b'?');
     let (path, query) = mark.map_or((target, ""), |mark| (&target[..mark], &target[mark + 1..]));
-    Found::Whole(Head { method, path, query, is_http2: false, headers: Headers::Listed(request.headers) }, body, end)
+    Found::Whole(Head { method, path, query, is_http2: false, headers: request.headers }, body, end)
 }
 
 pub async fn serve(socket: &mut Watched<'_>, speaks: Speaks) -> Ending {

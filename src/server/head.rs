@@ -1,6 +1,7 @@
 //! The heads of an HTTP request and of its reply, whichever reader and writer carry them.
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version, request::Parts};
+use http::{HeaderName, HeaderValue, Method, Response, StatusCode, Version, request::Parts};
+use httparse::Header;
 use smallvec::SmallVec;
 
 use super::body::ReplyBody;
@@ -10,27 +11,25 @@ pub struct Head<'a> {
     pub path: &'a str,
     pub query: &'a str,
     pub is_http2: bool,
-    pub headers: Headers<'a>,
+    pub headers: &'a [Header<'a>],
 }
 
-pub enum Headers<'a> {
-    Listed(&'a [httparse::Header<'a>]),
-    Mapped(&'a HeaderMap),
-}
+/// Room for a [`Head`] to list those of `parts`.
+pub type Headers<'a> = SmallVec<[Header<'a>; 12]>;
 
 impl<'a> Head<'a> {
-    pub fn of(parts: &'a Parts) -> Self {
+    pub fn of<'p: 'a>(parts: &'p Parts, headers: &'a mut Headers<'p>) -> Self {
+        parts
+            .headers
+            .iter()
+            .for_each(|(name, value)| headers.push(Header { name: name.as_str(), value: value.as_bytes() }));
         let (path, query) = (parts.uri.path(), parts.uri.query().unwrap_or(""));
-        let is_http2 = parts.version == Version::HTTP_2;
-        Self { method: &parts.method, path, query, is_http2, headers: Headers::Mapped(&parts.headers) }
+        Self { method: &parts.method, path, query, is_http2: parts.version == Version::HTTP_2, headers }
     }
 
     /// The first of that name, which is in lower case. A request has so few that a search is quicker than a hash.
     pub fn header(&self, name: &str) -> Option<&'a str> {
-        let value = match self.headers {
-            Headers::Listed(all) => all.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value,
-            Headers::Mapped(all) => all.iter().find(|header| header.0.as_str() == name)?.1.as_bytes(),
-        };
+        let value = self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value;
         Some(str::from_utf8(value).ok().filter(|text| text.is_ascii()).unwrap_or("\u{fffd}").trim_ascii())
     }
 }

@@ -22,7 +22,7 @@ use super::{
     body::{Incoming, RequestBody},
     context::Context,
     direct::{self, Ending},
-    head::Head,
+    head::{Head, Headers},
     http2, routes,
     watched::{Connection, InFlight, Watched},
 };
@@ -64,7 +64,8 @@ pub async fn serve(
         Box::pin(async move {
             let (parts, body) = request.into_parts();
             let body = RequestBody::Coming(Incoming::Http1(body));
-            let mut reply = routes::route(context, speaks, over_limit, &Head::of(&parts), body).await;
+            let mut reply =
+                routes::route(context, speaks, over_limit, &Head::of(&parts, &mut Headers::new()), body).await;
             if over_limit || context.is_draining() {
                 reply.set(CONNECTION, HeaderValue::from_static("close"));
             }

@@ -3,8 +3,14 @@
 use std::{
     future::poll_fn,
     pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    task::{self, Poll, Waker},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
+    task::{self, Poll, Wake, Waker},
 };
 
 use bytes::Buf;
@@ -16,7 +22,7 @@ use http::{Method, Request, header::CONTENT_LENGTH};
 
 use super::{
     body::{Incoming, ReplyBody, RequestBody, Streamed},
-    head::Head,
+    head::{Head, Headers},
     routes,
     watched::{Connection, InFlight, Watched},
 };
@@ -26,6 +32,20 @@ pub const START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
 const LARGEST_HEAD: u32 = 64 << 10;
 
+/// A reply wakes its connection to be sent. That is needless while the connection is about to be polled anyway.
+struct Bell {
+    is_muted: AtomicBool,
+    task: Waker,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        if !self.is_muted.load(SeqCst) {
+            self.task.wake_by_ref();
+        }
+    }
+}
+
 pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, speaks: Speaks, over_limit: bool) {
     let mut builder = Builder::new();
     builder.initial_window_size(4 << 20).initial_connection_window_size(16 << 20).max_frame_size(1 << 20);
@@ -34,15 +54,22 @@ pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, speaks: Speaks,
     builder.max_pending_accept_reset_streams(MOST_STREAMS as usize);
     let Ok(mut connection) = builder.handshake(socket).await else { return };
     let mut has_said_goodbye = false;
-    poll_fn(|cx| {
+    let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let bell = Arc::new(Bell { is_muted: AtomicBool::new(false), task });
+    let waker = Waker::from(bell.clone());
+    poll_fn(|_| {
         if state.is_closing.load(Relaxed) && !std::mem::replace(&mut has_said_goodbye, true) {
             connection.graceful_shutdown();
         }
-        while let Some(Ok((request, respond))) = task::ready!(connection.poll_accept(cx)) {
+        while let Some(Ok((request, respond))) =
+            task::ready!(connection.poll_accept(&mut task::Context::from_waker(&waker)))
+        {
+            bell.is_muted.store(true, SeqCst);
             let mut stream = Box::pin(answer(InFlight::new(state.clone()), speaks, over_limit, request, respond));
             if stream.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
                 tokio::spawn(stream);
             }
+            bell.is_muted.store(false, SeqCst);
         }
         Poll::Ready(())
     })
@@ -58,7 +85,8 @@ async fn answer(
     mut respond: SendResponse<Chunks>,
 ) -> Option<()> {
     let (state, (parts, body)) = (&*in_flight.0, request.into_parts());
-    let head = Head::of(&parts);
+    let mut headers = Headers::new();
+    let head = Head::of(&parts, &mut headers);
     let mut work =
         pin!(routes::route(&state.context, speaks, over_limit, &head, RequestBody::Coming(Incoming::Http2(body))));
     let reply = poll_fn(|cx| match work.as_mut().poll(cx) {

@@ -27,6 +27,22 @@ pub async fn route(
 ) -> Reply {
     let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
     let mut exchange = Exchange { context, head, is_grpc, over_limit, body };
+    let reply = match head.path {
+        _ if speaks == Speaks::METRICS || !(if is_grpc { speaks.grpc } else { speaks.http }) => {
+            own_page(&exchange, speaks)
+        }
+        path if is_grpc && kserve::grpc::has(path) => kserve::grpc::route(context, &mut exchange).await,
+        path if !is_grpc && kserve::http::has(path) => kserve::http::route(&mut exchange).await,
+        "/health" | "/ready" | "/status" | "/metrics" => own_page(&exchange, speaks),
+        path if !is_grpc && plain::has(context, path) => Box::pin(plain::route(&mut exchange)).await,
+        path if pipeline::has(context, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
+        _ => paddle(&mut exchange).await.unwrap_or_else(|error| failure(&error, is_grpc)),
+    };
+    exchange.finish(reply)
+}
+
+/// Or why this port does not serve the request.
+fn own_page(&Exchange { context, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
     let outcome = match head.path {
         "/health" => Ok(page(TEXT, "OK\n".into())),
         "/ready" => context.readiness().map(|()| page(TEXT, "OK\n".into())),
@@ -40,17 +56,14 @@ pub async fn route(
         "/metrics" => {
             Err(error!(NoService, "/metrics is on --metrics-port, or on --prometheus_port with --enable_prometheus"))
         }
-        _ if is_grpc && !speaks.grpc => Err(error!(NoService, "this is --http-port; send gRPC to --grpc-port")),
-        _ if !is_grpc && !speaks.http => Err(error!(NoService, "this is --grpc-port; send HTTP to --http-port")),
-        path if is_grpc && kserve::grpc::has(path) => Ok(kserve::grpc::route(context, &mut exchange).await),
-        path if !is_grpc && kserve::http::has(path) => Ok(kserve::http::route(&mut exchange).await),
-        path if !is_grpc && plain::has(context, path) => Ok(Box::pin(plain::route(&mut exchange)).await),
-        path if pipeline::has(context, path, is_grpc) => Ok(Box::pin(pipeline::route(&mut exchange)).await),
-        _ => paddle(&mut exchange).await,
+        _ if is_grpc => Err(error!(NoService, "this is --http-port; send gRPC to --grpc-port")),
+        _ => Err(error!(NoService, "this is --grpc-port; send HTTP to --http-port")),
     };
-    let failure =
-        |error: Error| if is_grpc { grpc_failure(&error, status::of(error.kind).grpc) } else { http_failure(&error) };
-    exchange.finish(outcome.unwrap_or_else(failure))
+    outcome.unwrap_or_else(|error| failure(&error, is_grpc))
+}
+
+fn failure(error: &Error, is_grpc: bool) -> Reply {
+    if is_grpc { grpc_failure(error, status::of(error.kind).grpc) } else { http_failure(error) }
 }
 
 fn status_page(context: &Context) -> serde_json::Value {

@@ -46,6 +46,17 @@ impl Chunks {
         }
     }
 
+    /// Before any has left.
+    pub fn prepend(&mut self, bytes: &[u8]) {
+        if self.sealed.is_empty() && self.tail.len() < COPIED {
+            self.tail.extend_from_slice(bytes);
+            self.tail.rotate_right(bytes.len());
+        } else {
+            self.sealed_length += bytes.len();
+            self.sealed.push_front(Bytes::copy_from_slice(bytes));
+        }
+    }
+
     pub fn append(&mut self, mut other: Self) {
         if other.tail.len() >= COPIED {
             other.seal_tail();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 
 use super::chunks::Chunks;
 use crate::error::{Result, bail, error, quote};
@@ -28,13 +28,10 @@ pub fn unframe(mut body: Bytes) -> Result<(Bytes, bool)> {
     Ok((body, is_compressed))
 }
 
-pub fn frame(message: Chunks, compressed: bool) -> Chunks {
-    let mut framed = Chunks::default();
-    framed.tail().reserve(PREFIX + message.remaining().min(4096));
-    framed.tail().put_u8(compressed.into());
-    framed.tail().put_u32(message.remaining() as u32);
-    framed.append(message);
-    framed
+pub fn frame(mut message: Chunks, compressed: bool) -> Chunks {
+    let [a, b, c, d] = (message.remaining() as u32).to_be_bytes();
+    message.prepend(&[compressed.into(), a, b, c, d]);
+    message
 }
 
 /// The value of `grpc-timeout`: up to eight digits and a unit.

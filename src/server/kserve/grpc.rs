@@ -13,7 +13,7 @@ use super::{
     stream,
 };
 use crate::{
-    error::{Kind, Result, bail, error, quote},
+    error::{Kind, Result, bail, catch_panic, error, quote},
     proto,
     server::{
         context::Context,
@@ -82,26 +82,28 @@ pub async fn infer(
 ) -> Result<Encoded> {
     let Message { body, compression, deadline, mut charge } = message;
     let heavy = work::is_heavy_to_read(body.len(), false, compression);
-    let decode = move || {
-        let mut infer = Infer::default();
-        let read = compression
-            .inflate(body, &mut charge)
-            .and_then(|body| protobuf_reader::read(&body, &mut infer, &mut charge));
-        Ok((infer, read.map(|()| charge)))
+    let decode = move |infer: &mut Infer| {
+        let body = compression.inflate(body, &mut charge)?;
+        protobuf_reader::read(&body, infer, &mut charge).map(|()| charge)
     };
     // A stream's refusal must still carry its request's id.
     let admission = context.runtime.admit(deadline);
-    let decoded = async {
-        admission
-            .as_ref()
-            .map(drop)
-            .or_else(|error| if reply.0 == Form::Streamed { Ok(()) } else { Err(error.clone()) })?;
-        let (read, charge) =
-            work::run(heavy, admission.as_ref().map_or(deadline, |each| each.deadline), decode).await?;
-        *infer = read;
-        charge
+    let charge = match &admission {
+        Err(error) if reply.0 != Form::Streamed => Err(error.clone()),
+        _ if !heavy => catch_panic(|| decode(infer)),
+        _ => {
+            let deadline = admission.as_ref().map_or(deadline, |each| each.deadline);
+            let beside = move || {
+                let mut infer = Infer::default();
+                Ok((decode(&mut infer), infer))
+            };
+            Box::pin(work::run(heavy, deadline, beside)).await.and_then(|(charge, read)| {
+                *infer = read;
+                charge
+            })
+        }
     };
-    let both = decoded.await.and_then(|charge| Ok((admission?, charge)));
+    let both = charge.and_then(|charge| Ok((admission?, charge)));
     let (admission, charge) = both.map_err(|error| context.refused(error, 0))?;
     infer::serve(context, admission, infer, reply, charge).await
 }
