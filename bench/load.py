@@ -4,8 +4,8 @@ import statistics
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from calls import Wire
@@ -25,6 +25,8 @@ class Contender:
     calls: list[Wire]
     connections: int = 1
     depth: int = 1
+    # Stopped during its turns, for a server that spends time even while it is idle.
+    rival: Running | None = None
     costs: Costs = field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,21 +45,29 @@ class Contender:
             file,
         ]
         before = self.server.cpu_seconds()
-        printed = subprocess.check_output(list(map(str, command)))
+        with self.rival.paused() if self.rival else nullcontext():
+            printed = subprocess.check_output(list(map(str, command)))
         return [*map(float, printed.split()), self.server.cpu_seconds() - before]
+
+
+@contextmanager
+def packed(calls: list[Wire]) -> Iterator[str]:
+    """The file that the load generator reads them from."""
+    with tempfile.NamedTemporaryFile() as file:
+        for part in (part for call in calls for part in (call.request, call.expected)):
+            file.writelines([struct.pack("<Q", len(part)), part])
+        file.flush()
+        yield file.name
 
 
 def race(contenders: Iterable[Contender], seconds: float = 0.3, cores: list[int] = CORES[-1:]) -> None:
     """Fills in each one's costs. `seconds` is the length of a turn."""
     with ExitStack() as stack, on_cores(cores):
-        entries = [(each, stack.enter_context(tempfile.NamedTemporaryFile())) for each in contenders]
+        entries = [(each, stack.enter_context(packed(each.calls))) for each in contenders]
         for contender, file in entries:
-            for part in (part for call in contender.calls for part in (call.request, call.expected)):
-                file.writelines([struct.pack("<Q", len(part)), part])
-            file.flush()
-            contender.turn(file.name, seconds)
+            contender.turn(file, seconds)
         for _ in range(PASSES):
-            turns = [[contender.turn(file.name, seconds) for contender, file in entries] for _ in range(TURNS)]
+            turns = [[contender.turn(file, seconds) for contender, file in entries] for _ in range(TURNS)]
             for (contender, _file), own in zip(entries, zip(*turns, strict=True), strict=True):
                 counts, times, p50s, p99s, cpus = zip(*own, strict=True)
                 costs = contender.costs

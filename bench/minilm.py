@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import re
 import shutil
+import statistics
 import subprocess
 import tempfile
 import threading
@@ -25,13 +27,16 @@ BUCKETS = [12, 16, 24, 32, 40, 48, 56, 64]
 
 
 @contextmanager
-def serving(engine: str, *flags: str, cores: list[int] = CORES[:1]) -> Iterator[tuple[Any, Path]]:
+def serving(
+    engine: str, *flags: str, cores: list[int] = CORES[:1], has_neighbour: bool = True
+) -> Iterator[tuple[Any, Path]]:
     """A server of MiniLM, with the linear example beside it as `neighbour`. The caller moves to the last core."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flagfile = configs.write(folder, {"minilm": None, "neighbour": None}, engine=engine)
+        flagfile = configs.write(folder, dict.fromkeys(["minilm", *["neighbour"] * has_neighbour]), engine=engine)
         shutil.copy(downloads.minilm(), folder / "minilm/model.onnx")
-        shutil.copy(ROOT / "conf/uci_housing/model.onnx", folder / "neighbour")
+        if has_neighbour:
+            shutil.copy(ROOT / "conf/uci_housing/model.onnx", folder / "neighbour")
         with on_cores(cores):
             server = Server(flagfile, *flags, cwd=folder)
         with server, on_cores(CORES[-1:]):
@@ -182,7 +187,7 @@ def int8() -> Iterator[Row]:
 
 
 def engine_share(server: Any, load: Callable[[], Any]) -> tuple[float, Any]:
-    """Of perf's samples of the server during `load`, the kernel's included, those in ONNX Runtime's own code."""
+    """Of perf's samples of the server during `load`, the kernel's included, those of a runtime thread in a library."""
     with tempfile.NamedTemporaryFile() as file:
         record = [
             "perf",
@@ -199,8 +204,10 @@ def engine_share(server: Any, load: Callable[[], Any]) -> tuple[float, Any]:
         ]
         with subprocess.Popen([*record, "sleep", str(SECONDS)]):
             outcome = load()
-        samples = subprocess.check_output(["perf", "script", "-i", file.name, "-F", "ip,dso"], text=True).splitlines()
-    return sum("libonnxruntime" in sample for sample in samples) / len(samples), outcome
+        samples = subprocess.check_output(
+            ["perf", "script", "-i", file.name, "-F", "comm,ip,dso"], text=True
+        ).splitlines()
+    return sum(bool(re.match(r"\s*runtime-.*\.so", sample)) for sample in samples) / len(samples), outcome
 
 
 def share() -> Iterator[Row]:
@@ -213,9 +220,11 @@ def share() -> Iterator[Row]:
                 load = functools.partial(closed_loop, server.port, [model.call()], clients, SECONDS)
                 inside, outcome = engine_share(server, load)
                 shares.append(inside)
-                times.append(outcome.rate() / model.rate(16 if clients > 1 else 1))
+                # A lone client's rate would count the time that it takes to check an answer.
+                rate = outcome.rate() if clients > 1 else 1 / statistics.mean(outcome.latencies)
+                times.append(rate / model.rate(16 if clients > 1 else 1))
             yield Row(f"MiniLM, {clients} client(s): the engine's share of the server's profile", shares, 0.97)
-            yield Row("  rate / the engine's own, by wall time", times)
+            yield Row("  speed / the engine's own, by wall time", times)
 
 
 def buckets() -> Iterator[Row]:
@@ -229,7 +238,7 @@ def buckets() -> Iterator[Row]:
         servers = {}
         for way, fields in ways.items():
             with on_cores(CORES):
-                servers[way] = stack.enter_context(serving(f"runtime_thread_num: 1 {fields}"))[0]
+                servers[way] = stack.enter_context(serving(f"runtime_thread_num: 1 {fields}", has_neighbour=False))[0]
         with on_cores(CORES[-1:]):
             for number, _turn, way in itertools.product(range(PASSES), range(2), ways):
                 started = time.perf_counter()

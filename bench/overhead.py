@@ -155,9 +155,7 @@ def footprint() -> Iterator[Result]:
         figures = {name: [each[name][index] for each in rounds] for name in entries}
         yield from (Row(f"{name}: {what}", passes) for name, passes in figures.items())
         ours = figures.pop("Oarlock")
-        yield Row(
-            f"{what.capitalize()}: ours / the best peer's", ratios(ours, list(map(min, *figures.values()))), at_most=1
-        )
+        yield Row(f"Ours / the best peer's: {what}", ratios(ours, list(map(min, *figures.values()))), at_most=1)
 
 
 def scale() -> Iterator[Result]:

@@ -54,6 +54,7 @@ def measure() -> dict[int, list[Costs]]:
                 both = [
                     Contender(f"worker_num {workers}: {name}", answered(each, call), [call], 32) for name, each in named
                 ]
+                both[0].rival, both[1].rival = ours, theirs
                 race(both, 1)
         results[workers] = [each.costs for each in both]
     return results

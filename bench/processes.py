@@ -42,6 +42,15 @@ class Running:
                     pids += map(int, children.read_text().split())
         return pids
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        family = self.family()
+        for pid in family:
+            os.kill(pid, signal.SIGSTOP)
+        yield
+        for pid in family:
+            os.kill(pid, signal.SIGCONT)
+
     def cpu_seconds(self) -> float:
         """By each process's CPU clock, which also counts its threads that have ended."""
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.family())

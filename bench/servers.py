@@ -79,9 +79,7 @@ def tritonserver(merges: bool = True, is_native: bool = False) -> Iterator[Runni
         flag, port = triton.write(folder, {"m": (config, onnx.load(LINEAR))}), free_port()
         shutil.copy(PEERS / "triton_model.py", folder / "models/m/1/model.py")
         flags = flag, "--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"
-        with launched(
-            [*command, *flags], port, PEER_PATH=f"{PEERS}:{packages}", **env, **OF_PEERS
-        ) as running:
+        with launched([*command, *flags], port, PEER_PATH=f"{PEERS}:{packages}", **env, **OF_PEERS) as running:
             try:
                 yield running
             finally:

@@ -6,7 +6,10 @@ import os
 import re
 import signal
 import struct
+import tempfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -171,6 +174,64 @@ def test_shared_memory_keeps_within_its_regions(server, kserve, region):
     client.ask("unregister_system_shared_memory")
     client.ask("unregister_cuda_shared_memory")
     assert client.refusal("get_system_shared_memory_status", "r").code == "not found"
+
+
+@pytest.fixture
+def large_region(repository, tmp_path):
+    """A server, and the file of its region r, of 4 MB of ones. Its model is slow, and gives y = 2 x and x itself."""
+    graph = """(float[N] x) => (float[N] y, float[N] x) {
+        spun = Loop(rounds, yes, zeros) <body = body (int64 i, bool go, float[A, B] a) => (bool on, float[A, B] b) {
+            on = Identity(go)
+            b = MatMul(a, a)
+        }>
+        zero = ReduceMax <keepdims = 0> (spun)
+        late = Add(x, zero)
+        y = Add(late, x)
+    }"""
+    model = models.parse(graph, rounds=150, yes=True, zeros=np.zeros((400, 400), np.float32))
+    server = repository({"m": (config(0, more=triton.tensor("output", "x")), model)}, "--allow-client-shm=true")
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="oarlock-test-", buffering=0) as file:
+        file.write(np.ones(1 << 20, np.float32).tobytes())
+        region = {"key": Path(file.name).name, "byte_size": 4 << 20}
+        assert plain(server.port, "POST", "/v2/systemsharedmemory/region/r/register", region)[0] == 200
+        yield server, file
+
+
+def in_place(server, *more):
+    where = {"shared_memory_region": "r", "shared_memory_byte_size": 4 << 20}
+    inputs = [{"name": "x", "datatype": "FP32", "shape": [1 << 20], "parameters": where}]
+    return plain(
+        server.port,
+        "POST",
+        "/v2/models/m/infer",
+        {"inputs": inputs, "outputs": [{"name": "y", "parameters": where}, *more]},
+    )
+
+
+def test_an_output_may_overwrite_a_large_input_that_is_also_returned(large_region):
+    server, file = large_region
+    status, _, body = in_place(server, {"name": "x", "parameters": {"binary_data": True}})
+    assert status == 200 and body.endswith(np.ones(1 << 20, np.float32).tobytes())
+    assert (np.fromfile(file.name, np.float32) == 2).all()
+
+
+def test_a_region_that_shrinks_under_the_engine_fails_only_its_request(large_region):
+    server, file = large_region
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(in_place, server)
+        wait_for(lambda: server.model()["metrics"]["batch_size"]["count"] or running.done())
+        file.truncate(0)
+        assert b"has shrunk" in running.result()[2]
+    file.truncate(4 << 20)
+    assert b"register it again" in in_place(server)[2]
+    plain(server.port, "POST", "/v2/systemsharedmemory/unregister")
+    plain(
+        server.port,
+        "POST",
+        "/v2/systemsharedmemory/region/r/register",
+        {"key": Path(file.name).name, "byte_size": 4 << 20},
+    )
+    assert in_place(server)[0] == 200
 
 
 def test_shared_memory_and_loading_are_off_unless_asked_for(repository, kserve):

@@ -122,7 +122,8 @@ class Own(Op):
 """
 
 
-def test_each_way_for_an_op_to_fail_fails_that_request_alone(script, tmp_path):
+@pytest.mark.parametrize("is_batched", [True, False])
+def test_each_way_for_an_op_to_fail_fails_that_request_alone(script, tmp_path, is_batched):
     onnx.save(models.plus(1, dims="N, 2"), tmp_path / "m.onnx")
     expected = {
         "raise": (10000, "ZeroDivisionError"),
@@ -137,14 +138,14 @@ def test_each_way_for_an_op_to_fail_fails_that_request_alone(script, tmp_path):
         "set": (7000, "JSON cannot hold"),
     }
     keys = {**local("m.onnx"), "batch_size": len(expected) + 2, "auto_batching_timeout": 60_000}
-    server = script(FAILING, op={"own": keys})
+    server = script(FAILING, op={"own": keys if is_batched else local("m.onnx")})
     good, skipped, *failures = ask_together(server, [{"how": how} for how in ["good", "skip", *expected]])
     assert (good, skipped) == ({"y": "array([[2.0, 3.0]], dtype=float32)"}, {"y": "skipped"})
     for refused, (code, words) in zip(failures, expected.values(), strict=True):
         assert (refused.code, words in refused.text, "secret" in refused.text) == (code, True, False), refused
     assert 'web_service.py", line' in server.log and "return 1 / 0" in server.log and "a secret" in server.log
     workers = server.model("own/workers")
-    assert (workers["metrics"]["runs"], workers["workers"]["restarts"]) == (1, 0)
+    assert (workers["metrics"]["runs"], workers["workers"]["restarts"]) == (1 if is_batched else len(expected) + 2, 0)
 
 
 def test_an_op_may_call_its_model_itself(script, tmp_path):

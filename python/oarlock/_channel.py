@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import pickle
@@ -18,12 +19,14 @@ _LENGTH = struct.Struct("<I")
 _LARGEST_INLINE = 32 << 10
 _LARGEST_KEPT = 64 << 20
 _ALIGNMENT = 16
+# Python allocates this much from its own pools.
+_FIRST_READ = 448
 _NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
 _TYPES = {name: np.dtype(name) for name in _NAMES.split()}
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 # An op may leave anything in its feed, so the server refuses this only if the model takes it.
 _NO_TENSOR = "pickle", (), b""
-_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_quoted = functools.lru_cache(1024)(json.dumps)
 _decode_json = json.JSONDecoder().raw_decode
 
 
@@ -34,13 +37,14 @@ class Packed:
 
     def __init__(self, record: Record, keeps_objects: bool = True) -> None:
         """Without `keeps_objects`, lists and arrays of strings become tensors, as a model needs them."""
-        self.entries: list[list[Any]] = []
+        # Each as JSON.
+        self.entries: list[str] = []
         self.blobs: list[Any] = []
         for name, value in record.items():
             if type(name) is not str:
                 raise TypeError(f"the key {name!r} is no string")
             kind, shape, blob = _pack(value, keeps_objects)
-            self.entries.append([name, kind, shape, len(blob)])
+            self.entries.append(f'[{_quoted(name)},"{kind}",{list(shape)},{len(blob)}]')
             self.blobs.append(blob)
 
 
@@ -103,12 +107,15 @@ class Channel:
         os.set_inheritable(self._memory, False)
 
     def send(self, head: Any, records: Sequence[Packed] = ()) -> None:
-        header, parts, size = _encode_json([head, [record.entries for record in records]]).encode(), [], 0
+        """A `head` that is a string is JSON already."""
+        lists, parts, size = [], [], 0
         for record in records:
+            lists.append(f"[{','.join(record.entries)}]")
             for blob in record.blobs:
                 padding = -len(blob) % _ALIGNMENT
                 parts += [blob, bytes(padding)]
                 size += len(blob) + padding
+        header = f"[{head if type(head) is str else json.dumps(head)},[{','.join(lists)}]]".encode()
         if size > _LARGEST_INLINE:
             self._share(parts)
             parts = []
@@ -129,7 +136,8 @@ class Channel:
         frame = self._read(b"", _PREFIX.size)
         header_size, size = _PREFIX.unpack_from(frame)
         start, is_inline = _PREFIX.size + header_size, size <= _LARGEST_INLINE
-        frame = self._read(frame, start + size * is_inline)
+        if len(frame) < start + size * is_inline:
+            frame = self._read(frame, start + size * is_inline)
         head, records = _decode_json(frame[_PREFIX.size : start].decode())[0]
         if is_inline:
             return head, records, bytearray(frame[start:])
@@ -143,7 +151,7 @@ class Channel:
     def _read(self, frame: bytes, least: int) -> bytes:
         """The two sides take turns, so whatever has come is of this frame."""
         while len(frame) < least:
-            more = os.read(self._socket, max(2 * _LARGEST_INLINE, least - len(frame)))
+            more = os.read(self._socket, max(_FIRST_READ, least - len(frame)))
             if not more:
                 # The server has gone, or has no more use for this worker.
                 raise SystemExit

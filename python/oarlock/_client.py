@@ -11,6 +11,12 @@ from ._channel import Channel, Packed, Record, unpack
 from ._errors import CustomException, Refusal
 
 
+def _raised(outcome: Record | CustomException) -> Record:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
 class Client:
     def __init__(self, channel: Channel, feed_names: list[str], fetch_names: list[str]) -> None:
         # As the model's prototxt has them.
@@ -32,9 +38,21 @@ class Client:
             feed = {name: value if name in whole else np.asarray(value)[None] for name, value in feed.items()}
         names = [fetch] if isinstance(fetch, str) else list(fetch or ())
         (outcome,) = self.predict_all([[self.position, names]], [self.pack(feed)])
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return _raised(outcome)
+
+    def predict_one(self, feed: Any) -> Record:
+        """For the only request of a batch."""
+        packed = self.pack(feed)
+        with self._turn:
+            self._channel.send('{"call":[[0,[]]]}', [packed])
+            (failure,), (entries,), body = self._channel.receive()
+        if failure:
+            raise Refusal(*failure)
+        return unpack(entries, body)
+
+    def predict_each(self, feeds: list[Any]) -> list[Record]:
+        outcomes = self.predict_all([[self.position, ()]] * len(feeds), list(map(self.pack, feeds))) if feeds else []
+        return list(map(_raised, outcomes))
 
     def pack(self, feed: Any) -> Packed:
         if not isinstance(feed, dict):

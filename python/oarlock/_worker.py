@@ -108,10 +108,13 @@ class _Runner:
         vars(op)["_fetch_names"] = settings["fetch_list"] or settings["fetches"]
         kinds = {BatchOp: self.run_batch_function, RequestOp: self.run_request_op, ResponseOp: self.run_response_op}
         self.run = next((run for kind, run in kinds.items() if isinstance(op, kind)), self.run_op)
+        self.is_plain = self.run == self.run_op and not self.has_own_process
         op.init_op()
 
     def answer(self) -> None:
         ids, self.records, self.body = self.channel.receive()
+        if self.is_plain and len(ids) == 1:
+            return self.answer_one(_Request(0, *ids[0]))
         requests = [_Request(position, *pair) for position, pair in enumerate(ids)]
         self.each(requests, self.read)
         self.run(requests)
@@ -119,6 +122,23 @@ class _Runner:
         self.client.position = None
         failures = [request.error and describe(request.error) for request in requests]
         self.channel.send({"done": failures}, [request.result for request in requests])
+
+    def answer_one(self, request: _Request) -> None:
+        """The same for a lone request of an ordinary op, in fewer steps, which are most of what a small one costs."""
+        client = self.client
+        client.position = 0
+        try:
+            self.read(request)
+            if self.preprocess(request):
+                feeds = request.value if isinstance(request.value, list) else None
+                request.value = client.predict_one(request.value) if feeds is None else client.predict_each(feeds)
+            self.postprocess(request)
+            self.pack(request)
+            head: Any = '{"done":[null]}'
+        except Exception as error:
+            head = {"done": [describe(error)]}
+        client.position = None
+        self.channel.send(head, [request.result])
 
     def read(self, request: _Request) -> None:
         for index, source in enumerate(self.sources, request.position * len(self.sources)):
@@ -139,11 +159,8 @@ class _Runner:
         feeds: list[Packed] = []
         waiting: list[_Request] = []
 
-        def preprocess(request: _Request) -> None:
-            returned = self.op.preprocess(request.inputs, request.data_id, request.log_id)
-            request.value, skips, code, message = _parts(returned, "preprocess", 'feed, False, None, ""')
-            check(code, message)
-            if skips or not self.has_model:
+        def prepare(request: _Request) -> None:
+            if not self.preprocess(request):
                 return
             is_list = isinstance(request.value, list)
             if self.has_own_process:
@@ -157,7 +174,7 @@ class _Runner:
                 calls.extend([[request.position, ()]] * len(own))
                 waiting.append(request)
 
-        self.each(requests, preprocess)
+        self.each(requests, prepare)
         outcomes = iter(self.client.predict_all(calls, feeds) if calls else ())
         for request in waiting:
             is_list = isinstance(request.value, list)
@@ -167,6 +184,13 @@ class _Runner:
                 if isinstance(outcome, Exception):
                     request.error = outcome
         self.each(requests, self.postprocess)
+
+    def preprocess(self, request: _Request) -> bool:
+        """Returns whether the model is to run."""
+        returned = self.op.preprocess(request.inputs, request.data_id, request.log_id)
+        request.value, skips, code, message = _parts(returned, "preprocess", 'feed, False, None, ""')
+        check(code, message)
+        return bool(self.has_model and not skips)
 
     def process(self, feed: Record, request: _Request) -> Any:
         fetched, code, message = _parts(self.op.process([feed], request.log_id), "process", 'fetched, 0, ""')
@@ -232,7 +256,10 @@ class _Runner:
             problem = f"the op's result must be a dict, not {type(result).__name__}"
             raise Refusal(CustomExceptionCode.TYPE_ERROR, problem)
         if self.gives == "reply":
-            result = {name: _for_reply(name, value, self.op) for name, value in result.items()}
+            result = {
+                name: value if type(value) is str else _for_reply(name, value, self.op)
+                for name, value in result.items()
+            }
         elif self.gives == "tensors":
             result = {name: value for name, value in result.items() if name.split(".lod")[0] in self.op.outputs}
         request.result = Packed(result, keeps_objects=self.gives == "objects")

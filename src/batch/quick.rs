@@ -2,26 +2,40 @@
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 use crate::tensor::{DType, Tensor};
 
 const QUICK: Duration = Duration::from_micros(50);
-/// A run in place this long shows that the model's time depends on values after all.
+/// A run in place this long shows that the model's time depends on values after all, or that the machine paused.
 const STALL: Duration = Duration::from_millis(20);
+/// Nothing then runs in place for this many times as long.
+const PENALTY: u32 = 100;
 /// Quick runs in a row that a shape needs. The count shares a word with the shape's hash.
 const STREAK: u64 = 7;
 
 #[derive(Default)]
 pub struct QuickShapes {
     slots: [AtomicU64; 32],
+    /// Whether `barred_until` is set.
     stalled: AtomicBool,
+    barred_until: Mutex<Option<Instant>>,
 }
 
 impl QuickShapes {
     pub fn contains(&self, inputs: &[Tensor]) -> bool {
-        !self.stalled.load(Relaxed) && self.slot(inputs).is_some_and(|(slot, hash)| slot.load(Relaxed) == hash | STREAK)
+        !(self.stalled.load(Relaxed) && self.is_barred(Instant::now()))
+            && self.slot(inputs).is_some_and(|(slot, hash)| slot.load(Relaxed) == hash | STREAK)
+    }
+
+    fn is_barred(&self, now: Instant) -> bool {
+        let mut until = self.barred_until.lock();
+        until.take_if(|until| *until <= now);
+        self.stalled.store(until.is_some(), Relaxed);
+        until.is_some()
     }
 
     /// A batch's time is an upper bound for each request in it, so only a run `alone` can count against a shape.
@@ -50,6 +64,8 @@ impl QuickShapes {
 
     pub fn held_caller_for(&self, time: Duration) {
         if time >= STALL {
+            let mut until = self.barred_until.lock();
+            *until = Some(Instant::now() + time * PENALTY);
             self.stalled.store(true, Relaxed);
         }
     }
@@ -103,5 +119,6 @@ mod tests {
         shapes.measured_in_place(&zeros(1), STALL);
         learn();
         assert!(!shapes.contains(&zeros(1)));
+        assert!(!shapes.is_barred(Instant::now() + STALL * PENALTY) && shapes.contains(&zeros(1)));
     }
 }

@@ -130,7 +130,8 @@ async fn gather(
             let now = Instant::now();
             allowed = allowed.map(|time| now + context.patience(time.saturating_duration_since(now), data.len()));
             if !first.is_empty() {
-                joined = Buffer::ending_aligned(declared);
+                // A raw tensor is usually last in its message.
+                joined = Buffer::aligned_at(declared);
             }
             joined.reserve_towards(first.len() + data.len(), declared.next_multiple_of(16));
             joined.extend_from_slice(&std::mem::take(&mut first));

@@ -86,7 +86,8 @@ pub fn threads(spec: &ServerSpec) -> Builder {
     // A lone thread has nobody to share work with, and is spared the means to.
     let mut builder = if spec.io_threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     builder.worker_threads(spec.io_threads).max_blocking_threads(spec.io_threads.max(2));
-    builder.thread_name("network").enable_all();
+    // Answers come from other threads, through that queue, and should leave before more requests are read.
+    builder.global_queue_interval(2).thread_name("network").enable_all();
     builder
 }
 

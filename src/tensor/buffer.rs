@@ -34,10 +34,10 @@ impl Buffer {
         Ok(Self(bytes))
     }
 
-    /// For a body that is said to have `total` bytes: it starts with as many zeros as put that body's end at an aligned
-    /// address. A raw tensor is usually last in its message, and then needs no copy.
-    pub fn ending_aligned(total: usize) -> Self {
-        Self(vec![0; total.wrapping_neg() % 16])
+    /// Starts with as many zeros as put `offset`, counted from after them, at an aligned address. A tensor that starts or
+    /// ends there in a body then reaches the engine with no copy.
+    pub fn aligned_at(offset: usize) -> Self {
+        Self(vec![0; offset.wrapping_neg() % 16])
     }
 
     /// Makes room for `more` bytes of a body that is said to have `total`.

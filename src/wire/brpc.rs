@@ -9,6 +9,7 @@ use super::{
     budget::{Budget, Charge},
     chunks::Chunks,
     compression::Compression,
+    paddle::protobuf_reader,
     status,
 };
 use crate::{
@@ -148,7 +149,8 @@ impl Decoder {
                     if length < READ {
                         return Ok(None);
                     }
-                    let mut body = Buffer::ending_aligned(length);
+                    let mut body =
+                        Buffer::aligned_at(protobuf_reader::large_data_at(&self.buffer[start..]).unwrap_or(length));
                     let (skipped, length) = (body.len(), body.len() + length);
                     body.reserve_towards(self.buffer.len() - start, length);
                     body.extend_from_slice(&self.buffer[start..]);

@@ -1,4 +1,4 @@
-"""Runs under Paddle 2: detector_head.py FOLDER BACKGROUND. Saves a `multiclass_nms3`, and its answer for FOLDER/inputs.npz."""
+"""Runs under Paddle 2: detector_head.py FOLDER BACKGROUND. Saves an NMS, and its answer for FOLDER/inputs.npz."""
 
 import sys
 

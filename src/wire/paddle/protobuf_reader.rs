@@ -112,3 +112,16 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
     draft.lod.append(&mut inner_lod);
     draft.finish()
 }
+
+/// Where the data begins of the tensor in which this `start` of a `Request` breaks off. It is only a hint.
+pub fn large_data_at(start: &[u8]) -> Option<usize> {
+    let mut rest = start;
+    for _message_then_tensor in 0..2 {
+        let mut whole = rest;
+        while let Ok(Some(_)) = next_field(&mut whole) {
+            rest = whole;
+        }
+        prost::encoding::decode_key(&mut rest).and_then(|_| prost::encoding::decode_varint(&mut rest)).ok()?;
+    }
+    Some(start.len() - rest.len())
+}
