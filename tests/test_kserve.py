@@ -179,16 +179,16 @@ def test_shared_memory_keeps_within_its_regions(server, kserve, region):
 @pytest.fixture
 def large_region(repository, tmp_path):
     """A server, and the file of its region r, of 4 MB of ones. Its model is slow, and gives y = 2 x and x itself."""
-    graph = """(float[N] x) => (float[N] y, float[N] x) {
-        spun = Loop(rounds, yes, zeros) <body = body (int64 i, bool go, float[A, B] a) => (bool on, float[A, B] b) {
-            on = Identity(go)
-            b = MatMul(a, a)
-        }>
-        zero = ReduceMax <keepdims = 0> (spun)
+    slow = "".join(f"s{step + 1} = MatMul(s{step}, s{step})\n" for step in range(40))
+    graph = f"""(float[N] x) => (float[N] y, float[N] x) {{
+        most = ReduceMax <keepdims = 0> (x)
+        s0 = Mul(zeros, most)
+        {slow}
+        zero = ReduceMax <keepdims = 0> (s40)
         late = Add(x, zero)
         y = Add(late, x)
-    }"""
-    model = models.parse(graph, rounds=150, yes=True, zeros=np.zeros((400, 400), np.float32))
+    }}"""
+    model = models.parse(graph, zeros=np.zeros((600, 600), np.float32))
     server = repository({"m": (config(0, more=triton.tensor("output", "x")), model)}, "--allow-client-shm=true")
     with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="oarlock-test-", buffering=0) as file:
         file.write(np.ones(1 << 20, np.float32).tobytes())
@@ -232,6 +232,24 @@ def test_a_region_that_shrinks_under_the_engine_fails_only_its_request(large_reg
         {"key": Path(file.name).name, "byte_size": 4 << 20},
     )
     assert in_place(server)[0] == 200
+
+
+def test_a_model_that_sorts_survives_a_client_that_writes_again_after_its_deadline(repository):
+    model = models.parse("(float[N] x) => (float[K] y) { y, i = TopK(x, k) }", k=[250_000])
+    server = repository({"m": (config(0), model)}, "--allow-client-shm=true", "--request_timeout_ms=10")
+    frames, where = (
+        np.random.default_rng(0).random((4, 300_000), np.float32),
+        {"shared_memory_region": "r", "shared_memory_byte_size": 1_200_000},
+    )
+    inputs = [{"name": "x", "datatype": "FP32", "shape": [300_000], "parameters": where}]
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="oarlock-test-") as file:
+        file.truncate(1 << 46)
+        route, key = "/v2/systemsharedmemory/region/r/register", Path(file.name).name
+        assert b"over 1 TiB" in plain(server.port, "POST", route, {"key": key, "byte_size": 1 << 45})[2]
+        plain(server.port, "POST", route, {"key": key, "offset": (1 << 45) + 4, "byte_size": 1_200_000})
+        for number in range(100):
+            os.pwrite(file.fileno(), frames[number % 4].tobytes(), (1 << 45) + 4)
+            assert plain(server.port, "POST", "/v2/models/m/infer", {"inputs": inputs})[0] in (200, 504)
 
 
 def test_shared_memory_and_loading_are_off_unless_asked_for(repository, kserve):

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import pickle
+import select
 import struct
 from typing import Any, Dict, Sequence
 
@@ -105,6 +106,8 @@ class Channel:
         self._socket, self._memory = map(int, descriptors.split(","))
         os.set_inheritable(self._socket, False)
         os.set_inheritable(self._memory, False)
+        self._arrivals = select.poll()
+        self._arrivals.register(self._socket, select.POLLIN)
 
     def send(self, head: Any, records: Sequence[Packed] = ()) -> None:
         """A `head` that is a string is JSON already."""
@@ -151,6 +154,8 @@ class Channel:
     def _read(self, frame: bytes, least: int) -> bytes:
         """The two sides take turns, so whatever has come is of this frame."""
         while len(frame) < least:
+            # A process that waits in `read` is also woken, for nothing, whenever the other side reads.
+            self._arrivals.poll()
             more = os.read(self._socket, max(_FIRST_READ, least - len(frame)))
             if not more:
                 # The server has gone, or has no more use for this worker.

@@ -25,6 +25,8 @@ use crate::{
 pub struct Traits {
     /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
     pub time_follows_shape: bool,
+    /// Whether a float input that changes during a run can spoil nothing but that run's numbers.
+    pub bears_changing_floats: bool,
     /// If so, it gets nothing but real requests, and only on runtime threads.
     pub has_side_effects: bool,
     /// If so, it runs only on runtime threads, and each executor's first run is slow.
@@ -35,7 +37,13 @@ pub struct Traits {
 
 impl Default for Traits {
     fn default() -> Self {
-        Self { time_follows_shape: false, has_side_effects: false, is_on_gpu: false, lanes: 1 }
+        Self {
+            time_follows_shape: false,
+            bears_changing_floats: false,
+            has_side_effects: false,
+            is_on_gpu: false,
+            lanes: 1,
+        }
     }
 }
 

@@ -24,7 +24,9 @@ use self::{
     onnx_file::Survey,
 };
 use crate::{
-    engine::{Engine, companion, cuda, one_by_one::OneByOne, onnx::OnnxEngine, spread::Spread, tensorrt::Library},
+    engine::{
+        Engine, Traits, companion, cuda, one_by_one::OneByOne, onnx::OnnxEngine, spread::Spread, tensorrt::Library,
+    },
     error::{Error, Kind, Result, bail},
     libraries::{Libraries, cache},
     spec::{Backend, ModelSpec, Precision},
@@ -69,7 +71,10 @@ impl Onnx {
 
     /// On the CPU, or on one GPU.
     pub fn load(&self, spec: &ModelSpec, gpu: Option<u32>, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-        let open = |file: &Path| OnnxEngine::load(libraries, file, spec, gpu, !self.survey.open_ended);
+        let Survey { open_ended, needs_still_floats, .. } = self.survey;
+        let traits =
+            Traits { time_follows_shape: !open_ended, bears_changing_floats: !needs_still_floats, ..Traits::default() };
+        let open = |file: &Path| OnnxEngine::load(libraries, file, spec, gpu, traits);
         if self.survey.external.is_empty() {
             return companion::wrap(Arc::new(open(&self.file)?));
         }

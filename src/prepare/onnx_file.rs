@@ -22,12 +22,20 @@ const OPEN_ENDED: &str = "Loop Scan If SequenceMap NonMaxSuppression Range Expan
     OneHot MaxUnpool Col2Im CenterCropPad AffineGrid RoiAlign DFT STFT BlackmanWindow HammingWindow HannWindow \
     MelWeightMatrix BeamSearch GreedySearch Sampling";
 
+/// Operators that never choose an address by the value of a float.
+const BLIND_TO_FLOATS: &str = "Abs Add AveragePool BatchNormalization Cast Clip Concat Constant Conv ConvTranspose Div \
+    Dropout Erf Exp Flatten Gather Gemm GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity LayerNormalization \
+    LeakyRelu MatMul MaxPool Mul Neg Pow PRelu ReduceMax ReduceMean ReduceSum Relu Reshape Shape Sigmoid Slice Softmax \
+    Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze";
+
 #[derive(Default)]
 pub struct Survey {
     /// The files that hold external weights, relative to the model's folder.
     pub external: BTreeSet<PathBuf>,
     /// Whether a request's values, and not only its shapes, may decide how long it runs.
     pub open_ended: bool,
+    /// Whether an operator, such as one that sorts, might be led astray by floats that change under it.
+    pub needs_still_floats: bool,
     pub is_quantised: bool,
     /// What we rewrote it as, if we did.
     pub precision: Option<String>,
@@ -166,6 +174,7 @@ impl Walk {
                 Some(Message::OperatorType) => {
                     let name = self.short_bytes(length)?;
                     self.found.open_ended |= OPEN_ENDED.split(' ').any(|known| known.as_bytes() == name);
+                    self.found.needs_still_floats |= BLIND_TO_FLOATS.split(' ').all(|known| known.as_bytes() != name);
                     self.found.is_quantised |= name.ends_with(b"uantizeLinear");
                 }
                 // The depths are those of the main graph.

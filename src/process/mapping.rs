@@ -16,6 +16,9 @@ use std::{
 };
 
 const MOST: usize = 2048;
+/// A sparse file costs its maker nothing, and could take all our addresses.
+const MOST_BYTES: usize = 1 << 40;
+const LARGEST_PAGE: usize = 64 << 10;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 /// A signal handler may take no lock, so mappings are listed in atomics.
@@ -31,12 +34,16 @@ static ENTRIES: [Entry; MOST] =
         MOST];
 static FORMER: OnceLock<libc::sigaction> = OnceLock::new();
 
-pub struct Mapping(&'static Entry);
+/// With the bytes that are mapped before those that were asked for.
+pub struct Mapping(&'static Entry, usize);
 
 impl Mapping {
-    /// Of the file's first `length` bytes.
-    pub fn new(file: &File, length: usize) -> io::Result<Self> {
-        let length = length.max(1);
+    pub fn new(file: &File, offset: usize, length: usize) -> io::Result<Self> {
+        let skipped = offset % LARGEST_PAGE;
+        let (from, length) = ((offset - skipped) as libc::off_t, (skipped + length).max(1));
+        if ENTRIES.iter().map(|entry| entry.length.load(SeqCst)).sum::<usize>().saturating_add(length) > MOST_BYTES {
+            return Err(io::Error::other("all regions together would be over 1 TiB"));
+        }
         // SAFETY: the handler has the type that its flag says, and the new mapping overlaps nothing.
         unsafe {
             FORMER.get_or_init(|| {
@@ -46,7 +53,7 @@ impl Mapping {
                 libc::sigaction(libc::SIGBUS, &own, &mut former);
                 former
             });
-            let start = libc::mmap(ptr::null_mut(), length, READ_WRITE, libc::MAP_SHARED, file.as_raw_fd(), 0);
+            let start = libc::mmap(ptr::null_mut(), length, READ_WRITE, libc::MAP_SHARED, file.as_raw_fd(), from);
             if start == libc::MAP_FAILED {
                 return Err(io::Error::last_os_error());
             }
@@ -57,12 +64,12 @@ impl Mapping {
             };
             entry.is_torn.store(false, SeqCst);
             entry.length.store(length, SeqCst);
-            Ok(Self(entry))
+            Ok(Self(entry, skipped))
         }
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.0.start.load(SeqCst) as *mut u8
+        (self.0.start.load(SeqCst) + self.1) as *mut u8
     }
 
     /// Whether it has lost its file's pages, for good.
@@ -74,7 +81,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is this one's own, and nothing borrows from it any more.
-        unsafe { libc::munmap(self.start().cast(), self.0.length.swap(0, SeqCst)) };
+        unsafe { libc::munmap(self.0.start.load(SeqCst) as *mut c_void, self.0.length.swap(0, SeqCst)) };
         self.0.start.store(0, SeqCst);
     }
 }

@@ -158,9 +158,13 @@ impl Service {
         }
     }
 
-    /// Whether it is one model that neither merges requests nor remembers them.
-    pub fn keeps_requests_apart(&self) -> bool {
-        let is_alone = matches!(&self.versions[..], [only] if !only.batcher.merges()) && self.spec().ensemble.is_none();
+    /// Whether a client that changes a float input during its run can harm only its own answer: this is one model that
+    /// bears that, and neither merges requests nor remembers them.
+    pub fn bears_changing_floats(&self) -> bool {
+        let bears = |only: &Version| only.batcher.engine().traits().bears_changing_floats && !only.batcher.merges();
+        let is_one_step = self.spec().ensemble.is_none()
+            && matches!(&self.graphs[..], [only] if only.stages.iter().flatten().count() == 1);
+        let is_alone = is_one_step && matches!(&self.versions[..], [only] if bears(only));
         is_alone && self.cache.as_ref().is_none_or(|cache| cache.capacity == 0)
     }
 

@@ -36,7 +36,8 @@ pub struct OnnxEngine {
     session: Owned<sys::OrtSession>,
     signature: Signature,
     gpu: Option<u32>,
-    time_follows_shape: bool,
+    /// As its graph has them, on the CPU.
+    traits: Traits,
     input_names: Names,
     output_names: Names,
 }
@@ -47,7 +48,7 @@ impl OnnxEngine {
         file: &Path,
         spec: &ModelSpec,
         gpu: Option<u32>,
-        time_follows_shape: bool,
+        traits: Traits,
     ) -> Result<Self> {
         let (ort, _pass) = (Ort::get(libraries)?, exit::enter()?);
         let path =
@@ -63,7 +64,7 @@ impl OnnxEngine {
             ort,
             session,
             gpu,
-            time_follows_shape,
+            traits,
             signature: Signature::default(),
             input_names: Names::default(),
             output_names: Names::default(),
@@ -298,7 +299,7 @@ impl Engine for OnnxEngine {
 
     fn traits(&self) -> Traits {
         let is_on_gpu = self.gpu.is_some();
-        Traits { time_follows_shape: self.time_follows_shape && !is_on_gpu, is_on_gpu, ..Traits::default() }
+        Traits { time_follows_shape: self.traits.time_follows_shape && !is_on_gpu, is_on_gpu, ..self.traits }
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {

@@ -8,7 +8,7 @@ use std::{
     fs::File,
     io::{self, ErrorKind, Read, Write},
     os::{
-        fd::{FromRawFd, OwnedFd},
+        fd::{AsRawFd, FromRawFd, OwnedFd},
         unix::{fs::FileExt, net::UnixStream},
     },
     time::Duration,
@@ -35,6 +35,7 @@ pub struct Channel {
     pub socket: UnixStream,
     /// If set, it is logged whenever patience runs out, and the wait goes on.
     pub warning: Option<String>,
+    patience: Duration,
     memory: File,
     frame: Vec<u8>,
 }
@@ -51,12 +52,13 @@ impl Channel {
         };
         let (socket, theirs) = UnixStream::pair()?;
         let ends = [theirs.into(), memory.try_clone()?.into()];
-        Ok((Self { socket, warning: None, memory, frame: Vec::new() }, ends))
+        Ok((Self { socket, warning: None, patience: Duration::ZERO, memory, frame: Vec::new() }, ends))
     }
 
     /// How long the worker may take to answer.
-    pub fn set_patience(&self, time: Option<Duration>) -> io::Result<()> {
-        self.socket.set_read_timeout(time).and_then(|()| self.socket.set_write_timeout(time))
+    pub fn set_patience(&mut self, time: Duration) -> io::Result<()> {
+        self.patience = time;
+        self.socket.set_write_timeout(Some(time))
     }
 
     pub fn send<'a>(&mut self, head: &impl Serialize, records: impl IntoIterator<Item = &'a Record>) -> io::Result<()> {
@@ -132,12 +134,24 @@ impl Channel {
         Ok((head, records.collect::<Option<_>>().ok_or_else(garbled)?))
     }
 
+    /// A thread that waits in `read` is also woken, for nothing, whenever the other side reads.
+    fn wait(&self) -> io::Result<()> {
+        let mut line = libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        let millis = self.patience.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
+        // SAFETY: the pointer is to one `pollfd`, as the count says.
+        match unsafe { libc::poll(&mut line, 1, millis) } {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            ..0 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+
     /// Reads until `least` bytes have come, and returns how many have.
     fn read(&mut self, mut filled: usize, least: usize) -> io::Result<usize> {
         const USUAL: usize = 2048;
         self.frame.resize(least.max(filled).max(USUAL), 0);
         while filled < least {
-            match self.socket.read(&mut self.frame[filled..]) {
+            match self.wait().and_then(|()| self.socket.read(&mut self.frame[filled..])) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => filled += count,
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}

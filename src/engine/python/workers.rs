@@ -254,14 +254,14 @@ impl Shared {
         let (process, mut settings) = (child.id(), self.launch.settings.clone());
         let _leash = child::leash(process);
         (settings["version"], settings["index"]) = (VERSION.into(), place.into());
-        let greeting = channel.set_patience(Some(TIME_TO_START)).and_then(|()| {
+        let greeting = channel.set_patience(TIME_TO_START).and_then(|()| {
             channel.send(&settings, [])?;
             let greeting = channel.receive()?.0;
             let Launch { name, timeout, .. } = &self.launch;
             channel.warning = timeout.is_none().then(|| {
                 format!("worker {process} of {name} has been silent for another {SUSPICIOUS:?}; if it hangs, kill it, and set `timeout` to have that done")
             });
-            channel.set_patience(timeout.or(Some(SUSPICIOUS))).map(|()| greeting)
+            channel.set_patience(timeout.unwrap_or(SUSPICIOUS)).map(|()| greeting)
         });
         let failure = match greeting {
             Ok(Greeting::Ready(greeting)) => {

@@ -115,8 +115,8 @@ fn output_windows(context: &Context, service: &Service, infer: &Infer) -> Result
     Ok(windows)
 }
 
-/// Returns the windows that were read. A large one of floats is lent rather than copied, unless its bytes could reach
-/// another request, through a batch or the cache, after the client has changed them.
+/// Returns the windows that were read. A large one of floats is lent rather than copied where that is safe: a run
+/// outlasts its request's deadline, after which the client rightly writes there again.
 async fn read_shared_feeds(
     context: &Context,
     service: &Service,
@@ -130,7 +130,7 @@ async fn read_shared_feeds(
         charge.add(window.size())?;
         windows.push(window.clone());
         let is_large = work::is_heavy_to_read(window.size(), false, Compression::None);
-        let bytes = match is_large && feed.dtype.is_float() && service.keeps_requests_apart() {
+        let bytes = match is_large && feed.dtype.is_float() && service.bears_changing_floats() {
             true => Bytes::from_owner(window),
             false => work::run(is_large, deadline, move || window.copy()).await?,
         };

@@ -23,7 +23,6 @@ struct Region {
     offset: u64,
     size: u64,
     file: File,
-    /// From the start of the file.
     mapping: Mapping,
 }
 
@@ -49,7 +48,9 @@ impl Regions {
                 "failed to register shared memory region '{name}': invalid args: {size} bytes from {offset} pass its end, {length}"
             );
         }
-        let mapping = Mapping::new(&file, (offset + size) as usize).map_err(unopened)?;
+        let mapping = Mapping::new(&file, offset as usize, size as usize).map_err(|cause| {
+            error!(InvalidInput, "cannot map shared memory region '{name}': {cause}; register less")
+        })?;
         let mut all = self.0.write();
         if all.contains_key(name) {
             bail!(AlreadyExists, "shared memory region '{name}' already in manager; unregister it first");
@@ -123,7 +124,7 @@ impl Window {
     }
 
     fn start(&self) -> *mut u8 {
-        self.region.mapping.start().wrapping_add((self.region.offset + self.span.offset) as usize)
+        self.region.mapping.start().wrapping_add(self.span.offset as usize)
     }
 
     /// An error unless all that has been read or written was the client's memory.
@@ -163,7 +164,7 @@ impl Window {
 impl AsRef<[u8]> for Window {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the window lies in a mapping that stays readable whatever becomes of its file. A client may change
-        // the bytes meanwhile, so they are only copied, or lent to an engine as floats, which any bytes are.
+        // the bytes meanwhile, so they are only copied, or lent as floats to an engine that bears that.
         unsafe { std::slice::from_raw_parts(self.start(), self.size()) }
     }
 }
