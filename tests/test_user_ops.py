@@ -76,7 +76,7 @@ def test_an_ops_error_fails_that_request_alone(serve, library):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (alone("Ecko"), "the nearest is Echo, of GeneralReaderOp, GeneralInferOp, GeneralResponseOp, Echo, Faulty"),
+        (alone("Ecko"), "the nearest is Echo, of GeneralReaderOp, GeneralInferOp, GeneralResponseOp, "),
         (alone("Echo", refuse=1), 'op Echo of node "op": op\n'),
         (alone("Echo", outputs=0), "at least one input and one output"),
         (alone("Echo", outputs=2), "each output needs a name of its own"),

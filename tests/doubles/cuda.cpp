@@ -51,7 +51,13 @@ CUctx_st &context() { return require(current, "a context is current"), *current;
 int status() { return context().has_faulted ? kIllegalAddress : 0; }
 
 void run_until(const Clock &clock) {
-  for (const auto &[queue, position] : clock) {
+  // Real streams run side by side, so one that is busy must not keep a free one from starting.
+  std::deque<Clock::value_type> order;
+  for (const auto &entry : clock) {
+    const std::lock_guard held(lock);
+    entry.first->is_running ? order.push_back(entry) : order.push_front(entry);
+  }
+  for (const auto &[queue, position] : order) {
     for (std::unique_lock held(lock); queue->done < position;) {
       if (queue->is_running) {
         progress.wait(held);
