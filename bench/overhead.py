@@ -164,15 +164,18 @@ def scale() -> Iterator[Result]:
         yield from (usual.costs, tenfold.costs)
         yield Row(what, [each / units for each in ratios(tenfold.costs.cpu_us, usual.costs.cpu_us)], at_most=1.5)
 
-    linear = servers.linear_config(), onnx.load(servers.LINEAR)
-    hundred = {f"m{index}": linear for index in range(100)}
-    with servers.oarlock() as one, servers.oarlock(hundred) as many:
+    with servers.oarlock() as one:
         for name, call in ("JSON", calls.kserve_json()), ("gRPC", calls.kserve_grpc()), ("brpc", calls.brpc()):
             usual, tenfold = (Contender(f"{count} connections, {name}", one, [call], count) for count in (32, 320))
             yield from compared(f"320 connections, {name}: CPU / that with 32", usual, tenfold)
-        usual = Contender("1 model", one, [calls.kserve_json()], 32)
-        tenfold = Contender("100 models in turn", many, list(map(calls.kserve_json, hundred)), 32)
-        yield from compared("100 models: CPU / that with one", usual, tenfold)
+    # With merging, one model runs once for all 32 connections, and a hundred cannot.
+    for setting, merges in ("merging off", False), ("merging on", True):
+        linear = servers.linear_config(merges=merges), onnx.load(servers.LINEAR)
+        hundred = {f"m{index}": linear for index in range(100)}
+        with servers.oarlock({"m0": linear}) as one, servers.oarlock(hundred) as many:
+            usual = Contender(f"1 model, {setting}", one, [calls.kserve_json("m0")], 32)
+            tenfold = Contender(f"100 models in turn, {setting}", many, list(map(calls.kserve_json, hundred)), 32)
+            yield from compared(f"100 models, {setting}: CPU / that with one", usual, tenfold)
     x, large = points(POINTS), points(10 * POINTS)
     forms: dict[str, Callable[[Any], Wire]] = {
         "brpc": lambda x: calls.brpc(x, x, is_raw=True),
