@@ -5,9 +5,9 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Engine, Executor, Traits};
+use super::{Engine, Executor};
 use crate::{
-    error::{Error, Result, bail, error},
+    error::{Result, bail, error},
     tensor::{DType, Data, Gather, Lod, Signature, Tensor, TensorInfo},
 };
 
@@ -79,12 +79,8 @@ impl Engine for WithOffsets {
         &self.signature
     }
 
-    fn traits(&self) -> Traits {
-        self.inner.traits()
-    }
-
-    fn fault(&self) -> Option<Error> {
-        self.inner.fault()
+    fn inner(&self) -> Option<&dyn Engine> {
+        Some(&*self.inner)
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {

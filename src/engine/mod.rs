@@ -54,20 +54,29 @@ pub trait Engine: Send + Sync {
 
     fn signature(&self) -> &Signature;
 
-    fn traits(&self) -> Traits;
+    /// The engine that this one wraps, if any. That one then answers for the four methods below.
+    fn inner(&self) -> Option<&dyn Engine> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        self.inner().map(Engine::traits).unwrap_or_default()
+    }
 
     /// Why it can do nothing, for as long as that is so.
     fn fault(&self) -> Option<Error> {
-        None
+        self.inner()?.fault()
     }
 
     /// The state of its child processes, if it has any.
     fn workers(&self) -> Option<serde_json::Value> {
-        None
+        self.inner()?.workers()
     }
 
     /// Lets its child processes end in order. It can run nothing afterwards.
-    fn dismiss_workers(&self) {}
+    fn dismiss_workers(&self) {
+        self.inner().into_iter().for_each(Engine::dismiss_workers);
+    }
 
     /// Where a Python op takes its requests.
     fn desk(&self) -> Option<&python::op::Desk> {

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use super::{Engine, Executor, Traits, deferred};
+use super::{Engine, Executor, deferred};
 use crate::{
-    error::{Error, Result, bail},
+    error::{Result, bail},
     tensor::{Gather, Signature, Tensor},
 };
 
@@ -48,12 +48,8 @@ impl Engine for OneByOne {
         &self.signature
     }
 
-    fn traits(&self) -> Traits {
-        self.inner.traits()
-    }
-
-    fn fault(&self) -> Option<Error> {
-        self.inner.fault()
+    fn inner(&self) -> Option<&dyn Engine> {
+        Some(&*self.inner)
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {

@@ -1,5 +1,10 @@
 //! Writing JSON straight into bytes. Every member is written with a comma after it, which its container's end replaces.
 
+/// A body without the byte-order mark that Windows editors put first.
+pub fn without_mark(body: &[u8]) -> &[u8] {
+    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
+}
+
 pub fn close(out: &mut Vec<u8>, end: &[u8]) {
     out.pop_if(|last| *last == b',');
     out.extend_from_slice(end);

@@ -5,7 +5,7 @@ pub mod budget;
 pub mod chunks;
 pub mod compression;
 pub mod grpc;
-mod json;
+pub mod json;
 pub mod kserve;
 pub mod npy;
 pub mod paddle;

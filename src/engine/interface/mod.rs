@@ -7,9 +7,9 @@ use std::{collections::VecDeque, sync::Arc};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Engine, Executor, Traits};
+use super::{Engine, Executor};
 use crate::{
-    error::{Error, Result, error},
+    error::{Result, error},
     spec::{InterfaceSpec, MadeInput, Measure, reshaped},
     tensor::{Gather, Shape, Signature, Tensor},
 };
@@ -60,12 +60,8 @@ impl Engine for Fronted {
         &self.signature
     }
 
-    fn traits(&self) -> Traits {
-        self.inner.traits()
-    }
-
-    fn fault(&self) -> Option<Error> {
-        self.inner.fault()
+    fn inner(&self) -> Option<&dyn Engine> {
+        Some(&*self.inner)
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {

@@ -128,7 +128,7 @@ pub fn read_any(body: &Bytes, json_length: Option<usize>, charge: &mut Charge) -
         bail!(Malformed, "inference header size should be in range (0, {}), got: {length}", body.len());
     }
     let (json, binary) = body.split_at(json_length.unwrap_or(body.len()));
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    let json = crate::wire::json::without_mark(json);
     let malformed = |cause: serde_json::Error| {
         let cause: String = cause.to_string().chars().take(300).collect();
         error!(Malformed, "failed to parse the request JSON buffer: {cause}; the form is {FORM}")

@@ -9,12 +9,12 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use bytes::Bytes;
-use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{MapAccess, Visitor};
 
 use super::{
     field::{self, Draft},
     json_scan,
-    json_values::{Any, Context, Entry, Place, entries},
+    json_values::{Context, Entry, Place, document, entries},
 };
 use crate::{
     error::{Result, bail, error, quote},
@@ -38,14 +38,8 @@ pub fn read_any(body: &Bytes, charge: &mut Charge) -> Result<Request> {
         bail!(Malformed, "the body is empty; POST a request such as {FORM}");
     }
     let context = Context::new(charge);
-    let mut parser = serde_json::Deserializer::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-    let parsed = parser.deserialize_map(RequestReader(&context)).and_then(|request| parser.end().map(|()| request));
-    parsed.map_err(|cause| {
-        context.refusal.take().unwrap_or_else(|| {
-            let cause: String = cause.to_string().chars().take(300).collect();
-            error!(Malformed, "the body is not a JSON Request: {cause}; the form is {FORM}, and binary protobuf needs Content-Type: application/proto")
-        })
-    })
+    let advice = format_args!("the form is {FORM}, and binary protobuf needs Content-Type: application/proto");
+    document(&context, body, RequestReader(&context), advice)
 }
 
 struct RequestReader<'a, 'c>(&'a Context<'c>);
@@ -61,7 +55,10 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
         let mut request = Request::default();
         let skipped = entries(self.0, object, |entry| {
             match entry.key {
-                "tensor" => entry.object.next_value_seed(Any(Tensors(self.0, &mut request))),
+                "tensor" => entry.objects(TensorReader(self.0), |draft| match request.feeds.len() {
+                    MOST_TENSORS => Err(too_many("tensors", MOST_TENSORS)),
+                    _ => draft.finish().map(|feed| request.feeds.push(feed)),
+                }),
                 "fetch_var_names" => entry.read(Place::List, &"string", |value| {
                     let full = request.fetches.len() == MOST_TENSORS;
                     let name =
@@ -87,32 +84,7 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
     }
 }
 
-struct Tensors<'a, 'c>(&'a Context<'c>, &'a mut Request);
-
-impl<'de> Visitor<'de> for Tensors<'_, '_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an array of objects in `tensor`")
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut tensors: A) -> Result<(), A::Error> {
-        while let Some(draft) = tensors.next_element_seed(Any(TensorReader(self.0)))? {
-            let feed = if self.1.feeds.len() == MOST_TENSORS {
-                Err(too_many("tensors", MOST_TENSORS))
-            } else {
-                draft.finish()
-            };
-            self.1.feeds.push(feed.map_err(|error| self.0.refuse(error))?);
-        }
-        Ok(())
-    }
-}
-
+#[derive(Clone, Copy)]
 struct TensorReader<'a, 'c>(&'a Context<'c>);
 
 impl<'de> Visitor<'de> for TensorReader<'_, '_> {

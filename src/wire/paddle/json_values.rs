@@ -8,9 +8,9 @@ use std::{
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, error},
     tensor::DType,
-    wire::{budget::Charge, too_many},
+    wire::{budget::Charge, json::without_mark, too_many},
 };
 
 /// How deep a value under an unknown key may nest.
@@ -19,7 +19,7 @@ const DEEPEST: usize = 32;
 pub struct Context<'c> {
     charge: RefCell<&'c mut Charge>,
     /// Our own error, which serde's could carry only as text.
-    pub refusal: Cell<Option<Error>>,
+    refusal: Cell<Option<Error>>,
     /// How many string elements the request has had.
     pub strings: Cell<usize>,
 }
@@ -298,6 +298,59 @@ impl<'de> Visitor<'de> for Skip<'_, '_> {
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<(), A::Error> {
         let inner = self.deeper()?;
         while object.next_entry_seed(Any(inner), Any(inner))?.is_some() {}
+        Ok(())
+    }
+}
+
+/// Reads the one object that `body` is. `advice` follows a fault of syntax.
+pub fn document<'de, V: Visitor<'de>>(
+    context: &Context,
+    body: &'de [u8],
+    reader: V,
+    advice: fmt::Arguments,
+) -> Result<V::Value> {
+    let mut parser = serde_json::Deserializer::from_slice(without_mark(body));
+    parser.deserialize_map(reader).and_then(|value| parser.end().map(|()| value)).map_err(|cause| {
+        context.refusal.take().unwrap_or_else(|| {
+            let cause: String = cause.to_string().chars().take(300).collect();
+            error!(Malformed, "the body is not a JSON Request: {cause}; {advice}")
+        })
+    })
+}
+
+impl<'de, A: MapAccess<'de>> Entry<'_, '_, A> {
+    /// An array of objects, or null. `take` gets what `reader` makes of each.
+    pub fn objects<V: Visitor<'de> + Copy>(
+        self,
+        reader: V,
+        take: impl FnMut(V::Value) -> Result<()>,
+    ) -> Result<(), A::Error> {
+        self.object.next_value_seed(Any(Objects { context: self.context, key: self.key, reader, take }))
+    }
+}
+
+struct Objects<'a, 'c, V, F> {
+    context: &'a Context<'c>,
+    key: &'a str,
+    reader: V,
+    take: F,
+}
+
+impl<'de, V: Visitor<'de> + Copy, F: FnMut(V::Value) -> Result<()>> Visitor<'de> for Objects<'_, '_, V, F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "an array of objects in `{}`", self.key)
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut objects: A) -> Result<(), A::Error> {
+        while let Some(object) = objects.next_element_seed(Any(self.reader))? {
+            (self.take)(object).map_err(|error| self.context.refuse(error))?;
+        }
         Ok(())
     }
 }

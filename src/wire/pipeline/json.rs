@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytes::Bytes;
-use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{MapAccess, Visitor};
 
 use super::{Call, Draft, Reply, TensorDraft};
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
         paddle::{
             field,
             json_reader::data,
-            json_values::{Any, Context, Place, entries},
+            json_values::{Context, Place, document, entries},
             json_writer,
         },
     },
@@ -28,15 +28,8 @@ const FORM: &str = r#"{"key": ["x"], "value": ["0.5, 1.5"]}"#;
 
 pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Call> {
     let (context, mut tensors) = (Context::new(charge), Vec::new());
-    let mut parser = serde_json::Deserializer::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-    let parsed =
-        parser.deserialize_map(RequestReader(&context, &mut tensors)).and_then(|draft| parser.end().map(|()| draft));
-    let mut draft = parsed.map_err(|cause| {
-        context.refusal.take().unwrap_or_else(|| {
-            let cause: String = cause.to_string().chars().take(300).collect();
-            error!(Malformed, "the body is not a JSON Request: {cause}; the form is {FORM}")
-        })
-    })?;
+    let mut draft =
+        document(&context, body, RequestReader(&context, &mut tensors), format_args!("the form is {FORM}"))?;
     for tensor in tensors {
         draft.tensors.push(tensor.finish(charge)?);
         draft.check_counts()?;
@@ -65,7 +58,9 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
                     draft.values.push(Bytes::copy_from_slice(text.as_bytes()));
                     Some(context.charge(text.len()).and_then(|()| draft.check_counts()))
                 }),
-                "tensors" => entry.object.next_value_seed(Any(Tensors(context, tensors))),
+                "tensors" => entry.objects(TensorReader(context), |draft| {
+                    context.charge(size_of::<TensorDraft>()).map(|()| tensors.push(draft))
+                }),
                 "name" => entry.set("a string", &mut draft.name, |value| value.text().map(wire::name)),
                 "logid" => {
                     entry.set("a whole number", &mut draft.log_id, |value| value.whole().map(|id: i64| Ok(id as u64)))
@@ -86,28 +81,7 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
     }
 }
 
-struct Tensors<'a, 'c>(&'a Context<'c>, &'a mut Vec<TensorDraft>);
-
-impl<'de> Visitor<'de> for Tensors<'_, '_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an array of objects in `tensors`")
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut tensors: A) -> Result<(), A::Error> {
-        while let Some(draft) = tensors.next_element_seed(Any(TensorReader(self.0)))? {
-            self.0.charge(size_of::<TensorDraft>()).map_err(|error| self.0.refuse(error))?;
-            self.1.push(draft);
-        }
-        Ok(())
-    }
-}
-
+#[derive(Clone, Copy)]
 struct TensorReader<'a, 'c>(&'a Context<'c>);
 
 impl<'de> Visitor<'de> for TensorReader<'_, '_> {

@@ -76,7 +76,7 @@ pub fn read(body: &Bytes, kind: &Body, inputs: Inputs, charge: &mut Charge) -> R
         bail!(Malformed, "the request has no body; send values for the feeds {}", list(inputs.all));
     }
     let mut feeds = Feeds { inputs, feeds: Vec::new(), lods: Vec::new() };
-    let is_object = || body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start().starts_with(b"{");
+    let is_object = || crate::wire::json::without_mark(body).trim_ascii_start().starts_with(b"{");
     match kind {
         Body::Bare if !is_object() => feeds.bare(body, charge),
         Body::Bare | Body::Map(Format::Json) => feeds.map(Values { body, source: json::Reader::new(body)?, charge }),
