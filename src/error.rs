@@ -27,6 +27,12 @@ pub enum Kind {
     /// The protocol has it, but Oarlock does not, or has not been told to allow it.
     Unsupported,
     AlreadyExists,
+    /// The request came without TLS to a port that has it.
+    Unsecured,
+    /// The request has no valid token.
+    Unauthenticated,
+    /// Its sender may not do that.
+    Forbidden,
     /// A bound was reached; the same request may succeed later.
     Overloaded,
     DeadlineExceeded,

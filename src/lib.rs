@@ -20,6 +20,7 @@ mod spec;
 mod config;
 mod vision;
 
+mod access;
 mod libraries;
 
 mod engine;

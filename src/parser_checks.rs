@@ -36,7 +36,7 @@ pub fn brpc_frames(bytes: &[u8]) {
             let count = rest.len().min(step).min(space.remaining_mut());
             assert!(count > 0, "the decoder wants no bytes but has no frame");
             space.put_slice(rest.split_off(..count).unwrap_or_default());
-            while let Some(frame) = decoder.next_frame().transpose() {
+            while let Some(frame) = decoder.next_frame(|_| Ok(())).transpose() {
                 let Ok(frame) = frame else { return (seen, false) };
                 let payload =
                     frame.call.and_then(|mut call| call.head.compression.inflate(call.payload, &mut call.charge));

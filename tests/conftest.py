@@ -73,8 +73,8 @@ def connect(request):
     """connect(server) gives a client; the test runs once for each protocol."""
     clients = []
 
-    def connect(server):
-        clients.append(request.param(server.port))
+    def connect(server, **options):
+        clients.append(request.param(server.port, **options))
         return clients[-1]
 
     yield connect

@@ -84,6 +84,8 @@ fn code_of(kind: Kind) -> oarlock_code {
         Kind::Op | Kind::Coded(_) => OARLOCK_OP_FAILED,
         Kind::Forked => OARLOCK_FORKED,
         Kind::Internal => OARLOCK_INTERNAL,
+        // Only a port refuses so, and a host's own calls pass none.
+        Kind::Unsecured | Kind::Unauthenticated | Kind::Forbidden => OARLOCK_INTERNAL,
     }
 }
 

@@ -127,7 +127,7 @@ fn check_all(flags: &Flags, report: &mut Report) {
         return;
     }
     let (Config { spec, mut repository, server, tools }, op_types) = configure(flags, report);
-    report.keep(server::addresses(&server));
+    report.keep(server::check(&server));
     if let Some(source) = &mut repository {
         if report.errors.is_empty() && source.names().is_ok_and(|names| names.is_empty()) {
             return report.error(&Origin::CommandLine, repository::NO_MODELS);

@@ -42,6 +42,8 @@ async fn serve(
     let one = |error| vec![error];
     let signals = Signals::new(signals).map_err(|cause| one(error!(Config, "cannot handle signals: {cause}")))?;
     let longest_stop = server.shutdown_grace + server.shutdown_timeout;
+    let (secured, has_token): (Vec<_>, _) =
+        (server.ports.iter().map(|port| port.tls.is_some()).collect(), server.tokens.client.is_some());
     let bound = Bound::new(server).map_err(one)?;
     let (addresses, is_triton) = (bound.addresses.clone(), repository.is_some());
     let ports = addresses.iter().filter(|each| each.1 != Speaks::METRICS).map(|each| each.0.port()).collect();
@@ -57,7 +59,7 @@ async fn serve(
     // Never dropped, because that would wait for a reload in progress.
     std::mem::forget(serving.clone());
     let server = bound.listen(serving.clone()).map_err(one)?;
-    announce(&serving.runtime, &addresses, is_triton);
+    announce(&serving.runtime, addresses.into_iter().zip(secured).collect(), has_token, is_triton);
 
     let (stop, stopped) = tokio::sync::oneshot::channel();
     let second_signal = async {
@@ -79,48 +81,51 @@ async fn serve(
 }
 
 /// Scripts wait for the last lines, which are those of the server that they were written for.
-fn announce(runtime: &Runtime, addresses: &[(SocketAddr, Speaks)], is_triton: bool) {
+/// Each port comes with whether it has TLS.
+fn announce(runtime: &Runtime, ports: Vec<((SocketAddr, Speaks), bool)>, has_token: bool, is_triton: bool) {
+    let scheme = |has_tls| if has_tls { "https" } else { "http" };
     let (mut lines, mut last_lines) = (Vec::new(), Vec::new());
-    for &(address, speaks) in addresses {
+    for &((address, speaks), has_tls) in &ports {
         let is_metrics = speaks == Speaks::METRICS;
         lines.push(if is_metrics {
-            format!("Metrics on http://{address}/metrics")
+            format!("Metrics on {}://{address}/metrics", scheme(has_tls))
         } else {
-            format!("Listening on {address} ({speaks})")
+            format!("Listening on {address} ({speaks}{})", if has_tls { ", over TLS" } else { "" })
         });
         let services =
             [(speaks.grpc, "GRPCInferenceService"), (speaks.http, "HTTPService"), (is_metrics, "Metrics Service")];
         last_lines.extend(services.iter().filter(|each| each.0).map(|each| format!("Started {} at {address}", each.1)));
     }
-    if let Some(&(address, _)) = addresses.iter().find(|each| each.1.http) {
+    if let Some(&((address, _), has_tls)) = ports.iter().find(|each| each.0.1.http) {
         let local = if address.ip().is_unspecified() {
             SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port())
         } else {
             address
         };
+        let url = format!("{}://{local}", scheme(has_tls));
+        let curl = if has_token { r#"curl -H "Authorization: Bearer $TOKEN""# } else { "curl" };
+        lines.push(format!("Status page on {url}/"));
         let try_it = match runtime.example() {
-            Some((model, _)) if is_triton => Some(format!("curl http://{local}/v2/models/{model}")),
+            Some((model, _)) if is_triton => Some(format!("{curl} {url}/v2/models/{model}")),
             example => example.and_then(|(service, inputs)| {
                 Some(format!(
-                    "curl http://{local}/{service}/inference -d '{}'",
+                    "{curl} {url}/{service}/inference -d '{}'",
                     example_request(&inputs)?.replace('\'', r"'\''")
                 ))
             }),
         };
         let with_image =
-            runtime.image_service().map(|name| format!("curl --data-binary @photo.jpg http://{local}/predict/{name}"));
+            runtime.image_service().map(|name| format!("{curl} --data-binary @photo.jpg {url}/predict/{name}"));
         let with_keys = runtime.pipeline().map(|(name, inputs)| {
             let keys: Vec<&str> =
                 if inputs.is_empty() { vec!["KEY"] } else { inputs.iter().map(|info| &*info.name).collect() };
             format!(
-                "curl http://{local}/{name}/prediction -d '{}'",
+                "{curl} {url}/{name}/prediction -d '{}'",
                 serde_json::json!({"key": keys, "value": vec!["VALUE"; keys.len()]})
             )
         });
-        lines.push(format!(
-            "Try:\n  {}",
-            with_keys.or(with_image).or(try_it).unwrap_or(format!("curl http://{local}/status"))
-        ));
+        lines
+            .push(format!("Try:\n  {}", with_keys.or(with_image).or(try_it).unwrap_or(format!("{curl} {url}/status"))));
     }
     lines.extend(if is_triton { last_lines } else { vec!["C++ Serving service started successfully!".into()] });
     say(lines.join("\n"));

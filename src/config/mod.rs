@@ -1,5 +1,6 @@
 //! Flags and config files to a [`Spec`]. Nothing outside this module knows a dialect.
 
+pub mod access;
 mod address;
 pub mod flags;
 mod paddle;
@@ -40,6 +41,7 @@ pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
         None if is_pipeline => pipeline::load(flags, &mut spec, report),
         None => vec![paddle::load(flags, op_types, &mut spec, report)],
     };
+    access::secure_remote_calls(flags, &mut spec, report);
     let needs_cuda = spec.models.iter().any(|model| matches!(model.backend, Backend::Cuda(_)));
     Config {
         spec,

@@ -1,6 +1,9 @@
 //! Which ports open, from Paddle's flags and Triton's.
 
-use super::flags::{Flags, spelled};
+use super::{
+    access,
+    flags::{Flags, spelled},
+};
 use crate::{
     error::{Origin, Report},
     spec::{PortPlan, Speaks},
@@ -11,7 +14,7 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     let is_set = |name: &str| flags.origin(name).is_some();
     let plan = |host_flags: &[&'static str], port_flag, port, speaks| {
         let host_flag = host_flags.iter().copied().find(|name| is_set(name)).unwrap_or("host");
-        PortPlan { host: flags.text(host_flag).into(), port, host_flag, port_flag, speaks }
+        PortPlan { host: flags.text(host_flag).into(), port, host_flag, port_flag, speaks, tls: None }
     };
     let mut ports: Vec<PortPlan> = Vec::new();
     let all = Speaks { http: true, grpc: true };
@@ -27,7 +30,7 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     if prometheus {
         let (host, port) = (flags.text("prometheus_host").into(), flags.number("prometheus_port") as u16);
         let (host_flag, port_flag) = ("prometheus_host", "prometheus_port");
-        ports.push(PortPlan { host, port, host_flag, port_flag, speaks: Speaks::METRICS });
+        ports.push(PortPlan { host, port, host_flag, port_flag, speaks: Speaks::METRICS, tls: None });
     }
 
     for (allow_flag, port_flag, host_flags, speaks) in [
@@ -68,5 +71,6 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     if ports.iter().all(|port| port.speaks == Speaks::METRICS) {
         report.error(&Origin::CommandLine, "--allow-http and --allow-grpc are both false; allow one");
     }
+    access::secure(flags, &mut ports, report);
     ports
 }

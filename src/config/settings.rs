@@ -5,6 +5,7 @@ use std::{env, path::PathBuf, thread, time::Duration};
 use tracing::Level;
 
 use super::{
+    access,
     flags::{Flags, spelled, table, triton},
     ports,
 };
@@ -75,6 +76,7 @@ pub fn server(flags: &Flags, main_ports: &[u16], report: &mut Report) -> ServerS
     ServerSpec {
         name: flags.text("id").into(),
         ports: ports::plan(flags, main_ports, report),
+        tokens: access::tokens(flags, report),
         allows_shared_memory: flags.is_on("allow_client_shm"),
         io_threads: Some(flags.number("bthread_concurrency"))
             .filter(|&count| count > 0)
@@ -110,7 +112,8 @@ pub fn report_client_flags(flags: &Flags, report: &mut Report) {
 /// Reports what only the `serving` command, or only a runtime that listens, can honour.
 pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     const OF_THE_PORTS: &str = "host port bthread_concurrency shutdown_grace_s max_body_size max_buffered_bytes \
-        max_connections idle_timeout_s read_timeout_s enable_prometheus prometheus_port prometheus_host";
+        max_connections idle_timeout_s read_timeout_s enable_prometheus prometheus_port prometheus_host \
+        tls_cert tls_key tls_client_ca token_file admin_token_file";
     if let Some(word) = flags.operands.first() {
         let advice = "pass only flags, such as --flagfile=proj.conf, without a program's name or a command";
         report.error(&Origin::CommandLine, format!("the argument {word:?} belongs to no flag; {advice}"));

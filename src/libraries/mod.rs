@@ -65,7 +65,7 @@ impl Libraries {
         )
     }
 
-    /// The package's main library: where the user said, beside the program or `liboarlock.so`, or in the cache.
+    /// The package's main library: where the user said, beside the program, its wheel or `liboarlock.so`, or in the cache.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
@@ -89,7 +89,8 @@ impl Libraries {
         let loose = package.name == catalog::ONNXRUNTIME.name;
         let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();
         let cached = self.shelf("libraries").ok().map(|shelf| shelf.path().join(entry_name(package)));
-        Ok(beside.chain(cached).find_map(|folder| library_in(&folder, package)))
+        let of_wheel = ours[0].as_deref().filter(|_| loose).and_then(engine_beside_wheel);
+        Ok(beside.chain(of_wheel).chain(cached).find_map(|folder| library_in(&folder, package)))
     }
 
     /// The package's main library in the cache, fetched first if it is not there.
@@ -111,6 +112,22 @@ impl Libraries {
             error!(MissingLibrary, "{} has lost its library; delete that folder to fetch it again", folder.display())
         })
     }
+}
+
+/// Where pip put ONNX Runtime, if it was pip that installed `program`. Another Python's copy may be of any age.
+fn engine_beside_wheel(program: &Path) -> Option<PathBuf> {
+    let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_named =
+        |path: &PathBuf, start| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start));
+    let prefix = program.parent()?.parent()?;
+    let pythons =
+        ["lib", "lib64"].into_iter().flat_map(|lib| inside(prefix.join(lib))).filter(|path| is_named(path, "python"));
+    let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
+    let has_installed_us = |site: &PathBuf| {
+        let records = inside(site.clone()).filter(|path| is_named(path, "oarlock-"));
+        records.flat_map(|path| fs::read_to_string(path.join("RECORD"))).any(|files| files.contains("bin/serving,"))
+    };
+    sites.filter(has_installed_us).map(|site| site.join("onnxruntime/capi")).next()
 }
 
 fn entry_name(package: &Package) -> String {

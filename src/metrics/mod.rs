@@ -68,7 +68,7 @@ labels! {
     /// Why the server refused a request, whatever its model.
     Refused, Refusals:
     Overloaded "overloaded", Deadline "deadline", TooLarge "too_large", SlowClient "slow_client",
-    BadRequest "bad_request", Unavailable "unavailable",
+    BadRequest "bad_request", Unavailable "unavailable", Denied "denied",
 }
 
 labels! {
@@ -201,6 +201,7 @@ impl RequestMetrics {
             Kind::DeadlineExceeded => Refused::Deadline,
             Kind::TooLarge => Refused::TooLarge,
             Kind::SlowClient => Refused::SlowClient,
+            Kind::Unsecured | Kind::Unauthenticated | Kind::Forbidden => Refused::Denied,
             Kind::Malformed
             | Kind::InvalidInput
             | Kind::NoService

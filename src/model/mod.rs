@@ -1,5 +1,6 @@
 //! A model through its life: the first load, and a thread that swaps in each later version or keeps the old one.
 
+mod history;
 mod marker;
 mod notifier;
 mod policy;
@@ -8,6 +9,7 @@ mod version;
 mod warmup;
 
 pub use self::{
+    history::Attempt,
     reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, Surroundings},
     version::{Version, drift},
 };

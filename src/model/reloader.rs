@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
+    history::{Attempt, History},
     marker::Mark,
     notifier::Notifier,
     policy::{Action, Policy},
@@ -27,7 +28,6 @@ use crate::{
     metrics::{ModelMetrics, Reloaded},
     prepare::Fingerprint,
     process::{return_memory, threads},
-    request::epoch_micros,
     spec::{ModelSpec, Source, Trigger},
     tensor::{Name, buffer},
 };
@@ -41,14 +41,8 @@ const RETIRE_POLL: Duration = Duration::from_millis(20);
 pub struct Model {
     pub spec: Arc<ModelSpec>,
     pub metrics: Arc<ModelMetrics>,
-    pub last_reload: Mutex<Option<Attempt>>,
-}
-
-#[derive(Clone)]
-pub struct Attempt {
-    pub epoch_micros: i64,
-    pub took: Duration,
-    pub error: Option<Error>,
+    /// Shared by all that have followed one another under its name.
+    pub history: Arc<History>,
 }
 
 pub struct FirstLoad {
@@ -56,6 +50,8 @@ pub struct FirstLoad {
     pub version: Result<Arc<Version>>,
     /// Read before the files, so that a touch during the load is not missed.
     mark: Option<Mark>,
+    took: Duration,
+    replaces: bool,
 }
 
 impl FirstLoad {
@@ -63,7 +59,8 @@ impl FirstLoad {
     pub fn run(spec: ModelSpec, live: Option<(&Model, &Version)>, libraries: &Libraries, op_types: &OpTypes) -> Self {
         let same = live.filter(|(model, _)| model.spec.key == spec.key);
         let metrics = same.map_or_else(Arc::default, |(model, _)| model.metrics.clone());
-        let model = Arc::new(Model { spec: Arc::new(spec), metrics, last_reload: Mutex::default() });
+        let (history, started) = (live.map_or_else(Arc::default, |(model, _)| model.history.clone()), Instant::now());
+        let model = Arc::new(Model { spec: Arc::new(spec), metrics, history });
         let (Model { spec, metrics, .. }, live) = (&*model, live.map(|(_, version)| version));
         let mark = Mark::read(&spec.reload);
         let version = match &spec.source {
@@ -81,7 +78,13 @@ impl FirstLoad {
                 .map_err(|error| error.about(format_args!("op {} of node {:?}", op.kind, op.node))),
         };
         return_memory();
-        Self { version: version.map(Arc::new), model, mark }
+        Self { version: version.map(Arc::new), took: started.elapsed(), replaces: live.is_some(), model, mark }
+    }
+
+    /// Adds it to the model's history. `refusal` is why the spec that it belongs to was not applied.
+    pub fn record(&self, refusal: Option<&Error>) {
+        let outcome = self.version.as_ref().and_then(|version| refusal.map_or(Ok(version.generation), Err));
+        self.model.history.add(Attempt::now(&self.model.spec, self.replaces, self.took, outcome));
     }
 }
 
@@ -231,15 +234,11 @@ impl Work {
     }
 
     fn reload(&mut self, files: &Fingerprint) -> Result<()> {
-        let (Model { spec, metrics, last_reload }, started) = (&*self.model, Instant::now());
+        let (Model { spec, metrics, history }, started) = (&*self.model, Instant::now());
         let libraries = &self.surroundings.libraries;
         let loaded = Version::load(spec, (&self.path, files), self.live.as_deref(), libraries, metrics).map(Arc::new);
         let outcome = loaded.and_then(|version| (self.publish)(version.clone()).map(|()| version));
-        *last_reload.lock() = Some(Attempt {
-            epoch_micros: epoch_micros(),
-            took: started.elapsed(),
-            error: outcome.as_ref().err().cloned(),
-        });
+        history.add(Attempt::now(spec, true, started.elapsed(), outcome.as_ref().map(|version| version.generation)));
         metrics.reloads.count(if outcome.is_ok() { Reloaded::Success } else { Reloaded::Failure });
         let version = outcome.inspect_err(|_| return_memory())?;
         version.log_live();

@@ -11,12 +11,10 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
+    access::{Caller, Stream, tls},
     error::{Error, Kind, Result, error, list},
     process::reactor::Reactor,
     request::{Request, Response, deadline_after},
@@ -46,12 +44,13 @@ pub struct Remote {
 
 #[derive(Default)]
 struct Server {
-    idle: Vec<TcpStream>,
+    idle: Vec<Stream>,
     failed_at: Option<Instant>,
 }
 
 impl Remote {
     pub fn new(spec: &RemoteSpec, reactor: &Arc<Reactor>) -> Result<Self> {
+        Caller::read(&spec.caller)?;
         reactor.start()?;
         let servers = spec.addresses.iter().map(|_| Mutex::default()).collect();
         Ok(Self { spec: spec.clone(), servers, turns: AtomicUsize::new(0), reactor: reactor.clone() })
@@ -71,7 +70,7 @@ impl Remote {
             let (started, own) = (Instant::now(), deadline_after(self.spec.timeout));
             let deadline = request.urgency.deadline.map_or(own, |deadline| deadline.min(own));
             let time = deadline.saturating_duration_since(started);
-            let frame = || brpc::write_call(&self.spec.service, request.log_id, time, &payload);
+            let frame = |token| brpc::write_call(&self.spec.service, request.log_id, time, token, &payload);
             let outcome = self.reactor.before(deadline, self.ask(index, frame)).await;
             let outcome =
                 outcome.unwrap_or_else(|| Err(error!(DeadlineExceeded, "no answer came in {} ms", time.as_millis())));
@@ -98,16 +97,20 @@ impl Remote {
         })
     }
 
-    async fn ask(&self, index: usize, frame: impl Fn() -> Chunks) -> Result<Response> {
-        let unreachable = |cause: io::Error| error!(Unavailable, "{cause}");
+    async fn ask(&self, index: usize, frame: impl Fn(Option<String>) -> Chunks) -> Result<Response> {
+        let unreachable = |cause: io::Error| error!(Unavailable, "{}", tls::explain(&cause));
         loop {
             let pooled = self.servers[index].lock().idle.pop();
-            let (is_pooled, mut stream) = match pooled {
-                Some(stream) => (true, stream),
+            let (is_pooled, (mut stream, token)) = match pooled {
+                Some(stream) => (true, (stream, None)),
                 None => (false, self.connect(&self.spec.addresses[index]).await.map_err(unreachable)?),
             };
             let mut header = [0; brpc::HEADER];
-            let begun = async { stream.write_all_buf(&mut frame()).await.and(stream.read_exact(&mut header).await) };
+            let begun = async {
+                stream.write_all_buf(&mut frame(token)).await?;
+                stream.flush().await?;
+                stream.read_exact(&mut header).await
+            };
             match begun.await {
                 // The server may have closed an idle connection.
                 Err(_) if is_pooled => continue,
@@ -118,12 +121,24 @@ impl Remote {
             };
             let (meta_length, length) = brpc::reply_sizes(&header)?;
             let body = read(&mut stream, length).await.map_err(unreachable)?;
+            let reply = match brpc::read_reply(body, meta_length) {
+                // The token that opened this connection may have been replaced since.
+                Err(error) if error.kind == Kind::Unauthenticated && is_pooled => continue,
+                // It is no fault of our own client's, whose token was not passed on.
+                Err(error) if error.kind == Kind::Unauthenticated => {
+                    return Err(error!(
+                        Op,
+                        "{error}; a remote op gets those from --remote_token_file and --remote_tls_ca"
+                    ));
+                }
+                reply => reply,
+            };
             let mut server = self.servers[index].lock();
             if server.idle.len() < MOST_IDLE {
                 server.idle.push(stream);
             }
             drop(server);
-            let ((payload, compression), charge) = (brpc::read_reply(body, meta_length)?, &mut Charge::free());
+            let ((payload, compression), charge) = (reply?, &mut Charge::free());
             let response = compression
                 .inflate(payload, charge)
                 .and_then(|payload| protobuf_reader::read_response(&payload, charge));
@@ -134,15 +149,19 @@ impl Remote {
     }
 
     /// On the reactor, so that the connection belongs to it and a slow resolver holds up no other thread.
-    async fn connect(&self, address: &str) -> io::Result<TcpStream> {
-        let address = address.to_owned();
-        let connect = async { tokio::time::timeout(TIME_TO_CONNECT, TcpStream::connect(address)).await? };
-        let stream = self.reactor.handle().spawn(connect).await??;
-        stream.set_nodelay(true).map(|()| stream)
+    /// As in brpc, only its first call carries the token.
+    async fn connect(&self, address: &str) -> io::Result<(Stream, Option<String>)> {
+        let (host, port) = address.rsplit_once(':').expect("the config has checked it");
+        let (host, port, spec) = (host.to_owned(), port.parse().map_err(io::Error::other)?, self.spec.caller.clone());
+        let connect = async move {
+            let caller = tokio::task::spawn_blocking(move || Caller::read(&spec)).await?.map_err(io::Error::other)?;
+            Ok((caller.connect(&host, port).await?, caller.token))
+        };
+        self.reactor.handle().spawn(async { tokio::time::timeout(TIME_TO_CONNECT, connect).await? }).await?
     }
 }
 
-async fn read(stream: &mut TcpStream, length: usize) -> io::Result<Bytes> {
+async fn read(stream: &mut Stream, length: usize) -> io::Result<Bytes> {
     let mut body = Buffer::default();
     while body.len() < length {
         let left = length - body.len();

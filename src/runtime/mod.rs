@@ -2,6 +2,7 @@
 
 mod catalog;
 mod failures;
+mod graphs;
 mod ledger;
 mod requests;
 mod routes;
@@ -119,6 +120,7 @@ impl Runtime {
             }
         }
         drop(live);
+        loads.iter().for_each(|load| load.record(report.errors.first()));
         self.switch.publish(routes, report, &mut noticed)?;
         drop(noticed);
         loads.iter().flat_map(|load| &load.version).for_each(|version| version.log_live());

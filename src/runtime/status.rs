@@ -3,17 +3,20 @@
 use serde_json::{Value, json};
 
 use super::{
+    graphs,
     ledger::Ledger,
     routes::{Loaded, Routes},
 };
-use crate::{metrics::RequestMetrics, spec::Trigger, tensor::TensorInfo};
+use crate::{metrics::RequestMetrics, model::Attempt, spec::Trigger, tensor::TensorInfo};
 
 pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> Value {
     let services = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| {
         let bound = || service.iter();
-        let feeds = bound().flat_map(|service| service.intakes()).map(|intake| {
-            let mut feed = tensor(&intake.info);
-            feed["alias"] = intake.alias.as_str().into();
+        let taken = bound().flat_map(|service| service.intakes()).map(|intake| (&intake.info, &intake.alias));
+        let of_pipeline = bound().filter(|_| spec.pipeline.is_some()).flat_map(|service| &service.signature.inputs);
+        let feeds = taken.chain(of_pipeline.map(|info| (info, &info.name))).map(|(info, alias)| {
+            let mut feed = tensor(info);
+            feed["alias"] = alias.as_str().into();
             feed
         });
         let fetches = bound().flat_map(|service| service.sources()).flat_map(|source| {
@@ -26,6 +29,7 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
             "name": &*spec.name,
             "version": spec.version,
             "workflows": spec.workflows.iter().map(|workflow| &*workflow.name).collect::<Vec<_>>(),
+            "graphs": graphs::of(spec),
             "pipeline": bound().find_map(|service| Some(service.pipeline.as_ref()?.status())),
             "error": service.as_ref().err().map(|error| &error.message),
             "feeds": feeds.collect::<Vec<_>>(),
@@ -48,14 +52,7 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
 fn model(loaded: &Loaded) -> Value {
     let (spec, live) = (&loaded.model.spec, loaded.version.as_ref().ok());
     let signature = live.map(|live| live.batcher.engine().desk().map_or(live.signature(), |desk| &desk.declared));
-    let last_reload = loaded.model.last_reload.lock().clone().map(|attempt| {
-        json!({
-            "result": if attempt.error.is_none() { "success" } else { "failure" },
-            "error": attempt.error.map(|error| error.message),
-            "epoch_seconds": attempt.epoch_micros as f64 / 1e6,
-            "seconds": attempt.took.as_secs_f64(),
-        })
-    });
+    let history = loaded.model.history.read();
     json!({
         "name": &*spec.key.name,
         "version": spec.key.version,
@@ -64,7 +61,8 @@ fn model(loaded: &Loaded) -> Value {
         "error": loaded.version.as_ref().err().map(|error| &error.message),
         "path": spec.path().map(|path| path.to_string_lossy()),
         "watched_file": (spec.reload.trigger != Trigger::Never).then(|| spec.reload.marker.to_string_lossy()),
-        "last_reload": last_reload,
+        "last_reload": history.last().filter(|last| last.is_reload).map(attempt),
+        "history": history.iter().map(attempt).collect::<Vec<_>>(),
         "engine": live.map(|live| &live.engine),
         "workers": live.and_then(|live| live.batcher.engine().workers()),
         "precision": live.and_then(|live| live.drift.as_ref()),
@@ -75,6 +73,17 @@ fn model(loaded: &Loaded) -> Value {
         "queued": live.map(|live| live.batcher.queued()),
         "metrics": loaded.model.metrics.to_json(),
         "config": spec.config,
+    })
+}
+
+fn attempt(attempt: &Attempt) -> Value {
+    json!({
+        "result": if attempt.outcome.is_ok() { "success" } else { "failure" },
+        "error": attempt.outcome.as_ref().err().map(|error| &error.message),
+        "version": attempt.version,
+        "generation": attempt.outcome.as_ref().ok(),
+        "epoch_seconds": attempt.epoch_micros as f64 / 1e6,
+        "seconds": attempt.took.as_secs_f64(),
     })
 }
 

@@ -4,7 +4,7 @@ use std::{
     future::poll_fn,
     pin::Pin,
     task::{self, Poll, ready},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -82,6 +82,19 @@ impl RequestBody {
         };
         *self = Self::Taken;
         Ok(read)
+    }
+
+    /// Waits for the end of a short body, and keeps none of it.
+    pub async fn skip(&mut self, patience: Duration) {
+        let (Self::Coming(body), mut left) = (self, 4096_usize) else { return };
+        let skip = async {
+            while left > 0
+                && let Some(Ok(piece)) = body.next().await
+            {
+                left = left.saturating_sub(piece.len().max(1));
+            }
+        };
+        _ = tokio::time::timeout(patience, skip).await;
     }
 }
 

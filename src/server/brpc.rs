@@ -1,20 +1,25 @@
 //! A brpc connection: many calls in flight, answered in any order, on one task.
 
-use std::time::{Duration, Instant};
+use std::{
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    task::{self, Poll},
+    time::{Duration, Instant},
+};
 
 use bytes::{Buf, BytesMut};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::{
-    io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{
     alarms::{Alarm, Alarms},
     call::{self, Call, Format},
     context::{Context, stopping},
+    guard::Peer,
 };
 use crate::{
+    access::{Digest, Stream},
     error::Result,
     wire::{
         brpc::{self, Decoder, Frame},
@@ -27,8 +32,15 @@ use crate::{
 const MOST_IN_FLIGHT: usize = 4096;
 const MOST_UNSENT: usize = 16 << 20;
 
-pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Context, over_limit: bool) {
-    let (mut reader, mut writer) = stream.split();
+pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context, peer: Peer) {
+    // brpc sends its credential with a connection's first call alone. It is checked at each, since it may be revoked.
+    let (mut credential, over_limit) = (None, peer.over_limit);
+    let mut admit = |shown: &[u8]| {
+        if !shown.is_empty() {
+            credential = Some(Digest::of(shown));
+        }
+        context.guard.role(peer, || credential, "authentication_data").map(drop)
+    };
     let mut decoder = Decoder::new(first_bytes, context.budget.clone());
     let (mut calls, mut out) = (FuturesUnordered::new(), Chunks::default());
     let mut alarms = Alarms::new(context).await;
@@ -36,11 +48,11 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
     let mut quiet_for = Duration::ZERO;
     // For an unfinished frame: the time that it has left, and its bytes at the last patrol.
     let mut arriving: Option<(Duration, usize)> = None;
-    let mut told_of_drain = false;
+    let (mut told_of_drain, mut is_flushed) = (false, true);
     let (mut open, mut closing, mut fresh_bytes, mut just_answered) = (true, false, true, false);
     loop {
         while open && fresh_bytes {
-            match decoder.next_frame() {
+            match decoder.next_frame(&mut admit) {
                 Ok(Some(frame)) => {
                     calls.push(answer(context, frame, over_limit));
                     (arriving, closing, told_of_drain) = (None, closing || over_limit, context.is_draining());
@@ -52,7 +64,8 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
                 }
             }
         }
-        if (closing || !open) && calls.is_empty() && !out.has_remaining() {
+        let is_sent = is_flushed && !out.has_remaining();
+        if (closing || !open) && calls.is_empty() && is_sent {
             return;
         }
         let reads = open && calls.len() < MOST_IN_FLIGHT && out.remaining() < MOST_UNSENT;
@@ -65,15 +78,18 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
                 brpc::write_reply(&mut out, id, reply);
                 continue;
             }
-            written = write(&mut writer, &mut out), if out.has_remaining() => {
-                let Ok(1..) = written else { return };
-                quiet_for = Duration::ZERO;
-                continue;
-            }
-            read = reader.read_buf(&mut space), if reads => {
-                // Otherwise the client has gone, and dropping its calls cancels them.
-                let Ok(1..) = read else { return };
-                fresh_bytes = true;
+            moved = poll_fn(|cx| {
+                if !is_sent && let Poll::Ready(written) = poll_send(stream, &mut out, &mut is_flushed, cx) {
+                    return Poll::Ready(written.map(|()| None));
+                }
+                if reads { pin!(stream.read_buf(&mut space)).poll(cx).map_ok(Some) } else { Poll::Pending }
+            }) => {
+                match moved {
+                    Ok(None) => quiet_for = Duration::ZERO,
+                    Ok(Some(1..)) => fresh_bytes = true,
+                    // The client has gone, and dropping its calls cancels them.
+                    _ => return,
+                }
                 continue;
             }
             alarm = alarms.next() => alarm,
@@ -83,7 +99,7 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
             // brpc has no goodbye. A client that was just answered gets time to call again, and to be told why not.
             Alarm::LastCall => {
                 let uploading = decoder.unfinished().is_some() && !told_of_drain;
-                closing = calls.is_empty() && !out.has_remaining() && !uploading && !std::mem::take(&mut just_answered);
+                closing = calls.is_empty() && is_sent && !uploading && !std::mem::take(&mut just_answered);
             }
             Alarm::Patrol => {
                 let unfinished = decoder.unfinished().filter(|_| reads);
@@ -113,12 +129,26 @@ pub async fn serve(stream: &mut TcpStream, first_bytes: BytesMut, context: &Cont
     }
 }
 
-/// A vectored write costs the kernel more, so one piece goes without.
-async fn write(writer: &mut (impl AsyncWrite + Unpin), out: &mut Chunks) -> std::io::Result<usize> {
-    if out.chunk().len() < out.remaining() {
-        return writer.write_buf(out).await;
+/// Ready once some of `out` has been written, or else the stream has been flushed.
+fn poll_send(
+    stream: &mut Stream,
+    out: &mut Chunks,
+    is_flushed: &mut bool,
+    cx: &mut task::Context<'_>,
+) -> Poll<io::Result<()>> {
+    if !out.has_remaining() {
+        return Pin::new(stream).poll_flush(cx).map_ok(|()| *is_flushed = true);
     }
-    writer.write(out.chunk()).await.inspect(|&count| out.advance(count))
+    // A vectored write costs the kernel more, so one piece goes without.
+    let count = task::ready!(match out.chunk().len() < out.remaining() {
+        true => pin!(stream.write_buf(out)).poll(cx),
+        false => Pin::new(&mut *stream).poll_write(cx, out.chunk()).map_ok(|count| {
+            out.advance(count);
+            count
+        }),
+    })?;
+    *is_flushed = matches!(stream, Stream::Plain(_));
+    Poll::Ready(if count == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
 }
 
 /// The call's id, and its payload with its attachment.

@@ -10,7 +10,7 @@ use std::{
 
 use tokio::sync::watch;
 
-use super::kserve::Regions;
+use super::{guard::Guard, kserve::Regions};
 use crate::{
     error::{Error, Result, bail, error},
     repository::{Repository, Serving},
@@ -31,6 +31,7 @@ pub struct Context {
     pub has_pipeline: bool,
     pub regions: Regions,
     pub spec: ServerSpec,
+    pub guard: Guard,
     pub budget: Arc<Budget>,
     pub connections: AtomicUsize,
     /// Set from the moment that a stop is asked for.
@@ -40,7 +41,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(Serving { repository, runtime }: Serving, spec: ServerSpec) -> Self {
+    pub fn new(Serving { repository, runtime }: Serving, spec: ServerSpec, guard: Guard) -> Self {
         Self {
             has_pipeline: runtime.pipeline().is_some(),
             repository,
@@ -48,6 +49,7 @@ impl Context {
             regions: Regions::default(),
             budget: Budget::new(spec.max_body_size, spec.max_buffered_bytes),
             spec,
+            guard,
             connections: AtomicUsize::new(0),
             unready: AtomicBool::new(false),
             draining: AtomicBool::new(false),

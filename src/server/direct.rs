@@ -19,11 +19,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     body::RequestBody,
+    guard::Peer,
     head::{Head, Reply},
     routes,
     watched::{InFlight, Watched},
 };
-use crate::{spec::Speaks, tensor::buffer::copy_of};
+use crate::tensor::buffer::copy_of;
 
 /// Of a request, with its head.
 const LARGEST: usize = 64 << 10;
@@ -86,7 +87,7 @@ fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) 
     Found::Whole(Head { method, path, query, is_http2: false, headers: request.headers }, body, end)
 }
 
-pub async fn serve(socket: &mut Watched<'_>, speaks: Speaks) -> Ending {
+pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
     let (state, mut bytes, mut out) = (socket.state, std::mem::take(&mut socket.unread), Vec::new());
     let mut due = None;
     loop {
@@ -108,10 +109,10 @@ pub async fn serve(socket: &mut Watched<'_>, speaks: Speaks) -> Ending {
         };
         let in_flight = InFlight::new(state);
         let mut reply = {
-            let mut answer = pin!(routes::route(&state.context, speaks, false, &head, body));
+            let mut answer = pin!(routes::route(&state.context, peer, &head, body));
             // If the client leaves, dropping the future cancels its request.
             let answered = poll_fn(|cx| match answer.as_mut().poll(cx) {
-                Poll::Pending if bytes.len() == length && socket.has_left(cx) => Poll::Ready(None),
+                Poll::Pending if bytes.len() == length && socket.stream.has_left(cx) => Poll::Ready(None),
                 outcome => outcome.map(Some),
             });
             let Some(reply) = answered.await else { return Ending::Closed };
@@ -131,7 +132,7 @@ pub async fn serve(socket: &mut Watched<'_>, speaks: Speaks) -> Ending {
         } else {
             Box::pin(socket.write_all_buf(&mut Buf::chain(&out[..], body))).await
         };
-        if written.is_err() || is_last {
+        if written.is_err() || socket.flush().await.is_err() || is_last {
             return Ending::Closed;
         }
         bytes.advance(length);

@@ -14,6 +14,7 @@ use super::{
     head::{Head, Reply},
 };
 use crate::{
+    access::Role,
     error::{Error, Kind, Result, bail, error, quote},
     wire::{budget::Charge, chunks::Chunks, compression::Compression, grpc, status},
 };
@@ -31,6 +32,7 @@ pub struct Exchange<'a> {
     pub is_grpc: bool,
     /// Whether the connection is kept only to be refused.
     pub over_limit: bool,
+    pub role: Role,
     pub body: RequestBody,
 }
 
@@ -45,6 +47,16 @@ pub struct Message {
 impl<'a> Exchange<'a> {
     pub fn header(&self, name: &str) -> Option<&'a str> {
         self.head.header(name)
+    }
+
+    /// The reason names models and files, so a stranger does not get it.
+    pub fn readiness(&self) -> Result<()> {
+        self.context.readiness().map_err(|error| match self.role {
+            Role::Stranger if !self.context.is_stopping() => {
+                error!(Unavailable, "the server is not ready; its log says why")
+            }
+            _ => error,
+        })
     }
 
     pub fn encoding(&self) -> Result<Compression> {

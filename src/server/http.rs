@@ -15,29 +15,24 @@ use http::{HeaderValue, header::CONNECTION};
 use http_body_util::Full;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{io::AsyncWriteExt, net::TcpStream};
+use tokio::io::AsyncWriteExt;
 
 use super::{
     alarms::{Alarm, Alarms},
     body::{Incoming, RequestBody},
     context::Context,
     direct::{self, Ending},
+    guard::Peer,
     head::{Head, Headers},
     http2, routes,
     watched::{Connection, InFlight, Watched},
 };
-use crate::spec::Speaks;
+use crate::access::Stream;
 
 /// How many last calls of a drain a connection with no work is kept for.
 const SPARE_CALLS: u32 = 15;
 
-pub async fn serve(
-    stream: &mut TcpStream,
-    first_bytes: BytesMut,
-    context: &Arc<Context>,
-    speaks: Speaks,
-    over_limit: bool,
-) {
+pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Arc<Context>, peer: Peer) {
     let state = Arc::new(Connection {
         context: context.clone(),
         in_flight: AtomicUsize::new(0),
@@ -49,11 +44,11 @@ pub async fn serve(
     let is_http2 = first_bytes.starts_with(http2::START);
     let mut socket = Watched { stream, unread: first_bytes, state: &state };
     if is_http2 {
-        _ = drive(http2::serve(socket, &state, speaks, over_limit), |_| {}, &state, false).await;
+        _ = drive(http2::serve(socket, &state, peer), |_| {}, &state, false).await;
         return;
     }
-    if !over_limit {
-        let ending = drive(direct::serve(&mut socket, speaks), |_| {}, &state, false).await;
+    if !peer.over_limit {
+        let ending = drive(direct::serve(&mut socket, peer), |_| {}, &state, false).await;
         if !matches!(ending, Ok(Ending::ForHyper)) {
             return;
         }
@@ -64,9 +59,8 @@ pub async fn serve(
         Box::pin(async move {
             let (parts, body) = request.into_parts();
             let body = RequestBody::Coming(Incoming::Http1(body));
-            let mut reply =
-                routes::route(context, speaks, over_limit, &Head::of(&parts, &mut Headers::new()), body).await;
-            if over_limit || context.is_draining() {
+            let mut reply = routes::route(context, peer, &Head::of(&parts, &mut Headers::new()), body).await;
+            if peer.over_limit || context.is_draining() {
                 reply.set(CONNECTION, HeaderValue::from_static("close"));
             }
             let (response, body) = reply.into_parts();

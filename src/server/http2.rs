@@ -22,11 +22,12 @@ use http::{Method, Request, header::CONTENT_LENGTH};
 
 use super::{
     body::{Incoming, ReplyBody, RequestBody, Streamed},
+    guard::Peer,
     head::{Head, Headers},
     routes,
     watched::{Connection, InFlight, Watched},
 };
-use crate::{spec::Speaks, wire::chunks::Chunks};
+use crate::wire::chunks::Chunks;
 
 pub const START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
@@ -46,7 +47,7 @@ impl Wake for Bell {
     }
 }
 
-pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, speaks: Speaks, over_limit: bool) {
+pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, peer: Peer) {
     let mut builder = Builder::new();
     builder.initial_window_size(4 << 20).initial_connection_window_size(16 << 20).max_frame_size(1 << 20);
     builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD);
@@ -65,7 +66,7 @@ pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, speaks: Speaks,
             task::ready!(connection.poll_accept(&mut task::Context::from_waker(&waker)))
         {
             bell.is_muted.store(true, SeqCst);
-            let mut stream = Box::pin(answer(InFlight::new(state.clone()), speaks, over_limit, request, respond));
+            let mut stream = Box::pin(answer(InFlight::new(state.clone()), peer, request, respond));
             if stream.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
                 tokio::spawn(stream);
             }
@@ -79,16 +80,14 @@ pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, speaks: Speaks,
 /// `None` if the client has reset the stream. Dropping the work then cancels it.
 async fn answer(
     in_flight: InFlight<Arc<Connection>>,
-    speaks: Speaks,
-    over_limit: bool,
+    peer: Peer,
     request: Request<RecvStream>,
     mut respond: SendResponse<Chunks>,
 ) -> Option<()> {
     let (state, (parts, body)) = (&*in_flight.0, request.into_parts());
     let mut headers = Headers::new();
     let head = Head::of(&parts, &mut headers);
-    let mut work =
-        pin!(routes::route(&state.context, speaks, over_limit, &head, RequestBody::Coming(Incoming::Http2(body))));
+    let mut work = pin!(routes::route(&state.context, peer, &head, RequestBody::Coming(Incoming::Http2(body))));
     let reply = poll_fn(|cx| match work.as_mut().poll(cx) {
         Poll::Pending => respond.poll_reset(cx).map(|_| None),
         answered => answered.map(Some),

@@ -8,6 +8,7 @@ mod connection;
 mod context;
 mod direct;
 mod exchange;
+mod guard;
 mod head;
 mod http;
 mod http2;
@@ -15,6 +16,7 @@ mod kserve;
 mod pipeline;
 mod plain;
 mod routes;
+mod status_page;
 mod watched;
 mod work;
 
@@ -32,7 +34,10 @@ use tokio::{
     task::JoinSet,
 };
 
-use self::context::Context;
+use self::{
+    context::Context,
+    guard::{Door, Guard},
+};
 use crate::{
     config::flags::spelled,
     error::{Error, Result, bail, error},
@@ -50,34 +55,37 @@ pub struct Bound {
     spec: ServerSpec,
     /// One for each of the spec's ports.
     sockets: Vec<TcpSocket>,
+    doors: Vec<Arc<Door>>,
+    guard: Guard,
     pub addresses: Vec<(SocketAddr, Speaks)>,
 }
 
 pub struct Server {
     context: Arc<Context>,
-    listeners: Vec<(TcpListener, Speaks)>,
+    listeners: Vec<(TcpListener, Arc<Door>)>,
 }
 
 impl Bound {
     pub fn new(mut spec: ServerSpec) -> Result<Self> {
         fit_descriptors(&mut spec);
+        let (guard, doors) = Guard::new(&spec)?;
         let bound = addresses(&spec)?.into_iter().zip(&spec.ports).map(|(address, plan)| {
             bind(address)
                 .map(|(socket, bound)| (socket, (bound, plan.speaks)))
                 .map_err(|cause| cannot_listen(address, &cause, plan))
         });
         let (sockets, addresses) = bound.collect::<Result<_>>()?;
-        Ok(Self { spec, sockets, addresses })
+        Ok(Self { spec, sockets, doors, guard, addresses })
     }
 
     /// Needs a Tokio runtime.
     pub fn listen(self, serving: Serving) -> Result<Server> {
-        let listeners = self.sockets.into_iter().zip(self.addresses).zip(&self.spec.ports).map(
-            |((socket, (address, speaks)), plan)| {
-                Ok((socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause, plan))?, speaks))
-            },
-        );
-        Ok(Server { listeners: listeners.collect::<Result<_>>()?, context: Arc::new(Context::new(serving, self.spec)) })
+        let listeners =
+            self.sockets.into_iter().zip(self.addresses).zip(&self.spec.ports).map(|((socket, (address, _)), plan)| {
+                socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause, plan))
+            });
+        let listeners = listeners.collect::<Result<Vec<_>>>()?.into_iter().zip(self.doors).collect();
+        Ok(Server { listeners, context: Arc::new(Context::new(serving, self.spec, self.guard)) })
     }
 }
 
@@ -104,8 +112,12 @@ fn fit_descriptors(spec: &mut ServerSpec) {
     }
 }
 
-/// The address of each port, checked as far as it can be without taking it.
-pub fn addresses(spec: &ServerSpec) -> Result<Vec<SocketAddr>> {
+/// Checks all that can be checked without taking a port.
+pub fn check(spec: &ServerSpec) -> Result<()> {
+    addresses(spec).and_then(|_| Guard::new(spec)).map(drop)
+}
+
+fn addresses(spec: &ServerSpec) -> Result<Vec<SocketAddr>> {
     for (position, plan) in spec.ports.iter().enumerate().filter(|(_, plan)| plan.port != 0) {
         if let Some(other) = spec.ports[..position].iter().find(|other| other.port == plan.port) {
             let (flag, other) = (spelled(plan.port_flag), spelled(other.port_flag));
@@ -158,8 +170,8 @@ impl Server {
             tokio::time::sleep(context.spec.shutdown_grace).await;
             context.start_draining();
         };
-        let accepting = self.listeners.into_iter().map(|(listener, speaks)| async move {
-            Some(accept(listener, context, speaks).await).filter(|_| speaks != Speaks::METRICS)
+        let accepting = self.listeners.into_iter().map(|(listener, door)| async move {
+            Some(accept(listener, context, &door).await).filter(|_| door.speaks != Speaks::METRICS)
         });
         let ((), open) = tokio::join!(wind_down, join_all(accepting));
         let (limit, mut open): (_, Vec<_>) = (context.spec.shutdown_timeout, open.into_iter().flatten().collect());
@@ -176,7 +188,7 @@ impl Server {
 }
 
 /// Accepts until the last call of a drain, and returns the connections that are still open.
-async fn accept(listener: TcpListener, context: &Arc<Context>, speaks: Speaks) -> JoinSet<()> {
+async fn accept(listener: TcpListener, context: &Arc<Context>, door: &Arc<Door>) -> JoinSet<()> {
     let (mut connections, mut last_call) = (JoinSet::new(), std::pin::pin!(context.last_call()));
     loop {
         tokio::select! {
@@ -186,12 +198,12 @@ async fn accept(listener: TcpListener, context: &Arc<Context>, speaks: Speaks) -
             accepted = listener.accept() => match accepted {
                 Ok((stream, _)) if connections.len() < context.spec.max_connections + REFUSED_AT_ONCE => {
                     // Metrics are not counted, so that they can be read while the main port is full.
-                    let counted = speaks != Speaks::METRICS;
+                    let counted = door.speaks != Speaks::METRICS;
                     let over_limit = counted && context.connections.load(Relaxed) >= context.spec.max_connections;
                     let place = (counted && !over_limit).then(|| Place::take(context));
-                    let context = context.clone();
+                    let (context, door) = (context.clone(), door.clone());
                     connections.spawn(async move {
-                        connection::serve(stream, &context, speaks, over_limit).await;
+                        connection::serve(stream, &context, &door, over_limit).await;
                         drop(place);
                     });
                 }

@@ -44,7 +44,7 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     let head = exchange.head;
     let title = percent_decode_str(head.path[ROOT.len()..].trim_matches('/')).decode_utf8_lossy();
     let content_type = exchange.header("content-type").unwrap_or("");
-    let format = Format::of_reply(exchange.header("accept").unwrap_or(""), content_type);
+    let format = reply_format(exchange);
     let outcome = match *head.method {
         Method::POST => predict(exchange, &title, content_type, format).await,
         Method::GET | Method::HEAD => describe(exchange, &title),
@@ -204,7 +204,11 @@ fn media_type(format: Format) -> HeaderValue {
     HeaderValue::from_static(format.media_types()[0])
 }
 
-fn failure(error: &Error, format: Format) -> Reply {
+pub fn reply_format(exchange: &Exchange) -> Format {
+    Format::of_reply(exchange.header("accept").unwrap_or(""), exchange.header("content-type").unwrap_or(""))
+}
+
+pub fn failure(error: &Error, format: Format) -> Reply {
     let mut response = reply(media_type(format), reply::failure(status::text(error), format), Compression::None);
     set_status(&mut response, error.kind);
     response

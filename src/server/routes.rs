@@ -2,31 +2,34 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use http::{HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue, StatusCode, header::WWW_AUTHENTICATE};
 
 use super::{
     body::RequestBody,
     call::{self, Call, Format},
     context::Context,
     exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
+    guard::{Lack, Peer},
     head::{Head, Reply},
-    kserve, pipeline, plain,
+    kserve, pipeline, plain, status_page,
 };
 use crate::{
-    error::{Error, Result, bail, error, quote},
+    access::{Digest, Role},
+    error::{Error, Kind, Result, bail, error, quote},
     spec::Speaks,
     wire::{compression::Compression, status},
 };
 
-pub async fn route(
-    context: &Arc<Context>,
-    speaks: Speaks,
-    over_limit: bool,
-    head: &Head<'_>,
-    body: RequestBody,
-) -> Reply {
+pub async fn route(context: &Arc<Context>, peer: Peer, head: &Head<'_>, body: RequestBody) -> Reply {
     let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
-    let mut exchange = Exchange { context, head, is_grpc, over_limit, body };
+    let (speaks, over_limit) = (peer.speaks, peer.over_limit);
+    let mut exchange = Exchange { context, head, is_grpc, over_limit, role: Role::Stranger, body };
+    let shown = || head.header("authorization").map(|credential| Digest::of(credential.as_bytes()));
+    match context.guard.role(peer, shown, "`Authorization: Bearer TOKEN`") {
+        Ok(role) => exchange.role = role,
+        Err(_) if peer.lacks != Some(Lack::Tls) && is_health(head.path, is_grpc) => {}
+        Err(error) => return exchange.finish(turn_away(&exchange, speaks, context.refused(error, 0))),
+    }
     let reply = match head.path {
         _ if speaks == Speaks::METRICS || !(if is_grpc { speaks.grpc } else { speaks.http }) => {
             own_page(&exchange, speaks)
@@ -34,6 +37,7 @@ pub async fn route(
         path if is_grpc && kserve::grpc::has(path) => kserve::grpc::route(context, &mut exchange).await,
         path if !is_grpc && kserve::http::has(path) => kserve::http::route(&mut exchange).await,
         "/health" | "/ready" | "/status" | "/metrics" => own_page(&exchange, speaks),
+        _ if status_page::is_asked_for(head) => status_page::reply(),
         path if !is_grpc && plain::has(context, path) => Box::pin(plain::route(&mut exchange)).await,
         path if pipeline::has(context, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
         _ => paddle(&mut exchange).await.unwrap_or_else(|error| failure(&error, is_grpc)),
@@ -41,12 +45,40 @@ pub async fn route(
     exchange.finish(reply)
 }
 
+/// All that a stranger may ask.
+fn is_health(path: &str, is_grpc: bool) -> bool {
+    match is_grpc {
+        true => kserve::grpc::is_probe(path),
+        false => matches!(path, "/health" | "/ready" | "/v2/health/live" | "/v2/health/ready"),
+    }
+}
+
+/// The refusal, in the form of the route's other failures. It is the same whatever is being served.
+#[cold]
+fn turn_away(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
+    let (head, wants_token) = (exchange.head, error.kind == Kind::Unauthenticated);
+    let mut reply = match head.path {
+        _ if exchange.is_grpc => return failure(&error, true),
+        // The page holds no data, and asks for the token itself.
+        _ if wants_token && speaks.http && status_page::is_asked_for(head) => {
+            Reply { status: StatusCode::UNAUTHORIZED, ..status_page::reply() }
+        }
+        path if kserve::http::has(path) => kserve::http::failure(&error, None),
+        path if path.split('/').nth(1) == Some("predict") => plain::failure(&error, plain::reply_format(exchange)),
+        _ => http_failure(&error),
+    };
+    if wants_token {
+        reply.set(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    reply
+}
+
 /// Or why this port does not serve the request.
-fn own_page(&Exchange { context, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
+fn own_page(exchange @ &Exchange { context, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
     let outcome = match head.path {
         "/health" => Ok(page(TEXT, "OK\n".into())),
-        "/ready" => context.readiness().map(|()| page(TEXT, "OK\n".into())),
-        "/status" => Ok(page(JSON, format!("{:#}\n", status_page(context)))),
+        "/ready" => exchange.readiness().map(|()| page(TEXT, "OK\n".into())),
+        "/status" => Ok(page(JSON, format!("{:#}\n", status_json(context)))),
         "/metrics" | "/metrics/" if speaks == Speaks::METRICS => {
             Ok(page(HeaderValue::from_static("text/plain; version=0.0.4"), context.runtime.prometheus()))
         }
@@ -66,7 +98,7 @@ fn failure(error: &Error, is_grpc: bool) -> Reply {
     if is_grpc { grpc_failure(error, status::of(error.kind).grpc) } else { http_failure(error) }
 }
 
-fn status_page(context: &Context) -> serde_json::Value {
+fn status_json(context: &Context) -> serde_json::Value {
     let mut status = context.runtime.status();
     status["ready"] = context.readiness().is_ok().into();
     status["connections"] = context.connections.load(Relaxed).into();

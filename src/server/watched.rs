@@ -12,12 +12,10 @@ use std::{
 };
 
 use bytes::BytesMut;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::context::Context;
+use crate::access::Stream;
 
 pub struct Connection {
     pub context: Arc<Context>,
@@ -52,17 +50,12 @@ impl<S: Deref<Target = Connection>> Drop for InFlight<S> {
 
 /// The socket, with bytes that have been read put back in front.
 pub struct Watched<'a> {
-    pub stream: &'a mut TcpStream,
+    pub stream: &'a mut Stream,
     pub unread: BytesMut,
     pub state: &'a Connection,
 }
 
 impl Watched<'_> {
-    /// Whether the client has closed its end. If not, the task is woken when it does.
-    pub fn has_left(&self, cx: &mut task::Context<'_>) -> bool {
-        matches!(self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])), Poll::Ready(Ok(0) | Err(_)))
-    }
-
     fn wrote(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         /// More than the answer to an HTTP/2 ping, which does not make a connection busy.
         const REPLY_BYTES: usize = 64;

@@ -1,5 +1,6 @@
 //! What to serve, whichever config dialect said it.
 
+mod access;
 mod batching;
 mod image;
 mod interface;
@@ -17,6 +18,7 @@ use std::{
 use bytes::Bytes;
 
 pub use self::{
+    access::{CallerSpec, Identity, Secret, TlsSpec, TokenSpec},
     batching::{BatchSpec, LevelSpec, Levels},
     image::{
         ClassifySpec, Colours, DetectSpec, DirectionSpec, Filter, Fit, ImageInputSpec, ImageOpSpec, RecogniseSpec,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use super::{Declared, ModelKey};
+use super::{CallerSpec, Declared, ModelKey};
 use crate::{error::Origin, tensor::Name};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +60,7 @@ pub struct RemoteSpec {
     pub service: String,
     /// How long one of them has to answer.
     pub timeout: Duration,
+    pub caller: Box<CallerSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -80,6 +81,10 @@ impl CallSpec {
 }
 
 impl StageSpec {
+    pub fn remote_mut(&mut self) -> Option<&mut RemoteSpec> {
+        if let Callee::Remote(remote, _) = &mut self.call.as_mut()?.callee { Some(remote) } else { None }
+    }
+
     pub fn model(&self) -> Option<&ModelKey> {
         if let Callee::Model(key) = &self.call.as_ref()?.callee { Some(key) } else { None }
     }

@@ -2,6 +2,8 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
+use super::{TlsSpec, TokenSpec};
+
 /// Where engine libraries and tools come from.
 #[derive(Clone, Debug, Default)]
 pub struct ToolSpec {
@@ -27,6 +29,7 @@ pub struct PortPlan {
     pub host_flag: &'static str,
     pub port_flag: &'static str,
     pub speaks: Speaks,
+    pub tls: Option<TlsSpec>,
 }
 
 /// One that speaks HTTP or gRPC speaks brpc too, and one that speaks neither has the metrics.
@@ -57,6 +60,7 @@ pub struct ServerSpec {
     /// What KServe's clients are told that the server is called.
     pub name: String,
     pub ports: Vec<PortPlan>,
+    pub tokens: TokenSpec,
     /// Whether clients may register shared memory.
     pub allows_shared_memory: bool,
     pub io_threads: usize,

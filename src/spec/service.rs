@@ -113,6 +113,17 @@ impl ServiceSpec {
         nodes.find_map(|node| if let OpSpec::Remote(remote) = &node.op { Some(remote) } else { None })
     }
 
+    pub fn remotes_mut(&mut self) -> impl Iterator<Item = &mut RemoteSpec> {
+        let nodes = self.workflows.iter_mut().flat_map(|workflow| &mut workflow.nodes);
+        let of_nodes = nodes.filter_map(|node| match &mut node.op {
+            OpSpec::Remote(remote) => Some(remote),
+            OpSpec::Python(stage) => stage.remote_mut(),
+            _ => None,
+        });
+        of_nodes
+            .chain(self.pipeline.iter_mut().flat_map(|pipeline| &mut pipeline.stages).filter_map(StageSpec::remote_mut))
+    }
+
     pub fn models(&self) -> impl Iterator<Item = &ModelKey> {
         let nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
         let of_nodes =

@@ -104,8 +104,9 @@ impl Decoder {
         }
     }
 
+    /// `admit` gets each call's `authentication_data`, and may refuse it before its body is kept.
     /// After an error the stream cannot be followed further.
-    pub fn next_frame(&mut self) -> Result<Option<Frame>> {
+    pub fn next_frame(&mut self, mut admit: impl FnMut(&[u8]) -> Result<()>) -> Result<Option<Frame>> {
         loop {
             match std::mem::replace(&mut self.state, State::Header) {
                 State::Skip(left) if left > self.buffer.len() => {
@@ -129,8 +130,9 @@ impl Decoder {
                 State::Header => {
                     let Some((meta, meta_length, length)) = meta(&self.buffer)? else { return Ok(None) };
                     let (id, start) = (meta.correlation_id(), HEADER + meta_length);
-                    let head = match self.budget.check_body(meta_length + length, "").and_then(|()| head(meta, length))
-                    {
+                    let admitted = admit(meta.authentication_data())
+                        .and_then(|()| self.budget.check_body(meta_length + length, ""));
+                    let head = match admitted.and_then(|()| head(meta, length)) {
                         Ok(head) => head,
                         Err(error) => {
                             self.state = State::Skip(start + length);
@@ -250,15 +252,22 @@ fn write_start(out: &mut Chunks, meta: &RpcMeta, length: usize) {
 }
 
 /// A call of another server's `inference`, for a connection that has no other in flight.
-pub fn write_call(service: &str, log_id: u64, timeout: Duration, payload: &[Bytes]) -> Chunks {
+pub fn write_call(service: &str, log_id: u64, timeout: Duration, token: Option<String>, payload: &[Bytes]) -> Chunks {
     let request = RpcRequestMeta {
         service_name: service.to_owned().into(),
         method_name: "inference".into(),
         log_id: Some(log_id as i64),
         timeout_ms: Some(timeout.as_millis().saturating_add(1).try_into().unwrap_or(i32::MAX)),
     };
-    let (mut out, meta) =
-        (Chunks::default(), RpcMeta { request: Some(request), correlation_id: Some(1), ..RpcMeta::default() });
+    let (mut out, meta) = (
+        Chunks::default(),
+        RpcMeta {
+            request: Some(request),
+            correlation_id: Some(1),
+            authentication_data: token.map(Into::into),
+            ..RpcMeta::default()
+        },
+    );
     write_start(&mut out, &meta, payload.iter().map(Bytes::len).sum());
     payload.iter().for_each(|piece| out.push(piece.clone()));
     out
@@ -280,6 +289,7 @@ pub fn read_reply(mut body: Bytes, meta_length: usize) -> Result<(Bytes, Compres
     if let Some(failure) = meta.response.as_ref().filter(|response| response.error_code() != 0) {
         let kind = match failure.error_code() {
             1003 => Kind::InvalidInput,
+            1004 => Kind::Unauthenticated,
             1008 => Kind::DeadlineExceeded,
             2003 => Kind::Unavailable,
             1011 | 2004 => Kind::Overloaded,

@@ -62,9 +62,12 @@ def compressed(kind, payload):
 
 
 class Brpc(Client):
-    def __init__(self, port):
-        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    def __init__(self, port, tls=None, token=None):
+        """As in brpc, only the first call carries the token."""
+        self.socket, self.token = socket.create_connection(("127.0.0.1", port), PATIENCE), token and token.encode()
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls:
+            self.socket = tls.context().wrap_socket(self.socket, server_hostname="127.0.0.1")
         self.connection = self.socket.makefile("rb")
 
     def close(self):
@@ -73,7 +76,8 @@ class Brpc(Client):
 
     def send(self, message, compression=None, **options):
         code, payload = compressed(compression, message.SerializeToString())
-        self.socket.sendall(frame(payload, compress_type=code, **options))
+        token, self.token = self.token, None
+        self.socket.sendall(frame(payload, compress_type=code, authentication_data=token, **options))
 
     def receive(self):
         """The next reply's id, and its Response or Refused."""
@@ -104,11 +108,21 @@ class Brpc(Client):
         return [replies[index] for index in range(len(messages))]
 
 
+def bearer(token):
+    return {"authorization": f"Bearer {token}"} if token else {}
+
+
+def http_connection(port, tls=None):
+    if tls:
+        return http.client.HTTPSConnection("127.0.0.1", port, timeout=PATIENCE, context=tls.context())
+    return http.client.HTTPConnection("127.0.0.1", port, PATIENCE)
+
+
 class HttpProto(Client):
     content_type = "application/proto"
 
-    def __init__(self, port):
-        self.connection = http.client.HTTPConnection("127.0.0.1", port, PATIENCE)
+    def __init__(self, port, tls=None, token=None):
+        self.connection, self.headers = http_connection(port, tls), {"Content-Type": self.content_type, **bearer(token)}
 
     def encode(self, message):
         return message if isinstance(message, bytes) else message.SerializeToString()
@@ -117,9 +131,7 @@ class HttpProto(Client):
         return Response.FromString(body)
 
     def post(self, body, headers=None, service=SERVICE, method="inference"):
-        self.connection.request(
-            "POST", f"/{service}/{method}", body, {"Content-Type": self.content_type, **(headers or {})}
-        )
+        self.connection.request("POST", f"/{service}/{method}", body, {**self.headers, **(headers or {})})
         self.reply = self.connection.getresponse()
         body = self.reply.read()
         if self.reply.status != 200:
@@ -148,15 +160,19 @@ class HttpJson(HttpProto):
 
 
 class Grpc(Client):
-    def __init__(self, port):
+    def __init__(self, port, tls=None, token=None):
         options = {"max_receive_message_length": -1, "enable_http_proxy": 0, "use_local_subchannel_pool": 1}
-        self.connection = grpc.insecure_channel(f"127.0.0.1:{port}", [(f"grpc.{k}", v) for k, v in options.items()])
+        address, options = f"127.0.0.1:{port}", [(f"grpc.{key}", value) for key, value in options.items()]
+        self.connection = (
+            grpc.secure_channel(address, tls.channel(), options) if tls else grpc.insecure_channel(address, options)
+        )
+        self.metadata = list(bearer(token).items())
 
     def call(self, message, compression=None, timeout_ms=PATIENCE * 1000, service=SERVICE, method="inference"):
         stub = self.connection.unary_unary(f"/{PACKAGE}.{service}/{method}", None, Response.FromString)
         kind = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}[compression]
         try:
-            return stub(message.SerializeToString(), timeout_ms and timeout_ms / 1000, compression=kind)
+            return stub(message.SerializeToString(), timeout_ms and timeout_ms / 1000, self.metadata, compression=kind)
         except grpc.RpcError as error:
             raise Refused(error.code().value[0], error.details()) from None
 
@@ -170,6 +186,8 @@ def code(client, kind):
         "no service": (1001, 404, 12),
         "no method": (1002, 404, 12),
         "bad request": (1003, 400, 3),
+        "no TLS": (1004, 400, 16),
+        "no token": (1004, 401, 16),
         "too large": (1003, 413, 8),
         "deadline": (1008, 504, 4),
         "unavailable": (2003, 503, 14),

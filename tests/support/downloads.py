@@ -106,16 +106,22 @@ def promtool():
     return folder / "usr/bin/promtool"
 
 
+def conda(name, *packages):
+    """The prefix of an environment with these packages of conda-forge."""
+    prefix = WORK / name
+    if not (prefix / "done").exists():
+        create = ["micromamba", "create", "-qy", "-r", WORK / "mamba", "-p", prefix, "-c", "conda-forge"]
+        subprocess.run([*create, *packages], check=True, timeout=900)
+        (prefix / "done").touch()
+    return prefix
+
+
 def perf_analyzer():
     """Its command. It needs a newer C library than Debian 12 has, so it runs on conda-forge's."""
     program = unpacked("perf-analyzer==2.60.0", "--platform=manylinux_2_38_x86_64") / "perf_analyzer/bin/perf_analyzer"
     program.chmod(0o755)
-    prefix = WORK / "glibc"
+    prefix = conda("glibc", "sysroot_linux-64=2.39", "libstdcxx", "libzlib", "openssl")
     libraries = prefix / "x86_64-conda-linux-gnu/sysroot/lib64"
-    if not (prefix / "done").exists():
-        create = ["micromamba", "create", "-qy", "-r", WORK / "mamba", "-p", prefix, "-c", "conda-forge"]
-        subprocess.run([*create, "sysroot_linux-64=2.39", "libstdcxx", "libzlib", "openssl"], check=True, timeout=900)
-        (prefix / "done").touch()
     # It opens CUDA's runtime for any shared memory, even with no GPU.
     cuda = unpacked("nvidia-cuda-runtime-cu12==12.8.90") / "nvidia/cuda_runtime/lib"
     shutil.copy(cuda / "libcudart.so.12", cuda / "libcudart.so")

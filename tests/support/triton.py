@@ -1,9 +1,9 @@
 """Writes model repositories, and drives NVIDIA's own tritonclient the same way over HTTP and gRPC."""
 
-import http.client
 import json
 import queue
 
+import gevent.ssl
 import ml_dtypes
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ import tritonclient.http
 from google.protobuf import json_format
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from .clients import PATIENCE, Refused
+from .clients import PATIENCE, Refused, http_connection
 
 # By KServe's names: NumPy's type, and ONNX's.
 TYPES = {
@@ -85,9 +85,9 @@ def write(folder, models):
     return f"--model-repository={folder / 'models'}"
 
 
-def plain(port, method, path, body=None, headers=None):
+def plain(port, method, path, body=None, headers=None, tls=None):
     """One request with no client library: its status, its headers and its body."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, PATIENCE)
+    connection = http_connection(port, tls)
     try:
         connection.request(method, path, json.dumps(body) if isinstance(body, dict | list) else body, headers or {})
         reply = connection.getresponse()
@@ -99,8 +99,9 @@ def plain(port, method, path, body=None, headers=None):
 class Client:
     """`raw` is tritonclient's own object. Other methods of it go through `ask`, which gives JSON's form."""
 
-    def __init__(self, port):
-        self.raw = self.module.InferenceServerClient(f"127.0.0.1:{port}", **self.options)
+    def __init__(self, port, tls=None):
+        secured = self.secured(tls) if tls else {}
+        self.raw = self.module.InferenceServerClient(f"127.0.0.1:{port}", **self.options, **secured)
 
     def __enter__(self):
         return self
@@ -166,6 +167,9 @@ class Http(Client):
     options = {"network_timeout": PATIENCE}  # noqa: RUF012
     codes = {"400": "invalid", "404": "not found", "500": "internal", "501": "unsupported", "503": "unavailable"}  # noqa: RUF012
 
+    def secured(self, tls):
+        return {"ssl": True, "ssl_context_factory": lambda **_: tls.context(gevent.ssl)}
+
 
 class Json(Http):
     def fill(self, tensor, array):
@@ -201,6 +205,9 @@ class Grpc(Client):
             ("UNAVAILABLE", "unavailable"),
         ]
     }
+
+    def secured(self, tls):
+        return {"ssl": True, "root_certificates": tls.ca, "private_key": tls.key, "certificate_chain": tls.cert}
 
     def plain(self, reply):
         if not hasattr(reply, "DESCRIPTOR"):

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{
     Method, Request, StatusCode, Uri,
-    header::{ACCEPT, CONTENT_TYPE, HOST},
+    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST},
 };
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1::{self, SendRequest};
@@ -13,13 +13,14 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::{Value, value::RawValue};
 use tokio::{
-    net::TcpStream,
     sync::{Semaphore, SemaphorePermit},
     time,
 };
 
 use crate::{
+    access::{Caller, tls},
     error::{Error, Result, bail, error, quote},
+    spec::CallerSpec,
     wire::plain::request::Query,
 };
 
@@ -40,6 +41,7 @@ pub enum Failure {
 
 pub struct Client {
     url: Uri,
+    caller: Caller,
     is_raw: bool,
     timeout: Duration,
     turns: Semaphore,
@@ -53,13 +55,13 @@ pub struct Turn<'a> {
 }
 
 impl Client {
-    pub fn new(text: &str, concurrency: usize, timeout: Duration) -> Result<Self> {
+    pub fn new(text: &str, caller: CallerSpec, concurrency: usize, timeout: Duration) -> Result<Self> {
         let wrong =
             |why: &str| error!(Config, "--url {} {why}; write it as http://HOST:PORT/predict/NAME", quote(text));
         let whole = if text.contains("://") { text.into() } else { format!("http://{text}") };
         let url: Uri = whole.parse().map_err(|_| wrong("is no URL"))?;
-        let (Some("http"), Some(authority)) = (url.scheme_str(), url.authority()) else {
-            return Err(wrong("is not plain HTTP"));
+        let (Some(scheme @ ("http" | "https")), Some(authority)) = (url.scheme_str(), url.authority()) else {
+            return Err(wrong("is neither http nor https"));
         };
         if authority.host().is_empty() || (authority.port().is_none() && authority.as_str() != authority.host()) {
             return Err(wrong("has no host, or a wrong port"));
@@ -67,14 +69,18 @@ impl Client {
         if authority.as_str().contains('@') {
             return Err(wrong("has a user, which is not supported"));
         }
+        if scheme == "http" && (caller.ca.is_some() || caller.identity.is_some()) {
+            bail!(Config, "--tls_ca and --tls_cert need TLS, but --url is {}; start it with https://", quote(text));
+        }
+        let caller = Caller::read(&CallerSpec { uses_tls: scheme == "https", ..caller })?;
         let is_raw = Query::parse(url.query().unwrap_or("")).map_err(|error| error.about("--url"))?.is_raw;
         let url = match (url.path(), url.query()) {
-            ("/", None) => format!("http://{authority}/predict").parse(),
-            ("/", Some(query)) => format!("http://{authority}/predict?{query}").parse(),
+            ("/", None) => format!("{scheme}://{authority}/predict").parse(),
+            ("/", Some(query)) => format!("{scheme}://{authority}/predict?{query}").parse(),
             _ => Ok(url),
         };
         let url = url.map_err(|_| wrong("is too long"))?;
-        Ok(Self { url, is_raw, timeout, turns: Semaphore::new(concurrency), idle: Mutex::default() })
+        Ok(Self { url, caller, is_raw, timeout, turns: Semaphore::new(concurrency), idle: Mutex::default() })
     }
 
     pub fn wants_raw(&self) -> bool {
@@ -88,6 +94,9 @@ impl Client {
         match serde_json::from_slice::<Value>(&body) {
             Ok(service) if status.is_success() && service["fetches"].is_array() => Ok(service),
             _ if status.is_success() => bail!(Config, "{url} is not a /predict route; check --url"),
+            _ if status == StatusCode::UNAUTHORIZED => {
+                bail!(Config, "{url} needs one of its tokens; name a file that holds it with --token_file")
+            }
             _ => bail!(Config, "{url}: {}", refusal(status, &body)),
         }
     }
@@ -116,6 +125,11 @@ impl Client {
             .header(HOST, self.url.authority().map_or("", |authority| authority.as_str()))
             .header(CONTENT_TYPE, kind)
             .header(ACCEPT, JSON);
+        let request = self
+            .caller
+            .token
+            .iter()
+            .fold(request, |request, token| request.header(AUTHORIZATION, format!("Bearer {token}")));
         let (request, mut pauses) = (request.body(Full::new(body)).map_err(|cause| cause.to_string())?, PAUSES.iter());
         loop {
             let late = |_| format!("no answer came in {} s", limit.as_secs());
@@ -134,13 +148,16 @@ impl Client {
         {
             return Ok(reply);
         }
-        let host = self.url.host().unwrap_or("").trim_matches(['[', ']']);
-        let stream =
-            TcpStream::connect((host, self.url.port_u16().unwrap_or(80))).await.map_err(|cause| root(&cause))?;
-        _ = stream.set_nodelay(true);
+        let port = self.url.port_u16().unwrap_or(if self.url.scheme_str() == Some("https") { 443 } else { 80 });
+        let stream = self.caller.connect(self.url.host().unwrap_or(""), port).await.map_err(|cause| root(&cause))?;
         let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(|cause| root(&cause))?;
-        tokio::spawn(driver);
-        self.send_on(connection, request).await
+        let (driver, reply) = (tokio::spawn(driver), self.send_on(connection, request).await);
+        let Err(cause) = reply else { return reply };
+        // Only the connection knows why it ended, as when the server refuses our certificate after the handshake.
+        Err(match time::timeout(Duration::from_millis(100), driver).await {
+            Ok(Ok(Err(ending))) => root(&ending),
+            _ => cause,
+        })
     }
 
     async fn send_on(
@@ -181,6 +198,6 @@ fn refusal(status: StatusCode, body: &[u8]) -> String {
 }
 
 /// The innermost cause, which is the one that says most.
-fn root(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root)
+fn root(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.downcast_ref().map_or_else(|| error.to_string(), tls::explain), root)
 }

@@ -23,7 +23,10 @@ use self::{
     draw::Painter,
 };
 use crate::{
-    config::flags::{Flags, spelled, table},
+    config::{
+        access,
+        flags::{Flags, spelled, table},
+    },
     error::{Error, Report, Result, bail, catch_panic, error},
 };
 
@@ -40,7 +43,11 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
     report_unused(flags, report);
     report.log_notices();
     let (concurrency, timeout) = (flags.number("concurrency"), Duration::from_secs(flags.number("timeout_s") as u64));
-    let client = Arc::new(Client::new(flags.text("url"), concurrency, timeout)?);
+    let caller = access::caller(flags, access::OF_THE_CLIENT, report);
+    if !report.errors.is_empty() {
+        return Ok(());
+    }
+    let client = Arc::new(Client::new(flags.text("url"), caller, concurrency, timeout)?);
     let folder = path(flags, "draw")?;
     let found = files::find(operands, folder.is_some())?;
 
@@ -87,6 +94,7 @@ fn report_unused(flags: &Flags, report: &mut Report) {
             "font" if flags.origin("draw").is_none() => "it is for --draw",
             "host" | "port" => "`serving predict` finds its server by --url",
             "flagfile" | "undefok" | "log_level" | "log_format" | "output_dir" => continue,
+            _ if access::OF_THE_CLIENT.contains(&name) => continue,
             _ if table::OF_THE_CLIENT.iter().any(|flag| flag.name == name) => continue,
             _ => "it is for a server, and `serving predict` is a client",
         };

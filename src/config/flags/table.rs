@@ -77,6 +77,7 @@ pub const ALIASES: [(&str, &str); 7] = [
 #[rustfmt::skip]
 pub const OF_THE_CLIENT: &[Flag] = &[
     flag("url", Text, "http://127.0.0.1:9393/predict", Works("The server's plain route; add /NAME to choose a service")),
+    flag("tls_ca", Text, "", Works("Authorities for https, if not the system's; --tls_cert, --tls_key and --token_file apply too")),
     flag("concurrency", Int(1, 512), "4", Works("Requests at once")),
     flag("timeout_s", Int(1, i32::MAX as i64), "60", Works("Seconds to wait for one answer")),
     flag("draw", Text, "", Works("Folder to write each picture to, with its boxes or labels")),
@@ -133,6 +134,17 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("reload_settle_ms", COUNT, "250", Works("How long model files must stay unchanged before a reload")),
         flag("shutdown_grace_s", COUNT, "0", Works("Seconds to go on serving, unready, after SIGINT or SIGTERM")),
         flag("shutdown_timeout_s", COUNT, "30", Works("Seconds that accepted requests then have to finish")),
+    ]),
+    ("Access (files are read again when they change)", &[
+        flag("tls_cert", Text, "", Works("PEM certificate chain; every port then speaks only TLS")),
+        flag("tls_key", Text, "", Works("Its PEM private key")),
+        flag("tls_client_ca", Text, "", Works("PEM authorities, one of which must have signed each client's certificate")),
+        flag("token_file", Text, "", Works("Bearer tokens, one a line; all but health then needs one")),
+        flag("admin_token_file", Text, "", Works("Tokens that load, unload and shared memory then need")),
+        flag("remote_tls_ca", Text, "", Works("Remote ops use TLS, and trust these authorities")),
+        flag("remote_tls_cert", Text, "", Works("The certificate that remote ops show")),
+        flag("remote_tls_key", Text, "", Works("Its private key")),
+        flag("remote_token_file", Text, "", Works("The token that remote ops send")),
     ]),
     ("Triton's ports", triton::OF_PORTS),
     ("Limits", &[

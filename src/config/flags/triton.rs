@@ -8,8 +8,7 @@ use super::table::{
     flag,
 };
 
-const NO_TLS: &str = "Oarlock has no TLS, so end it in a proxy";
-const NO_RESTRICTION: &str = "Oarlock cannot guard routes with a key, so do it in a proxy";
+const NO_RESTRICTION: &str = "Oarlock guards routes with --token_file and --admin_token_file";
 const NO_CLOUD: &str = "Oarlock has KServe's routes, but not SageMaker's or Vertex AI's";
 const LOGS: &str = "logs go to standard error; see --log_level and --log_format";
 const TUNING: &str = "it tunes a part of Triton that Oarlock does not have";
@@ -42,6 +41,11 @@ pub const OF_PORTS: &[Flag] = &[
     flag("allow_http", Truth, "true", Works("Open --http-port")),
     flag("allow_grpc", Truth, "true", Works("Open --grpc-port")),
     flag("allow_metrics", Truth, "true", Works("Open --metrics-port")),
+    flag("grpc_use_ssl", Truth, "false", Works("TLS on the gRPC port alone; --tls_cert covers every port")),
+    flag("grpc_use_ssl_mutual", Truth, "false", Works("The same, with client certificates")),
+    flag("grpc_server_cert", Text, "", Works("That port's PEM certificate chain")),
+    flag("grpc_server_key", Text, "", Works("Its PEM private key")),
+    flag("grpc_root_cert", Text, "", Works("PEM authorities of its clients' certificates")),
     flag("allow_client_shm", Truth, "false", Works("Let clients pass tensors in system shared memory")),
     flag("id", Text, "oarlock", Works("The server's name in its metadata")),
 ];
@@ -51,8 +55,6 @@ pub const OTHERS: &[Flag] = &[
     flag("log_info", Truth, "true", Works("")),
     flag("log_warning", Truth, "true", Works("")),
     flag("log_error", Truth, "true", Inert("errors are always logged")),
-    flag("grpc_use_ssl", Truth, "false", Refused(NO_TLS)),
-    flag("grpc_use_ssl_mutual", Truth, "false", Refused(NO_TLS)),
     flag("http_restricted_api", Text, "", Refused(NO_RESTRICTION)),
     flag("grpc_restricted_protocol", Text, "", Refused(NO_RESTRICTION)),
     flag("allow_sagemaker", Truth, "false", Refused(NO_CLOUD)),
@@ -65,9 +67,8 @@ pub const OTHERS: &[Flag] = &[
 
 /// None has an effect here.
 #[rustfmt::skip]
-pub const BORROWED: [(super::table::Type, &str, &str); 6] = [
+pub const BORROWED: [(super::table::Type, &str, &str); 5] = [
     (Text, LOGS, "log_verbose log_file"),
-    (Text, NO_TLS, "grpc_server_cert grpc_server_key grpc_root_cert"),
     (Text, NO_CLOUD, "sagemaker_port sagemaker_address sagemaker_safe_port_range sagemaker_thread_count vertex_ai_port \
         vertex_ai_thread_count vertex_ai_default_model"),
     (Text, "Oarlock does not trace", "trace_config trace_file trace_level trace_rate trace_count trace_log_frequency"),

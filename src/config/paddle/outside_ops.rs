@@ -106,6 +106,7 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
     let mut params = Params::new(&given, report);
     let remote = RemoteSpec {
         addresses: node.address.clone(),
+        caller: Box::default(),
         service: params.text("service").unwrap_or(address::SERVICE.into()),
         timeout: millis(&mut params, "timeout").unwrap_or(address::TIMEOUT),
     };

@@ -62,6 +62,7 @@ impl<'a> Builder<'a> {
         };
         let remote = (!op.endpoints.is_empty()).then(|| RemoteSpec {
             addresses: op.endpoints.clone(),
+            caller: Box::default(),
             service: address::SERVICE.into(),
             timeout: op.timeout.unwrap_or(address::TIMEOUT),
         });

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{describe, find};
 use crate::{
+    access::Role,
     config::triton::Upload,
     error::{Result, bail, error, quote},
     repository::{Order, Repository},
@@ -57,6 +58,7 @@ pub async fn read(
     ask: Ask,
     parse: impl FnOnce(Bytes) -> Result<Value> + Send + 'static,
 ) -> Result<(Value, Charge)> {
+    authorise(exchange.role, ask).map_err(|error| exchange.context.refused(error, 0))?;
     permit(exchange.context, ask)?;
     let Message { body, compression, mut charge, .. } = exchange.read().await?;
     let heavy = work::is_heavy_to_read(body.len(), true, compression);
@@ -68,6 +70,25 @@ pub async fn read(
         Ok((parse(body)?, charge))
     };
     work::run(heavy, None, decode).await
+}
+
+fn authorise(role: Role, ask: Ask) -> Result<()> {
+    match ask {
+        Ask::Load | Ask::Unload => role.check_admin("loading or unloading a model"),
+        Ask::RegionStatus
+        | Ask::Register
+        | Ask::Unregister
+        | Ask::CudaStatus
+        | Ask::CudaRegister
+        | Ask::CudaUnregister => role.check_admin("shared memory"),
+        Ask::ServerMetadata
+        | Ask::ModelReady
+        | Ask::ModelMetadata
+        | Ask::ModelConfig
+        | Ask::Statistics
+        | Ask::Index
+        | Ask::Unsupported => Ok(()),
+    }
 }
 
 /// Refuses what is not allowed before its body is read.

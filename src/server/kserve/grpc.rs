@@ -13,6 +13,7 @@ use super::{
     stream,
 };
 use crate::{
+    access::Role,
     error::{Kind, Result, bail, catch_panic, error, quote},
     proto,
     server::{
@@ -54,6 +55,11 @@ pub fn has(path: &str) -> bool {
     path.starts_with(INFERENCE) || path.starts_with(HEALTH)
 }
 
+pub fn is_probe(path: &str) -> bool {
+    matches!(path.strip_prefix(INFERENCE), Some("ServerLive" | "ServerReady"))
+        || path.strip_prefix(HEALTH) == Some("Check")
+}
+
 pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Reply {
     let path = exchange.head.path;
     let outcome = match path.strip_prefix(INFERENCE) {
@@ -68,14 +74,21 @@ pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Reply
 
 async fn unary(exchange: &mut Exchange<'_>) -> Result<Reply> {
     let message = exchange.read().await.map_err(|error| exchange.context.refused(error, 0))?;
-    let encoded =
-        infer(exchange.context, message, &mut Infer::default(), (Form::Unary, exchange.accepted_encoding())).await?;
+    let encoded = infer(
+        exchange.context,
+        exchange.role,
+        message,
+        &mut Infer::default(),
+        (Form::Unary, exchange.accepted_encoding()),
+    )
+    .await?;
     Ok(grpc_reply(encoded.body, encoded.compression))
 }
 
 /// After an error `infer` has what could be read of the request's id and names.
 pub async fn infer(
     context: &Context,
+    role: Role,
     message: Message,
     infer: &mut Infer,
     reply: (Form, Compression),
@@ -105,7 +118,7 @@ pub async fn infer(
     };
     let both = charge.and_then(|charge| Ok((admission?, charge)));
     let (admission, charge) = both.map_err(|error| context.refused(error, 0))?;
-    infer::serve(context, admission, infer, reply, charge).await
+    infer::serve(context, role, admission, infer, reply, charge).await
 }
 
 /// The reply's bytes.
@@ -113,10 +126,8 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let context = exchange.context;
     let encode = |json| describe::message(&format!("{method}Response"), json).map(|message| message.encode_to_vec());
     // Probes are answered even on a connection past the limit.
-    let is_probe = ["ServerLive", "ServerReady"].contains(&method) || method.strip_prefix(HEALTH) == Some("Check");
-    if is_probe {
-        exchange.over_limit = false;
-        exchange.read().await?;
+    if is_probe(exchange.head.path) {
+        exchange.body.skip(context.spec.read_timeout).await;
         return match method {
             "ServerLive" => encode(json!({"live": true})),
             "ServerReady" => encode(json!({"ready": context.readiness().is_ok()})),

@@ -21,7 +21,7 @@ use crate::{
         head::Reply,
         work,
     },
-    wire::{kserve::json_reader, status},
+    wire::{json::without_mark, kserve::json_reader, status},
 };
 
 const JSON_LENGTH: &str = "inference-header-content-length";
@@ -120,7 +120,7 @@ async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
         Route::Live => empty(),
         Route::Ready => {
             let status = Some(StatusCode::BAD_REQUEST).filter(|_| !context.is_stopping());
-            context.readiness().map_or_else(|error| failure(&error, status), |()| empty())
+            exchange.readiness().map_or_else(|error| failure(&error, status), |()| empty())
         }
         Route::Infer => infer(exchange, names).await.unwrap_or_else(|error| failure(&error, None)),
         Route::Control(ask) => match Box::pin(control(exchange, ask, names)).await {
@@ -133,7 +133,8 @@ async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
 
 async fn control(exchange: &mut Exchange<'_>, ask: Ask, names: [&str; 2]) -> Result<Value> {
     let (body, _charge) = control::read(exchange, ask, |body| {
-        let parsed = if body.trim_ascii().is_empty() { Ok(Value::Null) } else { serde_json::from_slice(&body) };
+        let body = without_mark(&body);
+        let parsed = if body.trim_ascii().is_empty() { Ok(Value::Null) } else { serde_json::from_slice(body) };
         parsed.map_err(|cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}"))
     })
     .await?;
@@ -171,7 +172,8 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
     let ((mut infer, charge), admission) = decoded.await.map_err(|error| context.refused(error, 0))?;
     (infer.model, infer.version) = (name.into(), version.into());
     let encoded =
-        infer::serve(context, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge).await?;
+        infer::serve(context, exchange.role, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge)
+            .await?;
     let Encoded { body, compression, json_length } = encoded;
     let mut response = reply(if json_length.is_some() { BINARY } else { JSON }, body, compression);
     response.headers.extend(json_length.map(|length| (HeaderName::from_static(JSON_LENGTH), length.into())));
@@ -179,7 +181,7 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
 }
 
 /// `status` overrides the one of the error's kind.
-fn failure(error: &Error, status: Option<StatusCode>) -> Reply {
+pub fn failure(error: &Error, status: Option<StatusCode>) -> Reply {
     let mut response = page(JSON, json!({"error": status::text(error)}).to_string());
     response.status = status.unwrap_or(status::of_kserve(error.kind).http);
     if error.kind == Kind::Overloaded {

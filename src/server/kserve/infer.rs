@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::shared_memory::Window;
 use crate::{
+    access::Role,
     error::{Error, Kind, Result},
     request::Response,
     runtime::{Admission, Target},
@@ -37,6 +38,7 @@ pub struct Encoded {
 /// Every failure is counted and logged by the time this returns.
 pub async fn serve(
     context: &Context,
+    role: Role,
     mut admission: Admission,
     infer: &mut Infer,
     (form, accepted): (Form, Compression),
@@ -55,6 +57,9 @@ pub async fn serve(
         service.metrics.failed(error.kind, admission.started.elapsed());
         context.refused(error, 0)
     };
+    if !infer.shared_feeds.is_empty() || infer.wishes.iter().any(|wish| wish.span.is_some()) {
+        role.check_admin("shared memory").map_err(refuse)?;
+    }
     let windows = output_windows(context, &service, infer).map_err(refuse)?;
     let sources = match infer.shared_feeds.is_empty() {
         true => Vec::new(),

@@ -9,6 +9,7 @@ use tokio::sync::mpsc;
 
 use super::{grpc, infer::Form};
 use crate::{
+    access::Role,
     error::{Error, Result, bail, error},
     server::{
         body::{Incoming, ReplyBody, RequestBody, Streamed},
@@ -37,7 +38,8 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
     let RequestBody::Coming(body) = std::mem::replace(&mut exchange.body, RequestBody::Taken) else {
         unreachable!("gRPC comes over HTTP/2")
     };
-    let reader = Reader { context: context.clone(), body, rest: Bytes::new(), compression, deadline };
+    let reader =
+        Reader { context: context.clone(), role: exchange.role, body, rest: Bytes::new(), compression, deadline };
     let (sender, frames) = mpsc::channel(16);
     tokio::spawn(async move {
         // When the client has gone, dropping its calls cancels them.
@@ -54,10 +56,10 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
 
 /// Returns the trailers. If it `is_strict`, the first request that fails ends the stream.
 async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) -> HeaderMap {
-    let (context, accepted) = (&reader.context.clone(), reader.compression);
+    let (context, role, accepted) = (&reader.context.clone(), reader.role, reader.compression);
     let call = |message| async move {
         let mut infer = Infer::default();
-        match grpc::infer(context, message, &mut infer, (Form::Streamed, accepted)).await {
+        match grpc::infer(context, role, message, &mut infer, (Form::Streamed, accepted)).await {
             Ok(encoded) => Ok(frame(encoded.body, encoded.compression != Compression::None)),
             Err(error) if is_strict => Err(error),
             Err(error) => Ok(frame(protobuf_writer::failure(&infer, &error), false)),
@@ -100,6 +102,7 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
 
 struct Reader {
     context: Arc<Context>,
+    role: Role,
     body: Incoming,
     /// Of the last frame.
     rest: Bytes,

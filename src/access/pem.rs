@@ -1,0 +1,79 @@
+//! Certificates and keys from PEM files.
+
+use std::sync::Arc;
+
+use rustls::{
+    CertificateError, RootCertStore,
+    crypto::ring,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+
+use super::{read, unusable};
+use crate::{
+    error::Result,
+    spec::{Identity, Secret},
+};
+
+/// Without the indent that pasting from YAML brings.
+fn text(secret: &Secret, converter: &str) -> Result<String> {
+    let binary = || unusable(secret, format!("is not PEM text; if it is DER, convert it with `openssl {converter}`"));
+    let text = read(secret)?.ok_or_else(binary)?;
+    Ok(text.lines().flat_map(|line| [line.trim_matches(crate::config::text::is_blank), "\n"]).collect())
+}
+
+fn certificates(secret: &Secret) -> Result<Vec<CertificateDer<'static>>> {
+    let text = text(secret, "x509 -inform der")?;
+    match CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
+        Ok(all) if all.is_empty() => Err(unusable(secret, "has no `BEGIN CERTIFICATE` block; check the path")),
+        Ok(all) => Ok(all),
+        Err(_) => Err(unusable(secret, "has a certificate that is cut short or damaged; copy it again")),
+    }
+}
+
+fn key(secret: &Secret) -> Result<PrivateKeyDer<'static>> {
+    let text = text(secret, "pkey -inform der")?;
+    if text.contains("BEGIN ENCRYPTED") || text.contains("4,ENCRYPTED") {
+        return Err(unusable(secret, "has a pass phrase; write a copy without one, with `openssl pkey`"));
+    }
+    PrivateKeyDer::from_pem_slice(text.as_bytes())
+        .map_err(|_| unusable(secret, "has no whole `BEGIN PRIVATE KEY` block; check the path, or copy it again"))
+}
+
+pub fn identity(Identity { chain, key: key_file }: &Identity) -> Result<Arc<SingleCertAndKey>> {
+    let certificates = certificates(chain)?;
+    let signer = ring::sign::any_supported_type(&key(key_file)?).map_err(|_| {
+        unusable(key_file, "has an unsupported key; use RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519")
+    })?;
+    let identity = CertifiedKey::new(certificates, signer);
+    match identity.keys_match() {
+        Ok(()) => Ok(Arc::new(identity.into())),
+        Err(rustls::Error::InconsistentKeys(_)) => {
+            let chain = chain.path.display();
+            Err(unusable(
+                key_file,
+                format!("is not the key of the first certificate in {chain}; put yours first there"),
+            ))
+        }
+        Err(cause) if is_version_1(&cause) => Err(unusable(chain, format!("cannot be used: {VERSION_1}"))),
+        Err(cause) => Err(unusable(chain, format!("cannot be used ({cause}); issue it again"))),
+    }
+}
+
+pub const VERSION_1: &str =
+    "the certificate is of X.509 version 1; issue it again with an extension, such as subjectAltName";
+
+/// What OpenSSL before 3.2 issues unless it is given extensions.
+pub fn is_version_1(error: &rustls::Error) -> bool {
+    matches!(error, rustls::Error::InvalidCertificate(CertificateError::Other(cause)) if cause.to_string().contains("UnsupportedCertVersion"))
+}
+
+pub fn authorities(secret: &Secret) -> Result<RootCertStore> {
+    let mut store = RootCertStore::empty();
+    for (index, certificate) in certificates(secret)?.into_iter().enumerate() {
+        let wrong =
+            |cause| unusable(secret, format!("has an unusable certificate ({cause}); remove number {}", index + 1));
+        store.add(certificate).map_err(wrong)?;
+    }
+    Ok(store)
+}

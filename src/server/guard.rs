@@ -1,0 +1,77 @@
+//! Who may connect, and what each request's sender may do.
+
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+
+use crate::{
+    access::{Digest, Live, Role, Tokens, tls},
+    error::{Result, bail},
+    spec::{PortPlan, ServerSpec, Speaks, TokenSpec},
+};
+
+/// What a port asks of a connection.
+pub struct Door {
+    pub speaks: Speaks,
+    pub tls: Option<Live<ServerConfig>>,
+    pub wants_certificate: bool,
+}
+
+/// What is known of a connection before its first request.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub speaks: Speaks,
+    /// Whether the connection is kept only to be told that there are too many.
+    pub over_limit: bool,
+    pub lacks: Option<Lack>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lack {
+    Tls,
+    Certificate,
+}
+
+pub struct Guard(Option<Live<Tokens>>);
+
+impl Door {
+    fn new(plan: &PortPlan) -> Result<Arc<Self>> {
+        // A kubelet has no certificate to show, so the metrics port lets it ask for health.
+        let (speaks, lets_strangers_in) = (plan.speaks, plan.speaks == Speaks::METRICS);
+        let tls = plan.tls.clone().map(|spec| {
+            let files = [&spec.identity.chain, &spec.identity.key].into_iter().chain(&spec.client_ca);
+            Live::follow(files.map(|file| file.path.clone()).collect(), move || tls::server(&spec, lets_strangers_in))
+        });
+        let wants_certificate = plan.tls.as_ref().is_some_and(|spec| spec.client_ca.is_some());
+        Ok(Arc::new(Self { speaks, tls: tls.transpose()?, wants_certificate }))
+    }
+}
+
+impl Guard {
+    /// With a door for each port.
+    pub fn new(spec: &ServerSpec) -> Result<(Self, Vec<Arc<Door>>)> {
+        let doors = spec.ports.iter().map(Door::new).collect::<Result<_>>()?;
+        let (TokenSpec { client, admin }, tokens) = (&spec.tokens, spec.tokens.clone());
+        let files: Vec<_> = client.iter().chain(admin).map(|file| file.path.clone()).collect();
+        let tokens = (!files.is_empty()).then(|| Live::follow(files, move || Tokens::read(&tokens)));
+        Ok((Self(tokens.transpose()?), doors))
+    }
+
+    /// The error is why the sender is a stranger. `place` is where its protocol carries a token.
+    #[inline]
+    pub fn role(&self, peer: Peer, shown: impl FnOnce() -> Option<Digest>, place: &str) -> Result<Role> {
+        match (peer.lacks, &self.0) {
+            (None, None) => Ok(Role::Admin),
+            (None, Some(tokens)) => tokens.get().role(shown(), place),
+            (Some(Lack::Tls), _) => {
+                bail!(Unsecured, "this port speaks only TLS; use https://, or turn on the client's TLS")
+            }
+            (Some(Lack::Certificate), _) => {
+                bail!(
+                    Forbidden,
+                    "only /health and /ready need no certificate; show one that --tls_client_ca has signed"
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+// A card for each model.
+
+// Why a batch took no more rows, and what would change that.
+const REASONS = {
+  full: "reached the size limit; raise batch_infer_size or max_batch_size for larger ones",
+  preferred: "were cut to a preferred_batch_size",
+  queue_empty: "took all that was waiting; they grow with load, or with a queue delay",
+  delay_over: "ran when the queue delay was over; they grow with load, or with a longer delay",
+  next_too_large: "had no room for the next request, which may not be split; allow_split_request would fill them",
+  unlike_shapes: "left requests of other shapes waiting; padding would let those join",
+  unmerged: "were one request, which runs alone",
+  in_place: "ran at once on the network thread, since the model is quicker than a hand-over",
+};
+const HOW_TO_MERGE = "runtime_thread_num, or dynamic_batching in config.pbtxt, turns merging on";
+
+function explainBatches(model, trail, rise) {
+  const opening = `Requests run ${model.batching}.`;
+  const counts = Object.keys(REASONS).map((reason) => [reason, rise((each) => each.batches_closed[reason])]);
+  const total = counts.reduce((sum, [, count]) => sum + count, 0);
+  if (!total) return `${opening} None has run yet.`;
+  const [reason, count] = counts.reduce((most, each) => (each[1] > most[1] ? each : most));
+  const when = rise === trail.recent ? "Lately" : "Since the start";
+  const size = `${when}, batches have held ${number(mean("batch_size")(rise))} row(s) on average`;
+  if (model.batching.startsWith("whole")) return `${opening} ${size}, as clients sent them; ${HOW_TO_MERGE}.`;
+  return `${opening} ${size}, because ${Math.round((100 * count) / total)}% ${REASONS[reason]}.`;
+}
+
+function tensors(all) {
+  const line = ({ name, type, shape, allowed, lod_levels }) => {
+    const dims = allowed ?? (shape ? `[${shape.join(", ")}]` : "of any shape");
+    return html("div", {}, html("code", {}, name), " ", html("small", {}, `${type} ${dims}${lod_levels ? ", with LoD" : ""}`));
+  };
+  return all?.length ? all.map(line) : null;
+}
+
+function table(rows) {
+  const row = ([label, value]) => html("tr", {}, html("th", {}, label), html("td", {}, value));
+  return html("table", {}, rows.filter(([, value]) => value).map(row));
+}
+
+function loads({ history }) {
+  const row = ({ epoch_seconds, seconds, version, generation, error }) => [
+    new Date(epoch_seconds * 1000).toLocaleString(),
+    error
+      ? html("span", { class: "bad" }, `Version ${version} failed: ${error}`)
+      : `Version ${version} loaded in ${duration(seconds)}, as generation ${generation}`,
+  ];
+  const summary = html("summary", {}, `Reload history (${history.length})`);
+  return html("details", {}, summary, table(history.map(row).reverse()));
+}
+
+function traffic(model, trail) {
+  const rise = trail.recent((each) => each.batch_size.count) ? trail.recent : trail.ever;
+  const latency = liveTile("Mean latency", trail, mean("latency_seconds"), duration);
+  latency.append(html("small", {}, slowest(buckets(trail, "latency_seconds", trail.recent))));
+  const requests = liveTile("Requests a second", trail, perSecond((each) => each.count));
+  requests.append(html("small", {}, `${number(model.queued)} waiting`));
+  const sizes = tile("Rows in a batch", number(mean("batch_size")(rise)), bars(buckets(trail, "batch_size", rise)));
+  return [
+    html("div", { class: "tiles" }, requests, latency, sizes),
+    html("p", { class: "why" }, explainBatches(model, trail, rise)),
+  ];
+}
+
+function modelCard(model, trail) {
+  const { name, version, generation, state, error, last_reload } = model;
+  const head = html(
+    "div",
+    { class: "row" },
+    html("h3", {}, name),
+    html("span", { class: `badge ${state === "ready" ? "good" : "bad"}` }, state),
+    html("span", { class: "soft" }, `version ${version}${generation ? `, generation ${generation}` : ""}`),
+  );
+  const fault = error ?? (last_reload?.error && `The last reload failed, so this one still serves: ${last_reload.error}`);
+  const facts = table([
+    ["Inputs", tensors(model.inputs)],
+    ["Outputs", tensors(model.outputs)],
+    ["Engine", model.engine],
+    ["Precision", model.precision],
+    ["Files", model.path],
+  ]);
+  const live = html("div", {}, fault && problem(fault), generation && traffic(model, trail));
+  return html("section", { class: "card" }, head, live, facts, loads(model));
+}
+
+let trails = new Map();
+
+function showModels(models) {
+  const before = trails;
+  trails = new Map();
+  const cards = models.map((model) => {
+    const key = `${model.name}:${model.version}`;
+    const trail = before.get(key) ?? new Trail();
+    trail.add(model.metrics.latency_seconds.count, model.metrics);
+    trails.set(key, trail);
+    return modelCard(model, trail);
+  });
+  show(byId("models"), cards.length ? cards : [html("p", { class: "soft" }, "No model is loaded.")]);
+}
