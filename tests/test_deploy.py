@@ -68,19 +68,41 @@ class Retrying(Client):
         return self.connection.call(message)
 
 
-def test_replicas_behind_haproxy_lose_nothing_to_a_rolling_restart_or_a_new_model(need, start, launch, tmp_path):
+class Fleet:
+    """Three replicas of y = x + 1 behind HAProxy."""
+
+    def __init__(self, start, flags):
+        self.ports = dict(zip(["WEB", "BRPC", "REPLICA1", "REPLICA2", "REPLICA3"], free_ports(5), strict=True))
+        self.start = lambda index: start(command=[BINARY, *flags, f"--port={self.ports[f'REPLICA{index + 1}']}"])
+        self.replicas = [self.start(index) for index in range(3)]
+
+    def answered(self):
+        return [each.status()["requests"]["successes"] for each in self.replicas]
+
+    def restart(self, index):
+        self.replicas[index].process.send_signal(signal.SIGTERM)
+        assert self.replicas[index].process.wait(60) == 0
+        self.replicas[index] = self.start(index)
+
+
+@pytest.fixture
+def fleet(need, start, launch, tmp_path):
     haproxy = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin") or need("haproxy")
-    config = triton.config(dims=[1], more="dynamic_batching {}")
-    flags = [triton.write(tmp_path, {"m": (config, models.heavy_plus(1))}), "--default_model=m", "--shutdown_grace_s=2"]
-    flags += ["--model-control-mode=poll", "--repository-poll-secs=1", "--host=127.0.0.1"]
-    ports = dict(zip(["WEB", "BRPC", "REPLICA1", "REPLICA2", "REPLICA3"], free_ports(5), strict=True))
+    model = triton.config(dims=[1], more="dynamic_batching {}"), models.heavy_plus(1)
+    flags = [triton.write(tmp_path, {"m": model}), "--default_model=m", "--shutdown_grace_s=2", "--host=127.0.0.1"]
 
-    def replica(number):
-        return start(command=[BINARY, *flags, f"--port={ports[f'REPLICA{number + 1}']}"])
+    def fleet(*more):
+        made = Fleet(start, [*flags, *more])
+        addresses = {name: f"127.0.0.1:{port}" for name, port in made.ports.items()}
+        launch(made.ports["BRPC"], haproxy, "-db", "-f", DEPLOY / "haproxy.cfg", **addresses)
+        return made
 
-    replicas, seen = [replica(number) for number in range(3)], Counter()
-    addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
-    launch(ports["BRPC"], haproxy, "-db", "-f", DEPLOY / "haproxy.cfg", **addresses)
+    return fleet
+
+
+def test_replicas_behind_haproxy_lose_nothing_to_a_rolling_restart_or_a_new_model(fleet, tmp_path):
+    three, seen = fleet("--model-control-mode=poll", "--repository-poll-secs=1"), Counter()
+    ports, replicas = three.ports, three.replicas
 
     def call(client, number):
         feed = {"x": np.float32([[number]])}
@@ -90,10 +112,8 @@ def test_replicas_behind_haproxy_lose_nothing_to_a_rolling_restart_or_a_new_mode
     kinds, over_brpc = [HttpJson, Grpc, triton.Grpc], [Retrying(ports["BRPC"]) for _ in range(3)]
     with Load([*over_brpc, *(kind(ports["WEB"]) for kind in kinds * 2)], call):
         for number in range(3):
-            wait_for(lambda: all(each.status()["requests"]["successes"] > 50 for each in replicas))
-            replicas[number].process.send_signal(signal.SIGTERM)
-            assert replicas[number].process.wait(60) == 0
-            replicas[number] = replica(number)
+            wait_for(lambda: min(three.answered()) > 50)
+            three.restart(number)
         triton.write(tmp_path, {"m": (None, {2: models.heavy_plus(2)})})
         wait_for(lambda: all(each.model()["version"] == 2 for each in replicas))
         time.sleep(0.5)
@@ -102,6 +122,22 @@ def test_replicas_behind_haproxy_lose_nothing_to_a_rolling_restart_or_a_new_mode
     print(dict(seen), [client.retries for client in over_brpc])
     assert {added for _, added in seen} == {1, 2} and all(seen[key] == old[key] for key in seen if key[1] == 1)
     assert all(client.retries for client in over_brpc)
+
+
+def test_paddles_own_client_loses_nothing_where_a_drain_closes_its_connection(fleet, stock_python, tmp_path):
+    three, config = fleet("--brpc_drain=close"), tmp_path / "client.prototxt"
+    declared = '{0}_var {{ name: "{1}" alias_name: "{1}" is_lod_tensor: false {0}_type: 1 shape: 1 }}'
+    config.write_text(declared.format("feed", "x") + declared.format("fetch", "y"))
+    command = [stock_python, ROOT / "tests/scripts/stock_load.py", config, f"127.0.0.1:{three.ports['BRPC']}"]
+    with (
+        (tmp_path / "client.log").open("w") as log,
+        subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=log, stderr=log),
+    ):
+        for _ in range(3):
+            wait_for(lambda: max(three.answered()) > 200)
+            three.restart(np.argmax(three.answered()))
+        wait_for(lambda: max(three.answered()) > 200)
+    assert re.search(r"RESULTS \d+ 0\n", (tmp_path / "client.log").read_text())
 
 
 def manifest(name):

@@ -214,7 +214,10 @@ def test_flags_of_the_other_side_get_a_notice(server, predict, tmp_path):
     status, _, errors = predict("plus", "--max_concurrency=2", "--font=f", "a.json")
     assert status == 0 and "--max_concurrency has no effect" in errors and "--font has no effect" in errors
     assert "--draw has no effect: it is for `serving predict`" in run("check", "--draw=x", cwd=tmp_path).stdout
-    assert "check that the other side speaks TLS" in run("predict", f"--url=https://127.0.0.1:{server.port}", "a.json").stdout
+    assert (
+        "check that the other side speaks TLS"
+        in run("predict", f"--url=https://127.0.0.1:{server.port}", "a.json").stdout
+    )
 
 
 def test_boxes_are_drawn_alone_without_a_font(predict, tmp_path):

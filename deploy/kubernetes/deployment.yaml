@@ -36,6 +36,8 @@ spec:
             # Time for every node to stop sending here, so no preStop hook is needed.
             - --shutdown_grace_s=10
             - --shutdown_timeout_s=30
+            # Paddle's brpc client would shun the whole Service after a code 2003.
+            - --brpc_drain=close
             - --log_format=json
           ports:
             - { name: http, containerPort: 8000 }

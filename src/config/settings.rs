@@ -89,6 +89,7 @@ pub fn server(flags: &Flags, main_ports: &[u16], report: &mut Report) -> ServerS
         read_timeout: seconds("read_timeout_s"),
         shutdown_grace: seconds("shutdown_grace_s"),
         shutdown_timeout: seconds("shutdown_timeout_s"),
+        closes_brpc: flags.text("brpc_drain") == "close",
     }
 }
 
@@ -113,7 +114,7 @@ pub fn report_client_flags(flags: &Flags, report: &mut Report) {
 pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
     const OF_THE_PORTS: &str = "host port bthread_concurrency shutdown_grace_s max_body_size max_buffered_bytes \
         max_connections idle_timeout_s read_timeout_s enable_prometheus prometheus_port prometheus_host \
-        tls_cert tls_key tls_client_ca token_file admin_token_file";
+        tls_cert tls_key tls_client_ca token_file admin_token_file brpc_drain";
     if let Some(word) = flags.operands.first() {
         let advice = "pass only flags, such as --flagfile=proj.conf, without a program's name or a command";
         report.error(&Origin::CommandLine, format!("the argument {word:?} belongs to no flag; {advice}"));

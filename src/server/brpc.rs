@@ -53,6 +53,8 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
     loop {
         while open && fresh_bytes {
             match decoder.next_frame(&mut admit) {
+                // After 2003 brpc shuns the address, which may be a balancer's. After a close it connects again.
+                Ok(Some(_)) if context.spec.closes_brpc && context.is_draining() => open = false,
                 Ok(Some(frame)) => {
                     calls.push(answer(context, frame, over_limit));
                     (arriving, closing, told_of_drain) = (None, closing || over_limit, context.is_draining());

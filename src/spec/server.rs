@@ -73,4 +73,6 @@ pub struct ServerSpec {
     pub shutdown_grace: Duration,
     /// How long accepted requests then have to finish.
     pub shutdown_timeout: Duration,
+    /// Whether a brpc call that comes meanwhile ends its connection, rather than get code 2003.
+    pub closes_brpc: bool,
 }

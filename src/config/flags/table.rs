@@ -77,7 +77,7 @@ pub const ALIASES: [(&str, &str); 7] = [
 #[rustfmt::skip]
 pub const OF_THE_CLIENT: &[Flag] = &[
     flag("url", Text, "http://127.0.0.1:9393/predict", Works("The server's plain route; add /NAME to choose a service")),
-    flag("tls_ca", Text, "", Works("Authorities for https, if not the system's; --tls_cert, --tls_key and --token_file apply too")),
+    flag("tls_ca", Text, "", Works("For https, in place of the system's; --tls_cert, --tls_key and --token_file work too")),
     flag("concurrency", Int(1, 512), "4", Works("Requests at once")),
     flag("timeout_s", Int(1, i32::MAX as i64), "60", Works("Seconds to wait for one answer")),
     flag("draw", Text, "", Works("Folder to write each picture to, with its boxes or labels")),
@@ -134,6 +134,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("reload_settle_ms", COUNT, "250", Works("How long model files must stay unchanged before a reload")),
         flag("shutdown_grace_s", COUNT, "0", Works("Seconds to go on serving, unready, after SIGINT or SIGTERM")),
         flag("shutdown_timeout_s", COUNT, "30", Works("Seconds that accepted requests then have to finish")),
+        flag("brpc_drain", Choice(&["refuse", "close"]), "refuse", Works("What a brpc call gets meanwhile; see docs/scaling.md")),
     ]),
     ("Access (files are read again when they change)", &[
         flag("tls_cert", Text, "", Works("PEM certificate chain; every port then speaks only TLS")),
