@@ -11,6 +11,7 @@ import struct
 import subprocess
 import time
 from dataclasses import replace
+from datetime import datetime
 
 import grpc
 import numpy as np
@@ -300,6 +301,7 @@ def test_files_as_people_save_them(serve, tmp_path):
         ("--tls_cert=cut.pem --tls_key=server.key", "cut short"),
         ("--tls_cert=server.pem --tls_key=sealed.key", "has a pass phrase"),
         ("--tls_cert=server.pem --tls_key=gone.key", "--tls_key: cannot read gone.key"),
+        ("--tls_cert=expired.pem --tls_key=expired.pem", "expired.pem has expired"),
         ("--token_file=", "--token_file is empty"),
         ("--token_file=empty", "empty has no token"),
         ("--token_file=quoted", "has no token on line 2"),
@@ -313,6 +315,8 @@ def test_files_as_people_save_them(serve, tmp_path):
 def test_an_unusable_setting_stops_the_start_and_says_what_to_do(tmp_path, flags, words):
     Authority(tmp_path), token_flags(tmp_path)
     chain = (tmp_path / "server.pem").read_text()
+    expired = trustme.CA().issue_cert("127.0.0.1", not_after=datetime(2021, 1, 1))
+    expired.private_key_and_cert_chain_pem.write_to_path(tmp_path / "expired.pem")
     (tmp_path / "server.der").write_bytes(ssl.PEM_cert_to_DER_cert((tmp_path / "ca.pem").read_text()))
     sealed = (tmp_path / "server.key").read_text().replace("EC PRIVATE", "ENCRYPTED PRIVATE")
     for name, text in {"cut.pem": chain[:300], "sealed.key": sealed, "empty": "\n", "quoted": f'a\n"{TOKEN}"'}.items():
@@ -330,6 +334,15 @@ def test_a_version_1_certificate_is_refused_by_name(tmp_path, need):
         subprocess.run(command.split(), cwd=tmp_path, capture_output=True, check=True)
     done = run("check", configs.write(tmp_path, models.plus(1)), "--tls_cert=cert", "--tls_key=key", cwd=tmp_path)
     assert "X.509 version 1" in done.stdout, done.stdout
+
+
+def test_a_self_signed_authority_as_a_servers_certificate_is_explained(serve, tmp_path):
+    root = trustme.CA()
+    (tmp_path / "own.pem").write_bytes(root.cert_pem.bytes() + root.private_key_pem.bytes())
+    (tmp_path / "one.json").write_text("{}")
+    server = serve(models.plus(1), "--tls_cert=own.pem", "--tls_key=own.pem")
+    done = run("predict", "one.json", f"--url=https://127.0.0.1:{server.port}", "--tls_ca=own.pem", cwd=tmp_path)
+    assert done.stdout.endswith("issue it again with `-addext basicConstraints=CA:FALSE`\n")
 
 
 def test_tritons_flags_secure_the_grpc_port_alone(repository, authority):

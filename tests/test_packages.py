@@ -46,7 +46,8 @@ def check_serves(start, *command):
 
 def test_the_tarball_serves_by_itself(unpacked, start, tmp_path):
     (tmp_path / "linked").symlink_to(unpacked / "bin/serving")
-    for flag in f"--flagfile={unpacked}/conf/proj.conf", f"--model-repository={unpacked}/conf/triton":
+    mounted = (unpacked / "conf/triton").rename(tmp_path / "mounted")
+    for flag in f"--flagfile={unpacked}/conf/proj.conf", f"--model-repository={mounted}":
         assert f"{unpacked}/lib/onnxruntime" in check_serves(start, *bare(tmp_path, tmp_path / "linked", flag))
     crates = (unpacked / "licences/rust-crates.txt").read_text()
     assert all(f"\n{name} " in crates for name in ("rustls", "tokio", "trtx-sys")) and "\ncbindgen " not in crates

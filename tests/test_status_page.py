@@ -176,7 +176,7 @@ def test_an_ensemble_is_drawn_with_its_branches(visit, repository):
 
 
 def test_a_pipeline_is_drawn_and_called_in_its_own_protocol(visit, start, tmp_path):
-    page = visit(start(write_config(tmp_path, op={"uci": local(ROOT / "conf/uci_housing")})))
+    page = visit(start(write_config(tmp_path, name="predict", op={"uci": local(ROOT / "conf/uci_housing")})))
     expect(names_in_graph(page)).to_have_text(["request", "uci", "reply"])
     page.click("#send")
     expect(page.locator("#outcome")).to_contain_text("Answered")
@@ -228,3 +228,22 @@ def test_a_chosen_photograph_gets_its_labels(visit, start):
     red, _, blue = canvas(page).getpixel((22, 22))
     assert blue > red
     shoot(page, "classify")
+
+
+def test_many_models_are_filtered_and_an_unload_moves_nothing(visit, repository):
+    many = {f"m{number:02}": (triton.config(), models.plus(number)) for number in range(14)}
+    server = repository(many, "--model-control-mode=explicit", "--load-model=*")
+    page = visit(server)
+    expect(page.locator("#models")).to_contain_text("12 of 14 shown")
+    page.fill("#filter", "M1")
+    expect(page.locator("#models h3")).to_have_text(["m10", "m11", "m12", "m13"])
+    page.locator("summary").nth(1).click()
+    page.select_option("#service", "m10")
+    page.fill("#body", '{"x": [[5]]}')
+    for order, count, outcome in ("unload", 3, "#outcome.bad"), ("load", 4, "#outcome.good"):
+        triton.plain(server.port, "POST", f"/v2/repository/models/m10/{order}")
+        expect(page.locator("#models h3")).to_have_count(count)
+        expect(page.locator("section:has(details[open]) h3")).to_have_text("m11")
+        page.click("#send")
+        expect(page.locator(outcome)).to_be_visible()
+    expect(page.locator("#reply")).to_contain_text("[[15")

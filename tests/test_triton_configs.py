@@ -450,3 +450,9 @@ def test_real_users_configs(samples, check_repository, tmp_path):
         name = (re.findall(r"""^\s*name: ["'](.*)["']""", file.read_text().split("input")[0], re.M) or ["m"])[0]
         unsupported |= set(re.findall(r'"(\w+)" is not supported', check_repository({name: (file.read_text(), None)})))
     assert unsupported == {"tensorflow_savedmodel", "fastdeploy", "python", "paddle"}
+
+
+def test_a_link_to_nothing_is_named_as_one(check_repository, tmp_path):
+    (tmp_path / "models/m/1").mkdir(parents=True)
+    (tmp_path / "models/m/1/model.onnx").symlink_to("../elsewhere.onnx")
+    assert "is a link to ../elsewhere.onnx, which is missing" in check_repository({"m": (config(), None)})

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 
 use rustls::{
-    CertificateError, RootCertStore,
+    CertificateError,
+    Error::InvalidCertificate,
+    RootCertStore,
+    client::verify_server_cert_signed_by_trust_anchor,
     crypto::ring,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
@@ -47,6 +51,9 @@ pub fn identity(Identity { chain, key: key_file }: &Identity) -> Result<Arc<Sing
     })?;
     let identity = CertifiedKey::new(certificates, signer);
     match identity.keys_match() {
+        Ok(()) if has_expired(&identity.cert[0]) => {
+            Err(unusable(chain, "has expired; renew it, or correct this machine's clock"))
+        }
         Ok(()) => Ok(Arc::new(identity.into())),
         Err(rustls::Error::InconsistentKeys(_)) => {
             let chain = chain.path.display();
@@ -55,17 +62,38 @@ pub fn identity(Identity { chain, key: key_file }: &Identity) -> Result<Arc<Sing
                 format!("is not the key of the first certificate in {chain}; put yours first there"),
             ))
         }
-        Err(cause) if is_version_1(&cause) => Err(unusable(chain, format!("cannot be used: {VERSION_1}"))),
-        Err(cause) => Err(unusable(chain, format!("cannot be used ({cause}); issue it again"))),
+        Err(cause) => Err(unusable(
+            chain,
+            match common_fault(&cause) {
+                Some(fault) => format!("cannot be used: {fault}"),
+                None => format!("cannot be used ({cause}); issue it again"),
+            },
+        )),
     }
 }
 
-pub const VERSION_1: &str =
-    "the certificate is of X.509 version 1; issue it again with an extension, such as subjectAltName";
+/// Its dates are checked before any authority is looked for.
+fn has_expired(certificate: &CertificateDer) -> bool {
+    let checked = ParsedCertificate::try_from(certificate).and_then(|parsed| {
+        verify_server_cert_signed_by_trust_anchor(&parsed, &RootCertStore::empty(), &[], UnixTime::now(), &[])
+    });
+    matches!(checked, Err(InvalidCertificate(CertificateError::Expired | CertificateError::ExpiredContext { .. })))
+}
 
-/// What OpenSSL before 3.2 issues unless it is given extensions.
-pub fn is_version_1(error: &rustls::Error) -> bool {
-    matches!(error, rustls::Error::InvalidCertificate(CertificateError::Other(cause)) if cause.to_string().contains("UnsupportedCertVersion"))
+/// Words for the two faults that OpenSSL's defaults cause, of which rustls gives only the names.
+pub fn common_fault(error: &rustls::Error) -> Option<&'static str> {
+    let InvalidCertificate(CertificateError::Other(cause)) = error else { return None };
+    let faults = [
+        (
+            "UnsupportedCertVersion",
+            "the certificate is of X.509 version 1; issue it again with an extension, such as subjectAltName",
+        ),
+        (
+            "CaUsedAsEndEntity",
+            "the certificate is an authority's; issue it again with `-addext basicConstraints=CA:FALSE`",
+        ),
+    ];
+    faults.into_iter().find(|(name, _)| cause.to_string().contains(name)).map(|(_, words)| words)
 }
 
 pub fn authorities(secret: &Secret) -> Result<RootCertStore> {

@@ -71,8 +71,11 @@ pub fn explain(cause: &io::Error) -> String {
         CertificateError::UnknownIssuer,
         Error::{AlertReceived, InvalidCertificate, InvalidMessage, NoCertificatesPresented},
     };
-    let advice = match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(error) if pem::is_version_1(error) => return pem::VERSION_1.into(),
+    let error = cause.get_ref().and_then(|inner| inner.downcast_ref());
+    if let Some(fault) = error.and_then(pem::common_fault) {
+        return fault.into();
+    }
+    let advice = match error {
         Some(NoCertificatesPresented | AlertReceived(CertificateRequired)) => "give the client a certificate",
         Some(InvalidCertificate(UnknownIssuer)) => "name the authority that signed its certificate",
         Some(AlertReceived(UnknownCA | BadCertificate | CertificateUnknown)) => {

@@ -31,10 +31,10 @@ use crate::{
 
 const ROOT: &str = "/predict";
 
-/// A service of Paddle's may be called predict too, and then keeps its two methods.
+/// A service of Paddle's may be called predict too, and then keeps its methods.
 pub fn has(context: &Context, path: &str) -> bool {
     match path.strip_prefix(ROOT).map(|rest| rest.trim_end_matches('/')) {
-        Some("/inference" | "/debug") => context.runtime.routes().versions(&ROOT[1..]).next().is_none(),
+        Some("/inference" | "/debug" | "/prediction") => context.runtime.routes().versions(&ROOT[1..]).next().is_none(),
         Some(rest) => rest.is_empty() || rest.starts_with('/'),
         None => false,
     }

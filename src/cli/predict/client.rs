@@ -103,7 +103,9 @@ impl Client {
 
     async fn get(&self) -> Result<(StatusCode, Bytes)> {
         self.request(Method::GET, JSON, Bytes::new(), self.timeout.min(LONGEST_GET)).await.map_err(|cause| {
-            error!(Unavailable, "cannot reach {}: {cause}; start a server there, or change --url", self.url)
+            // A failure of TLS brings its own advice.
+            let advice = if cause.contains(';') { "" } else { "; start a server there, or change --url" };
+            error!(Unavailable, "cannot reach {}: {cause}{advice}", self.url)
         })
     }
 

@@ -252,6 +252,14 @@ impl Reader<'_> {
             &[("cc_model_filenames", kind == Kind::Onnx && !self.config.cc_model_filenames.is_empty())],
             "one ONNX file serves every GPU",
         );
+        if let Some(target) = file.read_link().ok().filter(|_| !file.exists()) {
+            let (file, target) = (file.display(), target.display());
+            self.report.error(
+                &at,
+                format!("{file} is a link to {target}, which is missing; copy with `cp -L`, or mount that too"),
+            );
+            return None;
+        }
         if !file.exists() {
             let present = names_in(&folder);
             let present = if present.is_empty() {

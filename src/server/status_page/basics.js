@@ -12,17 +12,27 @@ const html = (tag, attributes, ...children) => filled(document.createElement(tag
 const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// Changes only what differs, so that a selection, the focus and an open history outlast a refresh.
+// Changes only what differs, so that a selection and the focus outlast a refresh.
 function show(parent, children) {
   children.forEach((child, index) => {
     const old = parent.childNodes[index];
     const outline = (node) => node.cloneNode(false);
-    if (old?.open) child.toggleAttribute?.("open", true);
     if (!old) parent.append(child);
     else if (outline(old).isEqualNode(outline(child))) show(old, [...child.childNodes]);
     else old.replaceWith(child);
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+const MOST_CARDS = 12;
+
+// Cards for the first few that the filter lets through, since hundreds would stall the page.
+function showCards(id, all, card) {
+  const wanted = byId("filter").value.trim().toLowerCase();
+  const found = all.filter(({ name }) => name.toLowerCase().includes(wanted));
+  const cards = found.slice(0, MOST_CARDS).map(card);
+  const note = all.length ? `${cards.length} of ${all.length} shown; the filter above chooses by name.` : "None is loaded.";
+  show(byId(id), cards.length && cards.length === all.length ? cards : [...cards, html("p", { class: "soft" }, note)]);
 }
 
 const problem = (text) => html("p", { class: "problem" }, text);

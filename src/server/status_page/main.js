@@ -21,23 +21,33 @@ function showStatus(status) {
   byId("version").textContent = status.version;
   document.querySelector("main").hidden = false;
   showTotals(status);
-  show(byId("services"), status.services.map(serviceCard));
-  showModels(status.models);
+  follow(status.models);
+  const filter = byId("filter");
+  filter.hidden = !filter.value && Math.max(status.models.length, status.services.length) <= MOST_CARDS;
+  filter.oninput = () => {
+    showCards("services", status.services, serviceCard);
+    showModels(status.models);
+  };
+  filter.oninput();
   offer(status.services);
 }
 
 async function refresh() {
+  let pause = 1000;
   try {
     if (!document.hidden) {
       const response = await call("status", { signal: AbortSignal.timeout(5000) });
       if (response.status === 401) return askForToken();
       if (!response.ok) throw new Error(await response.text());
-      showStatus(await response.json());
+      const text = await response.text();
+      // A millisecond for each 200 bytes, so that watching hundreds of models costs the server little.
+      pause = Math.max(pause, text.length / 200);
+      showStatus(JSON.parse(text));
     }
   } catch (cause) {
     setState("unreachable", "bad", [`/status cannot be read (${cause.message}). Trying again each second.`]);
   }
-  setTimeout(refresh, 1000);
+  setTimeout(refresh, pause);
 }
 
 byId("login").onsubmit = (event) => {

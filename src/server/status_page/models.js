@@ -2,7 +2,7 @@
 
 // Why a batch took no more rows, and what would change that.
 const REASONS = {
-  full: "reached the size limit; raise batch_infer_size or max_batch_size for larger ones",
+  full: "reached the size limit; raise batch_infer_size, max_batch_size or an op's batch_size for larger ones",
   preferred: "were cut to a preferred_batch_size",
   queue_empty: "took all that was waiting; they grow with load, or with a queue delay",
   delay_over: "ran when the queue delay was over; they grow with load, or with a longer delay",
@@ -11,7 +11,7 @@ const REASONS = {
   unmerged: "were one request, which runs alone",
   in_place: "ran at once on the network thread, since the model is quicker than a hand-over",
 };
-const HOW_TO_MERGE = "runtime_thread_num, or dynamic_batching in config.pbtxt, turns merging on";
+const HOW_TO_MERGE = "runtime_thread_num, Triton's dynamic_batching, or a pipeline op's batch_size turns merging on";
 
 function explainBatches(model, trail, rise) {
   const opening = `Requests run ${model.batching}.`;
@@ -38,7 +38,10 @@ function table(rows) {
   return html("table", {}, rows.filter(([, value]) => value).map(row));
 }
 
-function loads({ history }) {
+const keyOf = ({ name, version }) => `${name}:${version}`;
+
+function loads(model) {
+  const { history } = model;
   const row = ({ epoch_seconds, seconds, version, generation, error }) => [
     new Date(epoch_seconds * 1000).toLocaleString(),
     error
@@ -46,7 +49,8 @@ function loads({ history }) {
       : `Version ${version} loaded in ${duration(seconds)}, as generation ${generation}`,
   ];
   const summary = html("summary", {}, `Reload history (${history.length})`);
-  return html("details", {}, summary, table(history.map(row).reverse()));
+  const old = [...document.querySelectorAll("details[open]")].find(({ dataset }) => dataset.model === keyOf(model));
+  return html("details", { "data-model": keyOf(model), ...(old && { open: "" }) }, summary, table(history.map(row).reverse()));
 }
 
 function traffic(model, trail) {
@@ -85,15 +89,9 @@ function modelCard(model, trail) {
 
 let trails = new Map();
 
-function showModels(models) {
-  const before = trails;
-  trails = new Map();
-  const cards = models.map((model) => {
-    const key = `${model.name}:${model.version}`;
-    const trail = before.get(key) ?? new Trail();
-    trail.add(model.metrics.latency_seconds.count, model.metrics);
-    trails.set(key, trail);
-    return modelCard(model, trail);
-  });
-  show(byId("models"), cards.length ? cards : [html("p", { class: "soft" }, "No model is loaded.")]);
+function follow(models) {
+  trails = new Map(models.map((model) => [keyOf(model), trails.get(keyOf(model)) ?? new Trail()]));
+  for (const model of models) trails.get(keyOf(model)).add(model.metrics.latency_seconds.count, model.metrics);
 }
+
+const showModels = (models) => showCards("models", models, (model) => modelCard(model, trails.get(keyOf(model))));

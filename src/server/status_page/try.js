@@ -30,18 +30,20 @@ function choose() {
   const service = chosen();
   byId("route").textContent = service ? `POST /${route(service)}` : "";
   byId("body").value = service ? JSON.stringify(example(service)) : "";
-  byId("send").disabled = !service;
   byId("drop").hidden = !(service?.pipeline || service?.feeds.some(({ type }) => /string|bytes/i.test(type)));
 }
 
+// A chosen service that is unloaded stays chosen, so that what was typed for it goes to no other.
 function offer(all) {
-  const [select, before] = [byId("service"), chosen()?.title];
+  const [select, before] = [byId("service"), chosen()];
   const isOlder = ({ name, version }) => all.some((other) => other.name === name && other.version > version);
   const titled = all.map((each) => ({ ...each, title: isOlder(each) ? `${each.name}:${each.version}` : each.name }));
   services = new Map(titled.map((each) => [each.title, each]));
-  show(select, titled.map(({ title }) => html("option", { value: title }, title)));
-  if (!services.has(before)) choose();
-  else if (select.value !== before) select.value = before;
+  if (before && !services.has(before.title)) services.set(before.title, before);
+  show(select, [...services.keys()].map((title) => html("option", { value: title }, title)));
+  byId("send").disabled = !services.size;
+  if (!before) choose();
+  else if (select.value !== before.title) select.value = before.title;
 }
 
 function tell(text, kind) {
