@@ -112,6 +112,17 @@ def test_curl_works_with_them_and_not_without(locked, authority, need, version):
     assert curl(authority.stranger, "--oauth2-bearer", TOKEN).returncode != 0
 
 
+@pytest.mark.parametrize(("token", "path", "status"), [("no", "/predict", "401"), (TOKEN, "/nothing", "404")])
+def test_curl_hears_an_early_refusal_of_a_long_upload(locked, authority, need, tmp_path, token, path, status):
+    need("curl")
+    (tmp_path / "body").write_bytes(bytes(8 << 20))
+    command = ["curl", "-s", "--noproxy", "*", "--http2", *authority.client.curl(), "--oauth2-bearer", token]
+    command += ["-w", "%{http_code}", "--data-binary", "@body", f"https://127.0.0.1:{locked.port}{path}"]
+    for _ in range(10):
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=60)
+        assert (done.returncode, done.stdout[-3:]) == (0, status)
+
+
 HEALTH = ["/health", "/ready", "/v2/health/live", "/v2/health/ready"]
 GUARDED = """/ /status /metrics /predict /predict/m /m/prediction /m/inference /m/debug /v2 /v2/models/m
     /v2/models/m/ready /v2/models/stats /v2/repository/index /v2/health/ready/ /health/ /health/../status
@@ -325,6 +336,24 @@ def test_an_unusable_setting_stops_the_start_and_says_what_to_do(tmp_path, flags
         tree = configs.write(tmp_path, models.plus(1))
         done = run(command, tree, "--host=127.0.0.1", "--port=0", *flags.split(), cwd=tmp_path)
         assert done.returncode == 1 and words in done.stdout and TOKEN not in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenfile", "token_flie", "token", "tls_crt", "tls-certificate", "hots", "grpc-use-sl"]
+)
+def test_a_misspelt_guard_in_a_flag_file_is_an_error(tmp_path, name):
+    tree = configs.write(tmp_path, models.plus(1))
+    (tmp_path / "more.conf").write_text(f"--{name}=x\n--tokenizer_path=x\n")
+    done = run("check", tree, "--flagfile=more.conf", cwd=tmp_path)
+    assert re.findall(r"error: more.conf:(\d)", done.stdout) == ["1"], done.stdout
+    assert (
+        run("check", tree, "--flagfile=more.conf", f"--undefok={name.replace('-', '_')}", cwd=tmp_path).returncode == 0
+    )
+
+
+def test_checking_a_key_as_a_config_does_not_print_it(authority):
+    done = run("check", authority.client.key)
+    assert done.returncode == 1 and done.stdout.count("\n") == 1 and "is a PEM file" in done.stdout
 
 
 def test_a_version_1_certificate_is_refused_by_name(tmp_path, need):

@@ -256,3 +256,13 @@ def test_both_ports_of_the_file_answer(start, tmp_path):
 def test_every_sample_file_passes(samples):
     results = {path.name: run("check", path) for path in samples.glob("paddle/*.yml")}
     assert len(results) > 10 and {name: done.stdout for name, done in results.items() if done.returncode} == {}
+
+
+def test_a_config_may_start_with_a_document_mark(tmp_path):
+    (tmp_path / "config.yml").write_text("---\nhttp_port: 1\nop: {}\n")
+    assert "ok (pipeline file)" in run("check", "config.yml", cwd=tmp_path).stdout
+
+
+def test_a_decimal_comma_among_spaces_is_not_read_as_two_numbers(start, tmp_path):
+    with Http(start(write_config(tmp_path, op={"uci": local(ROOT / "conf/uci_housing")})).port) as client:
+        assert "write decimals as 0.5" in client.refusal(x="0,5" + " 1" * 11).text

@@ -307,3 +307,11 @@ def test_unloading_loses_none_of_the_requests_that_were_accepted(repository):
         wait_for(lambda: (own := server.model())["queued"] + own["metrics"]["batch_size"]["count"] == 4)
         client.ask("unload_model", "m")
         assert [client.receive()["y"].item() for _ in range(4)] == [0] * 4 and not client.raw.is_model_ready("m")
+
+
+def test_a_config_outside_a_loads_parameters_is_refused(repository):
+    server = repository({"m": (triton.config(), models.plus(1))}, "--model-control-mode=explicit")
+    status, _, body = triton.plain(
+        server.port, "POST", "/v2/repository/models/m/load", '\ufeff{"config": "{}"}'.encode()
+    )
+    assert status == 400 and b"put it inside 'parameters'" in body

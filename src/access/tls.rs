@@ -68,7 +68,7 @@ fn system_authorities() -> Result<RootCertStore> {
 pub fn explain(cause: &io::Error) -> String {
     use rustls::{
         AlertDescription::{BadCertificate, CertificateRequired, CertificateUnknown, UnknownCA},
-        CertificateError::UnknownIssuer,
+        CertificateError::{ExpiredContext, NotValidForNameContext, NotValidYetContext},
         Error::{AlertReceived, InvalidCertificate, InvalidMessage, NoCertificatesPresented},
     };
     let error = cause.get_ref().and_then(|inner| inner.downcast_ref());
@@ -77,7 +77,11 @@ pub fn explain(cause: &io::Error) -> String {
     }
     let advice = match error {
         Some(NoCertificatesPresented | AlertReceived(CertificateRequired)) => "give the client a certificate",
-        Some(InvalidCertificate(UnknownIssuer)) => "name the authority that signed its certificate",
+        Some(InvalidCertificate(NotValidForNameContext { .. })) => "use a name that is in the certificate",
+        Some(InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. })) => "renew it, or correct the clock",
+        Some(InvalidCertificate(_)) => {
+            "name its authority in --tls_ca, --remote_tls_ca or, for a client's, --tls_client_ca"
+        }
         Some(AlertReceived(UnknownCA | BadCertificate | CertificateUnknown)) => {
             "the other side must trust the authority that signed our certificate, and use a name that is in it"
         }

@@ -17,7 +17,7 @@ use std::path::Path;
 
 use self::flags::Flags;
 use crate::{
-    error::Report,
+    error::{Report, error},
     spec::{Backend, ServerSpec, Spec, ToolSpec},
 };
 
@@ -58,7 +58,13 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
         let mut lines = content.lines().map(|line| line.trim_matches(text::is_blank));
         match lines.find(|line| !line.is_empty() && !line.starts_with('#')) {
             None => return Some("empty"),
-            Some(line) if line.starts_with('-') => {
+            Some(_) if content.contains("-----BEGIN ") => {
+                let advice =
+                    "check it with the other flags, as in `serving check FLAGS --tls_cert=FILE --tls_key=FILE`";
+                return report.keep(Err(error!(Config, "{} is a PEM file, not a config; {advice}", path.display())));
+            }
+            // YAML may start with three.
+            Some(line) if line.starts_with('-') && !line.starts_with("---") => {
                 Flags::check_file(&path.display().to_string(), &content, report);
                 return Some("flag");
             }

@@ -84,9 +84,9 @@ impl RequestBody {
         Ok(read)
     }
 
-    /// Waits for the end of a short body, and keeps none of it.
-    pub async fn skip(&mut self, patience: Duration) {
-        let (Self::Coming(body), mut left) = (self, 4096_usize) else { return };
+    /// Waits for its end, or for `most` bytes, and keeps none of it.
+    pub async fn skip(&mut self, most: usize, patience: Duration) {
+        let (Self::Coming(body), mut left) = (self, most) else { return };
         let skip = async {
             while left > 0
                 && let Some(Ok(piece)) = body.next().await
@@ -161,6 +161,8 @@ pub struct ReplyBody {
     pub trailers: Option<HeaderMap>,
     /// For gRPC, in place of both.
     pub stream: Option<mpsc::Receiver<Streamed>>,
+    /// The rest of an HTTP/2 request that was answered early.
+    pub unread: Option<Box<RequestBody>>,
 }
 
 pub enum Streamed {

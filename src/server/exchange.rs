@@ -108,10 +108,13 @@ impl<'a> Exchange<'a> {
         Ok(Message { body, compression: of_message(is_compressed, compression)?, deadline, charge })
     }
 
-    /// If the rest of the body has not been read, the connection cannot carry another request.
-    pub fn finish(&self, mut response: Reply) -> Reply {
-        if !self.head.is_http2 && matches!(&self.body, RequestBody::Coming(body) if !body.has_ended()) {
-            response.set(CONNECTION, HeaderValue::from_static("close"));
+    /// If the rest of the body has not been read, the connection cannot carry another HTTP/1 request.
+    pub fn finish(&mut self, mut response: Reply) -> Reply {
+        if matches!(&self.body, RequestBody::Coming(body) if !body.has_ended()) {
+            match self.head.is_http2 {
+                true => response.body.unread = Some(std::mem::replace(&mut self.body, RequestBody::Taken).into()),
+                false => response.set(CONNECTION, HeaderValue::from_static("close")),
+            }
         }
         response
     }

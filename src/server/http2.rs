@@ -11,6 +11,7 @@ use std::{
         },
     },
     task::{self, Poll, Wake, Waker},
+    time::Duration,
 };
 
 use bytes::Buf;
@@ -32,6 +33,8 @@ use crate::wire::chunks::Chunks;
 pub const START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
 const LARGEST_HEAD: u32 = 64 << 10;
+const MOST_SKIPPED: usize = 16 << 20;
+const TIME_TO_SKIP: Duration = Duration::from_secs(1);
 
 /// A reply wakes its connection to be sent. That is needless while the connection is about to be polled anyway.
 struct Bell {
@@ -92,7 +95,7 @@ async fn answer(
         Poll::Pending => respond.poll_reset(cx).map(|_| None),
         answered => answered.map(Some),
     });
-    let (mut response, ReplyBody { data, trailers, stream }) = reply.await?.into_parts();
+    let (mut response, ReplyBody { data, trailers, stream, unread }) = reply.await?.into_parts();
     if let Some(data) = data.as_ref().filter(|_| trailers.is_none()) {
         response.headers_mut().insert(CONTENT_LENGTH, data.remaining().into());
     }
@@ -101,7 +104,11 @@ async fn answer(
     if let Some(mut data) = data {
         data.witness = Some(state.unsent.clone());
         out.send_data(data, trailers.is_none()).ok()?;
-        return out.send_trailers(trailers?).ok();
+        trailers.map_or(Ok(()), |trailers| out.send_trailers(trailers)).ok()?;
+    }
+    if let Some(mut rest) = unread {
+        // Ending now would reset the stream, and curl then drops the reply that refused it.
+        Box::pin(rest.skip(MOST_SKIPPED, TIME_TO_SKIP)).await;
     }
     let mut stream = stream?;
     loop {

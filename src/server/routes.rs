@@ -28,7 +28,10 @@ pub async fn route(context: &Arc<Context>, peer: Peer, head: &Head<'_>, body: Re
     match context.guard.role(peer, shown, "`Authorization: Bearer TOKEN`") {
         Ok(role) => exchange.role = role,
         Err(_) if peer.lacks != Some(Lack::Tls) && is_health(head.path, is_grpc) => {}
-        Err(error) => return exchange.finish(turn_away(&exchange, speaks, context.refused(error, 0))),
+        Err(error) => {
+            let refusal = turn_away(&exchange, speaks, context.refused(error, 0));
+            return exchange.finish(refusal);
+        }
     }
     let reply = match head.path {
         _ if speaks == Speaks::METRICS || !(if is_grpc { speaks.grpc } else { speaks.http }) => {

@@ -151,7 +151,7 @@ fn unknown(file: &[u8]) -> Error {
         None if file.is_empty() => error!(InvalidInput, "the image is empty; send the bytes of a {FORMATS} file"),
         None => error!(
             InvalidInput,
-            "this is no {FORMATS} file, nor one in base64: it starts with {}; send a file's bytes, not its name or URL",
+            "this is no {FORMATS} file, nor one in base64: it starts with {}; send a file's bytes, not its name or URL (with curl, --data-binary @FILE)",
             quote(&start)
         ),
     }

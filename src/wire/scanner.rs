@@ -105,11 +105,7 @@ impl<'a> Scanner<'a> {
     #[inline(never)]
     pub fn integer(&mut self) -> Option<i64> {
         let (is_negative, number, count) = self.start()?;
-        (count < 19 && (number > 0 || !is_negative)).then_some(if is_negative {
-            -(number as i64)
-        } else {
-            number as i64
-        })
+        (count < 19 && (number > 0 || !is_negative)).then(|| number as i64 * if is_negative { -1 } else { 1 })
     }
 
     /// Rounded correctly. It is not one that lies halfway between two FP32 values, so narrowing it is correct too.

@@ -189,10 +189,26 @@ fn known(name: &str) -> table::Flag {
 }
 
 /// As in gflags, an unknown flag is fatal only on the command line: programs share flag files.
+/// But a misspelt guard must not leave the server open.
 fn report_unknown(name: &str, origin: &Origin, report: &mut Report) {
-    match origin {
-        Origin::CommandLine => report.error(origin, syntax::explain_unknown(name)),
-        _ => report.notice(origin, format!("skipped an {}", syntax::explain_unknown(name))),
+    const GUARDS: [&str; 10] = [
+        "host",
+        "token",
+        "token_file",
+        "admin_token",
+        "admin_token_file",
+        "tls_cert",
+        "tls_key",
+        "tls_client_ca",
+        "grpc_use_ssl",
+        "grpc_use_ssl_mutual",
+    ];
+    let spelling = name.to_lowercase().replace('-', "_");
+    let is_like = |guard: &&str| strsim::osa_distance(&spelling, guard) <= if guard.len() > 5 { 2 } else { 1 };
+    if *origin == Origin::CommandLine || spelling.starts_with("tls") || GUARDS.iter().any(is_like) {
+        report.error(origin, syntax::explain_unknown(name));
+    } else {
+        report.notice(origin, format!("skipped an {}", syntax::explain_unknown(name)));
     }
 }
 

@@ -194,6 +194,11 @@ fn field<'a, T>(object: &'a Value, key: &str, expected: &str, read: fn(&'a Value
 }
 
 fn upload(body: &Value) -> Result<Upload> {
+    if let Some(key) =
+        body.as_object().and_then(|all| all.keys().find(|key| *key == "config" || key.starts_with("file:")))
+    {
+        bail!(InvalidInput, "{} is a parameter of a load; put it inside 'parameters'", quote(key));
+    }
     let mut upload = Upload::default();
     for (key, value) in field(body, "parameters", "an object", Value::as_object)?.into_iter().flatten() {
         let text =

@@ -127,7 +127,7 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let encode = |json| describe::message(&format!("{method}Response"), json).map(|message| message.encode_to_vec());
     // Probes are answered even on a connection past the limit.
     if is_probe(exchange.head.path) {
-        exchange.body.skip(context.spec.read_timeout).await;
+        exchange.body.skip(4096, context.spec.read_timeout).await;
         return match method {
             "ServerLive" => encode(json!({"live": true})),
             "ServerReady" => encode(json!({"ready": context.readiness().is_ok()})),

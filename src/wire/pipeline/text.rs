@@ -27,6 +27,17 @@ pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
         wrapped = if rows.contains(';') { format!("[[{}]]", rows.replace(';', "][")) } else { format!("[{rows}]") };
         &wrapped
     };
+    let joins_digits = |mark: u8| {
+        text.as_bytes()
+            .windows(3)
+            .any(|three| three[1] == mark && three[0].is_ascii_digit() && three[2].is_ascii_digit())
+    };
+    if joins_digits(b' ') && joins_digits(b',') {
+        bail!(
+            InvalidInput,
+            "both spaces and commas stand between digits; write decimals as 0.5, and use one separator"
+        );
+    }
     let (mut builder, charge, mut is_whole) = (Builder::new(info.dtype), &mut Charge::free(), false);
     let is_mark = |c: char| matches!(c, '[' | ']' | ',') || c.is_whitespace();
     let mut is_after_comma = false;
