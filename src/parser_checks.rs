@@ -129,7 +129,8 @@ pub fn plain_request(bytes: &[u8]) {
     };
     for kind in Format::ALL.map(Body::Map).into_iter().chain([Body::Bare, Body::Form { boundary: "b".into() }]) {
         let feeds = read(&Bytes::copy_from_slice(bytes), &kind, 1 << 20);
-        if let Ok(feeds) = &feeds {
+        // BSON refuses a name with a NUL.
+        if let Some(feeds) = feeds.as_ref().ok().filter(|feeds| feeds.iter().all(|feed| !feed.name.contains('\0'))) {
             let text = write(feeds, Format::Json, false);
             for (format, is_raw) in Format::ALL.into_iter().flat_map(|format| [(format, false), (format, true)]) {
                 let again = read(&write(feeds, format, is_raw), &Body::Map(format), 1 << 30).unwrap();
