@@ -1,5 +1,6 @@
 """Quick start, graceful stop, and `serving stop`."""
 
+import contextlib
 import http.client
 import json
 import signal
@@ -12,7 +13,7 @@ import onnx
 import pytest
 
 from support import models
-from support.clients import CLIENTS, Brpc, Grpc, Refused, code, frame
+from support.clients import CLIENTS, Brpc, Grpc, HttpProto, Refused, code, frame
 from support.load import Load
 from support.messages import arrays, request
 from support.server import run, wait_for
@@ -74,6 +75,30 @@ def test_sigterm_under_load_loses_no_accepted_request(serve):
         server.process.terminate()
         load.join()
     assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("kind", [HttpProto, Brpc])
+def test_connections_that_wait_to_be_accepted_when_the_port_closes_are_answered(serve, kind):
+    """The server is frozen while its port's last moment passes, as a busy machine would have it."""
+    for _attempt in range(10):
+        server = serve(models.plus(1))
+        server.process.terminate()
+        while "stopping" not in server.log and server.process.poll() is None:
+            time.sleep(0.001)
+        time.sleep(0.02)
+        server.process.send_signal(signal.SIGSTOP)
+        with contextlib.suppress(ConnectionRefusedError), kind(server.port) as client:
+            if kind is HttpProto:
+                client.connection.connect()
+            time.sleep(0.2)
+            server.process.send_signal(signal.SIGCONT)
+            if kind is HttpProto:
+                assert client.infer(x=[[1]])["y"] == 2
+            else:
+                assert client.refusal(request(x=[[1]])).code == 2003
+            return
+        server.process.send_signal(signal.SIGCONT)
+    pytest.fail("the port had always closed before the server was frozen")
 
 
 def test_a_drain_sends_a_large_reply_whole_and_refuses_new_brpc_calls(serve):

@@ -29,7 +29,7 @@ use std::{
 
 use futures_util::future::join_all;
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    net::{TcpListener, TcpSocket, TcpStream},
     runtime::Builder,
     task::JoinSet,
 };
@@ -193,21 +193,10 @@ async fn accept(listener: TcpListener, context: &Arc<Context>, door: &Arc<Door>)
     loop {
         tokio::select! {
             biased;
-            () = &mut last_call => return connections,
+            () = &mut last_call => break,
             Some(_) = connections.join_next() => {}
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) if connections.len() < context.spec.max_connections + REFUSED_AT_ONCE => {
-                    // Metrics are not counted, so that they can be read while the main port is full.
-                    let counted = door.speaks != Speaks::METRICS;
-                    let over_limit = counted && context.connections.load(Relaxed) >= context.spec.max_connections;
-                    let place = (counted && !over_limit).then(|| Place::take(context));
-                    let (context, door) = (context.clone(), door.clone());
-                    connections.spawn(async move {
-                        connection::serve(stream, &context, &door, over_limit).await;
-                        drop(place);
-                    });
-                }
-                Ok(_) => _ = context.admit(true).map_err(|error| context.refused(error, 0)),
+                Ok((stream, _)) => let_in(stream, &mut connections, context, door),
                 Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(cause) => {
                     tracing::error!("cannot accept a connection: {cause}; if files ran out, raise `ulimit -n`");
@@ -216,6 +205,38 @@ async fn accept(listener: TcpListener, context: &Arc<Context>, door: &Arc<Door>)
             },
         }
     }
+    match close(listener) {
+        Ok(waiting) => waiting.into_iter().for_each(|stream| let_in(stream, &mut connections, context, door)),
+        Err(cause) => tracing::error!("cannot accept the last connections: {cause}"),
+    }
+    connections
+}
+
+/// Returns the connections that were waiting to be accepted. Their clients may have sent a request already, and a
+/// plain close would reset them. The kernel is asked directly, since Tokio may not have heard of them yet.
+fn close(listener: TcpListener) -> io::Result<Vec<TcpStream>> {
+    let listener = listener.into_std()?;
+    let is_aborted = |cause: &io::Error| cause.kind() == io::ErrorKind::ConnectionAborted;
+    let tries = listener.incoming().take(2 * BACKLOG as usize).filter(|each| !each.as_ref().is_err_and(is_aborted));
+    let waiting: Vec<_> = tries.map_while(io::Result::ok).collect();
+    drop(listener);
+    waiting.into_iter().map(|stream| stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))).collect()
+}
+
+fn let_in(stream: TcpStream, connections: &mut JoinSet<()>, context: &Arc<Context>, door: &Arc<Door>) {
+    if connections.len() >= context.spec.max_connections + REFUSED_AT_ONCE {
+        _ = context.admit(true).map_err(|error| context.refused(error, 0));
+        return;
+    }
+    // Metrics are not counted, so that they can be read while the main port is full.
+    let counted = door.speaks != Speaks::METRICS;
+    let over_limit = counted && context.connections.load(Relaxed) >= context.spec.max_connections;
+    let place = (counted && !over_limit).then(|| Place::take(context));
+    let (context, door) = (context.clone(), door.clone());
+    connections.spawn(async move {
+        connection::serve(stream, &context, &door, over_limit).await;
+        drop(place);
+    });
 }
 
 /// One place under `max_connections`.
