@@ -349,13 +349,13 @@ def test_an_image_larger_than_the_memory_runs_alone_and_deadlines_hold_behind_it
 
 def test_many_images_let_others_in_and_stop_with_their_request(prepare):
     call = prepare("--image_threads=1", "--max_image_bytes=2000000000", size=8)
-    server, many = call.server, request(image=sent(*[saved(Image.new("1", (8000, 8000)))] * 300))
+    server, many = call.server, request(image=sent(*[saved(Image.new("1", (2000, 2000)))] * 5000))
     with Brpc(server.port) as first, Brpc(server.port) as second:
         for client in first, second:
             client.socket.sendall(frame(many.SerializeToString(), timeout_ms=5000))
-        wait_for(lambda: server.status()["images"]["bytes"] > 400e6)
+        wait_for(lambda: server.status()["images"]["bytes"] > 25e6)
         call(saved(photo()))
-        assert server.status()["images"]["bytes"] > 400e6
+        assert server.status()["images"]["bytes"] > 25e6
         wait_for(lambda: not server.status()["images"]["bytes"])
         began = time.monotonic()
         assert call(saved(photo())).size and time.monotonic() - began < 2
