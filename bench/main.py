@@ -12,7 +12,7 @@ from images import images
 from minilm import batching, buckets, int8, memory, overload, reload, share
 from overhead import footprint, scale, small, tensor
 from pipeline import pipeline
-from rows import CORES, PASSES, Costs, Result, Row
+from rows import CORES, PASSES, Costs, Result, Row, with_theft
 from servers import installed
 from support import ROOT
 
@@ -35,7 +35,7 @@ def main() -> None:
     for name in sys.argv[1:] or CASES:
         print(f"\n{name}")
         own = results[name] = []
-        for result in CASES[name]():
+        for result in with_theft(CASES[name]()):
             if isinstance(result, Costs) and not any(isinstance(last, Costs) for last in own[-1:]):
                 print(" " * 44 + "".join(f"{heading:30}" for heading in Costs.HEADINGS).rstrip())
             print(result, flush=True)

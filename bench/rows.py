@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 PASSES = 3
 SECONDS = 5
@@ -58,6 +59,19 @@ class Row:
 
 
 Result = Row | Costs
+
+
+def with_theft(results: Iterator[Result]) -> Iterator[Result]:
+    """Adds how long a virtual machine's cores were wanted and not given, which spoils even ratios."""
+
+    def ticks() -> tuple[int, int]:
+        user, nice, system, _idle, _iowait, hard, soft, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+        return stolen, user + nice + system + hard + soft + stolen
+
+    before = ticks()
+    yield from results
+    stolen, wanted = (now - then for now, then in zip(ticks(), before, strict=True))
+    yield Row("CPU time that the hypervisor withheld, %", [100 * stolen / wanted])
 
 
 @contextmanager
