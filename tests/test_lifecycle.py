@@ -101,6 +101,26 @@ def test_connections_that_wait_to_be_accepted_when_the_port_closes_are_answered(
     pytest.fail("the port had always closed before the server was frozen")
 
 
+def test_a_closing_drain_never_refuses_a_call_that_was_read_just_before_it(serve):
+    """Hundreds of calls are read at once, so the drain begins while some wait for their turn."""
+    for _attempt in range(3):
+        server, burst = serve(models.plus(1), "--brpc_drain=close"), [request(x=[[1]])] * 200
+
+        def step(client, _number, burst=burst):
+            with contextlib.suppress(ConnectionError):
+                client.socket.sendall(b"".join(frame(each.SerializeToString()) for each in burst))
+                for _ in burst:
+                    assert not isinstance(reply := client.receive()[1], Refused), reply
+                return True
+            return False
+
+        with Load([Brpc(server.port) for _ in range(4)], step) as load:
+            wait_for(lambda: load.done > 4)
+            server.process.terminate()
+            load.join()
+        assert server.process.wait(30) == 0
+
+
 def test_a_drain_sends_a_large_reply_whole_and_refuses_new_brpc_calls(serve):
     server, x = serve(models.spinner()), np.full(3_000_000, 700, np.float32)
     with Brpc(server.port) as client:

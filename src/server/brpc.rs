@@ -52,12 +52,14 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
     let (mut open, mut closing, mut fresh_bytes, mut just_answered) = (true, false, true, false);
     loop {
         while open && fresh_bytes {
+            // Read once for a call, so that a drain cannot begin between the choices below and its refusal.
+            let is_draining = context.is_draining();
             match decoder.next_frame(&mut admit) {
                 // After 2003 brpc shuns the address, which may be a balancer's. After a close it connects again.
-                Ok(Some(_)) if context.spec.closes_brpc && context.is_draining() => open = false,
+                Ok(Some(_)) if context.spec.closes_brpc && is_draining => open = false,
                 Ok(Some(frame)) => {
-                    calls.push(answer(context, frame, over_limit));
-                    (arriving, closing, told_of_drain) = (None, closing || over_limit, context.is_draining());
+                    calls.push(answer(context, frame, over_limit, is_draining));
+                    (arriving, closing, told_of_drain) = (None, closing || over_limit, is_draining);
                 }
                 Ok(None) => fresh_bytes = false,
                 Err(error) => {
@@ -154,11 +156,16 @@ fn poll_send(
 }
 
 /// The call's id, and its payload with its attachment.
-async fn answer(context: &Context, frame: Frame, over_limit: bool) -> (i64, Result<(Chunks, String)>) {
+async fn answer(
+    context: &Context,
+    frame: Frame,
+    over_limit: bool,
+    is_draining: bool,
+) -> (i64, Result<(Chunks, String)>) {
     let reply = async {
         let brpc::Call { head, payload, charge } = frame.call.map_err(|error| context.refused(error, 0))?;
         let (service, method) = (text(&head.service), text(&head.method));
-        let admitted = if context.is_draining() { Err(stopping()) } else { context.admit(over_limit) };
+        let admitted = if is_draining { Err(stopping()) } else { context.admit(over_limit) };
         let debug = admitted.and_then(|()| call::is_debug(context, service, method));
         let call = Call {
             service,
