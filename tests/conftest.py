@@ -8,13 +8,22 @@ from support import ROOT, configs, downloads, pipelines, triton
 from support.clients import CLIENTS
 from support.server import Server, run
 
+# When tests run in two processes, each file stays in one. So do these, which share a folder or a slow build.
+TOGETHER = {
+    **dict.fromkeys(["test_images", "test_ocr", "test_status_page"], "examples"),
+    **dict.fromkeys(["test_embedding", "test_examples", "test_prepare", "test_tensorrt"], "builds"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the tests with very large downloads or long run times")
     parser.addoption("--gpu", action="store_true", help="add the tests that need a real GPU")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(TOGETHER.get(item.path.stem, item.path.stem)))
     for marker in (name for name in ("full", "gpu") if not config.getoption(f"--{name}")):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
         items[:] = [item for item in items if not item.get_closest_marker(marker)]

@@ -116,9 +116,11 @@ def test_nothing_outlives_a_killed_server(script, tmp_path):
     with ThreadPoolExecutor() as pool:
         pool.submit(ask, server, run=HOLD)
         holder(tmp_path)
-        assert len(pids) == 4 and named_memory() <= before
+        assert len(pids) == 4
         server.process.kill()
     wait_for(lambda: not any(map(is_alive, pids)))
+    # A test in another process may have some for a while.
+    wait_for(lambda: named_memory() <= before, 120)
 
 
 def test_a_stop_lets_a_held_request_finish_and_ends_what_workers_started(script, tmp_path):

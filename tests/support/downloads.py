@@ -1,5 +1,6 @@
 """Real models and tools from their registries, kept under target/test."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -8,15 +9,29 @@ import zipfile
 from pathlib import Path
 
 import onnx
+from filelock import FileLock
 from huggingface_hub import hf_hub_download
 
 from . import ROOT, WORK
+
+
+def one_at_a_time(fetch):
+    """Of two processes that need the same download, the second waits and then finds it."""
+
+    @functools.wraps(fetch)
+    def locked(*arguments):
+        WORK.mkdir(parents=True, exist_ok=True)
+        with FileLock(WORK / f"{fetch.__name__}.lock"):
+            return fetch(*arguments)
+
+    return locked
 
 
 def pip(*arguments):
     subprocess.run(["python3", "-m", "pip", "--quiet", *map(str, arguments)], check=True, timeout=1800)
 
 
+@one_at_a_time
 def wheel(requirement, *options):
     """The wheel's file."""
     folder = WORK / "wheels" / requirement
@@ -26,6 +41,7 @@ def wheel(requirement, *options):
     return next(folder.glob("*.whl"))
 
 
+@one_at_a_time
 def unpacked(requirement, *options):
     folder = WORK / "unpacked" / requirement
     if not folder.exists():
@@ -53,6 +69,7 @@ def minilm():
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
+@one_at_a_time
 def paddle_python():
     """A Python that has Paddle 3 itself."""
     venv = WORK / "paddle3"
@@ -63,6 +80,7 @@ def paddle_python():
     return venv / "bin/python"
 
 
+@one_at_a_time
 def stock_python():
     """A Python 3.8 that has Paddle Serving 0.9.0's client and server packages. It needs micromamba and cc."""
     if not (WORK / "stock/python").exists():
@@ -70,6 +88,7 @@ def stock_python():
     return WORK / "stock/python"
 
 
+@one_at_a_time
 def paddle2_python():
     """The same with Paddle 2.6, the last that can save a model of LoD operators, and all that its pipeline needs."""
     venv = WORK / "paddle2"
@@ -92,6 +111,7 @@ def simple_web_service(into):
     return Path(shutil.copytree(source, into, dirs_exist_ok=True))
 
 
+@one_at_a_time
 def promtool():
     """Debian's build, unpacked rather than installed, so it needs no root and starts no service."""
     folder = WORK / "promtool"
@@ -106,6 +126,7 @@ def promtool():
     return folder / "usr/bin/promtool"
 
 
+@one_at_a_time
 def conda(name, *packages):
     """The prefix of an environment with these packages of conda-forge."""
     prefix = WORK / name
@@ -128,6 +149,7 @@ def perf_analyzer():
     return [libraries / "ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{prefix}/lib:{cuda}", program]
 
 
+@one_at_a_time
 def tritonserver():
     """The real one, 2.51, with its Python backend alone: its command and its environment."""
     root = unpacked("nvidia-pytriton==0.7.0", "--platform=manylinux_2_35_x86_64")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import ROOT, WORK, hosts, models
+from . import OWN_WORK, ROOT, hosts, models
 from .server import run
 
 DOUBLES = ROOT / "tests/doubles"
@@ -60,7 +60,7 @@ def doubles():
         "TensorRT-Headers"
     )
     folder, compiler = (
-        WORK / "doubles",
+        OWN_WORK / "doubles",
         ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"],
     )
     for name in "cuda", *FLAVOURS:

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sysconfig
 
-from . import ROOT, WORK
+from . import OWN_WORK, ROOT
 from .server import environment
 
 SITE_PACKAGES = sysconfig.get_path("purelib")
@@ -26,7 +26,7 @@ def call(*command, cwd=None, seconds=120, **env):
 @functools.cache
 def prefix():
     """It has no ONNX Runtime of its own, so hosts find the one in the tests' cache."""
-    folder = WORK / "prefix"
+    folder = OWN_WORK / "prefix"
     shutil.rmtree(folder, ignore_errors=True)
     call(ROOT / "bin/install", folder, "--nofetch", seconds=1200)
     return folder
