@@ -90,7 +90,7 @@ def decode(server, file):
         ("RGB", "WEBP", {"lossless": True}, EXACT),
         ("RGB", "WEBP", {}, JPEG),
     ],
-    ids=str,
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
 )
 def test_files_decode_as_in_pillow(decoder, mode, kind, options, tolerance):
     file = saved(photo().convert(mode), kind, **options)
