@@ -3,6 +3,7 @@
 //! The contract: a request gets the answer that it would get alone, or an error that says why not.
 
 pub mod drift;
+mod executors;
 mod job;
 mod padding;
 mod policy;
@@ -23,18 +24,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Mutex, MutexGuard};
-
 pub use self::sample::Outline;
-use self::{
-    job::Job,
-    policy::Policy,
-    queue::{Queue, Turn},
-    quick::Crowd,
-    runner::Runner,
-};
+use self::{executors::Executors, job::Job, policy::Policy, queue::Queue, quick::Crowd, runner::Runner};
 use crate::{
-    engine::{Engine, Executor},
+    engine::Engine,
     error::{Error, Result, bail, error},
     metrics::{ModelMetrics, Spent},
     process::threads,
@@ -68,10 +61,7 @@ pub struct Batcher {
 struct Shared {
     queue: Queue,
     runner: Runner,
-    /// One for each thread, locked while it runs, so that an idle one can be borrowed for a run in place.
-    executors: Vec<Mutex<Box<dyn Executor>>>,
-    /// Runtime threads. Each has an equal share of the executors, as its lanes.
-    threads: usize,
+    executors: Executors,
     policy: Policy,
     metrics: Arc<ModelMetrics>,
 }
@@ -146,8 +136,7 @@ impl Batcher {
         let shared = Arc::new(Shared {
             queue: Queue::new(policy.clone(), spec, executors.len(), metrics.clone()),
             runner: Runner::new(model.clone(), findings, metrics.clone()),
-            executors: executors.into_iter().map(Mutex::new).collect(),
-            threads: spec.threads,
+            executors: Executors::new(executors, spec.threads),
             policy: policy.clone(),
             metrics,
         });
@@ -193,7 +182,7 @@ impl Batcher {
             && queue.len() == 0
             && let Some(turn) = queue.try_turn()
         {
-            let mut executor = self.shared.executor(0, &turn);
+            let mut executor = self.shared.executors.take(0, &turn);
             return runner.run_in_place(&mut **executor, &work, since, is_lent, spent);
         }
         if policy.splits_long_requests() && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES) {
@@ -281,7 +270,7 @@ impl Batcher {
             && self.shared.runner.has_trial()
             && let Some(turn) = self.shared.queue.try_turn()
         {
-            self.shared.runner.passes_trial(&mut **self.shared.executor(0, &turn));
+            self.shared.runner.passes_trial(&mut **self.shared.executors.take(0, &turn));
         }
     }
 }
@@ -290,7 +279,7 @@ impl Shared {
     fn serve(&self, slot: usize) {
         let mut last_run = Duration::ZERO;
         while let Some((batch, turn)) = self.queue.next_batch(&self.runner.rows, last_run) {
-            last_run = self.runner.run_batch(&mut **self.executor(slot, &turn), &batch);
+            last_run = self.runner.run_batch(&mut self.executors.lease(slot, &turn), &batch);
             turn.end_quietly();
         }
     }
@@ -302,18 +291,8 @@ impl Shared {
         else {
             return false;
         };
-        quick.held_caller_for(self.runner.run_batch(&mut **self.executor(0, &turn), &batch));
+        quick.held_caller_for(self.runner.run_batch(&mut self.executors.lease(0, &turn), &batch));
         true
-    }
-
-    /// The one in `slot` if it is free, but one of an idle thread before a busy one's spare lane.
-    /// A turn means that some one is free.
-    fn executor<'a>(&'a self, slot: usize, _: &'a Turn) -> MutexGuard<'a, Box<dyn Executor>> {
-        let (all, threads) = (&self.executors, self.threads);
-        let is_idle = |slot: &usize| all[slot % threads..].iter().step_by(threads).all(|lane| !lane.is_locked());
-        let lanes = if all.len() > threads { slot..slot + all.len() } else { 0..0 };
-        let idle = lanes.filter(is_idle).find_map(|slot| all[slot % all.len()].try_lock());
-        idle.or_else(|| all.iter().cycle().skip(slot).find_map(Mutex::try_lock)).expect("there are executors")
     }
 }
 

@@ -1,13 +1,20 @@
 //! The batcher's promise as a seeded property, against a test double of an engine.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::{sync::LazyLock, thread};
+use std::{
+    pin::pin,
+    sync::{LazyLock, mpsc},
+    task::{Context, Wake, Waker},
+    thread,
+};
 
 use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
+use parking_lot::Mutex;
 
 use super::*;
 use crate::{
+    engine::Executor,
     error::{Kind, bail},
     tensor::{DType, Gather, Lod, TensorInfo},
 };
@@ -267,4 +274,25 @@ fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_valu
     Batcher::start(&"test".into(), next.clone(), &spec(), rehearsal, Arc::default()).unwrap();
     let last = next.seen.lock().pop().unwrap();
     assert!(last.shape() == [3, 11] && last.values().all(|value| value != 77.0));
+}
+
+/// Otherwise the caller's next request would find every device busy, and could queue behind a long run.
+#[test]
+fn an_executor_is_idle_again_before_its_answer_leaves() {
+    struct Witness(Arc<Shared>, mpsc::Sender<bool>);
+    impl Wake for Witness {
+        fn wake(self: Arc<Self>) {
+            self.1.send(self.0.executors.is_idle(0)).unwrap();
+        }
+    }
+
+    let engine = double(None, 0);
+    let (batcher, _) = start(&engine, &spec());
+    let (sender, was_idle) = mpsc::channel();
+    let waker = Waker::from(Arc::new(Witness(batcher.shared.clone(), sender)));
+    let gate = engine.gate.lock();
+    let mut answer = pin!(batcher.infer(row(1.0), Urgency::default(), &SPENT));
+    assert!(answer.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
+    drop(gate);
+    assert_eq!(was_idle.recv_timeout(Duration::from_secs(60)), Ok(true));
 }
