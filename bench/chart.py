@@ -26,12 +26,13 @@ if groups:
         for place, (name, passes) in enumerate(bars):
             value, colour = statistics.median(passes), "#0b6bcb" if "Oarlock" in name else "#9aa5b1"
             panel.barh(place, value, color=colour, xerr=[[value - min(passes)], [max(passes) - value]])
-            panel.annotate(f"  {value:,.0f}" if value > 20 else f"  {value:.1f}", (max(passes), place), va="center")
+            label = f"{value:,.0f}" if value > 20 else f"{value:.1f}"
+            panel.annotate(label, (max(passes), place), (6, 0), textcoords="offset points", va="center")
         panel.set_yticks(range(len(bars)), [name for name, _ in bars])
         panel.set_xlim(0, 1.12 * max(max(passes) for _, passes in bars))
         panel.xaxis.set_major_locator(ticker.NullLocator())
         panel.set_title(f"{title}: µs of server CPU for a request", loc="left", fontweight="bold")
-        panel.invert_yaxis()
+        panel.set_ylim(len(bars) - 0.3, -0.7)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.tight_layout()
     figure.savefig(chart, metadata={"Date": None, "Creator": None})

@@ -58,10 +58,10 @@ def small() -> Iterator[Result]:
         }
         if os.environ.get("TRITONSERVER"):
             others["Triton, ONNX backend"] = json, [start(servers.tritonserver(on, True)) for on in (True, False)]
-        for count in 1, 32:
+        for count, connections in (1, "1 connection"), (32, "32 connections"):
             entries = {**{f"Oarlock, {name}": (call, [ours]) for name, call in own.items()}, **others}
             groups = {
-                name: [Contender(f"{count} connection(s): {name}", server, [call], count) for server in settings]
+                name: [Contender(f"{connections}: {name}", server, [call], count) for server in settings]
                 for name, (call, settings) in entries.items()
             }
             if count > 1:
@@ -72,14 +72,14 @@ def small() -> Iterator[Result]:
             for name in own:
                 bare = best["Bare, gRPC" if "gRPC" in name else "Bare, JSON"]
                 yield Row(
-                    f"{count} connection(s), {name}: CPU / bare",
+                    f"{connections}, {name}: CPU / bare",
                     ratios(best[f"Oarlock, {name}"].cpu_us, bare.cpu_us),
                     at_most=1.25,
                 )
             plain = best["Oarlock, KServe JSON"]
             for peer, most in ("Triton, Python backend", 0.25), ("mosec", 0.5):
                 yield Row(
-                    f"{count} connection(s), KServe JSON: CPU / {peer}",
+                    f"{connections}, KServe JSON: CPU / {peer}",
                     ratios(plain.cpu_us, best[peer].cpu_us),
                     at_most=most,
                 )
@@ -166,15 +166,19 @@ def scale() -> Iterator[Result]:
 
     with servers.oarlock() as one:
         for name, call in ("JSON", calls.kserve_json()), ("gRPC", calls.kserve_grpc()), ("brpc", calls.brpc()):
-            usual, tenfold = (Contender(f"{count} connections, {name}", one, [call], count) for count in (32, 320))
+            usual, tenfold = (
+                Contender(f"Connections: Oarlock, {name}, {count}", one, [call], count) for count in (32, 320)
+            )
             yield from compared(f"320 connections, {name}: CPU / that with 32", usual, tenfold)
     # With merging, one model runs once for all 32 connections, and a hundred cannot.
     for setting, merges in ("merging off", False), ("merging on", True):
         linear = servers.linear_config(merges=merges), onnx.load(servers.LINEAR)
         hundred = {f"m{index}": linear for index in range(100)}
         with servers.oarlock({"m0": linear}) as one, servers.oarlock(hundred) as many:
-            usual = Contender(f"1 model, {setting}", one, [calls.kserve_json("m0")], 32)
-            tenfold = Contender(f"100 models in turn, {setting}", many, list(map(calls.kserve_json, hundred)), 32)
+            usual = Contender(f"Models in turn: Oarlock, {setting}, 1", one, [calls.kserve_json("m0")], 32)
+            tenfold = Contender(
+                f"Models in turn: Oarlock, {setting}, 100", many, list(map(calls.kserve_json, hundred)), 32
+            )
             yield from compared(f"100 models, {setting}: CPU / that with one", usual, tenfold)
     x, large = points(POINTS), points(10 * POINTS)
     forms: dict[str, Callable[[Any], Wire]] = {
@@ -185,8 +189,8 @@ def scale() -> Iterator[Result]:
     for name, form in forms.items():
         with servers.oarlock(IDENTITY) as one, servers.oarlock(IDENTITY) as other:
             usual, tenfold = (
-                Contender(f"11 MB, {name}", one, [form(x)]),
-                Contender(f"110 MB, {name}", other, [form(large)]),
+                Contender(f"Tensor sizes: Oarlock, {name}, 11 MB", one, [form(x)]),
+                Contender(f"Tensor sizes: Oarlock, {name}, 110 MB", other, [form(large)]),
             )
             yield from compared(f"110 MB, {name}: CPU for a byte / that of 11 MB", usual, tenfold, 10)
             yield Row(
