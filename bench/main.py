@@ -41,7 +41,7 @@ def main() -> None:
             print(result, flush=True)
             own.append(result)
         (OUT / "results.json").write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
-    python = installed("matplotlib==3.10.7") / "python"
+    python = installed("chart") / "python"
     subprocess.run([python, ROOT / "bench/chart.py", OUT / "results.json", OUT / "chart.svg"], check=True)
     sys.exit(any(isinstance(row, Row) and not row.holds() for own in results.values() for row in own))
 

@@ -30,13 +30,17 @@ def engine() -> str:
     return str(hosts.call(BINARY, "fetch", "onnxruntime").strip())
 
 
-def installed(*requirements: str) -> Path:
-    """The `bin` of an environment of their own."""
-    venv = WORK / "peers" / requirements[0]
-    if not (venv / "done").exists():
+def installed(name: str) -> Path:
+    """The `bin` of an environment with the packages of `requirements/NAME.txt`.
+
+    That file is what `uv pip compile` makes of the packages on its first line. Left to resolve them, pip changes a
+    peer from one week to the next, and can fail to find any set that fits.
+    """
+    venv, pins = WORK / "peers" / name, ROOT / f"bench/requirements/{name}.txt"
+    if not (venv / pins.name).exists() or (venv / pins.name).read_text() != pins.read_text():
         subprocess.run(["python3", "-m", "venv", "--clear", "--without-pip", venv], check=True)
-        downloads.pip("--python", venv / "bin/python", "install", *requirements)
-        (venv / "done").touch()
+        downloads.pip("--python", venv / "bin/python", "install", "--no-deps", "--requirement", pins)
+        shutil.copy(pins, venv)
     return Path(venv / "bin")
 
 
@@ -73,7 +77,7 @@ def tritonserver(merges: bool = True, is_native: bool = False) -> Iterator[Runni
     """No registry has Triton's own ONNX backend, so that takes the full Triton that $TRITONSERVER names."""
     command, env = ([os.environ["TRITONSERVER"]], {}) if is_native else downloads.tritonserver()
     # Its Python backend was built for NumPy 1.
-    (packages,) = installed("numpy==1.26.4", "onnxruntime==1.32.0").parent.glob("lib/*/site-packages")
+    (packages,) = installed("triton").parent.glob("lib/*/site-packages")
     with scratch() as folder:
         config = linear_config("onnxruntime" if is_native else "python", merges)
         flag, port = triton.write(folder, {"m": (config, onnx.load(LINEAR))}), free_port()
@@ -100,7 +104,7 @@ def mosec(script: str = "mosec_linear.py", batch: int = 1) -> Iterator[Running]:
 
 @contextmanager
 def mlserver() -> Iterator[Running]:
-    programs, port = installed("mlserver==1.7.1", "onnxruntime==1.32.0"), free_port()
+    programs, port = installed("mlserver"), free_port()
     settings = {"host": "127.0.0.1", "http_port": port, "grpc_port": free_port(), "metrics_endpoint": None}
     with scratch() as folder:
         (folder / "settings.json").write_text(json.dumps({**settings, "parallel_workers": 0, "debug": False}))
@@ -111,7 +115,7 @@ def mlserver() -> Iterator[Running]:
 
 @contextmanager
 def bentoml() -> Iterator[Running]:
-    programs, port = installed("bentoml==1.4.40", "onnxruntime==1.32.0"), free_port()
+    programs, port = installed("bentoml"), free_port()
     command = [programs / "bentoml", "serve", "bentoml_linear:Prices", "--host=127.0.0.1", f"--port={port}"]
     with scratch() as folder, launched(command, port, PEERS, BENTOML_HOME=folder, TMPDIR=folder, **OF_PEERS) as running:
         yield running
