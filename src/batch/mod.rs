@@ -2,12 +2,15 @@
 //!
 //! The contract: a request gets the answer that it would get alone, or an error that says why not.
 
+mod audit;
 pub mod drift;
+mod examine;
 mod executors;
 mod job;
 mod padding;
 mod policy;
 mod probe;
+mod proof;
 mod queue;
 mod quick;
 mod rows;
@@ -24,8 +27,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::sample::Outline;
-use self::{executors::Executors, job::Job, policy::Policy, queue::Queue, quick::Crowd, runner::Runner};
+use self::{
+    audit::Audit, executors::Executors, job::Job, policy::Policy, queue::Queue, quick::Crowd, rows::Cut, runner::Runner,
+};
+pub use self::{
+    proof::{Graph, Independence},
+    sample::Outline,
+};
 use crate::{
     engine::Engine,
     error::{Error, Result, bail, error},
@@ -56,6 +64,7 @@ pub struct Batcher {
     /// Why no trial run could be made, if none could.
     pub untried: Option<Error>,
     pub padding_deviation: Option<f64>,
+    pub independence: Independence,
 }
 
 struct Shared {
@@ -73,8 +82,8 @@ pub struct Rehearsal {
     pub warmups: Vec<Vec<Tensor>>,
     /// Used when there are no `warmups`.
     pub recent: Vec<Outline>,
-    /// Is probed in the engine's place. It has the same signature.
-    pub stand_in: Option<Arc<dyn Engine>>,
+    /// What the engine runs, if that is known.
+    pub graph: Option<Graph>,
 }
 
 impl Batcher {
@@ -90,11 +99,11 @@ impl Batcher {
         let mut executors = slots.clone().map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
         let warmups = if traits.is_on_gpu { rehearsal.warmups.clone() } else { Vec::new() };
         let findings = match traits.has_side_effects {
-            false => probe::examine(spec, &signature, &mut *executors[0], rehearsal)?,
-            true => probe::leave_alone(spec, &signature)?,
+            false => examine::examine(spec, &signature, &mut *executors[0], rehearsal)?,
+            true => examine::leave_alone(spec, &signature)?,
         };
         if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {
-            let more = warmups.into_iter().skip(1).map(|inputs| probe::fit(&findings.rows, inputs));
+            let more = warmups.into_iter().skip(1).map(|inputs| findings.rows.fit(inputs));
             for inputs in [trial.clone()].into_iter().chain(more) {
                 executors[1..].iter_mut().try_for_each(|executor| executor.run_whole(&inputs).map(drop))?;
             }
@@ -110,14 +119,19 @@ impl Batcher {
                 .zip(&findings.rows.shared)
                 .filter(|(_, shared)| !**shared)
                 .map(|(info, _)| info);
-            let outputs = signature.outputs.iter_mut().filter(|info| info.fixed_rows() == fixed);
-            inputs.chain(outputs).filter_map(|info| info.dims.as_mut()).for_each(|dims| dims[0] = None);
+            inputs.filter_map(|info| info.dims.as_mut()).for_each(|dims| dims[0] = None);
+            for (info, cut) in
+                signature.outputs.iter_mut().zip(&findings.rows.cuts).filter(|(_, cut)| **cut != Cut::Whole)
+            {
+                let axis = if let Cut::Along(axis) = cut { *axis } else { 0 };
+                info.dims.iter_mut().filter_map(|dims| dims.get_mut(axis)).for_each(|size| *size = None);
+            }
         }
         // A batch must stay within the rows that the engine takes, and so must the last piece of a split request.
         let (least_rows, most_rows) = findings.rows.range.clone().map_or((0, usize::MAX), RangeInclusive::into_inner);
         let overrun = spec.overrun && findings.rows.range.is_none();
         let policy = Policy {
-            max_items: fixed.or(spec.max_items).unwrap_or(usize::MAX).min(most_rows),
+            max_items: fixed.or(findings.probed_items).or(spec.max_items).unwrap_or(usize::MAX).min(most_rows),
             merge: spec.max_items.is_some() && !spec.alone,
             preferred: spec.preferred.clone(),
             split: spec.split && overrun == spec.overrun && least_rows <= 1,
@@ -133,9 +147,15 @@ impl Batcher {
         }
         let untried = findings.trial.as_ref().err().filter(|_| !traits.has_side_effects).cloned();
         let padding_deviation = findings.padding_deviation;
+        let independence = findings.independence.clone();
+        let outputs = || signature.outputs.iter().map(|info| info.name.clone()).collect();
+        let audit = findings.probed_items.map(|_| Audit::new(outputs(), spec.is_rough));
+        // Gathering must not be what fills a small queue, and only runtime threads audit.
+        let may_gather =
+            policy.merge && audit.is_none() && spec.levels.least_bound().min(spec.max_queue) / 4 >= policy.max_items;
         let shared = Arc::new(Shared {
             queue: Queue::new(policy.clone(), spec, executors.len(), metrics.clone()),
-            runner: Runner::new(model.clone(), findings, metrics.clone()),
+            runner: Runner::new(model.clone(), findings, audit, metrics.clone()),
             executors: Executors::new(executors, spec.threads),
             policy: policy.clone(),
             metrics,
@@ -144,14 +164,14 @@ impl Batcher {
             shared,
             threads: Vec::new(),
             may_run_in_place: traits.time_follows_shape && spec.delay.is_zero(),
-            // Gathering must not be what fills a small queue.
-            may_gather: policy.merge && spec.levels.least_bound().min(spec.max_queue) / 4 >= policy.max_items,
+            may_gather,
             crowd: Crowd::default(),
             may_borrow_threads: !(traits.has_side_effects || traits.is_on_gpu || policy.merge),
             engine,
             signature,
             untried,
             padding_deviation,
+            independence,
         };
         for slot in slots {
             let shared = batcher.shared.clone();
@@ -230,6 +250,11 @@ impl Batcher {
         self.shared.runner.unmerged.get().map(String::as_str)
     }
 
+    /// How many live requests were run again alone; `None` if merging does not rest on such audits.
+    pub fn audits(&self) -> Option<u64> {
+        self.shared.runner.audit.as_ref().map(|audit| audit.count.load(Relaxed))
+    }
+
     /// The only batch size that the engine takes, where requests are filled and split to it.
     pub fn fixed_batch(&self) -> Option<usize> {
         self.shared.policy.hard_limit.then_some(self.shared.policy.max_items)
@@ -280,6 +305,9 @@ impl Shared {
         let mut last_run = Duration::ZERO;
         while let Some((batch, turn)) = self.queue.next_batch(&self.runner.rows, last_run) {
             last_run = self.runner.run_batch(&mut self.executors.lease(slot, &turn), &batch);
+            // A host's call ends only when its inputs are let go, so that must not wait for an audit.
+            drop(batch);
+            self.runner.audit(&mut self.executors.lease(slot, &turn));
             turn.end_quietly();
         }
     }

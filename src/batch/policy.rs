@@ -8,6 +8,7 @@ use crate::metrics::Closed;
 
 /// How many unlike requests a batch looks past, which bounds the time under the queue's lock.
 const LOOK_PAST: usize = 256;
+const MOST_WAITING_SHAPES: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -46,14 +47,46 @@ impl Policy {
         self.hard_limit || (self.split && !self.overrun)
     }
 
-    /// The first request always runs next, so none starves; later ones join it if their shapes allow.
+    /// The first request runs next, so none starves; later ones join it if their shapes allow. While it waits for
+    /// company, a batch of another shape that need not wait goes ahead.
     pub fn decide<'a, Q: Queued + 'a>(
         &self,
-        queue: impl IntoIterator<Item = &'a Q>,
+        queue: impl IntoIterator<Item = &'a Q, IntoIter: Clone>,
         joins: impl Fn(&Q, &Q) -> bool,
         now: Instant,
     ) -> Decision {
-        let mut queue = queue.into_iter().peekable();
+        let queue = queue.into_iter();
+        let decision = self.decide_for_first(queue.clone(), &joins, now);
+        let Decision::WaitUntil(mut until) = decision else { return decision };
+        let mut leaders: SmallVec<[&Q; 8]> = queue.clone().take(1).collect();
+        for (position, next) in queue.clone().enumerate().skip(1) {
+            if next.items().is_some() && leaders.iter().any(|leader| joins(leader, next)) {
+                continue;
+            }
+            match self.decide_for_first(queue.clone().skip(position), &joins, now) {
+                Decision::Run(takes, closed) => {
+                    return Decision::Run(takes.iter().map(|&(at, items)| (position + at, items)).collect(), closed);
+                }
+                Decision::WaitUntil(own) => until = until.min(own),
+                Decision::Idle => {}
+            }
+            leaders.push(next);
+            // So many shapes wait that looking on would hold the queue's lock too long. The oldest makes room.
+            if leaders.len() > MOST_WAITING_SHAPES {
+                let (takes, _) = self.collect(leaders[0], queue, joins, now);
+                return Decision::Run(takes, Closed::UnlikeShapes);
+            }
+        }
+        Decision::WaitUntil(until)
+    }
+
+    fn decide_for_first<'a, Q: Queued + 'a>(
+        &self,
+        queue: impl Iterator<Item = &'a Q>,
+        joins: impl Fn(&Q, &Q) -> bool,
+        now: Instant,
+    ) -> Decision {
+        let mut queue = queue.peekable();
         let Some(&first) = queue.peek() else { return Decision::Idle };
         if first.items().is_none() {
             return Decision::Run(smallvec![(0, 0)], Closed::Unmerged);
@@ -211,6 +244,16 @@ mod tests {
         {
             assert_eq!((taken(text, start), taken(text, start + delay)), (early, late), "{text}");
         }
+    }
+
+    #[test]
+    fn a_batch_that_need_not_wait_goes_past_one_that_does() {
+        let start = Instant::now();
+        let policy = Policy { delay: Duration::from_millis(5), ..SPLIT };
+        let decide = |text| policy.decide(&queue(text, start), alike, start);
+        assert_eq!(decide("1a 2b 3c 1a 6b"), Decision::Run(smallvec![(1, 2), (4, 6)], Closed::Full));
+        assert_eq!(decide("1a 1!"), Decision::Run(smallvec![(1, 0)], Closed::Unmerged));
+        assert_eq!(decide("1a 7b 6a"), Decision::WaitUntil(start + policy.delay));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use smallvec::SmallVec;
 
 use crate::{
-    engine::Executor,
+    engine::{Executor, analysis::Feed},
     error::Result,
     tensor::{Gather, Tensor},
 };
@@ -30,12 +30,16 @@ pub struct Rows {
     /// Ascending upper lengths. Past the last, each doubling is a bucket, so that padding at most doubles a length.
     pub buckets: Vec<usize>,
     pub crops: Vec<Crop>,
+    /// Set if merging rests on a proof. It lists how a request may feed the inputs, beside the usual way.
+    pub proven_feeds: Option<Vec<Vec<Feed>>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cut {
     /// One row, or one sequence of its own offsets, for each item.
     Items,
+    /// An equal stretch of this axis for each item.
+    Along(usize),
     /// One row for each row of this LoD input.
     RowsOf(usize),
     /// One row for each inner sequence of this two-level input.
@@ -77,6 +81,15 @@ impl Work {
         Self { inputs, items: Some(items.len()), shared: self.shared.clone() }
     }
 
+    /// A copy that keeps none of the request's memory alive.
+    pub fn detached(&self) -> Self {
+        Self {
+            inputs: self.inputs.iter().map(Tensor::detached).collect(),
+            items: self.items,
+            shared: self.shared.clone(),
+        }
+    }
+
     /// The items, or else the first input's, for metrics.
     pub fn size(&self) -> usize {
         self.items.unwrap_or_else(|| self.inputs[0].items().max(1))
@@ -84,10 +97,10 @@ impl Work {
 }
 
 impl Cut {
-    /// How many of the output's items, or elements for [`Like`](Self::Like), belong to `work`.
+    /// How many of the output's items, stretches or elements belong to `work`.
     pub fn share(self, work: &Work) -> Option<usize> {
         match self {
-            Self::Items => work.items,
+            Self::Items | Self::Along(_) => work.items,
             Self::RowsOf(input) => Some(work.inputs[input].rows()),
             Self::InnerSequencesOf(input) => Some(work.inputs[input].lod().levels().last()?.len() - 1),
             Self::Like(input) => Some(work.inputs[input].shape().iter().product()),
@@ -112,7 +125,38 @@ impl Rows {
             return Work::whole(inputs);
         }
         let shared = inputs.iter().zip(&self.shared).map(|(input, &always)| always || input.items() != items).collect();
-        Work { inputs, items: Some(items), shared }
+        let work = Work { inputs, items: Some(items), shared };
+        match &self.proven_feeds {
+            Some(proven) if !self.is_covered(&work, proven) => Work::whole(work.inputs),
+            _ => work,
+        }
+    }
+
+    /// Whether the proof holds for a request. It does not for an empty input, whose sizes kernels treat in their own ways.
+    fn is_covered(&self, work: &Work, proven: &[Vec<Feed>]) -> bool {
+        let feed = |(index, input): (usize, &Tensor)| match () {
+            _ if input.is_absent() => Feed::Absent,
+            _ if self.shared[index] => Feed::Shared,
+            _ if work.shared[index] => Feed::OneRow,
+            _ => Feed::Rows,
+        };
+        let feeds = || work.inputs.iter().enumerate().map(feed);
+        work.inputs.iter().all(|input| !input.shape().contains(&0))
+            && (feeds().all(|feed| matches!(feed, Feed::Rows | Feed::Shared))
+                || proven.iter().any(|each| feeds().eq(each.iter().copied())))
+    }
+
+    /// Repeats or drops rows until a fixed-batch engine takes `inputs`.
+    pub fn fit(&self, inputs: Vec<Tensor>) -> Vec<Tensor> {
+        let fitted = |(input, shared): (Tensor, &bool)| match self.fixed {
+            Some(size) if !shared && input.items() > 0 => {
+                Gather::new(std::iter::repeat_n(&input, size.div_ceil(input.items())), &[])
+                    .to_tensor()
+                    .slice_items(0..size)
+            }
+            _ => input,
+        };
+        inputs.into_iter().zip(&self.shared).map(fitted).collect()
     }
 
     /// Whether an output of the wrong size says something of the model, rather than of this one odd request.
@@ -134,6 +178,14 @@ impl Rows {
                 _ if x.rows().max(y.rows()) > MOST_PADDED_ROWS => false,
                 _ => x.shape()[1..].iter().map(bucket).eq(y.shape()[1..].iter().map(bucket)),
             })
+    }
+
+    /// Whether `work` is padded when it runs beside `other`.
+    pub fn pads(&self, work: &Work, other: &Work) -> bool {
+        let is_shorter = |(own, other): (&Tensor, &Tensor)| {
+            own.shape().iter().zip(other.shape()).skip(1).any(|(own, other)| own < other)
+        };
+        work.inputs.iter().zip(&other.inputs).zip(&self.fills).any(|(pair, fill)| !fill.is_empty() && is_shorter(pair))
     }
 
     /// Runs `parts` as one batch and gives each its outputs, or `None` if the outputs' sizes do not add up.
@@ -164,6 +216,9 @@ impl Rows {
                 && parts.iter().all(|part| size_of(crop, part.inputs[crop.input].shape()).is_some())
         };
         let adds_up = |(output, cut): (&Tensor, &Cut)| {
+            if let Cut::Along(axis) = cut {
+                return output.shape().get(*axis).is_some_and(|size| size % (items + missing) == 0);
+            }
             let size = if let Cut::Like(_) = cut { output.shape().iter().product() } else { output.items() };
             *cut == Cut::Whole
                 || output.is_absent()
@@ -184,9 +239,15 @@ impl Rows {
                 if let Cut::Like(input) = self.cuts[index] {
                     return output.slice_elements(starts[index] - share, part.inputs[input].shape());
                 }
-                let slice = output.slice_items(starts[index] - share..starts[index]);
+                let slice = match self.cuts[index] {
+                    Cut::Along(axis) => {
+                        let stretch = output.shape()[axis] / (items + missing);
+                        output.clone().slice_axis(axis, (starts[index] - share) * stretch..starts[index] * stretch)
+                    }
+                    _ => output.slice_items(starts[index] - share..starts[index]),
+                };
                 self.crops.iter().filter(|crop| crop.output == index).fold(slice, |slice, crop| {
-                    slice.crop(crop.axis, size_of(crop, part.inputs[crop.input].shape()).unwrap_or(0))
+                    slice.slice_axis(crop.axis, 0..size_of(crop, part.inputs[crop.input].shape()).unwrap_or(0))
                 })
             };
             outputs.iter().enumerate().map(own).collect()
@@ -197,11 +258,13 @@ impl Rows {
     /// Joins the outputs of a split request's pieces, in order; `None` if their inner shapes differ.
     pub fn rejoin(&self, pieces: &[&[Tensor]]) -> Option<Vec<Tensor>> {
         let join = |(index, cut): (usize, &Cut)| {
-            let (first, all) = (&pieces[0][index], || pieces.iter().map(|piece| &piece[index]));
-            if *cut == Cut::Whole || first.is_absent() {
-                return Some(first.clone());
+            let parts: Vec<&Tensor> = pieces.iter().map(|piece| &piece[index]).collect();
+            match cut {
+                _ if parts[0].is_absent() => Some(Tensor::absent()),
+                Cut::Whole => Some(parts[0].clone()),
+                Cut::Along(axis) => Tensor::join_along(*axis, &parts),
+                _ => Tensor::join_along(0, &parts),
             }
-            all().all(|each| each.shape()[1..] == first.shape()[1..]).then(|| Gather::new(all(), &[]).to_tensor())
         };
         self.cuts.iter().enumerate().map(join).collect()
     }

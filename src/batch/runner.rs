@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{
+    audit::Audit,
+    examine::Findings,
     job::{Answer, Piece},
-    probe::Findings,
     quick::QuickShapes,
     rows::{Rows, Work},
     sample::Outline,
@@ -29,6 +30,8 @@ use crate::{
 /// After this many lone requests fail in a row, the engine itself is tested.
 const SUSPICIOUS_FAILURES: u32 = 3;
 const RECENT_SHAPES: usize = 4;
+/// A request in more pieces is not audited, since running it whole could take more memory than the config allows for.
+const MOST_AUDITED_PIECES: usize = 4;
 
 pub struct Runner {
     pub rows: Rows,
@@ -38,6 +41,8 @@ pub struct Runner {
     /// Set when the engine fails its trial input, cleared by any success.
     pub broken: AtomicBool,
     pub recent: Mutex<VecDeque<Outline>>,
+    /// Set if merging rests on the probe alone.
+    pub audit: Option<Audit>,
     trial: Option<Vec<Tensor>>,
     failures: AtomicU32,
     model: Name,
@@ -45,13 +50,14 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(model: Name, findings: Findings, metrics: Arc<ModelMetrics>) -> Self {
+    pub fn new(model: Name, findings: Findings, audit: Option<Audit>, metrics: Arc<ModelMetrics>) -> Self {
         Self {
             rows: findings.rows,
             quick: QuickShapes::default(),
             unmerged: findings.unmerged.map_or_else(OnceLock::new, OnceLock::from),
             broken: AtomicBool::new(false),
             recent: Mutex::default(),
+            audit,
             trial: findings.trial.ok(),
             failures: AtomicU32::new(0),
             model,
@@ -140,6 +146,11 @@ impl Runner {
 
     /// One engine run. On success every part is delivered; on failure none is.
     fn attempt(&self, executor: &mut dyn Executor, parts: &[Part]) -> Result<()> {
+        // These were queued before merging stopped.
+        if self.unmerged.get().is_some() && parts[0].work.items.is_some() {
+            self.run_each_whole(executor, parts);
+            return Ok(());
+        }
         let started = Instant::now();
         let answers = catch_panic(|| match parts {
             [only] if only.piece.items.is_none() && self.runs_as_is(only.work) => {
@@ -150,10 +161,20 @@ impl Runner {
         let time = started.elapsed();
         self.succeeded(parts.iter().map(|part| part.work.size()).sum(), time);
         let Some(answers) = answers else {
+            if self.rows.is_ordinary(parts[0].work) {
+                self.stop_merging("an output's size did not follow the rows of a batch".into());
+            }
             self.run_each_whole(executor, parts);
             return Ok(());
         };
         self.remember(parts);
+        if let Some(audit) = self.audit.as_ref().filter(|_| parts.len() > 1) {
+            let member = fastrand::usize(..parts.len());
+            // Padding may change an answer, which whoever asks for it accepts.
+            if !parts.iter().any(|other| self.rows.pads(parts[member].work, other.work)) {
+                audit.offer(parts[member].work, &answers[member], time);
+            }
+        }
         for (part, outputs) in parts.iter().zip(answers) {
             let job = &part.piece.job;
             let Some(items) = part.piece.items.clone() else {
@@ -163,20 +184,45 @@ impl Runner {
             };
             if let Some(pieces) = job.collect(items, outputs) {
                 match self.rows.rejoin(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>()) {
-                    Some(outputs) => job.finish(Ok(outputs)),
-                    None => self.run_each_whole(executor, &[*part]),
+                    Some(outputs) => {
+                        self.offer_split(&job.work, &outputs, pieces.len(), time);
+                        job.finish(Ok(outputs));
+                    }
+                    None => {
+                        if self.rows.is_ordinary(part.work) {
+                            self.stop_merging("the outputs of a split request had unlike shapes".into());
+                        }
+                        self.run_each_whole(executor, &[*part]);
+                    }
                 }
             }
         }
         Ok(())
     }
 
+    /// Offers the audit a request that ran in pieces, if the engine takes it whole. `time` is that of its last piece.
+    fn offer_split(&self, work: &Work, answer: &[Tensor], pieces: usize, time: Duration) {
+        let is_fit = pieces <= MOST_AUDITED_PIECES && work.size() <= self.rows.most() && self.rows.crops.is_empty();
+        if let Some(audit) = self.audit.as_ref().filter(|_| is_fit) {
+            audit.offer(work, answer, time * pieces as u32);
+        }
+    }
+
+    /// For a runtime thread to call once a batch's answers have left.
+    pub fn audit(&self, executor: &mut dyn Executor) {
+        if let Some(reason) = self.audit.as_ref().and_then(|audit| audit.run(&self.rows, executor)) {
+            self.stop_merging(reason);
+        }
+    }
+
+    fn stop_merging(&self, reason: String) {
+        if self.unmerged.set(reason.clone()).is_ok() {
+            tracing::warn!(model = %self.model, "requests now run unmerged: {reason}; set `row_independence` to DEPENDENT to keep it so");
+        }
+    }
+
     /// For outputs that cannot be divided among their requests: they are never sliced by guesswork.
     fn run_each_whole(&self, executor: &mut dyn Executor, parts: &[Part]) {
-        let reason = "an output's size did not follow the rows of a batch";
-        if self.rows.is_ordinary(parts[0].work) && self.unmerged.set(reason.into()).is_ok() {
-            tracing::warn!(model = %self.model, "requests now run unmerged: {reason}");
-        }
         for part in parts.iter().filter(|part| part.is_live(Instant::now())) {
             self.metrics.reruns.add(1);
             part.piece.job.finish(catch_panic(|| executor.run_whole(&part.piece.job.work.inputs)));
@@ -185,6 +231,7 @@ impl Runner {
 
     fn succeeded(&self, size: usize, time: Duration) {
         self.metrics.runs.record(time);
+        self.audit.iter().for_each(|audit| audit.earn(time));
         self.metrics.runs_by_size.record(size, time);
         if self.failures.load(Relaxed) > 0 {
             self.failures.store(0, Relaxed);

@@ -9,7 +9,7 @@ use crate::{
 
 /// Sizes tried for variable inner dimensions: small first, then multiples that image models need.
 const LENGTHS: [usize; 5] = [8, 32, 64, 224, 1];
-const MOST_ELEMENTS: usize = 1 << 25;
+pub const MOST_ELEMENTS: usize = 1 << 25;
 /// How many different requests the probe uses. The last holds the widest values.
 pub const REQUESTS: usize = 5;
 

@@ -1,5 +1,6 @@
 //! What runs a model. Nothing in here is async, and nothing knows of batches or requests.
 
+pub mod analysis;
 pub mod companion;
 pub mod cuda;
 pub mod identity;

@@ -4,13 +4,13 @@ use std::{path::Path, sync::Arc};
 
 use super::warmup;
 use crate::{
-    batch::{Batcher, Rehearsal, drift},
-    engine::{Engine, interface},
+    batch::{Batcher, Graph, Independence, Rehearsal, drift},
+    engine::{Engine, analysis, interface},
     error::{Result, bail, catch_panic},
     libraries::Libraries,
     metrics::ModelMetrics,
     prepare::{self, Fingerprint, words},
-    spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec, Precision},
+    spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec},
     tensor::{Signature, TensorInfo},
 };
 
@@ -40,20 +40,15 @@ impl Version {
     ) -> Result<Self> {
         catch_panic(|| {
             let (engine, graph) = prepare::load(path, spec, libraries)?;
+            // A model in ONNX Runtime's own format does not parse, and so has no graph to analyse.
+            let model = graph.as_ref().and_then(|graph| analysis::Model::read(&graph.onnx.file).ok());
             let word_lists = read_words(spec)?;
             if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
             let original = graph.and_then(|graph| graph.original).map(|original| original.load(spec, None, libraries));
-            let drift = original.clone().map(|original| drift(spec, original, Ok(engine.clone())));
-            // Dynamic INT8 scales by the whole batch. Whoever asks for it accepts that, but no other mixing of rows.
-            // A float input has no bound, so one client's outlier would wipe out the answers of the others.
-            let is_dynamic = spec.precision == Precision::Int8 { samples: None }
-                && !engine.signature().inputs.iter().any(|info| info.dtype.is_float());
-            let stand_in = original
-                .and_then(Result::ok)
-                .filter(|original| is_dynamic && original.signature() == engine.signature());
-            Ok(Self { drift, word_lists, ..Self::rehearse(spec, engine, stand_in, live, metrics)? })
+            let drift = original.map(|original| drift(spec, original, Ok(engine.clone())));
+            Ok(Self { drift, word_lists, ..Self::rehearse(spec, engine, model, live, metrics)? })
         })
     }
 
@@ -70,18 +65,18 @@ impl Version {
     fn rehearse(
         spec: &Arc<ModelSpec>,
         engine: Arc<dyn Engine>,
-        stand_in: Option<Arc<dyn Engine>>,
+        model: Option<analysis::Model>,
         live: Option<&Self>,
         metrics: &Arc<ModelMetrics>,
     ) -> Result<Self> {
+        let real = engine.signature().clone();
         let (engine, interface) = fronted(engine, spec)?;
-        let batch_spec =
-            interface.as_ref().map_or_else(|| spec.batching.clone(), |own| batch_spec(&spec.batching, own));
+        let batch_spec = batch_spec(spec, interface.as_ref());
         let alike = live.filter(|live| live.signature().inputs.len() == engine.signature().inputs.len());
         let rehearsal = Rehearsal {
             warmups: warmup::requests(&spec.warmups, engine.signature(), interface.as_ref())?,
             recent: alike.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
-            stand_in,
+            graph: model.and_then(|model| graph(model, &real, engine.signature(), interface.as_ref())),
         };
         let version = Self {
             spec: spec.clone(),
@@ -187,6 +182,19 @@ impl Version {
         Ok(())
     }
 
+    /// Whether a row's answer depends on the rows beside it, and how that is known, in a sentence.
+    pub fn rows(&self) -> String {
+        let independence = &self.batcher.independence;
+        let is_in_doubt = matches!(independence, Independence::Mixed(_) | Independence::Unknown(_));
+        match self.batcher.unmerged() {
+            None if self.batcher.audits().is_some() => {
+                format!("{independence}; the probe passed, and live batches are audited")
+            }
+            None if is_in_doubt => format!("{independence}; they are declared independent"),
+            _ => independence.to_string(),
+        }
+    }
+
     /// How requests reach the engine, in a sentence.
     pub fn batching(&self) -> String {
         let (spec, threads) = (&self.batch_spec, self.batch_spec.threads);
@@ -219,10 +227,10 @@ impl Version {
             Some(_) => return tracing::info!(%model, "{} Python worker(s) are ready", self.batch_spec.threads),
             None => tracing::info!(%model, generation, "loaded {files}{}: {}", self.engine, self.signature()),
         }
-        if self.batcher.unmerged().is_some()
-            && self.batch_spec.max_items.is_some()
-            && self.batch_spec.independent.is_none()
-        {
+        if !self.spec.is_op() {
+            tracing::info!(%model, "{}", self.rows());
+        }
+        if self.batcher.unmerged().is_some() && !self.batch_spec.is_unasked && self.batch_spec.independent.is_none() {
             tracing::warn!(%model, "requests run {}; `row_independence` overrides this finding", self.batching());
         } else {
             tracing::info!(%model, "requests run {}", self.batching());
@@ -243,12 +251,45 @@ fn fronted(engine: Arc<dyn Engine>, spec: &ModelSpec) -> Result<(Arc<dyn Engine>
     interface::wrap(engine, declared).map(|(engine, completed)| (engine, Some(completed)))
 }
 
-/// What a config leaves open about batches until its interface is complete.
-fn batch_spec(stated: &BatchSpec, interface: &InterfaceSpec) -> BatchSpec {
-    let (merges, has_rows) = (interface.merges == Some(true), interface.max_batch > 0 || interface.fills);
+/// The graph, with the sizes that requests are held to. `None` if its rows need not be those that clients send.
+fn graph(
+    model: analysis::Model,
+    real: &Signature,
+    visible: &Signature,
+    interface: Option<&InterfaceSpec>,
+) -> Option<Graph> {
+    let is_reshaped = |own: &InterfaceSpec| own.inputs.iter().chain(&own.outputs).any(|port| port.reshape.is_some());
+    if interface.is_some_and(|own| own.fills && own.max_batch == 0 && is_reshaped(own)) {
+        return None;
+    }
+    let dims = |input: &TensorInfo| {
+        let declared = real.inputs.iter().find(|info| info.name == input.name)?.dims.clone();
+        let stated = interface.and_then(|own| {
+            let port = own.inputs.iter().find(|port| port.name == input.name)?;
+            port.info_with(port.engine_dims(), own.max_batch > 0).dims
+        });
+        match (declared, stated) {
+            (Some(declared), Some(stated)) if declared.len() == stated.len() => {
+                Some(declared.into_iter().zip(stated).map(|(declared, stated)| declared.or(stated)).collect())
+            }
+            (declared, stated) => declared.or(stated),
+        }
+    };
+    Some(Graph { dims: visible.inputs.iter().map(dims).collect(), model })
+}
+
+/// Fills in what a config leaves open about batches until its interface is `complete`.
+fn batch_spec(spec: &ModelSpec, complete: Option<&InterfaceSpec>) -> BatchSpec {
+    let stated = &spec.batching;
+    let Some((declared, interface)) = spec.interface.as_ref().zip(complete) else {
+        return BatchSpec { is_unasked: stated.max_items.is_none(), ..stated.clone() };
+    };
+    let merges = interface.merges == Some(true);
+    let has_rows = interface.max_batch > 0 || interface.fills;
     BatchSpec {
         max_items: (has_rows && (merges || stated.split)).then_some(interface.max_batch.max(1)),
         alone: !merges,
+        is_unasked: !(declared.merges == Some(true) || declared.fills || stated.split),
         independent: if has_rows { stated.independent } else { Some(false) },
         ..stated.clone()
     }

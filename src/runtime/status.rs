@@ -69,6 +69,8 @@ fn model(loaded: &Loaded) -> Value {
         "inputs": signature.map(|signature| signature.inputs.iter().map(tensor).collect::<Vec<_>>()),
         "outputs": signature.map(|signature| signature.outputs.iter().map(tensor).collect::<Vec<_>>()),
         "merges": live.map(|live| live.batcher.merges()),
+        "rows": live.map(|live| live.rows()),
+        "audits": live.and_then(|live| live.batcher.audits()),
         "batching": live.map(|live| live.batching()),
         "queued": live.map(|live| live.batcher.queued()),
         "metrics": loaded.model.metrics.to_json(),

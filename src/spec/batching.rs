@@ -20,7 +20,9 @@ pub struct BatchSpec {
     /// The most requests that wait.
     pub max_queue: usize,
     pub levels: Levels,
-    /// Overrides the probe's finding on whether rows are independent.
+    /// Whether merging, splitting or filling is only a default, so that it needs a proof and no probe will do.
+    pub is_unasked: bool,
+    /// Overrides what the analysis and the probe find of the rows.
     pub independent: Option<bool>,
     /// Inputs that are passed once for a batch, not once for a row.
     pub shared_inputs: Vec<Name>,

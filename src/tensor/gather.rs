@@ -152,7 +152,7 @@ mod tests {
         let large = Tensor::from_values(DType::I32, &[1, 2, 3], [3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
         let joined = Gather::new([&small, &large], &DType::I32.encode(9.0)).to_tensor();
         assert_eq!(joined.values().collect::<Vec<_>>(), [1., 2., 9., 9., 9., 9., 3., 4., 5., 6., 7., 8.]);
-        assert_eq!(joined.slice_items(0..1).crop(1, 1).crop(2, 2), small);
+        assert_eq!(joined.slice_items(0..1).slice_axis(1, 0..1).slice_axis(2, 0..2), small);
     }
 
     #[test]

@@ -255,25 +255,53 @@ impl Tensor {
         Self { dtype: self.dtype, shape, data, lod }
     }
 
-    /// Keeps the first `size` places of an inner axis.
-    pub fn crop(mut self, axis: usize, size: usize) -> Self {
-        let inner: usize = self.shape[axis + 1..].iter().product();
-        let (kept, whole) = (size * inner, (self.shape[axis] * inner).max(1));
-        if size < self.shape[axis] {
-            self.data = match &self.data {
-                Data::Strings(strings) => {
-                    Data::Strings(strings.chunks(whole).flat_map(|run| &run[..kept]).cloned().collect())
-                }
-                Data::Dense(bytes) => {
-                    let mut out = Buffer::with_capacity(bytes.len() / whole * kept);
-                    let element = self.dtype.size();
-                    bytes.chunks(whole * element).for_each(|run| out.extend_from_slice(&run[..kept * element]));
-                    Data::Dense(out.freeze())
-                }
-            };
-            self.shape[axis] = size;
+    /// Keeps these places of an axis. Only for the first axis is the result a view.
+    pub fn slice_axis(mut self, axis: usize, places: Range<usize>) -> Self {
+        if places.len() == self.shape[axis] {
+            return self;
         }
+        if axis == 0 {
+            return self.slice_items(places);
+        }
+        let inner: usize = self.shape[axis + 1..].iter().product();
+        let whole = (self.shape[axis] * inner).max(1);
+        let kept = places.start * inner..places.end * inner;
+        self.data = match &self.data {
+            Data::Strings(strings) => {
+                Data::Strings(strings.chunks(whole).flat_map(|run| &run[kept.clone()]).cloned().collect())
+            }
+            Data::Dense(bytes) => {
+                let mut out = Buffer::with_capacity(bytes.len() / whole * kept.len());
+                let element = self.dtype.size();
+                let kept = kept.start * element..kept.end * element;
+                bytes.chunks(whole * element).for_each(|run| out.extend_from_slice(&run[kept.clone()]));
+                Data::Dense(out.freeze())
+            }
+        };
+        self.shape[axis] = places.len();
         self
+    }
+
+    /// Joins one or more tensors along an axis; `None` if their other dimensions differ.
+    pub fn join_along(axis: usize, parts: &[&Self]) -> Option<Self> {
+        let mut shape = parts[0].shape.clone();
+        let (leading, trailing) = shape.get(..axis).zip(shape.get(axis + 1..))?;
+        if parts.iter().any(|part| part.shape.get(..axis).zip(part.shape.get(axis + 1..)) != Some((leading, trailing)))
+        {
+            return None;
+        }
+        if axis == 0 {
+            return Some(Gather::new(parts.iter().copied(), &[]).to_tensor());
+        }
+        let lines: usize = leading.iter().product();
+        let line = |part: &Self, line: usize| {
+            let length = part.shape[axis..].iter().product();
+            part.slice_elements(line * length, &[length])
+        };
+        let stretches: Vec<Self> = (0..lines).flat_map(|at| parts.iter().map(move |part| line(part, at))).collect();
+        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+        let joined = if stretches.is_empty() { parts[0].clone() } else { Gather::new(&stretches, &[]).to_tensor() };
+        joined.reshaped(shape)
     }
 
     /// The same tensor, copied if its elements are not aligned for their type.

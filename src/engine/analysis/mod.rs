@@ -1,0 +1,126 @@
+//! Proves from an ONNX graph that a row's answer does not depend on the rows beside it, or names the node that stands
+//! in the way.
+//!
+//! One pass follows each tensor's shape in symbols, and which of its axes has the rows. It is an allow-list: only the
+//! operators in [`rules`] let the rows through. The proof holds for every run in which no input is empty.
+
+#[cfg(test)]
+mod notation;
+mod onnx;
+mod rules;
+mod size;
+mod step;
+#[cfg(test)]
+mod tests;
+mod value;
+mod walk;
+
+use std::{borrow::Borrow, collections::HashSet, rc::Rc};
+
+pub use self::onnx::Model;
+use self::{
+    size::{Sign, Size},
+    step::{Stop, independent},
+    value::{Content, Known, Value},
+    walk::Walk,
+};
+
+/// Why rows are not proven independent. Each text is a clause that names the place in the graph.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    Mixed(String),
+    Unknown(String),
+}
+
+impl Finding {
+    /// The first that is `Mixed`, or else the first of all.
+    pub fn gravest<'a, F: Borrow<Self>>(findings: impl Iterator<Item = &'a F>) -> Option<&'a F> {
+        findings.min_by_key(|&finding| matches!(finding.borrow(), Self::Unknown(_)))
+    }
+}
+
+/// How an input reaches the engine in a batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Feed {
+    /// The rows of all requests, joined in its first dimension.
+    Rows,
+    /// Once, since all requests have the same.
+    Shared,
+    /// Once, with one row that stands for all.
+    OneRow,
+    /// Not at all.
+    Absent,
+}
+
+pub struct Input<'a> {
+    pub name: &'a str,
+    pub feed: Feed,
+    /// The sizes that every request is held to; `None` if even the rank may vary.
+    pub dims: Option<&'a [Option<usize>]>,
+}
+
+/// Where an output has the answers of the rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    /// Each row has one entry of the first dimension.
+    Rows,
+    /// Each row has an equal stretch of this axis.
+    Along(usize),
+    /// Nowhere: it is the same for every request.
+    Shared,
+}
+
+impl Model {
+    /// The flow of each of `outputs`. `fixed_rows` is the only number of rows that the model takes, if it has one.
+    pub fn follow_rows(
+        &self,
+        inputs: &[Input],
+        fixed_rows: Option<usize>,
+        outputs: &[&str],
+    ) -> Vec<Result<Flow, Finding>> {
+        let flows = self.follow(inputs, fixed_rows, outputs).into_iter().zip(outputs);
+        flows.map(|(known, name)| flow(known, name).map_err(Rc::unwrap_or_clone)).collect()
+    }
+
+    fn follow(&self, inputs: &[Input], fixed_rows: Option<usize>, outputs: &[&str]) -> Vec<Known> {
+        let empty = onnx::Graph::default();
+        let graph = self.graph.as_ref().unwrap_or(&empty);
+        let walk = Walk::new(self, fixed_rows.map(|rows| rows as i64));
+        let weights: HashSet<&str> = graph.weights.iter().map(|weight| &*weight.0.name).collect();
+        // An input that is left out has the value of its weight, if there is one.
+        let fed = inputs.iter().filter(|input| input.feed != Feed::Absent || !weights.contains(input.name));
+        let fed = fed.map(|input| (input.name, value_of(input, &walk)));
+        // The engine gets any other input from the server itself, which makes it anew for each batch.
+        let others = graph.inputs.iter().map(|port| &*port.name).filter(|name| !weights.contains(name));
+        let made = |name| (name, Err(Stop::Unknown("is made for each batch").at(|| format!("input {name:?}"))));
+        walk.main(graph, &self.opsets, others.map(made).chain(fed).collect(), outputs)
+    }
+}
+
+fn value_of(input: &Input, walk: &Walk) -> Known {
+    let size =
+        |dim: &Option<usize>| dim.map_or_else(|| walk.symbols.fresh(Sign::Positive), |size| (size as i64).into());
+    let dims = input.dims.map(|dims| dims.iter().map(size).collect::<Vec<_>>());
+    let value = match (input.feed, dims) {
+        (Feed::Absent, _) => Value::unranked().with(Content::Absent),
+        (Feed::Shared, dims) => dims.map_or_else(Value::unranked, Value::from),
+        (feed, Some(mut dims)) if !dims.is_empty() => {
+            dims[0] = if feed == Feed::Rows { Size::rows() } else { 1.into() };
+            dims.into()
+        }
+        _ => return Err(Stop::Unknown("has no declared rank").at(|| format!("input {:?}", input.name))),
+    };
+    Ok(Rc::new(value))
+}
+
+fn flow(known: Known, name: &str) -> Result<Flow, Rc<Finding>> {
+    let value = known?;
+    let subject = || format!("output {name:?}");
+    independent(&value).map_err(|stop| stop.at(subject))?;
+    match value.row_axis() {
+        None => Ok(Flow::Shared),
+        Some(_) if !value.outer.is(1) => Err(Stop::Mixed("interleaves the rows").at(subject)),
+        Some(0) if value.row_size() == Some(&Size::rows()) => Ok(Flow::Rows),
+        Some(axis) => Ok(Flow::Along(axis)),
+    }
+}

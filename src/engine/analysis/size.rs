@@ -1,0 +1,213 @@
+//! Whole numbers in terms of the number of rows, and of symbols that do not depend on it.
+//!
+//! A symbol stands for a number that only the inner dimensions and the shared inputs decide. Requests merge only where
+//! those agree, so a symbol has one value in a merged run and in the lone run of each member.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+};
+
+use smallvec::SmallVec;
+
+/// Bounds the symbols in a product and the members of a broadcast, and so the work for each node.
+const MOST_SYMBOLS: usize = 12;
+
+/// What is known of a number, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Sign {
+    Any,
+    NotNegative,
+    Positive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Symbol {
+    id: u32,
+    sign: Sign,
+}
+
+/// A constant, times some symbols, times the number of rows if it `has_rows`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Size {
+    factor: i64,
+    pub has_rows: bool,
+    /// Sorted, so that equal products compare equal.
+    symbols: SmallVec<[Symbol; 2]>,
+}
+
+impl From<i64> for Size {
+    fn from(factor: i64) -> Self {
+        Self { factor, has_rows: false, symbols: SmallVec::new() }
+    }
+}
+
+impl From<Symbol> for Size {
+    fn from(symbol: Symbol) -> Self {
+        Self { factor: 1, has_rows: false, symbols: [symbol].into_iter().collect() }
+    }
+}
+
+impl Size {
+    /// The number of rows, which is at least 1.
+    pub fn rows() -> Self {
+        Self { has_rows: true, ..1.into() }
+    }
+
+    pub fn constant(&self) -> Option<i64> {
+        (!self.has_rows && self.symbols.is_empty()).then_some(self.factor)
+    }
+
+    pub fn is(&self, number: i64) -> bool {
+        self.constant() == Some(number)
+    }
+
+    /// What it is for one row.
+    pub fn per_row(&self) -> Self {
+        Self { has_rows: false, ..self.clone() }
+    }
+
+    pub fn sign(&self) -> Sign {
+        match self.factor {
+            ..0 => Sign::Any,
+            0 => Sign::NotNegative,
+            1.. => self.symbols.iter().map(|symbol| symbol.sign).min().unwrap_or(Sign::Positive),
+        }
+    }
+
+    /// `None` if the product has the rows twice, or is too large to follow.
+    pub fn times(&self, other: &Self) -> Option<Self> {
+        if self.factor == 0 || other.factor == 0 {
+            return Some(0.into());
+        }
+        let mut symbols: SmallVec<[Symbol; 2]> = self.symbols.iter().chain(&other.symbols).copied().collect();
+        symbols.sort_unstable();
+        let factor = self.factor.checked_mul(other.factor)?;
+        let is_too_much = (self.has_rows && other.has_rows) || symbols.len() > MOST_SYMBOLS;
+        (!is_too_much).then_some(Self { factor, has_rows: self.has_rows || other.has_rows, symbols })
+    }
+
+    pub fn product<'a>(sizes: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        sizes.into_iter().try_fold(Self::from(1), |product, size| product.times(size))
+    }
+}
+
+/// Makes the symbols of one analysis.
+#[derive(Default)]
+pub struct Symbols {
+    count: Cell<u32>,
+    defined: RefCell<HashMap<(&'static str, Vec<Size>), Size>>,
+    /// For each symbol that is a broadcast, the sizes that it joins, sorted.
+    members: RefCell<HashMap<Size, Vec<Size>>>,
+}
+
+impl Symbols {
+    /// A symbol that is known to equal no other.
+    pub fn fresh(&self, sign: Sign) -> Size {
+        Symbol { id: self.count.replace(self.count.get() + 1), sign }.into()
+    }
+
+    /// The one symbol for `function` of these arguments, none of which has rows.
+    pub fn defined(&self, function: &'static str, arguments: Vec<Size>, sign: Sign) -> Size {
+        self.defined.borrow_mut().entry((function, arguments)).or_insert_with(|| self.fresh(sign)).clone()
+    }
+
+    /// `None` if the sum depends on the rows without being a multiple of them.
+    pub fn sum(&self, a: &Size, b: &Size) -> Option<Size> {
+        if a.is(0) || b.is(0) {
+            return Some(if a.is(0) { b } else { a }.clone());
+        }
+        if (a.has_rows, &a.symbols) == (b.has_rows, &b.symbols)
+            && let Some(factor) = a.factor.checked_add(b.factor)
+        {
+            return Some(if factor == 0 { 0.into() } else { Size { factor, ..a.clone() } });
+        }
+        let sign = if a.sign().min(b.sign()) == Sign::Any { Sign::Any } else { a.sign().max(b.sign()) };
+        (!a.has_rows && !b.has_rows).then(|| self.defined("sum", vec![a.min(b).clone(), a.max(b).clone()], sign))
+    }
+
+    /// The size that two dimensions without rows broadcast to.
+    pub fn broadcast(&self, a: &Size, b: &Size) -> Size {
+        // A constant other than 1 is the result, since the other size must be the same or 1.
+        if a == b || b.is(1) || a.constant().is_some_and(|size| size != 1) {
+            return a.clone();
+        }
+        if a.is(1) || b.constant().is_some() {
+            return b.clone();
+        }
+        let mut members = [self.members_of(a), self.members_of(b)].concat();
+        members.sort_unstable();
+        members.dedup();
+        let sign = a.sign().min(b.sign());
+        if members.len() > MOST_SYMBOLS {
+            return self.fresh(sign);
+        }
+        let joined = self.defined("broadcast", members.clone(), sign);
+        self.members.borrow_mut().insert(joined.clone(), members);
+        joined
+    }
+
+    fn members_of(&self, size: &Size) -> Vec<Size> {
+        self.members.borrow().get(size).cloned().unwrap_or_else(|| vec![size.clone()])
+    }
+
+    /// `a` over `b`, if that is a whole number whatever the symbols and the rows are.
+    pub fn quotient(&self, a: &Size, b: &Size) -> Option<Size> {
+        if a.factor.checked_rem(b.factor)? != 0 || (b.has_rows && !a.has_rows) {
+            return None;
+        }
+        let mut left = a.symbols.clone();
+        let mut unmatched = Vec::new();
+        for symbol in &b.symbols {
+            match left.iter().position(|each| each == symbol) {
+                Some(place) => _ = left.remove(place),
+                None => unmatched.push(Size::from(*symbol)),
+            }
+        }
+        let mut quotient = Size { has_rows: a.has_rows && !b.has_rows, ..(a.factor / b.factor).into() };
+        // A broadcast is a multiple of each of its members, since each is either equal to it or 1.
+        for divisor in unmatched {
+            let parts = self.members_of(&divisor);
+            let joins_all = |whole: &Symbol| parts.iter().all(|part| self.members_of(&(*whole).into()).contains(part));
+            let whole = left.remove(left.iter().position(joins_all)?);
+            quotient = quotient.times(&self.defined("quotient", vec![whole.into(), divisor], whole.sign))?;
+        }
+        quotient.times(&Size { symbols: left, ..1.into() })
+    }
+}
+
+#[cfg(test)]
+impl std::fmt::Display for Size {
+    /// Writes `2N` for twice the rows, and a `?` for each symbol.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let factor =
+            if self.factor == 1 && self.constant().is_none() { String::new() } else { self.factor.to_string() };
+        write!(f, "{factor}{}{}", if self.has_rows { "N" } else { "" }, "?".repeat(self.symbols.len()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn broadcasts_of_the_same_sizes_are_equal_in_any_order_and_divide_by_each() {
+        let symbols = Symbols::default();
+        let [a, b, c] = [(); 3].map(|()| symbols.fresh(Sign::Positive));
+        let both = symbols.broadcast(&a, &b);
+        assert_eq!(both, symbols.broadcast(&symbols.broadcast(&b, &a), &b));
+        assert!(symbols.quotient(&both, &a).is_some());
+        assert_eq!([symbols.quotient(&both, &c), symbols.quotient(&a, &both)], [None, None]);
+    }
+
+    #[test]
+    fn only_exact_multiples_of_the_rows_are_followed() {
+        let symbols = Symbols::default();
+        let six_each = Size::rows().times(&6.into()).unwrap();
+        assert_eq!(symbols.quotient(&six_each, &Size::rows()), Some(6.into()));
+        assert_eq!(symbols.quotient(&six_each, &4.into()), None);
+        assert_eq!(symbols.quotient(&six_each, &0.into()), None);
+        assert_eq!(symbols.sum(&six_each, &1.into()), None);
+        assert_eq!(six_each.times(&Size::rows()), None);
+    }
+}

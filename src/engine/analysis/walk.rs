@@ -1,0 +1,210 @@
+//! Visits each node once its inputs are known, through subgraphs and the model's own functions.
+
+use std::{
+    cell::Cell,
+    collections::{HashMap, VecDeque},
+    rc::Rc,
+};
+
+use super::{
+    Finding,
+    onnx::{Abridged, Attribute, Function, Graph, Model, Node, Opset},
+    rules::{self, Rule},
+    size::Symbols,
+    step::{NO_RULE, Outcome, Step, Stop, UNUSUAL, describe},
+    value::{Content, Known, Value},
+};
+
+/// Subgraphs and functions may nest this deep, which bounds the stack.
+const DEEPEST: usize = 32;
+/// Loops are visited more than once and functions for each call. The limit keeps the time in step with the nodes.
+const VISITS_FOR_EACH_NODE: usize = 64;
+const SPARE_VISITS: usize = 100_000;
+
+const TOO_DEEP: Stop = Stop::Unknown("is nested or repeated more than the analysis follows");
+const UNDEFINED: Stop = Stop::Unknown("reads a tensor that nothing before it makes");
+
+pub struct Walk<'m> {
+    pub symbols: Symbols,
+    fixed_rows: Option<i64>,
+    /// By domain, name and overload.
+    functions: HashMap<[&'m str; 3], &'m Function>,
+    visits_left: Cell<usize>,
+}
+
+/// The tensors of a graph or of a function's body.
+struct Scope<'a> {
+    /// `None` until the node that makes it has been visited.
+    tensors: HashMap<&'a str, Option<Known>>,
+    /// For a subgraph, the scope that its node is in.
+    around: Option<&'a Scope<'a>>,
+    opsets: &'a [Opset],
+    /// Those of the function call that this is inside.
+    attributes: &'a [(&'a str, &'a Attribute)],
+    depth: usize,
+}
+
+impl Scope<'_> {
+    fn get(&self, name: &str) -> Option<Known> {
+        self.tensors.get(name).map_or_else(|| self.around?.get(name), Clone::clone)
+    }
+
+    fn output(&self, name: &str) -> Known {
+        self.get(name).unwrap_or_else(|| Err(Rc::new(Finding::Unknown(format!("nothing makes {name:?}")))))
+    }
+}
+
+impl<'m> Walk<'m> {
+    pub fn new(model: &'m Model, fixed_rows: Option<i64>) -> Self {
+        let bodies = model.functions.iter().map(|function| &function.nodes);
+        let nodes: usize = bodies.chain(model.graph.iter().map(|graph| &graph.nodes)).map(|nodes| count(nodes)).sum();
+        let keyed = |own: &'m Function| ([own.domain.as_str(), own.name.as_str(), own.overload.as_str()], own);
+        Self {
+            symbols: Symbols::default(),
+            fixed_rows,
+            functions: model.functions.iter().map(keyed).collect(),
+            visits_left: Cell::new(nodes * VISITS_FOR_EACH_NODE + SPARE_VISITS),
+        }
+    }
+
+    /// What is known of the `outputs` of a model's main graph. `inputs` take the place of weights of the same name.
+    pub fn main(&self, graph: &Graph, opsets: &[Opset], inputs: Vec<(&str, Known)>, outputs: &[&str]) -> Vec<Known> {
+        let mut scope = Scope { tensors: HashMap::new(), around: None, opsets, attributes: &[], depth: 0 };
+        self.enter(graph, inputs, &mut scope);
+        outputs.iter().map(|name| scope.output(name)).collect()
+    }
+
+    fn enter<'a>(&self, graph: &'a Graph, inputs: Vec<(&'a str, Known)>, scope: &mut Scope<'a>) {
+        let dense = graph.weights.iter().map(|Abridged(own)| (&*own.name, Value::of_weight(own, &self.symbols)));
+        let sparse = graph.sparse_weights.iter();
+        let sparse = sparse.filter_map(|own| Some((&*own.values.as_ref()?.0.name, Value::of_sizes(&own.dims))));
+        let weights = dense.chain(sparse).map(|(name, value)| (name, Ok(Rc::new(value))));
+        scope.tensors.extend(weights.chain(inputs).map(|(name, known)| (name, Some(known))));
+        self.visit_all(&graph.nodes, scope);
+    }
+
+    /// Engines accept nodes in any order, so one whose input is still to come waits for it.
+    fn visit_all<'a>(&self, nodes: &'a [Node], scope: &mut Scope<'a>) {
+        let made = |node: &'a Node| node.outputs.iter().filter(|name| !name.is_empty());
+        scope.tensors.extend(nodes.iter().flat_map(made).map(|name| (name.as_str(), None)));
+        let mut ready: VecDeque<(&Node, usize)> = nodes.iter().map(|node| (node, 0)).collect();
+        let mut waiting: HashMap<&str, Vec<(&Node, usize)>> = HashMap::new();
+        while let Some((node, checked)) = ready.pop_front() {
+            let is_pending = |place: &usize| matches!(scope.tensors.get(&*node.inputs[*place]), Some(None));
+            if let Some(place) = (checked..node.inputs.len()).find(is_pending) {
+                waiting.entry(&node.inputs[place]).or_default().push((node, place));
+                continue;
+            }
+            let outputs = self.visit(node, scope).map_err(|stop| stop.at(|| describe(node)));
+            for (place, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+                let known = match &outputs {
+                    Ok(all) => all.get(place).cloned().unwrap_or_else(|| Err(UNUSUAL.at(|| describe(node)))),
+                    Err(finding) => Err(finding.clone()),
+                };
+                scope.tensors.insert(name, Some(known));
+                waiting.remove(name.as_str()).into_iter().flatten().for_each(|next| ready.push_front(next));
+            }
+        }
+    }
+
+    fn visit(&self, node: &Node, scope: &Scope) -> Outcome<Vec<Known>> {
+        let left = self.visits_left.get().checked_sub(1).filter(|_| scope.depth <= DEEPEST);
+        self.visits_left.set(left.ok_or(TOO_DEEP)?);
+        let input = |name: &String| if name.is_empty() { Ok(None) } else { scope.get(name).map(Some).ok_or(UNDEFINED) };
+        let inputs: Vec<Option<Known>> = node.inputs.iter().map(input).collect::<Outcome<_>>()?;
+        let attributes = resolve(node, scope)?;
+        let version = version_of(&node.domain, scope.opsets);
+        if let Some(function) = self.functions.get(&[node.domain.as_str(), &node.operator, &node.overload]) {
+            // An engine runs its own operator in place of a function of the same name.
+            let is_shadowed = rules::is_built_in(&node.domain);
+            return if is_shadowed { Err(UNUSUAL) } else { Ok(self.call(function, inputs, attributes, scope)) };
+        }
+
+        let rule = rules::find(&node.domain, &node.operator, version);
+        let mixed_values = inputs.iter().flatten().flatten().filter_map(|value| match &value.content {
+            Content::Mixed(finding) if rule.is_none() => Some(finding),
+            _ => None,
+        });
+        let findings = inputs.iter().flatten().filter_map(|known| known.as_ref().err()).chain(mixed_values);
+        if let Some(finding) = Finding::gravest(findings) {
+            return Err(Stop::Inherited(finding.clone()));
+        }
+        let is_given = |value: &Rc<Value>| !matches!(value.content, Content::Absent);
+        let inputs = inputs.into_iter().map(|input| input?.ok().filter(is_given)).collect();
+        let step = Step::new((node, version), attributes, inputs, &self.symbols, self.fixed_rows);
+        let outputs = match rule.ok_or(NO_RULE)? {
+            Rule::Nested(rule) => return rule(&step, &|graph, inputs| self.subgraph(graph, inputs, scope)),
+            Rule::Random(rule) => step.finish(rule(&step)?)?,
+            Rule::Pure(rule) => match rule(&step).and_then(|outputs| step.finish(outputs)) {
+                // Whatever a pure operator makes of shared inputs is shared.
+                Err(_) if step.has_only_shared_inputs() => vec![Value::unranked(); node.outputs.len()],
+                outputs => outputs?,
+            },
+        };
+        Ok(outputs.into_iter().map(|value| Ok(Rc::new(value))).collect())
+    }
+
+    fn subgraph(&self, graph: &Graph, inputs: Vec<Value>, around: &Scope) -> Outcome<Vec<Known>> {
+        // Each visit reads all of the subgraph, so it must not begin once the visits are spent.
+        let left = self.visits_left.get().checked_sub(graph.weights.len() + 1).ok_or(TOO_DEEP)?;
+        self.visits_left.set(left);
+        if graph.inputs.len() != inputs.len() {
+            return Err(UNUSUAL);
+        }
+        let inputs = graph.inputs.iter().zip(inputs).map(|(port, value)| (&*port.name, Ok(Rc::new(value))));
+        let mut scope = Scope { tensors: HashMap::new(), around: Some(around), depth: around.depth + 1, ..*around };
+        self.enter(graph, inputs.collect(), &mut scope);
+        Ok(graph.outputs.iter().map(|port| scope.output(&port.name)).collect())
+    }
+
+    fn call<'a>(
+        &self,
+        function: &'a Function,
+        inputs: Vec<Option<Known>>,
+        given: Vec<(&'a str, &'a Attribute)>,
+        caller: &Scope,
+    ) -> Vec<Known> {
+        let defaults = function.defaults.iter().map(|Abridged(own)| (&*own.name, own));
+        let attributes: Vec<_> = defaults.chain(given).collect();
+        let mut inputs = inputs.into_iter();
+        let absent = || Ok(Rc::new(Value::unranked().with(Content::Absent)));
+        let bound = function.inputs.iter().map(|name| (&**name, Some(inputs.next().flatten().unwrap_or_else(absent))));
+        let mut scope = Scope {
+            tensors: bound.collect(),
+            around: None,
+            opsets: &function.opsets,
+            attributes: &attributes,
+            depth: caller.depth + 1,
+        };
+        self.visit_all(&function.nodes, &mut scope);
+        function.outputs.iter().map(|name| scope.output(name)).collect()
+    }
+}
+
+/// The node's attributes, with those that refer to its function's call replaced.
+fn resolve<'a>(node: &'a Node, scope: &Scope<'a>) -> Outcome<Vec<(&'a str, &'a Attribute)>> {
+    let mut attributes = Vec::new();
+    for Abridged(own) in &node.attributes {
+        let referred = scope.attributes.iter().rfind(|entry| entry.0 == own.reference).map(|entry| entry.1);
+        match referred {
+            _ if own.reference.is_empty() => attributes.push((&*own.name, own)),
+            // A graph that is passed in reads the tensors of another scope.
+            Some(referred) if referred.graph.is_some() => return Err(UNUSUAL),
+            referred => attributes.extend(referred.map(|referred| (&*own.name, referred))),
+        }
+    }
+    Ok(attributes)
+}
+
+/// 0 if the domain is not imported, or is imported in two versions.
+fn version_of(domain: &str, opsets: &[Opset]) -> i64 {
+    let is_same = |opset: &&Opset| rules::canonical(&opset.domain) == rules::canonical(domain);
+    let mut versions = opsets.iter().filter(is_same).map(|opset| opset.version);
+    versions.next().filter(|&first| versions.all(|other| other == first)).unwrap_or(0)
+}
+
+/// With those of subgraphs.
+fn count(nodes: &[Node]) -> usize {
+    let subgraphs = nodes.iter().flat_map(|node| &node.attributes).filter_map(|attribute| attribute.0.graph.as_ref());
+    nodes.len() + subgraphs.map(|graph| graph.weights.len() + count(&graph.nodes)).sum::<usize>()
+}
