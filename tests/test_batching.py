@@ -4,34 +4,10 @@ import numpy as np
 import pytest
 
 from support import configs, models
+from support.batches import ASYNC, answers, batches, held, rows, together
 from support.clients import Brpc, Refused
 from support.messages import array, arrays, request, tensor
 from support.server import run, wait_for
-
-ASYNC = "runtime_thread_num: 1 "
-
-
-def held(rows):
-    """Settings under which a batch waits until it has `rows`, which makes merging certain."""
-    return f"runtime_thread_num: 1 batch_infer_size: {rows} queue_delay_us: 50000000 "
-
-
-def together(server, *messages):
-    with Brpc(server.port) as client:
-        return client.call_all(messages)
-
-
-def answers(server, *messages):
-    return [arrays(reply)["y"].tolist() for reply in together(server, *messages)]
-
-
-def batches(server):
-    size = server.model()["metrics"]["batch_size"]
-    return size["count"], size["sum"]
-
-
-def rows(start, count):
-    return [[float(value)] for value in range(start, start + count)]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +34,7 @@ def test_only_equal_inner_shapes_merge(serve):
 
 
 def test_without_a_delay_batch_size_follows_load(serve):
-    server = serve(models.spinner(), engine=ASYNC)
+    server = serve(models.spinner(), engine=ASYNC + "row_independence: INDEPENDENT")
     assert answers(server, request(x=[0])) == [[0]]
     with Brpc(server.port) as busy:
         busy.send(request(x=[700]))
@@ -119,37 +95,6 @@ def test_a_model_whose_rows_may_interact_runs_unmerged_and_is_reported(serve, na
     for got, x in zip(answers(server, *(request(x=x) for x in sent)), sent, strict=True):
         np.testing.assert_allclose(got, alone(x), rtol=1e-5)
     assert not server.model()["merges"] and "requests run unmerged" in server.log
-
-
-def test_the_probe_sees_whole_numbers_interact(serve):
-    graph = "(int64[N] x) => (int64[N] y) { m = ReduceMax(x)\n y = Div(x, m) }"
-    assert "changes with the rows beside it" in serve(models.parse(graph), engine=ASYNC).model()["batching"]
-
-
-def test_the_config_overrides_the_probe_either_way(serve):
-    assert not serve(models.plus(1), engine=ASYNC + "row_independence: DEPENDENT").model()["merges"]
-    graph = "(float[N, 1] x) => (float[N, 1] y, float[1] c) { y = Neg(x)\n c = Identity(seven) }"
-    model = models.parse(graph, seven=np.float32([7]))
-    assert not serve(model, engine=ASYNC).model()["merges"]
-    server = serve(model, engine=held(2) + "row_independence: INDEPENDENT")
-    replies = together(server, request(x=[[1]]), request(x=rows(2, 3)))
-    assert [{k: v.ravel().tolist() for k, v in arrays(each).items()} for each in replies] == [
-        {"y": [-1], "c": [7]},
-        {"y": [-2, -3, -4], "c": [7]},
-    ]
-
-
-def test_output_sizes_are_checked_on_every_run(serve):
-    """A filter that keeps all of the probe's rows, but not all of a real request's."""
-    graph = "(float[N] x) => (float[K] y) { keep = Less(x, limit)\n y = Compress(x, keep) }"
-    server = serve(models.parse(graph, limit=np.float32(100)), engine=held(4))
-    assert server.model()["merges"]
-    assert answers(server, request(x=[1, 500]), request(x=[2]), request(x=[3, 4, 5, 6, 7])) == [
-        [1],
-        [2],
-        [3, 4, 5, 6, 7],
-    ]
-    assert not server.model()["merges"] and "requests now run unmerged" in server.log
 
 
 @pytest.mark.parametrize("engine", ["", ASYNC, ASYNC + "allow_split_request: false enable_overrun: true"])
@@ -261,16 +206,20 @@ def test_batch_settings_that_cannot_work_are_refused_at_load(tmp_path, model, se
     assert result.returncode == 1 and words in result.stdout, result.stdout
 
 
-def test_a_model_that_refuses_made_up_input_is_served_unmerged(serve):
+def test_a_warmup_is_the_trial_run_of_a_model_that_refuses_made_up_input(serve):
     graph = "(int64[N] ids) => (float[N] y) { at = Sub(ids, offset)\n y = Gather(table, at) }"
     model = models.parse(graph, offset=1000, table=np.float32([5, 6]))
-    server = serve(model, engine=ASYNC)
-    assert answers(server, request(ids=np.array([1001]))) == [[6]]
-    assert "cannot be probed" in server.model()["batching"] and "there was no trial run" in server.log
-    helped = serve(
-        model, engine=ASYNC + 'row_independence: INDEPENDENT warmup { input { name: "ids" shape: 1 values: 1000 } }'
-    )
-    assert helped.model()["merges"] and "WARN" not in helped.log
+    server = serve(model, engine=ASYNC + 'warmup { input { name: "ids" shape: 1 values: 1000 } }')
+    assert answers(server, request(ids=np.array([1001]))) == [[6]] and "WARN" not in server.log
+
+
+def test_a_full_batch_does_not_wait_behind_a_request_of_another_shape(serve):
+    server = serve(models.plus(1), engine=held(2))
+    with Brpc(server.port) as waiting:
+        waiting.send(request(x=[[1, 2]]))
+        wait_for(lambda: server.model()["queued"] == 1)
+        assert answers(server, request(x=rows(0, 2))) == [rows(1, 2)]
+        assert server.model()["queued"] == 1
 
 
 def test_an_engine_that_fails_its_trial_input_drops_readiness(serve):
@@ -287,42 +236,6 @@ def test_an_engine_that_fails_its_trial_input_drops_readiness(serve):
         (reply,) = together(server, request(x=[1]))
         seen.add((reply.code if isinstance(reply, Refused) else 0, server.get("/ready")[0]))
     assert {(0, 200), (-5100, 200), (2003, 503)} <= seen and (0, 503) not in seen
-
-
-SUBTLE = {
-    "trims to the longest unpadded row": models.parse(
-        """(int64[N, L] x) => (int64[N, K] y) {
-            used = Sign(x)
-            lengths = ReduceSum(used, one)
-            longest = ReduceMax <keepdims = 0> (lengths, zero)
-            y = Slice(x, zero, longest, one)
-        }""",
-        zero=[0],
-        one=[1],
-    ),
-    **{
-        f"interacts only above {threshold}": models.parse(
-            """(float[N, 4] x) => (float[N, 4] y) {
-                shifted = Sub(x, threshold)
-                above = Relu(shifted)
-                most = ReduceMax(above)
-                scale = Add(most, one)
-                y = Div(above, scale)
-            }""",
-            threshold=np.float32(threshold),
-            one=np.float32(1),
-        )
-        for threshold in (5, 5000)
-    },
-    "treats late places of a fixed batch differently": models.parse(
-        "(float[16, 1] x) => (float[16, 1] y) { y = Mul(x, signs) }", signs=np.float32([[1]] * 8 + [[-1]] * 8)
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SUBTLE)
-def test_the_probe_is_not_fooled(serve, name):
-    assert not serve(SUBTLE[name], engine=ASYNC).model()["merges"]
 
 
 def test_padding_never_multiplies_a_requests_size_without_bound(serve):

@@ -219,7 +219,7 @@ def test_only_dynamic_batching_merges_and_never_a_model_whose_rows_mix(repositor
         }
     )
     assert [together(server, name, [{"x": X[:1]}] * 8)[1] for name in ("merged", "alone", "mixing")] == [2, 8, 8]
-    assert "changes with the rows beside it" in server.log
+    assert 'the Softmax node that makes "y" works across the rows' in server.log
 
 
 def queueing(batching):

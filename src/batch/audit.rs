@@ -74,3 +74,25 @@ impl Audit {
         finding.map(|finding| format!("an audit found that {finding}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_is_taken_only_once_a_hundred_times_its_cost_has_gone_to_requests() {
+        let audit = Audit::new(Vec::new(), false);
+        let run = Duration::from_secs(1);
+        let takes_sample = || {
+            audit.offer(&Work::whole(Vec::new()), &[], run);
+            audit.sample.lock().take().is_some()
+        };
+        audit.earn(99 * run);
+        assert!(!takes_sample());
+        audit.earn(run);
+        assert!(takes_sample());
+        audit.spend(run);
+        audit.earn(99 * run);
+        assert!(!takes_sample());
+    }
+}

@@ -36,7 +36,7 @@ impl Independence {
     pub fn forbids(&self, spec: &BatchSpec) -> Option<String> {
         match self {
             _ if spec.independent == Some(true) => None,
-            Self::Mixed(_) => Some("its rows are mixed".into()),
+            Self::Mixed(reason) => Some(reason.clone()),
             Self::Unknown(_) if spec.is_unasked => {
                 Some("its rows are not proven independent, and the config does not ask for merging".into())
             }

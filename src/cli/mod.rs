@@ -137,6 +137,7 @@ fn check_all(flags: &Flags, report: &mut Report) {
     match Serving::start((spec, repository), tools, op_types, None) {
         Ok(Serving { runtime, .. }) => {
             report.errors.extend(runtime.unavailable());
+            runtime.rows().iter().for_each(|(model, rows)| say(format_args!("{model}: {rows}")));
             if report.errors.is_empty() {
                 let (services, models) = (runtime.services().len(), runtime.models().len());
                 say(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));

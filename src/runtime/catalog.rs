@@ -24,6 +24,12 @@ pub fn models(routes: &Routes) -> Vec<Entry> {
     routes.models.values().filter(|loaded| !loaded.model.spec.is_op()).map(entry).collect()
 }
 
+pub fn rows(routes: &Routes) -> Vec<(Name, String)> {
+    let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
+    let models = live.filter(|version| !version.spec.is_op());
+    models.map(|version| (routes.title(&version.spec.key.name, version.spec.key.version), version.rows())).collect()
+}
+
 pub fn services(routes: &Routes) -> Vec<Entry> {
     let entries = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| Entry {
         name: routes.title(&spec.name, spec.version),

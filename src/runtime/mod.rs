@@ -245,6 +245,11 @@ impl Runtime {
         catalog::models(&self.switch.routes.load())
     }
 
+    /// For each loaded model, its name and what is known of its rows.
+    pub fn rows(&self) -> Vec<(Name, String)> {
+        catalog::rows(&self.routes())
+    }
+
     pub fn services(&self) -> Vec<Entry> {
         catalog::services(&self.switch.routes.load())
     }

@@ -81,6 +81,21 @@ def paddle_python():
 
 
 @one_at_a_time
+def exported_models():
+    """A folder of small models, as the exporters of PyTorch, scikit-learn, LightGBM and ONNX Runtime write them."""
+    venv, folder = WORK / "exporters", WORK / "exported"
+    if not (folder / "done").exists():
+        subprocess.run(["python3", "-m", "venv", "--without-pip", venv], check=True)
+        pins = "torch==2.16.0 transformers==5.27.1 onnx==1.24.0 onnxscript==0.7.2 onnxruntime==1.32.0"
+        pins += " scikit-learn==1.9.1 skl2onnx==1.20.0 lightgbm==4.7.0 onnxmltools==1.16.0"
+        pip("--python", venv / "bin/python", "install", "--no-compile", *pins.split())
+        folder.mkdir(exist_ok=True)
+        subprocess.run([venv / "bin/python", ROOT / "tests/scripts/export_models.py", folder, minilm()], check=True)
+        (folder / "done").touch()
+    return folder
+
+
+@one_at_a_time
 def stock_python():
     """A Python 3.8 that has Paddle Serving 0.9.0's client and server packages. It needs micromamba and cc."""
     if not (WORK / "stock/python").exists():

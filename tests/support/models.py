@@ -11,6 +11,18 @@ def parse(graph, **weights):
     return model
 
 
+def unproven(model):
+    """The same model, with its first input passed through two operators for which the analysis has no rule."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    name = copy.graph.input[0].name
+    for node in copy.graph.node:
+        node.input[:] = ["unwrapped" if each == name else each for each in node.input]
+    copy.graph.node.insert(0, onnx.helper.make_node("SequenceConstruct", [name], ["wrapped"]))
+    copy.graph.node.insert(1, onnx.helper.make_node("SequenceAt", ["wrapped", "only"], ["unwrapped"]))
+    copy.graph.initializer.append(onnx.numpy_helper.from_array(np.int64(0), "only"))
+    return copy
+
+
 def identity(kind="float", dims="N, W"):
     return parse(f"({kind}[{dims}] x) => ({kind}[{dims}] y) {{ y = Identity(x) }}")
 

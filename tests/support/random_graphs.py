@@ -44,7 +44,11 @@ class Tensor:
 
     @property
     def row_axes(self):
-        return [axis for axis, sizes in enumerate(zip(self.shape, self.samples[1].shape, strict=True)) if len(set(sizes)) > 1]
+        return [
+            axis
+            for axis, sizes in enumerate(zip(self.shape, self.samples[1].shape, strict=True))
+            if len(set(sizes)) > 1
+        ]
 
 
 class Graph:
@@ -74,8 +78,13 @@ class Graph:
         return {name: tensor([rows, *inner]) for name, inner in self.inputs.items()}
 
     def build(self, nodes, inputs, outputs):
-        ports = [[helper.make_tensor_value_info(name, FLOAT, dims) for name, dims in side.items()] for side in (inputs, outputs)]
-        return helper.make_model(helper.make_graph(nodes, "g", *ports), opset_imports=self.opsets(), ir_version=10, functions=self.functions)
+        ports = [
+            [helper.make_tensor_value_info(name, FLOAT, dims) for name, dims in side.items()]
+            for side in (inputs, outputs)
+        ]
+        return helper.make_model(
+            helper.make_graph(nodes, "g", *ports), opset_imports=self.opsets(), ir_version=10, functions=self.functions
+        )
 
     def opsets(self):
         versions = {"": self.opset, "ai.onnx.ml": 3, "com.microsoft": 1, "own": 1}
@@ -90,9 +99,12 @@ class Graph:
             model = self.build(self.nodes[start:], {each.name: None for each in self.used}, {name: None})
             engine = session(model, onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL)
             samples = [engine.run(None, {each.name: each.samples[at] for each in self.used})[0] for at in (0, 1)]
-            if all(0 < each.size < 2000 and np.abs(each).max() < 1e3 and each.ndim == samples[0].ndim < 6 for each in samples):
+            if all(
+                0 < each.size < 2000 and np.abs(each).max() < 1e3 and each.ndim == samples[0].ndim < 6
+                for each in samples
+            ):
                 return self.tensors.append(Tensor(name, samples, self.is_exact))
-        except Exception:  # noqa: BLE001, S110 - a step that does not suit its input raises anything, and is dropped
+        except Exception:  # A step that does not suit its input raises anything, and is dropped.
             pass
         del self.nodes[start:], self.functions[functions:]
 
@@ -125,7 +137,9 @@ class Graph:
         if isinstance(value, Tensor | str | None):
             return getattr(value, "name", value or "")
         array = np.asarray(value)
-        return self.node("Constant", value=numpy_helper.from_array(array.astype(np.float32) if array.dtype == float else array))
+        return self.node(
+            "Constant", value=numpy_helper.from_array(array.astype(np.float32) if array.dtype == float else array)
+        )
 
     def with_axes(self, operator, x, axes, since=13, **attributes):
         if self.opset >= since:
@@ -165,7 +179,10 @@ class Graph:
         outer, self.nodes = self.nodes, []
         try:
             ports = [helper.make_tensor_value_info(self.name(), *each) for each in inputs]
-            outputs = [helper.make_tensor_value_info(self.node("Identity", name), kind, None) for name, kind in body(*(each.name for each in ports))]
+            outputs = [
+                helper.make_tensor_value_info(self.node("Identity", name), kind, None)
+                for name, kind in body(*(each.name for each in ports))
+            ]
             return helper.make_graph(self.nodes, self.name(), ports, outputs)
         finally:
             self.nodes = outer
@@ -212,7 +229,15 @@ def normalise(g, x):
     if operator == "Trilu":
         return g.node(operator, x)
     if operator == "LayerNormalization":
-        return g.rough(g.node(operator, x, np.ones(1, np.float32) if g.chance(0.3) else g.weights(*x.shape[axis:]), axis=axis, epsilon=1.0))
+        return g.rough(
+            g.node(
+                operator,
+                x,
+                np.ones(1, np.float32) if g.chance(0.3) else g.weights(*x.shape[axis:]),
+                axis=axis,
+                epsilon=1.0,
+            )
+        )
     return g.rough(g.node(operator, g.exact(x) if operator == "Hardmax" else x, axis=axis))
 
 
@@ -300,9 +325,13 @@ def repeat(g, x):
         case 1:
             return g.node("Expand", x, g.sizes(parts))
         case 2:
-            return g.node("Add", x, g.node("Tile", g.weights(*[g.random.choice([1, size]) for size in x.shape]), g.sizes(parts)))
+            return g.node(
+                "Add", x, g.node("Tile", g.weights(*[g.random.choice([1, size]) for size in x.shape]), g.sizes(parts))
+            )
     axis = g.axis(x)
-    token = g.node("Expand", g.weights(1), g.sizes([1 if at == axis % x.rank else g.size(x, at) for at in range(x.rank)]))
+    token = g.node(
+        "Expand", g.weights(1), g.sizes([1 if at == axis % x.rank else g.size(x, at) for at in range(x.rank)])
+    )
     return g.node("Concat", token, x, axis=axis)
 
 
@@ -318,7 +347,9 @@ def multiply(g, x):
             return g.node("MatMul", *g.random.sample([x, swapped], 2))
         case 3:
             flip = g.random.randint(0, 1)
-            return g.node("Gemm", x, g.weights(x.shape[1 - flip], 3), g.weights(g.random.choice([1, 1, 2]), 3), transA=flip)
+            return g.node(
+                "Gemm", x, g.weights(x.shape[1 - flip], 3), g.weights(g.random.choice([1, 1, 2]), 3), transA=flip
+            )
     letters = "abcde"[: x.rank]
     second = "".join(letter if g.chance(0.8) else letter.upper() for letter in letters)
     kept = g.random.sample(sorted(set(letters + second)), g.random.randint(1, x.rank))
@@ -343,7 +374,9 @@ def look_up(g, x):
             source = x if g.chance(0.7) else g.weights(*[20] * x.rank)
             return g.node("GatherElements", source, indices(g, g.other(x), g.scalar(x, axis)), axis=axis)
         case 4:
-            return g.node("ScatterElements", x, indices(g, x, g.scalar(x, axis)), g.other(x), axis=axis, reduction="add")
+            return g.node(
+                "ScatterElements", x, indices(g, x, g.scalar(x, axis)), g.other(x), axis=axis, reduction="add"
+            )
         case 5:
             depth = g.random.randint(0, x.rank - 1)
             places = g.node("ArgMax", g.node("Flatten", g.exact(x), axis=1), axis=1)
@@ -392,7 +425,9 @@ def slide(g, x):
         case 2 | 3:
             return g.node("MaxPool", x, kernel_shape=kernel, ceil_mode=g.random.randint(0, 1), **window)
         case 4:
-            return g.rough(g.node("InstanceNormalization", x, g.weights(x.shape[1]), g.weights(x.shape[1]), epsilon=1.0))
+            return g.rough(
+                g.node("InstanceNormalization", x, g.weights(x.shape[1]), g.weights(x.shape[1]), epsilon=1.0)
+            )
         case 5:
             names = [g.name(), g.name()]
             g.node("MaxPool", g.exact(x), kernel_shape=kernel, outputs=names)
@@ -425,7 +460,9 @@ def fused(g, x):
             sums = g.with_axes("ReduceSum", g.exact(x), [2], keepdims=0)
             mask = g.random.choice([g.node("Greater", sums, 0.0), g.node("ArgMax", sums, axis=1, keepdims=0)])
             mask = g.node("Cast", mask, to=TensorProto.INT32)
-            return g.rough(g.node("com.microsoft:Attention", x, g.weights(width, 6) / 4, g.weights(6), mask, num_heads=1))
+            return g.rough(
+                g.node("com.microsoft:Attention", x, g.weights(width, 6) / 4, g.weights(6), mask, num_heads=1)
+            )
         case 1:
             return g.rough(g.node("com.microsoft:MultiHeadAttention", x, g.other(x), x, num_heads=1))
         case 2:
@@ -442,7 +479,9 @@ def fused(g, x):
 @step()
 def by_values(g, x):
     if g.chance(0.5):
-        return g.node("Add", x, g.node("Cast", g.node("Size", g.node("NonZero", g.node("Equal", x, float(RARE)))), to=FLOAT))
+        return g.node(
+            "Add", x, g.node("Cast", g.node("Size", g.node("NonZero", g.node("Equal", x, float(RARE)))), to=FLOAT)
+        )
     names = [g.name(), g.name(), g.name()]
     g.node("DynamicQuantizeLinear", g.exact(x), outputs=names)
     return g.rough(g.node("DequantizeLinear", *names))
@@ -487,7 +526,11 @@ def loop(g, x):
             return [(goes_on, BOOL), (shape_keeping(g, carried), FLOAT), (x.name, FLOAT)]
         if g.chance(0.5):
             return [(goes_on, BOOL), (g.node("Concat", carried, x, axis=g.axis(x)), FLOAT), (x.name, FLOAT)]
-        return [(goes_on, BOOL), (g.node("Transpose", carried), FLOAT), (g.node("Gather", x, number, axis=g.axis(x)), FLOAT)]
+        return [
+            (goes_on, BOOL),
+            (g.node("Transpose", carried), FLOAT),
+            (g.node("Gather", x, number, axis=g.axis(x)), FLOAT),
+        ]
 
     names = [g.name(), g.name()]
     if g.chance(0.7):
@@ -495,9 +538,20 @@ def loop(g, x):
         g.node("Loop", rounds, True, x, body=g.subgraph([(INT64, []), (BOOL, []), (FLOAT, None)], body), outputs=names)
     else:
         axis = g.axis(x) % x.rank
-        summing = g.subgraph([(FLOAT, None)] * 2, lambda total, part: [(g.node("Add", total, part), FLOAT), (total, FLOAT)])
+        summing = g.subgraph(
+            [(FLOAT, None)] * 2, lambda total, part: [(g.node("Add", total, part), FLOAT), (total, FLOAT)]
+        )
         first = g.node("Gather", x, 0, axis=axis)
-        g.node("Scan", first, x, body=summing, num_scan_inputs=1, scan_input_axes=[axis], scan_output_axes=[axis], outputs=names)
+        g.node(
+            "Scan",
+            first,
+            x,
+            body=summing,
+            num_scan_inputs=1,
+            scan_input_axes=[axis],
+            scan_output_axes=[axis],
+            outputs=names,
+        )
     return g.random.choice(names)
 
 
@@ -513,7 +567,7 @@ def call(g, x):
 def answer(engine, request):
     try:
         return engine.run(None, request)[0]
-    except Exception:  # noqa: BLE001 - the engine's errors have no common base
+    except Exception:  # The engine's errors have no common base.
         return None
 
 
@@ -527,11 +581,8 @@ def divides(merged, lone):
         return merged is None and any(each is None for each in lone)
     if all(agree(merged, each) for each in lone):
         return True
-    for axis in range(merged.ndim):
-        if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in lone}) == 1 and lone[0].ndim > axis:
-            if agree(merged, np.concatenate(lone, axis)):
-                return True
-    return False
+    others = [{(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in lone} for axis in range(lone[0].ndim)]
+    return any(len(shapes) == 1 and agree(merged, np.concatenate(lone, axis)) for axis, shapes in enumerate(others))
 
 
 def mixes(graph, batches=BATCHES, rarities=(0.0, 0.15)):

@@ -78,18 +78,24 @@ impl Model {
         fixed_rows: Option<usize>,
         outputs: &[&str],
     ) -> Vec<Result<Flow, Finding>> {
-        let flows = self.follow(inputs, fixed_rows, outputs).into_iter().zip(outputs);
-        flows.map(|(known, name)| flow(known, name).map_err(Rc::unwrap_or_clone)).collect()
+        let walk = Walk::new(self, fixed_rows);
+        let results = self.follow(&walk, inputs, outputs).into_iter().zip(outputs);
+        let flows: Vec<_> = results.map(|(known, name)| flow(known, name).map_err(Rc::unwrap_or_clone)).collect();
+        match walk.hazard.get().map(|finding| &**finding) {
+            Some(Finding::Mixed(reason) | Finding::Unknown(reason)) if flows.iter().all(Result::is_ok) => {
+                vec![Err(Finding::Unknown(format!("{reason}, and runs although no output needs it"))); flows.len()]
+            }
+            _ => flows,
+        }
     }
 
-    fn follow(&self, inputs: &[Input], fixed_rows: Option<usize>, outputs: &[&str]) -> Vec<Known> {
+    fn follow(&self, walk: &Walk, inputs: &[Input], outputs: &[&str]) -> Vec<Known> {
         let empty = onnx::Graph::default();
         let graph = self.graph.as_ref().unwrap_or(&empty);
-        let walk = Walk::new(self, fixed_rows.map(|rows| rows as i64));
         let weights: HashSet<&str> = graph.weights.iter().map(|weight| &*weight.0.name).collect();
         // An input that is left out has the value of its weight, if there is one.
         let fed = inputs.iter().filter(|input| input.feed != Feed::Absent || !weights.contains(input.name));
-        let fed = fed.map(|input| (input.name, value_of(input, &walk)));
+        let fed = fed.map(|input| (input.name, value_of(input, walk)));
         // The engine gets any other input from the server itself, which makes it anew for each batch.
         let others = graph.inputs.iter().map(|port| &*port.name).filter(|name| !weights.contains(name));
         let made = |name| (name, Err(Stop::Unknown("is made for each batch").at(|| format!("input {name:?}"))));

@@ -19,6 +19,7 @@ use super::{
     rules::{MICROSOFT, ML, Table},
     step::independent,
     value::Value,
+    walk::Walk,
 };
 
 struct Parser {
@@ -193,7 +194,10 @@ impl Case {
         };
         let word =
             |finding: Rc<Finding>| if matches!(*finding, Finding::Mixed(_)) { "mixed" } else { "unknown" }.to_owned();
-        let outputs = self.follow(Model::follow).into_iter().map(|known| known.and_then(shape).unwrap_or_else(word));
+        let outputs = self
+            .follow(|model, inputs, rows, outputs| model.follow(&Walk::new(model, rows), inputs, outputs))
+            .into_iter()
+            .map(|known| known.and_then(shape).unwrap_or_else(word));
         outputs.collect::<Vec<_>>().join(" ")
     }
 }

@@ -23,7 +23,6 @@ fn only_listed_operators_versions_inputs_and_outputs_pass() {
         x[N,4]; a = Relu(a) => unknown
         x[N,4]; Add(my.Custom(x), Softmax<axis=0>(x)) => mixed
         x[N,4]; my.Custom(Mul(x, Cast<to=1>(Size(x)))) => mixed
-        x[N,4]; unused = Softmax<axis=0>(x); Relu(x) => [N,4]
         x[N,4]; b = Relu(a); a = Neg(x); Abs(b) => [N,4]",
     );
 }
@@ -54,6 +53,14 @@ fn an_output_says_where_its_rows_are() {
         flows("x[N,4]; top = ReduceMax(x); Div(x, top)"),
         mixed("the ReduceMax node that makes \"top\" works across the rows")
     );
+}
+
+#[test]
+fn a_node_that_no_output_needs_still_counts_if_it_could_fail() {
+    let reason = "the Gather node that makes \"second\" chooses among the rows, and runs although no output needs it";
+    assert_eq!(flows("x[N,4]; second = Gather(x, 1); Relu(x)"), [Err(Finding::Unknown(reason.into()))]);
+    assert!(flows("x[N,4] w[9]; unused = Gather(w, Size(x)); Relu(x)")[0].is_err());
+    assert_eq!(flows("x[N,4]; unused = Max(x, Size(x)); Relu(x)"), [Ok(Flow::Rows)]);
 }
 
 #[test]

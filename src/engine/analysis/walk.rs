@@ -1,7 +1,7 @@
 //! Visits each node once its inputs are known, through subgraphs and the model's own functions.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, OnceCell},
     collections::{HashMap, VecDeque},
     rc::Rc,
 };
@@ -21,6 +21,9 @@ const DEEPEST: usize = 32;
 const VISITS_FOR_EACH_NODE: usize = 64;
 const SPARE_VISITS: usize = 100_000;
 
+/// Operators that no value can make fail. Exporters apply them to row numbers, to read only the shape of the result.
+const BLIND_TO_VALUES: [&str; 8] = ["Add", "Cast", "Expand", "Identity", "Max", "Min", "Mul", "Unsqueeze"];
+
 const TOO_DEEP: Stop = Stop::Unknown("is nested or repeated more than the analysis follows");
 const UNDEFINED: Stop = Stop::Unknown("reads a tensor that nothing before it makes");
 
@@ -30,6 +33,8 @@ pub struct Walk<'m> {
     /// By domain, name and overload.
     functions: HashMap<[&'m str; 3], &'m Function>,
     visits_left: Cell<usize>,
+    /// The first node that could fail in one batch and not in another. Engines run it even if no output needs it.
+    pub hazard: OnceCell<Rc<Finding>>,
 }
 
 /// The tensors of a graph or of a function's body.
@@ -55,15 +60,16 @@ impl Scope<'_> {
 }
 
 impl<'m> Walk<'m> {
-    pub fn new(model: &'m Model, fixed_rows: Option<i64>) -> Self {
+    pub fn new(model: &'m Model, fixed_rows: Option<usize>) -> Self {
         let bodies = model.functions.iter().map(|function| &function.nodes);
         let nodes: usize = bodies.chain(model.graph.iter().map(|graph| &graph.nodes)).map(|nodes| count(nodes)).sum();
         let keyed = |own: &'m Function| ([own.domain.as_str(), own.name.as_str(), own.overload.as_str()], own);
         Self {
             symbols: Symbols::default(),
-            fixed_rows,
+            fixed_rows: fixed_rows.map(|rows| rows as i64),
             functions: model.functions.iter().map(keyed).collect(),
             visits_left: Cell::new(nodes * VISITS_FOR_EACH_NODE + SPARE_VISITS),
+            hazard: OnceCell::new(),
         }
     }
 
@@ -101,6 +107,11 @@ impl<'m> Walk<'m> {
                     Ok(all) => all.get(place).cloned().unwrap_or_else(|| Err(UNUSUAL.at(|| describe(node)))),
                     Err(finding) => Err(finding.clone()),
                 };
+                match known.as_ref().map(|value| &value.content) {
+                    Ok(Content::Mixed(_)) if BLIND_TO_VALUES.contains(&&*node.operator) => {}
+                    Ok(Content::Mixed(finding)) | Err(finding) => _ = self.hazard.set(finding.clone()),
+                    Ok(_) => {}
+                }
                 scope.tensors.insert(name, Some(known));
                 waiting.remove(name.as_str()).into_iter().flatten().for_each(|next| ready.push_front(next));
             }

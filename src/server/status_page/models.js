@@ -79,6 +79,7 @@ function modelCard(model, trail) {
   const facts = table([
     ["Inputs", tensors(model.inputs)],
     ["Outputs", tensors(model.outputs)],
+    ["Rows", model.rows],
     ["Engine", model.engine],
     ["Precision", model.precision],
     ["Files", model.path],
