@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 import hot_functions
+from analysis import analysis
 from callers import client, embedding
 from images import images
 from minilm import batching, buckets, int8, memory, overload, reload, share
@@ -20,7 +21,7 @@ OUT = ROOT / "target/bench"
 AROUND_THE_ENGINE = small, tensor, share, buckets, footprint, scale, pipeline
 CASES: dict[str, Callable[[], Iterator[Result]]] = {
     case.__name__: case
-    for case in (*AROUND_THE_ENGINE, batching, memory, reload, overload, embedding, int8, client, images)
+    for case in (*AROUND_THE_ENGINE, batching, memory, reload, overload, embedding, int8, client, images, analysis)
 }
 
 

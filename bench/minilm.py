@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from rows import CORES, PASSES, SECONDS, Row, on_cores, ratios
-from support import HOUSE, HOUSE_PRICE, ROOT, configs, downloads, hosts
+from rows import BASELINE, CORES, PASSES, SECONDS, Row, on_cores, ratios
+from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads, hosts
 from support.messages import Response, request
 from support.server import Server
 from traffic import Call, closed_loop, open_loop
@@ -28,7 +28,7 @@ BUCKETS = [12, 16, 24, 32, 40, 48, 56, 64]
 
 @contextmanager
 def serving(
-    engine: str, *flags: str, cores: list[int] = CORES[:1], has_neighbour: bool = True
+    engine: str, *flags: str, cores: list[int] = CORES[:1], has_neighbour: bool = True, binary: Path = BINARY
 ) -> Iterator[tuple[Any, Path]]:
     """A server of MiniLM, with the linear example beside it as `neighbour`. The caller moves to the last core."""
     with tempfile.TemporaryDirectory() as name:
@@ -38,7 +38,7 @@ def serving(
         if has_neighbour:
             shutil.copy(ROOT / "conf/uci_housing/model.onnx", folder / "neighbour")
         with on_cores(cores):
-            server = Server(flagfile, *flags, cwd=folder)
+            server = Server(command=[binary, flagfile, *flags, "--host=127.0.0.1", "--port=0"], cwd=folder)
         with server, on_cores(CORES[-1:]):
             yield server, folder
 
@@ -92,6 +92,19 @@ def batching() -> Iterator[Row]:
                 gains.append(served / model.rate(round(means[-1])))
         yield Row(f"MiniLM, {tokens} tokens, 32 clients: mean batch", means, at_least=8)
         yield Row("  throughput / the engine's own at that batch size", gains, at_least=0.9)
+        if BASELINE:
+            yield Row("  throughput / the baseline's", beside_baseline(model.call(), BASELINE))
+
+
+def beside_baseline(call: Call, baseline: Path) -> list[float]:
+    engine = "runtime_thread_num: 1"
+    with serving(engine) as (ours, _), on_cores(CORES), serving(engine, binary=baseline) as (theirs, _):
+
+        def gain() -> float:
+            rates = [closed_loop(each.port, [call], 32, SECONDS / 2).rate() for each in (ours, theirs, theirs, ours)]
+            return (rates[0] + rates[3]) / (rates[1] + rates[2])
+
+        return [gain() for _ in range(PASSES)]
 
 
 def memory() -> Iterator[Row]:

@@ -17,7 +17,7 @@ import servers
 from calls import Wire
 from load import Contender, cheapest, race
 from processes import LONGEST_START, Running
-from rows import CORES, PASSES, Result, Row, on_cores, ratios
+from rows import BASELINE, CORES, PASSES, Result, Row, on_cores, ratios
 from support import HOUSE, models, triton
 
 POINTS = 921_000
@@ -58,6 +58,9 @@ def small() -> Iterator[Result]:
         }
         if os.environ.get("TRITONSERVER"):
             others["Triton, ONNX backend"] = json, [start(servers.tritonserver(on, True)) for on in (True, False)]
+        if BASELINE:
+            baseline = start(servers.oarlock(binary=BASELINE))
+            others |= {f"Baseline, {name}": (call, [baseline]) for name, call in own.items()}
         for count, connections in (1, "1 connection"), (32, "32 connections"):
             entries = {**{f"Oarlock, {name}": (call, [ours]) for name, call in own.items()}, **others}
             groups = {
@@ -76,6 +79,9 @@ def small() -> Iterator[Result]:
                     ratios(best[f"Oarlock, {name}"].cpu_us, bare.cpu_us),
                     at_most=1.25,
                 )
+                if BASELINE:
+                    costs = (best[f"{build}, {name}"].cpu_us for build in ("Oarlock", "Baseline"))
+                    yield Row(f"{connections}, {name}: CPU / the baseline's", ratios(*costs))
             plain = best["Oarlock, KServe JSON"]
             for peer, most in ("Triton, Python backend", 0.25), ("mosec", 0.5):
                 yield Row(

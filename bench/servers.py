@@ -56,11 +56,11 @@ def linear_config(backend: str = "onnxruntime", merges: bool = True) -> str:
 
 
 @contextmanager
-def oarlock(models: dict[str, tuple[str, Any]] | None = None) -> Iterator[Running]:
+def oarlock(models: dict[str, tuple[str, Any]] | None = None, binary: Path = BINARY) -> Iterator[Running]:
     """By default the linear model, with the config that Triton gets."""
     with scratch() as folder:
         flag, port = triton.write(folder, models or {"m": (linear_config(), onnx.load(LINEAR))}), free_port()
-        with launched([BINARY, flag, "--host=127.0.0.1", f"--port={port}", "--allow-client-shm=true"], port) as running:
+        with launched([binary, flag, "--host=127.0.0.1", f"--port={port}", "--allow-client-shm=true"], port) as running:
             yield running
 
 

@@ -1,5 +1,7 @@
 //! Decides for a freshly loaded model whether its rows may share a batch, and shows that it runs.
 
+use std::time::Instant;
+
 use super::{
     Rehearsal, padding,
     probe::{self, Probe},
@@ -35,12 +37,14 @@ pub fn examine(
     Rehearsal { warmups, recent, graph }: Rehearsal,
 ) -> Result<Findings> {
     let mut rows = layout(spec, signature)?;
+    let started = Instant::now();
     let analysis = proof::analyse(graph.as_ref(), signature, &rows);
     let independence = analysis.independence.clone();
     let mut unmerged = rule_out(spec, signature, &rows).or_else(|| independence.forbids(spec));
     if unmerged.is_none() {
         analysis.apply(&mut rows);
     }
+    tracing::debug!("analysed the rows in {:.6} s", started.elapsed().as_secs_f64());
     let mut warmed = Vec::new();
     for inputs in warmups {
         let inputs = rows.fit(inputs);

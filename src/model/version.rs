@@ -1,6 +1,6 @@
 //! One loaded, tried and warmed version of a model.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Instant};
 
 use super::warmup;
 use crate::{
@@ -40,8 +40,10 @@ impl Version {
     ) -> Result<Self> {
         catch_panic(|| {
             let (engine, graph) = prepare::load(path, spec, libraries)?;
+            let started = Instant::now();
             // A model in ONNX Runtime's own format does not parse, and so has no graph to analyse.
             let model = graph.as_ref().and_then(|graph| analysis::Model::read(&graph.onnx.file).ok());
+            tracing::debug!(model = %spec.key.name, "read the graph in {:.6} s", started.elapsed().as_secs_f64());
             let word_lists = read_words(spec)?;
             if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
