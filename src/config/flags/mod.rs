@@ -12,16 +12,19 @@ use std::{
 pub use self::triton::spelled;
 use self::{
     syntax::{Item, Word},
-    table::Effect,
+    table::{Effect, Flag, Type},
 };
 use super::text;
 use crate::error::{Origin, Report};
 
 const DEEPEST_FLAG_FILE: usize = 16;
 
+/// A flag's values, and where they were given.
+type Setting = (Vec<String>, Origin);
+
 #[derive(Default)]
 pub struct Flags {
-    set: BTreeMap<&'static str, (Vec<String>, Origin)>,
+    set: BTreeMap<&'static str, Setting>,
     /// Command-line words that belong to no flag.
     pub operands: Vec<String>,
     /// The folders of the flag files, the last read first.
@@ -81,7 +84,9 @@ impl Flags {
                 }
                 Item::Set { flag, values, origin } => {
                     self.history.extend(values.iter().map(|value| (flag.name, value.clone(), origin.clone())));
-                    self.set.insert(flag.name, (values, origin));
+                    if let Some(earlier) = self.set.insert(flag.name, (values, origin)) {
+                        report_replaced(flag, &earlier, &self.set[flag.name], report);
+                    }
                 }
                 Item::Unknown { name, origin } => self.unknown.push((name, origin)),
                 Item::Operand(word) if open_files.is_empty() => self.operands.push(word.text),
@@ -144,7 +149,7 @@ impl Flags {
         std::path::absolute(&path).ok().filter(|_| self.are_embedded).unwrap_or(path)
     }
 
-    /// For a flag whose settings add up: each value once.
+    /// Each value of one of [`table::ACCUMULATING`], once.
     pub fn accumulated(&self, name: &str) -> Vec<(&str, &Origin)> {
         let mut all: Vec<(&str, &Origin)> = Vec::new();
         for (_, value, origin) in self.history.iter().filter(|entry| entry.0 == known(name).name) {
@@ -184,8 +189,29 @@ impl Flags {
     }
 }
 
-fn known(name: &str) -> table::Flag {
+fn known(name: &str) -> Flag {
     table::find(name).expect("code asks only for flags of the table")
+}
+
+/// Says that a setting lost to a later one. A command line or a file may override another file without a word, since
+/// that is what it is for, but a dropped model is always told.
+fn report_replaced(flag: Flag, earlier: &Setting, later: &Setting, report: &mut Report) {
+    let is_same_source = match (&earlier.1, &later.1) {
+        (Origin::Line { file, .. }, Origin::Line { file: other, .. }) => file == other,
+        (origin, other) => origin == other,
+    };
+    let is_lost = earlier.0 != later.0 && matches!(flag.effect, Effect::Works(_));
+    if !is_lost || table::ACCUMULATING.contains(&flag.name) || !(is_same_source || flag.name == "model") {
+        return;
+    }
+    let name = spelled(flag.name);
+    let advice = match flag.kind {
+        _ if flag.name == "model" => "; `--model A B` makes a chain, and --model-repository serves models side by side",
+        Type::List(_) => "; write all of the values after one flag",
+        _ => "",
+    };
+    let lost = earlier.0.join(" ");
+    report.notice(&earlier.1, format!("--{name}={lost} has no effect: a later --{name} takes its place{advice}"));
 }
 
 /// As in gflags, an unknown flag is fatal only on the command line: programs share flag files.

@@ -3,13 +3,14 @@
 use super::{
     spelled,
     table::{self, Flag, Type},
+    triton,
 };
 use crate::{
     config::{
         prototxt,
         text::{self, is_blank},
     },
-    error::{Origin, Report, nearest, quote},
+    error::{Origin, Report, list, nearest, quote},
 };
 
 pub struct Word {
@@ -84,6 +85,14 @@ fn bare(name: &str) -> String {
     name.trim_start_matches('-').replace('-', "_")
 }
 
+/// The one flag of Triton's that `name` is the start of, unless it is a whole name itself.
+fn unabbreviated(name: String) -> String {
+    match triton::completions(&name)[..] {
+        [whole] if table::find(&name).is_none() => whole.into(),
+        _ => name,
+    }
+}
+
 fn takes_list(name: &str) -> bool {
     table::find(&bare(name)).is_some_and(|flag| matches!(flag.kind, Type::List(_)))
 }
@@ -102,7 +111,8 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
         }
         let Word { text, origin } = word;
         let (name, attached) = text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));
-        let name = bare(name);
+        // Triton has no flag files, so only a command line can have its abbreviations.
+        let name = if origin == Origin::CommandLine { unabbreviated(bare(name)) } else { bare(name) };
         let mut next_value = || words.next_if(|word| !is_flag(&word.text)).map(|word| word.text);
         let mut values: Vec<String> = attached.map(String::from).into_iter().collect();
 
@@ -154,6 +164,11 @@ pub fn explain_unknown(name: &str) -> String {
     }
     if let Some((flag, value)) = name.split_once(' ').filter(|(flag, _)| table::find(flag).is_some()) {
         return format!("unknown flag --{name}; as one argument, write --{flag}={}", value.trim());
+    }
+    let completions = triton::completions(name);
+    if !completions.is_empty() {
+        let whole = list(completions.iter().map(|whole| format!("--{}", whole.replace('_', "-"))));
+        return format!("unknown flag --{name}; it is the start of {whole}, so write the whole name");
     }
     let known = table::all().map(|flag| flag.name).chain(table::ALIASES.map(|alias| alias.0));
     format!("unknown flag --{name}; the nearest is --{}", spelled(nearest(name, known).unwrap_or_default()))

@@ -74,6 +74,18 @@ pub const ALIASES: [(&str, &str); 7] = [
     ("response_cache_byte_size", "request_cache_size"),
 ];
 
+/// The flags whose settings add up. Of any other, the last setting wins.
+pub const ACCUMULATING: [&str; 8] = [
+    "op_library",
+    "min_input_shape",
+    "opt_input_shape",
+    "max_input_shape",
+    "model_repository",
+    "load_model",
+    "backend_config",
+    "cache_config",
+];
+
 #[rustfmt::skip]
 pub const OF_THE_CLIENT: &[Flag] = &[
     flag("url", Text, "http://127.0.0.1:9393/predict", Works("The server's plain route; add /NAME to choose a service")),

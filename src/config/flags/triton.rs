@@ -84,9 +84,23 @@ pub const BORROWED: [(super::table::Type, &str, &str); 5] = [
         model_load_gpu_limit"),
 ];
 
+/// Triton's names for flags that are listed elsewhere.
+const SHARED: [&str; 6] =
+    ["help", "log_format", "model_store", "exit_timeout_secs", "http_max_input_size", "response_cache_byte_size"];
+
+/// The flags that only Triton has. `--default_model` is listed with them, but is our own.
+fn own_names() -> impl Iterator<Item = &'static str> {
+    let listed = [OF_REPOSITORIES, OF_PORTS, OTHERS].into_iter().flatten().map(|flag| flag.name);
+    let borrowed = BORROWED.iter().flat_map(|group| group.2.split_whitespace());
+    listed.chain(borrowed).filter(|&name| name != "default_model")
+}
+
+/// Triton's flags that begin with `start`. Its `getopt_long` takes the start for the flag if there is only one.
+pub fn completions(start: &str) -> Vec<&'static str> {
+    own_names().chain(SHARED).filter(|name| !start.is_empty() && name.starts_with(start)).collect()
+}
+
 /// A flag's name as its own users write it.
 pub fn spelled(name: &str) -> String {
-    let is_listed = [OF_REPOSITORIES, OF_PORTS, OTHERS].into_iter().flatten().any(|flag| flag.name == name);
-    let is_borrowed = BORROWED.iter().flat_map(|group| group.2.split_whitespace()).any(|other| other == name);
-    if (is_listed || is_borrowed) && name != "default_model" { name.replace('_', "-") } else { name.into() }
+    if own_names().any(|own| own == name) { name.replace('_', "-") } else { name.into() }
 }
