@@ -9,7 +9,11 @@ use crate::{
     error::{Result, bail, catch_panic},
     libraries::Libraries,
     metrics::ModelMetrics,
-    prepare::{self, Fingerprint, words},
+    prepare::{
+        self, Fingerprint,
+        scores::{self, ScoreKinds},
+        words,
+    },
     spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec, Precision},
     tensor::{Signature, TensorInfo},
 };
@@ -25,6 +29,8 @@ pub struct Version {
     pub interface: Option<InterfaceSpec>,
     /// One for each of the spec's.
     word_lists: Vec<Labels>,
+    /// Empty unless the spec needs them.
+    pub score_kinds: ScoreKinds,
     batch_spec: BatchSpec,
     pub batcher: Batcher,
 }
@@ -41,6 +47,7 @@ impl Version {
         catch_panic(|| {
             let (engine, graph) = prepare::load(path, spec, libraries)?;
             let word_lists = read_words(spec)?;
+            let score_kinds = scores::read(graph.as_ref().filter(|_| spec.needs_score_kinds))?;
             if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
@@ -53,7 +60,7 @@ impl Version {
             let stand_in = original
                 .and_then(Result::ok)
                 .filter(|original| is_dynamic && original.signature() == engine.signature());
-            Ok(Self { drift, word_lists, ..Self::rehearse(spec, engine, stand_in, live, metrics)? })
+            Ok(Self { drift, word_lists, score_kinds, ..Self::rehearse(spec, engine, stand_in, live, metrics)? })
         })
     }
 
@@ -91,6 +98,7 @@ impl Version {
             batcher: Batcher::start(&spec.key.name, engine, &batch_spec, rehearsal, metrics.clone())?,
             interface,
             word_lists: Vec::new(),
+            score_kinds: ScoreKinds::new(),
             batch_spec,
         };
         version.interface.iter().try_for_each(|interface| version.check_honours(interface))?;

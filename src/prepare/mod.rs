@@ -8,6 +8,7 @@ mod plan;
 mod precision;
 mod predictor;
 mod profile;
+pub mod scores;
 pub mod words;
 
 use std::{

@@ -112,7 +112,7 @@ pub struct ClassifySpec {
     /// The model's output to take, where it has several.
     pub input: Option<Name>,
     pub top_k: usize,
-    /// `None` applies it unless the scores may be probabilities already.
+    /// `None` applies it if the model's graph gives logits.
     pub softmax: Option<bool>,
     pub labels: Option<PathBuf>,
 }

@@ -97,6 +97,8 @@ pub struct ModelSpec {
     pub warmups: Vec<Warmup>,
     /// Labels and dictionaries, which are read with each version.
     pub word_lists: Vec<PathBuf>,
+    /// Whether an op must know which of its outputs are logits.
+    pub needs_score_kinds: bool,
     /// The dialect's own config, opaque to everything but a status reader.
     pub config: Arc<serde_json::Value>,
     pub origin: Origin,
@@ -218,6 +220,7 @@ impl ModelSpec {
             fetches: Vec::new(),
             warmups: Vec::new(),
             word_lists: Vec::new(),
+            needs_score_kinds: false,
             config: config.into(),
             origin,
         }

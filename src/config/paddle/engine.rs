@@ -52,6 +52,7 @@ pub fn model(
         fetches: Vec::new(),
         warmups: block.warmups(&desc),
         word_lists: Vec::new(),
+        needs_score_kinds: false,
         config: as_json(&desc).into(),
         origin: block.at("model_dir"),
     };

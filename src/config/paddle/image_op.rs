@@ -148,12 +148,17 @@ fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
     }
 }
 
-/// Gives each model the labels or the dictionary that an op reads its output with, so that they reload together.
-pub fn attach_words(Spec { services, models, .. }: &mut Spec) {
+/// Tells each model what the ops need to read its output with, so that it is loaded with each version: labels or a
+/// dictionary, and whether its scores are logits.
+pub fn attach_needs(Spec { services, models, .. }: &mut Spec) {
     for workflow in services.iter().flat_map(|service| &service.workflows) {
         for node in &workflow.nodes {
             let OpSpec::Image(op, own) = &node.op else { continue };
             let before = node.edges.iter().filter_map(|edge| workflow.nodes[edge.from].op.model());
+            if let ImageOpSpec::Classify(ClassifySpec { softmax: None, .. }) = &**op {
+                let ranked = models.iter_mut().filter(|model| before.clone().any(|key| *key == model.key));
+                ranked.for_each(|model| model.needs_score_kinds = true);
+            }
             let (keys, file): (Vec<&ModelKey>, _) = match &**op {
                 ImageOpSpec::Classify(ClassifySpec { labels: Some(file), .. }) => (before.collect(), Some(file)),
                 ImageOpSpec::Recognise(spec) => (own.iter().collect(), spec.dictionary.as_ref()),

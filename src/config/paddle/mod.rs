@@ -31,7 +31,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     }
     let load = if flags.origin("model").is_some() { quick::load } else { load_files };
     let port = load(flags, op_types, spec, report);
-    image_op::attach_words(spec);
+    image_op::attach_needs(spec);
     (spec.default_service, spec.may_lack_engines) = (spec.services.first().map(|first| first.name.clone()), true);
     for workflow in spec.services.clone().into_iter().flat_map(|service| service.workflows) {
         if spec.services.iter().all(|service| service.name != workflow.name) {

@@ -185,6 +185,7 @@ impl Reader<'_> {
         parameters.report_rest(self);
         ModelSpec {
             word_lists: Vec::new(),
+            needs_score_kinds: false,
             key: ModelKey::unversioned(""),
             source: Source::Identity(Duration::from_millis(delay.into())),
             revision: 0,

@@ -7,7 +7,9 @@ use futures_util::future::BoxFuture;
 use super::{Neighbours, info, tensor, texts};
 use crate::{
     error::{Result, bail, error, list},
+    model::Version,
     ops::{Op, Visit, pool::Pool},
+    prepare::scores::ScoreKind,
     spec::{ClassifySpec, Labels},
     tensor::{DType, Signature, Tensor, TensorInfo},
 };
@@ -24,21 +26,22 @@ pub struct Classify {
 struct Ranking {
     spec: ClassifySpec,
     labels: Option<Labels>,
+    /// Whether every row gets a softmax.
+    are_logits: bool,
 }
 
 impl Classify {
     pub fn new(spec: &ClassifySpec, Neighbours { before, pool, .. }: Neighbours) -> Result<Self> {
         let is_meant =
             |info: &TensorInfo| info.dtype.is_float() && spec.input.as_ref().is_none_or(|name| info.name == *name);
-        let meant: Vec<_> = before.iter().filter(|(info, _)| is_meant(info)).collect();
-        let [(scores, Some(model))] = meant[..] else {
+        let meant: Vec<_> = before.iter().enumerate().filter(|(_, (info, _))| is_meant(info)).collect();
+        let [(position, (scores, Some(model)))] = meant[..] else {
             let given = list(before.iter().map(|(info, _)| info));
             bail!(
                 Config,
                 "it takes one float output of a model, but the nodes before it give {given}; let it depend on the model, and if that has several, name one in the parameter `input`"
             );
         };
-        let ranking = Ranking { spec: spec.clone(), labels: spec.labels.as_ref().map(|path| model.words(path)) };
         let classes = match scores.dims.as_deref() {
             Some([_, inner @ ..])
                 if !inner.is_empty() && inner.iter().filter(|&&size| size != Some(1)).count() <= 1 =>
@@ -50,6 +53,17 @@ impl Classify {
             }
             None => None,
         };
+        // A dependency may rename the output, but it lists the model's outputs in their order.
+        let is_own =
+            |(_, other): &&(_, Option<Arc<Version>>)| other.as_ref().is_some_and(|other| Arc::ptr_eq(other, model));
+        let outputs = &model.signature().outputs;
+        let output = &outputs[before[..position].iter().filter(is_own).count() % outputs.len()];
+        let are_logits = match spec.softmax {
+            Some(is_asked) => is_asked,
+            None => classes != Some(1) && gives_logits(model, output)?,
+        };
+        let labels = spec.labels.as_ref().map(|path| model.words(path));
+        let ranking = Ranking { spec: spec.clone(), labels, are_logits };
         classes.into_iter().try_for_each(|classes| ranking.check_classes(classes))?;
         let dims = [-1, classes.map_or(-1, |classes| classes.min(spec.top_k) as i64)];
         let labels = ranking.labels.as_ref().map(|_| info("labels", DType::String, &dims));
@@ -57,6 +71,22 @@ impl Classify {
         let inputs = vec![TensorInfo::new(&scores.name, scores.dtype, None)];
         Ok(Self { ranking: Arc::new(ranking), pool, signature: Signature { inputs, outputs: outputs.collect() } })
     }
+}
+
+fn gives_logits(model: &Version, output: &TensorInfo) -> Result<bool> {
+    let name = &output.name;
+    let Some(&kind) = model.score_kinds.get(name.as_str()) else {
+        bail!(
+            Config,
+            r#"the model does not show whether its output {name:?} is logits; set the parameter `softmax` to "true" for logits, or to "false" to keep the scores"#
+        );
+    };
+    let decision = match kind {
+        ScoreKind::Logits => "has had no softmax or sigmoid, so ClassifyOp applies a softmax",
+        ScoreKind::Probabilities => "has had a softmax or a sigmoid, so ClassifyOp keeps its scores",
+    };
+    tracing::info!("the output {name:?} of {} {decision}", model.spec.key);
+    Ok(kind == ScoreKind::Logits)
 }
 
 impl Op for Classify {
@@ -80,7 +110,10 @@ impl Ranking {
         if classes == 1 && self.spec.softmax == Some(true) {
             bail!(Config, "the model has one class, of which a softmax is always 1; remove the parameter `softmax`");
         }
-        match self.labels.as_ref().zip(self.spec.labels.as_ref()).filter(|(labels, _)| labels.len() != classes) {
+        // A last line of one space is a label only if there is a class for it.
+        let fits =
+            |labels: &[String]| labels.len() == classes || labels.get(classes..).is_some_and(|rest| rest == [" "]);
+        match self.labels.as_ref().zip(self.spec.labels.as_ref()).filter(|(labels, _)| !fits(labels)) {
             Some((labels, file)) => Err(error!(
                 Config,
                 "{} has {} labels, but the model has {classes} classes; use the file that it was trained with",
@@ -116,9 +149,7 @@ impl Ranking {
         best.select_nth_unstable_by(count - 1, order);
         best.truncate(count);
         best.sort_unstable_by(order);
-        // A sigmoid's scores have any sum, and an engine's may be a little out of range.
-        let are_logits = || row.len() > 1 && row.iter().any(|value| !(-1e-3..=1.001).contains(value));
-        if self.spec.softmax.unwrap_or_else(are_logits) {
+        if self.are_logits && row.len() > 1 {
             let most = best[0].1;
             let sum: f64 = row.iter().map(|value| (value - most).exp()).sum();
             best.iter_mut().for_each(|each| each.1 = (each.1 - most).exp() / sum);

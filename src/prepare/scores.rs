@@ -1,0 +1,137 @@
+//! Whether a model's outputs are logits or probabilities. Its graph says so; the values of one row cannot.
+
+use std::{collections::HashMap, fs};
+
+use prost::Message;
+
+use crate::error::{Error, Result, error};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ScoreKind {
+    /// No softmax or sigmoid has followed the last linear layer.
+    Logits,
+    Probabilities,
+}
+
+/// By the name of each output whose kind the graph shows.
+pub type ScoreKinds = HashMap<String, ScoreKind>;
+
+const GIVE_PROBABILITIES: &str = "Softmax Sigmoid HardSigmoid QLinearSoftmax QLinearSigmoid";
+/// A softmax of log-probabilities gives the probabilities, so they count as logits.
+const GIVE_LOGITS: &str = "Conv ConvInteger DynamicQuantizeMatMul FusedConv FusedGemm FusedMatMul Gemm MatMul \
+    MatMulInteger MatMulIntegerToFloat MatMulNBits QGemm QLinearConv QLinearMatMul LogSoftmax Log Constant";
+/// They move, pick or average the values of their first input, which so keep their kind.
+const KEEP_FIRST: &str = "Identity Cast Dropout Flatten Reshape Squeeze Unsqueeze Transpose Gather Slice Split \
+    QuantizeLinear DequantizeLinear AveragePool MaxPool GlobalAveragePool GlobalMaxPool QLinearGlobalAveragePool \
+    ReduceMean ReduceMax";
+/// The same for inputs that are all of one kind.
+const KEEP_ALL: &str = "Concat Mean Max";
+/// They make logits of logits. What they make of probabilities depends on their constants.
+const KEEP_LOGITS: &str = "Add Sub Mul Div Sum Neg Relu LeakyRelu BatchNormalization QLinearAdd DynamicQuantizeLinear";
+
+/// These messages have the fields of ONNX's that are needed here.
+#[derive(Message)]
+struct Model {
+    #[prost(message, optional, tag = "7")]
+    graph: Option<Graph>,
+}
+
+#[derive(Message)]
+struct Graph {
+    #[prost(message, repeated, tag = "1")]
+    nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "12")]
+    outputs: Vec<Output>,
+}
+
+#[derive(Message)]
+struct Node {
+    #[prost(string, repeated, tag = "1")]
+    inputs: Vec<String>,
+    #[prost(string, repeated, tag = "2")]
+    outputs: Vec<String>,
+    #[prost(string, tag = "4")]
+    operator: String,
+}
+
+#[derive(Message)]
+struct Output {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
+/// Without a graph nothing is known. A change of precision keeps the kinds, so they are read from before it.
+pub fn read(graph: Option<&super::Graph>) -> Result<ScoreKinds> {
+    let Some(graph) = graph else { return Ok(ScoreKinds::new()) };
+    let onnx = &graph.original.as_ref().unwrap_or(&graph.onnx).file;
+    let bytes = fs::read(onnx).map_err(Error::file("read", onnx))?;
+    let model = Model::decode(&bytes[..])
+        .map_err(|cause| error!(Config, "{} is no ONNX model ({cause}); export it again", onnx.display()))?;
+    Ok(of_outputs(&model.graph.unwrap_or_default()))
+}
+
+fn of_outputs(graph: &Graph) -> ScoreKinds {
+    // `None` is an unknown kind. Inputs and weights have no entry, and count as logits.
+    let mut kinds: HashMap<&str, Option<ScoreKind>> = HashMap::new();
+    let kind_of = |kinds: &HashMap<_, _>, name: &str| kinds.get(name).copied().unwrap_or(Some(ScoreKind::Logits));
+    // ONNX lists a node after those that feed it. In a file that does not, such an input is unknown.
+    kinds.extend(
+        graph.nodes.iter().flat_map(|node| &node.outputs).filter(|name| !name.is_empty()).map(|name| (&**name, None)),
+    );
+    for node in &graph.nodes {
+        let inputs: Vec<_> = node.inputs.iter().map(|name| kind_of(&kinds, name)).collect();
+        let kind = of_node(&node.operator, &inputs);
+        kinds.extend(node.outputs.iter().filter(|name| !name.is_empty()).map(|name| (&**name, kind)));
+    }
+    graph.outputs.iter().filter_map(|output| Some((output.name.clone(), kind_of(&kinds, &output.name)?))).collect()
+}
+
+fn of_node(operator: &str, inputs: &[Option<ScoreKind>]) -> Option<ScoreKind> {
+    let is_in = |names: &str| names.split_whitespace().any(|name| name == operator);
+    let first = inputs.first().copied().flatten();
+    let common = first.filter(|_| inputs.iter().all(|&kind| kind == first));
+    match () {
+        _ if is_in(GIVE_PROBABILITIES) => Some(ScoreKind::Probabilities),
+        // After a softmax or a sigmoid, this may be one more layer, or a sum of classes into groups.
+        _ if operator == "MatMul" && first == Some(ScoreKind::Probabilities) => None,
+        _ if is_in(GIVE_LOGITS) => Some(ScoreKind::Logits),
+        _ if is_in(KEEP_FIRST) => first,
+        _ if is_in(KEEP_ALL) => common,
+        _ if is_in(KEEP_LOGITS) => common.filter(|&kind| kind == ScoreKind::Logits),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{ScoreKind::*, *};
+
+    /// Each line is an output, its operator and its inputs. The graph gives `y`.
+    fn kind(lines: &[&str]) -> Option<ScoreKind> {
+        let node = |line: &&str| {
+            let words: Vec<String> = line.split(' ').map(String::from).collect();
+            Node { outputs: words[..1].into(), operator: words[1].clone(), inputs: words[2..].into() }
+        };
+        let graph = Graph { nodes: lines.iter().map(node).collect(), outputs: vec![Output { name: "y".into() }] };
+        of_outputs(&graph).remove("y")
+    }
+
+    #[test]
+    fn the_last_layers_decide() {
+        assert_eq!(kind(&["a Softmax x", "b Tanh a", "c MatMul b w", "y Add c bias"]), Some(Logits));
+        assert_eq!(kind(&["a Conv x w", "b Relu a", "c GlobalAveragePool b", "y Flatten c"]), Some(Logits));
+        assert_eq!(kind(&["a Softmax x", "y Log a"]), Some(Logits));
+        assert_eq!(kind(&["a Gemm x w", "b Softmax a", "s Shape x", "y Reshape b s"]), Some(Probabilities));
+        assert_eq!(kind(&["a Sigmoid x", "b Softmax x", "y Concat a b"]), Some(Probabilities));
+    }
+
+    #[test]
+    fn anything_else_is_unknown() {
+        assert_eq!(kind(&["a Exp x", "b ReduceSum a", "y Div a b"]), None);
+        assert_eq!(kind(&["a Softmax x", "y Mul a hundred"]), None);
+        assert_eq!(kind(&["a Softmax x", "y MatMul a groups"]), None);
+        assert_eq!(kind(&["a Softmax x", "y Concat a x"]), None);
+        assert_eq!(kind(&["y TreeEnsembleClassifier x"]), None);
+        assert_eq!(kind(&["y Identity a", "a Softmax x"]), None);
+    }
+}
