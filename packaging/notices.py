@@ -6,7 +6,7 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-LICENCE_FILE = re.compile(r"licen[cs]e|copying|copyright|notice|unlicense", re.I)
+LICENCE_FILE = re.compile(r"licen[cs]e|copying|copyright|notice|unlicense|patents", re.I)
 
 
 def cargo(*arguments: str) -> str:
@@ -22,12 +22,15 @@ def main() -> None:
         is_used = (package["name"], f"v{package['version']}") in linked or package["name"] == "trtx-sys"
         if not is_used or package["source"] is None:
             continue
-        files = Path(package["manifest_path"]).parent.iterdir()
+        # A -sys crate keeps its C library, with that library's own licence, in vendor/.
+        folder = Path(package["manifest_path"]).parent
+        files = sorted([*folder.iterdir(), *folder.glob("vendor/*")])
         texts = [path.read_text(errors="replace") for path in files if LICENCE_FILE.match(path.name) and path.is_file()]
         source = f"The crate ships no licence file; its source is at {package['repository']}."
         for text in texts or [source]:
-            users[text.strip()].append(f"{package['name']} {package['version']} ({package['license']})")
+            users[text.strip()].append(f"{package['name']} {package['version']} ({package['license'] or 'see below'})")
     print("`serving` and liboarlock hold Rust's standard library (MIT OR Apache-2.0), and these crates.")
+    print("This software is based in part on the work of the Independent JPEG Group.")
     for text, crates in sorted(users.items(), key=lambda pair: (pair[1], pair[0])):
         print("", "=" * 100, *crates, "-" * 100, text, sep="\n")
 

@@ -6,6 +6,7 @@
 
 // A module imports only from the groups above its own.
 
+mod encoding;
 mod error;
 mod proto;
 

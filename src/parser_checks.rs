@@ -64,7 +64,7 @@ pub fn flag_file(bytes: &[u8]) {
         Some((items.collect::<Vec<_>>(), report.errors))
     };
     let plain = findings(bytes);
-    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains(['\r', '\0'])) {
+    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains(['\r', '\0', '\u{feff}'])) {
         assert_eq!(plain, findings(format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes()));
     }
 }

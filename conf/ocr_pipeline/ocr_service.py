@@ -26,6 +26,10 @@ def as_input(image: Any, width: int, height: int) -> Any:
 class DetOp(Op):
     def preprocess(self, input_dicts: dict[str, Any], data_id: int, log_id: int) -> tuple[Any, bool, Any, str]:
         (request,) = input_dicts.values()
+        # `b64decode` would skip a space, and so shift every byte after it.
+        if " " in str(request["image"]).strip():
+            problem = "`image` has a space, which is what a form makes of a `+`; percent-encode the base64 there"
+            return {}, True, CustomExceptionCode.INPUT_PARAMS_ERROR, problem
         image = cv2.imdecode(np.frombuffer(base64.b64decode(request["image"]), np.uint8), cv2.IMREAD_COLOR)
         if image is None:
             return {}, True, CustomExceptionCode.INPUT_PARAMS_ERROR, "`image` is no image in base64"

@@ -1,4 +1,4 @@
-//! Config text as people save it: any byte-order mark, any line ending, comments in any encoding.
+//! Text files as people save them: any line ending, and comments in any encoding.
 
 use std::{
     env,
@@ -7,7 +7,10 @@ use std::{
     path::Path,
 };
 
-use crate::error::{Error, Origin, Result, bail};
+use crate::{
+    encoding,
+    error::{Error, Origin, Result, bail},
+};
 
 const LARGEST_FILE: u64 = 16 << 20;
 
@@ -29,18 +32,26 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Text with `\n` after every line, or `None` for binary content. Bytes that are not UTF-8 become U+FFFD.
+/// Text with `\n` after every line, or `None` for binary content. Bytes that are no characters become U+FFFD.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    lines(&encoding::text(bytes).content)
+}
+
+/// The same for a file without comments, such as labels, in which every character counts.
+pub fn decode_exactly(bytes: &[u8], path: &Path) -> Result<String> {
+    let text = encoding::text(bytes);
+    let Some(content) = lines(&text.content) else {
+        bail!(Config, "{} is not text; {}", path.display(), why_not_text(bytes));
     };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [9..=126, 0, _, _, ..] => utf16(bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 9..=126, _, _, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    match content.find(char::REPLACEMENT_CHARACTER).filter(|_| text.is_lossy) {
+        Some(at) => Err(origin(&path.display().to_string(), &content, at).error(NOT_UTF8)),
+        None => Ok(content),
+    }
+}
+
+fn lines(text: &str) -> Option<String> {
     // DOS editors end a file with Ctrl-Z.
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
+    let text = text.trim_end_matches('\u{1a}');
     (!text.contains(is_control)).then(|| text.replace("\r\n", "\n").replace('\r', "\n") + "\n")
 }
 
@@ -50,9 +61,10 @@ fn is_control(c: char) -> bool {
 
 /// Why `decode` took `bytes` for binary, for someone who meant them as text.
 pub fn why_not_text(bytes: &[u8]) -> String {
-    let at = bytes.iter().position(|&byte| is_control(byte.into())).unwrap_or(0);
-    let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
-    format!("check the path, or remove the control character on line {line}")
+    let text = encoding::text(bytes).content;
+    let at = text.find(is_control).unwrap_or(0);
+    let line = 1 + text[..at].matches('\n').count();
+    format!("check the path, save it as UTF-8, or remove the control character on line {line}")
 }
 
 /// White space of any script, and the invisible marks that come with pasted text.

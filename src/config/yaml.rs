@@ -1,11 +1,16 @@
 //! A YAML file as a tree in which every value knows its place.
+//!
+//! Paddle reads its files with PyYAML. So the parser is a port of that project's libyaml, and numbers are YAML 1.1's.
 
 use std::{collections::BTreeMap, path::Path};
 
-use saphyr_parser::{Event, Marker, Parser, ScalarStyle};
+use libyaml_safer::{EventData, Mark, Parser, ScalarStyle};
 
 use super::text;
-use crate::error::{Origin, Result, bail};
+use crate::{
+    encoding,
+    error::{Error, Origin, Result, bail, catch_panic},
+};
 
 const DEEPEST: usize = 64;
 /// Aliases can make a small file stand for any number of values.
@@ -19,7 +24,9 @@ pub struct Document {
 #[derive(Clone)]
 pub struct Node {
     pub value: Value,
-    start: Marker,
+    start: Mark,
+    /// Whether it is a scalar whose spelling decides its type, as one in quotes is not.
+    is_plain: bool,
     /// How many of a map's entries came by `<<`.
     merged: usize,
 }
@@ -34,6 +41,61 @@ pub enum Value {
 }
 
 impl Node {
+    fn new(value: Value, start: Mark) -> Self {
+        Self { value, start, is_plain: false, merged: 0 }
+    }
+
+    fn scalar(text: String, style: ScalarStyle, tag: Option<&str>, start: Mark) -> Self {
+        let is_plain =
+            tag.map_or(style == ScalarStyle::Plain, |tag| !tag.ends_with("str") && !tag.ends_with("unicode"));
+        let is_null = is_plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
+        Self { is_plain, ..Self::new(if is_null { Value::Null } else { Value::Scalar(text) }, start) }
+    }
+
+    /// `items` are keys and values in turn.
+    fn map(items: Vec<Node>, start: Mark) -> Self {
+        let mut entries = Vec::new();
+        let mut own = Vec::new();
+        let mut items = items.into_iter();
+        while let (Some(key), Some(node)) = (items.next(), items.next()) {
+            let is_merge = key.is_plain && key.text() == Some("<<");
+            match &node.value {
+                Value::Map(others) if is_merge => entries.extend_from_slice(others),
+                Value::List(maps) if is_merge => {
+                    maps.iter().rev().for_each(|map| entries.extend_from_slice(map.entries()))
+                }
+                _ => own.push((key, node)),
+            }
+        }
+        let merged = entries.len();
+        entries.append(&mut own);
+        Self { merged, ..Self::new(Value::Map(entries), start) }
+    }
+
+    fn of_json(json: &serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let node = |value| Self::new(value, Mark::default());
+        let entry = |(key, value): (&String, &Json)| (node(Value::Scalar(key.clone())), Self::of_json(value));
+        node(match json {
+            Json::Null => Value::Null,
+            Json::String(text) => Value::Scalar(text.clone()),
+            Json::Bool(_) | Json::Number(_) => Value::Scalar(json.to_string()),
+            Json::Array(items) => Value::List(items.iter().map(Self::of_json).collect()),
+            Json::Object(entries) => Value::Map(entries.iter().map(entry).collect()),
+        })
+    }
+
+    /// A whole number in any of YAML 1.1's forms, or a decimal one in quotes.
+    pub fn integer(&self) -> Option<i64> {
+        let text = self.text()?.trim_matches(text::is_blank);
+        Some(text).filter(|_| self.is_plain).and_then(integer).or_else(|| text.parse().ok())
+    }
+
+    pub fn number(&self) -> Option<f64> {
+        let real = || self.text()?.trim_matches(text::is_blank).replace('_', "").parse().ok();
+        self.integer().map(|whole| whole as f64).or_else(real)
+    }
+
     pub fn text(&self) -> Option<&str> {
         if let Value::Scalar(text) = &self.value { Some(text) } else { None }
     }
@@ -51,27 +113,40 @@ impl Node {
     }
 }
 
+/// Reads `1_000`, `0x10`, `0b11`, the octal `010`, and `1:30` in base 60.
+fn integer(text: &str) -> Option<i64> {
+    let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
+    if !digits.starts_with(|first: char| first.is_ascii_digit()) || digits.contains(['-', '+']) {
+        return None;
+    }
+    let digits = digits.replace('_', "");
+    let size = match digits.as_bytes() {
+        [b'0', b'x', ..] => i64::from_str_radix(&digits[2..], 16).ok()?,
+        [b'0', b'b', ..] => i64::from_str_radix(&digits[2..], 2).ok()?,
+        [b'0', ..] => i64::from_str_radix(&digits, 8).ok()?,
+        _ => {
+            let mut places = digits.split(':').map(|place| place.parse::<i64>().ok());
+            let first = places.next()??;
+            places.try_fold(first, |sum, place| sum.checked_mul(60)?.checked_add(place.filter(|&place| place < 60)?))?
+        }
+    };
+    Some(if text.starts_with('-') { -size } else { size })
+}
+
 impl Document {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = text::read_bytes(path)?;
         let Some(content) = text::decode(&bytes) else {
             bail!(Config, "{} is not a text file; {}", path.display(), text::why_not_text(&bytes));
         };
-        Self::parse(Source {
-            file: path.display().to_string(),
-            content,
-            has_lines: true,
-            is_utf8: str::from_utf8(&bytes).is_ok(),
-        })
+        let is_lossy = encoding::text(&bytes).is_lossy;
+        let source = Source { file: path.display().to_string(), content: Some(content), is_lossy };
+        Ok(Self { root: source.parse()?, source })
     }
 
     /// For settings that were never in a file. `name` says where they are from.
-    pub fn of_json(name: String, json: &serde_json::Value) -> Result<Self> {
-        Self::parse(Source { file: name, content: json.to_string(), has_lines: false, is_utf8: true })
-    }
-
-    fn parse(source: Source) -> Result<Self> {
-        Ok(Self { root: source.parse()?, source })
+    pub fn of_json(name: String, json: &serde_json::Value) -> Self {
+        Self { root: Node::of_json(json), source: Source { file: name, content: None, is_lossy: false } }
     }
 
     pub fn origin(&self, node: &Node) -> Origin {
@@ -81,74 +156,75 @@ impl Document {
 
 struct Source {
     file: String,
-    content: String,
-    has_lines: bool,
-    is_utf8: bool,
+    /// `None` if the values were never text.
+    content: Option<String>,
+    /// Whether a U+FFFD in `content` may stand for bytes of another encoding.
+    is_lossy: bool,
 }
 
 /// A list or a map that has yet to end.
 struct Open {
-    start: Marker,
-    anchor: usize,
+    start: Mark,
+    anchor: Option<String>,
     items: Vec<Node>,
     /// The count of values when it began.
     count: usize,
 }
 
 impl Source {
-    fn origin(&self, at: Marker) -> Origin {
-        if !self.has_lines {
-            return Origin::File(self.file.clone());
-        }
-        let text = self.content.lines().nth(at.line().saturating_sub(1)).unwrap_or("").into();
-        Origin::Line { file: self.file.clone(), line: at.line(), column: at.col() + 1, text }
+    fn origin(&self, at: Mark) -> Origin {
+        let Some(content) = &self.content else { return Origin::File(self.file.clone()) };
+        let text = content.lines().nth(at.line as usize).unwrap_or("").into();
+        Origin::Line { file: self.file.clone(), line: at.line as usize + 1, column: at.column as usize + 1, text }
+    }
+
+    fn not_yaml(&self, cause: libyaml_safer::Error) -> Error {
+        let origin = cause.problem_mark().map_or(Origin::File(self.file.clone()), |mark| self.origin(mark));
+        let context = cause.context().filter(|context| !context.is_empty()).zip(cause.context_mark());
+        let context = context.map(|(context, mark)| format!(" {context} from line {}", mark.line + 1));
+        let advice = "check the indentation, which must be of spaces, and the quotes";
+        origin.error(format_args!("this is not YAML: {}{}; {advice}", cause.problem(), context.unwrap_or_default()))
     }
 
     fn parse(&self) -> Result<Node> {
-        let (mut open, mut root, mut count) = (Vec::<Open>::new(), None, 0);
-        let mut anchors: BTreeMap<usize, (Node, usize)> = BTreeMap::new();
-        for event in Parser::new_from_str(&self.content) {
-            let (event, span) = event.map_err(|cause| {
-                let advice = "check the indentation, which must be of spaces, and the quotes";
-                self.origin(*cause.marker()).error(format_args!("this is not YAML: {}; {advice}", cause.info()))
-            })?;
-            let (start, before) = (span.start, count);
-            let (node, anchor, before) = match event {
-                Event::Scalar(text, ..) if !self.is_utf8 && text.contains('\u{fffd}') => {
+        let mut parser = Parser::new();
+        parser.set_input(self.content.as_deref().unwrap_or("").as_bytes());
+        let mut open: Vec<Open> = Vec::new();
+        let mut root = None;
+        let mut count = 0;
+        // Each has its node, and how many values that stands for.
+        let mut anchors: BTreeMap<String, (Node, usize)> = BTreeMap::new();
+        // The parser panics at a tag that a comma follows, as in `[!a, b]`.
+        let unreadable = |_| Origin::File(self.file.clone()).error("this is not YAML; put a space after each tag");
+        while let Some(event) = catch_panic(|| Ok(parser.next())).map_err(unreadable)? {
+            let event = event.map_err(|cause| self.not_yaml(cause))?;
+            let start = event.start_mark;
+            let before = count;
+            let (node, anchor, before) = match event.data {
+                EventData::Scalar { value, .. } if self.is_lossy && value.contains(char::REPLACEMENT_CHARACTER) => {
                     return Err(self.origin(start).error(text::NOT_UTF8));
                 }
-                Event::Scalar(text, style, anchor, _) => {
-                    let is_null = style == ScalarStyle::Plain && ["", "~", "null", "Null", "NULL"].contains(&&*text);
-                    (
-                        Node {
-                            value: if is_null { Value::Null } else { Value::Scalar(text.into()) },
-                            start,
-                            merged: 0,
-                        },
-                        anchor,
-                        before,
-                    )
+                EventData::Scalar { value, style, anchor, tag, .. } => {
+                    (Node::scalar(value, style, tag.as_deref(), start), anchor, before)
                 }
-                Event::Alias(anchor) => {
-                    let circle = || self.origin(start).error("this alias is inside its own anchor; remove it");
-                    let (node, size) = anchors.get(&anchor).ok_or_else(circle)?;
+                EventData::Alias { anchor } => {
+                    let problem = "this alias is inside its own anchor, or has none before it; correct or remove it";
+                    let (node, size) = anchors.get(&anchor).ok_or_else(|| self.origin(start).error(problem))?;
                     count += size;
-                    (node.clone(), 0, before)
+                    (node.clone(), None, before)
                 }
-                Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) if open.len() < DEEPEST => {
+                EventData::SequenceStart { anchor, .. } | EventData::MappingStart { anchor, .. } => {
+                    if open.len() == DEEPEST {
+                        let problem = format_args!("this is nested over {DEEPEST} deep; flatten it");
+                        return Err(self.origin(start).error(problem));
+                    }
                     open.push(Open { start, anchor, items: Vec::new(), count });
                     continue;
                 }
-                Event::SequenceStart(..) | Event::MappingStart(..) => {
-                    return Err(self
-                        .origin(start)
-                        .error(format_args!("this is nested over {DEEPEST} deep; flatten it")));
-                }
-                Event::SequenceEnd | Event::MappingEnd => {
+                end @ (EventData::SequenceEnd | EventData::MappingEnd) => {
                     let Some(Open { start, anchor, items, count }) = open.pop() else { continue };
-                    let (value, merged) =
-                        if event == Event::SequenceEnd { (Value::List(items), 0) } else { map(items) };
-                    (Node { value, start, merged }, anchor, count)
+                    let is_map = end == EventData::MappingEnd;
+                    (if is_map { Node::map(items, start) } else { Node::new(Value::List(items), start) }, anchor, count)
                 }
                 _ => continue,
             };
@@ -158,7 +234,7 @@ impl Source {
                     .origin(start)
                     .error(format_args!("there are over {MOST_VALUES} values; check the path")));
             }
-            if anchor > 0 {
+            if let Some(anchor) = anchor {
                 anchors.insert(anchor, (node.clone(), count - before));
             }
             match open.last_mut() {
@@ -168,23 +244,35 @@ impl Source {
                 None => return Err(self.origin(node.start).error("a second document starts here; keep only one")),
             }
         }
-        Ok(root.unwrap_or(Node { value: Value::Null, start: Marker::new(0, 1, 0), merged: 0 }))
+        Ok(root.unwrap_or(Node::new(Value::Null, Mark::default())))
     }
 }
 
-/// `items` are keys and values in turn. Also returns how many entries were merged in.
-fn map(items: Vec<Node>) -> (Value, usize) {
-    let (mut merged, mut own, mut items) = (Vec::new(), Vec::new(), items.into_iter());
-    while let (Some(key), Some(node)) = (items.next(), items.next()) {
-        match &node.value {
-            Value::Map(entries) if key.text() == Some("<<") => merged.extend_from_slice(entries),
-            Value::List(maps) if key.text() == Some("<<") => {
-                maps.iter().rev().for_each(|map| merged.extend_from_slice(map.entries()))
-            }
-            _ => own.push((key, node)),
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn value(text: &str) -> Node {
+        let source = Source { file: "f".into(), content: Some(format!("key: {text}\n")), is_lossy: false };
+        source.parse().unwrap().get("key").unwrap().clone()
     }
-    let count = merged.len();
-    merged.append(&mut own);
-    (Value::Map(merged), count)
+
+    #[test]
+    fn numbers_are_those_of_pyyaml() {
+        let wholes = [("1_000", 1000), ("0x1f", 31), ("-0b11", -3), ("010", 8), ("+7", 7), ("1:30", 90), ("0", 0)];
+        for (text, whole) in wholes.into_iter().chain([("'010'", 10), ("!!int '0x10'", 16), ("08", 8)]) {
+            assert_eq!(value(text).integer(), Some(whole), "{text}");
+        }
+        for text in ["_1", "0x", "0x-1", "1:60", "'0x10'", "1.5", "9223372036854775808"] {
+            assert_eq!(value(text).integer(), None, "{text}");
+        }
+        assert_eq!(["1_000.5", ".5", "0x10"].map(|text| value(text).number()), [1000.5, 0.5, 16.0].map(Some));
+    }
+
+    #[test]
+    fn only_a_plain_word_is_null() {
+        assert_eq!(value("null").text(), None);
+        assert_eq!(value("'null'").text(), Some("null"));
+        assert_eq!(value("!!str null").text(), Some("null"));
+    }
 }

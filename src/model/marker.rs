@@ -3,6 +3,7 @@
 use std::{fs, time::SystemTime};
 
 use crate::{
+    encoding,
     libraries::cache::sha256,
     spec::{ReloadSpec, Trigger},
 };
@@ -24,7 +25,10 @@ impl Mark {
             Trigger::Content => Self::Content(sha256([&spec.marker]).ok()?.into()),
             Trigger::Text => {
                 let bytes = fs::read(&spec.marker).ok()?;
-                Self::Content(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().into())
+                let text = encoding::text(&bytes);
+                // Two revisions in another encoding could decode to the same text.
+                let revision = if text.is_lossy { &bytes } else { text.content.as_bytes() };
+                Self::Content(revision.trim_ascii().into())
             }
         })
     }

@@ -25,13 +25,8 @@ pub fn read(path: &Path) -> Result<Labels> {
         "onnx" => lines(&onnx_file::survey(&file)?.characters.ok_or_else(|| no_dictionary(path))?, &file)?,
         "yml" | "yaml" => of_paddlex(&file)?,
         ending => {
-            let (bytes, name) = (text::read_bytes(&file)?, file.display());
-            let Some(content) = text::decode(&bytes) else {
-                bail!(Config, "{name} is not text; {}", text::why_not_text(&bytes));
-            };
-            if let Some(at) = content.find('\u{fffd}').filter(|_| str::from_utf8(&bytes).is_err()) {
-                return Err(text::origin(&name.to_string(), &content, at).error(text::NOT_UTF8));
-            }
+            let content = text::decode_exactly(&text::read_bytes(&file)?, &file)?;
+            let name = file.display();
             match serde_json::from_str(&content) {
                 Ok(json @ (Value::Array(_) | Value::Object(_))) => of_json(&json).map_err(|error| error.about(name))?,
                 Err(cause) if ending == "json" || is_code(&content) => bail!(
@@ -103,9 +98,14 @@ fn numbered(line: &str) -> Option<(usize, &str)> {
     Some((number.trim_end_matches('.').parse().ok()?, unquoted.unwrap_or(word)))
 }
 
-/// Lines that all start with a number, as PaddleClas's do, go by it. A line of spaces is the character.
+/// Lines that all start with a number, as PaddleClas's do, go by it.
+///
+/// A line of spaces is the character. Blank lines at the end are dropped, but for a first that is one space, since that
+/// is how PaddleOCR's dictionaries end.
 fn lines(text: &str, file: &Path) -> Result<Vec<String>> {
-    let all: Vec<&str> = text.trim_end_matches(['\n', '\r']).lines().collect();
+    let all: Vec<&str> = text.lines().collect();
+    let count = all.iter().rposition(|line| !line.trim_matches([' ', '\t']).is_empty()).map_or(0, |last| last + 1);
+    let (all, blank) = all.split_at(count);
     let trimmed = |word: &str| match word.trim_matches([' ', '\t']) {
         "" => word.chars().take(1).collect(),
         word => String::from(word),
@@ -113,7 +113,8 @@ fn lines(text: &str, file: &Path) -> Result<Vec<String>> {
     // Numbers that start higher are a part of the labels, as in `30 mph`.
     let pairs = all.iter().map(|line| numbered(line)).collect::<Option<Vec<_>>>();
     let Some(pairs) = pairs.filter(|pairs| pairs.iter().any(|pair| pair.0 <= 1)) else {
-        return Ok(all.into_iter().map(trimmed).collect());
+        let space = blank.first().filter(|line| **line == " " && count > 0);
+        return Ok(all.iter().chain(space).copied().map(trimmed).collect());
     };
     let by_number: BTreeMap<usize, &str> = pairs.into_iter().collect();
     let word = |class| {
@@ -155,4 +156,24 @@ fn of_paddlex(file: &Path) -> Result<Vec<String>> {
         node.text().map(String::from).ok_or_else(|| document.origin(node).error("this is no text; put it in quotes"))
     };
     words.iter().map(word).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blank_lines_at_the_end_are_no_words() {
+        let cases: [(&str, &[&str]); 6] = [
+            ("a\nb\n  \n", &["a", "b"]),
+            ("a\nb\n\t\n\n \n", &["a", "b"]),
+            ("1 b\n0 a\n \n", &["a", "b"]),
+            ("a\n \n\n", &["a", " "]),
+            ("a\n \n\u{3000}\n", &["a", " ", "\u{3000}"]),
+            (" \n", &[]),
+        ];
+        for (text, words) in cases {
+            assert_eq!(lines(text, Path::new("f")).unwrap(), words, "{text:?}");
+        }
+    }
 }

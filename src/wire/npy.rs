@@ -1,4 +1,4 @@
-//! NumPy's `.npy` files of numbers. Nothing is ever unpickled.
+//! NumPy's `.npy` files of numbers, and its codes for their types. Nothing is ever unpickled.
 
 use bytes::Bytes;
 
@@ -10,6 +10,8 @@ use crate::{
 };
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
+/// What a type's code may start with.
+pub const BYTE_ORDERS: [char; 4] = ['<', '>', '|', '='];
 const LONGEST_HEADER: usize = 65535;
 
 /// Each type's code in a file.
@@ -30,36 +32,55 @@ const TYPES: [(DType, &str); 14] = [
     (DType::Complex128, "c16"),
 ];
 
+/// How the elements of an array are stored.
+#[derive(Clone, Copy)]
+pub struct Element {
+    pub dtype: DType,
+    pub is_big_endian: bool,
+}
+
+impl Element {
+    /// From a code such as `<f4`.
+    pub fn of(code: &str) -> Option<Self> {
+        let &(dtype, _) = TYPES.iter().find(|entry| entry.1 == code.trim_start_matches(BYTE_ORDERS))?;
+        Some(Self { dtype, is_big_endian: code.starts_with('>') })
+    }
+
+    /// `data` is row-major. The tensor is a view of it, unless it is big-endian.
+    pub fn tensor(self, shape: Shape, mut data: Bytes, charge: &mut Charge) -> Result<Tensor> {
+        if self.is_big_endian {
+            charge.add(data.len())?;
+            let mut out = Buffer::with_capacity(data.len());
+            out.extend_from_slice(&data);
+            let parts = if matches!(self.dtype, DType::Complex64 | DType::Complex128) { 2 } else { 1 };
+            out.chunks_exact_mut(self.dtype.size() / parts).for_each(<[u8]>::reverse);
+            data = out.freeze();
+        }
+        Tensor::new(self.dtype, shape, Data::Dense(data))
+    }
+}
+
 /// The tensor is a view of `file`, unless that is big-endian or in Fortran's order.
 pub fn read(file: &Bytes, charge: &mut Charge) -> Result<Tensor> {
     let damaged = || error!(Malformed, "the .npy header is damaged or cut short; write the file with numpy.save");
     let (header, data) = split(file).ok_or_else(damaged)?;
     let (descr, is_fortran, shape) = describe(header).ok_or_else(damaged)?;
-    let code = descr.trim_start_matches(['<', '>', '|', '=']);
-    let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.1 == code) else {
-        let held = if code.starts_with('O') { "pickled objects".into() } else { format!("the type {}", quote(descr)) };
+    let Some(element) = Element::of(descr) else {
+        let is_pickled = descr.trim_start_matches(BYTE_ORDERS).starts_with('O');
+        let held = if is_pickled { "pickled objects".into() } else { format!("the type {}", quote(descr)) };
         bail!(InvalidInput, "the .npy file holds {held}; save an array of plain numbers or booleans");
     };
     if shape.len() > MOST_DIMENSIONS {
         return Err(too_many("dimensions in a shape", MOST_DIMENSIONS));
     }
-    check_size(dtype, &shape, data.len()).map_err(|error| error.about("the .npy file"))?;
-    let (is_big, is_fortran) = (descr.starts_with('>'), is_fortran && shape.len() > 1);
-    if data.is_empty() || !(is_big || is_fortran) {
-        return Tensor::new(dtype, shape, Data::Dense(file.slice_ref(data)));
+    check_size(element.dtype, &shape, data.len()).map_err(|error| error.about("the .npy file"))?;
+    if data.is_empty() || !is_fortran || shape.len() < 2 {
+        return element.tensor(shape, file.slice_ref(data), charge);
     }
     charge.add(data.len())?;
     let mut out = Buffer::with_capacity(data.len());
-    if is_fortran {
-        transpose(data, &shape, dtype.size(), &mut out)
-    } else {
-        out.extend_from_slice(data)
-    }
-    if is_big {
-        let parts = if code.starts_with('c') { 2 } else { 1 };
-        out.chunks_exact_mut(dtype.size() / parts).for_each(<[u8]>::reverse);
-    }
-    Tensor::new(dtype, shape, Data::Dense(out.freeze()))
+    transpose(data, &shape, element.dtype.size(), &mut out);
+    element.tensor(shape, out.freeze(), charge)
 }
 
 /// The header and the elements.

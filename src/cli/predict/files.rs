@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use crate::error::{Error, Result, bail, error, list};
 
-const PICTURES: [&str; 7] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp"];
+const PICTURES: [&str; 10] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff"];
 const DATA: [&str; 2] = ["npy", "json"];
 /// The bytes of a PNG's signature and header. In a drawing, the mark comes next.
 const PNG_HEAD: usize = 33;

@@ -119,7 +119,8 @@ fn read(flags: &Flags, report: &mut Report) -> Option<(Conf, Option<Script>)> {
         report.error(at, "--pipeline cannot go with a script, which names its own config; remove it");
     }
     let script = report.keep(Script::read(flags.number("pipeline_script_fd") as i32))?;
-    let (document, settings) = (report.keep(script.config())?, report.keep(script.settings())?);
+    let document = report.keep(script.config())?;
+    let settings = script.settings();
     let overrides = script.ops.iter().zip(&settings).map(|(op, own)| (&*op.name, (own, &own.root))).collect();
     Some((keys::read((&document, &document.root), &overrides, report), Some(script)))
 }

@@ -61,12 +61,12 @@ impl Script {
     pub fn config(&self) -> Result<Document> {
         match &self.yml_file {
             Some(path) => Document::read(path),
-            None => Document::of_json("yml_dict".into(), &self.yml_dict),
+            None => Ok(Document::of_json("yml_dict".into(), &self.yml_dict)),
         }
     }
 
     /// One for each op.
-    pub fn settings(&self) -> Result<Vec<Document>> {
+    pub fn settings(&self) -> Vec<Document> {
         self.ops.iter().map(|op| Document::of_json(format!("the script's op {:?}", op.name), &op.settings)).collect()
     }
 }

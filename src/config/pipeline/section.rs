@@ -105,14 +105,13 @@ impl<'a> Section<'a> {
 
     pub fn whole(&mut self, key: &'static str, range: RangeInclusive<i64>, report: &mut Report) -> Option<i64> {
         let wanted = format!("a whole number from {} to {}", range.start(), range.end());
-        self.read(key, wanted, report, |node| word(node)?.parse().ok().filter(|number| range.contains(number)))
+        self.read(key, wanted, report, |node| node.integer().filter(|number| range.contains(number)))
     }
 
     /// 0 or less is none.
     pub fn time(&mut self, key: &'static str, unit: &str, report: &mut Report) -> Option<f64> {
         let wanted = format_args!("a number of {unit}, or -1 for none");
-        self.read(key, wanted, report, |node| word(node)?.parse().ok().filter(|time| *time < 1e9))
-            .filter(|&time| time > 0.0)
+        self.read(key, wanted, report, |node| node.number().filter(|time| *time < 1e9)).filter(|&time| time > 0.0)
     }
 
     /// One string stands for a list of it.

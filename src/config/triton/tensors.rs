@@ -178,12 +178,8 @@ impl Reader<'_> {
                 at.error(format_args!("{}; copy it in, or remove `label_filename`", Error::file("read", &file)(cause)))
             });
             let Some(bytes) = self.report.keep(read) else { continue };
-            match text::decode(&bytes) {
-                Some(text) => all.push((output.name.as_str().into(), text.lines().map(String::from).collect())),
-                None => {
-                    self.report.error(&at, format!("{} is not text; {}", file.display(), text::why_not_text(&bytes)))
-                }
-            }
+            let Some(text) = self.report.keep(text::decode_exactly(&bytes, &file)) else { continue };
+            all.push((output.name.as_str().into(), text.lines().map(String::from).collect()));
         }
         all
     }

@@ -1,6 +1,5 @@
 //! Every call but inference. HTTP and gRPC both come here with JSON, and leave with it.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
@@ -8,6 +7,7 @@ use super::{describe, find};
 use crate::{
     access::Role,
     config::triton::Upload,
+    encoding::base64,
     error::{Result, bail, error, quote},
     repository::{Order, Repository},
     server::{
@@ -56,7 +56,7 @@ pub enum Ask {
 pub async fn read(
     exchange: &mut Exchange<'_>,
     ask: Ask,
-    parse: impl FnOnce(Bytes) -> Result<Value> + Send + 'static,
+    parse: impl FnOnce(Bytes, &mut Charge) -> Result<Value> + Send + 'static,
 ) -> Result<(Value, Charge)> {
     authorise(exchange.role, ask).map_err(|error| exchange.context.refused(error, 0))?;
     permit(exchange.context, ask)?;
@@ -67,7 +67,7 @@ pub async fn read(
         if body.len() > LONGEST_BODY && ask != Ask::Load {
             bail!(TooLarge, "the request is {} bytes, but this call takes at most {LONGEST_BODY}", body.len());
         }
-        Ok((parse(body)?, charge))
+        Ok((parse(body, &mut charge)?, charge))
     };
     work::run(heavy, None, decode).await
 }
@@ -205,9 +205,8 @@ fn upload(body: &Value) -> Result<Upload> {
             value.as_str().ok_or_else(|| error!(InvalidInput, "the parameter {} must be a string", quote(key)))?;
         match key.strip_prefix("file:") {
             Some(path) => {
-                let bytes = BASE64_STANDARD.decode(text.replace(['\n', '\r'], ""));
-                let bytes = bytes
-                    .map_err(|cause| error!(InvalidInput, "the parameter {} is not base64: {cause}", quote(key)))?;
+                let bytes = base64::decode(text.as_bytes())
+                    .map_err(|cause| error!(InvalidInput, "the parameter {}: {cause}", quote(key)))?;
                 upload.files.push((path.into(), bytes));
             }
             None if key == "config" => upload.config = Some(text.into()).filter(|text: &String| !text.is_empty()),

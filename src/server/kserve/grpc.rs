@@ -138,7 +138,7 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let Some(&(name, ask)) = ASKS.iter().find(|each| each.0 == method) else {
         bail!(NoMethod, "there is no method {}; docs/kserve.md lists those that there are", quote(method));
     };
-    let (mut request, _charge) = control::read(exchange, ask, move |body| {
+    let (mut request, _charge) = control::read(exchange, ask, move |body, _| {
         let descriptor = proto::descriptor(&format!("{name}Request")).expect("each method that is allowed has one");
         let request = DynamicMessage::decode(descriptor, body)
             .map_err(|cause| error!(Malformed, "this is no {name}Request: {cause}"))?;

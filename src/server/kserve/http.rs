@@ -21,7 +21,7 @@ use crate::{
         head::Reply,
         work,
     },
-    wire::{json::without_mark, kserve::json_reader, status},
+    wire::{json::as_utf8, kserve::json_reader, status},
 };
 
 const JSON_LENGTH: &str = "inference-header-content-length";
@@ -132,8 +132,8 @@ async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
 }
 
 async fn control(exchange: &mut Exchange<'_>, ask: Ask, names: [&str; 2]) -> Result<Value> {
-    let (body, _charge) = control::read(exchange, ask, |body| {
-        let body = without_mark(&body);
+    let (body, _charge) = control::read(exchange, ask, |body, charge| {
+        let body = &as_utf8(&body, charge)?[..];
         let parsed = if body.trim_ascii().is_empty() { Ok(Value::Null) } else { serde_json::from_slice(body) };
         parsed.map_err(|cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}"))
     })

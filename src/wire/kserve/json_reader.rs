@@ -15,7 +15,7 @@ use crate::{
     error::{Result, bail, error},
     request::{MOST_DIMENSIONS, MOST_TENSORS},
     tensor::{DType, Data, Signature},
-    wire::{budget::Charge, scanner::Scanner},
+    wire::{budget::Charge, json::as_utf8, scanner::Scanner},
 };
 
 const FORM: &str = r#"{"inputs":[{"name":"x","datatype":"FP32","shape":[1,2],"data":[0.5,1.5]}]}"#;
@@ -128,7 +128,8 @@ pub fn read_any(body: &Bytes, json_length: Option<usize>, charge: &mut Charge) -
         bail!(Malformed, "inference header size should be in range (0, {}), got: {length}", body.len());
     }
     let (json, binary) = body.split_at(json_length.unwrap_or(body.len()));
-    let json = crate::wire::json::without_mark(json);
+    let json = body.slice_ref(json);
+    let json = &as_utf8(&json, charge)?[..];
     let malformed = |cause: serde_json::Error| {
         let cause: String = cause.to_string().chars().take(300).collect();
         error!(Malformed, "failed to parse the request JSON buffer: {cause}; the form is {FORM}")

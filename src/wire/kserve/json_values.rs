@@ -89,9 +89,11 @@ pub fn read(json: &str, dtype: DType, charge: &mut Charge) -> Result<Data> {
     Ok(Data::Dense(out.freeze()))
 }
 
+/// JavaScript and pandas write NaN as `null`.
 fn float<T: FromStr + Copy>(text: &str, is_finite: fn(T) -> bool) -> Option<T> {
     match text.strip_prefix('"') {
         Some(word) => word.strip_suffix('"').filter(|word| word.ends_with(char::is_alphabetic))?.parse().ok(),
+        None if text == "null" => "NaN".parse().ok(),
         None => text.parse().ok().filter(|&value| is_finite(value)),
     }
 }

@@ -1,13 +1,9 @@
 //! Reads a `Request` in brpc's JSON dialect, straight into tensor bytes.
 //!
-//! Keys are the field names; unknown keys and nulls are skipped; a number may come as a string.
+//! Keys are the field names; unknown keys and null fields are skipped; a number may come as a string.
 
 use std::fmt;
 
-use base64::{
-    Engine,
-    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
-};
 use bytes::Bytes;
 use serde::de::{MapAccess, Visitor};
 
@@ -17,6 +13,7 @@ use super::{
     json_values::{Context, Entry, Place, document, entries},
 };
 use crate::{
+    encoding::base64,
     error::{Result, bail, error, quote},
     request::{MOST_DIMENSIONS, MOST_OFFSETS, MOST_STRINGS, MOST_TENSORS, Request},
     tensor::{Buffer, Data},
@@ -127,11 +124,9 @@ impl<'de> Visitor<'de> for TensorReader<'_, '_> {
 }
 
 pub fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Result<Data, A::Error> {
-    const BASE64: GeneralPurpose = GeneralPurpose::new(
-        &base64::alphabet::STANDARD,
-        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-    );
-    let (mut bytes, mut strings, context) = (Buffer::default(), Vec::new(), entry.context);
+    let Entry { context, key, .. } = entry;
+    let mut bytes = Buffer::default();
+    let mut strings = Vec::new();
     match field {
         field::STRINGS => {
             entry.read(Place::List, &"string", |value| {
@@ -147,14 +142,9 @@ pub fn data<'de, A: MapAccess<'de>>(entry: Entry<A>, field: field::Field) -> Res
             return Ok(Data::Strings(strings));
         }
         field::RAW => entry.read(Place::Single, &"a base64 string", |value| {
-            let text = value.text()?;
-            bytes = Buffer::with_capacity(base64::decoded_len_estimate(text.len()));
-            let mut decode = |text: &str| {
-                bytes.clear();
-                BASE64.decode_vec(text, &mut bytes).ok()
-            };
-            // The `base64` command wraps its lines.
-            decode(text).or_else(|| decode(&text.replace(['\n', '\r'], ""))).map(Ok)
+            let text = value.text()?.as_bytes();
+            bytes = Buffer::with_capacity(base64::decoded_size(text));
+            Some(base64::decode_into(text, &mut bytes).map_err(|cause| error!(InvalidInput, "`{key}`: {cause}")))
         })?,
         _ => entry.read(Place::List, &field.scalar, |value| {
             bytes.reserve_towards(64, 0);

@@ -5,12 +5,13 @@ use std::{
     fmt,
 };
 
+use bytes::Bytes;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Unexpected, Visitor};
 
 use crate::{
     error::{Error, Result, error},
     tensor::DType,
-    wire::{budget::Charge, json::without_mark, too_many},
+    wire::{budget::Charge, json::as_utf8, too_many},
 };
 
 /// How deep a value under an unknown key may nest.
@@ -45,6 +46,8 @@ pub enum Scalar<'a> {
     Float(f64),
     Bool(bool),
     Text(&'a str),
+    /// An element of a list. JavaScript and pandas write NaN so.
+    Null,
 }
 
 impl Scalar<'_> {
@@ -64,6 +67,7 @@ impl Scalar<'_> {
             Self::Whole(whole) => Some(whole as f64),
             Self::Float(float) => Some(float),
             Self::Text(text) => text.parse().ok(),
+            Self::Null => Some(f64::NAN),
             Self::Bool(_) => None,
         }
     }
@@ -152,7 +156,7 @@ impl<'de, F: FnMut(Scalar) -> Option<Result<()>>> Visitor<'de> for Scalars<'_, '
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<(), E> {
-        if self.place == Place::InList { Err(E::invalid_type(Unexpected::Unit, &self)) } else { Ok(()) }
+        if self.place == Place::InList { self.one(Scalar::Null, Unexpected::Other("null")) } else { Ok(()) }
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut values: A) -> Result<(), A::Error> {
@@ -303,17 +307,21 @@ impl<'de> Visitor<'de> for Skip<'_, '_> {
 }
 
 /// Reads the one object that `body` is. `advice` follows a fault of syntax.
-pub fn document<'de, V: Visitor<'de>>(
+pub fn document<T>(
     context: &Context,
-    body: &'de [u8],
-    reader: V,
+    body: &Bytes,
+    reader: impl for<'de> Visitor<'de, Value = T>,
     advice: fmt::Arguments,
-) -> Result<V::Value> {
-    let mut parser = serde_json::Deserializer::from_slice(without_mark(body));
+) -> Result<T> {
+    let body = as_utf8(body, &mut context.charge.borrow_mut())?;
+    let mut parser = serde_json::Deserializer::from_slice(&body);
     parser.deserialize_map(reader).and_then(|value| parser.end().map(|()| value)).map_err(|cause| {
         context.refusal.take().unwrap_or_else(|| {
+            let has_word = |word: &str| memchr::memmem::find(&body, word.as_bytes()).is_some();
+            let is_bare_float = cause.is_syntax() && (has_word("NaN") || has_word("Infinity"));
+            let hint = if is_bare_float { r#"; write "NaN" and "Infinity" in quotes"# } else { "" };
             let cause: String = cause.to_string().chars().take(300).collect();
-            error!(Malformed, "the body is not a JSON Request: {cause}; {advice}")
+            error!(Malformed, "the body is not a JSON Request: {cause}{hint}; {advice}")
         })
     })
 }

@@ -2,12 +2,15 @@
 
 use std::fmt::Write;
 
+use bytes::Bytes;
+
 use crate::{
     error::{Error, Kind, Result, bail, error, quote},
-    tensor::{DType, Shape, Tensor, TensorInfo},
+    request::MOST_DIMENSIONS,
+    tensor::{DType, Data, Shape, Tensor, TensorInfo},
     wire::{
         budget::Charge,
-        plain::{Builder, Scalar, elements},
+        plain::{Builder, Scalar, elements, shape::of_empty_lists},
     },
 };
 
@@ -15,6 +18,10 @@ use crate::{
 pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
     let text =
         str::from_utf8(text).map_err(|_| error!(InvalidInput, "it is no text; send numbers such as 1, 2.5"))?.trim();
+    if let Some(shape) = stated_empty_shape(text) {
+        let data = if info.dtype == DType::String { Data::Strings(Vec::new()) } else { Data::Dense(Bytes::new()) };
+        return Ok(fitted(Tensor::new(info.dtype, shape, data)?, info));
+    }
     let text = text.strip_prefix("array(").map_or(text, |inner| {
         let end = ["dtype=", "shape="].iter().filter_map(|word| inner.find(word)).min();
         inner[..end.unwrap_or(inner.len())].trim_end_matches([')', ',', ' ', '\n'])
@@ -47,7 +54,9 @@ pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
         if is_whole && !piece.trim().is_empty() {
             bail!(InvalidInput, "{} follows the last bracket; put brackets around all of it", quote(piece));
         }
-        if !word.is_empty() {
+        if ["null", "None"].contains(&word) {
+            builder.null(charge)?;
+        } else if !word.is_empty() {
             builder.scalar(number(word)?, charge)?;
         } else if mark == "," && is_after_comma {
             bail!(InvalidInput, "a number is missing between two commas; write it");
@@ -65,11 +74,22 @@ pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
     builder.finish().map(|tensor| fitted(tensor, info))
 }
 
+/// The shape in NumPy's `array([], shape=(2, 0, 4))`, or in the `array([]).reshape([2, 0, 4])` that [`write`] gives.
+fn stated_empty_shape(text: &str) -> Option<Shape> {
+    let (_, rest) = text.strip_prefix("array([]")?.split_once("shape")?;
+    let (sizes, _) = rest.trim_start_matches(['=', '(', '[']).split_once([')', ']'])?;
+    let shape: Shape = sizes.split_terminator(',').map(|size| size.trim().parse().ok()).collect::<Option<_>>()?;
+    (shape.len() <= MOST_DIMENSIONS).then_some(shape)
+}
+
 fn number(word: &str) -> Result<Scalar> {
     match word {
         "True" | "true" => Ok(Scalar::Bool(true)),
         "False" | "false" => Ok(Scalar::Bool(false)),
         "..." => bail!(InvalidInput, "NumPy left out elements as `...`; send a tensor, or set its print threshold"),
+        _ if word.contains(|c: char| c.is_ascii_digit()) && word.parse().is_ok_and(f64::is_infinite) => {
+            bail!(InvalidInput, "float64 cannot hold {}; send a smaller number, or inf", quote(word))
+        }
         _ => (word
             .parse()
             .map(Scalar::Int)
@@ -89,7 +109,8 @@ fn fitted(tensor: Tensor, info: &TensorInfo) -> Tensor {
     let in_rows = inner
         .filter(|_| shape.len() == 1)
         .map(|inner| [&[count / inner.iter().product::<usize>().max(1)], &inner[..]].concat());
-    let candidates = [shape.to_vec(), [&[1], shape].concat(), Vec::new()].into_iter().chain(in_rows);
+    let empty = of_empty_lists(shape, info).map(Shape::into_vec);
+    let candidates = [shape.to_vec(), [&[1], shape].concat(), Vec::new()].into_iter().chain(empty).chain(in_rows);
     candidates
         .filter(|shape| info.fits(shape))
         .find_map(|shape| tensor.clone().reshaped(shape.into()))

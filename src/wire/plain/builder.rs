@@ -119,6 +119,15 @@ impl Builder {
         Ok(())
     }
 
+    /// A null in a list of floats is NaN, as JavaScript and pandas write it.
+    pub fn null(&mut self, charge: &mut Charge) -> Result<()> {
+        let becomes_float = self.takes_any() || (self.is_untyped && self.dtype == DType::I64);
+        if !self.is_in_list() || !(self.dtype.is_float() || becomes_float) {
+            return Err(self.misfit("null"));
+        }
+        self.scalar(Scalar::Double(f64::NAN), charge)
+    }
+
     pub fn string(&mut self, bytes: Bytes, charge: &mut Charge) -> Result<()> {
         self.check_depth()?;
         if self.strings.len() == MOST_STRINGS {
@@ -198,7 +207,7 @@ pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Ten
         (DType::String, _) => return Err(builder.misfit("strings")),
         (DType::Bool, _) => builder.array(&retyped(DType::U8, tensor.data().clone())?, charge)?,
         // NumPy code makes these all the time, so they take a loop that the compiler can make SIMD of.
-        (DType::F64, DType::F32) => {
+        (DType::F64, DType::F32) if fits_f32(tensor.bytes()) => {
             charge.add(tensor.bytes().len() / 2)?;
             let mut out = Buffer::with_capacity(tensor.bytes().len() / 2);
             out.extend(
@@ -209,6 +218,12 @@ pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Ten
         _ => builder.array(tensor, charge)?,
     }
     builder.finish()
+}
+
+/// Whether no finite FP64 element would become infinite.
+fn fits_f32(elements: &[u8]) -> bool {
+    let values = elements.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each));
+    values.fold(true, |fits, value| fits & ((value as f32).is_finite() == value.is_finite()))
 }
 
 /// Makes room for `more` items, and charges for it first.

@@ -23,7 +23,7 @@ impl<'a> Reader<'a> {
         let text = str::from_utf8(bytes).map_err(|cause| {
             error!(Malformed, "the JSON is not UTF-8 at byte {}; send bytes as base64", cause.valid_up_to())
         })?;
-        Ok(Self { text, at: text.len() - text.trim_start_matches('\u{feff}').len(), open: SmallVec::new() })
+        Ok(Self { text, at: 0, open: SmallVec::new() })
     }
 
     fn expected(&self, what: &str) -> Error {

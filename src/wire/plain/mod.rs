@@ -11,6 +11,7 @@ mod msgpack;
 mod multipart;
 pub mod reply;
 pub mod request;
+pub mod shape;
 mod tokens;
 mod value;
 

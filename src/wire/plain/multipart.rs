@@ -64,19 +64,21 @@ fn part(body: &Bytes, whole: &[u8]) -> Result<Part> {
     };
     let header = |name: &str| {
         let found = headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
-        found.and_then(|header| str::from_utf8(header.value).ok()).unwrap_or("")
+        // A file's name may be in any encoding, and is never used.
+        String::from_utf8_lossy(found.map_or(&[], |header| header.value))
     };
-    let (disposition, encoding) = (header("content-disposition"), header("content-transfer-encoding"));
+    let disposition = &header("content-disposition");
+    let encoding = &header("content-transfer-encoding");
     let Some(field) = parameter(disposition, "name") else {
         bail!(Malformed, "it has no name; give it `Content-Disposition: form-data; name=\"FEED\"`");
     };
     if !["", "binary", "8bit", "7bit"].iter().any(|plain| encoding.eq_ignore_ascii_case(plain)) {
         bail!(Malformed, "it has the Content-Transfer-Encoding {}; send its bytes as they are", quote(encoding));
     }
-    let is_json = Format::named(header("content-type")) == Some(Format::Json);
+    let is_json = Format::named(&header("content-type")) == Some(Format::Json);
     Ok(Part {
         name: name(field)?,
-        is_json: is_json && parameter(disposition, "filename").is_none(),
+        is_json: is_json && ["filename", "filename*"].iter().all(|key| parameter(disposition, key).is_none()),
         content: body.slice_ref(&whole[length..]),
     })
 }

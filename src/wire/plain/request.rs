@@ -13,14 +13,16 @@ use super::{
     media::{Body, Format},
     msgpack,
     multipart::{self, Part},
+    shape::completed,
     tokens::{Source, Token},
     value::{Values, add_bytes},
 };
 use crate::{
+    encoding,
     error::{Error, Result, bail, list, quote},
     request::{Feed, MOST_TENSORS},
-    tensor::{DType, Lod, Name, Shape, Tensor, TensorInfo},
-    wire::{self, budget::Charge, too_many},
+    tensor::{DType, Lod, Name, TensorInfo},
+    wire::{self, budget::Charge, json::as_utf8, too_many},
 };
 
 #[derive(Default)]
@@ -76,15 +78,24 @@ pub fn read(body: &Bytes, kind: &Body, inputs: Inputs, charge: &mut Charge) -> R
         bail!(Malformed, "the request has no body; send values for the feeds {}", list(inputs.all));
     }
     let mut feeds = Feeds { inputs, feeds: Vec::new(), lods: Vec::new() };
-    let is_object = || crate::wire::json::without_mark(body).trim_ascii_start().starts_with(b"{");
     match kind {
-        Body::Bare if !is_object() => feeds.bare(body, charge),
-        Body::Bare | Body::Map(Format::Json) => feeds.map(Values { body, source: json::Reader::new(body)?, charge }),
+        Body::Bare if !is_json_object(body) => feeds.bare(body, charge),
+        Body::Bare | Body::Map(Format::Json) => {
+            let body = &as_utf8(body, charge)?;
+            feeds.map(Values { body, source: json::Reader::new(body)?, charge })
+        }
         Body::Map(Format::Msgpack) => feeds.map(Values { body, source: msgpack::Reader::new(body), charge }),
         Body::Map(Format::Bson) => feeds.map(Values { body, source: bson::Reader::new(body), charge }),
         Body::Form { boundary } => feeds.form(multipart::read(body, boundary, charge)?, charge),
     }?;
     feeds.finish()
+}
+
+/// Only the start of the body is decoded, since it may be a large file.
+fn is_json_object(body: &[u8]) -> bool {
+    const START: usize = 256;
+    let body = body.trim_ascii_start();
+    body.starts_with(b"{") || encoding::text(&body[..body.len().min(START)]).content.trim_ascii_start().starts_with('{')
 }
 
 struct Feeds<'a> {
@@ -113,7 +124,7 @@ impl<'a> Feeds<'a> {
     fn add(&mut self, key: &str, info: &TensorInfo, fill: impl FnOnce(&mut Builder) -> Result<()>) -> Result<()> {
         let mut builder = if std::ptr::eq(info, &*UNDECLARED) { Builder::untyped() } else { Builder::new(info.dtype) };
         let tensor = fill(&mut builder).and_then(|()| builder.finish()).map_err(about(key))?;
-        let shape = completed(&tensor, info).iter().map(|&size| size as i64).collect();
+        let shape = completed(tensor.shape(), info).map_err(about(key))?.iter().map(|&size| size as i64).collect();
         self.feeds.push(Feed { shape, ..Feed::of(key, &tensor) });
         Ok(())
     }
@@ -146,7 +157,10 @@ impl<'a> Feeds<'a> {
                     builder.close()
                 })?,
                 (None, [one]) => {
-                    self.lods.push((key.clone(), json_value(&one.content, charge, Values::lod).map_err(about(key))?));
+                    self.lods.push((
+                        key.clone(),
+                        json_value(&one.content, charge, |values| values.lod()).map_err(about(key))?,
+                    ));
                 }
                 (None, _) => bail!(InvalidInput, "{} came twice; send its offsets as one JSON list", quote(key)),
             }
@@ -189,31 +203,20 @@ fn about(key: &str) -> impl Fn(Error) -> Error {
 
 /// A part of a form, or a bare body. For an input of numbers, text is a JSON value.
 fn file(content: &Bytes, is_json: bool, builder: &mut Builder, charge: &mut Charge) -> Result<()> {
-    if is_json || (builder.dtype != DType::String && str::from_utf8(content).is_ok()) {
+    let is_text = || encoding::has_byte_order_mark(content) || str::from_utf8(content).is_ok();
+    if is_json || (builder.dtype != DType::String && is_text()) {
         return json_value(content, charge, |values| values.read(builder));
     }
     add_bytes(content.clone(), builder, charge).map_err(|error| builder.at(error))
 }
 
-fn json_value<'a, T>(
-    body: &'a Bytes,
-    charge: &'a mut Charge,
-    read: impl FnOnce(&mut Values<'a, json::Reader<'a>>) -> Result<T>,
+fn json_value<T>(
+    body: &Bytes,
+    charge: &mut Charge,
+    read: impl for<'a> FnOnce(&mut Values<'a, json::Reader<'a>>) -> Result<T>,
 ) -> Result<T> {
+    let body = &as_utf8(body, charge)?;
     let mut values = Values { body, source: json::Reader::new(body)?, charge };
     let value = read(&mut values)?;
     values.source.finish().map(|()| value)
-}
-
-/// The tensor's shape, with the dimensions of 1 that make it fit, if any do.
-fn completed(tensor: &Tensor, info: &TensorInfo) -> Shape {
-    let shape = tensor.shape();
-    if shape.is_empty() {
-        return Shape::from_elem(1, info.dims.as_ref().map_or(1, Vec::len));
-    }
-    if info.fits(shape) {
-        return shape.into();
-    }
-    let fitting = [[&[1], shape], [shape, &[1]]].into_iter().map(|parts| parts.concat()).find(|each| info.fits(each));
-    fitting.map_or_else(|| shape.into(), Into::into)
 }

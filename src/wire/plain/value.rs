@@ -1,6 +1,5 @@
 //! What the tokens of one value mean: lists, strings, bytes, raw arrays, `.npy` files and offsets.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 
 use super::{
@@ -9,9 +8,10 @@ use super::{
     tokens::{Scalar, Source, Token},
 };
 use crate::{
+    encoding::base64,
     error::{Error, Result, bail, error, list, quote},
     request::{MOST_DIMENSIONS, MOST_OFFSETS},
-    tensor::{DType, Data, Lod, Name, Shape, Tensor},
+    tensor::{DType, Lod, Name, Shape},
     wire::{self, budget::Charge, npy, too_many},
 };
 
@@ -67,6 +67,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
             Token::List => builder.open(),
             Token::End => builder.close(),
             Token::Scalar(value) => builder.scalar(value, self.charge),
+            Token::Null => builder.null(self.charge),
             Token::Map => self.map(builder),
             Token::Binary(bytes) => add_bytes(self.body.slice_ref(bytes), builder, self.charge),
             _ => match self.bytes(token)? {
@@ -79,47 +80,64 @@ impl<'a, S: Source<'a>> Values<'a, S> {
         }
     }
 
-    /// A map is `{"b64": ...}` or a raw array.
+    /// A map is `{"b64": ...}` or a raw array. The msgpack-numpy package writes a raw array with `nd` and `kind` too.
     fn map(&mut self, builder: &mut Builder) -> Result<()> {
         const FORMS: &str = r#"a map in a value is {"b64": TEXT} or {"type": NAME, "shape": LIST, "data": BYTES}"#;
-        let (mut b64, mut dtype, mut shape, mut data) = (None, None, None, None);
+        let mut b64 = None;
+        let mut element = None;
+        let mut shape = None;
+        let mut data = None;
+        let mut is_array = None;
         while let Some(key) = self.key()? {
             let token = self.source.next()?;
             let about = |error: Error| error.about(quote(&key));
-            match &*key {
-                "b64" if b64.is_none() => b64 = Some(self.data(token).map_err(about)?),
-                "data" if data.is_none() => data = Some(self.data(token).map_err(about)?),
-                "type" if dtype.is_none() => dtype = Some(self.dtype(token).map_err(about)?),
-                "shape" if shape.is_none() => shape = Some(self.shape(token).map_err(about)?),
+            match (&*key, token) {
+                ("b64", _) if b64.is_none() => b64 = Some(self.base64(token).map_err(about)?),
+                // Older versions of msgpack pack bytes as a string, so a string is no base64 after `nd`.
+                ("data", Token::Text(bytes)) if data.is_none() && is_array.is_some() => {
+                    data = Some(self.body.slice_ref(bytes))
+                }
+                ("data", Token::Binary(bytes)) if data.is_none() => data = Some(self.body.slice_ref(bytes)),
+                ("data", _) if data.is_none() => data = Some(self.base64(token).map_err(about)?),
+                ("type", _) if element.is_none() => element = Some(self.element(token).map_err(about)?),
+                ("shape", _) if shape.is_none() => shape = Some(self.shape(token).map_err(about)?),
+                ("nd", Token::Scalar(Scalar::Bool(value))) if is_array.is_none() => is_array = Some(value),
+                // It marks only records and objects, which `type` shows as well.
+                ("kind", Token::Text(_) | Token::Binary(_)) if is_array.is_some() => {}
                 _ => bail!(InvalidInput, "the key {} is unknown or came twice; {FORMS}", quote(&key)),
             }
         }
-        match (b64, dtype, shape, data) {
+        // A NumPy scalar has no shape.
+        let shape = shape.or((is_array == Some(false)).then(Shape::new));
+        match (b64, element, shape, data) {
             (Some(bytes), None, None, None) => add_bytes(bytes, builder, self.charge),
-            (None, Some(dtype), Some(shape), Some(data)) => {
-                builder.array(&Tensor::new(dtype, shape, Data::Dense(data))?, self.charge)
+            (None, Some(element), Some(shape), Some(data)) => {
+                builder.array(&element.tensor(shape, data, self.charge)?, self.charge)
             }
             _ => bail!(InvalidInput, "the map has too few keys or too many; {FORMS}"),
         }
     }
 
-    fn data(&mut self, token: Token) -> Result<Bytes> {
-        let bytes =
+    fn base64(&mut self, token: Token) -> Result<Bytes> {
+        let text =
             self.bytes(token)?.ok_or_else(|| error!(InvalidInput, "expected bytes or base64, but {token} came"))?;
-        if matches!(token, Token::Binary(_)) {
-            return Ok(bytes);
-        }
-        self.charge.add(bytes.len() / 4 * 3)?;
-        let wrong = |cause| error!(InvalidInput, "it is not standard base64, padded and on one line: {cause}");
-        Ok(BASE64_STANDARD.decode(bytes).map_err(wrong)?.into())
+        self.charge.add(base64::decoded_size(&text))?;
+        Ok(base64::decode(&text).map_err(|cause| error!(InvalidInput, "{cause}"))?.into())
     }
 
-    fn dtype(&mut self, token: Token) -> Result<DType> {
-        let (name, dense) = (self.name(token)?, || DType::all().filter(|&dtype| dtype != DType::String));
-        dense().find(|&dtype| name == dtype.numpy_name() || name == dtype.kserve_name()).ok_or_else(|| {
+    /// By NumPy's name, by KServe's, or by NumPy's code with its byte order, such as `<f4`.
+    fn element(&mut self, token: Token) -> Result<npy::Element> {
+        if token == Token::List {
+            bail!(InvalidInput, "the array holds records or objects; send an array of plain numbers or booleans");
+        }
+        let name = self.name(token)?;
+        let dense = || DType::all().filter(|&dtype| dtype != DType::String);
+        let named = dense().find(|&dtype| name == dtype.numpy_name() || name == dtype.kserve_name());
+        let coded = || npy::Element::of(&name).filter(|_| name.starts_with(npy::BYTE_ORDERS));
+        named.map(|dtype| npy::Element { dtype, is_big_endian: false }).or_else(coded).ok_or_else(|| {
             error!(
                 InvalidInput,
-                "{} is no type of a raw array; use one of {}",
+                "{} is no type of a raw array; use one of {}, or send strings as a list",
                 quote(&name),
                 list(dense().map(DType::numpy_name))
             )
