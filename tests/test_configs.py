@@ -4,10 +4,11 @@ import re
 import shutil
 import socket
 
+import onnx
 import pytest
 from google.protobuf import text_format
 
-from support import HOUSE, HOUSE_PRICE, ROOT, configs, downloads, models
+from support import HOUSE, HOUSE_PRICE, ROOT, configs, downloads, models, triton
 from support.clients import Brpc
 from support.messages import message
 from support.server import run
@@ -38,7 +39,7 @@ SAVED_AS = {
     "bom-crlf": lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "tabs-and-trailing-space": lambda text: text.replace("  ", "\t").replace("\n", " \t\n\n").encode(),
     "pasted-spaces": lambda text: text.replace("  ", "\u00a0\u3000").replace(": ", ":\u00a0").encode(),
     "gbk-comments": lambda text: ("# 模型配置\n" + text.replace("\n", '  # 注释 "{\n')).encode("gbk"),
@@ -88,6 +89,7 @@ def test_gflags_syntax(serve, tmp_path):
     [
         ("--reload_interval=3", "unknown flag --reload_interval; the nearest is --reload_interval_s"),
         ("--queue_delay_us=1", "is a field of the model_toolkit file"),
+        ("--strict", "it is the start of --strict-readiness, --strict-model-config, so write the whole name"),
         ("--prot=1", "the nearest is --port"),
         ("--port=70000", '--port takes a whole number from 0 to 65535, not "70000"'),
         ("--use_calib=maybe", "--use_calib takes true or false"),
@@ -114,6 +116,27 @@ def test_flag_files_name_the_line_and_cannot_include_themselves(check):
     skipped = check(edit=("proj.conf", "--workflow_path=conf", "--num_thread=4"))
     assert skipped.returncode == 0
     assert "proj.conf:2:1: skipped an unknown flag --num_thread; the nearest is --num_threads" in skipped.stdout
+
+
+def test_utf16_without_a_byte_order_mark_is_refused(tmp_path):
+    (tmp_path / "proj.conf").write_bytes("--port=1\n".encode("utf-16-le"))
+    fails(run("check", "--flagfile=proj.conf", cwd=tmp_path), "proj.conf is not a text file", "save it as UTF-8")
+
+
+def test_tritons_flags_may_be_abbreviated(start, tmp_path):
+    triton.write(tmp_path, {"m": (triton.config(), models.plus(1)), "other": (triton.config(), models.plus(2))})
+    server = start("--model-repo", "models", "--model-control=explicit", "--load=m", "--exit-time=5")
+    assert [triton.plain(server.port, "GET", f"/v2/models/{name}/ready")[0] for name in ("m", "other")] == [200, 400]
+
+
+def test_a_setting_that_a_later_one_replaces_is_logged(tmp_path):
+    onnx.save(models.plus(1), tmp_path / "second.onnx")
+    (tmp_path / "shared.conf").write_text("--num_threads=2\n--max_concurrency=1\n--max_concurrency=2\n")
+    flags = "--flagfile=shared.conf --num_threads=3 --model=first.onnx --model=second.onnx --port=1 --port=1"
+    done = run("check", *flags.split(), cwd=tmp_path)
+    assert done.returncode == 0 and done.stdout.count("has no effect") == 2, done.stdout
+    assert "--model=first.onnx has no effect: a later --model takes its place; `--model A B`" in done.stdout
+    assert "shared.conf:2:1: --max_concurrency=1 has no effect" in done.stdout
 
 
 def test_each_setting_without_effect_gets_one_line(check):

@@ -19,13 +19,13 @@ from PIL import Image, ImageOps
 from support import ROOT, configs, downloads, models
 from support.clients import Brpc, Refused, code, frame
 from support.configs import node, own_node, workflow
-from support.images import predict, saved
+from support.images import page, predict, saved, tiff
 from support.messages import Request, arrays, request, tensor
 from support.server import Server, run, wait_for
 
 IN = node("in", "Reader")
 # In grey levels of 255: the most that any element differs, and the mean.
-EXACT, RESIZED, JPEG = (0, 0), (2, 0.3), (1, 0.1)
+EXACT, RESIZED = (0, 0), (2, 0.3)
 
 
 def photo(name="chelsea.png"):
@@ -78,38 +78,89 @@ def decode(server, file):
         return client.infer(image=sent(file))["y"][0]
 
 
+def pillow(file):
+    """Its pixels, upright and on white."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
 @pytest.mark.parametrize(
-    ("mode", "kind", "options", "tolerance"),
+    ("mode", "kind", "options"),
     [
-        *[("RGB", "JPEG", {"subsampling": each}, JPEG) for each in ("4:4:4", "4:2:2", "4:2:0")],
-        *[(mode, "JPEG", {"progressive": each}, JPEG) for mode in ("RGB", "L", "CMYK") for each in (False, True)],
-        ("RGB", "JPEG", {"restart_marker_blocks": 7, "optimize": True}, JPEG),
-        ("RGB", "JPEG", {"keep_rgb": True}, JPEG),
-        ("RGB", "MPO", {"save_all": True, "append_images": [Image.new("RGB", (9, 9))]}, JPEG),
-        *[(mode, kind, {}, EXACT) for mode in ("RGB", "L", "P", "1") for kind in ("PNG", "BMP")],
-        ("RGB", "WEBP", {"lossless": True}, EXACT),
-        ("RGB", "WEBP", {}, JPEG),
+        *[("RGB", "JPEG", {"subsampling": each}) for each in ("4:4:4", "4:2:2", "4:2:0")],
+        *[(mode, "JPEG", {"progressive": each}) for mode in ("RGB", "L", "CMYK") for each in (False, True)],
+        ("RGB", "JPEG", {"restart_marker_blocks": 7, "optimize": True}),
+        ("RGB", "JPEG", {"keep_rgb": True}),
+        *[
+            ("RGB", kind, {"save_all": True, "append_images": [Image.new("RGB", (151, 100))]})
+            for kind in ("MPO", "WEBP", "GIF", "TIFF")
+        ],
+        *[(mode, kind, {}) for mode in ("RGB", "L", "P", "1") for kind in ("PNG", "BMP", "GIF")],
+        *[("RGB", "WEBP", {"lossless": each}) for each in (False, True)],
+        ("P", "GIF", {"interlace": False, "transparency": 100}),
+        *[(mode, "TIFF", {}) for mode in ("RGB", "L", "1", "CMYK")],
+        *[("RGB", "TIFF", {"compression": each}) for each in ("tiff_lzw", "tiff_adobe_deflate", "packbits")],
+        *[(mode, "TIFF", {"compression": "jpeg", "strip_size": 8000}) for mode in ("RGB", "L", "YCbCr")],
+        ("RGB", "TIFF", {"big_tiff": True}),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
 )
-def test_files_decode_as_in_pillow(decoder, mode, kind, options, tolerance):
-    file = saved(photo().convert(mode), kind, **options)
-    assert_close(decode(decoder, file), Image.open(io.BytesIO(file)).convert("RGB"), tolerance)
+def test_files_decode_as_in_pillow(decoder, mode, kind, options):
+    file = saved(photo().resize((151, 100)).convert(mode), kind, **options)
+    assert_close(decode(decoder, file), pillow(file), EXACT)
+
+
+@pytest.mark.parametrize("tags", [{}, {262: 0}, {266: 2}], ids=["plain", "white is zero", "lowest bit first"])
+def test_a_fax_decodes_as_in_pillow(decoder, tags):
+    sheet = page(0, "skewed", (421, 200))[0].convert("1")
+    file = saved(sheet, "TIFF", compression="group4", tiffinfo=tags)
+    assert_close(decode(decoder, file), pillow(file), EXACT)
+
+
+def test_a_tiff_is_read_in_any_layout_or_refused_by_its_kind(decoder):
+    image = photo().resize((40, 24))
+    rgb, clear = np.array(image), image.copy()
+    clear.putalpha(Image.linear_gradient("L").resize(image.size))
+    for file in tiff(rgb, 2, tile=16), tiff(rgb, 2, is_planar=True), tiff(rgb.astype(np.uint16) * 256 + 200, 2, ">"):
+        assert_close(decode(decoder, file), rgb, EXACT)
+    for file in tiff(np.array(clear.convert("RGBa")), 2, t338=[1]), tiff(np.array(clear.convert("LA")), 1, t338=[2]):
+        assert_close(decode(decoder, file), pillow(file), (1, 0.1))
+    refused = {
+        "Palette": saved(image.convert("P"), "TIFF"),
+        "floating-point": saved(image.convert("F"), "TIFF"),
+        "YCbCr": saved(image.convert("YCbCr"), "TIFF"),
+        "Fax3": saved(image.convert("1"), "TIFF", compression="group3"),
+        "4 channel": tiff(np.array(clear), 2, t338=[0]),
+        "tiles of its own": tiff(rgb, 2, tile=16, is_planar=True),
+    }
+    for cause, file in refused.items():
+        with pytest.raises(Refused, match=f"the TIFF image is of a kind that cannot be read .*{cause}.*convert it"):
+            decode(decoder, file)
+
+
+def test_a_first_frame_lies_where_it_says_on_its_canvas(decoder):
+    canvas = Image.new("RGBA", (60, 40))
+    canvas.paste(photo().resize((30, 20)), (10, 8))
+    webp = saved(canvas, "WEBP", save_all=True, append_images=[canvas.rotate(90)], lossless=True)
+    gif = saved(photo().resize((30, 20)), "GIF")
+    frame = gif.index(b"," + struct.pack("<4H", 0, 0, 30, 20)) + 1
+    for file in webp, gif[:frame] + struct.pack("<2H", 5, 3) + gif[frame + 4 :]:
+        assert_close(decode(decoder, file), pillow(file), EXACT)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_sixteen_bits_are_scaled_as_in_opencv(decoder, channels):
     file = cv2.imencode(".png", np.random.default_rng(0).integers(0, 1 << 16, (20, 30, channels), np.uint16))[1]
-    assert_close(decode(decoder, file.tobytes()), cv2.imdecode(file, cv2.IMREAD_COLOR_RGB), (1, 0.3))
+    assert_close(decode(decoder, file.tobytes()), cv2.imdecode(file, cv2.IMREAD_COLOR_RGB), EXACT)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_exif_turns_an_image_upright(decoder, kind):
     for orientation in range(10):
         exif = Image.Exif()
         exif[0x0112] = orientation
         file = saved(photo().resize((90, 60)), kind, exif=exif, lossless=True)
-        assert_close(decode(decoder, file), ImageOps.exif_transpose(Image.open(io.BytesIO(file))), JPEG)
+        assert_close(decode(decoder, file), pillow(file), EXACT)
 
 
 def chunk(kind, content):
@@ -137,9 +188,33 @@ def test_a_pngs_profile_and_texts_are_not_inflated(prepare):
 def test_a_cut_progressive_jpeg_is_refused_despite_its_end_marker(decoder):
     file = saved(photo(), "JPEG", progressive=True, quality=90)
     passes = [at for at in range(len(file)) if file.startswith(b"\xff\xda", at)]
-    for end in *passes[1:], *range(passes[0] + 99, passes[-1], 999):
+    for end in *passes[1:], *range(passes[0] + 99, len(file) - 9, 999), len(file) - 9:
         with pytest.raises(Refused, match="the JPEG image is damaged or cut short"):
             decode(decoder, file[:end] + b"\xff\xd9")
+
+
+def test_a_jpeg_cannot_have_passes_without_end(decoder):
+    file = saved(Image.new("L", (8, 8)), "JPEG", progressive=True)
+    # One more pass of the first coefficient, whole and with the last tables.
+    again = b"\xff\xda\0\x08\1\1\0\0\0\0" + bytes(4)
+    with pytest.raises(Refused, match="it has over 100 passes"):
+        decode(decoder, file[:-2] + again * 200 + file[-2:])
+
+
+@pytest.mark.parametrize(("kind", "options"), [("WEBP", {}), ("WEBP", {"lossless": True}), ("PNG", {}), ("GIF", {})])
+def test_a_file_that_has_lost_bytes_is_refused(decoder, kind, options):
+    file = saved(photo().resize((96, 96)), kind, **options)
+    for at in *range(len(file) // 10, len(file) - 50, len(file) // 15), len(file) - 50:
+        with pytest.raises(Refused, match=f"the {kind} image is damaged"):
+            decode(decoder, file[:at] + file[at + 30 :])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "BMP"])
+def test_base64_whose_plus_became_a_space_is_refused(decoder, kind):
+    text = base64.b64encode(saved(photo().resize((96, 96)), kind))
+    for body in text.replace(b"+", b" "), b"data:image/*;base64," + text.replace(b"+", b" ", 1):
+        with pytest.raises(Refused, match="the base64 has a space, which is what a form or a query string makes"):
+            predict(decoder, body)
 
 
 @pytest.mark.parametrize(
@@ -165,8 +240,9 @@ def test_transparent_pixels_show_the_backdrop(prepare, alpha):
         assert_close(call(saved(image))[0], flat.convert("RGB"), (1, 0.1))
 
 
-def test_what_cameras_and_scanners_add_to_a_jpeg_changes_nothing(decoder):
-    file = saved(photo(), "JPEG")
+@pytest.mark.parametrize("progressive", [False, True])
+def test_what_cameras_and_scanners_add_to_a_jpeg_changes_nothing(decoder, progressive):
+    file = saved(photo(), "JPEG", progressive=progressive)
     clean, tables = decode(decoder, file), file.index(b"\xff\xdb")
     trailer, stray = file + b"ftypmp42\xff\xd8" * 999, file[:tables] + b"\0" * 9 + file[tables:]
     for variant in trailer, stray, file[:-2] + b"\0" * 5 + file[-2:], file[:-2]:
@@ -195,8 +271,13 @@ def png_claiming(width, height):
 
 def test_a_bad_image_says_why_and_costs_no_memory(decoder, connect):
     jpeg, client, peak = saved(photo(), "JPEG"), connect(decoder), decoder.proc("VmPeak")
-    size = jpeg.index(b"\xff\xc0") + 5
-    kinds = [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {}), ("BMP", {})]
+    size, gif = jpeg.index(b"\xff\xc0") + 5, saved(photo(), "GIF")
+    kinds = [
+        ("JPEG", {}),
+        ("JPEG", {"progressive": True}),
+        ("PNG", {}),
+        *[(kind, {}) for kind in ("WEBP", "BMP", "GIF", "TIFF")],
+    ]
     wholes = [(kind, saved(photo(), kind, **options)) for kind, options in kinds]
     cases = [
         *[
@@ -204,10 +285,11 @@ def test_a_bad_image_says_why_and_costs_no_memory(decoder, connect):
             for kind, file in wholes
             for share in (1, 9)
         ],
-        (jpeg[:size] + b"\xff" * 4 + jpeg[size + 4 :], "65535x65535, over `max_pixels` of 67108864"),
+        (jpeg[:size] + b"\xff\0" * 2 + jpeg[size + 4 :], "65280x65280, over `max_pixels` of 67108864"),
         (png_claiming(30000, 30000), "30000x30000, over `max_pixels`"),
-        (saved(photo(), "GIF"), "the image is GIF, which cannot be read"),
-        (saved(photo(), "TIFF"), "the image is TIFF"),
+        (gif[:6] + b"\xff" * 4 + gif[10:], "65535x65535, over `max_pixels`"),
+        (tiff(np.zeros((1, 1, 1), np.uint8), 1, t256=[60000], t257=[1]), "the TIFF image is damaged"),
+        (b"%PDF-1.7", "the image is PDF, which cannot be read"),
         (b"\0\0\0\x18ftypheic", "the image is HEIC"),
     ]
     for file, problem in cases:
@@ -224,10 +306,11 @@ def test_a_bad_image_says_why_and_costs_no_memory(decoder, connect):
 
 def test_damaged_files_are_read_or_refused(decoder):
     rng, small, outcomes = random.Random(0), photo().resize((40, 24)), set()
-    files = [saved(small, kind) for kind in ("JPEG", "PNG", "WEBP", "BMP")]
+    files = [saved(small, kind) for kind in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")]
+    files += [saved(small, "TIFF", compression=each) for each in ("tiff_lzw", "jpeg")]
     files += [saved(small, "JPEG", progressive=True), saved(small, "WEBP", lossless=True)]
     with Brpc(decoder.port) as client:
-        for file in map(bytearray, files * 150):
+        for file in map(bytearray, files * 90):
             for _ in range(rng.randint(1, 3)):
                 file[rng.randrange(min(len(file), rng.choice([40, 700])))] = rng.randrange(256)
             try:
@@ -366,23 +449,49 @@ def ranking(**params):
     return workflow("w", IN, node("m", "Infer", "in"), best, node("out", "Response", "best"))
 
 
-def test_softmax_is_applied_once(serve):
-    logits, shares = [[1, 3, 3, -2]], [[0.1, 0.2, 0.7, 0]]
-    soft = lambda row: sorted(np.exp(row[0]) / np.exp(row).sum())[:0:-1]  # noqa: E731
-    cases = ("auto", logits, soft(logits)), ("auto", shares, [0.7, 0.2, 0.1]), ("true", shares, soft(shares))
-    for softmax, row, expected in (*cases, ("false", logits, [3, 3, 1])):
-        with Brpc(serve(models.identity(), workflows=ranking(softmax=softmax, top_k=3)).port) as client:
-            answer = client.infer(x=row * 2000)
+def softmax(rows):
+    return np.exp(rows) / np.exp(rows).sum(1, keepdims=True)
+
+
+def test_the_parameter_decides_the_softmax(serve):
+    logits = [[1, 3, 3, -2]]
+    for asked, expected in ("true", softmax(logits)[0, [1, 2, 0]]), ("false", [3, 3, 1]):
+        with Brpc(serve(models.identity(), workflows=ranking(softmax=asked, top_k=3)).port) as client:
+            answer = client.infer(x=logits * 2000)
             assert "NaN or infinite" in client.refusal(request(x=[[np.nan, 1]])).text
             assert client.infer(x=[[0, 1]])["classes"].tolist() == [[1, 0]]
         np.testing.assert_allclose(answer["scores"], [expected] * 2000, rtol=1e-6)
-        assert answer["classes"][-1].tolist() == ([1, 2, 0] if row is logits else [2, 1, 0]) and len(answer) == 2
+        assert answer["classes"][-1].tolist() == [1, 2, 0] and len(answer) == 2
 
 
-def test_sigmoid_scores_stay_as_they_are(serve):
-    with Brpc(serve(models.identity(), workflows=ranking()).port) as client:
-        for row in [0.25], [3], [0.875, 0.75, 0.5], [0.5, 0.25, 0.25], [0.125, 0, 0]:
-            assert client.infer(x=[row])["scores"].tolist() == [row]
+def test_the_graph_decides_the_softmax_for_all_rows(serve):
+    graph = """(float[N, W] x) => (float[N, W] raw, float[N, W] soft, float[N, W] each) {
+        raw = Mul(x, one)
+        shares = Softmax(x)
+        soft = Flatten(shares)
+        each = Sigmoid(x)
+    }"""
+    # The node of `raw` knows it by the name of another output.
+    swap = 'mode: "RO" rename { from: "raw" to: "soft" } rename { from: "soft" to: "raw" }'
+    nodes = [own_node(name, "ClassifyOp", "m", input=name) for name in ("soft", "each")]
+    nodes.append(own_node("raw", "ClassifyOp", "m", input="soft").replace('mode: "RO"', swap))
+    text = workflow("w", IN, node("m", "Infer", "in"), *nodes, node("out", "Response", "raw", "soft", "each"))
+    server = serve(models.parse(graph, one=np.float32(1)), workflows=text)
+    rows = np.array([[0.95, 0.85], [1.05, 0.95], [0.75, 0.25]])
+    answer = predict(server, json.dumps(rows.tolist()).encode())
+    for name, expected in ("raw", softmax(rows)), ("soft", softmax(rows)), ("each", 1 / (1 + np.exp(-rows))):
+        np.testing.assert_allclose(answer[f"{name}/scores"], expected, rtol=1e-5)
+    assert predict(server, b"[[3]]")["raw/scores"] == [[3]]
+    assert '"raw" of model "m" has had no softmax or sigmoid, so ClassifyOp applies a softmax' in server.log
+
+
+def test_a_graph_that_does_not_show_its_kind_of_scores_needs_the_parameter(tmp_path):
+    model = models.parse("(float[N, 2] x) => (float[N, 2] y) { y = Exp(x) }")
+    done = run("check", configs.write(tmp_path, model, workflows=ranking()), cwd=tmp_path)
+    assert done.returncode == 1 and 'is logits; set the parameter `softmax` to "true"' in done.stdout, done.stdout
+    assert (
+        run("check", configs.write(tmp_path, model, workflows=ranking(softmax="false")), cwd=tmp_path).returncode == 0
+    )
 
 
 NAMES = ["tench, Tinca", "金鱼", "3 toed sloth"]
@@ -391,6 +500,9 @@ LABEL_FILES = {
     "windows.txt": "\r\n".join([*NAMES, "", ""]).encode("utf-8-sig"),
     "notepad.txt": "\r\n".join(NAMES).encode("utf-16"),
     "paddleclas.txt": "".join(f"{index} {name}\n" for index, name in enumerate(NAMES)).encode(),
+    "last-line-of-spaces.txt": "\n".join([*NAMES, "  ", ""]).encode(),
+    "last-line-of-one-space.txt": "\n".join([*NAMES, " "]).encode(),
+    "numbered-then-blank.txt": "".join(f"{index} {name}\n" for index, name in enumerate(NAMES)).encode() + b"\t\n",
     "padded.txt": "".join(f"{name} \t\n" for name in NAMES).encode(),
     "shuffled.txt": "".join(f"{index}: {NAMES[index]}\n" for index in (2, 0, 1)).encode(),
     "table.csv": f'0,"{NAMES[0]}"\n1,{NAMES[1]}\n2,{NAMES[2]}'.encode(),

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+import yaml
 
 from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, downloads, models
 from support.clients import Brpc
@@ -61,6 +62,7 @@ def test_numbers_come_as_text_in_any_usual_form(house, protocol, text):
         ({"x": "1, 2"}, 5000, "expected shape [-1, 13]"),
         ({"x": "__import__('os').mkdir('ran')"}, 5000, "is no number"),
         ({"x": "[[1, 2], [3"}, 5000, "not closed"),
+        ({"x": "1e999"}, 5000, "float64 cannot hold"),
         ({"x": "1,,2"}, 5000, "missing between two commas"),
         ({"x": "array([1, ..., 2])"}, 5000, "NumPy left out"),
         ({"y": "1"}, 5000, '"x"'),
@@ -196,6 +198,8 @@ def test_the_tracer_and_the_chrome_trace(pipeline, tmp_path):
         ("http_port: 99999", ["1:12", "from 0 to 65535"]),
         ("worker_num: many", ["1:13", "whole number"]),
         ("dag:\n\tretry: 1", ["config.yml:2"]),
+        ("op: {a: [1\ndag: 3", ["config.yml:2", "while parsing a flow sequence from line 1"]),
+        ("op: *ops", ["1:5", "has none before it"]),
         ("dag: 3", ["1:6", "must be a map"]),
         ("op:\n  a:\n    concurrency: 0", ["3:18", "`concurrency` must be"]),
         ("op:\n  a:\n    server_endpoints: [nowhere]", ["config.yml:3", "HOST:PORT"]),
@@ -256,6 +260,45 @@ def test_both_ports_of_the_file_answer(start, tmp_path):
 def test_every_sample_file_passes(samples):
     results = {path.name: run("check", path) for path in samples.glob("paddle/*.yml")}
     assert len(results) > 10 and {name: done.stdout for name, done in results.items() if done.returncode} == {}
+
+
+YAML_FORMS = """\
+%YAML 1.1
+---
+worker_num: 1_000
+shared: &shared {concurrency: 0b10, "batch_size": 010}
+op:
+  m:
+    <<: *shared
+    timeout: 0x7000
+    local_service_conf:
+      model_config: !!str m
+      devices: ""#the CPU
+      fetch_list: [
+      "y",
+      ]
+...
+"""
+
+
+def test_a_config_means_what_it_does_to_pyyaml(start, tmp_path):
+    flag = write(tmp_path, {"m": (models.plus(1), {})})
+    seen = []
+    for text in YAML_FORMS, yaml.safe_dump(yaml.safe_load(YAML_FORMS)):
+        (tmp_path / "config.yml").write_text(text)
+        server = start(flag)
+        seen.append((server.model()["config"], predict(server, b"[[1]]")))
+    assert seen[0] == seen[1] and seen[0][0]["batch_infer_size"] == 8
+
+
+def test_text_may_be_empty_or_have_missing_values(pipeline):
+    with Http(pipeline({"m": (models.identity(dims="N, T, 2"), {})}).port) as client:
+        assert client.ask(x="[[1, null], [None, 2]]")["y"] == "array([[[1.0, nan], [nan, 2.0]]], dtype=float32)"
+        empty = "array([], dtype=float32).reshape([3, 0, 2])"
+        for text in "[[], [], []]", repr(np.zeros((3, 0, 2))), empty:
+            assert client.ask(x=text)["y"] == empty
+        wide = {"name": "x", "elem_type": 3, "shape": [1, 1, 2], "float64_data": [1, 1e39]}
+        assert "float32 cannot hold 1e39" in client.refusal(wide).text
 
 
 def test_a_config_may_start_with_a_document_mark(tmp_path):

@@ -31,6 +31,7 @@ def server(tmp_path_factory):
     every["pair"] = models.parse(
         "(float[N] a, int64[N] b) => (float[N] c, int64[N] d) { c = Neg(a) d = Neg(b) }",
     )
+    every["cache"] = models.identity(dims="N, 2, T, 4")
     every["lod"] = models.plus(1)
     general = 'feed_var { name: "x" alias_name: "words" feed_type: 1 shape: -1 }\n'
     general += 'fetch_var { name: "y" alias_name: "tags" fetch_type: 1 is_lod_tensor: true shape: -1 }'
@@ -67,6 +68,11 @@ def raw(array, form=MSGPACK, name=None):
 
 def binary(data, form):
     return {"b64": base64.b64encode(data).decode()} if form == JSON else data
+
+
+def packed(array):
+    """The map that the msgpack-numpy package makes of an array."""
+    return {b"nd": True, b"type": array.dtype.str, b"kind": b"", b"shape": array.shape, b"data": array.tobytes()}
 
 
 def npy(array, version=None):
@@ -110,6 +116,29 @@ def test_json_has_short_floats_and_names_those_that_are_not_finite(server):
     assert reply == b'{"y":[[0.1,1e-7,-3.0,"NaN","Infinity","-Infinity"]]}\n'
 
 
+def test_an_array_of_msgpack_numpy_may_have_its_bytes_as_a_string(server):
+    body = msgpack.packb({"x": packed(X)}, use_bin_type=False)
+    assert post(server, "/predict/FP32", body, MSGPACK)[1] == {"y": X.tolist()}
+
+
+@each_format
+@pytest.mark.parametrize("kind", ["FP16", "FP32", "FP64"])
+def test_a_null_among_floats_is_nan(server, kind, form):
+    np.testing.assert_array_equal(np.array(ask(server, kind, {"x": [None, 1]}, form)["y"], float), [[np.nan, 1]])
+
+
+def test_empty_lists_get_their_last_sizes_from_the_model(server):
+    empty = np.zeros((1, 2, 0, 4), np.float32)
+    for x in empty.tolist(), empty[0].tolist(), raw(empty, JSON):
+        assert ask(server, "cache?arrays=raw", {"x": x}) == {"y": raw(empty, JSON)}
+
+
+@pytest.mark.parametrize("name", ["发票.json".encode(), "发票.json".encode("gbk"), "reçu.json".encode("latin-1")])
+def test_the_name_of_an_upload_may_be_in_any_encoding(server, name):
+    body = b'--b\r\nContent-Disposition: form-data; filename="' + name + b'"; name="x"\r\n\r\n[1, 2]\r\n--b--'
+    assert post(server, "/predict/FP32", body, FORM)[1] == {"y": [[1, 2]]}
+
+
 def test_33_boxes_take_528_bytes(server):
     boxes = np.arange(264).reshape(33, 8)
     y = ask(server, "INT16?arrays=raw", {"x": boxes.tolist()}, MSGPACK)["y"]
@@ -129,6 +158,9 @@ def test_strings_stay_text_and_bytes_stay_bytes(server, form):
         ("cube", [[1, 2]], [[[1, 2]]]),
         ("cube", [[[], []]], [[[], []]]),
         ("cube", [raw(X), X.tolist(), npy(X)], [X.tolist()] * 3),
+        ("cube", [packed(X), packed(X.astype(">i2"))], [X.tolist()] * 2),
+        ("FP32", {b"nd": False, b"type": "<f8", b"data": np.float64(2.5).tobytes()}, [[2.5]]),
+        ("BYTES", {"b64": b"b25l"}, [["one"]]),
         ("BYTES", b"one", [["one"]]),
         ("column", ["a", "b"], [["a"], ["b"]]),
         ("INT8", [2.0], [[2]]),
@@ -213,7 +245,11 @@ def test_accept_chooses_the_format_of_replies_and_errors(server, accept, expecte
         ("INT64", {"x": [1e17]}, "int64 cannot hold 1e17"),
         ("FP16", {"x": [70000]}, "float16 cannot hold 70000"),
         ("FP32", {"x": [True]}, "float32 cannot hold true"),
-        ("FP32", {"x": [None]}, "cannot hold null"),
+        ("INT32", {"x": [None]}, "int32 cannot hold null"),
+        ("FP32", {"x": None}, "cannot hold null"),
+        ("FP32", {"x": packed(np.array(["a"]))}, '"<U1" is no type of a raw array'),
+        ("FP32", {"x": {**packed(X), b"type": [["a", "<f4"]], b"kind": b"V"}}, "records or objects"),
+        ("cube", {"x": []}, 'do not show the other sizes of [-1, -1, -1]; send {"type": "float32"'),
         ("FP32", {"x": "1"}, "cannot hold a string"),
         ("FP32", {"x": b"\xff\xd8"}, "bytes other than a .npy file"),
         ("BYTES", {"x": 1}, "send strings or bytes"),
@@ -232,7 +268,7 @@ def test_accept_chooses_the_format_of_replies_and_errors(server, accept, expecte
         ("FP32", {"x": raw(X, name="float")}, "use one of bool, uint8"),
         ("FP32", {"x": {**raw(X), "order": "F"}}, '"order" is unknown'),
         ("FP32", {"x": {"type": "float32"}}, "too few keys"),
-        ("BYTES", {"x": {"b64": "!"}}, "not standard base64"),
+        ("BYTES", {"x": {"b64": "!"}}, "not base64, which has no `!`"),
         ("FP32", {"z": 1}, 'there is no feed "z"; the feeds are "x" FP32'),
         ("pair", {"a": 1}, 'lacks the tensor "b"'),
         ("lod", {"x.lod": [0, 1]}, 'came without "x"'),

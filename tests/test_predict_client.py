@@ -102,10 +102,10 @@ def test_folders_are_walked_in_order_and_a_bad_file_fails_alone(predict, tmp_pat
 
 
 def test_a_walk_counts_what_it_skips(predict, tmp_path):
-    for name in "a.jfif", "b.tiff", "c.gif", "d.GIF":
+    for name in "a.tiff", "b.pcx", "c.ico", "d.ICO":
         write(tmp_path / "in" / name, (9, 9))
     status, lines, errors = predict("cls", "in")
-    assert (status, len(lines)) == (0, 1) and "skipped 3 file(s) for their endings (2 .gif, 1 .tiff)" in errors
+    assert (status, len(lines)) == (0, 1) and "skipped 3 file(s) for their endings (2 .ico, 1 .pcx)" in errors
 
 
 def test_a_picture_arrives_as_its_bytes(predict, tmp_path):

@@ -161,13 +161,13 @@ def test_http_gzips_only_large_replies_and_only_when_asked(example):
 def test_json_dialect(serve):
     graph = "(float[N] f, int64[N] i) => (float[N] g, int64[N] j) { g = Identity(f)\n j = Identity(i) }"
     body = b"""\xef\xbb\xbf{"unknown": {"a": [1, {}]}, "log_id": "7", "fetch_var_names": null, "tensor": [
-        {"float_data": ["NaN", "Infinity", "-Infinity", 1, 0.1], "elem_type": 1, "shape": [5], "name": "f"},
+        {"float_data": ["NaN", "Infinity", "-Infinity", 1, 0.1, null], "elem_type": 1, "shape": [6], "name": "f"},
         {"name": "i", "lod": null,
          "shape": [2.0], "int64_data": ["9007199254740993", -9223372036854775808], "int_data": []}]}\r\n"""
     with HttpJson(serve(models.parse(graph)).port) as client:
         reply = client.post(iter([body[:50], body[50:]]), {"Content-Type": "application/x-www-form-urlencoded"})
     floats, integers = json.loads(reply)["outputs"][0]["tensor"]
-    assert floats["float_data"] == ["NaN", "Infinity", "-Infinity", 1.0, float(np.float32(0.1))]
+    assert floats["float_data"] == ["NaN", "Infinity", "-Infinity", 1.0, float(np.float32(0.1)), "NaN"]
     assert integers == {"int64_data": [2**53 + 1, -(2**63)], "shape": [2], "name": "j", "alias_name": "j"}
 
 
@@ -179,7 +179,8 @@ def test_json_dialect(serve):
         (b'{"tensor": [', "line 1 column 12"),
         (b'{"feed": [{"x": [1]}]}', 'no `tensor`, and the key "feed" is unknown'),
         (b'{"tensor": [{"float_data": [[1, 2]]}]}', "a flat array of FP32 values in `float_data`"),
-        (b'{"tensor": [{"float_data": [1, null]}]}', "a flat array of FP32"),
+        (b'{"tensor": [{"int_data": [1, null]}]}', "null, expected a flat array of INT32"),
+        (b'{"tensor": [{"float_data": [NaN]}]}', 'write "NaN" and "Infinity" in quotes'),
         (b'{"tensor": [{"float_data": [1e39]}]}', "a flat array of FP32"),
         (b'{"tensor": [{"int64_data": [1.5]}]}', "1.5"),
         (b'{"tensor": [{"int_data": [2147483648]}]}', "INT32"),

@@ -66,10 +66,12 @@ def test_ocr_on_two_real_models(start, tmp_path):
     server = start(command=[sys.executable, ROOT / "conf/ocr_pipeline/ocr_service.py"], **ENVIRONMENT)
     pages = [page(1), page(2), page(0, "blank")]
     images = [base64.b64encode(file).decode() for file in [*(saved(image) for image, _ in pages), b"text"]]
-    *replies, bad = ask_together(server, [{"image": image, "name": "ocr"} for image in images])
+    images.append(images[0].replace("+", " "))
+    *replies, bad, spaced = ask_together(server, [{"image": image, "name": "ocr"} for image in images])
     for reply, (_, lines) in zip(replies, pages, strict=True):
         assert [text.replace(" ", "") for text in json.loads(reply["texts"])] == [x.replace(" ", "") for x in lines]
     assert bad.code == 5000 and "no image in base64" in bad.text
+    assert spaced.code == 5000 and "has a space" in spaced.text
 
 
 def test_ops_fan_out_run_side_by_side_and_join_with_any_python_object(script):

@@ -4,9 +4,11 @@ import functools
 import io
 import json
 import random
+import struct
 import urllib.error
 import urllib.request
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from . import downloads
@@ -64,3 +66,29 @@ def predict(server, body, path="/predict", **headers):
             return json.load(reply)
     except urllib.error.HTTPError as error:
         raise Refused(error.code, json.load(error)["error"]) from None
+
+
+def tiff(samples, photometric, order="<", tile=None, is_planar=False, **more):
+    """An uncompressed TIFF of [height, width, channels], in layouts that Pillow does not write. `more` is t338=[2]."""
+    height, width, channels = samples.shape
+    samples = samples.astype(samples.dtype.newbyteorder(order))
+    parts = [samples[..., [channel]] for channel in range(channels)] if is_planar else [samples]
+    if tile:
+        parts = [np.pad(part, [(0, tile), (0, tile), (0, 0)]) for part in parts]
+        corners = [(y, x) for y in range(0, height, tile) for x in range(0, width, tile)]
+        parts = [part[y : y + tile, x : x + tile] for part in parts for y, x in corners]
+    lengths = [part.nbytes for part in parts]
+    offsets = [8 + sum(lengths[:index]) for index in range(len(parts))]
+    tags = {256: [width], 257: [height], 258: [8 * samples.itemsize] * channels, 259: [1], 262: [photometric]}
+    tags |= {277: [channels], 284: [1 + is_planar]} | {int(name[1:]): values for name, values in more.items()}
+    tags |= (
+        {322: [tile], 323: [tile], 324: offsets, 325: lengths} if tile else {273: offsets, 278: [height], 279: lengths}
+    )
+    body, entries = b"".join(part.tobytes() for part in parts), b""
+    for tag, values in sorted(tags.items()):
+        value = struct.pack(f"{order}{len(values)}H", *values).ljust(4, b"\0")
+        if len(value) > 4:
+            value, body = struct.pack(f"{order}I", 8 + len(body)), body + value
+        entries += struct.pack(f"{order}HHI", tag, 3, len(values)) + value
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return head + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
