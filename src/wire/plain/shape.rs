@@ -13,13 +13,16 @@ pub fn completed(shape: &[usize], info: &TensorInfo) -> Result<Shape> {
     if info.fits(shape) {
         return Ok(shape.into());
     }
-    let mut candidates = [[&[1], shape], [shape, &[1]]].into_iter().map(|parts| Shape::from(parts.concat()));
-    if let Some(fitting) = of_empty_lists(shape, info).or_else(|| candidates.find(|each| info.fits(each))) {
+    let is_empty = shape.ends_with(&[0]);
+    let with_ones = |parts: [&[usize]; 2]| Some(Shape::from(parts.concat())).filter(|each| info.fits(each));
+    // Behind an empty axis a 1 would be a guess, since no element shows that size.
+    let fitting = of_empty_lists(shape, info)
+        .or_else(|| with_ones([&[1], shape]))
+        .or_else(|| with_ones([shape, &[1]]).filter(|_| !is_empty));
+    if let Some(fitting) = fitting {
         return Ok(fitting);
     }
-    if shape.ends_with(&[0])
-        && info.dims.as_ref().is_some_and(|dims| dims.iter().skip(shape.len()).any(Option::is_none))
-    {
+    if is_empty && info.dims.as_ref().is_some_and(|dims| dims.iter().skip(shape.len()).any(Option::is_none)) {
         bail!(
             InvalidInput,
             r#"empty lists of shape {shape:?} do not show the other sizes of {}; send {{"type": "{}", "shape": [...], "data": ""}}"#,
