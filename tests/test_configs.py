@@ -131,12 +131,12 @@ def test_tritons_flags_may_be_abbreviated(start, tmp_path):
 
 def test_a_setting_that_a_later_one_replaces_is_logged(tmp_path):
     onnx.save(models.plus(1), tmp_path / "second.onnx")
-    (tmp_path / "shared.conf").write_text("--num_threads=2\n--max_concurrency=1\n--max_concurrency=2\n")
-    flags = "--flagfile=shared.conf --num_threads=3 --model=first.onnx --model=second.onnx --port=1 --port=1"
+    (tmp_path / "shared.conf").write_text("--host=localhost\n--batch_infer_size=1\n--batch_infer_size=2\n")
+    flags = "--flagfile=shared.conf --host=127.0.0.1 --model=first.onnx --model=second.onnx --port=1 --port=2"
     done = run("check", *flags.split(), cwd=tmp_path)
-    assert done.returncode == 0 and done.stdout.count("has no effect") == 2, done.stdout
+    assert done.returncode == 0 and done.stdout.count("has no effect: a later") == 2, done.stdout
     assert "--model=first.onnx has no effect: a later --model takes its place; `--model A B`" in done.stdout
-    assert "shared.conf:2:1: --max_concurrency=1 has no effect" in done.stdout
+    assert "shared.conf:2:1: --batch_infer_size=1 has no effect" in done.stdout
 
 
 def test_each_setting_without_effect_gets_one_line(check):

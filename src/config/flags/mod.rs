@@ -193,14 +193,15 @@ fn known(name: &str) -> Flag {
     table::find(name).expect("code asks only for flags of the table")
 }
 
-/// Says that a setting lost to a later one. A command line or a file may override another file without a word, since
-/// that is what it is for, but a dropped model is always told.
+/// Says that a name or a list lost to a later one, since the user may have meant both. Overriding a number, a switch or
+/// another file's setting is usual, and passes without a word, but a dropped model is always told.
 fn report_replaced(flag: Flag, earlier: &Setting, later: &Setting, report: &mut Report) {
     let is_same_source = match (&earlier.1, &later.1) {
         (Origin::Line { file, .. }, Origin::Line { file: other, .. }) => file == other,
         (origin, other) => origin == other,
     };
-    let is_lost = earlier.0 != later.0 && matches!(flag.effect, Effect::Works(_));
+    let could_add_up = matches!((flag.kind, flag.effect), (Type::Text | Type::List(_), Effect::Works(_)));
+    let is_lost = could_add_up && earlier.0 != later.0;
     if !is_lost || table::ACCUMULATING.contains(&flag.name) || !(is_same_source || flag.name == "model") {
         return;
     }
