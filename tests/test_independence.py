@@ -309,7 +309,7 @@ def verdicts(folder, graphs):
 def test_no_random_graph_is_proven_whose_merged_answer_differs(tmp_path_factory, count):
     seen, wrongly_proven = Counter(), []
     for first in range(0, count, 50):
-        graphs = {seed: random_graphs.Graph(seed) for seed in range(first, first + 50)}
+        graphs = {seed: random_graphs.loadable(seed) for seed in range(first, first + 50)}
         for seed, sentence in verdicts(tmp_path_factory.mktemp("graphs"), graphs).items():
             mixes = random_graphs.mixes(graphs[seed])
             is_gated = mixes and not random_graphs.mixes(graphs[seed], [[1, 1], [2, 3]], [0])

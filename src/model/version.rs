@@ -9,7 +9,11 @@ use crate::{
     error::{Result, bail, catch_panic},
     libraries::Libraries,
     metrics::ModelMetrics,
-    prepare::{self, Fingerprint, words},
+    prepare::{
+        self, Fingerprint,
+        scores::{self, ScoreKinds},
+        words,
+    },
     spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec},
     tensor::{Signature, TensorInfo},
 };
@@ -25,6 +29,8 @@ pub struct Version {
     pub interface: Option<InterfaceSpec>,
     /// One for each of the spec's.
     word_lists: Vec<Labels>,
+    /// Empty unless the spec needs them.
+    pub score_kinds: ScoreKinds,
     batch_spec: BatchSpec,
     pub batcher: Batcher,
 }
@@ -45,12 +51,13 @@ impl Version {
             let model = graph.as_ref().and_then(|graph| analysis::Model::read(&graph.onnx.file).ok());
             tracing::debug!(model = %spec.key.name, "read the graph in {:.6} s", started.elapsed().as_secs_f64());
             let word_lists = read_words(spec)?;
+            let score_kinds = scores::read(graph.as_ref().filter(|_| spec.needs_score_kinds));
             if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
             let original = graph.and_then(|graph| graph.original).map(|original| original.load(spec, None, libraries));
             let drift = original.map(|original| drift(spec, original, Ok(engine.clone())));
-            Ok(Self { drift, word_lists, ..Self::rehearse(spec, engine, model, live, metrics)? })
+            Ok(Self { drift, word_lists, score_kinds, ..Self::rehearse(spec, engine, model, live, metrics)? })
         })
     }
 
@@ -88,6 +95,7 @@ impl Version {
             batcher: Batcher::start(&spec.key.name, engine, &batch_spec, rehearsal, metrics.clone())?,
             interface,
             word_lists: Vec::new(),
+            score_kinds: ScoreKinds::new(),
             batch_spec,
         };
         version.interface.iter().try_for_each(|interface| version.check_honours(interface))?;

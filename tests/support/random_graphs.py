@@ -4,6 +4,7 @@ A graph grows by steps. Each step is tried on the engine at two batch sizes, so 
 axis has the rows. A step mostly keeps clear of that axis, and now and then does not.
 """
 
+import contextlib
 import random
 from dataclasses import dataclass
 
@@ -585,9 +586,19 @@ def divides(merged, lone):
     return any(len(shapes) == 1 and agree(merged, np.concatenate(lone, axis)) for axis, shapes in enumerate(others))
 
 
+def loadable(seed):
+    """The first graph from this seed on that the engine loads. Its shape inference refuses about one in 2,000."""
+    while True:
+        graph = Graph(seed)
+        with contextlib.suppress(Exception):
+            graph.engine = session(graph.model)
+            return graph
+        seed += 1 << 32
+
+
 def mixes(graph, batches=BATCHES, rarities=(0.0, 0.15)):
     """Whether some merged run differs from the lone runs of its members. A failure of only one side is a difference."""
-    engine = session(graph.model)
+    engine = graph.engine
     for sizes in batches:
         for rarity in rarities:
             requests = [graph.request(rows, rarity * (place % 2)) for place, rows in enumerate(sizes)]

@@ -6,7 +6,7 @@
 
 #[cfg(test)]
 mod notation;
-mod onnx;
+pub mod onnx;
 mod rules;
 mod size;
 mod step;
