@@ -198,19 +198,35 @@ def test_a_port_in_the_service_file_wins_and_a_taken_one_is_explained(tmp_path):
     fails(result, "--port=0 has no effect", f"cannot listen on 127.0.0.1:{port}", "choose another --port")
 
 
-def test_single_files_are_known_by_content_and_checked_for_schema_only(tmp_path):
+def test_single_files_are_known_by_content_and_checked_without_the_files_that_they_name(tmp_path):
+    reader = configs.node("in", "Reader")
+    engine = 'engines { name: "m" type: "PADDLE_INFER" model_dir: "gone" reloadable_meta: "" reloadable_type: "none" }'
     contents = {
         "flag": "--use_trt\n--flagfile=nowhere",
-        "empty": "# nothing\n",
-        "service": "port: 1",
-        "resource": 'cube_config_path: "nowhere"',
-        "workflow": configs.workflow("w", configs.node("n", "Mystery", "absent")),
-        "general_model": "feed_var {}",
+        "service": configs.service("s", "elsewhere"),
+        "resource": 'model_toolkit_path: "nowhere" model_toolkit_file: "none"',
+        "model_toolkit": engine,
+        "workflow": configs.workflow(
+            "w", reader, configs.node("m", "Infer", "in"), configs.node("out", "Response", "m")
+        ),
+        "general_model": 'feed_var { name: "x" }',
     }
     for kind, text in contents.items():
         (tmp_path / "file").write_text(text)
         result = run("check", "file", cwd=tmp_path)
         assert (result.returncode, result.stdout) == (0, f"file: ok ({kind} file)\n")
+    mistakes = {
+        "": "has no settings to check",
+        "# nothing\n": "has no settings to check",
+        "port: 1": "there is no service",
+        'model_toolkit_file: "none"': "they pair up in order",
+        engine.replace("none", "often"): '`reloadable_type` "often" is unknown',
+        configs.workflow("w", reader, configs.node("n", "Mystery", "absent")): 'there is no node "absent"',
+        "feed_var {}": "has no `name`",
+    }
+    for text, words in mistakes.items():
+        (tmp_path / "file").write_text(text)
+        fails(run("check", "file", cwd=tmp_path), words)
     (tmp_path / "file").write_text("engine { }")
     fails(run("check", "file", "absent", cwd=tmp_path), "the nearest is `engines`", "cannot read absent")
     fails(run("check", ROOT / "conf/uci_housing/model.onnx"), "serving check --model")
@@ -218,11 +234,12 @@ def test_single_files_are_known_by_content_and_checked_for_schema_only(tmp_path)
     fails(run("check", "file", cwd=tmp_path), "neither text nor a binary")
 
 
-def test_every_sample_file_passes_but_the_obsolete_one(samples):
+def test_every_sample_file_passes_but_the_obsolete_ones(samples):
     patterns = "launcher/**/*.prototxt", "launcher/*/argv.txt", "paddle/*.prototxt", "paddle/*.conf"
     results = {path: run("check", path) for pattern in patterns for path in samples.glob(pattern)}
     failed = {path.name: result.stdout for path, result in results.items() if result.returncode}
-    assert len(results) > 60 and list(failed) == ["PaddlePaddle__PaddleSeg__1.prototxt"]
+    assert len(results) > 60 and sorted(failed) == [f"PaddlePaddle__PaddleSeg__{n}.prototxt" for n in (1, 4)]
+    assert "must end in one GeneralResponseOp" in failed["PaddlePaddle__PaddleSeg__4.prototxt"]
     assert "`model_data_path` is now `model_dir`" in failed["PaddlePaddle__PaddleSeg__1.prototxt"]
 
 

@@ -202,6 +202,9 @@ def test_the_tracer_and_the_chrome_trace(pipeline, tmp_path):
         ("op:\n  a:\n    local_service_conf:\n      device_type: 4", ["4:20", "not supported"]),
         ("op:\n  a:\n    local_service_conf:\n      precision: bf16", ["4:18", "not supported"]),
         ("op:\n  a:\n    local_service_conf:\n      devices: 'a,b'", ["4:16", "GPU numbers"]),
+        ("op:\n  a:\n    input_ops: [reqest]", ["3:16", 'there is no op "reqest"']),
+        ("op:\n  a: {input_ops: [b]}\n  b: {input_ops: [a]}", ["2:3", "in a circle"]),
+        ("op:\n  a:\n    input_ops: [request, request]", ["3:16", "names one op twice"]),
         ("services: 3", ["no pipeline's config"]),
     ],
 )

@@ -57,7 +57,13 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
     if let Some(content) = text::decode(&bytes) {
         let mut lines = content.lines().map(|line| line.trim_matches(text::is_blank));
         match lines.find(|line| !line.is_empty() && !line.starts_with('#')) {
-            None => return Some("empty"),
+            // A tree that loads no model has an empty resource file, and a model may go without declarations.
+            None if path.ends_with("resource.prototxt") => return Some("resource"),
+            None if path.ends_with("general_model.prototxt") => return Some("general_model"),
+            None => {
+                let advice = "check that it was written or mounted in full";
+                return report.keep(Err(error!(Config, "{} has no settings to check; {advice}", path.display())));
+            }
             Some(_) if content.contains("-----BEGIN ") => {
                 let advice =
                     "check it with the other flags, as in `serving check FLAGS --tls_cert=FILE --tls_key=FILE`";
@@ -78,6 +84,8 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
     let kind = prototxt::check(path, bytes, report)?;
     if kind == prototxt::TRITON {
         triton::check_file(path, report);
+    } else if report.errors.is_empty() {
+        paddle::check_file(path, kind, report);
     }
     Some(kind)
 }

@@ -1,5 +1,6 @@
 //! Paddle C++ Serving's dialect: its five kinds of prototxt file, or the launcher's `--model`.
 
+mod check;
 mod device;
 mod engine;
 mod image_op;
@@ -10,7 +11,7 @@ mod resource;
 mod user_op;
 mod workflow;
 
-pub use self::{quick::model_in_folder, resource::declarations};
+pub use self::{check::check_file, quick::model_in_folder, resource::declarations};
 use super::{
     flags::Flags,
     prototxt::{self, Document, Place, TopLevel},
@@ -58,21 +59,10 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
 
     let Some((conf, document)) = service_file else { return flags.number("port") as u16 };
-    if conf.services.is_empty() {
-        let example = r#"services { name: "GeneralModelService" workflows: "workflow1" }"#;
-        report.error(&document.root().origin(), format!("there is no service; add one, such as {example}"));
-    }
-    for (index, each) in conf.services.iter().enumerate() {
-        let place = document.root().nth("services", index);
-        if conf.services[..index].iter().any(|earlier| earlier.name == each.name) {
-            report.error(&place.at("name"), format!("there are two services named {:?}; rename one", each.name));
-        }
-        let service = service(each, place, workflows.as_ref(), report);
-        let sound = |service: &ServiceSpec| {
-            service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
-        };
-        spec.services.extend(service.filter(sound));
-    }
+    let sound = |service: &ServiceSpec| {
+        service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
+    };
+    spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(sound));
     let is_served = |op: &ModelSpec| spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == op.key);
     for op in ops.into_iter().filter(is_served) {
         if spec.models.iter().any(|model| model.key == op.key) {
@@ -103,6 +93,28 @@ fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(
         return None;
     }
     prototxt::read(&path, origin, report)
+}
+
+/// Those without errors. There are none unless the `workflows` are known.
+fn services(
+    conf: &InferServiceConf,
+    root: Place,
+    workflows: Option<&Defined<WorkflowSpec>>,
+    report: &mut Report,
+) -> Vec<ServiceSpec> {
+    if conf.services.is_empty() {
+        let example = r#"services { name: "GeneralModelService" workflows: "workflow1" }"#;
+        report.error(&root.origin(), format!("there is no service; add one, such as {example}"));
+    }
+    let mut all = Vec::new();
+    for (index, each) in conf.services.iter().enumerate() {
+        let place = root.nth("services", index);
+        if conf.services[..index].iter().any(|earlier| earlier.name == each.name) {
+            report.error(&place.at("name"), format!("there are two services named {:?}; rename one", each.name));
+        }
+        all.extend(service(each, place, workflows, report));
+    }
+    all
 }
 
 fn service(

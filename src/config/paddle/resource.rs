@@ -32,11 +32,16 @@ pub fn join(folder: &str, file: &str) -> PathBuf {
     if file.starts_with('/') && !inside.exists() { file.into() } else { inside }
 }
 
-pub fn engines(conf: &ResourceConf, place: Place, flags: &Flags, report: &mut Report) -> Engines {
+fn has_general_models(conf: &ResourceConf) -> bool {
+    !conf.general_model_path.is_empty() || !conf.general_model_file.is_empty()
+}
+
+/// Reports what is wrong in the file itself, and returns whether its lists pair up.
+pub fn check(conf: &ResourceConf, place: Place, report: &mut Report) -> bool {
     report_unsupported(conf, place, report);
     let count = conf.model_toolkit_file.len();
-    let with_general = !conf.general_model_path.is_empty() || !conf.general_model_file.is_empty();
-    let mut engines = Engines { defined: Vec::new(), complete: true };
+    let with_general = has_general_models(conf);
+    let mut pair_up = true;
     for (field, values, wanted) in [
         ("model_toolkit_path", &conf.model_toolkit_path, true),
         ("general_model_path", &conf.general_model_path, with_general),
@@ -45,11 +50,16 @@ pub fn engines(conf: &ResourceConf, place: Place, flags: &Flags, report: &mut Re
         if wanted && values.len() != count {
             let problem = format!("there are {} `{field}` and {count} `model_toolkit_file`", values.len());
             report.error(&place.at(field), format!("{problem}; they pair up in order, so give as many of each"));
-            engines.complete = false;
+            pair_up = false;
         }
     }
-    for index in 0..if engines.complete { count } else { 0 } {
-        let declared = if with_general {
+    pair_up
+}
+
+pub fn engines(conf: &ResourceConf, place: Place, flags: &Flags, report: &mut Report) -> Engines {
+    let mut engines = Engines { defined: Vec::new(), complete: check(conf, place, report) };
+    for index in 0..if engines.complete { conf.model_toolkit_file.len() } else { 0 } {
+        let declared = if has_general_models(conf) {
             let path = flags.resolve(join(&conf.general_model_path[index], &conf.general_model_file[index]));
             declarations(&path, &place.nth("general_model_file", index).origin(), report)
         } else {

@@ -31,14 +31,21 @@ pub fn is_config(path: &Path, content: &str) -> bool {
     path.extension().is_some_and(|ending| ending == "yml" || ending == "yaml") || content.lines().any(has_key)
 }
 
-/// The graph may be in a script, so only the keys are checked.
+/// The graph may be in a script, so it is checked only if the file joins its ops itself.
 pub fn check_file(path: &Path, report: &mut Report) {
     let Some(document) = report.keep(Document::read(path)) else { return };
     if TOP_KEYS.iter().all(|key| document.root.get(key).is_none()) {
         let problem = format!("this is no pipeline's config, which has some of the keys {}", list(TOP_KEYS));
         return report.error(&document.origin(&document.root), problem);
     }
-    keys::read((&document, &document.root), &Vec::new(), report);
+    let conf = keys::read((&document, &document.root), &Vec::new(), report);
+    if conf.ops.iter().all(|op| op.input_ops.is_none()) {
+        return;
+    }
+    order(&conf, None, report);
+    for op in conf.ops.iter().filter(|op| op.local.is_none() && op.endpoints.is_empty()) {
+        report.notice(&op.origin, format!("op {:?} has no model, so it serves only with a script's code", op.name));
+    }
 }
 
 /// Fills in the models and the service, and returns the ports.

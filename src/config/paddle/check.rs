@@ -1,0 +1,59 @@
+//! The mistakes that show in one of Paddle's files alone, found by the code that reads it for serving.
+
+use std::path::Path;
+
+use super::{
+    engine, image_op,
+    outside_ops::{PYTHON, REMOTE},
+    resource, services, workflow,
+};
+use crate::{
+    config::{flags::Flags, prototxt},
+    error::{Origin, Report},
+    proto::configure::{EngineDesc, InferServiceConf, ModelToolkitConf, ResourceConf, WorkflowConf},
+};
+
+/// `kind` is what [`prototxt::check`] found. No file that this one names is read.
+pub fn check_file(path: &Path, kind: &str, report: &mut Report) {
+    let flags = Flags::default();
+    // What has no effect depends on the flags and the other files, so only the errors count.
+    let mut found = Report::default();
+    let at = &Origin::CommandLine;
+    match kind {
+        "general_model" => _ = resource::declarations(path, at, &mut found),
+        "model_toolkit" => {
+            if let Some((conf, document)) = prototxt::read::<ModelToolkitConf>(path, at, &mut found) {
+                for (index, desc) in conf.engines.into_iter().enumerate() {
+                    let place = document.root().nth("engines", index);
+                    engine::model(EngineDesc { model_dir: ".".into(), ..desc }, index, Some(place), &flags, &mut found);
+                }
+            }
+        }
+        "resource" => {
+            if let Some((conf, document)) = prototxt::read::<ResourceConf>(path, at, &mut found) {
+                resource::check(&conf, document.root(), &mut found);
+            }
+        }
+        "service" => {
+            if let Some((conf, document)) = prototxt::read::<InferServiceConf>(path, at, &mut found) {
+                services(&conf, document.root(), None, &mut found);
+                super::port(conf.port, document.root(), &flags, &mut found);
+            }
+        }
+        "workflow" => {
+            if let Some((conf, document)) = prototxt::read::<WorkflowConf>(path, at, &mut found) {
+                // Other ops may read files or come from a library, so only their places in the graph are checked.
+                let types = conf.workflows.iter().flat_map(|each| &each.nodes).map(|node| node.r#type.as_str());
+                let others: Vec<&str> = types.filter(|op| !workflow::BUILT_IN.contains(op) && *op != REMOTE).collect();
+                let known = workflow::Known { flags: &flags, engines: None, op_types: &others };
+                workflow::all(&conf, document.root(), known, &mut Vec::new(), &mut found);
+                let ours = [&image_op::WITHOUT_MODELS[..], &image_op::WITH_MODELS, &[PYTHON]].concat();
+                for op in others.iter().filter(|op| !ours.contains(op)) {
+                    report.notice(&document.root().origin(), workflow::explain_op(op, &[]));
+                }
+            }
+        }
+        _ => {}
+    }
+    report.errors.extend(found.errors);
+}
