@@ -73,6 +73,24 @@ def test_an_ensemble_joins_models_with_and_without_a_batch_dimension(repository)
         assert client.infer("all", {"x": X[0][:, None]})["y"].tolist() == [(X[0] + 12).tolist()]
 
 
+def test_rows_stay_rows_where_an_ensemble_reshapes_its_tensors(repository):
+    scalars = "reshape { shape: [] }"
+
+    def around(member, x="", y=""):
+        return chain(member, tensors=tensor("input", "x", dims=[1], more=x) + tensor("output", "y", dims=[1], more=y))
+
+    softmax = models.parse("(float[N, W] x) => (float[N, W] y) { s = Softmax(x) y = Add(x, s) }")
+    members = {"flat": (config(dims=[1], x=scalars, y=scalars), models.plus(1, dims="N")), "wide": (config(), softmax)}
+    ensembles = {
+        "on_input": (around("flat", x=scalars), None),
+        "on_output": (around("flat", y=scalars), None),
+        "on_input_of_wide": (around("wide", x=scalars), None),
+    }
+    with Stream(repository(members | ensembles).port) as client:
+        for name in ensembles:
+            assert client.infer(name, {"x": [[1], [2], [3]]})["y"].tolist() == [[2], [3], [4]]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -25,6 +25,8 @@ struct Known {
     slot: usize,
     info: TensorInfo,
     labels: Option<Labels>,
+    /// Whether its first dimension counts a request's rows.
+    is_batched: bool,
 }
 
 struct Binder {
@@ -44,7 +46,7 @@ pub fn graph(
     let (mut binder, mut intakes) = (Binder { graph, known: BTreeMap::new(), max_batch: spec.max_batch }, Vec::new());
     for port in &spec.inputs {
         let (info, alias) = (port.info(is_batched), port.name.clone());
-        let slot = binder.define(&port.name, info.clone(), None);
+        let slot = binder.define(&port.name, info.clone(), None, is_batched);
         intakes.push(Intake { info, alias, siblings: Vec::new(), fixed_batch: None, slot });
         if let Some(to) = &port.reshape {
             binder.convert(port, (&port.dims, to), is_batched);
@@ -60,7 +62,7 @@ pub fn graph(
     let (mut offers, mut labels) = (Vec::new(), Vec::new());
     for port in &spec.outputs {
         let (made, declared) = (&binder.known[&port.name], port.info_with(port.engine_dims(), is_batched));
-        check_link(&made.info, &declared).map_err(|cause| {
+        check_link(&made.info, &declared, made.spare_axis(is_batched)).map_err(|cause| {
             let problem = format!("the output is declared as {declared}, but its step gives {}; {cause}", made.info);
             error!(Config, "{}", port.origin.brief(problem))
         })?;
@@ -77,13 +79,22 @@ fn locate(step: &StepSpec, cause: Error) -> Error {
     error!(Config, "{}", step.origin.brief(format_args!("step {:?}: {cause}", step.service)))
 }
 
+impl Known {
+    /// Where a dimension of 1 may be added or dropped to suit a taker. That is in front where a model that batches
+    /// meets one that does not. Where both batch it is behind the rows, which must stay the first dimension.
+    fn spare_axis(&self, is_taker_batched: bool) -> usize {
+        usize::from(self.is_batched && is_taker_batched)
+    }
+}
+
 /// The error is what to do.
-fn check_link(given: &TensorInfo, taken: &TensorInfo) -> Result<(), &'static str> {
-    let without_batch = |info: &TensorInfo| {
-        let dims = info.dims.as_ref().filter(|dims| matches!(dims.first(), Some(None | Some(1))))?;
-        Some(TensorInfo { dims: Some(dims[1..].into()), ..info.clone() })
+fn check_link(given: &TensorInfo, taken: &TensorInfo, spare_axis: usize) -> Result<(), &'static str> {
+    let without_spare = |info: &TensorInfo| {
+        let mut dims = info.dims.clone().filter(|dims| matches!(dims.get(spare_axis), Some(None | Some(1))))?;
+        dims.remove(spare_axis);
+        Some(TensorInfo { dims: Some(dims), ..info.clone() })
     };
-    let may_fit = |a: &TensorInfo, b: &TensorInfo| without_batch(a).is_some_and(|a| a.may_match(b));
+    let may_fit = |a: &TensorInfo, b: &TensorInfo| without_spare(a).is_some_and(|a| a.may_match(b));
     match () {
         _ if given.dtype != taken.dtype => Err("make the types agree"),
         _ if given.may_match(taken) || may_fit(given, taken) || may_fit(taken, given) => Ok(()),
@@ -91,13 +102,14 @@ fn check_link(given: &TensorInfo, taken: &TensorInfo) -> Result<(), &'static str
     }
 }
 
-/// Adds or drops a batch dimension of 1, where a model that batches meets one that does not.
-fn fitted(tensor: Tensor, info: &TensorInfo) -> Tensor {
+/// Adds or drops a dimension of 1 at the [spare axis](Known::spare_axis), if that makes the tensor fit.
+fn fitted(tensor: Tensor, info: &TensorInfo, spare_axis: usize) -> Tensor {
     if tensor.is_absent() || info.fits(tensor.shape()) {
         return tensor;
     }
-    let longer: Shape = [1].into_iter().chain(tensor.shape().iter().copied()).collect();
-    let shorter = tensor.shape().strip_prefix(&[1]).map(Shape::from);
+    let Some((front, back)) = tensor.shape().split_at_checked(spare_axis) else { return tensor };
+    let longer = Shape::from([front, &[1], back].concat());
+    let shorter = back.strip_prefix(&[1]).map(|rest| Shape::from([front, rest].concat()));
     let shape = [longer].into_iter().chain(shorter).find(|shape| info.fits(shape));
     shape.and_then(|shape| tensor.clone().reshaped(shape)).unwrap_or(tensor)
 }
@@ -108,9 +120,9 @@ fn unchecked(info: &TensorInfo) -> TensorInfo {
 }
 
 impl Binder {
-    fn define(&mut self, name: &Name, info: TensorInfo, labels: Option<Labels>) -> usize {
+    fn define(&mut self, name: &Name, info: TensorInfo, labels: Option<Labels>, is_batched: bool) -> usize {
         let slot = self.graph.slots;
-        self.known.insert(name.clone(), Known { slot, info, labels });
+        self.known.insert(name.clone(), Known { slot, info, labels, is_batched });
         self.graph.slots += 1;
         slot
     }
@@ -120,8 +132,10 @@ impl Binder {
         let (before, after) = (port.info_with(from, is_batched), port.info_with(to, is_batched));
         let inputs = vec![Wire { slot: self.known[&port.name].slot, from_reader: false }];
         let signature = Signature { inputs: vec![unchecked(&before)], outputs: vec![after.clone()] };
-        let op = Box::new(Convert { signature, before, dims: [from.into(), to.into()], batch: is_batched.into() });
-        let slot = self.define(&port.name, after, None);
+        let spare_axis = self.known[&port.name].spare_axis(is_batched);
+        let dims = [from.into(), to.into()];
+        let op = Box::new(Convert { signature, before, dims, batch: is_batched.into(), spare_axis });
+        let slot = self.define(&port.name, after, None, is_batched);
         self.graph.stages.push(vec![Step {
             is_named: true,
             node: port.name.clone(),
@@ -148,7 +162,8 @@ impl Binder {
         let (mut signature, mut taken, mut inputs) = (Signature::default(), Vec::new(), Vec::new());
         for (own, shared) in &step.inputs {
             let (info, given) = (find("input", &member.signature.inputs, own)?, &self.known[shared]);
-            check_link(&given.info, &info).map_err(|advice| {
+            let spare_axis = given.spare_axis(member.max_batch > 0);
+            check_link(&given.info, &info, spare_axis).map_err(|advice| {
                 error!(
                     Config,
                     "it takes {info}, but the ensemble's {shared:?} is {} {}; {advice}",
@@ -164,7 +179,7 @@ impl Binder {
             }
             inputs.push(Wire { slot: given.slot, from_reader: false });
             signature.inputs.push(unchecked(&info));
-            taken.push(info);
+            taken.push((info, spare_axis));
         }
         let is_fed = |info: &TensorInfo| info.is_optional || step.inputs.iter().any(|pair| pair.0 == info.name);
         if let Some(info) = member.signature.inputs.iter().find(|info| !is_fed(info)) {
@@ -173,7 +188,7 @@ impl Binder {
         let first = self.graph.slots;
         for (own, shared) in &step.outputs {
             let info = find("output", &member.signature.outputs, own)?;
-            self.define(shared, info.clone(), member.labels(own).cloned());
+            self.define(shared, info.clone(), member.labels(own).cloned(), member.max_batch > 0);
             signature.outputs.push(info);
         }
         let op = Box::new(Call { member, signature, taken });
@@ -185,7 +200,8 @@ impl Binder {
 struct Call {
     member: Arc<Service>,
     signature: Signature,
-    taken: Vec<TensorInfo>,
+    /// Each input, with its spare axis.
+    taken: Vec<(TensorInfo, usize)>,
 }
 
 impl Op for Call {
@@ -195,7 +211,7 @@ impl Op for Call {
 
     fn run<'a>(&'a self, inputs: Vec<Tensor>, Visit { urgency, .. }: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         let present = inputs.into_iter().zip(&self.taken).filter(|(tensor, _)| !tensor.is_absent());
-        let feeds = present.map(|(tensor, info)| Feed::of(&info.name, &fitted(tensor, info))).collect();
+        let feeds = present.map(|(tensor, (info, axis))| Feed::of(&info.name, &fitted(tensor, info, *axis))).collect();
         let fetches = self.signature.outputs.iter().map(|info| info.name.clone()).collect();
         Box::pin(async move {
             let request = Request { feeds, fetches, urgency, ..Request::default() };
@@ -215,6 +231,7 @@ struct Convert {
     before: TensorInfo,
     dims: [Vec<i64>; 2],
     batch: usize,
+    spare_axis: usize,
 }
 
 impl Op for Convert {
@@ -223,7 +240,7 @@ impl Op for Convert {
     }
 
     fn run<'a>(&'a self, mut inputs: Vec<Tensor>, _: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
-        let (tensor, [from, to]) = (fitted(inputs.swap_remove(0), &self.before), &self.dims);
+        let (tensor, [from, to]) = (fitted(inputs.swap_remove(0), &self.before, self.spare_axis), &self.dims);
         let converted = match reshaped(tensor.shape(), self.batch, from, to) {
             _ if tensor.is_absent() || from == to => Ok(tensor),
             shape => shape.and_then(|shape| tensor.clone().reshaped(shape)).ok_or_else(|| {
