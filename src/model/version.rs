@@ -249,6 +249,7 @@ fn batch_spec(stated: &BatchSpec, interface: &InterfaceSpec) -> BatchSpec {
     BatchSpec {
         max_items: (has_rows && (merges || stated.split)).then_some(interface.max_batch.max(1)),
         alone: !merges,
+        shared_inputs: interface.shared_inputs(),
         independent: if has_rows { stated.independent } else { Some(false) },
         ..stated.clone()
     }

@@ -39,6 +39,7 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
         };
         let with_rows = |rows| dims.iter().map(|dim| dim.unwrap_or(rows)).collect();
         let range = match given(input) {
+            _ if dims.is_empty() => continue,
             Some(given) => checked(given, dims).map_err(|cause| error!(Config, "{}", given.origin.brief(cause)))?,
             None if dims.iter().skip(usize::from(counts_rows(input))).any(Option::is_none) => {
                 missing.push((&input.name, dims));

@@ -32,6 +32,8 @@ pub struct PortSpec {
     pub is_optional: bool,
     /// For an input: the engine gets the elements of all requests in one dimension.
     pub is_ragged: bool,
+    /// For an input of a model that batches: the engine takes one scalar for all rows, where clients send it in each.
+    pub is_shared: bool,
     /// For an output: each request gets as many elements as it sent in this input, in that shape.
     pub shaped_like: Option<Name>,
     pub origin: Origin,
@@ -84,6 +86,11 @@ pub struct StepSpec {
 }
 
 impl InterfaceSpec {
+    /// The inputs that are passed once for a batch, so that requests merge only where they agree in them.
+    pub fn shared_inputs(&self) -> Vec<Name> {
+        self.inputs.iter().filter(|port| port.is_shared).map(|port| port.name.clone()).collect()
+    }
+
     /// What clients see of it, wherever in its file that stands; `None` if the model completes it.
     pub fn stated_tensors(&self) -> Option<impl PartialEq + use<>> {
         let outline = |port: &PortSpec| (port.name.clone(), port.dtype, port.dims.clone(), port.is_optional);

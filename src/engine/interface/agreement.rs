@@ -44,6 +44,9 @@ pub fn complete(declared: &InterfaceSpec, real: &Signature) -> Result<InterfaceS
             let info = find(side, &port.name, infos).map_err(|cause| at(&port.origin, cause))?;
             port.dtype.get_or_insert(info.dtype);
             complete_dims(port, info, is_batched)?;
+            let is_scalar = info.dims.as_ref().is_some_and(Vec::is_empty);
+            let has_one_value = !port.is_ragged && port.engine_dims().iter().all(|&size| size == 1);
+            port.is_shared = side == "input" && is_batched && is_scalar && has_one_value;
         }
     }
     Ok(spec)
@@ -123,6 +126,9 @@ fn visible(spec: &InterfaceSpec, port: &PortSpec, info: &TensorInfo, is_input: b
             "the model cannot run without {info}; remove `optional: true`, or export it with a default value"
         );
     }
+    if port.is_shared {
+        return Ok(visible);
+    }
     if let Some(source) = &port.shaped_like {
         return Ok(TensorInfo { like: spec.inputs.iter().position(|input| input.name == *source), ..visible });
     }
@@ -174,6 +180,7 @@ fn check_shape(spec: &InterfaceSpec, port: &PortSpec, own: &[i64], is_input: boo
         None => format!("`dims: {dims:?}`"),
     };
     let edit = match () {
+        _ if is_input && own.is_empty() => "write `dims: [1] reshape { shape: [] }`".into(),
         _ if most > 0 && takes_batches => format!("write {}, which leaves out the batch dimension", write(&own[1..])),
         _ if most > 0 => format!(
             "the model's first dimension cannot vary, so write `max_batch_size: 0` and {}, or export it with a variable one",

@@ -28,6 +28,8 @@ struct Fronted {
 enum Supply {
     /// A visible input.
     Given(usize),
+    /// The one value that all rows of a visible input have.
+    Shared(usize),
     /// A made input, and the visible one that it measures.
     Made(usize, usize),
     /// An optional one that the config does not offer.
@@ -43,7 +45,9 @@ pub fn wrap(inner: Arc<dyn Engine>, declared: &InterfaceSpec) -> Result<(Arc<dyn
     let supply = |name: &str| {
         let made = spec.made_inputs.iter().position(|made| made.name == name);
         let made = made.and_then(|made| Some(Supply::Made(made, visible(&spec.made_inputs[made].source)?)));
-        visible(name).map(Supply::Given).or(made).unwrap_or(Supply::Absent)
+        let given =
+            |index: usize| if spec.inputs[index].is_shared { Supply::Shared(index) } else { Supply::Given(index) };
+        visible(name).map(given).or(made).unwrap_or(Supply::Absent)
     };
     let supplies = real.inputs.iter().map(|info| supply(&info.name)).collect();
     let picks = spec.outputs.iter().filter_map(|port| real.outputs.iter().position(|info| info.name == port.name));
@@ -91,8 +95,10 @@ impl Fronted {
         let (absent, batch) = (Tensor::absent(), usize::from(self.spec.max_batch > 0));
         let mut made: SmallVec<[Tensor; 1]> = SmallVec::new();
         for supply in &self.supplies {
-            if let Supply::Made(index, source) = *supply {
-                made.push(measure(&self.spec.made_inputs[index], &inputs[source]));
+            match *supply {
+                Supply::Made(index, source) => made.push(measure(&self.spec.made_inputs[index], &inputs[source])),
+                Supply::Shared(index) => made.push(one_value(&self.spec.inputs[index].name, &inputs[index])?),
+                Supply::Given(_) | Supply::Absent => {}
             }
         }
         let (mut made, mut inner) = (made.iter(), SmallVec::<[Gather; 4]>::new());
@@ -107,7 +113,7 @@ impl Fronted {
                     };
                     input.seen_as(shape)
                 }
-                Supply::Made(..) => Gather::single(made.next().expect("one was made for each")),
+                Supply::Made(..) | Supply::Shared(_) => Gather::single(made.next().expect("one was made for each")),
                 Supply::Absent => Gather::single(&absent),
             });
         }
@@ -144,6 +150,20 @@ impl Fronted {
         }
         Ok(outputs)
     }
+}
+
+/// The scalar that every row of `input` holds.
+fn one_value(name: &str, input: &Gather) -> Result<Tensor> {
+    if input.is_absent() {
+        return Ok(Tensor::absent());
+    }
+    let rows = input.to_view();
+    let first = (rows.rows() > 0).then(|| rows.slice_items(0..1));
+    let common = first.filter(|first| (1..rows.rows()).all(|row| rows.slice_items(row..row + 1) == *first));
+    common.and_then(|first| first.reshaped(Shape::new())).ok_or_else(|| {
+        let advice = "give every row the same value, or send a request for each value";
+        error!(InvalidInput, "the model takes one value of {name:?} for all rows of a request; {advice}")
+    })
 }
 
 fn measure(made: &MadeInput, source: &Gather) -> Tensor {
