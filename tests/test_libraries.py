@@ -31,6 +31,17 @@ def test_a_missing_library_is_fetched_at_start_up_and_then_needs_no_python(start
         assert client.infer(x=[[1]])["y"] == 2
 
 
+def test_a_damaged_library_is_fetched_again_or_refused(fresh, tmp_path):
+    library = Path(run("fetch", "onnxruntime", **fresh).stdout.split()[-1])
+    with open(library, "r+b") as file:
+        file.seek(10 << 20)
+        file.write(b"damage")
+    done = run("check", "--model=m.onnx", "--nofetch", cwd=tmp_path, **fresh)
+    assert done.returncode == 1 and f"its {library.name} is not what was written" in done.stdout
+    done = run("check", "--model=m.onnx", cwd=tmp_path, **fresh)
+    assert done.returncode == 0 and "SHA-256 verified" in done.stdout
+
+
 def test_processes_that_fetch_at_once_download_once(fresh):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: run("fetch", "onnxruntime", **fresh), range(3)))

@@ -56,6 +56,16 @@ def test_each_paddle_layout_is_converted_once_and_never_written_to(start, tmp_pa
     assert price(again) == PRICE and "converting" not in again.log
 
 
+def test_a_damaged_conversion_is_never_served(start, tmp_path, own_cache):
+    folder = downloads.uci_housing(tmp_path)
+    assert run("check", "--model", folder, **own_cache).returncode == 0
+    (converted,) = tmp_path.glob("cache/v1/converted/*/model.onnx")
+    bias = (folder / "fc_0.b_0").read_bytes()[-4:]
+    converted.write_bytes(converted.read_bytes().replace(bias, np.float32(9000).tobytes()))
+    server = start("--model", folder, **own_cache)
+    assert price(server) == PRICE and "is not what was written" in server.log
+
+
 def test_a_paddle_model_reloads_and_a_short_parameter_file_never_goes_live(start, tmp_path):
     folder = downloads.uci_housing(tmp_path)
     server, bias = start("--model", folder), (folder / "fc_0.b_0").read_bytes()

@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from support import HOUSE, HOUSE_PRICE, configs, downloads, gpu, hosts, models
 from support.clients import Brpc
 from support.gpu import layers, shapes
+from support.messages import arrays, request
 from support.server import run, wait_for
 
 X = np.random.default_rng(1).normal(size=(4, 64)).astype(np.float32)
@@ -137,7 +139,7 @@ def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start
     ).groups()
     # The trial input is larger than the samples, so a calibrated model clips it.
     assert 0 < float(share) < 3 * most and float(cosine) > 0.97
-    assert server.model()["merges"] == (flags != ["--precision=int8"])
+    assert server.model()["merges"]
     (tmp_path / "m/marker").touch()
     wait_for(lambda: server.model()["generation"] == 2)
     assert server.log.count("This happens once") == 1 and sorted(each.name for each in (tmp_path / "m").iterdir()) == [
@@ -147,12 +149,97 @@ def test_a_lower_precision_serves_with_its_types_and_reports_its_deviation(start
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_dynamic_int8_merges_token_models_but_excuses_no_other_mixing_of_rows(start, tools, tmp_path, axis):
+def test_int8_merges_unless_the_model_itself_mixes_rows(start, tools, tmp_path, axis):
     steps = f"e = Gather(table, ids) h = MatMul(e, w) r = Softmax <axis = {axis}> (h) y = MatMul(r, w)"
     table, w = np.random.default_rng(0).normal(0, 0.2, (2, 64, 64)).astype(np.float32)
     model = models.parse(f"(int64[N] ids) => (float[N, 64] y) {{ {steps} }}", table=table, w=w)
     server = start(configs.write(tmp_path, model, engine="runtime_thread_num: 1"), "--precision=int8", **tools)
     assert server.model()["merges"] == (axis == 1)
+
+
+def in_int8(prepare, model):
+    """Sessions of the model and of its INT8 form, and that form's operators."""
+    (file,) = printed(prepare(model, "--precision=int8"))
+    return onnxruntime.InferenceSession(model.SerializeToString()), onnxruntime.InferenceSession(file), operators(file)
+
+
+@pytest.mark.parametrize("opset", [9, 13, 19])
+def test_int8_scales_each_row_by_itself(prepare, opset):
+    steps = """
+        h = MatMul(x, w)
+        g = Gemm <transB = 1, alpha = 0.5, beta = 2.0> (h, v, bias)
+        turned = Transpose(g)
+        same = Identity(w)
+        y = Gemm <transA = 1> (turned, same, bias)"""
+    w, v = np.random.default_rng(0).normal(0, 0.2, (2, 64, 64)).astype(np.float32)
+    model = models.parse(f"(float[N, 64] x) => (float[N, 64] y) {{ {steps} }}", w=w, v=v, bias=w[0] / 10)
+    model.opset_import[0].version = opset
+    exact, lowered, used = in_int8(prepare, model)
+    assert "MatMulIntegerToFloat" in used and not used & {"MatMul", "Gemm", "DynamicQuantizeLinear"}
+    x = np.vstack([X * np.float32([[1], [1e6], [1e-6], [0]]), X])
+    x[4, 9], x[5, 63], x[6, 0] = np.nan, np.inf, -np.inf
+    (merged,), (wanted,) = (session.run(None, {"x": x}) for session in (lowered, exact))
+    np.testing.assert_array_equal(merged, np.vstack([lowered.run(None, {"x": row[None]})[0] for row in x]))
+    assert np.isnan(merged[4:7]).all()
+    for row in 0, 1, 2, 3, 7:
+        assert np.abs(merged[row] - wanted[row]).max() < 0.05 * np.abs(wanted[row]).max()
+    assert lowered.run(None, {"x": x[:0]})[0].shape == (0, 64)
+
+
+def test_int8_does_not_saturate_and_leaves_alone_what_it_cannot_do_by_row(prepare):
+    steps = """
+        w = Constant <value = float[1] {0}> ()
+        e = Gather(table, ids)
+        y = MatMul(e, w)
+        z = Gather(narrow, ids)
+        states = LSTM <hidden_size = 1> (e, into, back)"""
+    ones = np.ones((4, 64), np.float32)
+    weights = {"table": ones, "narrow": X[:, :2], "into": ones[None] / 64, "back": ones[None, :, :1]}
+    outputs = "float[N, T, 4] y, float[N, T, 2] z, float[N, 1, T, 1] states"
+    model = models.parse(f"(int64[N, T] ids) => ({outputs}) {{ {steps} }}", **weights)
+    model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(ones.T))
+    exact, lowered, used = in_int8(prepare, model)
+    assert {"LSTM", "Cast", "MatMulIntegerToFloat"} <= used and "Constant" not in used
+    for served, wanted in zip(*(each.run(None, {"ids": [[0, 3, 1]]}) for each in (lowered, exact)), strict=True):
+        np.testing.assert_allclose(served, wanted, rtol=1e-5)
+
+
+@pytest.mark.full
+def test_minilm_in_int8_answers_merged_requests_as_it_does_lone_ones(start, tools, tmp_path):
+    flagfile = configs.write(tmp_path, {"m": None}, engine="runtime_thread_num: 1 queue_delay_us: 100000")
+    (tmp_path / "m/model.onnx").symlink_to(downloads.minilm())
+    server = start(flagfile, "--precision=int8", **tools)
+    tokens = np.random.default_rng(0).integers(1000, 30000, (16, 1, 32))
+    feeds = [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in tokens]
+    with Brpc(server.port) as client:
+        replies = client.call_all([request(**each) for each in feeds])
+        assert server.model()["metrics"]["batch_size"]["mean"] > 4
+        alone = np.vstack([client.infer(**each)["last_hidden_state"] for each in feeds])
+    merged = np.vstack([arrays(reply)["last_hidden_state"] for reply in replies])
+    engine = onnxruntime.InferenceSession(downloads.minilm())
+    exact = np.vstack([engine.run(None, each)[0] for each in feeds])
+    cosine = ((merged * exact).sum(-1) / np.linalg.norm(merged, axis=-1) / np.linalg.norm(exact, axis=-1)).mean()
+    print("merged against alone:", np.abs(merged - alone).max(), "cosine:", cosine)
+    assert np.abs(merged - alone).max() <= 1e-4 * np.abs(alone).max() and cosine >= 0.99
+
+
+def test_an_int8_folder_of_an_older_release_serves_unmerged(start, tmp_path):
+    flagfile = configs.write(tmp_path, layers(), engine="runtime_thread_num: 1")
+    quantize_dynamic(layers(), tmp_path / "m/model.onnx", per_channel=True, reduce_range=True)
+    old = onnx.load(tmp_path / "m/model.onnx")
+    old.metadata_props.add(key="oarlock.precision", value="int8-dynamic")
+    onnx.save(old, tmp_path / "m/model.onnx")
+    server = start(flagfile, "--precision=int8")
+    with Brpc(server.port) as client:
+        assert client.infer(x=X)["y"].shape == X.shape
+    assert "run `serving prepare` on the FP32 model again" in server.log and not server.model()["merges"]
+
+
+def test_a_damaged_rewrite_is_made_again(prepare):
+    (file,) = printed(prepare(layers(), "--precision=int8"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[:3000] + bytes([whole[3000] ^ 1]) + whole[3001:])
+    assert "its model.onnx is not what was written" in prepare(None, "--precision=int8") and file.read_bytes() == whole
 
 
 def test_a_ruinous_calibration_is_a_warning(prepare, tmp_path):
@@ -216,7 +303,7 @@ def test_what_cannot_be_done_is_refused_with_the_alternatives(prepare, flags, wo
 
 
 def test_a_model_that_int8_would_not_change_is_refused(prepare):
-    assert "no operator that int8-dynamic quantises" in prepare(models.plus(1), "--precision=int8", fails=True)
+    assert "no operator that int8-per-row quantises" in prepare(models.plus(1), "--precision=int8", fails=True)
 
 
 def test_a_prepared_folder_serves_read_only_without_python_or_a_cache(start, tools, tmp_path):

@@ -93,6 +93,28 @@ def test_a_bare_file_is_its_own_marker(start, tmp_path):
     wait_for(lambda: amount(server) == 2)
 
 
+@pytest.mark.parametrize("order", [["model.onnx", "weights.bin"], ["weights.bin", "model.onnx"]], ids="-".join)
+def test_a_bare_file_goes_live_only_with_its_own_weights(start, tmp_path, order):
+    models.save_with_weights(tmp_path / "live", "Add", 10)
+    models.save_with_weights(tmp_path / "new", "Sub", 100)
+    server = start("--model=live/model.onnx", *EVENTS)
+    shutil.copy(tmp_path / "new" / order[0], tmp_path / "live")
+    time.sleep(0.5)
+    assert amount(server) == 10
+    shutil.copy(tmp_path / "new" / order[1], tmp_path / "live")
+    wait_for(lambda: amount(server) == -100, 5)
+    wait_for(lambda: reloads(server) == {"success": 1, "failure": 0})
+
+
+@pytest.mark.full
+def test_new_weights_alone_go_live_after_a_longer_wait(start, tmp_path):
+    models.save_with_weights(tmp_path / "live", "Add", 10)
+    models.save_with_weights(tmp_path / "new", "Add", 100)
+    server = start("--model=live/model.onnx", *EVENTS)
+    shutil.copy(tmp_path / "new/weights.bin", tmp_path / "live")
+    wait_for(lambda: amount(server) == 100)
+
+
 def test_renaming_folders_and_swapping_links(start, tmp_path):
     flagfile, live = configs.write(tmp_path, models.plus(1)), tmp_path / "m"
     server = start(flagfile, *EVENTS)

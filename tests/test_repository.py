@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -175,6 +176,34 @@ def test_polling_follows_files_configs_labels_and_whole_models(repository, tmp_p
         wait_for(lambda: not client.raw.is_model_ready("b"))
         assert "no model of that name" in client.refusal("infer", "both", ZERO).text and amount(client, "a") == 2
         assert client.raw.is_server_ready() and 'service "both" cannot answer' in server.log
+
+
+def test_a_poll_waits_for_a_new_graphs_weights(repository, tmp_path):
+    models.save_with_weights(tmp_path / "models/m/1", "Add", 10)
+    models.save_with_weights(tmp_path / "new", "Sub", 100)
+    with Http(repository({}, *POLL).port) as client:
+        shutil.copy(tmp_path / "new/model.onnx", tmp_path / "models/m/1")
+        time.sleep(0.5)
+        assert amount(client, "m") == 10
+        shutil.copy(tmp_path / "new/weights.bin", tmp_path / "models/m/1")
+        wait_for(lambda: amount(client, "m") == -100, 5)
+
+
+def test_a_volume_that_drops_out_unloads_nothing(repository, tmp_path):
+    (tmp_path / "other").mkdir()
+    server = repository({"a": (None, models.plus(1))}, triton.write(tmp_path / "other", {}), *POLL)
+    with Http(server.port) as client:
+        (tmp_path / "models").rename(tmp_path / "volume")
+        (tmp_path / "models").mkdir()
+        wait_for(lambda: "has turned up empty" in server.log)
+        triton.write(tmp_path / "other", {"b": (None, models.plus(2))})
+        wait_for(lambda: client.raw.is_model_ready("b"))
+        assert amount(client, "a") == 1
+        (tmp_path / "volume").replace(tmp_path / "models")
+        triton.write(tmp_path, {"a": (None, models.plus(3))})
+        wait_for(lambda: amount(client, "a") == 3)
+        shutil.rmtree(tmp_path / "models/a")
+        wait_for(lambda: not client.raw.is_model_ready("a"))
 
 
 def test_an_ensemble_and_its_members_change_at_one_moment_or_not_at_all(repository, tmp_path):

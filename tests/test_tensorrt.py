@@ -268,7 +268,8 @@ def test_a_reload_may_not_narrow_the_range(launch, tmp_path):
 
 
 def test_a_plan_that_will_not_load_gives_the_reason_or_is_rebuilt(launch, refusal, tmp_path):
-    launch(affine(), MERGING)
+    # It would reload with each launch, and mend the cache itself.
+    launch(affine(), MERGING).process.kill()
     (cached,) = tmp_path.glob("cache/v1/plans/*/model.plan")
     shutil.copy(cached, tmp_path / "m")
     reason = "TensorRT 11.5.0 said: the plan is for 110400/Double-0, not 110500/Double-0"
@@ -283,7 +284,19 @@ def test_a_plan_that_will_not_load_gives_the_reason_or_is_rebuilt(launch, refusa
     (tmp_path / "m/model.plan").unlink()
     cached.write_text("cut sho")
     server = launch(None, MERGING)
-    assert "the plan is corrupt" in server.log and len(server.did("build")) == 1
+    assert "its model.plan is not what was written" in server.log and len(server.did("build")) == 1
+
+
+def test_a_plan_that_is_older_than_its_model_does_not_serve_unless_it_is_named(launch, start, tmp_path):
+    def answer(server):
+        with Brpc(server.port) as client:
+            return client.infer(x=[[0.0, 0, 0]])["y"].tolist()
+
+    launch(affine(b=1), MERGING).process.kill()
+    plan = shutil.copy(next(tmp_path.glob("cache/v1/plans/*/model.plan")), tmp_path / "m")
+    server = launch(affine(b=100), MERGING)
+    assert answer(server) == [[100] * 3] and "model.plan is passed over: m/model.onnx is newer" in server.log
+    assert answer(start("--model", plan, "--use_trt", **gpu.on_doubles())) == [[1] * 3]
 
 
 @pytest.mark.parametrize(

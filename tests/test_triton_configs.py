@@ -434,7 +434,33 @@ def test_a_misplaced_file_or_repository_is_pointed_out(check_repository, tmp_pat
     )
     assert "this looks like a repository" in run("check", "--model-repository=.", cwd=tmp_path).stdout
     done = run("check", tmp_path / "models/m/config.pbtxt.txt")
-    assert done.returncode == 0 and 'the backend "python" is not supported' in done.stdout
+    assert done.returncode == 1 and 'the backend "python" is not supported' in done.stdout
+
+
+def test_a_config_that_is_checked_alone_fails_for_what_shows_in_it(tmp_path):
+    def warming(name="x", rows=1, dims=4):
+        value = f"data_type: TYPE_FP32 dims: {dims} zero_data: true"
+        return f'model_warmup {{ batch_size: {rows} inputs {{ key: "{name}" value {{ {value} }} }} }}'
+
+    mistakes = {
+        warming("z"): '`model_warmup` names "z"',
+        warming(rows=9): "`batch_size` of 9",
+        warming(dims=5): "is FP32 [5]",
+        "model_warmup { }": 'lacks the input "x"',
+        "instance_group { count: -1 }": "cannot be negative",
+        parameters(intra_op_thread_count="auto"): "takes a number",
+        parameters(length_buckets="8"): "needs the parameter `pad`",
+        "version_policy { latest { num_versions: 0 } }": "picks no version",
+        'metric_tags { key: "a b" value: "c" }': "is no label's name",
+        'default_model_filename: "../m.onnx"': "would reach outside",
+        "sequence_batching { }": "is not supported",
+    }
+    for mistake, words in mistakes.items():
+        (tmp_path / "config.pbtxt").write_text(config(dims=[4], more=mistake))
+        done = run("check", "config.pbtxt", cwd=tmp_path)
+        assert done.returncode == 1 and words in done.stdout and ": ok" not in done.stdout, done.stdout
+    (tmp_path / "config.pbtxt").write_text(config(dims=[4], more=warming(), y='label_filename: "elsewhere"'))
+    assert run("check", "config.pbtxt", cwd=tmp_path).stdout == "config.pbtxt: ok (Triton model config file)\n"
 
 
 def test_real_users_configs(samples, check_repository, tmp_path):
@@ -445,7 +471,9 @@ def test_real_users_configs(samples, check_repository, tmp_path):
         if file.name.startswith(("wenet", "levipereira")):
             assert done.returncode == 1 and re.search(rf"{file.name}:\d+:\d+: ", done.stdout)
             continue
-        assert done.returncode == 0 and "ok (Triton model config file)" in done.stdout, done.stdout
+        errors = re.findall("^error: .*", done.stdout, re.M)
+        assert all("is not supported" in error for error in errors), done.stdout
+        assert ("ok (Triton model config file)" in done.stdout) == (not errors)
         shutil.rmtree(tmp_path / "models", ignore_errors=True)
         name = (re.findall(r"""^\s*name: ["'](.*)["']""", file.read_text().split("input")[0], re.M) or ["m"])[0]
         unsupported |= set(re.findall(r'"(\w+)" is not supported', check_repository({name: (file.read_text(), None)})))

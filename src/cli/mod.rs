@@ -157,7 +157,7 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
         );
     }
     for file in files {
-        if Path::new(file).is_dir() || file.ends_with(".onnx") || file.ends_with(".pdmodel") {
+        if Path::new(file).is_dir() || [".onnx", ".ort", ".pdmodel"].iter().any(|ending| file.ends_with(ending)) {
             let advice = format!(
                 "to check a model, run `serving check --model {file}`, and for a repository, --model-repository"
             );

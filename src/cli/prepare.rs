@@ -35,7 +35,9 @@ pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
             }
             match &folder {
                 Some(folder) => write(folder, &graph, &plans, path),
-                None => Ok([graph.onnx.file].into_iter().filter(|file| !file.starts_with(path)).chain(plans).collect()),
+                None => {
+                    Ok([graph.onnx.source].into_iter().filter(|file| !file.starts_with(path)).chain(plans).collect())
+                }
             }
         });
         match report.keep(prepared.map_err(|error| spec.origin.locate(error.about(&spec.key)))) {
@@ -60,8 +62,8 @@ fn write(folder: &Path, graph: &Graph, plans: &[PathBuf], source: &Path) -> Resu
     let scratch = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(&unwritable)?;
     let made = scratch.path().join("model");
     let copy = graph.onnx.copy_to(&made)?;
-    if !copy.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx")) {
-        fs::rename(&copy, copy.with_added_extension("onnx")).map_err(&unwritable)?;
+    if !copy.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(graph.onnx.extension())) {
+        fs::rename(&copy, copy.with_added_extension(graph.onnx.extension())).map_err(&unwritable)?;
     }
     if !plans.is_empty() {
         prepare::record_source(&made, graph, plans)?;

@@ -1,4 +1,5 @@
-//! The per-user cache. Every entry is a folder that appears whole or not at all, and can be made again.
+//! The per-user cache. Every entry is a folder that appears whole or not at all, is checked before each use,
+//! and can be made again.
 
 use std::{
     fs::{self, File},
@@ -9,10 +10,13 @@ use std::{
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use super::checksums;
 use crate::error::{Error, Result, error};
 
 /// Changes whenever what an entry holds does, so that releases never read each other's entries.
 const LAYOUT: &str = "v1";
+/// The shelf of what is fetched.
+pub const LIBRARIES: &str = "libraries";
 const ADVICE: &str = "set --cache_dir or OARLOCK_CACHE to a folder that can be written";
 
 /// One kind of entry.
@@ -42,25 +46,49 @@ impl Shelf {
         TempDir::with_prefix_in("scratch-", &self.0).map_err(|cause| self.unwritable(cause))
     }
 
-    /// The entry `name`. If it is missing, `fill` makes it, while other processes that want it wait.
+    /// The entry `name`. If it is missing or damaged, `fill` makes it, while other processes that want it wait.
     pub fn entry(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let entry = self.0.join(name);
         if entry.is_dir() {
+            if let Some(damage) = self.damage(&entry) {
+                tracing::warn!("the cache entry {} is made again, since {damage}", entry.display());
+                return self.make(name, fill);
+            }
             // Marks it as used for `prune`; a read-only cache is never pruned, so a failure does not matter.
             _ = File::open(&entry).and_then(|folder| folder.set_modified(SystemTime::now()));
             return Ok(entry);
         }
+        self.make(name, fill)
+    }
+
+    /// What is wrong with an entry that exists, if anything.
+    pub fn damage(&self, entry: &Path) -> Option<String> {
+        // Older releases listed no checksums, and their libraries may be on a machine that cannot fetch them again.
+        if self.0.ends_with(LIBRARIES) && !checksums::has_list(entry) {
+            _ = checksums::write_list(entry);
+            return None;
+        }
+        checksums::damage(entry)
+    }
+
+    fn make(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let entry = self.0.join(name);
         self.create()?;
         let lock = File::create(self.0.join(format!("{name}.lock"))).map_err(|cause| self.unwritable(cause))?;
         if lock.try_lock().is_err() {
             tracing::info!("waiting for another process to finish {}", entry.display());
             lock.lock().map_err(|cause| self.unwritable(cause))?;
         }
-        if !entry.is_dir() {
+        // Another process may have made it meanwhile.
+        if !entry.is_dir() || self.damage(&entry).is_some() {
             let scratch = self.scratch()?;
             let made = scratch.path().join("entry");
             fs::create_dir(&made).map_err(|cause| self.unwritable(cause))?;
             fill(&made)?;
+            checksums::write_list(&made).map_err(|cause| self.unwritable(cause))?;
+            if entry.is_dir() {
+                fs::rename(&entry, scratch.path().join("damaged")).map_err(|cause| self.unwritable(cause))?;
+            }
             let publish = || {
                 for file in fs::read_dir(&made)? {
                     File::open(file?.path())?.sync_all()?;
@@ -115,12 +143,6 @@ fn hexadecimal(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Removes the entry that holds `file`, so that it is made again. Returns whether it could.
-pub fn discard(file: &Path) -> bool {
-    let Some((entry, shelf)) = file.parent().and_then(|entry| Some((entry, entry.parent()?))) else { return false };
-    TempDir::with_prefix_in("scratch-", shelf).and_then(|scratch| fs::rename(entry, scratch.path().join("old"))).is_ok()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -136,7 +158,7 @@ mod tests {
             File::open(&entry).unwrap().set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
             entry
         });
-        shelf.prune(25);
+        shelf.prune(2 * (10 + fs::metadata(entries[0].join("checksums.txt")).unwrap().len()));
         assert_eq!(entries.each_ref().map(|entry| entry.exists()), [true, true, false]);
         shelf.prune(0);
         assert_eq!(entries.each_ref().map(|entry| entry.exists()), [true, false, false]);

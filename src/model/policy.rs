@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::marker::Mark;
-use crate::{prepare::Fingerprint, spec::Trigger};
+use crate::{
+    prepare::{Fingerprint, PARTIAL_SETTLE},
+    spec::Trigger,
+};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -21,6 +24,8 @@ pub struct Policy {
     settle: Duration,
     /// The marker when the live version was loaded; `None` outside when there is no live version.
     live: Option<Option<Mark>>,
+    /// The live version's files, if its marker is one of them. Then a change to any asks for a reload.
+    own_files: Option<Fingerprint>,
     pending: Option<Pending>,
 }
 
@@ -33,24 +38,35 @@ struct Pending {
 
 impl Policy {
     pub fn new(trigger: Trigger, settle: Duration, live: Option<Option<Mark>>) -> Self {
-        Self { trigger, settle, live, pending: None }
+        Self { trigger, settle, live, own_files: None, pending: None }
     }
 
-    pub fn next(&mut self, now: Instant, mark: Option<Mark>, files: impl FnOnce() -> Fingerprint) -> Action {
+    /// Takes note of the files of a version that has gone live, if its marker is one of them.
+    pub fn follow(&mut self, own_files: Option<Fingerprint>) {
+        self.own_files = own_files;
+    }
+
+    /// `has_new_part` is whether one of the [followed](Self::follow) files has changed.
+    pub fn next(
+        &mut self,
+        now: Instant,
+        mark: Option<Mark>,
+        has_new_part: bool,
+        files: impl FnOnce() -> Fingerprint,
+    ) -> Action {
         let superseded =
             |loaded: &Option<Mark>| mark.as_ref().is_some_and(|mark| mark.supersedes(loaded.as_ref(), self.trigger));
-        if !self.live.as_ref().is_none_or(superseded) {
+        if !has_new_part && !self.live.as_ref().is_none_or(superseded) {
             self.pending = None;
             return Action::Rest;
         }
         let files = files();
+        let is_partial = self.own_files.as_ref().is_some_and(|live| files.is_partly_new(live));
+        let settle = if is_partial { self.settle.max(PARTIAL_SETTLE) } else { self.settle };
         // New files, or a new request after a failure, start afresh. A marker touched again and again does not.
         let goes_on = |pending: &Pending| pending.files == files && (pending.failures == 0 || pending.mark == mark);
-        let (due, failures) = self
-            .pending
-            .take()
-            .filter(goes_on)
-            .map_or((now + self.settle, 0), |pending| (pending.due, pending.failures));
+        let (due, failures) =
+            self.pending.take().filter(goes_on).map_or((now + settle, 0), |pending| (pending.due, pending.failures));
         self.pending = Some(Pending { mark, files: files.clone(), due, failures });
         if now < due { Action::LookAgainAt(due) } else { Action::Load(files) }
     }
@@ -77,6 +93,7 @@ mod tests {
     use std::time::UNIX_EPOCH;
 
     use super::*;
+    use crate::prepare::Stamp;
 
     const SETTLE: Duration = Duration::from_millis(100);
 
@@ -85,39 +102,55 @@ mod tests {
     }
 
     fn files(size: u64) -> Fingerprint {
-        Fingerprint::Files(vec![Some((1, size, 0, 0))])
+        parts(&[size])
+    }
+
+    fn parts(sizes: &[u64]) -> Fingerprint {
+        let stamp = |(&size, inode)| Stamp { file: "part".into(), state: Some((inode, size, 0, 0)) };
+        Fingerprint::Files { parts: sizes.iter().zip(0..).map(stamp).collect(), others: Vec::new() }
+    }
+
+    #[test]
+    fn a_graph_that_is_its_own_marker_waits_for_its_weights_and_follows_them() {
+        let mut policy = Policy::new(Trigger::TimeDiffers, SETTLE, Some(mark(5)));
+        policy.follow(Some(parts(&[1, 1])));
+        let start = Instant::now();
+        assert_eq!(policy.next(start, mark(6), true, || parts(&[2, 1])), Action::LookAgainAt(start + PARTIAL_SETTLE));
+        assert_eq!(policy.next(start, mark(6), true, || parts(&[2, 2])), Action::LookAgainAt(start + SETTLE));
+        assert_eq!(policy.next(start, mark(5), true, || parts(&[1, 2])), Action::LookAgainAt(start + PARTIAL_SETTLE));
+        assert_eq!(policy.next(start + PARTIAL_SETTLE, mark(5), true, || parts(&[1, 2])), Action::Load(parts(&[1, 2])));
     }
 
     #[test]
     fn loads_once_the_files_have_stopped_changing() {
         let (mut policy, start) = (Policy::new(Trigger::TimeDiffers, SETTLE, Some(mark(5))), Instant::now());
-        assert_eq!(policy.next(start, mark(5), || unreachable!()), Action::Rest);
-        assert_eq!(policy.next(start, None, || unreachable!()), Action::Rest);
-        assert_eq!(policy.next(start, mark(4), || files(1)), Action::LookAgainAt(start + SETTLE));
-        assert_eq!(policy.next(start + SETTLE, mark(4), || files(2)), Action::LookAgainAt(start + 2 * SETTLE));
-        assert_eq!(policy.next(start + 2 * SETTLE, mark(6), || files(2)), Action::Load(files(2)));
+        assert_eq!(policy.next(start, mark(5), false, || unreachable!()), Action::Rest);
+        assert_eq!(policy.next(start, None, false, || unreachable!()), Action::Rest);
+        assert_eq!(policy.next(start, mark(4), false, || files(1)), Action::LookAgainAt(start + SETTLE));
+        assert_eq!(policy.next(start + SETTLE, mark(4), false, || files(2)), Action::LookAgainAt(start + 2 * SETTLE));
+        assert_eq!(policy.next(start + 2 * SETTLE, mark(6), false, || files(2)), Action::Load(files(2)));
         assert_eq!(policy.finished(start + 2 * SETTLE, true), None);
-        assert_eq!(policy.next(start + 2 * SETTLE, mark(6), || unreachable!()), Action::Rest);
+        assert_eq!(policy.next(start + 2 * SETTLE, mark(6), false, || unreachable!()), Action::Rest);
     }
 
     #[test]
     fn timestamp_gt_ignores_an_earlier_time() {
         let (mut policy, start) = (Policy::new(Trigger::TimeLater, Duration::ZERO, Some(mark(5))), Instant::now());
-        assert_eq!(policy.next(start, mark(4), || files(1)), Action::Rest);
-        assert_eq!(policy.next(start, mark(6), || files(1)), Action::Load(files(1)));
+        assert_eq!(policy.next(start, mark(4), false, || files(1)), Action::Rest);
+        assert_eq!(policy.next(start, mark(6), false, || files(1)), Action::Load(files(1)));
     }
 
     #[test]
     fn failures_back_off_until_something_changes() {
         let (mut policy, mut now) = (Policy::new(Trigger::Never, Duration::ZERO, None), Instant::now());
         for seconds in [1, 2, 4, 8, 16, 32, 60, 60] {
-            assert_eq!(policy.next(now, None, || files(1)), Action::Load(files(1)));
+            assert_eq!(policy.next(now, None, false, || files(1)), Action::Load(files(1)));
             assert_eq!(policy.finished(now, false), Some(Duration::from_secs(seconds)));
             let due = now + Duration::from_secs(seconds);
-            assert_eq!(policy.next(now, None, || files(1)), Action::LookAgainAt(due));
+            assert_eq!(policy.next(now, None, false, || files(1)), Action::LookAgainAt(due));
             now = due;
         }
         policy.finished(now, false);
-        assert_eq!(policy.next(now, None, || files(2)), Action::Load(files(2)));
+        assert_eq!(policy.next(now, None, false, || files(2)), Action::Load(files(2)));
     }
 }

@@ -26,7 +26,7 @@ use crate::{
     error::{Error, Result, error},
     libraries::Libraries,
     metrics::{ModelMetrics, Reloaded},
-    prepare::Fingerprint,
+    prepare::{Fingerprint, Stamp},
     process::{return_memory, threads},
     spec::{ModelSpec, Source, Trigger},
     tensor::{Name, buffer},
@@ -50,6 +50,8 @@ pub struct FirstLoad {
     pub version: Result<Arc<Version>>,
     /// Read before the files, so that a touch during the load is not missed.
     mark: Option<Mark>,
+    /// `None` for a model without files.
+    files: Option<Fingerprint>,
     took: Duration,
     replaces: bool,
 }
@@ -63,9 +65,12 @@ impl FirstLoad {
         let model = Arc::new(Model { spec: Arc::new(spec), metrics, history });
         let (Model { spec, metrics, .. }, live) = (&*model, live.map(|(_, version)| version));
         let mark = Mark::read(&spec.reload);
+        let mut files = None;
         let version = match &spec.source {
-            Source::Files(path) => Version::load(spec, (path, &Fingerprint::of(path, spec)), live, libraries, metrics)
-                .map_err(|error| error.about(&spec.key)),
+            Source::Files(path) => {
+                Version::load(spec, (path, files.insert(Fingerprint::of(path, spec))), live, libraries, metrics)
+                    .map_err(|error| error.about(&spec.key))
+            }
             Source::Identity(delay) => Identity::new(&spec.interface.clone().unwrap_or_default(), *delay)
                 .and_then(|engine| Version::start(spec, Arc::new(engine), live, metrics))
                 .map_err(|error| error.about(&spec.key)),
@@ -78,7 +83,7 @@ impl FirstLoad {
                 .map_err(|error| error.about(format_args!("op {} of node {:?}", op.kind, op.node))),
         };
         return_memory();
-        Self { version: version.map(Arc::new), took: started.elapsed(), replaces: live.is_some(), model, mark }
+        Self { version: version.map(Arc::new), took: started.elapsed(), replaces: live.is_some(), model, mark, files }
     }
 
     /// Adds it to the model's history. `refusal` is why the spec that it belongs to was not applied.
@@ -133,7 +138,11 @@ impl Reloader {
         let (reload, live) = (&first.model.spec.reload, first.version.ok());
         let policy = Policy::new(reload.trigger, reload.settle, live.is_some().then_some(first.mark));
         let (model, publish, own_inbox) = (first.model, Box::new(publish), inbox.clone());
-        let work = Work { model, path, live, retired: Vec::new(), policy, surroundings, publish };
+        let mut work =
+            Work { model, path, live, parts: Vec::new(), retired: Vec::new(), policy, surroundings, publish };
+        if let Some(files) = first.files.filter(|_| work.live.is_some()) {
+            work.follow(&files);
+        }
         Ok(Some(Self { inbox, thread: Some(threads::spawn("reloader", move || work.run(&own_inbox, &woken))?) }))
     }
 
@@ -167,6 +176,8 @@ struct Work {
     model: Arc<Model>,
     path: PathBuf,
     live: Option<Arc<Version>>,
+    /// The live version's other files, where its marker is one of its own.
+    parts: Vec<Stamp>,
     /// Replaced versions, held until their last request is done, so that no request pays for freeing one.
     retired: Vec<Arc<Version>>,
     policy: Policy,
@@ -180,7 +191,9 @@ impl Work {
         let (notifier, mut had_marker) = (self.surroundings.notifier.clone(), false);
         while !inbox.stop.load(Relaxed) {
             if spec.reload.trigger != Trigger::Never {
-                notifier.follow(subscriber, &[&spec.reload.marker, &self.path], &inbox.wake);
+                let parts = self.parts.iter().map(|part| &*part.file);
+                let paths: Vec<_> = [&*spec.reload.marker, &self.path].into_iter().chain(parts).collect();
+                notifier.follow(subscriber, &paths, &inbox.wake);
             }
             let orders = std::mem::take(&mut *inbox.orders.lock());
             let mark = Mark::read(&spec.reload);
@@ -209,7 +222,10 @@ impl Work {
     /// Returns how long until the next look.
     fn follow_policy(&mut self, mark: Option<Mark>) -> Duration {
         let poll = self.model.spec.reload.poll;
-        match self.policy.next(Instant::now(), mark, || Fingerprint::of(&self.path, &self.model.spec)) {
+        // As with a marker, a file that is missing asks for nothing.
+        let is_new = |part: &Stamp| Stamp::of(part.file.clone()).state.is_some_and(|now| Some(now) != part.state);
+        let has_new_part = self.parts.iter().any(is_new);
+        match self.policy.next(Instant::now(), mark, has_new_part, || Fingerprint::of(&self.path, &self.model.spec)) {
             Action::Rest => poll,
             Action::LookAgainAt(time) => time.saturating_duration_since(Instant::now()).min(poll),
             Action::Load(files) => {
@@ -243,7 +259,18 @@ impl Work {
         let version = outcome.inspect_err(|_| return_memory())?;
         version.log_live();
         self.retired.extend(self.live.replace(version));
+        self.follow(files);
         Ok(())
+    }
+
+    /// A marker that is one of the model's own `files` cannot say that the others are ready, so they are watched too.
+    fn follow(&mut self, files: &Fingerprint) {
+        let reload = &self.model.spec.reload;
+        let marker = reload.marker.canonicalize().ok().filter(|_| reload.trigger != Trigger::Never);
+        let is_marker = |part: &Stamp| marker.is_some() && part.file.canonicalize().ok() == marker;
+        let (own, others): (Vec<Stamp>, Vec<Stamp>) = files.parts().iter().cloned().partition(is_marker);
+        self.parts = if own.is_empty() { Vec::new() } else { others };
+        self.policy.follow((!own.is_empty()).then(|| files.clone()));
     }
 
     fn announce(&self, outcome: Result<()>, retry: &str) {

@@ -8,7 +8,10 @@ use std::{
 
 use prost::Message;
 
-use super::Onnx;
+use super::{
+    Onnx,
+    paddle_operators::{self, Mistranslation},
+};
 use crate::{
     error::{Error, Result, bail, error, list},
     proto::paddle_program::Program,
@@ -21,6 +24,8 @@ pub const JSON_OPERATIONS: &str = "/program/regions/0/blocks/0/ops";
 /// What a model's path leads to: TensorRT plans, a model that they can be built from, or both.
 pub struct Contents {
     pub plans: Vec<PathBuf>,
+    /// Whether the path is the one plan itself, and not a folder.
+    pub is_named_plan: bool,
     /// `None` only beside a plan.
     source: Option<Result<Layout>>,
 }
@@ -32,7 +37,11 @@ impl Contents {
         let is_dir = fs::metadata(path).map_err(Error::file("read", path))?.is_dir();
         if !is_dir && (is_given || is_plan(&path.to_string_lossy())) {
             let namesake = Some(path.with_extension("onnx")).filter(|file| file.is_file());
-            return Ok(Self { plans: vec![path.into()], source: namesake.map(|file| Layout::of(&file)) });
+            return Ok(Self {
+                plans: vec![path.into()],
+                is_named_plan: true,
+                source: namesake.map(|file| Layout::of(&file)),
+            });
         }
         let names = if is_dir { file_names(path)? } else { BTreeSet::new() };
         let plans: Vec<PathBuf> = names.iter().filter(|name| is_plan(name)).map(|name| path.join(name)).collect();
@@ -42,15 +51,16 @@ impl Contents {
         } else {
             names.iter().any(is_model).then(|| Layout::of(path))
         };
-        Ok(Self { plans, source })
+        Ok(Self { plans, is_named_plan: false, source })
     }
 
     pub fn source(&self) -> Result<Option<&Layout>> {
         self.source.as_ref().map(|source| source.as_ref().map_err(Clone::clone)).transpose()
     }
 
-    pub fn files(&self) -> Result<Vec<PathBuf>> {
-        Ok(self.source()?.into_iter().flat_map(Layout::files).chain(self.plans.iter().cloned()).collect())
+    /// All but the plans.
+    pub fn source_files(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.source()?.map(Layout::files).unwrap_or_default())
     }
 }
 
@@ -68,6 +78,7 @@ pub struct PaddleFiles {
     pub is_json: bool,
     /// The operator types of a program that is not JSON.
     pub operators: BTreeSet<String>,
+    pub mistranslation: Option<Mistranslation>,
 }
 
 impl Layout {
@@ -96,7 +107,12 @@ impl Layout {
             );
         }
         let programs: Vec<&String> = names.iter().filter(|name| is_program(name, &names)).collect();
-        let onnx_files: Vec<&String> = names.iter().filter(|name| name.to_lowercase().ends_with(".onnx")).collect();
+        let ending_in = |ending| names.iter().filter(move |name| name.to_lowercase().ends_with(ending));
+        let mut onnx_files: Vec<&String> = ending_in(".onnx").collect();
+        // ONNX Runtime's converter writes an .ort file beside the model that it was made from.
+        if programs.is_empty() && onnx_files.is_empty() {
+            onnx_files.extend(ending_in(".ort"));
+        }
         let stem = |name: &str| name.rsplit_once('.').map_or(name, |parts| parts.0).to_owned();
         match (&programs[..], &onnx_files[..]) {
             ([program], []) => paddle(path.join(program), &names),
@@ -107,7 +123,7 @@ impl Layout {
             ([], [model]) => onnx(path.join(model)),
             ([], []) => bail!(
                 Config,
-                "{} holds no model: it needs an .onnx file, a .plan, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
+                "{} holds no model: it needs an .onnx or .ort file, a .plan, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
                 path.display(),
                 list(names.iter().take(12)),
                 inner_folders(path)
@@ -196,6 +212,7 @@ fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {
             parameter_count,
             is_json: true,
             operators: BTreeSet::new(),
+            mistranslation: paddle_operators::check_json(operations),
         }));
     }
     let blocks = Program::decode(&bytes[..])
@@ -223,5 +240,6 @@ fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {
             missing.display()
         );
     }
-    Ok(Layout::Paddle(PaddleFiles { program, parameters, parameter_count, is_json: false, operators }))
+    let mistranslation = paddle_operators::check_blocks(&blocks);
+    Ok(Layout::Paddle(PaddleFiles { program, parameters, parameter_count, is_json: false, operators, mistranslation }))
 }

@@ -1,8 +1,11 @@
 //! From a user's model files, which are only ever read, to a loaded engine: convert, change precision, build a plan.
 
+mod edits;
+mod fingerprint;
 mod layout;
 mod onnx_file;
 mod paddle;
+mod paddle_operators;
 mod paddle_parameters;
 mod plan;
 mod precision;
@@ -12,50 +15,82 @@ pub mod words;
 
 use std::{
     collections::BTreeMap,
-    fs,
-    os::unix::fs::MetadataExt,
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    os::{
+        fd::{AsRawFd, FromRawFd},
+        unix::fs::PermissionsExt,
+    },
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-pub use self::{layout::folder_of, plan::record_source};
 use self::{
+    edits::InMemory,
     layout::{Contents, Layout, PaddleFiles},
     onnx_file::Survey,
 };
+pub use self::{
+    fingerprint::{Fingerprint, PARTIAL_SETTLE, Stamp},
+    layout::folder_of,
+    plan::record_source,
+};
 use crate::{
     engine::{
-        Engine, Traits, companion, cuda, one_by_one::OneByOne, onnx::OnnxEngine, spread::Spread, tensorrt::Library,
+        Engine, Traits, companion, cuda,
+        one_by_one::OneByOne,
+        onnx::{Model, OnnxEngine},
+        spread::Spread,
+        tensorrt::Library,
     },
     error::{Error, Kind, Result, bail},
     libraries::{Libraries, cache},
     spec::{Backend, ModelSpec, Precision},
 };
 
-/// An ONNX file that is whole.
+/// An ONNX file that is whole, or a model in ONNX Runtime's own format.
 pub struct Onnx {
+    /// The graph that serves. An edited one is a file in memory, whose path holds while this value lives.
     pub file: PathBuf,
+    /// The file on disk, beside which its external weights are.
+    pub source: PathBuf,
+    edited: Option<File>,
     survey: Survey,
 }
 
 impl Onnx {
     fn read(file: PathBuf) -> Result<Self> {
-        onnx_file::survey(&file).map(|survey| Self { file, survey })
+        onnx_file::survey(&file).map(|survey| Self { source: file.clone(), file, edited: None, survey })
+    }
+
+    /// The file with the [`edits`] that it needs.
+    fn read_edited(file: PathBuf) -> Result<Self> {
+        let onnx = Self::read(file)?;
+        let Some(bytes) = edits::apply(&onnx)? else { return Ok(onnx) };
+        let edited = file_in_memory(&bytes).map_err(Error::file("hold an edited copy of", &onnx.source))?;
+        let path = format!("/proc/self/fd/{}", edited.as_raw_fd());
+        Ok(Self { source: onnx.source, edited: Some(edited), ..Self::read(path.into())? })
     }
 
     /// Its own file first, then those of its external weights, all relative to its folder.
     fn names(&self) -> impl Iterator<Item = &Path> {
-        [Path::new(self.file.file_name().unwrap_or_default())]
+        [Path::new(self.source.file_name().unwrap_or_default())]
             .into_iter()
             .chain(self.survey.external.iter().map(AsRef::as_ref))
     }
 
     fn files(&self) -> Vec<PathBuf> {
-        self.names().map(|name| folder_of(&self.file).join(name)).collect()
+        let weights = self.survey.external.iter().map(|name| folder_of(&self.source).join(name));
+        [self.file.clone()].into_iter().chain(weights).collect()
     }
 
     fn digest(&self) -> Result<String> {
         cache::sha256(self.files())
+    }
+
+    /// The ending by which a folder's file is known to be of this format.
+    pub fn extension(&self) -> &'static str {
+        if self.survey.is_ort_format { "ort" } else { "onnx" }
     }
 
     /// Returns the copy of its own file.
@@ -66,23 +101,49 @@ impl Onnx {
                 .and_then(|()| fs::copy(&from, &to))
                 .map_err(Error::file("copy", &from))?;
         }
-        Ok(folder.join(self.file.file_name().unwrap_or_default()))
+        Ok(folder.join(self.source.file_name().unwrap_or_default()))
     }
 
     /// On the CPU, or on one GPU.
     pub fn load(&self, spec: &ModelSpec, gpu: Option<u32>, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-        let Survey { open_ended, needs_still_floats, .. } = self.survey;
-        let traits =
-            Traits { time_follows_shape: !open_ended, bears_changing_floats: !needs_still_floats, ..Traits::default() };
-        let open = |file: &Path| OnnxEngine::load(libraries, file, spec, gpu, traits);
+        let Survey { open_ended, needs_still_floats, is_ort_format, .. } = self.survey;
+        let traits = Traits {
+            time_follows_shape: !open_ended && spec.session.op_libraries.is_empty(),
+            bears_changing_floats: !needs_still_floats,
+            ..Traits::default()
+        };
+        let open = |model: Model| companion::wrap(Arc::new(OnnxEngine::load(libraries, model, spec, gpu, traits)?));
         if self.survey.external.is_empty() {
-            return companion::wrap(Arc::new(open(&self.file)?));
+            return open(if is_ort_format { Model::OrtFile(&self.file) } else { Model::File(&self.file) });
         }
         // The engine maps external weights instead of reading them, so overwriting the user's files would change
         // live answers. It gets private copies, which stay mapped after their names are gone.
-        let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch())?;
-        companion::wrap(Arc::new(open(&self.copy_to(copy.path())?)?))
+        let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch());
+        match copy.and_then(|folder| Ok((self.copy_to(folder.path())?, folder))) {
+            Ok((file, _folder)) => open(Model::File(&file)),
+            Err(_) => {
+                let InMemory { graph, weights } = edits::read_with_weights(self)?;
+                tracing::info!(
+                    "no copy of {} can be written, so its weights are held in memory",
+                    self.source.display()
+                );
+                open(Model::Memory { graph: &graph, weights: &weights })
+            }
+        }
     }
+}
+
+fn file_in_memory(bytes: &[u8]) -> io::Result<File> {
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(c"edited.onnx".as_ptr(), libc::MFD_CLOEXEC) };
+    if descriptor < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let mut file = unsafe { File::from_raw_fd(descriptor) };
+    // Its copies get these too.
+    file.set_permissions(Permissions::from_mode(0o644))?;
+    file.write_all(bytes).map(|()| file)
 }
 
 /// A model as ONNX, in the precision that is asked for.
@@ -94,10 +155,16 @@ pub struct Graph {
 
 impl Graph {
     fn of(layout: &Layout, spec: &ModelSpec, libraries: &Libraries) -> Result<Self> {
-        let onnx = Onnx::read(match layout {
+        let onnx = Onnx::read_edited(match layout {
             Layout::Onnx(onnx) => onnx.file.clone(),
             Layout::Paddle(files) => paddle::to_onnx(files, libraries)?,
         })?;
+        if onnx.survey.is_ort_format
+            && (spec.precision != Precision::Own || matches!(spec.backend, Backend::TensorRt(..)))
+        {
+            let problem = "is in ONNX Runtime's own format, which neither TensorRT nor --precision can read";
+            bail!(Config, "{} {problem}; serve the .onnx file that it was made from", onnx.source.display());
+        }
         Ok(match precision::rewrite(&onnx, spec, libraries)? {
             Some(rewritten) => Self { onnx: rewritten, original: Some(onnx) },
             None => Self { onnx, original: None },
@@ -191,27 +258,4 @@ pub fn ahead(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Gr
     let source = plan::Source::new(graph()?, plan, spec)?;
     let plans = source.build_ahead(library, gpu, libraries)?;
     Ok((source.graph, plans))
-}
-
-/// Differs whenever a file of the model has been written, replaced, added or removed.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Fingerprint {
-    /// The inode, size and change time of each file.
-    Files(Vec<Option<(u64, u64, i64, i64)>>),
-    /// Why the files are no model.
-    Unusable(String),
-}
-
-impl Fingerprint {
-    pub fn of(path: &Path, spec: &ModelSpec) -> Self {
-        let stamp =
-            |file| fs::metadata(file).ok().map(|meta| (meta.ino(), meta.len(), meta.ctime(), meta.ctime_nsec()));
-        match Contents::of(path, spec).and_then(|contents| contents.files()) {
-            Ok(files) => {
-                let word_lists = spec.word_lists.iter().filter_map(|path| words::find(path).ok());
-                Self::Files(files.into_iter().chain(word_lists).map(stamp).collect())
-            }
-            Err(error) => Self::Unusable(error.message),
-        }
-    }
 }

@@ -4,9 +4,11 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io::{self, BufReader, Read},
+    os::unix::fs::FileExt,
     path::{Component, Path, PathBuf},
 };
 
+use super::edits;
 use crate::{
     error::{Error, Result, bail, error},
     tensor::Name,
@@ -37,6 +39,10 @@ pub struct Survey {
     /// Whether an operator, such as one that sorts, might be led astray by floats that change under it.
     pub needs_still_floats: bool,
     pub is_quantised: bool,
+    /// Whether it has an operator that [`edits`] may change.
+    pub may_need_edits: bool,
+    /// If so, nothing else is known of it.
+    pub is_ort_format: bool,
     /// What we rewrote it as, if we did.
     pub precision: Option<String>,
     /// A recogniser's dictionary, a character on each line, where RapidOCR's exports keep it.
@@ -78,7 +84,7 @@ fn inner(message: Message, field: u64) -> Option<Message> {
         (Model, 25) => Some(Function),
         (Graph, 1) | (Function, 7) => Some(Node),
         (Node, 4) => Some(OperatorType),
-        (Node, 5) => Some(Attribute),
+        (Node, 5) | (Function, 11) => Some(Attribute),
         (Graph, 15) | (Attribute, 22 | 23) => Some(SparseTensor),
         (Graph, 5) | (Attribute, 5 | 10) | (SparseTensor, 1 | 2) => Some(Tensor),
         (Tensor, 13) => Some(ExternalData),
@@ -121,6 +127,10 @@ message!(Dimension: int64, optional, tag = "1"; Option<i64>);
 pub fn survey(path: &Path) -> Result<Survey> {
     let file = File::open(path).map_err(Error::file("read", path))?;
     let length = file.metadata().map_err(Error::file("read", path))?.len();
+    let mut identifier = [0; 4];
+    if file.read_exact_at(&mut identifier, 4).is_ok() && identifier == *b"ORTM" {
+        return Ok(Survey { is_ort_format: true, open_ended: true, needs_still_floats: true, ..Survey::default() });
+    }
     let mut walk =
         Walk { reader: BufReader::new(file), position: 0, found: Survey::default(), weights: BTreeSet::new() };
     let walked =
@@ -176,6 +186,7 @@ impl Walk {
                     self.found.open_ended |= OPEN_ENDED.split(' ').any(|known| known.as_bytes() == name);
                     self.found.needs_still_floats |= BLIND_TO_FLOATS.split(' ').all(|known| known.as_bytes() != name);
                     self.found.is_quantised |= name.ends_with(b"uantizeLinear");
+                    self.found.may_need_edits |= edits::OPERATORS.iter().any(|known| known.as_bytes() == name);
                 }
                 // The depths are those of the main graph.
                 Some(Message::Input) if depth == 1 => {

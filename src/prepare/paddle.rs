@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use super::layout::{JSON_OPERATIONS, PaddleFiles, folder_of};
+use super::{
+    layout::{JSON_OPERATIONS, PaddleFiles, folder_of},
+    paddle_operators::Mistranslation,
+};
 use crate::{
     error::{Error, Kind, Result, bail, error, list},
     libraries::{
@@ -27,12 +30,20 @@ const CACHED_BYTES: u64 = 8 << 30;
 const CONVERTED: &str = "model.onnx";
 
 /// The ONNX file for this content, from the cache if it was ever converted. The error is `Unsupported` if the
-/// converter lacks one of its operators.
+/// converter lacks one of its operators, or would get one wrong.
 pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
+    if let Some(Mistranslation { operator, problem }) = &files.mistranslation {
+        bail!(
+            Unsupported,
+            "{} cannot be converted to ONNX at operator `{operator}`, {problem}",
+            files.program.display()
+        );
+    }
     let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
     let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
     let shelf = libraries.shelf("converted")?;
-    let entry = shelf.entry(&format!("{}-{}-{digest}", package.name, package.version), |into| {
+    let key = cache::sha256_of(format!("{digest} {SCRIPT}"));
+    let entry = shelf.entry(&format!("{}-{}-{key}", package.name, package.version), |into| {
         shelf.prune(CACHED_BYTES);
         convert(files, &digest, package, libraries, shelf.scratch()?.path(), into)
     })?;

@@ -24,8 +24,6 @@ use crate::{
 
 const CACHED_BYTES: u64 = 16 << 30;
 const PLAN: &str = "model.plan";
-/// Beside a cached plan, its SHA-256.
-const CHECKSUM: &str = "model.sha256";
 /// In a prepared folder: a line for each plan, with its SHA-256 and that of the model that it was built from.
 const SOURCES: &str = "plans.sources";
 
@@ -43,8 +41,8 @@ impl Source {
         Ok(Self { digest: graph.onnx.digest()?, graph, profile, workspace: plan.workspace })
     }
 
-    /// The plan for `device`, and whether it was built just now.
-    fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<(PathBuf, bool)> {
+    /// The plan for `device`, from the cache if it was ever built.
+    fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<PathBuf> {
         let (target, shelf, mut is_new) = (library.target(device), libraries.shelf("plans")?, false);
         let range = |range: &ShapeRange| {
             format!("{:?} from {:?} to {:?}, best at {:?}", range.name, range.least, range.most, range.usual)
@@ -63,9 +61,8 @@ impl Source {
                 _ => cause,
             })?;
             if onnx.digest()? != self.digest {
-                bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.file.display());
+                bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.source.display());
             }
-            fs::write(into.join(CHECKSUM), cache::sha256([into.join(PLAN)])?).map_err(Error::file("write in", into))?;
             tracing::info!("built the plan in {:.1} s", started.elapsed().as_secs_f64());
             is_new = true;
             Ok(())
@@ -73,7 +70,7 @@ impl Source {
         if !is_new {
             tracing::info!("the plan for {target} is in the cache");
         }
-        Ok((entry.join(PLAN), is_new))
+        Ok(entry.join(PLAN))
     }
 
     /// One plan for each kind of GPU among `gpu`'s, without loading any.
@@ -85,7 +82,7 @@ impl Source {
         };
         let mut plans: Vec<PathBuf> = Vec::new();
         for device in devices {
-            let (plan, _) = self.plan(library, device, libraries)?;
+            let plan = self.plan(library, device, libraries)?;
             plans.extend((!plans.contains(&plan)).then_some(plan));
         }
         Ok(plans)
@@ -94,9 +91,10 @@ impl Source {
 
 /// TensorRT takes dimensions of one name to be equal, but some exporters name every unknown one "?". Such a model is
 /// built from a copy in `scratch`, where each of those names is a `denotation`, which means nothing to TensorRT.
+/// So is an edited one, since its weights must be beside it.
 fn without_placeholders(onnx: &Onnx, scratch: &Path) -> Result<PathBuf> {
     const DENOTATION: u8 = 0x1a;
-    if onnx.survey.placeholders.is_empty() {
+    if onnx.survey.placeholders.is_empty() && onnx.edited.is_none() {
         return Ok(onnx.file.clone());
     }
     let copy = onnx.copy_to(scratch)?;
@@ -109,11 +107,6 @@ fn without_placeholders(onnx: &Onnx, scratch: &Path) -> Result<PathBuf> {
     Ok(copy)
 }
 
-/// An intact one fails for a reason that building it again would not mend, such as the driver or memory.
-fn is_damaged(cached: &Path) -> bool {
-    fs::read_to_string(cached.with_file_name(CHECKSUM)).ok() != cache::sha256([cached]).ok()
-}
-
 /// Notes in `folder` that `plans` were built from `graph`.
 pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<()> {
     let source = graph.onnx.digest()?;
@@ -121,25 +114,32 @@ pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<
     fs::write(folder.join(SOURCES), lines.collect::<Result<String>>()?).map_err(Error::file("write in", folder))
 }
 
-/// The folder's own plans, but for those that are known to be of another model than the one beside them.
+/// The folder's own plans, but for those that may be of another model than the one beside them. A plan that the
+/// config names is the model itself, so its age does not count.
 pub fn current(contents: &Contents) -> Result<Vec<PathBuf>> {
-    let Ok(Some(Layout::Onnx(onnx))) = contents.source() else { return Ok(contents.plans.clone()) };
-    let (sources, mut kept) = (fs::read_to_string(onnx.file.with_file_name(SOURCES)).unwrap_or_default(), Vec::new());
+    let files = contents.source_files().unwrap_or_default();
+    let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else { return Ok(contents.plans.clone()) };
+    let sources = match contents.source()? {
+        Some(Layout::Onnx(_)) => fs::read_to_string(model.with_file_name(SOURCES)).unwrap_or_default(),
+        _ => String::new(),
+    };
+    let digest = if sources.is_empty() { String::new() } else { Onnx::read_edited(model.clone())?.digest()? };
     let modified = |file: &Path| fs::metadata(file).and_then(|metadata| metadata.modified()).ok();
+    let mut kept = Vec::new();
     for plan in &contents.plans {
         let own = if sources.is_empty() { None } else { Some(cache::sha256([plan])?) };
-        let (shown, model) = (plan.display(), onnx.file.display());
-        match sources.lines().find_map(|line| line.strip_prefix(own.as_ref()?)) {
-            Some(source) if source.trim() != onnx.digest()? => {
-                tracing::warn!("{shown} is passed over: it was prepared from another model than {model}");
-                continue;
+        let newer = files.iter().find(|file| modified(file) > modified(plan));
+        let shown = plan.display();
+        match (sources.lines().find_map(|line| line.strip_prefix(own.as_ref()?)), newer) {
+            (Some(source), _) if source.trim() != digest => {
+                tracing::warn!("{shown} is passed over: it was prepared from another model than {}", model.display());
             }
-            None if modified(&onnx.file) > modified(plan) => {
-                tracing::warn!("{shown} serves if it loads, though {model} is newer; to serve that, remove the plan");
+            (None, Some(newer)) if !contents.is_named_plan => {
+                let advice = "if the plan was built from it, `touch` the plan";
+                tracing::warn!("{shown} is passed over: {} is newer; {advice}", newer.display());
             }
-            _ => {}
+            _ => kept.push(plan.clone()),
         }
-        kept.push(plan.clone());
     }
     Ok(kept)
 }
@@ -204,14 +204,7 @@ pub fn load(
             },
         };
         refusals.iter().for_each(|refusal| tracing::warn!("using a plan from the source beside it, since {refusal}"));
-        let (file, is_new) = source.plan(library, Some(device), libraries)?;
-        match open(&file) {
-            Err(cause) if cause.kind == Kind::Engine && !is_new && is_damaged(&file) && cache::discard(&file) => {
-                tracing::warn!("building the plan again, since {cause}");
-                open(&source.plan(library, Some(device), libraries)?.0)
-            }
-            outcome => outcome,
-        }
+        open(&source.plan(library, Some(device), libraries)?)
     })?;
     Ok((engine, known.map(|source| source.graph)))
 }

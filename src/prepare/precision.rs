@@ -1,4 +1,4 @@
-//! An ONNX model in FP16 or INT8, rewritten once by ONNX Runtime's own tools in a child process.
+//! An ONNX model in FP16 or INT8, rewritten once by a Python script in a child process.
 
 use std::{
     fs,
@@ -21,6 +21,9 @@ const EXPLAINED: i32 = 4;
 const TIME_LIMIT: Duration = Duration::from_secs(4 * 3600);
 const CACHED_BYTES: u64 = 16 << 30;
 const REWRITTEN: &str = "model.onnx";
+const PER_ROW: &str = "int8-per-row";
+/// What older releases wrote in its place. Their prepared folders still load.
+const PER_BATCH: &str = "int8-dynamic";
 
 /// `None` if `onnx` is to be served as it is.
 pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<Option<Onnx>> {
@@ -34,7 +37,7 @@ pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<O
     let key = cache::sha256_of(format!("{before} {mode} {:?} {SCRIPT}", catalog::ONNX_TOOLS));
     let entry = shelf.entry(&format!("{mode}-{key}"), |into| {
         shelf.prune(CACHED_BYTES);
-        let (tools, scratch, source) = (libraries.onnx_tools()?, shelf.scratch()?, onnx.file.display());
+        let (tools, scratch, source) = (libraries.onnx_tools()?, shelf.scratch()?, onnx.source.display());
         // The tools write beside what they read, and the user's folder is not ours to write in.
         let copy = onnx.copy_to(scratch.path())?;
         tracing::info!("rewriting {source} as {mode}. This happens once");
@@ -54,15 +57,19 @@ pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<O
             _ => bail!(Config, "{source} cannot be rewritten as {mode}; use --precision=fp32. The tool said:{}", finished.tail()),
         }
     })?;
-    Onnx::read(entry.join(REWRITTEN)).map(Some)
+    Onnx::read_edited(entry.join(REWRITTEN)).map(Some)
 }
 
 /// The script's name for what the settings ask of this model.
 fn mode(onnx: &Onnx, spec: &ModelSpec) -> Result<Option<&'static str>> {
     let (model, survey) = (&spec.key.name, &onnx.survey);
     let has_own = survey.precision.as_deref().or(survey.is_quantised.then_some("int8"));
-    if has_own == Some("int8-dynamic") && matches!(spec.backend, Backend::TensorRt(..)) {
+    if matches!(has_own, Some(PER_ROW | PER_BATCH)) && matches!(spec.backend, Backend::TensorRt(..)) {
         bail!(Config, "TensorRT runs INT8 only with calibrated ranges, but this is dynamic; start from the FP32 model");
+    }
+    if has_own == Some(PER_BATCH) {
+        let advice = "run `serving prepare` on the FP32 model again, and each row gets its own scale";
+        tracing::warn!(%model, "an older release made this INT8 model, which scales all rows together; {advice}");
     }
     if let Some(own) = has_own.filter(|_| spec.precision != Precision::Own) {
         tracing::warn!(%model, "--precision has no effect: the model is in {own} already");
@@ -88,7 +95,7 @@ fn mode(onnx: &Onnx, spec: &ModelSpec) -> Result<Option<&'static str>> {
                 "TensorRT runs INT8 only with calibrated ranges; add --use_calib and --calib_dir, or {alternatives}"
             )
         }
-        (Precision::Int8 { samples: None }, Backend::Cpu) => "int8-dynamic",
+        (Precision::Int8 { samples: None }, Backend::Cpu) => PER_ROW,
         (Precision::Int8 { .. }, Backend::Cpu) => "int8-calibrated",
         (Precision::Int8 { .. }, Backend::TensorRt(..)) => "int8-tensorrt",
     }))

@@ -6,17 +6,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Order;
+use super::{Order, volumes::Volumes};
 use crate::{
     config::triton::{Entry, Mode, Source, Upload},
     error::{Error, Kind, Result, bail, error, list, quote},
+    prepare::{Fingerprint, PARTIAL_SETTLE},
     runtime::{Failure, Runtime},
-    spec::Spec,
+    spec::{ModelSpec, Spec},
     tensor::Name,
 };
 
 /// How long a model that failed waits for another try, while its files stay the same.
 const RETRY: Duration = Duration::from_secs(60);
+
+/// Keeps a settle time of 0 from making a busy loop of the wait for a model's other files.
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 
 pub const NO_MODELS: &str = "the repository has no model folders; a model's file goes at REPOSITORY/NAME/1/model.onnx";
 
@@ -33,6 +37,9 @@ pub struct Manager {
     tried: BTreeMap<Name, (u64, Instant)>,
     /// Each changed folder's stamp, and since when it has had it.
     settling: BTreeMap<Name, (u64, Instant)>,
+    /// In poll mode, the files of each live model's versions as they were loaded.
+    loaded_files: BTreeMap<Name, Vec<Fingerprint>>,
+    volumes: Volumes,
     is_starting: bool,
 }
 
@@ -59,11 +66,25 @@ impl Manager {
     pub fn new(source: Arc<Source>, runtime: Arc<Runtime>, base: Spec, gpus: u32) -> Self {
         let (live, brought_along, tried, settling) = Default::default();
         let base = Spec { default_service: source.default_model.clone(), ..base };
-        Self { source, runtime, base, gpus, live, brought_along, tried, settling, is_starting: true }
+        Self {
+            source,
+            runtime,
+            base,
+            gpus,
+            live,
+            brought_along,
+            tried,
+            settling,
+            loaded_files: BTreeMap::new(),
+            volumes: Volumes::default(),
+            is_starting: true,
+        }
     }
 
     pub fn start(&mut self) -> Result<(), Vec<Error>> {
-        let all = self.source.names().map_err(|error| vec![error])?;
+        let listings = self.source.listings().map_err(|error| vec![error])?;
+        self.volumes.unreachable(&listings);
+        let all: BTreeSet<Name> = listings.into_iter().flat_map(|listing| listing.names).collect();
         if let Some(name) = self.source.default_model.as_ref().filter(|name| !all.contains(*name)) {
             return Err(vec![error!(
                 Config,
@@ -103,15 +124,22 @@ impl Manager {
 
     /// Takes up the folders that have changed and then settled. Returns how long until the next look.
     pub fn poll(&mut self) -> Result<Duration> {
-        let (present, now, mut due) = (self.source.names()?, Instant::now(), BTreeSet::new());
+        let listings = self.source.listings()?;
+        let unreachable = self.volumes.unreachable(&listings);
+        let present: BTreeSet<Name> = listings.into_iter().flat_map(|listing| listing.names).collect();
+        let now = Instant::now();
+        let mut due = BTreeSet::new();
         let before = std::mem::take(&mut self.settling);
-        for name in present.iter().chain(self.tried.keys()).collect::<BTreeSet<_>>() {
+        for name in
+            present.iter().chain(self.tried.keys().filter(|name| !unreachable.contains(*name))).collect::<BTreeSet<_>>()
+        {
             let stamp = self.source.stamp(name);
             match self.tried.get(name).filter(|tried| tried.0 == stamp) {
                 Some((_, at)) => due.extend((now - *at >= RETRY && self.has_failed(name)).then(|| name.clone())),
                 None => {
                     let since = before.get(name).filter(|seen| seen.0 == stamp).map_or(now, |seen| seen.1);
-                    if now - since >= self.source.settle {
+                    if now - since >= self.source.settle && (now - since >= PARTIAL_SETTLE || !self.is_partly_new(name))
+                    {
                         due.insert(name.clone());
                     } else {
                         self.settling.insert(name.clone(), (stamp, since));
@@ -143,7 +171,13 @@ impl Manager {
         self.unload(&gone)?;
         self.tried.retain(|name, _| !gone.contains(name));
         let interval = self.poll_interval().unwrap_or_default();
-        Ok(if self.settling.is_empty() { interval } else { interval.min(self.source.settle) })
+        Ok(if self.settling.is_empty() { interval } else { interval.min(self.source.settle.max(SHORTEST_WAIT)) })
+    }
+
+    /// Whether a live version's graph has changed and its weights have not, or the reverse.
+    fn is_partly_new(&self, name: &Name) -> bool {
+        let now = self.live.get(name).map(|entry| fingerprints(&entry.models)).unwrap_or_default();
+        now.iter().zip(self.loaded_files.get(name).into_iter().flatten()).any(|(now, then)| now.is_partly_new(then))
     }
 
     /// The member that one of them waited for may have come.
@@ -248,6 +282,7 @@ impl Manager {
                 standing.failure = None;
             });
             self.brought_along.remove(name);
+            self.loaded_files.remove(name);
         }
         gone.keys().for_each(|model| tracing::info!(%model, "unloaded"));
         Ok(())
@@ -314,7 +349,10 @@ impl Manager {
         }
         let mut all = self.live.clone();
         all.extend(entries.iter().map(|(name, entry)| (name.clone(), Entry { _files: None, ..entry.clone() })));
+        let polled = entries.iter().filter(|_| self.poll_interval().is_some());
+        let files: Vec<_> = polled.map(|(name, entry)| (name.clone(), fingerprints(&entry.models))).collect();
         self.publish(all)?;
+        self.loaded_files.extend(files);
         entries.iter().try_for_each(|(name, _)| self.runtime.check_service(name))
     }
 
@@ -355,6 +393,10 @@ impl Manager {
         self.live = all;
         Ok(())
     }
+}
+
+fn fingerprints(models: &[ModelSpec]) -> Vec<Fingerprint> {
+    models.iter().filter_map(|model| Some(Fingerprint::of(model.path()?, model))).collect()
 }
 
 fn versions(entry: &Entry) -> BTreeSet<u64> {

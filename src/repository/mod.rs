@@ -1,6 +1,7 @@
 //! A runtime with what keeps it in step with its configs: nothing for a fixed spec, and a thread for a repository.
 
 mod manager;
+mod volumes;
 
 use std::{
     collections::BTreeSet,

@@ -121,12 +121,21 @@ pub struct SessionSpec {
     pub optimisation: Optimisation,
     pub has_arena: bool,
     pub has_memory_pattern: bool,
+    /// Libraries of custom operators. A bare name is left to the dynamic loader's search.
+    pub op_libraries: Vec<PathBuf>,
 }
 
 impl SessionSpec {
     pub fn on_threads(intra_op_threads: usize) -> Self {
         let optimisation = Optimisation::All;
-        Self { intra_op_threads, inter_op_threads: None, optimisation, has_arena: true, has_memory_pattern: true }
+        Self {
+            intra_op_threads,
+            inter_op_threads: None,
+            optimisation,
+            has_arena: true,
+            has_memory_pattern: true,
+            op_libraries: Vec::new(),
+        }
     }
 }
 
@@ -188,14 +197,15 @@ pub enum Precision {
     #[default]
     Own,
     Fp16,
-    /// Calibrated from the samples in this folder, or else dynamic.
+    /// Calibrated from the samples in this folder, or else scaled row by row as it runs.
     Int8 {
         samples: Option<PathBuf>,
     },
 }
 
 impl Precision {
-    /// Whether it makes a model's FP32 outputs less exact, for the probe. Dynamic INT8 is probed in FP32.
+    /// Whether it makes a model's FP32 outputs less exact, for the probe. INT8 by row adds whole numbers,
+    /// which give the same sum in any batch.
     pub fn is_rough(&self) -> bool {
         !matches!(self, Self::Own | Self::Int8 { samples: None })
     }

@@ -32,6 +32,14 @@ def heavy_plus(amount, side=256):
     return parse(graph, width=[1, side], zeros=zeros, amounts=amounts, last=[1])
 
 
+def save_with_weights(folder, operator, amount):
+    """y = operator(x, amount), as model.onnx with the amount in weights.bin."""
+    graph = f"(float[N, 1] x) => (float[N, 1] y) {{ mean = ReduceMean(w) y = {operator}(x, mean) }}"
+    folder.mkdir(parents=True)
+    model = parse(graph, w=np.full(1024, amount, np.float32))
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights.bin")
+
+
 def lookup():
     """y = 10 * ids; an id of 100 or more fails the run."""
     table = np.arange(100, dtype=np.float32) * 10

@@ -1,6 +1,12 @@
 //! Which engine runs a model, from which file, and with which `parameters`.
 
-use std::{collections::BTreeMap, fs, path::Path, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
 
 use super::model::Reader;
 use crate::{
@@ -18,9 +24,10 @@ pub enum Kind {
 }
 
 /// A backend's name, its platform, its usual file, and what runs it here.
-const BACKENDS: [(&str, &str, &str, Option<Kind>); 9] = [
+const BACKENDS: [(&str, &str, &str, Option<Kind>); 10] = [
     ("tensorrt", "tensorrt_plan", "model.plan", Some(Kind::TensorRt)),
     ("onnxruntime", "onnxruntime_onnx", "model.onnx", Some(Kind::Onnx)),
+    ("onnxruntime", "onnxruntime_onnx", "model.ort", Some(Kind::Onnx)),
     ("identity", "", "", Some(Kind::Identity)),
     ("tensorflow", "tensorflow_savedmodel", "model.savedmodel", None),
     ("tensorflow", "tensorflow_graphdef", "model.graphdef", None),
@@ -182,6 +189,13 @@ impl Reader<'_> {
                 self.error("backend", "the identity backend has no model to ask; list each input and output in full");
             }
         }
+        if kind != Kind::Onnx || matches!(backend, Backend::TensorRt(..)) {
+            let problem = "`model_operations` is not supported with TensorRT; export the model with standard operators";
+            match self.op_libraries().is_empty() {
+                false if kind != Kind::Identity => self.error("model_operations", problem),
+                is_empty => self.inert(self.place, &[("model_operations", !is_empty)], "no model is run"),
+            }
+        }
         parameters.report_rest(self);
         ModelSpec {
             word_lists: Vec::new(),
@@ -224,7 +238,15 @@ impl Reader<'_> {
             },
             has_arena: parameters.switch(self, "enable_mem_arena").unwrap_or(true),
             has_memory_pattern: parameters.switch(self, "enable_mem_pattern").unwrap_or(true),
+            op_libraries: self.op_libraries(),
         }
+    }
+
+    /// A relative name is sought in the model's folder, and then left to the dynamic loader, as in Triton.
+    fn op_libraries(&self) -> Vec<PathBuf> {
+        let names = self.config.model_operations.iter().flat_map(|operations| &operations.op_library_filename);
+        let in_folder = |name: &String| std::path::absolute(self.folder.join(name)).ok().filter(|file| file.is_file());
+        names.map(|name| in_folder(name).unwrap_or(name.into())).collect()
     }
 
     /// Points `model` at the file of its version.
@@ -244,6 +266,8 @@ impl Reader<'_> {
             self.report
                 .notice(&at, format!("{} is missing, so a plan is built from {}", file.display(), source.display()));
             (file, is_plan) = (source, false);
+        } else if name == "model.onnx" && !file.exists() && file.with_extension("ort").is_file() {
+            file.set_extension("ort");
         } else if file.is_dir() {
             file.push("model.onnx");
         }

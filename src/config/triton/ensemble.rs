@@ -29,6 +29,7 @@ impl Reader<'_> {
             ("optimization", config.optimization.is_some()),
             ("model_warmup", !config.model_warmup.is_empty()),
             ("parameters", !config.parameters.is_empty()),
+            ("model_operations", config.model_operations.is_some()),
             ("batch_input", !config.batch_input.is_empty()),
             ("batch_output", !config.batch_output.is_empty()),
         ];

@@ -12,6 +12,7 @@ mod warmup;
 use std::{
     collections::BTreeSet,
     fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -51,6 +52,15 @@ pub struct Source {
     completion: Option<usize>,
     config_name: Option<String>,
     has_cache: bool,
+}
+
+/// The models in one folder of the repository, at one moment.
+#[derive(Clone)]
+pub struct Listing {
+    pub root: PathBuf,
+    /// The folder's device and inode, which change when a volume is mounted there or drops out.
+    pub identity: (u64, u64),
+    pub names: BTreeSet<Name>,
 }
 
 /// Paddle's flags that a model's config.pbtxt takes the place of.
@@ -166,18 +176,26 @@ fn default_max_batch(flags: &Flags, report: &mut Report) -> usize {
 }
 
 impl Source {
-    /// Every model's name. Hidden folders are copies in progress, or a volume's own.
+    /// Every model's name.
     pub fn names(&self) -> Result<BTreeSet<Name>> {
-        let mut names = BTreeSet::new();
+        Ok(self.listings()?.into_iter().flat_map(|listing| listing.names).collect())
+    }
+
+    /// One for each folder of the repository. Hidden folders are copies in progress, or a volume's own.
+    pub fn listings(&self) -> Result<Vec<Listing>> {
+        let mut listings = Vec::new();
         for root in &self.roots {
+            let mut names = BTreeSet::new();
             for entry in fs::read_dir(root).map_err(Error::file("list", root))? {
                 let entry = entry.map_err(Error::file("list", root))?;
                 let name = entry.file_name().to_string_lossy().into_owned();
                 let is_litter = name.starts_with('.') || ["lost+found", "__MACOSX", "__pycache__"].contains(&&*name);
                 names.extend((!is_litter && entry.path().is_dir()).then(|| name.into()));
             }
+            let meta = fs::metadata(root).map_err(Error::file("list", root))?;
+            listings.push(Listing { root: root.clone(), identity: (meta.dev(), meta.ino()), names });
         }
-        Ok(names)
+        Ok(listings)
     }
 
     fn folder(&self, name: &str) -> Result<PathBuf> {

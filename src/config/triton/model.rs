@@ -25,7 +25,7 @@ use crate::{
             model_version_policy::{Latest, PolicyChoice},
         },
     },
-    spec::{InterfaceSpec, ModelKey, ModelSpec, OpSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
+    spec::{InterfaceSpec, ModelKey, ModelSpec, OpSpec, PortSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
     tensor::Name,
 };
 
@@ -52,6 +52,8 @@ pub(super) struct Reader<'a> {
     pub config: ModelConfig,
     pub place: Place<'a>,
     pub folder: &'a Path,
+    /// False while a config is checked alone, and no file that it names is read.
+    pub has_files: bool,
     pub report: &'a mut Report,
     /// Whether the model's file may supply what the config lacks.
     pub completes: bool,
@@ -84,11 +86,31 @@ impl Source {
         }
         let entry = read.and_then(|(config, document)| {
             let (place, completes) = (document.root(), self.completion.is_some());
-            Reader { config, place, folder: &folder, report: &mut report, completes }.entry(name, self, gpus)
+            Reader { config, place, folder: &folder, has_files: true, report: &mut report, completes }
+                .entry(name, self, gpus)
         });
         notices.extend(report.notices);
         let entry = entry.filter(|_| report.errors.is_empty()).ok_or_else(|| Error::all(report.errors))?;
+        if upload.config.is_some() {
+            check_libraries(&entry, uploaded.is_none().then_some(&folder))?;
+        }
         Ok(Entry { has_config, is_uploaded: upload.config.is_some(), _files: uploaded, ..entry })
+    }
+}
+
+/// A client's config may name only the libraries in the model's `folder` in the repository, so it brings no native code.
+fn check_libraries(entry: &Entry, folder: Option<&PathBuf>) -> Result<()> {
+    let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
+    let is_inside = |library: &&PathBuf| {
+        let name = folder.as_ref().and_then(|folder| library.strip_prefix(folder).ok()?.to_str());
+        name.is_some_and(|name| folder::inside(Path::new(""), name).is_ok())
+    };
+    match entry.models.iter().flat_map(|model| &model.session.op_libraries).find(|library| !is_inside(library)) {
+        Some(_) => Err(error!(
+            Config,
+            "a client's `model_operations` may name only libraries in the model's folder in the repository; put them there, and send no files"
+        )),
+        None => Ok(()),
     }
 }
 
@@ -111,28 +133,36 @@ fn from_json(json: &str) -> Result<ModelConfig> {
     Ok(message.transcode_to().expect("one schema made both types"))
 }
 
-/// Checks what a config says of itself, without its folder.
+/// Finds every mistake that shows in the config alone, without its folder.
 pub fn check_file(path: &Path, report: &mut Report) {
     let Some((config, document)) = prototxt::read(path, &Origin::CommandLine, report) else { return };
-    let mut reader = Reader { config, place: document.root(), folder: Path::new(""), report, completes: true };
-    // The file is sound even so, but whoever checks it wants to know.
-    let mut refusals = Report::default();
-    let mut other = Reader { config: reader.config.clone(), report: &mut refusals, ..reader };
-    let names_backend = !(other.config.backend.is_empty() && other.config.platform.is_empty());
-    if names_backend && !other.is_ensemble() {
-        other.kind(None);
-    }
-    other.report_unsupported();
-    reader
-        .report
-        .notices
-        .extend(refusals.errors.iter().filter_map(|error| error.message.lines().next()).map(String::from));
+    let place = document.root();
+    let mut reader = Reader { config, place, folder: Path::new(""), has_files: false, report, completes: true };
+    let config = &reader.config;
+    let names_backend = !(config.backend.is_empty() && config.platform.is_empty());
+    // An accelerator's parameters are read only where there is a GPU.
+    let gpus = u32::from(config.optimization.as_ref().is_some_and(|all| all.execution_accelerators.is_some()));
+    let kind = match () {
+        _ if reader.is_ensemble() => Some(Kind::Ensemble),
+        _ if names_backend => reader.kind(None),
+        _ => Some(Kind::Onnx),
+    };
+    reader.report_unsupported();
+    reader.check_version_policy();
+    reader.check_files();
+    reader.service("", true);
     let (inputs, outputs) = reader.ports();
-    if reader.is_ensemble() {
-        reader.ensemble(inputs, outputs);
-    } else {
-        reader.made_inputs(&inputs);
-        reader.batching(1);
+    match kind {
+        Some(Kind::Ensemble) => _ = reader.ensemble(inputs, outputs),
+        Some(kind) => {
+            let interface = reader.interface(inputs, outputs, Some(1));
+            reader.model(kind, interface, ReloadSpec::never(UPKEEP), gpus);
+            let name = reader.config.default_model_filename.clone();
+            if !name.is_empty() {
+                reader.file("", &name, &place.at("default_model_filename"));
+            }
+        }
+        None => _ = reader.batching(1),
     }
 }
 
@@ -147,9 +177,11 @@ impl Reader<'_> {
         }
     }
 
-    /// A file of the model's, by a name that the setting `at` gave.
+    /// A file of the model's, by a name that the setting `at` gave. `None` for a wrong name, and without files.
     pub fn file(&mut self, below: &str, name: &str, at: &Origin) -> Option<PathBuf> {
-        self.report.keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
+        self.report
+            .keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
+            .filter(|_| self.has_files)
     }
 
     pub fn max_batch(&self) -> usize {
@@ -176,22 +208,14 @@ impl Reader<'_> {
         let versions = self.versions(found, &odd, kind);
         self.check_files();
         let (inputs, outputs) = self.ports();
-        let mut service = self.service(name, source);
+        let mut service = self.service(name, source.has_cache);
         let mut entry = Entry::default();
         if kind == Kind::Ensemble {
             let ensemble = self.ensemble(inputs, outputs)?;
             entry.members = ensemble.stages.iter().flatten().map(|step| step.service.clone()).collect();
             service.ensemble = Some(ensemble);
         } else {
-            let is_partial = inputs.is_empty() || outputs.is_empty();
-            let interface = InterfaceSpec {
-                max_batch: self.max_batch(),
-                completion: source.completion.filter(|_| is_partial),
-                made_inputs: self.made_inputs(&inputs),
-                inputs,
-                outputs,
-                ..InterfaceSpec::default()
-            };
+            let interface = self.interface(inputs, outputs, source.completion);
             let reload = ReloadSpec { is_guarded: matches!(source.mode, Mode::Poll(_)), ..ReloadSpec::never(UPKEEP) };
             let model = self.model(kind, interface, reload, gpus);
             for &version in &versions {
@@ -214,16 +238,28 @@ impl Reader<'_> {
         Some(entry)
     }
 
+    fn interface(&mut self, inputs: Vec<PortSpec>, outputs: Vec<PortSpec>, completion: Option<usize>) -> InterfaceSpec {
+        let is_partial = inputs.is_empty() || outputs.is_empty();
+        InterfaceSpec {
+            max_batch: self.max_batch(),
+            completion: completion.filter(|_| is_partial),
+            made_inputs: self.made_inputs(&inputs),
+            inputs,
+            outputs,
+            ..InterfaceSpec::default()
+        }
+    }
+
     fn shown(&self) -> serde_json::Value {
         let mut message = DynamicMessage::new(prototxt::descriptor("ModelConfig"));
         message.transcode_from(&self.config).expect("one schema made both types");
         proto::to_json(&message)
     }
 
-    fn service(&mut self, name: &str, source: &Source) -> ServiceSpec {
+    fn service(&mut self, name: &str, has_cache: bool) -> ServiceSpec {
         let is_cached = self.config.response_cache.is_some_and(|cache| cache.enable);
         let no_cache = "the server has no cache; start it with --cache-config local,size=BYTES";
-        self.inert(self.place, &[("response_cache", is_cached && !source.has_cache)], no_cache);
+        self.inert(self.place, &[("response_cache", is_cached && !has_cache)], no_cache);
         self.inert(self.place, &[("model_metrics", self.config.model_metrics.is_some())], "the buckets are fixed");
         let tags: Vec<(String, String)> = self.config.metric_tags.clone().into_iter().collect();
         for (key, _) in
@@ -241,11 +277,9 @@ impl Reader<'_> {
         let config = self.config.clone();
         let is_sequential = matches!(config.scheduling_choice, Some(SchedulingChoice::SequenceBatching(_)));
         let is_decoupled = config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
-        let has_own_operators = config.model_operations.is_some_and(|own| !own.op_library_filename.is_empty());
         for (field, is_set, what, advice) in [
             ("sequence_batching", is_sequential, "`sequence_batching`", "pass the state as inputs and outputs"),
             ("model_transaction_policy", is_decoupled, "a `decoupled` model", "each request gets one reply"),
-            ("model_operations", has_own_operators, "`model_operations`", "export the model with standard operators"),
             ("runtime", !config.runtime.is_empty(), "`runtime`", "remove it to use the built-in engine"),
         ] {
             if is_set {
@@ -274,6 +308,18 @@ impl Reader<'_> {
             if let Some(found) = found.filter(|found| !found.eq_ignore_ascii_case(wanted)) {
                 self.report.error(&at, format!("{} has the MD5 {found}, not {wanted}; copy it again", file.display()));
             }
+        }
+    }
+
+    /// For a config alone. With its folder, [`versions`](Self::versions) says more.
+    fn check_version_policy(&mut self) {
+        let picks_none = match self.config.version_policy.as_ref().and_then(|policy| policy.policy_choice.as_ref()) {
+            Some(PolicyChoice::Latest(latest)) => latest.num_versions == 0,
+            Some(PolicyChoice::Specific(specific)) => specific.versions.iter().all(|&version| version < 0),
+            Some(PolicyChoice::All(_)) | None => false,
+        };
+        if picks_none {
+            self.error("version_policy", "`version_policy` picks no version; name one, or remove it for the latest");
         }
     }
 

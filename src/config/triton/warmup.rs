@@ -6,8 +6,12 @@ use bytes::Bytes;
 
 use super::{model::Reader, tensors};
 use crate::{
-    error::{Error, Origin, Result, bail},
-    proto::inference::model_warmup::{Input, input::InputDataType},
+    config::prototxt::Place,
+    error::{Error, Origin, Result, bail, list},
+    proto::inference::{
+        ModelWarmup,
+        model_warmup::{Input, input::InputDataType},
+    },
     request::MOST_STRINGS,
     spec::{InterfaceSpec, Warmup, WarmupInput},
     tensor::{DType, Data, element_count, shape_from},
@@ -23,6 +27,7 @@ impl Reader<'_> {
             if warmup.count > MOST_RUNS {
                 self.report.error(&place.at("count"), format!("`count` is over {MOST_RUNS}; lower it"));
             }
+            self.check_against_ports(warmup, place, interface);
             // Triton wants these given too, but here they are always worked out.
             for (name, input) in
                 warmup.inputs.iter().filter(|(name, _)| interface.made_inputs.iter().all(|made| made.name != **name))
@@ -36,6 +41,37 @@ impl Reader<'_> {
             all.push(Warmup { inputs, rows: warmup.batch_size.max(1) as usize, count: warmup.count.max(1) as usize });
         }
         all
+    }
+
+    /// Finds what the config alone shows to be wrong. The rest is found when the model has completed `interface`.
+    fn check_against_ports(&mut self, warmup: &ModelWarmup, place: Place, interface: &InterfaceSpec) {
+        let rows = warmup.batch_size.max(1) as usize;
+        let most = interface.max_batch;
+        if rows > most.max(1) && (most > 0 || interface.completion.is_none()) {
+            let problem = format!("a `model_warmup` has a `batch_size` of {rows}, but `max_batch_size` is {most}");
+            self.report.error(&place.at("batch_size"), format!("{problem}; lower it"));
+        }
+        for port in interface.inputs.iter().filter(|port| !port.is_optional && !warmup.inputs.contains_key(&*port.name))
+        {
+            self.report.error(&place.origin(), format!("this `model_warmup` lacks the input {:?}; add it", port.name));
+        }
+        for (name, input) in warmup.inputs.iter().filter(|_| !interface.inputs.is_empty()) {
+            let at = place.entry_at("inputs", name, warmup.inputs.len());
+            let Some(port) = interface.inputs.iter().find(|port| port.name == *name) else {
+                if interface.made_inputs.iter().all(|made| made.name != *name) {
+                    let known = list(interface.inputs.iter().map(|port| &port.name));
+                    self.report.error(&at, format!("`model_warmup` names {name:?}, but the inputs are {known}"));
+                }
+                continue;
+            };
+            let Some(dtype) = tensors::dtype(input.data_type()) else { continue };
+            let fits = port.dims.len() == input.dims.len()
+                && port.dims.iter().zip(&input.dims).all(|(&own, &size)| own < 0 || own == size);
+            if port.dtype.is_some_and(|own| own != dtype) || !(fits || port.dims.is_empty() || interface.fills) {
+                let problem = format!("the `model_warmup` input {name:?} is {dtype} {:?}", input.dims);
+                self.report.error(&at, format!("{problem}; give it the `data_type` and `dims` of that `input`"));
+            }
+        }
     }
 
     fn warmup_input(&mut self, name: &str, input: &Input, at: &Origin) -> Result<Option<WarmupInput>> {

@@ -1,6 +1,7 @@
 //! ONNX Runtime on the CPU or on one GPU: one session, run by every executor at once.
 
 mod api;
+mod op_libraries;
 mod telemetry;
 mod value;
 
@@ -13,6 +14,7 @@ use std::{
     sync::Arc,
 };
 
+use bytes::Bytes;
 use ort_sys as sys;
 use smallvec::SmallVec;
 
@@ -31,6 +33,19 @@ use crate::{
 
 type Few<T> = SmallVec<[T; 4]>;
 
+/// What a session is made from.
+#[derive(Clone, Copy)]
+pub enum Model<'a> {
+    File(&'a Path),
+    /// In ONNX Runtime's own format, whatever its name.
+    OrtFile(&'a Path),
+    /// With the content of each file of external weights, by the name that the graph gives it.
+    Memory {
+        graph: &'a [u8],
+        weights: &'a [(String, Bytes)],
+    },
+}
+
 pub struct OnnxEngine {
     ort: &'static Ort,
     session: Owned<sys::OrtSession>,
@@ -45,21 +60,18 @@ pub struct OnnxEngine {
 impl OnnxEngine {
     pub fn load(
         libraries: &Libraries,
-        file: &Path,
+        model: Model,
         spec: &ModelSpec,
         gpu: Option<u32>,
         traits: Traits,
     ) -> Result<Self> {
         let (ort, _pass) = (Ort::get(libraries)?, exit::enter()?);
-        let path =
-            CString::new(file.as_os_str().as_bytes()).map_err(|_| error!(Config, "the model's path has a NUL"))?;
-        // SAFETY: the options and the strings outlive the calls that read them.
-        let session = unsafe {
-            let options = create!(ort, CreateSessionOptions(), ReleaseSessionOptions)?;
-            tune(ort, &options, &spec.session)?;
-            gpu.into_iter().try_for_each(|id| use_cuda(ort, &options, id))?;
-            create!(ort, CreateSession(ort.env, path.as_ptr(), options.raw()), ReleaseSession)?
-        };
+        // SAFETY: the function takes only the place for its result.
+        let options = unsafe { create!(ort, CreateSessionOptions(), ReleaseSessionOptions)? };
+        tune(ort, &options, &spec.session)?;
+        gpu.into_iter().try_for_each(|id| use_cuda(ort, &options, id))?;
+        spec.session.op_libraries.iter().try_for_each(|library| op_libraries::register(ort, &options, library))?;
+        let session = new_session(ort, &options, model)?;
         let mut engine = Self {
             ort,
             session,
@@ -98,10 +110,16 @@ impl OnnxEngine {
         }
         for (name, info) in ports {
             let Some(info) = info.filter(|info| !info.is_optional) else {
-                tracing::warn!(
-                    "output {name:?} of {} is left out: it is not a tensor of a type that can be served",
-                    file.display()
-                );
+                // A config that lists other outputs has chosen to do without this one.
+                let listed = outputs.iter().map(|port| &port.name).chain(spec.fetches.iter().map(|fetch| &fetch.name));
+                let listed: Vec<&[u8]> = listed.map(|name| name.as_bytes()).collect();
+                if listed.is_empty() || listed.contains(&name.to_bytes()) {
+                    let setting = if spec.interface.is_some() { "`output`" } else { "`fetch_var`" };
+                    bail!(
+                        Config,
+                        "output {name:?} is not a tensor of a type that can be served; export it as one, or list only the other outputs in the config's {setting}"
+                    );
+                }
                 continue;
             };
             engine.signature.outputs.push(info);
@@ -222,6 +240,44 @@ impl OnnxEngine {
     }
 }
 
+fn new_session(ort: &Ort, options: &Owned<sys::OrtSessionOptions>, model: Model) -> Result<Owned<sys::OrtSession>> {
+    let c_string = |name: &[u8]| CString::new(name).map_err(|_| error!(Config, "a file name of the model has a NUL"));
+    let options = options.raw();
+    match model {
+        Model::File(file) | Model::OrtFile(file) => {
+            let path = c_string(file.as_os_str().as_bytes())?;
+            let format = if let Model::OrtFile(_) = model { c"ORT" } else { c"ONNX" };
+            // SAFETY: the options and the strings outlive the calls that read them.
+            unsafe {
+                call!(ort, AddSessionConfigEntry(options, c"session.load_model_format".as_ptr(), format.as_ptr()))?;
+                create!(ort, CreateSession(ort.env, path.as_ptr(), options), ReleaseSession)
+            }
+        }
+        Model::Memory { graph, weights } => {
+            let mut names = Names::default();
+            for (name, _) in weights {
+                names.push(c_string(name.as_bytes())?);
+            }
+            let starts: Vec<*mut c_char> = weights.iter().map(|(_, bytes)| bytes.as_ptr().cast_mut().cast()).collect();
+            let lengths: Vec<usize> = weights.iter().map(|(_, bytes)| bytes.len()).collect();
+            let names = names.pointers.as_ptr();
+            // SAFETY: the three arrays have the length that is passed, and each start has its length of bytes. The
+            // session only reads them and the graph, and copies what it needs while it is made.
+            unsafe {
+                call!(
+                    ort,
+                    AddExternalInitializersFromMemory(options, names, starts.as_ptr(), lengths.as_ptr(), weights.len())
+                )?;
+                create!(
+                    ort,
+                    CreateSessionFromArray(ort.env, graph.as_ptr().cast(), graph.len(), options),
+                    ReleaseSession
+                )
+            }
+        }
+    }
+}
+
 fn tune(ort: &Ort, options: &Owned<sys::OrtSessionOptions>, spec: &SessionSpec) -> Result<()> {
     use sys::GraphOptimizationLevel as Level;
     let level = match spec.optimisation {
@@ -269,7 +325,7 @@ fn use_cuda(ort: &Ort, session: &Owned<sys::OrtSessionOptions>, gpu: u32) -> Res
     })
 }
 
-/// Names as a run takes them.
+/// Names as the C API takes them.
 #[derive(Default)]
 struct Names {
     pointers: Vec<*const c_char>,

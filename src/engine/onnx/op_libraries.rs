@@ -1,0 +1,36 @@
+//! Libraries of custom operators, which a config names for its model.
+
+use std::{
+    collections::BTreeMap,
+    ffi::CString,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use ort_sys as sys;
+use parking_lot::Mutex;
+
+use super::api::{Ort, Owned, call};
+use crate::error::{Result, bail, error};
+
+/// A file's inode, size and modification time.
+type State = (u64, u64, i64, i64);
+
+pub fn register(ort: &Ort, options: &Owned<sys::OrtSessionOptions>, library: &Path) -> Result<()> {
+    // The dynamic loader knows a library by its name, so it would go on giving the code that it loaded first.
+    static LOADED: Mutex<BTreeMap<PathBuf, State>> = Mutex::new(BTreeMap::new());
+    let shown = library.display();
+    let state = fs::metadata(library).ok().map(|meta| (meta.ino(), meta.len(), meta.mtime(), meta.mtime_nsec()));
+    if LOADED.lock().get(library).is_some_and(|loaded| Some(*loaded) != state) {
+        bail!(Config, "the operator library {shown} has changed since it was loaded; give it a new name, or restart");
+    }
+    let name = CString::new(library.as_os_str().as_bytes()).map_err(|_| error!(Config, "{shown} has a NUL"))?;
+    // SAFETY: the options are live and the name is a C string. The config's author vouches for the library's code.
+    unsafe { call!(ort, RegisterCustomOpsLibrary_V2(options.raw(), name.as_ptr())) }.map_err(|cause| {
+        let advice = "check its path in `op_library_filename`, and that it is built for ONNX Runtime";
+        error!(Config, "the operator library {shown} does not load; {advice}. {cause}")
+    })?;
+    LOADED.lock().extend(state.map(|state| (library.into(), state)));
+    Ok(())
+}
