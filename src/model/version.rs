@@ -300,6 +300,7 @@ fn batch_spec(spec: &ModelSpec, complete: Option<&InterfaceSpec>) -> BatchSpec {
         max_items: (has_rows && (merges || stated.split)).then_some(interface.max_batch.max(1)),
         alone: !merges,
         is_unasked: !(declared.merges == Some(true) || declared.fills || stated.split),
+        shared_inputs: interface.shared_inputs(),
         independent: if has_rows { stated.independent } else { Some(false) },
         ..stated.clone()
     }
