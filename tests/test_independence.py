@@ -198,6 +198,42 @@ def test_even_a_declared_independence_gives_no_caller_anothers_values(serve, bod
     assert answers(server, request(x=[[1]]), request(x=[[2]])) == [[[1]], [[2]]]
 
 
+@pytest.mark.parametrize("disguise", [lambda model: model, models.unproven], ids=["analysed", "unknown"])
+def test_a_declared_independence_does_not_deal_out_what_a_filter_keeps(serve, disguise):
+    """It keeps nothing of made-up input, and here as many values as the batch has rows."""
+    graph = """(float[N, 2] x) => (float[K] y) {
+        flat = Reshape(x, open)
+        keep = Greater(flat, far)
+        y = Compress(flat, keep)
+    }"""
+    model = disguise(models.parse(graph, open=[-1], far=np.float32(1000)))
+    server = serve(model, engine=held(2) + "row_independence: INDEPENDENT")
+    assert answers(server, request(x=[[5000, 6000]]), request(x=[[1, 2]])) == [[5000, 6000], []]
+
+
+def test_a_stale_declaration_that_the_engine_would_fold_proves_nothing(serve):
+    """The model's input was made dynamic, and `h` was left as exported. The engine takes its `Shape` as [1, 2]."""
+    body = """h = Relu(x)
+        count = Shape <end = 1> (h)
+        lines = Concat <axis = 0> (count, open)
+        folded = Reshape(h, lines)
+        soft = Softmax(folded)
+        y = Reshape(soft, pairs)"""
+    model = table(body, open=[-1], pairs=[-1, 2])
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("h", onnx.TensorProto.FLOAT, [1, 2]))
+    server = serve(model, engine=held(2))
+    assert answers(server, request(x=[[0, 0]]), request(x=[[1, 1]])) == [[[0.5, 0.5]]] * 2
+    assert 'tensor "h" is declared with a shape that not every batch gives it' in server.model()["rows"]
+
+
+def test_rows_in_an_inner_axis_are_not_divided_after_the_config_has_reshaped_them(repository):
+    model = models.parse("(float[N, L, 4] x) => (float[A, 4, B] y) { y = Transpose <perm = [1, 2, 0]> (x) }")
+    tensors = triton.tensor("input", "x", dims=[-1, 4])
+    tensors += triton.tensor("output", "y", dims=[-1, 4], more="reshape { shape: [4, -1] }")
+    served = repository({"m": (f"max_batch_size: 8\n{tensors}dynamic_batching {{}}", model)}).model()
+    assert not served["merges"] and served["rows"] == 'rows are mixed: the `reshape` of output "y" moves its rows'
+
+
 def test_the_config_overrides_the_analysis_either_way(serve):
     assert not serve(models.plus(1), engine=ASYNC + "row_independence: DEPENDENT").model()["merges"]
     model = serve(MIXED["missing values"][0], engine=ASYNC + "row_independence: INDEPENDENT").model()

@@ -419,7 +419,7 @@ def binary(size):
         ({}, None, "missing field `inputs`"),
         (body([1, 2]), None, "Expected 12, got 8"),
         (body([1, 2, "3"]), None, "no FP32 value"),
-        (body([1, 2, None]), None, "no FP32 value"),
+        (body([1, 2, None], datatype="INT32"), None, "no INT32 value"),
         (body([1, 2, {"a": 3}]), None, "no FP32 value"),
         (body([1, 2, 1e39]), None, "no FP32 value"),
         (body(5), None, "must be an array"),

@@ -218,7 +218,8 @@ def test_a_dynamically_quantised_model_merges_only_when_told_to(serve, tmp_path)
     """Its activations are scaled by the range of the whole batch."""
     (tmp_path / "m").mkdir()
     quantize_dynamic(downloads.minilm().resolve(), tmp_path / "m/model.onnx", per_channel=True, reduce_range=True)
-    assert "changes with the rows beside it" in serve({"m": None}, engine="runtime_thread_num: 1").model()["batching"]
+    unasked = serve({"m": None}, engine="runtime_thread_num: 1").model()
+    assert not unasked["merges"] and "by the range of the whole batch" in unasked["rows"]
     server = serve({"m": None}, engine="runtime_thread_num: 1 queue_delay_us: 100000 row_independence: INDEPENDENT")
     tokens = np.random.default_rng(0).integers(1000, 30000, (32, 1, 32))
     messages = [request(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0) for ids in tokens]

@@ -154,7 +154,7 @@ def test_lines_of_several_pages_share_batches_and_keep_their_answers(serve):
     options = chain(recognition={"group_size": 1, "width_step": 320})
     server = serve(**options, engine="runtime_thread_num: 1 batch_infer_size: 8 queue_delay_us: 20000")
     files = [base64.b64encode(saved(page(seed, size=(480, 110))[0])) for seed in range(8)]
-    messages = [request(image=np.array([file], object)) for file in [*files, files[0][:999]]]
+    messages = [request(image=np.array([file], object)) for file in [*files, files[0][:1000]]]
     with Brpc(server.port) as client:
         alone = [arrays(client.call(message)) for message in messages[:-1]]
         before = server.model("rec")["metrics"]["batch_size"]["count"]

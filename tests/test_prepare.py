@@ -326,6 +326,9 @@ def test_prepared_plans_serve_on_unlike_gpus_with_no_build(start, tmp_path):
     assert [file.name for file in printed(done.stdout)] == ["m.onnx", "model-0.plan", "model-1.plan", "plans.sources"]
     server = start("--model=out", *flags, "--cache_dir=/proc/none", **env)
     assert "building" not in server.log and "GPU 1, Double-1" in server.model()["engine"]
+    assert server.model()["rows"] == "rows are proven independent"
+    alone = start("--model=out/model-0.plan", "--use_trt", "--cache_dir=cache", **env)
+    assert alone.model()["rows"] == "rows are not proven independent: there is no ONNX graph to analyse"
 
     onnx.save(gpu.affine(b=100), tmp_path / "out/m.onnx")
     with Brpc(start("--model=out", *flags, "--cache_dir=cache", **env).port) as client:

@@ -188,24 +188,22 @@ def test_ragged_requests_merge_and_get_their_own_elements_back(repository):
 )
 def test_each_batch_input_describes_the_whole_batch(repository, kind, expected):
     echo = models.parse(
-        f"""(float[T] x, float[{"A, B" if np.ndim(expected) == 2 else "A"}] made) => (float[N, W] y) {{
+        f"""(float[T] x, float[N, 1] z, float[{"A, B" if np.ndim(expected) == 2 else "A"}] made) => (float[N, W] y) {{
         flat = Reshape(made, row)
-        sizes = Shape(x)
-        nothing = Sub(sizes, sizes)
-        times = Add(nothing, twice)
+        times = Shape(z)
         y = Tile(flat, times)
     }}""",
         row=[1, -1],
-        twice=[2, 1],
     )
     more = (
         f'batch_input {{ kind: BATCH_{kind} target_name: "made" data_type: TYPE_FP32 source_input: "x" }}\n'
+        + tensor("input", "z", dims=[1])
         + merging(2)
     )
     server = repository(
         {"m": (config(x="allow_ragged_batch: true", more=more + parameters(row_independence="INDEPENDENT")), echo)}
     )
-    answers, _ = together(server, "m", [{"x": np.ones((1, length), np.float32)} for length in (3, 5)])
+    answers, _ = together(server, "m", [{"x": np.ones((1, length), np.float32), "z": [[0]]} for length in (3, 5)])
     assert [each["y"].tolist() for each in answers] == [[np.ravel(expected).tolist()]] * 2
 
 

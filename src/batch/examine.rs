@@ -63,7 +63,8 @@ pub fn examine(
     match sampler.as_ref().filter(|_| is_in_doubt) {
         None => {}
         Some(sampler) if spec.independent == Some(true) => {
-            probe.learn_declared(&mut rows, sampler.as_ref().ok(), warmed.first(), &analysis.mixed_outputs(), executor);
+            let mixed = analysis.mixed_outputs();
+            unmerged = probe.learn_declared(&mut rows, sampler.as_ref().ok(), warmed.first(), &mixed, executor).err();
         }
         Some(Ok(sampler)) => {
             let limit = probe::largest_batch(spec, &rows, sampler);
@@ -126,7 +127,8 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
     }
     let stated = |name: &Name| spec.shared_inputs.contains(name);
     let batched = || inputs.iter().filter(|info| !stated(&info.name));
-    let fixed = signature.outputs[0].fixed_rows().or_else(|| batched().next()?.fixed_rows()).filter(|&size| {
+    let candidates = [signature.outputs[0].fixed_rows(), batched().next().and_then(TensorInfo::fixed_rows)];
+    let fixed = candidates.into_iter().flatten().find(|&size| {
         size > 0
             && !batched().any(TensorInfo::has_variable_rows)
             && batched().any(|info| info.fixed_rows() == Some(size))
@@ -148,6 +150,7 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
         fills: inputs.iter().map(|info| padding::fill(info, spec)).collect::<Result<_>>()?,
         buckets: padding::buckets(signature, spec),
         crops: Vec::new(),
+        constants: Vec::new(),
         proven_feeds: None,
     })
 }

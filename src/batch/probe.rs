@@ -67,7 +67,7 @@ impl Probe<'_> {
         let name = |output: usize| &self.signature.outputs[output].name;
         let plain = Round::run(rows, sampler, executor).map_err(failed)?;
         if let Some(&output) = self.learn_cuts(rows, &plain).first() {
-            return Err(format!("the rows of output {:?} do not follow the rows of the input", name(output)));
+            return Err(self.without_rows(output));
         }
         // A batch of one has no neighbours to mix with.
         if rows.most() == 1 {
@@ -144,10 +144,10 @@ impl Probe<'_> {
         Ok(())
     }
 
-    /// For a model that the config declares independent: learns the cuts, and compares nothing.
+    /// For a model that the config declares independent: learns the cuts, and compares nothing. The error names an
+    /// output that cannot be divided among requests.
     ///
-    /// An output goes whole to every request only if two different batches give the very same tensor. Its declared
-    /// shape plays no part, since converters write `[1]` for outputs that have a row for each row.
+    /// An output's declared shape plays no part, since converters write `[1]` for outputs with a row for each row.
     pub fn learn_declared(
         &self,
         rows: &mut Rows,
@@ -155,29 +155,37 @@ impl Probe<'_> {
         warmup: Option<&Vec<Tensor>>,
         mixed: &[bool],
         executor: &mut dyn Executor,
-    ) {
-        let round = sampler.and_then(|sampler| Round::run(rows, sampler, executor).ok());
-        if let Some(round) = &round {
-            self.learn_cuts(rows, round);
-        }
-        let warmup = warmup.map(|inputs| rows.classify(inputs.clone()));
-        let (first, other) = match (&round, &warmup) {
-            (Some(round), _) => (&round.works[0], &round.works[1]),
-            (None, Some(warmup)) if rows.fixed.is_none() => (warmup, warmup),
-            _ => return,
+    ) -> Result<(), String> {
+        let warmed = |executor: &mut dyn Executor| {
+            let solo = executor.run_whole(warmup?).ok()?;
+            let work = Some(rows.classify(warmup?.clone())).filter(|work| work.items.is_some())?;
+            Some(Round { works: vec![work], solos: vec![solo] })
         };
-        if first.items.is_none() || other.items.is_none() || rows.most() < 2 * other.size() {
-            return;
-        }
+        let round = sampler.and_then(|sampler| Round::run(rows, sampler, executor).ok()).or_else(|| warmed(executor));
+        let Some(round) = round else { return Ok(()) };
+        let mut unexplained = self.learn_cuts(rows, &round);
+        // An output goes whole to every request if batches of other rows, and of another size, all give that very tensor.
+        let last = &round.works[round.works.len() - 1];
         let uncut = Rows { cuts: vec![Cut::Whole; rows.cuts.len()], ..rows.clone() };
-        let mut run =
-            |parts: &[&Work]| uncut.run(executor, parts).ok().flatten().map(|mut answers| answers.swap_remove(0));
-        let Some((one, two)) = run(&[first]).zip(run(&[other, other])) else { return };
-        for output in self.open_outputs().filter(|&output| !mixed[output] && one[output] == two[output]) {
-            if rows.cuts[output] == Cut::Items && rows.fixed != Some(one[output].items()) && !one[output].is_absent() {
+        let pair = (last.items.is_some() && 2 * last.size() <= rows.most()).then(|| uncut.run(executor, &[last, last]));
+        let pair = pair.and_then(|answers| answers.ok()?);
+        for output in
+            self.open_outputs().filter(|&output| !mixed[output] && rows.cuts[output] == Cut::Items).collect::<Vec<_>>()
+        {
+            let first = &round.solos[0][output];
+            let is_constant = pair.iter().flatten().chain(&round.solos).all(|answer| answer[output] == *first);
+            let has_grown = pair.is_some() && rows.fixed.is_none();
+            if is_constant && (has_grown || unexplained.contains(&output)) {
                 rows.cuts[output] = Cut::Whole;
+                rows.constants.push((output, first.detached()));
+                unexplained.retain(|&own| own != output);
             }
         }
+        unexplained.first().map_or(Ok(()), |&output| Err(self.without_rows(output)))
+    }
+
+    fn without_rows(&self, output: usize) -> String {
+        format!("the rows of output {:?} do not follow the rows of the input", self.signature.outputs[output].name)
     }
 }
 

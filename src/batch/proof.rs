@@ -6,7 +6,7 @@ use super::rows::{Cut, Rows};
 use crate::{
     engine::analysis::{Feed, Finding, Flow, Input, Model},
     spec::BatchSpec,
-    tensor::Signature,
+    tensor::{Name, Signature},
 };
 
 pub const NO_GRAPH: &str = "there is no ONNX graph to analyse";
@@ -18,6 +18,8 @@ pub struct Graph {
     pub model: Model,
     /// For each input of the signature, the sizes that reach the graph.
     pub dims: Vec<Option<Vec<Option<usize>>>>,
+    /// The outputs whose inner axes the config reshapes on their way out.
+    pub reshaped: Vec<Name>,
 }
 
 /// Whether a row's answer depends on the rows beside it. Each text is a clause that gives the reason.
@@ -120,7 +122,14 @@ impl Graph {
         let inputs: Vec<Input> =
             described.map(|((info, dims), &feed)| Input { name: &info.name, feed, dims: dims.as_deref() }).collect();
         let outputs: Vec<&str> = signature.outputs.iter().map(|info| &*info.name).collect();
-        self.model.follow_rows(&inputs, rows.fixed, &outputs)
+        let flows = self.model.follow_rows(&inputs, rows.fixed, &outputs).into_iter().zip(outputs);
+        let as_served = |(flow, name)| match flow {
+            Ok(Flow::Along(1..)) if self.reshaped.iter().any(|own| own == name) => {
+                Err(Finding::Mixed(format!("the `reshape` of output {name:?} moves its rows")))
+            }
+            flow => flow,
+        };
+        flows.map(as_served).collect()
     }
 }
 

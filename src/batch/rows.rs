@@ -30,6 +30,8 @@ pub struct Rows {
     /// Ascending upper lengths. Past the last, each doubling is a bucket, so that padding at most doubles a length.
     pub buckets: Vec<usize>,
     pub crops: Vec<Crop>,
+    /// Outputs that go whole to every request with no proof, each with the only value for which that is allowed.
+    pub constants: Vec<(usize, Tensor)>,
     /// Set if merging rests on a proof. It lists how a request may feed the inputs, beside the usual way.
     pub proven_feeds: Option<Vec<Vec<Feed>>>,
 }
@@ -225,7 +227,8 @@ impl Rows {
                 || (!output.shape().is_empty()
                     && all().map(|part| cut.share(part)).sum::<Option<usize>>() == Some(size))
         };
-        if !outputs.iter().zip(&self.cuts).all(adds_up) || !self.crops.iter().all(crop_fits) {
+        let are_constant = self.constants.iter().all(|(index, constant)| outputs[*index] == *constant);
+        if !outputs.iter().zip(&self.cuts).all(adds_up) || !self.crops.iter().all(crop_fits) || !are_constant {
             return Ok(None);
         }
 

@@ -240,8 +240,10 @@ impl Version {
         if !self.spec.is_op() {
             tracing::info!(%model, "{}", self.rows());
         }
-        if self.batcher.unmerged().is_some() && !self.batch_spec.is_unasked && self.batch_spec.independent.is_none() {
-            tracing::warn!(%model, "requests run {}; `row_independence` overrides this finding", self.batching());
+        let BatchSpec { is_unasked, independent, .. } = self.batch_spec;
+        if self.batcher.unmerged().is_some() && !is_unasked && independent != Some(false) {
+            let advice = if independent.is_none() { "; `row_independence` overrides this finding" } else { "" };
+            tracing::warn!(%model, "requests run {}{advice}", self.batching());
         } else {
             tracing::info!(%model, "requests run {}", self.batching());
         }
@@ -285,7 +287,9 @@ fn graph(
             (declared, stated) => declared.or(stated),
         }
     };
-    Some(Graph { dims: visible.inputs.iter().map(dims).collect(), model })
+    let reshaped = interface.iter().flat_map(|own| &own.outputs).filter(|port| port.reshape.is_some());
+    let reshaped = reshaped.map(|port| port.name.clone()).collect();
+    Some(Graph { dims: visible.inputs.iter().map(dims).collect(), reshaped, model })
 }
 
 /// Fills in what a config leaves open about batches until its interface is `complete`.

@@ -245,7 +245,7 @@ fn load_graph(
         }
         Backend::TensorRt(gpu, plan) => {
             let source = || contents.source()?.map(|layout| Graph::of(layout, spec, libraries)).transpose();
-            let (engine, graph) = plan::load(&plan::current(contents)?, source, (gpu, plan), spec, libraries)?;
+            let (engine, graph) = plan::load(plan::current(contents)?, source, (gpu, plan), spec, libraries)?;
             Ok((companion::wrap(Arc::new(engine))?, graph))
         }
     }

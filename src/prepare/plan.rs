@@ -114,16 +114,26 @@ pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<
     fs::write(folder.join(SOURCES), lines.collect::<Result<String>>()?).map_err(Error::file("write in", folder))
 }
 
+/// The plans in a model's folder.
+pub struct OwnPlans {
+    files: Vec<PathBuf>,
+    /// The model beside them, if `serving prepare` built all of them from it.
+    source: Option<Onnx>,
+}
+
 /// The folder's own plans, but for those that may be of another model than the one beside them. A plan that the
 /// config names is the model itself, so its age does not count.
-pub fn current(contents: &Contents) -> Result<Vec<PathBuf>> {
+pub fn current(contents: &Contents) -> Result<OwnPlans> {
     let files = contents.source_files().unwrap_or_default();
-    let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else { return Ok(contents.plans.clone()) };
+    let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else {
+        return Ok(OwnPlans { files: contents.plans.clone(), source: None });
+    };
     let sources = match contents.source()? {
         Some(Layout::Onnx(_)) => fs::read_to_string(model.with_file_name(SOURCES)).unwrap_or_default(),
         _ => String::new(),
     };
-    let digest = if sources.is_empty() { String::new() } else { Onnx::read_edited(model.clone())?.digest()? };
+    let mut onnx = (!sources.is_empty()).then(|| Onnx::read_edited(model.clone())).transpose()?;
+    let digest = onnx.as_ref().map(Onnx::digest).transpose()?.unwrap_or_default();
     let modified = |file: &Path| fs::metadata(file).and_then(|metadata| metadata.modified()).ok();
     let mut kept = Vec::new();
     for plan in &contents.plans {
@@ -138,10 +148,13 @@ pub fn current(contents: &Contents) -> Result<Vec<PathBuf>> {
                 let advice = "if the plan was built from it, `touch` the plan";
                 tracing::warn!("{shown} is passed over: {} is newer; {advice}", newer.display());
             }
-            _ => kept.push(plan.clone()),
+            (recorded, _) => {
+                onnx = onnx.filter(|_| recorded.is_some());
+                kept.push(plan.clone());
+            }
         }
     }
-    Ok(kept)
+    Ok(OwnPlans { files: kept, source: onnx })
 }
 
 /// Says at once all that this machine lacks.
@@ -162,22 +175,24 @@ fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library
     }
 }
 
-/// `own` are the plans in the model's folder. `source` is called only if one has to be built, and its graph returned.
+/// `source` is called only if a plan has to be built. Also returns the graph of the plans that serve, if it is known.
 pub fn load(
-    own: &[PathBuf],
+    own: OwnPlans,
     source: impl Fn() -> Result<Option<Graph>>,
     (gpu, plan): (&GpuSpec, &PlanSpec),
     spec: &ModelSpec,
     libraries: &Libraries,
 ) -> Result<(TensorRtEngine, Option<Graph>)> {
-    let (library, mut known) = (requirements(gpu, libraries)?, None);
+    let library = requirements(gpu, libraries)?;
+    let mut known = None;
+    let mut serves_own = false;
     let engine = TensorRtEngine::new(gpu, &spec.batching, |device| {
         let open = |file: &Path| {
             let loaded = Loaded::new(library, device, &fs::read(file).map_err(Error::file("read", file))?);
             loaded.map_err(|cause| cause.about(format_args!("{} does not load on GPU {}", file.display(), device.id)))
         };
         let mut refusals = Vec::new();
-        for file in own {
+        for file in &own.files {
             match open(file) {
                 Ok(loaded) => {
                     if spec.precision != Precision::Own || !plan.shapes.is_empty() || plan.workspace.is_some() {
@@ -186,6 +201,7 @@ pub fn load(
                             file.display()
                         );
                     }
+                    serves_own = true;
                     return Ok(loaded);
                 }
                 Err(cause) if matches!(cause.kind, Kind::EngineBroken | Kind::Unavailable) => return Err(cause),
@@ -206,5 +222,9 @@ pub fn load(
         refusals.iter().for_each(|refusal| tracing::warn!("using a plan from the source beside it, since {refusal}"));
         open(&source.plan(library, Some(device), libraries)?)
     })?;
-    Ok((engine, known.map(|source| source.graph)))
+    let graph = match known {
+        Some(built) => Some(built.graph).filter(|_| !serves_own),
+        None => own.source.map(|onnx| Graph { onnx, original: None }),
+    };
+    Ok((engine, graph))
 }

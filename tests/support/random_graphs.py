@@ -70,6 +70,12 @@ class Graph:
         self.node("Identity", last.name, outputs=["y"])
         inputs = {name: [None, *dims] for name, dims in self.declared.items()}
         self.model = self.build(self.nodes, inputs, {"y": [None] * last.rank})
+        # Some files declare the shapes that their tensors had when they were exported.
+        for tensor in self.tensors[len(self.inputs) :] * self.chance(0.15):
+            dims = [
+                None if axis in tensor.row_axes and self.chance(0.6) else size for axis, size in enumerate(tensor.shape)
+            ]
+            self.model.graph.value_info.append(helper.make_tensor_value_info(tensor.name, FLOAT, dims))
 
     def request(self, rows, rarity=0.0):
         def tensor(shape):

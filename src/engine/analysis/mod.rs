@@ -4,6 +4,7 @@
 //! One pass follows each tensor's shape in symbols, and which of its axes has the rows. It is an allow-list: only the
 //! operators in [`rules`] let the rows through. The proof holds for every run in which no input is empty.
 
+mod declared;
 #[cfg(test)]
 mod notation;
 pub mod onnx;
@@ -99,7 +100,7 @@ impl Model {
         // The engine gets any other input from the server itself, which makes it anew for each batch.
         let others = graph.inputs.iter().map(|port| &*port.name).filter(|name| !weights.contains(name));
         let made = |name| (name, Err(Stop::Unknown("is made for each batch").at(|| format!("input {name:?}"))));
-        walk.main(graph, &self.opsets, others.map(made).chain(fed).collect(), outputs)
+        walk.main(graph, others.map(made).chain(fed).collect(), outputs)
     }
 }
 

@@ -6,6 +6,7 @@
 //! - `a b = Op<name=value>(arguments)` names outputs. `ms.` and `ml.` choose a domain, and `_` leaves an argument out.
 //! - `3` is a scalar, `{1,2}` a list, and `(a b: statements -> c d)` a subgraph. `@name` refers to a function's attribute.
 //! - A leading `opset 11` sets the version, `fixed 4` the only number of rows, and `fn Name (…)` defines a function.
+//! - After the inputs, `declare h[1,4]` gives a tensor the shape that a file might declare for it.
 //! - The expectation has the shape of each output of the last statement, or `mixed` or `unknown`.
 
 use std::{collections::VecDeque, rc::Rc};
@@ -119,15 +120,19 @@ impl Parser {
         attribute
     }
 
-    /// After its opening bracket. Its inputs are declared as scalars.
+    /// After its opening bracket. An input named `i` is declared as a scalar.
     fn graph(&mut self) -> Graph {
-        let scalar = || Some(Type(Some(TensorType(Some(Shape(Vec::<Dimension>::new()))))));
-        let ports = |names: Vec<String>| names.into_iter().map(|name| Port { name, kind: scalar() }).collect();
+        let declared = |name: String| port(name.clone(), (name == "i").then(Vec::new));
+        let ports = |names: Vec<String>| names.into_iter().map(declared).collect();
         let mut graph = Graph { inputs: ports(self.until(":")), ..Graph::default() };
         self.statements(&mut graph.nodes);
         assert!(self.eat("~"));
         Graph { outputs: ports(self.until(")")), ..graph }
     }
+}
+
+fn port(name: String, shape: Option<Vec<Dimension>>) -> Port {
+    Port { name, kind: Some(Type(Some(TensorType(shape.map(Shape))))) }
 }
 
 fn tensor(literal: &Attribute, is_list: bool) -> Tensor {
@@ -173,7 +178,13 @@ impl Case {
             inputs.push((name, feed, dims.iter().map(|size| size.parse().ok()).collect()));
         }
         let mut graph = Graph::default();
+        while parser.eat("declare") {
+            let name = parser.until("[").concat();
+            let dims = parser.until("]").iter().map(|size| Dimension(size.parse().ok())).collect();
+            graph.declarations.push(port(name, Some(dims)));
+        }
         let outputs = parser.statements(&mut graph.nodes);
+        graph.outputs = outputs.iter().map(|name| port(name.clone(), None)).collect();
         assert_eq!(parser.tokens, [""; 0], "{text}");
         Self { model: Model { graph: Some(graph), opsets: opsets(), functions }, inputs, fixed_rows, outputs }
     }

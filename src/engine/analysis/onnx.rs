@@ -51,6 +51,8 @@ pub struct Function {
     pub domain: String,
     #[prost(message, repeated, tag = "11")]
     pub defaults: Vec<Abridged<Attribute>>,
+    #[prost(message, repeated, tag = "12")]
+    pub declarations: Vec<Port>,
     #[prost(string, tag = "13")]
     pub overload: String,
 }
@@ -65,6 +67,8 @@ pub struct Graph {
     pub inputs: Vec<Port>,
     #[prost(message, repeated, tag = "12")]
     pub outputs: Vec<Port>,
+    #[prost(message, repeated, tag = "13")]
+    pub declarations: Vec<Port>,
     #[prost(message, repeated, tag = "15")]
     pub sparse_weights: Vec<SparseTensor>,
 }
@@ -149,7 +153,7 @@ pub struct SparseTensor {
     pub dims: Vec<i64>,
 }
 
-/// An input or output of a graph.
+/// An input or output of a graph, or the declaration of a tensor inside it.
 #[derive(Message)]
 pub struct Port {
     #[prost(string, tag = "1")]
@@ -171,7 +175,6 @@ pub struct Shape(#[prost(message, repeated, tag = "1")] pub Vec<Dimension>);
 pub struct Dimension(#[prost(int64, optional, tag = "1")] pub Option<i64>);
 
 impl Port {
-    /// As it is declared. Converters often declare a wrong shape for an output.
     pub fn shape(&self) -> Option<&[Dimension]> {
         Some(&self.kind.as_ref()?.0.as_ref()?.0.as_ref()?.0)
     }

@@ -5,7 +5,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, HashSet},
 };
 
 use smallvec::SmallVec;
@@ -62,6 +62,16 @@ impl Size {
         self.constant() == Some(number)
     }
 
+    /// The constant that it is, given the only number of rows that the model takes, if it has one.
+    pub fn resolved(&self, fixed_rows: Option<i64>) -> Option<i64> {
+        self.per_row().constant()?.checked_mul(if self.has_rows { fixed_rows? } else { 1 })
+    }
+
+    /// Whether it stays within 32 bits, as the real sizes of tensors do.
+    pub fn is_narrow(&self) -> bool {
+        self.factor.unsigned_abs() < if self.constant().is_some() { 1 << 31 } else { 1 << 24 }
+    }
+
     /// What it is for one row.
     pub fn per_row(&self) -> Self {
         Self { has_rows: false, ..self.clone() }
@@ -99,12 +109,38 @@ pub struct Symbols {
     defined: RefCell<HashMap<(&'static str, Vec<Size>), Size>>,
     /// For each symbol that is a broadcast, the sizes that it joins, sorted.
     members: RefCell<HashMap<Size, Vec<Size>>>,
+    /// The symbols that an engine may take for a constant, on the word of a declaration.
+    doubted: RefCell<HashSet<u32>>,
 }
 
 impl Symbols {
     /// A symbol that is known to equal no other.
     pub fn fresh(&self, sign: Sign) -> Size {
         Symbol { id: self.count.replace(self.count.get() + 1), sign }.into()
+    }
+
+    pub fn doubt(&self, size: &Size) {
+        self.doubted.borrow_mut().extend(size.symbols.iter().map(|symbol| symbol.id));
+    }
+
+    pub fn is_doubted(&self, size: &Size) -> bool {
+        size.symbols.iter().any(|symbol| self.doubted.borrow().contains(&symbol.id))
+    }
+
+    /// Runs `work`, and puts the symbols that it makes in doubt, as they follow from one that is.
+    pub fn doubting<T>(&self, work: impl FnOnce() -> T) -> T {
+        let first = self.count.get();
+        let result = work();
+        self.doubted.borrow_mut().extend(first..self.count.get());
+        result
+    }
+
+    /// What a `Shape` node gives for a dimension. For one in doubt that need not be its real size.
+    pub fn as_read(&self, size: &Size) -> Size {
+        match self.is_doubted(size) {
+            true => Size { has_rows: size.has_rows, ..self.fresh(size.sign()) },
+            false => size.clone(),
+        }
     }
 
     /// The one symbol for `function` of these arguments, none of which has rows.

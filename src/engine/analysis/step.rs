@@ -241,8 +241,7 @@ impl<'a> Step<'a> {
 
     /// The constant that a size is, where the model takes only one number of rows.
     pub fn resolved(&self, size: &Size) -> Option<i64> {
-        let rows = if size.has_rows { self.fixed_rows? } else { 1 };
-        size.per_row().constant()?.checked_mul(rows)
+        size.resolved(self.fixed_rows)
     }
 
     /// Says that the outputs hold the rows in another way than the operands.

@@ -41,6 +41,44 @@ fn functions_are_followed_with_the_attributes_of_each_call() {
 }
 
 #[test]
+fn a_function_of_another_operator_set_than_the_model_proves_nothing() {
+    let mut case = Case::parse("opset 11 fn my.F (a: b = Softmax<axis=0>(a) -> b) x[N,4]; my.F(Transpose(x))");
+    case.model.functions[0].opsets[0].version = 13;
+    assert_eq!(case.outcome(), "unknown");
+}
+
+#[test]
+fn a_declared_shape_must_hold_for_every_batch() {
+    let by_width = "Reshape(h, Concat<axis=0>({-1}, Shape<start=-1>(h)))";
+    check(
+        &[],
+        &format!(
+            "x[N,4]; declare h[?,4] h = Relu(x); Neg(h) => [N,4]
+            x[N,4]; declare h[1,4] h = Relu(x); Neg(h) => unknown
+            x[N,4]; declare h[?,5] h = Relu(x); Neg(h) => unknown
+            x[N,4]; declare h[?] h = Relu(x); Neg(h) => unknown
+            x[N,4]; declare y[1,4] y = Relu(x) => [N,4]
+            fixed 3 x[N,4]; declare h[3,4] h = Relu(x); Neg(h) => [N,4]
+            x[N,?]; declare h[?,8] h = Relu(x); Neg(h) => [N,?]
+            x[N,?]; h = Relu(x); {by_width} => [N,?]
+            x[N,?]; declare h[?,8] h = Relu(x); {by_width} => unknown
+            x[N,?]; declare g[?,8] g = Relu(x); h = Pad(g, {{0,1,0,1}}); {by_width} => unknown"
+        ),
+    );
+}
+
+#[test]
+fn a_loop_that_settles_one_tensor_a_round_is_given_up() {
+    let name = |number: usize| format!("v{}", "a".repeat(number));
+    let names: Vec<String> = (0..600).map(name).collect();
+    let body = format!("(i go {}: more = Concat<axis=1>(v, x) -> go more {})", names.join(" "), names[..599].join(" "));
+    let case = Case::parse(&format!("x[N,4]; y = Loop<body={body}>(3, _, {})", "x ".repeat(600)));
+    assert!(
+        matches!(&case.follow(Model::follow_rows)[0], Err(Finding::Unknown(reason)) if reason.contains("repeated"))
+    );
+}
+
+#[test]
 fn an_output_says_where_its_rows_are() {
     assert_eq!(flows("x[N,4]; Relu(x)"), [Ok(Flow::Rows)]);
     assert_eq!(flows("x[N,4]; Reshape(x, {-1})"), [Ok(Flow::Along(0))]);

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     Finding,
+    declared::{self, Declared},
     onnx::{Abridged, Attribute, Function, Graph, Model, Node, Opset},
     rules::{self, Rule},
     size::Symbols,
@@ -18,8 +19,8 @@ use super::{
 /// Subgraphs and functions may nest this deep, which bounds the stack.
 const DEEPEST: usize = 32;
 /// Loops are visited more than once and functions for each call. The limit keeps the time in step with the nodes.
-const VISITS_FOR_EACH_NODE: usize = 64;
-const SPARE_VISITS: usize = 100_000;
+const MOST_PASSES: usize = 64;
+const SPARE_VISITS: usize = 400_000;
 
 /// Operators that no value can make fail. Exporters apply them to row numbers, to read only the shape of the result.
 const BLIND_TO_VALUES: [&str; 8] = ["Add", "Cast", "Expand", "Identity", "Max", "Min", "Mul", "Unsqueeze"];
@@ -30,6 +31,7 @@ const UNDEFINED: Stop = Stop::Unknown("reads a tensor that nothing before it mak
 pub struct Walk<'m> {
     pub symbols: Symbols,
     fixed_rows: Option<i64>,
+    opsets: &'m [Opset],
     /// By domain, name and overload.
     functions: HashMap<[&'m str; 3], &'m Function>,
     visits_left: Cell<usize>,
@@ -41,6 +43,7 @@ pub struct Walk<'m> {
 struct Scope<'a> {
     /// `None` until the node that makes it has been visited.
     tensors: HashMap<&'a str, Option<Known>>,
+    declared: Declared<'a>,
     /// For a subgraph, the scope that its node is in.
     around: Option<&'a Scope<'a>>,
     opsets: &'a [Opset],
@@ -62,20 +65,28 @@ impl Scope<'_> {
 impl<'m> Walk<'m> {
     pub fn new(model: &'m Model, fixed_rows: Option<usize>) -> Self {
         let bodies = model.functions.iter().map(|function| &function.nodes);
-        let nodes: usize = bodies.chain(model.graph.iter().map(|graph| &graph.nodes)).map(|nodes| count(nodes)).sum();
+        let once: usize = bodies.chain(model.graph.iter().map(|graph| &graph.nodes)).map(|nodes| work(nodes)).sum();
         let keyed = |own: &'m Function| ([own.domain.as_str(), own.name.as_str(), own.overload.as_str()], own);
         Self {
             symbols: Symbols::default(),
             fixed_rows: fixed_rows.map(|rows| rows as i64),
+            opsets: &model.opsets,
             functions: model.functions.iter().map(keyed).collect(),
-            visits_left: Cell::new(nodes * VISITS_FOR_EACH_NODE + SPARE_VISITS),
+            visits_left: Cell::new(once * MOST_PASSES + SPARE_VISITS),
             hazard: OnceCell::new(),
         }
     }
 
     /// What is known of the `outputs` of a model's main graph. `inputs` take the place of weights of the same name.
-    pub fn main(&self, graph: &Graph, opsets: &[Opset], inputs: Vec<(&str, Known)>, outputs: &[&str]) -> Vec<Known> {
-        let mut scope = Scope { tensors: HashMap::new(), around: None, opsets, attributes: &[], depth: 0 };
+    pub fn main(&self, graph: &Graph, inputs: Vec<(&str, Known)>, outputs: &[&str]) -> Vec<Known> {
+        let mut scope = Scope {
+            tensors: HashMap::new(),
+            declared: declared::in_main_graph(graph),
+            around: None,
+            opsets: self.opsets,
+            attributes: &[],
+            depth: 0,
+        };
         self.enter(graph, inputs, &mut scope);
         outputs.iter().map(|name| scope.output(name)).collect()
     }
@@ -85,8 +96,26 @@ impl<'m> Walk<'m> {
         let sparse = graph.sparse_weights.iter();
         let sparse = sparse.filter_map(|own| Some((&*own.values.as_ref()?.0.name, Value::of_sizes(&own.dims))));
         let weights = dense.chain(sparse).map(|(name, value)| (name, Ok(Rc::new(value))));
-        scope.tensors.extend(weights.chain(inputs).map(|(name, known)| (name, Some(known))));
+        scope.tensors.extend(weights.map(|(name, known)| (name, Some(known))));
+        inputs.into_iter().for_each(|(name, known)| self.define(name, known, scope));
         self.visit_all(&graph.nodes, scope);
+    }
+
+    fn define<'a>(&self, name: &'a str, known: Known, scope: &mut Scope<'a>) {
+        let known = match scope.declared.get(name) {
+            Some(shape) => known.and_then(|value| {
+                let checked = declared::check(shape, &value, self.fixed_rows, &self.symbols);
+                checked.map(|()| value).map_err(|stop| stop.at(|| format!("tensor {name:?}")))
+            }),
+            None => known,
+        };
+        scope.tensors.insert(name, Some(known));
+    }
+
+    fn spend(&self, visits: usize) -> Outcome<()> {
+        let left = self.visits_left.get().checked_sub(visits);
+        self.visits_left.set(left.unwrap_or(0));
+        left.map(drop).ok_or(TOO_DEEP)
     }
 
     /// Engines accept nodes in any order, so one whose input is still to come waits for it.
@@ -112,23 +141,26 @@ impl<'m> Walk<'m> {
                     Ok(Content::Mixed(finding)) | Err(finding) => _ = self.hazard.set(finding.clone()),
                     Ok(_) => {}
                 }
-                scope.tensors.insert(name, Some(known));
+                self.define(name, known, scope);
                 waiting.remove(name.as_str()).into_iter().flatten().for_each(|next| ready.push_front(next));
             }
         }
     }
 
     fn visit(&self, node: &Node, scope: &Scope) -> Outcome<Vec<Known>> {
-        let left = self.visits_left.get().checked_sub(1).filter(|_| scope.depth <= DEEPEST);
-        self.visits_left.set(left.ok_or(TOO_DEEP)?);
+        self.spend(1 + node.inputs.len() + node.outputs.len())?;
+        if scope.depth > DEEPEST {
+            return Err(TOO_DEEP);
+        }
         let input = |name: &String| if name.is_empty() { Ok(None) } else { scope.get(name).map(Some).ok_or(UNDEFINED) };
         let inputs: Vec<Option<Known>> = node.inputs.iter().map(input).collect::<Outcome<_>>()?;
         let attributes = resolve(node, scope)?;
-        let version = version_of(&node.domain, scope.opsets);
+        // ONNX Runtime runs a function's body under the model's operator sets, and the standard under its own.
+        let version = version_of(&node.domain, scope.opsets.iter().chain(self.opsets));
         if let Some(function) = self.functions.get(&[node.domain.as_str(), &node.operator, &node.overload]) {
             // An engine runs its own operator in place of a function of the same name.
             let is_shadowed = rules::is_built_in(&node.domain);
-            return if is_shadowed { Err(UNUSUAL) } else { Ok(self.call(function, inputs, attributes, scope)) };
+            return if is_shadowed { Err(UNUSUAL) } else { self.call(function, inputs, attributes, scope) };
         }
 
         let rule = rules::find(&node.domain, &node.operator, version);
@@ -141,14 +173,22 @@ impl<'m> Walk<'m> {
             return Err(Stop::Inherited(finding.clone()));
         }
         let is_given = |value: &Rc<Value>| !matches!(value.content, Content::Absent);
-        let inputs = inputs.into_iter().map(|input| input?.ok().filter(is_given)).collect();
+        let inputs: Vec<_> = inputs.into_iter().map(|input| input?.ok().filter(is_given)).collect();
+        let mut sizes = inputs.iter().flatten().flat_map(|input| input.dims.iter().flatten());
+        let is_in_doubt = sizes.any(|size| self.symbols.is_doubted(size));
         let step = Step::new((node, version), attributes, inputs, &self.symbols, self.fixed_rows);
-        let outputs = match rule.ok_or(NO_RULE)? {
-            Rule::Nested(rule) => return rule(&step, &|graph, inputs| self.subgraph(graph, inputs, scope)),
-            Rule::Random(rule) => step.finish(rule(&step)?)?,
-            Rule::Pure(rule) => match rule(&step).and_then(|outputs| step.finish(outputs)) {
+        let rule = rule.ok_or(NO_RULE)?;
+        let apply = || self.apply(rule, &step, scope);
+        if is_in_doubt { self.symbols.doubting(apply) } else { apply() }
+    }
+
+    fn apply(&self, rule: Rule, step: &Step, scope: &Scope) -> Outcome<Vec<Known>> {
+        let outputs = match rule {
+            Rule::Nested(rule) => return rule(step, &|graph, inputs| self.subgraph(graph, inputs, scope)),
+            Rule::Random(rule) => step.finish(rule(step)?)?,
+            Rule::Pure(rule) => match rule(step).and_then(|outputs| step.finish(outputs)) {
                 // Whatever a pure operator makes of shared inputs is shared.
-                Err(_) if step.has_only_shared_inputs() => vec![Value::unranked(); node.outputs.len()],
+                Err(_) if step.has_only_shared_inputs() => vec![Value::unranked(); step.node.outputs.len()],
                 outputs => outputs?,
             },
         };
@@ -156,14 +196,18 @@ impl<'m> Walk<'m> {
     }
 
     fn subgraph(&self, graph: &Graph, inputs: Vec<Value>, around: &Scope) -> Outcome<Vec<Known>> {
-        // Each visit reads all of the subgraph, so it must not begin once the visits are spent.
-        let left = self.visits_left.get().checked_sub(graph.weights.len() + 1).ok_or(TOO_DEEP)?;
-        self.visits_left.set(left);
+        self.spend(1 + entries(graph))?;
         if graph.inputs.len() != inputs.len() {
             return Err(UNUSUAL);
         }
         let inputs = graph.inputs.iter().zip(inputs).map(|(port, value)| (&*port.name, Ok(Rc::new(value))));
-        let mut scope = Scope { tensors: HashMap::new(), around: Some(around), depth: around.depth + 1, ..*around };
+        let mut scope = Scope {
+            tensors: HashMap::new(),
+            declared: declared::in_subgraph(graph),
+            around: Some(around),
+            depth: around.depth + 1,
+            ..*around
+        };
         self.enter(graph, inputs.collect(), &mut scope);
         Ok(graph.outputs.iter().map(|port| scope.output(&port.name)).collect())
     }
@@ -174,7 +218,8 @@ impl<'m> Walk<'m> {
         inputs: Vec<Option<Known>>,
         given: Vec<(&'a str, &'a Attribute)>,
         caller: &Scope,
-    ) -> Vec<Known> {
+    ) -> Outcome<Vec<Known>> {
+        self.spend(function.inputs.len() + function.declarations.len() + function.defaults.len())?;
         let defaults = function.defaults.iter().map(|Abridged(own)| (&*own.name, own));
         let attributes: Vec<_> = defaults.chain(given).collect();
         let mut inputs = inputs.into_iter();
@@ -182,13 +227,14 @@ impl<'m> Walk<'m> {
         let bound = function.inputs.iter().map(|name| (&**name, Some(inputs.next().flatten().unwrap_or_else(absent))));
         let mut scope = Scope {
             tensors: bound.collect(),
+            declared: declared::of_ports(&function.declarations),
             around: None,
             opsets: &function.opsets,
             attributes: &attributes,
             depth: caller.depth + 1,
         };
         self.visit_all(&function.nodes, &mut scope);
-        function.outputs.iter().map(|name| scope.output(name)).collect()
+        Ok(function.outputs.iter().map(|name| scope.output(name)).collect())
     }
 }
 
@@ -208,14 +254,20 @@ fn resolve<'a>(node: &'a Node, scope: &Scope<'a>) -> Outcome<Vec<(&'a str, &'a A
 }
 
 /// 0 if the domain is not imported, or is imported in two versions.
-fn version_of(domain: &str, opsets: &[Opset]) -> i64 {
+fn version_of<'a>(domain: &str, opsets: impl Iterator<Item = &'a Opset>) -> i64 {
     let is_same = |opset: &&Opset| rules::canonical(&opset.domain) == rules::canonical(domain);
-    let mut versions = opsets.iter().filter(is_same).map(|opset| opset.version);
+    let mut versions = opsets.filter(is_same).map(|opset| opset.version);
     versions.next().filter(|&first| versions.all(|other| other == first)).unwrap_or(0)
 }
 
-/// With those of subgraphs.
-fn count(nodes: &[Node]) -> usize {
+/// The work of entering a subgraph, beside that of its nodes.
+fn entries(graph: &Graph) -> usize {
+    graph.weights.len() + graph.inputs.len() + graph.outputs.len() + graph.declarations.len()
+}
+
+/// The work of one visit to each of these nodes, and to those of their subgraphs.
+fn work(nodes: &[Node]) -> usize {
     let subgraphs = nodes.iter().flat_map(|node| &node.attributes).filter_map(|attribute| attribute.0.graph.as_ref());
-    nodes.len() + subgraphs.map(|graph| graph.weights.len() + count(&graph.nodes)).sum::<usize>()
+    let own: usize = nodes.iter().map(|node| 1 + node.inputs.len() + node.outputs.len()).sum();
+    own + subgraphs.map(|graph| entries(graph) + work(&graph.nodes)).sum::<usize>()
 }

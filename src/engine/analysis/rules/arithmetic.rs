@@ -56,8 +56,7 @@ fn element(operator: &str, operands: &[Element], are_integers: bool, symbols: &S
     }
     let operands: Vec<&Size> = operands.iter().map(Option::as_ref).collect::<Option<_>>()?;
     // Beyond 32 bits a result depends on the type, which is not followed.
-    let fits = |size: &Size| size.constant().is_none_or(|value| i32::try_from(value).is_ok());
-    let exact = are_integers.then(|| exact(operator, &operands, symbols)).flatten().filter(fits);
+    let exact = are_integers.then(|| exact(operator, &operands, symbols)).flatten().filter(Size::is_narrow);
     exact.or_else(|| operands.iter().all(|size| !size.has_rows).then(|| symbols.fresh(Sign::Any)))
 }
 
@@ -153,6 +152,7 @@ mod tests {
             x[N,?]; s = Concat<axis=0>(Shape(x), {-1}); ConstantOfShape(Where(Equal(s, -1), 1, s)) => [N,?,1]
             x[N,6]; ConstantOfShape(Where(Equal(Shape(x), 1), 5, 7)) => mixed
             x[N,6]; ConstantOfShape(Where(And(Greater(Shape(x), 0), Not(Less(Shape(x), 0))), 5, 7)) => [5,5]
+            x[N]; ConstantOfShape(Cast<to=7>(Greater(Cast<to=6>(Mul(Shape(x), 1073741824)), 0))) => mixed
             x[N,6]; Mul(x, Cast<to=1>(Gather(Shape(x), 1))) => [N,6]
             x[N,6]; Mul(x, Cast<to=1>(Gather(Shape(x), 0))) => mixed
             x[N,6]; Shape<start=1>(Mul(x, Cast<to=1>(Size(x)))) => [1]

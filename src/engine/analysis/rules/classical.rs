@@ -29,6 +29,10 @@ fn table(step: &Step, input: usize) -> Outcome<[Size; 2]> {
 }
 
 fn classifier(step: &Step) -> Outcome {
+    // For two classes ONNX Runtime then writes the rows' scores one after another, into the first rows of the output.
+    if step.text("post_transform") == b"PROBIT" && step.node.operator == "LinearClassifier" {
+        return Err(Stop::Mixed("puts one row's score in another's place"));
+    }
     let [samples, _] = table(step, 0)?;
     Ok(vec![vec![samples.clone()].into(), vec![samples, step.some_size()].into()])
 }
@@ -95,6 +99,7 @@ mod tests {
             super::RULES,
             "x[N,4]; a b = ml.TreeEnsembleClassifier(x) => [N] [N,?]
             x[N]; ml.LinearClassifier(x) => mixed
+            x[N,4]; ml.LinearClassifier<post_transform=PROBIT>(x) => mixed
             x[N,4]; ml.SVMClassifier(Transpose(x)) => mixed
             x[N,4]; ml.TreeEnsembleRegressor<n_targets=2>(x) => [N,2]
             x[N,4]; ml.ZipMap(ml.Normalizer(ml.Scaler(x))) => [N,4]

@@ -23,7 +23,9 @@ pub const RULES: Table = &[
 
 fn constant(step: &Step) -> Outcome {
     let attribute = |name| step.attribute(name).filter(|own| own.ints.len().max(own.floats.len()) < MOST_ENTRIES);
-    let value = if let Some(tensor) = attribute("value").and_then(|own| own.tensor.as_ref()) {
+    let value = if step.node.attributes.len() > 1 {
+        Value::unranked()
+    } else if let Some(tensor) = attribute("value").and_then(|own| own.tensor.as_ref()) {
         Value::of_weight(&tensor.0, step.symbols)
     } else if let Some(own) = attribute("value_int") {
         Value::of_integers(&[], [own.int].into_iter())
@@ -60,12 +62,16 @@ fn shape(step: &Step) -> Outcome {
     let rank = dims.len() as i64;
     let place = |bound: i64| (if bound < 0 { bound + rank } else { bound }).clamp(0, rank) as usize;
     let kept = dims.get(place(step.int("start", 0))..place(step.int("end", rank))).unwrap_or_default();
-    one(Value::listed(vec![(kept.len() as i64).into()], kept.iter().cloned().map(Some).collect(), true))
+    one(Value::listed(
+        vec![(kept.len() as i64).into()],
+        kept.iter().map(|size| Some(step.symbols.as_read(size))).collect(),
+        true,
+    ))
 }
 
 fn size(step: &Step) -> Outcome {
     let value = step.peek(0)?;
-    let count = value.dims.as_ref().and_then(Size::product);
+    let count = value.dims.as_ref().and_then(Size::product).map(|count| step.symbols.as_read(&count));
     one(Value::listed(Vec::new(), vec![count.or_else(|| value.row_axis().is_none().then(|| step.some_size()))], true))
 }
 
@@ -111,6 +117,7 @@ mod tests {
         check(
             super::RULES,
             "x[N,4]; Reshape(x, Constant<value_ints={-1,2,2}>()) => [N,2,2]
+            x[N,4]; Reshape(x, Constant<value_ints={4,-1} fill=-1>()) => unknown
             x[N,4]; ConstantOfShape(Concat<axis=0>({2}, Shape(x))) => [2,N,4]
             x[N,4]; ConstantOfShape(Concat<axis=0>(Shape(x), Shape(x))) => mixed
             x[N,4]; ConstantOfShape(Mul(ConstantOfShape<fill=3>({2}), Shape(x))) => [3N,12]

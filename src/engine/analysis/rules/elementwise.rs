@@ -75,7 +75,7 @@ fn cast(step: &Step) -> Outcome {
             (BOOL, Some(value)) => Some(i64::from(value != 0).into()),
             (INT64, Some(_)) => Some(size.clone()),
             (INT32 | FLOAT, Some(value)) => (value.unsigned_abs() < 1 << 24).then(|| size.clone()),
-            _ => (is_wide && source.is_integer()).then(|| size.clone()),
+            _ => (source.is_integer() && (to == INT64 || (to == INT32 && size.is_narrow()))).then(|| size.clone()),
         };
         kept.or_else(|| (!size.has_rows).then(|| step.symbols.fresh(Sign::Any)))
     };

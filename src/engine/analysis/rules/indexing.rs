@@ -3,7 +3,7 @@
 use super::{
     super::{
         size::{Sign, Size},
-        step::{ACROSS_ROWS, Outcome, Step, Stop, UNUSUAL, axis_of, inner_axis, one, without_rows},
+        step::{ACROSS_ROWS, LOST_SHAPE, Outcome, Step, Stop, UNUSUAL, axis_of, inner_axis, one, without_rows},
         value::{Content, Dims, Grid, Value},
     },
     MICROSOFT, ONNX,
@@ -106,7 +106,12 @@ fn addressed(step: &Step, batch_dims: usize) -> Outcome<(Dims, bool)> {
     without_rows([depth])?;
     let end = depth.constant().and_then(|depth| batch_dims.checked_add(depth.try_into().ok()?)).ok_or(UNUSUAL)?;
     let chosen = target.get(batch_dims..end).ok_or(UNUSUAL)?;
-    aligned(step, &target[..batch_dims], positions.get(..batch_dims).ok_or(UNUSUAL)?)?;
+    let batches = positions.get(..batch_dims).ok_or(UNUSUAL)?;
+    aligned(step, &target[..batch_dims], batches)?;
+    // ONNX Runtime does not check that these agree, and pairs the wrong entries if they do not.
+    if target[..batch_dims] != *batches {
+        return Err(LOST_SHAPE);
+    }
     let coordinates = step.peek(1)?;
     let own_place = match coordinates.content {
         Content::Coordinates { place } => Some(place),
@@ -197,6 +202,7 @@ mod tests {
             w[9,8] i[N,8]; GatherElements(w, i) => [N,8]
             w[9,8] i[N,8]; GatherElements<axis=1>(w, i) => mixed
             x[N,5,8] i[N,3,1]; GatherND<batch_dims=1>(x, i) => [N,3,8]
+            x[N,1,4] i[N,2,1]; GatherND<batch_dims=2>(Transpose<perm={1,0,2}>(x), Transpose<perm={1,0,2}>(i)) => unknown
             x[N,5,8] i[N,2]; GatherND(x, i) => mixed
             w[5,8] i[N,2]; GatherND(w, i) => [N]
             x[N,5,8] i[N,1]; r = Range(0, Gather(Shape(x), 0), 1); GatherND(x, Concat<axis=1>(Unsqueeze(r, {1}), i)) => [N,8]

@@ -70,6 +70,10 @@ fn mat_mul_integer(step: &Step) -> Outcome {
 fn mat_mul_integer_to_float(step: &Step) -> Outcome {
     step.all_single(&[2, 4])?;
     column_settings(step, 1, &[3, 5, 6])?;
+    // The bias is not broadcast over the columns.
+    if step.has(6) {
+        step.shared(1)?;
+    }
     let dims = product(step, 0, 1)?;
     // The kernel broadcasts a scale with several axes over the result.
     step.broadcast(&dims, &step.shared_dims(3)?)?;
@@ -175,6 +179,7 @@ mod tests {
             x[N,4] w[4,3] z[3]; MatMulInteger(x, w, 0, z) => [N,3]
             x[N,4] w[4,3] z[2]; MatMulInteger(x, w, z) => unknown
             x[N,4] w[4,3] s[3]; ms.MatMulIntegerToFloat(x, w, 0.5, s, 0) => [N,3]
+            x[N,4] w[3,4] b[1]; ms.MatMulIntegerToFloat(w, Transpose(x), 0.5, 0.5, 0, 0, b) => mixed
             x[N,4] w[4,3] s[3]; QLinearMatMul(x, 0.5, 0, w, s, s, 0.5, 0) => [N,3]
             x[N,?,32] w[8,1,16] s[8]; ms.MatMulNBits<N=8>(x, w, s) => [N,?,8]
             x[N,4] w[3,4] b[3]; Gemm<transB=1>(x, w, b) => [N,3]

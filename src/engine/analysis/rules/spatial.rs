@@ -63,8 +63,7 @@ fn slid(step: &Step, sides: &[Size], kernel: &[Size], sign: Sign) -> Outcome<Dim
         };
         // Engines differ in whether a last, partial window counts.
         let span = side.checked_add(growth)?.checked_sub(1).filter(|&span| span >= 0 && stride > 0)?;
-        (span % stride == 0 && step.int("ceil_mode", 0) * padding == 0 || !step.is_set("ceil_mode"))
-            .then(|| (span / stride + 1).into())
+        (span % stride == 0 && padding == 0 || !step.is_set("ceil_mode")).then(|| (span / stride + 1).into())
     };
     Ok(sides
         .iter()
