@@ -1,4 +1,4 @@
-// Oarlock's C interface. docs/embedding.md is its manual. Generated from src/abi and src/ffi; do not edit.
+// Oarlock's C interface. docs/embedding.md is its manual. Generated from src/embed; do not edit.
 //
 // Errors     A function that can fail returns an oarlock_error, which the caller frees, or NULL for success.
 //            It writes to its result arguments only on success. NULL is an error wherever it is not allowed by name.

@@ -4,50 +4,27 @@
 //! own. `docs/embedding.md` is the manual, and `docs/architecture.md` describes the layers.
 #![warn(missing_docs)]
 
-// A module imports only from the groups above its own.
+// A module imports only from those above it. The blank lines keep rustfmt from sorting them.
 
-mod encoding;
-mod error;
-mod proto;
+mod base;
 
-mod process;
-mod tensor;
-
-mod metrics;
-mod record;
-mod request;
-mod spec;
+mod os;
 
 mod config;
-mod vision;
 
-mod access;
-mod libraries;
+mod codec;
 
 mod engine;
 
-mod abi;
-mod prepare;
+mod scheduler;
 
-mod batch;
-
-mod model;
-
-mod wire;
-
-mod ops;
-mod workflow;
+mod graph;
 
 mod runtime;
-
-mod repository;
 
 mod server;
 
 mod embed;
-
-mod api;
-mod ffi;
 
 /// The `serving` binary's entry point, and no part of the interface.
 #[doc(hidden)]
@@ -55,10 +32,13 @@ pub mod cli;
 
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
+#[path = "../fuzz/checks.rs"]
 pub mod parser_checks;
 
 pub use self::{
-    api::{Element, Error, ErrorKind, Op, OpCall, OpSetup, Options, Request, Response, Runtime, Tensor, TensorInfo},
+    base::tensor::DType,
     embed::Protocol,
-    tensor::DType,
+    embed::api::{
+        Element, Error, ErrorKind, Op, OpCall, OpSetup, Options, Request, Response, Runtime, Tensor, TensorInfo,
+    },
 };

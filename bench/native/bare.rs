@@ -113,7 +113,8 @@ pub async fn serve(port: u16, is_grpc: bool, is_in_place: bool, engine: &'static
     let model = if is_in_place { Model::InPlace(engine) } else { Model::batched(engine) };
     let listener = TcpListener::bind(("127.0.0.1", port)).await?;
     loop {
-        let (stream, model) = (listener.accept().await?.0, model.clone());
+        let stream = listener.accept().await?.0;
+        let model = model.clone();
         stream.set_nodelay(true)?;
         if is_grpc {
             let service = service_fn(move |request| model.clone().grpc(request));

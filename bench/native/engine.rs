@@ -43,13 +43,15 @@ impl Linear {
 
     /// One price for each row.
     pub fn run(&self, rows: &mut [f32]) -> Vec<f32> {
-        let (&Self { api, session, cpu }, count) = (self, rows.len() / FEATURES);
-        let (shape, float) =
-            ([count as i64, FEATURES as i64], sys::ONNXTensorElementDataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
+        let &Self { api, session, cpu } = self;
+        let count = rows.len() / FEATURES;
+        let shape = [count as i64, FEATURES as i64];
+        let float = sys::ONNXTensorElementDataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
         let (mut input, mut output, mut data) = Default::default();
         // SAFETY: `rows` fills the shape and outlives the input, and the output has a float for each row.
         unsafe {
-            let (start, bytes) = (rows.as_mut_ptr().cast(), size_of_val(rows));
+            let start = rows.as_mut_ptr().cast();
+            let bytes = size_of_val(rows);
             check((api.CreateTensorWithDataAsOrtValue)(cpu, start, bytes, shape.as_ptr(), 2, float, &mut input));
             check((api.Run)(
                 session,

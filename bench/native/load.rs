@@ -31,7 +31,8 @@ pub struct Plan {
 impl Plan {
     /// The file has each request and each part after its length.
     pub fn read(protocol: &str, port: u16, depth: usize, file: &str) -> Result<Self> {
-        let (mut rest, mut calls) = (Bytes::from(std::fs::read(file)?), Vec::new());
+        let mut rest = Bytes::from(std::fs::read(file)?);
+        let mut calls = Vec::new();
         let next = |rest: &mut Bytes| {
             let length = rest.get_u64_le();
             rest.split_to(length as usize)
@@ -58,11 +59,13 @@ impl Plan {
 
 /// Prints the count of answers, the seconds that they took, and the 50th and 99th percentile of their latency.
 pub async fn run(plan: Plan, connections: usize, seconds: f64) -> Result<()> {
-    let (plan, mut streams): (&'static Plan, _) = (Box::leak(Box::new(plan)), Vec::new());
+    let plan: &'static Plan = Box::leak(Box::new(plan));
+    let mut streams = Vec::new();
     for _ in 0..connections {
         streams.push(TcpStream::connect(("127.0.0.1", plan.port)).await?);
     }
-    let (started, time) = (Instant::now(), Duration::from_secs_f64(seconds));
+    let started = Instant::now();
+    let time = Duration::from_secs_f64(seconds);
     let clients = streams.into_iter().enumerate().map(|(first, stream)| {
         tokio::spawn(async move {
             stream.set_nodelay(true)?;
@@ -74,7 +77,8 @@ pub async fn run(plan: Plan, connections: usize, seconds: f64) -> Result<()> {
         })
     });
     let outcomes = tokio::time::timeout(time + PATIENCE, try_join_all(clients)).await??;
-    let (took, mut latencies) = (started.elapsed(), outcomes.into_iter().collect::<Result<Vec<_>>>()?.concat());
+    let took = started.elapsed();
+    let mut latencies = outcomes.into_iter().collect::<Result<Vec<_>>>()?.concat();
     latencies.sort();
     let at = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64();
     println!("{} {} {} {}", latencies.len(), took.as_secs_f64(), at(50), at(99));
@@ -93,9 +97,11 @@ async fn fill(stream: &mut TcpStream, buffer: &mut BytesMut, least: usize) -> Re
 
 /// HTTP/1.1, or an echo.
 async fn in_turn(plan: &Plan, mut stream: TcpStream, first: usize, until: Instant) -> Result<Vec<Duration>> {
-    let (mut latencies, mut buffer) = (Vec::new(), BytesMut::new());
+    let mut latencies = Vec::new();
+    let mut buffer = BytesMut::new();
     while latencies.is_empty() || Instant::now() < until {
-        let (number, sent) = (first + latencies.len(), Instant::now());
+        let number = first + latencies.len();
+        let sent = Instant::now();
         stream.write_all(&plan.request(number)).await?;
         let mut length = (plan.protocol == "echo").then(|| plan.request(number).len());
         while length.is_none() {
@@ -119,9 +125,12 @@ async fn grpc(plan: &Plan, stream: TcpStream, first: usize, until: Instant) -> R
     let mut builder = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
     builder.initial_stream_window_size(16 << 20).initial_connection_window_size(16 << 20).max_frame_size(4 << 20);
     let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-    let (mut latencies, mut reply, _driver) = (Vec::new(), Vec::new(), tokio::spawn(connection));
+    let mut latencies = Vec::new();
+    let mut reply = Vec::new();
+    let _driver = tokio::spawn(connection);
     while latencies.is_empty() || Instant::now() < until {
-        let (number, sent) = (first + latencies.len(), Instant::now());
+        let number = first + latencies.len();
+        let sent = Instant::now();
         let head = http::Request::post(INFER).header("content-type", "application/grpc").header("te", "trailers");
         let mut body = sender.send_request(head.body(Full::new(plan.request(number)))?).await?.into_body();
         while let Some(frame) = body.frame().await {
@@ -136,11 +145,15 @@ async fn grpc(plan: &Plan, stream: TcpStream, first: usize, until: Instant) -> R
 
 /// A request's meta has no id: a call's number is added to it as one.
 async fn brpc(plan: &Plan, mut stream: TcpStream, until: Instant) -> Result<Vec<Duration>> {
-    let (mut sent, mut latencies, mut buffer, mut out) = (Vec::new(), Vec::new(), BytesMut::new(), Vec::new());
+    let mut sent = Vec::new();
+    let mut latencies = Vec::new();
+    let mut buffer = BytesMut::new();
+    let mut out = Vec::new();
     let sizes = |mut header: &[u8]| (header.get_u32() as usize, header.get_u32() as usize);
     loop {
         while sent.len() < latencies.len() + plan.depth && (sent.is_empty() || Instant::now() < until) {
-            let (request, mut id) = (plan.request(sent.len()), vec![ID_KEY]);
+            let request = plan.request(sent.len());
+            let mut id = vec![ID_KEY];
             encode_varint(sent.len() as u64, &mut id);
             sent.push(Instant::now());
             let (body, meta) = sizes(&request[4..]);

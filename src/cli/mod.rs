@@ -12,13 +12,15 @@ use std::{ffi::OsString, path::Path, thread};
 
 use self::logging::{complain, say};
 use crate::{
-    abi::plugin,
+    base::error::{Error, Origin, Report, Result, error, list, nearest},
     config::{self, Config, flags::Flags, settings},
+    embed::abi::plugin,
     engine::user::OpTypes,
-    error::{Error, Origin, Report, Result, error, list, nearest},
-    libraries::{Libraries, catalog},
-    process::{self, threads},
-    repository::{self, Serving},
+    os::{
+        libraries::{Libraries, catalog},
+        process, threads,
+    },
+    runtime::repository::{self, Serving},
     server,
 };
 
@@ -132,7 +134,8 @@ fn check_all(flags: &Flags, report: &mut Report) {
         if report.errors.is_empty() && source.names().is_ok_and(|names| names.is_empty()) {
             return report.error(&Origin::CommandLine, repository::NO_MODELS);
         }
-        (source.exits_on_error, source.chosen) = (true, source.chosen.take().filter(|chosen| !chosen.is_empty()));
+        source.exits_on_error = true;
+        source.chosen = source.chosen.take().filter(|chosen| !chosen.is_empty());
     }
     match Serving::start((spec, repository), tools, op_types, None) {
         Ok(Serving { runtime, .. }) => {
@@ -175,10 +178,8 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
 }
 
 fn fetch(flags: &Flags, names: &[String], report: &mut Report) {
-    let (libraries, known) = (
-        Libraries::new(settings::tools(flags)),
-        list(catalog::ALL.iter().map(|package| package.name).chain(["onnx-tools"])),
-    );
+    let libraries = Libraries::new(settings::tools(flags));
+    let known = list(catalog::ALL.iter().map(|package| package.name).chain(["onnx-tools"]));
     if names.is_empty() {
         report.error(&Origin::CommandLine, format!("fetch needs one or more of: {known}"));
     }

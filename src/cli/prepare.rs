@@ -7,12 +7,14 @@ use std::{
 
 use super::logging::say;
 use crate::{
+    base::{
+        error::{Error, Report, Result, bail, catch_panic},
+        spec::ModelSpec,
+    },
     config::Config,
-    error::{Error, Report, Result, bail, catch_panic},
-    libraries::Libraries,
-    model,
-    prepare::{self, Graph, folder_of},
-    spec::ModelSpec,
+    engine::prepare::{self, Graph, folder_of},
+    os::libraries::Libraries,
+    scheduler,
 };
 
 /// With `output`, each model is also written as a folder that serves by itself: that one, or one inside it.
@@ -31,7 +33,7 @@ pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
             let (graph, plans) = prepare::ahead(path, spec, &libraries)?;
             if let Some(original) = &graph.original {
                 let [original, lowered] = [original, &graph.onnx].map(|onnx| onnx.load(spec, None, &libraries));
-                tracing::info!(model = %spec.key.name, "on the CPU, {}", model::drift(spec, original, lowered));
+                tracing::info!(model = %spec.key.name, "on the CPU, {}", scheduler::describe_drift(spec, original, lowered));
             }
             match &folder {
                 Some(folder) => write(folder, &graph, &plans, path),
@@ -58,7 +60,8 @@ fn check_unused(folder: &Path) -> Result<()> {
 
 /// The folder appears whole or not at all. Returns its files.
 fn write(folder: &Path, graph: &Graph, plans: &[PathBuf], source: &Path) -> Result<Vec<PathBuf>> {
-    let (parent, unwritable) = (folder_of(folder), Error::file("write", folder));
+    let parent = folder_of(folder);
+    let unwritable = Error::file("write", folder);
     let scratch = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(&unwritable)?;
     let made = scratch.path().join("model");
     let copy = graph.onnx.copy_to(&made)?;

@@ -18,8 +18,8 @@ use tempfile::TempPath;
 
 use super::logging::say;
 use crate::{
-    error::{Error, Result, bail, error, list},
-    libraries::Libraries,
+    base::error::{Error, Result, bail, error, list},
+    os::libraries::Libraries,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +85,8 @@ struct Running {
 
 fn running(folder: &Path) -> Vec<Running> {
     let find = |entry: fs::DirEntry| {
-        let (path, file) = (entry.path(), File::open(entry.path()).ok()?);
+        let path = entry.path();
+        let file = File::open(entry.path()).ok()?;
         // A record is written after it is locked, so one that can be read but has no holder is stale.
         let record = serde_json::from_reader(&file).ok()?;
         let Some(pid) = holder(&file) else { return fs::remove_file(path).ok().and(None) };
@@ -114,7 +115,8 @@ impl Running {
 
 /// Signals the server on `port`, or else all of this home, and waits until they have ended.
 pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Result<()> {
-    let (all, home) = (running(libraries.shelf("servers")?.path()), home());
+    let all = running(libraries.shelf("servers")?.path());
+    let home = home();
     let (chosen, others): (Vec<_>, Vec<_>) = all
         .into_iter()
         .partition(|each| port.map_or(each.record.home == home, |port| each.record.ports.contains(&port)));

@@ -11,15 +11,16 @@ use super::{
     signals::{Held, Signals},
 };
 use crate::{
+    base::{
+        error::{Error, error},
+        spec::Speaks,
+    },
+    codec::paddle::example_request,
     config::Config,
     engine::user::OpTypes,
-    error::{Error, error},
-    libraries::Libraries,
-    repository::Serving,
-    runtime::Runtime,
+    os::libraries::Libraries,
+    runtime::{Runtime, repository::Serving},
     server::{self, Bound},
-    spec::Speaks,
-    wire::paddle::example_request,
 };
 
 const ONE_SIGNAL: Duration = Duration::from_millis(500);
@@ -42,10 +43,11 @@ async fn serve(
     let one = |error| vec![error];
     let signals = Signals::new(signals).map_err(|cause| one(error!(Config, "cannot handle signals: {cause}")))?;
     let longest_stop = server.shutdown_grace + server.shutdown_timeout;
-    let (secured, has_token): (Vec<_>, _) =
-        (server.ports.iter().map(|port| port.tls.is_some()).collect(), server.tokens.client.is_some());
+    let secured: Vec<_> = server.ports.iter().map(|port| port.tls.is_some()).collect();
+    let has_token = server.tokens.client.is_some();
     let bound = Bound::new(server).map_err(one)?;
-    let (addresses, is_triton) = (bound.addresses.clone(), repository.is_some());
+    let addresses = bound.addresses.clone();
+    let is_triton = repository.is_some();
     let ports = addresses.iter().filter(|each| each.1 != Speaks::METRICS).map(|each| each.0.port()).collect();
     let _registration = registry::register(&Libraries::new(tools.clone()), ports, longest_stop)
         .inspect_err(|error| tracing::warn!("`serving stop` will not find this server: {error}"));

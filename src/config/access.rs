@@ -1,7 +1,7 @@
 //! The flags of TLS and tokens.
 
 use super::flags::{Flags, spelled};
-use crate::{
+use crate::base::{
     error::{Origin, Report},
     spec::{CallerSpec, Identity, PortPlan, Secret, Spec, TlsSpec, TokenSpec},
 };
@@ -23,7 +23,7 @@ fn secret(flags: &Flags, flag: &'static str, report: &mut Report) -> Option<Secr
         report.error(origin, format!("--{} is empty; name a file, or remove the flag", spelled(flag)));
         return None;
     }
-    Some(Secret { path: flags.resolve(flags.text(flag)), flag })
+    Some(Secret { path: flags.resolve(flags.text(flag)), flag: spelled(flag) })
 }
 
 fn require(flags: &Flags, set: &str, needed: &[&str], report: &mut Report) {
@@ -85,15 +85,18 @@ fn of_grpc(flags: &Flags, report: &mut Report) -> Option<TlsSpec> {
 
 /// It uses TLS if it names an authority.
 pub fn caller(flags: &Flags, [ca, chain, key, token]: CallerFlags, report: &mut Report) -> CallerSpec {
-    let (ca, identity) = (secret(flags, ca, report), identity(flags, [chain, key], report));
+    let ca = secret(flags, ca, report);
+    let identity = identity(flags, [chain, key], report);
     CallerSpec { uses_tls: ca.is_some(), ca, identity, token: secret(flags, token, report) }
 }
 
 pub fn secure_remote_calls(flags: &Flags, spec: &mut Spec, report: &mut Report) {
     require(flags, "remote_tls_cert", &["remote_tls_ca"], report);
-    let (caller, mut is_used) = (caller(flags, OF_REMOTE_CALLS, report), false);
+    let caller = caller(flags, OF_REMOTE_CALLS, report);
+    let mut is_used = false;
     for remote in spec.services.iter_mut().flat_map(|service| service.remotes_mut()) {
-        (remote.caller, is_used) = (Box::new(caller.clone()), true);
+        remote.caller = Box::new(caller.clone());
+        is_used = true;
     }
     for name in OF_REMOTE_CALLS.into_iter().filter(|name| !is_used && flags.origin(name).is_some()) {
         report.notice(at(flags, name), format!("--{name} has no effect: no op calls another server"));

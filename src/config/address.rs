@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::{Origin, Report};
+use crate::base::error::{Origin, Report};
 
 /// Paddle's own server and Oarlock both know their default service by this name.
 pub const SERVICE: &str = "baidu.paddle_serving.predictor.general_model.GeneralModelService";

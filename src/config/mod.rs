@@ -9,16 +9,16 @@ mod ports;
 pub mod prototxt;
 mod python;
 pub mod settings;
-pub mod text;
 pub mod triton;
 pub mod yaml;
 
 use std::path::Path;
 
 use self::flags::Flags;
-use crate::{
+use crate::base::{
     error::{Report, error},
     spec::{Backend, ServerSpec, Spec, ToolSpec},
+    text,
 };
 
 pub struct Config {

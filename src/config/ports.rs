@@ -4,7 +4,7 @@ use super::{
     access,
     flags::{Flags, spelled},
 };
-use crate::{
+use crate::base::{
     error::{Origin, Report},
     spec::{PortPlan, Speaks},
 };
@@ -28,7 +28,8 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
         }
     }
     if prometheus {
-        let (host, port) = (flags.text("prometheus_host").into(), flags.number("prometheus_port") as u16);
+        let host = flags.text("prometheus_host").into();
+        let port = flags.number("prometheus_port") as u16;
         let (host_flag, port_flag) = ("prometheus_host", "prometheus_port");
         ports.push(PortPlan { host, port, host_flag, port_flag, speaks: Speaks::METRICS, tls: None });
     }

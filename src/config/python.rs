@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use serde_json::{Value, json};
 
-use crate::{
+use crate::base::{
     error::Origin,
     spec::{BatchSpec, Declared, ModelSpec, PythonOpSpec, Source},
 };

@@ -9,7 +9,7 @@ use super::{
     flags::{Flags, spelled, table, triton},
     ports,
 };
-use crate::{
+use crate::base::{
     error::{Origin, Report},
     spec::{PoolSpec, ServerSpec, Spec, ToolSpec},
 };

@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, path::Path};
 
 use libyaml_safer::{EventData, Mark, Parser, ScalarStyle};
 
-use super::text;
-use crate::{
+use crate::base::text;
+use crate::base::{
     encoding,
     error::{Error, Origin, Result, bail, catch_panic},
 };

@@ -6,11 +6,13 @@ use futures_util::future::{Either, OptionFuture, select};
 
 use super::{Flag, Loans, Open};
 use crate::{
-    error::{Error, Result, error},
-    process::waiting::Alarm,
-    request::{Request, Response},
+    base::{
+        error::{Error, Result, error},
+        request::{Request, Response},
+        tensor::Name,
+    },
+    os::waiting::Alarm,
     runtime::{Admission, DEFAULT_SERVICE, Target},
-    tensor::Name,
 };
 
 #[derive(Default)]
@@ -24,13 +26,15 @@ pub struct Call {
 
 impl Call {
     pub(super) fn admit(&self, open: &Open) -> Result<Admission> {
-        let (runtime, request) = (&open.serving.runtime, &self.request);
+        let runtime = &open.serving.runtime;
+        let request = &self.request;
         runtime.admit(request.urgency.deadline).inspect_err(|error| runtime.record_failure(error, request.log_id))
     }
 
     pub(super) fn run_here(&mut self, open: &Open) -> Result<Response> {
         self.request.urgency.lends_thread = self.cancel.is_none();
-        let (admission, alarm) = (self.admit(open)?, Alarm::default());
+        let admission = self.admit(open)?;
+        let alarm = Alarm::default();
         alarm.block_on(pin!(self.run(open, &admission, |deadline| alarm.sleep_until(deadline))))
     }
 

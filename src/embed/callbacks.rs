@@ -6,8 +6,8 @@ use std::{
 };
 
 use crate::{
-    error::{Result, catch_panic},
-    process::threads,
+    base::error::{Result, catch_panic},
+    os::threads,
 };
 
 struct Message {

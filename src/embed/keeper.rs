@@ -10,14 +10,15 @@ use tracing::Dispatch;
 
 use super::{Flag, Open, Options, callbacks::CallbackThread};
 use crate::{
-    abi::plugin,
+    base::{
+        error::{Error, Report, Result, error},
+        tensor::buffer,
+    },
     config::{self, Config, flags::Flags, settings},
-    error::{Error, Report, Result, error},
-    model::OnReload,
-    process::{fork, threads},
-    repository::Serving,
+    embed::abi::plugin,
+    os::{fork, threads},
+    runtime::{model::OnReload, repository::Serving},
     server::{self, Bound},
-    tensor::buffer,
 };
 
 pub struct Keeper {
@@ -62,7 +63,8 @@ impl Keeper {
         Config { spec, repository, server, tools }: Config,
         opened: &mut Option<oneshot::Sender<Open>>,
     ) -> Result<()> {
-        let (listens, time_limit) = (self.options.listen, server.shutdown_timeout);
+        let listens = self.options.listen;
+        let time_limit = server.shutdown_timeout;
         let mut builder =
             if listens { server::threads(&server) } else { tokio::runtime::Builder::new_current_thread() };
         let tokio = builder.enable_time().on_thread_start(threads::adopter()).build();
@@ -76,7 +78,8 @@ impl Keeper {
         let outcome = tokio.block_on(async {
             let server = bound.map(|bound| bound.listen(serving.clone())).transpose()?;
             addresses.iter().for_each(|(address, speaks)| tracing::info!("listening on {address} ({speaks})"));
-            let (cut_off, (token, mut drained)) = (Arc::new(Flag::default()), oneshot::channel());
+            let cut_off = Arc::new(Flag::default());
+            let (token, mut drained) = oneshot::channel();
             let callbacks = self.callback_thread.callbacks();
             let open = Open {
                 serving: serving.clone(),
@@ -117,7 +120,8 @@ impl Keeper {
     }
 
     fn reload_observer(&self) -> Option<Arc<OnReload>> {
-        let (observer, callbacks) = (self.options.on_reload.clone()?, self.callback_thread.callbacks());
+        let observer = self.options.on_reload.clone()?;
+        let callbacks = self.callback_thread.callbacks();
         Some(Arc::new(move |event| {
             let observer = observer.clone();
             callbacks.post(move || observer(event));

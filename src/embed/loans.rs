@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use crate::request::Response;
+use crate::base::request::Response;
 
 /// What one request has borrowed.
 #[derive(Default)]

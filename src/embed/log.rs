@@ -35,7 +35,9 @@ impl Subscriber for HostLog {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let (mut line, log, level) = (Line::default(), self.log.clone(), *event.metadata().level());
+        let mut line = Line::default();
+        let log = self.log.clone();
+        let level = *event.metadata().level();
         event.record(&mut line);
         self.callbacks.post(move || log(level, &(line.message + &line.fields)));
     }

@@ -1,7 +1,10 @@
 //! A runtime inside a host's process: what the C interface and the Rust one share.
 
+pub mod abi;
+pub mod api;
 mod call;
 mod callbacks;
+mod ffi;
 mod keeper;
 mod loans;
 mod log;
@@ -18,21 +21,21 @@ use self::{
     callbacks::{CallbackThread, Callbacks},
     keeper::Keeper,
 };
-pub use crate::process::waiting::Flag;
+pub use crate::os::waiting::Flag;
 use crate::{
+    base::{
+        error::{Error, Report, Result, error},
+        request::Response,
+        spec::Speaks,
+    },
     config::flags::Flags,
     engine::user::OpTypes,
-    error::{Error, Report, Result, error},
-    model::OnReload,
-    process::waiting::block_on,
-    process::{
-        self, fork,
+    os::{
+        fork, process,
         threads::{self, Family},
+        waiting::block_on,
     },
-    repository::Serving,
-    request::Response,
-    runtime::Runtime,
-    spec::Speaks,
+    runtime::{Runtime, model::OnReload, repository::Serving},
 };
 
 /// What a port is for. Several may share one port.
@@ -97,7 +100,8 @@ impl Embedded {
             Arguments::List(arguments) => Flags::embedded(&arguments, None, &mut report),
             Arguments::FlagFile(path) => Flags::embedded(&[], Some(&path), &mut report),
         };
-        let (stop, (opened, outcome)) = (Arc::new(Flag::default()), oneshot::channel());
+        let stop = Arc::new(Flag::default());
+        let (opened, outcome) = oneshot::channel();
         let (family, thread) = Family::found(|| {
             let callback_thread = CallbackThread::start()?;
             let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks()));
@@ -131,7 +135,8 @@ impl Embedded {
         let open = self.enter()?;
         let mut admission = call.admit(&open)?;
         open.tokio.clone().spawn(async move {
-            let (outcome, place) = (call.run_as_task(&open, &admission).await, admission.place.take());
+            let outcome = call.run_as_task(&open, &admission).await;
+            let place = admission.place.take();
             drop(admission);
             // The place is kept until now, so that --max_concurrency also bounds the answers that wait for their turn.
             open.callbacks.post(move || {

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{Engine, Executor};
-use crate::{
+use crate::base::{
     error::{Result, bail, error},
     tensor::{DType, Data, Gather, Lod, Signature, Tensor, TensorInfo},
 };

@@ -13,8 +13,8 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use crate::{
-    error::{Error, Kind, Result, bail, error},
-    process::exit,
+    base::error::{Error, Kind, Result, bail, error},
+    os::exit,
 };
 
 const OLDEST_DRIVER: i32 = 12_000;
@@ -57,7 +57,8 @@ pub fn device_count() -> Result<u32> {
                 "there is no NVIDIA driver (libcuda.so.1); install one, or give the container its GPUs".into(),
             ));
         }
-        let (mut version, mut count) = (0, 0);
+        let mut version = 0;
+        let mut count = 0;
         cuda!(cuInit(0))
             .and_then(|()| cuda!(cuDriverGetVersion(&mut version)))
             .and_then(|()| cuda!(cuDeviceGetCount(&mut count)))
@@ -109,8 +110,12 @@ impl Device {
             return Ok(device);
         }
         check_id(id)?;
-        let (_pass, mut name) = (exit::enter()?, [0; 256]);
-        let (mut handle, mut major, mut minor, mut context) = (0, 0, 0, ptr::null_mut());
+        let _pass = exit::enter()?;
+        let mut name = [0; 256];
+        let mut handle = 0;
+        let mut major = 0;
+        let mut minor = 0;
+        let mut context = ptr::null_mut();
         // SAFETY: each call gets a valid place for its result, and the name keeps its last NUL.
         let name = unsafe {
             use sys::CUdevice_attribute::*;

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, thread, time::Duration};
 
 use super::{Engine, Executor, Traits};
-use crate::{
+use crate::base::{
     error::{Result, bail, list},
     spec::{InterfaceSpec, PortSpec},
     tensor::{Gather, Signature, Tensor, TensorInfo},

@@ -7,6 +7,7 @@ pub mod identity;
 pub mod interface;
 pub mod one_by_one;
 pub mod onnx;
+pub mod prepare;
 pub mod python;
 pub mod spread;
 pub mod tensorrt;
@@ -16,7 +17,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use smallvec::SmallVec;
 
-use crate::{
+use crate::base::{
     error::{Error, Result},
     tensor::{Gather, Signature, Tensor},
 };

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::{Engine, Executor, deferred};
-use crate::{
+use crate::base::{
     error::{Result, bail},
     tensor::{Gather, Signature, Tensor},
 };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Engine, Executor, Traits};
-use crate::{
+use crate::base::{
     error::{Result, list},
     tensor::Signature,
 };

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{Engine, Executor, Traits, deferred};
-use crate::{
+use crate::base::{
     error::{Error, Kind, Result, bail, error, list, panic_text},
     spec::UserOpSpec,
     tensor::{Name, Signature, Tensor, TensorInfo},
@@ -106,7 +106,8 @@ impl Call {
         let Some(position) = declared.iter().position(|info| info.name == name) else {
             bail!(Op, "the op set the output {name:?}, but declared only {}", list(declared));
         };
-        let (info, levels) = (&declared[position], tensor.lod().levels().len());
+        let info = &declared[position];
+        let levels = tensor.lod().levels().len();
         if info.dtype != tensor.dtype() || !info.fits(tensor.shape()) {
             bail!(Op, "the op declared the output {info}, but gave {} {:?}", tensor.dtype(), tensor.shape());
         }

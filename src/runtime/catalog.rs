@@ -1,7 +1,7 @@
 //! What a runtime serves, for a host to list.
 
 use super::routes::{Loaded, Routes};
-use crate::{
+use crate::base::{
     error::Error,
     tensor::{Name, Signature},
 };

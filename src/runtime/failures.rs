@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::{
+use crate::base::{
     error::{Error, Kind},
     request::epoch_micros,
 };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::spec::{
+use crate::base::spec::{
     Callee, EnsembleSpec, ImageOpSpec, ModelKey, OpSpec, PipelineSpec, RemoteSpec, ServiceSpec, StageSpec, StepSpec,
     WorkflowSpec,
 };

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
 
-use crate::{error::Error, tensor::Name};
+use crate::base::{error::Error, tensor::Name};
 
 #[derive(Default)]
 pub struct Ledger(Mutex<BTreeMap<Name, Standing>>);

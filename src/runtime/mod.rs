@@ -4,6 +4,8 @@ mod catalog;
 mod failures;
 mod graphs;
 mod ledger;
+pub mod model;
+pub mod repository;
 mod requests;
 mod routes;
 mod status;
@@ -27,16 +29,19 @@ pub use self::{
 };
 use self::{failures::FailureLog, ledger::Ledger, routes::Loaded};
 use crate::{
-    engine::user::OpTypes,
-    error::{Error, Kind, Report, Result, bail, list, quote},
-    libraries::Libraries,
-    metrics::{
-        RequestMetrics,
-        prometheus::{self, ServiceFigures},
+    base::{
+        error::{Error, Kind, Report, Result, bail, list, quote},
+        metrics::{
+            RequestMetrics,
+            prometheus::{self, ServiceFigures},
+        },
+        spec::{ModelKey, ModelSpec, NodeSpec, OpSpec, Spec, ToolSpec},
+        tensor::{Name, TensorInfo},
     },
-    model::{FirstLoad, OnReload, ReloadEvent, Reloader, Surroundings, Version},
-    spec::{ModelKey, ModelSpec, NodeSpec, OpSpec, Spec, ToolSpec},
-    tensor::{Name, TensorInfo},
+    engine::user::OpTypes,
+    os::libraries::Libraries,
+    runtime::model::{FirstLoad, OnReload, ReloadEvent, Reloader, Surroundings},
+    scheduler::Version,
 };
 
 pub struct Runtime {
@@ -92,7 +97,8 @@ impl Runtime {
 
         let mut noticed = self.switch.noticed.lock();
         let live = self.switch.routes.load_full();
-        let (mut models, kept) = (live.models.clone(), spec.models.iter().map(|model| model.key.clone()));
+        let mut models = live.models.clone();
+        let kept = spec.models.iter().map(|model| model.key.clone());
         let kept: BTreeSet<ModelKey> = kept.collect();
         models.retain(|key, _| kept.contains(key));
         for FirstLoad { model, version, .. } in &loads {
@@ -129,7 +135,8 @@ impl Runtime {
         ended.retain(|reloader| !reloader.has_ended());
         ended.extend(reloaders.extract_if(.., |key, _| !kept.contains(key)).map(|(_, reloader)| reloader));
         for load in loads {
-            let (switch, key) = (self.switch.clone(), load.model.spec.key.clone());
+            let switch = self.switch.clone();
+            let key = load.model.spec.key.clone();
             let reloader = Reloader::start(load, self.surroundings.clone(), move |version| switch.swap(version));
             ended.extend(reloaders.remove(&key));
             reloaders.extend(reloader.map_err(|error| vec![error])?.map(|reloader| (key, reloader)));
@@ -284,7 +291,8 @@ impl Switch {
     fn swap(&self, version: Arc<Version>) -> Result<()> {
         let mut noticed = self.noticed.lock();
         let live = self.routes.load_full();
-        let (mut models, mut report) = (live.models.clone(), Report::default());
+        let mut models = live.models.clone();
+        let mut report = Report::default();
         match models.get_mut(&version.spec.key) {
             Some(loaded) if Arc::ptr_eq(&loaded.model.spec, &version.spec) => loaded.version = Ok(version),
             _ => bail!(Unavailable, "the model was removed meanwhile"),

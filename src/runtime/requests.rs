@@ -14,9 +14,11 @@ use futures_util::FutureExt;
 
 use super::{DEFAULT_SERVICE, Routes, Runtime};
 use crate::{
-    error::{Error, Kind, Result, bail, error},
-    request::{Request, Response},
-    workflow::Service,
+    base::{
+        error::{Error, Kind, Result, bail, error},
+        request::{Request, Response},
+    },
+    graph::Service,
 };
 
 /// The service that a request is for.
@@ -31,7 +33,8 @@ pub enum Target<'a> {
 impl Runtime {
     /// Takes a place under `max_concurrency` and starts the clock, before a front end spends anything on decoding.
     pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission> {
-        let (started, routes) = (Instant::now(), self.switch.routes.load_full());
+        let started = Instant::now();
+        let routes = self.switch.routes.load_full();
         let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
         let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
         Ok(Admission { deadline, started, routes: Some(routes), place })

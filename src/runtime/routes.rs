@@ -3,14 +3,16 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use crate::{
-    error::{Report, Result, bail, error, list, quote},
-    metrics::ServiceMetrics,
-    model::{Model, Version},
-    ops::pool::Pool,
-    process::reactor::Reactor,
-    spec::{ModelKey, ServiceSpec, Spec, StepSpec},
-    tensor::Name,
-    workflow::{Bindings, Service, cache::Cache},
+    base::{
+        error::{Report, Result, bail, error, list, quote},
+        metrics::ServiceMetrics,
+        spec::{ModelKey, ServiceSpec, Spec, StepSpec},
+        tensor::Name,
+    },
+    graph::{Bindings, Service, cache::Cache, ops::pool::Pool},
+    os::reactor::Reactor,
+    runtime::model::Model,
+    scheduler::Version,
 };
 
 /// The name by which Paddle's clients mean the default service.
@@ -52,7 +54,9 @@ impl Binder<'_> {
         if let Some(bound) = &self.bound[position] {
             return bound.clone();
         }
-        let (routes, before, spec) = (self.routes, self.before, &self.routes.spec.services[position]);
+        let routes = self.routes;
+        let before = self.before;
+        let spec = &self.routes.spec.services[position];
         self.bound[position] = Some(Err(error!(Config, "it leads back to this ensemble; remove the circle")));
         let version = |key| {
             let loaded = routes.models.get(key).ok_or_else(|| error!(Config, "there is no {key}"))?;
@@ -79,7 +83,8 @@ impl Binder<'_> {
     }
 
     fn member(&mut self, step: &StepSpec, report: &mut Report) -> Result<Arc<Service>> {
-        let (routes, name) = (self.routes, &step.service);
+        let routes = self.routes;
+        let name = &step.service;
         let is_wanted =
             |&position: &usize| step.version.is_none_or(|number| routes.spec.services[position].version == number);
         match (routes.positions(name).iter().copied().find(is_wanted), step.version) {
@@ -103,7 +108,8 @@ impl Routes {
         before: Option<&Self>,
         report: &mut Report,
     ) -> Self {
-        let (mut names, mut metrics) = (Names::new(), BTreeMap::new());
+        let mut names = Names::new();
+        let mut metrics = BTreeMap::new();
         for (position, service) in spec.services.iter().enumerate() {
             names.entry(service.name.clone()).or_default().push(position);
             let key = (service.name.clone(), service.version);
@@ -111,7 +117,8 @@ impl Routes {
             metrics.insert(key, kept.unwrap_or_default());
         }
         names.values_mut().for_each(|all| all.sort_by_key(|&position| Reverse(spec.services[position].version)));
-        let (count, cache) = (spec.services.len(), Arc::new(Cache::new(spec.cache_bytes)));
+        let count = spec.services.len();
+        let cache = Arc::new(Cache::new(spec.cache_bytes));
         let kept = before.map(|before| before.pool.clone()).filter(|pool| pool.spec == spec.image_pool);
         let pool = kept.unwrap_or_else(|| Arc::new(Pool::new(spec.image_pool)));
         let reactor = before.map(|before| before.reactor.clone()).unwrap_or_default();

@@ -7,7 +7,10 @@ use super::{
     ledger::Ledger,
     routes::{Loaded, Routes},
 };
-use crate::{metrics::RequestMetrics, model::Attempt, spec::Trigger, tensor::TensorInfo};
+use crate::{
+    base::{metrics::RequestMetrics, spec::Trigger, tensor::TensorInfo},
+    runtime::model::Attempt,
+};
 
 pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> Value {
     let services = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| {
@@ -50,7 +53,8 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
 }
 
 fn model(loaded: &Loaded) -> Value {
-    let (spec, live) = (&loaded.model.spec, loaded.version.as_ref().ok());
+    let spec = &loaded.model.spec;
+    let live = loaded.version.as_ref().ok();
     let signature = live.map(|live| live.batcher.engine().desk().map_or(live.signature(), |desk| &desk.declared));
     let history = loaded.model.history.read();
     json!({

@@ -2,9 +2,11 @@
 
 use super::*;
 use crate::{
+    base::{
+        request::{Feed, Request},
+        tensor::{DType, Tensor},
+    },
     config::{self, flags::Flags},
-    request::{Feed, Request},
-    tensor::{DType, Tensor},
 };
 
 fn example() -> config::Config {
@@ -40,7 +42,7 @@ fn models_come_and_go_in_one_runtime_while_another_serves() {
     assert!(first.ptr_eq(&version(&changing)), "an unchanged model was loaded again");
 
     let mut wrong = spec;
-    wrong.models[0].source = crate::spec::Source::Files("conf/general_infer_0".into());
+    wrong.models[0].source = crate::base::spec::Source::Files("conf/general_infer_0".into());
     assert!(changing.apply(wrong).unwrap_err()[0].message.contains("holds no model"));
     assert_eq!(price(&changing), Ok(22.738298));
 

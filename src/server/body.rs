@@ -14,9 +14,11 @@ use tokio::sync::mpsc;
 
 use super::{context::Context, work};
 use crate::{
-    error::{Result, error},
-    tensor::Buffer,
-    wire::{budget::Charge, chunks::Chunks, grpc},
+    base::{
+        error::{Result, error},
+        tensor::Buffer,
+    },
+    codec::{budget::Charge, chunks::Chunks, grpc},
 };
 
 pub enum RequestBody {
@@ -110,10 +112,14 @@ async fn gather(
     context: &Context,
 ) -> Result<(Bytes, Charge)> {
     let mut allowed = None;
-    let (budget, prefix) = (&context.budget, if is_grpc { grpc::PREFIX } else { 0 });
+    let budget = &context.budget;
+    let prefix = if is_grpc { grpc::PREFIX } else { 0 };
     budget.check_body(declared.saturating_sub(prefix), "")?;
     // A body that comes in one piece stays where the connection read it.
-    let (mut first, mut joined, mut length, mut charge) = (Bytes::new(), Buffer::default(), 0, budget.charge());
+    let mut first = Bytes::new();
+    let mut joined = Buffer::default();
+    let mut length = 0;
+    let mut charge = budget.charge();
     while !body.has_ended() {
         // A small body has come with its head, and needs no clock.
         let frame = match poll_fn(|cx| Poll::Ready(body.poll_next(cx))).await {

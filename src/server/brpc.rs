@@ -19,13 +19,13 @@ use super::{
     guard::Peer,
 };
 use crate::{
-    access::{Digest, Stream},
-    error::Result,
-    wire::{
+    base::error::Result,
+    codec::{
         brpc::{self, Decoder, Frame},
         chunks::Chunks,
         compression::Compression,
     },
+    os::access::{Digest, Stream},
 };
 
 /// Past either of these the connection is not read, so the client waits instead of the server growing.
@@ -34,7 +34,8 @@ const MOST_UNSENT: usize = 16 << 20;
 
 pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context, peer: Peer) {
     // brpc sends its credential with a connection's first call alone. It is checked at each, since it may be revoked.
-    let (mut credential, over_limit) = (None, peer.over_limit);
+    let mut credential = None;
+    let over_limit = peer.over_limit;
     let mut admit = |shown: &[u8]| {
         if !shown.is_empty() {
             credential = Some(Digest::of(shown));
@@ -42,14 +43,19 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
         context.guard.role(peer, || credential, "authentication_data").map(drop)
     };
     let mut decoder = Decoder::new(first_bytes, context.budget.clone());
-    let (mut calls, mut out) = (FuturesUnordered::new(), Chunks::default());
+    let mut calls = FuturesUnordered::new();
+    let mut out = Chunks::default();
     let mut alarms = Alarms::new(context).await;
     // Counted in patrols, so that a request reads no clock for them.
     let mut quiet_for = Duration::ZERO;
     // For an unfinished frame: the time that it has left, and its bytes at the last patrol.
     let mut arriving: Option<(Duration, usize)> = None;
-    let (mut told_of_drain, mut is_flushed) = (false, true);
-    let (mut open, mut closing, mut fresh_bytes, mut just_answered) = (true, false, true, false);
+    let mut told_of_drain = false;
+    let mut is_flushed = true;
+    let mut open = true;
+    let mut closing = false;
+    let mut fresh_bytes = true;
+    let mut just_answered = false;
     loop {
         while open && fresh_bytes {
             // Read once for a call, so that a drain cannot begin between the choices below and its refusal.
@@ -59,7 +65,9 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
                 Ok(Some(_)) if context.spec.closes_brpc && is_draining => open = false,
                 Ok(Some(frame)) => {
                     calls.push(answer(context, frame, over_limit, is_draining));
-                    (arriving, closing, told_of_drain) = (None, closing || over_limit, is_draining);
+                    arriving = None;
+                    closing = closing || over_limit;
+                    told_of_drain = is_draining;
                 }
                 Ok(None) => fresh_bytes = false,
                 Err(error) => {
@@ -164,7 +172,8 @@ async fn answer(
 ) -> (i64, Result<(Chunks, String)>) {
     let reply = async {
         let brpc::Call { head, payload, charge } = frame.call.map_err(|error| context.refused(error, 0))?;
-        let (service, method) = (text(&head.service), text(&head.method));
+        let service = text(&head.service);
+        let method = text(&head.method);
         let admitted = if is_draining { Err(stopping()) } else { context.admit(over_limit) };
         let debug = admitted.and_then(|()| call::is_debug(context, service, method));
         let call = Call {

@@ -6,15 +6,17 @@ use bytes::Bytes;
 
 use super::{context::Context, work};
 use crate::{
-    error::{Error, Result, bail, quote},
-    request::{Request, Response, epoch_micros},
-    runtime::Target,
-    wire::{
+    base::{
+        error::{Error, Result, bail, quote},
+        request::{Request, Response, epoch_micros},
+    },
+    codec::{
         budget::Charge,
         chunks::Chunks,
         compression::Compression,
         paddle::{json_reader, json_writer, protobuf_reader, protobuf_writer},
     },
+    runtime::Target,
 };
 
 #[derive(Clone, Copy, PartialEq)]

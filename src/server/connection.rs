@@ -17,10 +17,9 @@ use super::{
     http, http2,
 };
 use crate::{
-    access::{Stream, tls},
-    error::error,
-    spec::Speaks,
-    wire::brpc::MAGIC,
+    base::{error::error, spec::Speaks},
+    codec::brpc::MAGIC,
+    os::access::{Stream, tls},
 };
 
 /// How long a connection over the limit is kept, to be told so.

@@ -12,11 +12,15 @@ use tokio::sync::watch;
 
 use super::{guard::Guard, kserve::Regions};
 use crate::{
-    error::{Error, Result, bail, error},
-    repository::{Repository, Serving},
-    runtime::Runtime,
-    spec::ServerSpec,
-    wire::budget::Budget,
+    base::{
+        error::{Error, Result, bail, error},
+        spec::ServerSpec,
+    },
+    codec::budget::Budget,
+    runtime::{
+        Runtime,
+        repository::{Repository, Serving},
+    },
 };
 
 /// The slowest that a client may send, beyond the time that `read_timeout` grants any request.

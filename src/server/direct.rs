@@ -24,7 +24,7 @@ use super::{
     routes,
     watched::{InFlight, Watched},
 };
-use crate::tensor::buffer::copy_of;
+use crate::base::tensor::buffer::copy_of;
 
 /// Of a request, with its head.
 const LARGEST: usize = 64 << 10;
@@ -88,7 +88,9 @@ fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) 
 }
 
 pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
-    let (state, mut bytes, mut out) = (socket.state, std::mem::take(&mut socket.unread), Vec::new());
+    let state = socket.state;
+    let mut bytes = std::mem::take(&mut socket.unread);
+    let mut out = Vec::new();
     let mut due = None;
     loop {
         if bytes.is_empty() && !wait_for_more(socket, &mut bytes).await {
@@ -167,8 +169,8 @@ fn write_head(Reply { status, headers, .. }: &Reply, length: usize, out: &mut Ve
     DATE.with_borrow_mut(|(line, until)| {
         let now = SystemTime::now();
         if now >= *until {
-            (*line, *until) =
-                (format!("\r\ndate: {}\r\n\r\n", httpdate::fmt_http_date(now)), now + Duration::from_millis(500));
+            *line = format!("\r\ndate: {}\r\n\r\n", httpdate::fmt_http_date(now));
+            *until = now + Duration::from_millis(500);
         }
         put(&[b"\r\ncontent-length: ", itoa::Buffer::new().format(length).as_bytes(), line.as_bytes()]);
     });

@@ -14,9 +14,9 @@ use super::{
     head::{Head, Reply},
 };
 use crate::{
-    access::Role,
-    error::{Error, Kind, Result, bail, error, quote},
-    wire::{budget::Charge, chunks::Chunks, compression::Compression, grpc, status},
+    base::error::{Error, Kind, Result, bail, error, quote},
+    codec::{budget::Charge, chunks::Chunks, compression::Compression, grpc, status},
+    os::access::Role,
 };
 
 pub const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
@@ -98,7 +98,8 @@ impl<'a> Exchange<'a> {
 
     pub async fn read(&mut self) -> Result<Message> {
         self.context.admit(self.over_limit)?;
-        let (deadline, compression) = (self.deadline()?, self.encoding()?);
+        let deadline = self.deadline()?;
+        let compression = self.encoding()?;
         let declared = || self.head.header("content-length").and_then(|text| text.parse().ok()).unwrap_or(0);
         let (body, charge) = self.body.read(self.is_grpc, declared, deadline, self.context).await?;
         if !self.is_grpc {

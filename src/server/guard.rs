@@ -5,9 +5,11 @@ use std::sync::Arc;
 use rustls::ServerConfig;
 
 use crate::{
-    access::{Digest, Live, Role, Tokens, tls},
-    error::{Result, bail},
-    spec::{PortPlan, ServerSpec, Speaks, TokenSpec},
+    base::{
+        error::{Result, bail},
+        spec::{PortPlan, ServerSpec, Speaks, TokenSpec},
+    },
+    os::access::{Digest, Live, Role, Tokens, tls},
 };
 
 /// What a port asks of a connection.
@@ -37,7 +39,8 @@ pub struct Guard(Option<Live<Tokens>>);
 impl Door {
     fn new(plan: &PortPlan) -> Result<Arc<Self>> {
         // A kubelet has no certificate to show, so the metrics port lets it ask for health.
-        let (speaks, lets_strangers_in) = (plan.speaks, plan.speaks == Speaks::METRICS);
+        let speaks = plan.speaks;
+        let lets_strangers_in = plan.speaks == Speaks::METRICS;
         let tls = plan.tls.clone().map(|spec| {
             let files = [&spec.identity.chain, &spec.identity.key].into_iter().chain(&spec.client_ca);
             Live::follow(files.map(|file| file.path.clone()).collect(), move || tls::server(&spec, lets_strangers_in))
@@ -51,7 +54,8 @@ impl Guard {
     /// With a door for each port.
     pub fn new(spec: &ServerSpec) -> Result<(Self, Vec<Arc<Door>>)> {
         let doors = spec.ports.iter().map(Door::new).collect::<Result<_>>()?;
-        let (TokenSpec { client, admin }, tokens) = (&spec.tokens, spec.tokens.clone());
+        let TokenSpec { client, admin } = &spec.tokens;
+        let tokens = spec.tokens.clone();
         let files: Vec<_> = client.iter().chain(admin).map(|file| file.path.clone()).collect();
         let tokens = (!files.is_empty()).then(|| Live::follow(files, move || Tokens::read(&tokens)));
         Ok((Self(tokens.transpose()?), doors))

@@ -23,7 +23,8 @@ impl<'a> Head<'a> {
             .headers
             .iter()
             .for_each(|(name, value)| headers.push(Header { name: name.as_str(), value: value.as_bytes() }));
-        let (path, query) = (parts.uri.path(), parts.uri.query().unwrap_or(""));
+        let path = parts.uri.path();
+        let query = parts.uri.query().unwrap_or("");
         Self { method: &parts.method, path, query, is_http2: parts.version == Version::HTTP_2, headers }
     }
 

@@ -27,7 +27,7 @@ use super::{
     http2, routes,
     watched::{Connection, InFlight, Watched},
 };
-use crate::access::Stream;
+use crate::os::access::Stream;
 
 /// How many last calls of a drain a connection with no work is kept for.
 const SPARE_CALLS: u32 = 15;
@@ -95,8 +95,12 @@ async fn drive<C: Future>(
     watches_head: bool,
 ) -> Result<C::Output, Cut> {
     let context = &state.context;
-    let (mut connection, mut alarms) = (Box::pin(connection), Alarms::new(context).await);
-    let (mut quiet_for, mut head_for, mut closing, mut spare_calls) = (Duration::ZERO, None, false, SPARE_CALLS);
+    let mut connection = Box::pin(connection);
+    let mut alarms = Alarms::new(context).await;
+    let mut quiet_for = Duration::ZERO;
+    let mut head_for = None;
+    let mut closing = false;
+    let mut spare_calls = SPARE_CALLS;
     let shut_down = |connection: Pin<&mut C>| {
         state.is_closing.store(true, Relaxed);
         shut_down(connection);

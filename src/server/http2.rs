@@ -28,7 +28,7 @@ use super::{
     routes,
     watched::{Connection, InFlight, Watched},
 };
-use crate::wire::chunks::Chunks;
+use crate::codec::chunks::Chunks;
 
 pub const START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
@@ -87,7 +87,8 @@ async fn answer(
     request: Request<RecvStream>,
     mut respond: SendResponse<Chunks>,
 ) -> Option<()> {
-    let (state, (parts, body)) = (&*in_flight.0, request.into_parts());
+    let state = &*in_flight.0;
+    let (parts, body) = request.into_parts();
     let mut headers = Headers::new();
     let head = Head::of(&parts, &mut headers);
     let mut work = pin!(routes::route(&state.context, peer, &head, RequestBody::Coming(Incoming::Http2(body))));

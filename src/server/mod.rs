@@ -39,11 +39,13 @@ use self::{
     guard::{Door, Guard},
 };
 use crate::{
+    base::{
+        error::{Error, Result, bail, error},
+        spec::{PortPlan, ServerSpec, Speaks},
+    },
     config::flags::spelled,
-    error::{Error, Result, bail, error},
-    process,
-    repository::Serving,
-    spec::{PortPlan, ServerSpec, Speaks},
+    os::process,
+    runtime::repository::Serving,
 };
 
 /// Connections past `max_connections` that are kept long enough to be refused in their own protocol.
@@ -174,11 +176,13 @@ impl Server {
             Some(accept(listener, context, &door).await).filter(|_| door.speaks != Speaks::METRICS)
         });
         let ((), open) = tokio::join!(wind_down, join_all(accepting));
-        let (limit, mut open): (_, Vec<_>) = (context.spec.shutdown_timeout, open.into_iter().flatten().collect());
+        let limit = context.spec.shutdown_timeout;
+        let mut open: Vec<_> = open.into_iter().flatten().collect();
         let ending = open.iter_mut().map(|connections| async { while connections.join_next().await.is_some() {} });
         let drained = tokio::time::timeout(limit, join_all(ending)).await.map(drop);
         drained.map_err(|_| {
-            let (count, seconds) = (open.iter().map(JoinSet::len).sum::<usize>(), limit.as_secs());
+            let count = open.iter().map(JoinSet::len).sum::<usize>();
+            let seconds = limit.as_secs();
             error!(
                 Unavailable,
                 "{count} connection(s) were still busy after {seconds} s and were cut off; raise --shutdown_timeout_s"
@@ -189,7 +193,8 @@ impl Server {
 
 /// Accepts until the last call of a drain, and returns the connections that are still open.
 async fn accept(listener: TcpListener, context: &Arc<Context>, door: &Arc<Door>) -> JoinSet<()> {
-    let (mut connections, mut last_call) = (JoinSet::new(), std::pin::pin!(context.last_call()));
+    let mut connections = JoinSet::new();
+    let mut last_call = std::pin::pin!(context.last_call());
     loop {
         tokio::select! {
             biased;
@@ -232,7 +237,8 @@ fn let_in(stream: TcpStream, connections: &mut JoinSet<()>, context: &Arc<Contex
     let counted = door.speaks != Speaks::METRICS;
     let over_limit = counted && context.connections.load(Relaxed) >= context.spec.max_connections;
     let place = (counted && !over_limit).then(|| Place::take(context));
-    let (context, door) = (context.clone(), door.clone());
+    let context = context.clone();
+    let door = door.clone();
     connections.spawn(async move {
         connection::serve(stream, &context, &door, over_limit).await;
         drop(place);

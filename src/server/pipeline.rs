@@ -11,14 +11,14 @@ use super::{
     work,
 };
 use crate::{
-    error::{Error, Result},
-    runtime::{DEFAULT_SERVICE, Routes, Target},
-    wire::{
+    base::error::{Error, Result},
+    codec::{
         chunks::Chunks,
         compression::Compression,
         pipeline::{self, Call, json, protobuf},
     },
-    workflow::Service,
+    graph::Service,
+    runtime::{DEFAULT_SERVICE, Routes, Target},
 };
 
 const GRPC_PATH: &str = "/baidu.paddle_serving.pipeline_serving.PipelineService/inference";
@@ -51,7 +51,9 @@ async fn serve(
     exchange: &mut Exchange<'_>,
     write: fn(pipeline::Reply) -> Result<Chunks>,
 ) -> Result<(Chunks, Compression)> {
-    let (context, is_grpc, accepted) = (exchange.context, exchange.is_grpc, exchange.accepted_encoding());
+    let context = exchange.context;
+    let is_grpc = exchange.is_grpc;
+    let accepted = exchange.accepted_encoding();
     let refuse = |error: Error| context.refused(error, 0);
     let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
     let mut admission = context.runtime.admit(deadline).map_err(refuse)?;
@@ -67,7 +69,8 @@ async fn serve(
     let name = if is_grpc { service.as_str().into() } else { percent_decode_str(in_path).decode_utf8_lossy() };
     let service = find(context, &admission.take_routes(), &name).map_err(refuse)?;
     if service.has_typed_intakes() {
-        let (typed, feeds) = (service.clone(), std::mem::take(&mut request.feeds));
+        let typed = service.clone();
+        let feeds = std::mem::take(&mut request.feeds);
         request.feeds =
             work::run(heavy, admission.deadline, move || typed.parse_texts(&feeds)).await.map_err(refuse)?;
     }

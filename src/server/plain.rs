@@ -13,11 +13,12 @@ use super::{
     work,
 };
 use crate::{
-    error::{Error, Result, bail, error, list},
-    request::{Fetched, NodeOutput, Request},
-    runtime::{Routes, Target},
-    tensor::{Name, TensorInfo},
-    wire::{
+    base::{
+        error::{Error, Result, bail, error, list},
+        request::{Fetched, NodeOutput, Request},
+        tensor::{Name, TensorInfo},
+    },
+    codec::{
         compression::Compression,
         plain::{
             media::{Body, Format},
@@ -26,7 +27,8 @@ use crate::{
         },
         status,
     },
-    workflow::Service,
+    graph::Service,
+    runtime::{Routes, Target},
 };
 
 const ROOT: &str = "/predict";
@@ -60,7 +62,8 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
 
 /// Every failure is counted and logged by the time this returns.
 async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, format: Format) -> Result<Reply> {
-    let (context, accepted) = (exchange.context, exchange.accepted_encoding());
+    let context = exchange.context;
+    let accepted = exchange.accepted_encoding();
     let refuse = |error| context.refused(error, 0);
     // The body is read first, since a client that is still sending it may never see a refusal.
     let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
@@ -68,7 +71,9 @@ async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, f
     let service = find(context, &admission.take_routes(), title).map_err(refuse)?;
 
     let decoded = async {
-        let (query, kind, service) = (query(exchange)?, Body::of(content_type)?, service.clone());
+        let query = query(exchange)?;
+        let kind = Body::of(content_type)?;
+        let service = service.clone();
         let heavy = work::is_heavy_to_read(body.len(), true, compression);
         let decode = move || {
             let body = compression.inflate(body, &mut charge)?;

@@ -14,15 +14,18 @@ use super::{
     kserve, pipeline, plain, status_page,
 };
 use crate::{
-    access::{Digest, Role},
-    error::{Error, Kind, Result, bail, error, quote},
-    spec::Speaks,
-    wire::{compression::Compression, status},
+    base::{
+        error::{Error, Kind, Result, bail, error, quote},
+        spec::Speaks,
+    },
+    codec::{compression::Compression, status},
+    os::access::{Digest, Role},
 };
 
 pub async fn route(context: &Arc<Context>, peer: Peer, head: &Head<'_>, body: RequestBody) -> Reply {
     let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
-    let (speaks, over_limit) = (peer.speaks, peer.over_limit);
+    let speaks = peer.speaks;
+    let over_limit = peer.over_limit;
     let mut exchange = Exchange { context, head, is_grpc, over_limit, role: Role::Stranger, body };
     let shown = || head.header("authorization").map(|credential| Digest::of(credential.as_bytes()));
     match context.guard.role(peer, shown, "`Authorization: Bearer TOKEN`") {
@@ -59,7 +62,8 @@ fn is_health(path: &str, is_grpc: bool) -> bool {
 /// The refusal, in the form of the route's other failures. It is the same whatever is being served.
 #[cold]
 fn turn_away(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
-    let (head, wants_token) = (exchange.head, error.kind == Kind::Unauthenticated);
+    let head = exchange.head;
+    let wants_token = error.kind == Kind::Unauthenticated;
     let mut reply = match head.path {
         _ if exchange.is_grpc => return failure(&error, true),
         // The page holds no data, and asks for the token itself.
@@ -112,7 +116,8 @@ fn status_json(context: &Context) -> serde_json::Value {
 async fn paddle(exchange: &mut Exchange<'_>) -> Result<Reply> {
     let log_id = exchange.header("log-id").and_then(|text| text.parse().ok()).unwrap_or(0);
     let call = read_call(exchange, log_id).await.map_err(|error| exchange.context.refused(error, log_id))?;
-    let (debug, format) = (call.debug, call.format);
+    let debug = call.debug;
+    let format = call.format;
     let answer = call::serve(exchange.context, call).await?;
     Ok(match () {
         _ if exchange.is_grpc => grpc_reply(answer.body, answer.compression),

@@ -15,7 +15,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::context::Context;
-use crate::access::Stream;
+use crate::os::access::Stream;
 
 pub struct Connection {
     pub context: Arc<Context>,

@@ -6,8 +6,8 @@ use bytes::Buf;
 
 use super::context::stopping;
 use crate::{
-    error::{Error, Result, catch_panic, error},
-    wire::{budget::Charge, chunks::Chunks, compression::Compression},
+    base::error::{Error, Result, catch_panic, error},
+    codec::{budget::Charge, chunks::Chunks, compression::Compression},
 };
 
 const SMALLEST_COMPRESSED: usize = 512;

@@ -66,7 +66,8 @@ fn an_ops_error_or_panic_fails_its_request_alone() {
 
 #[test]
 fn a_dropped_future_is_cancelled_and_a_slow_op_meets_its_deadline() {
-    let (gate, seen) = (Arc::new(Barrier::new(2)), Arc::new(AtomicUsize::new(0)));
+    let gate = Arc::new(Barrier::new(2));
+    let seen = Arc::new(AtomicUsize::new(0));
     let (own_gate, own_seen) = (gate.clone(), seen.clone());
     let runtime = hooked(&["--num_threads=1"], move |count| {
         own_seen.fetch_add(count, SeqCst);

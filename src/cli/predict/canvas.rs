@@ -82,9 +82,13 @@ impl Canvas {
     /// An outline with round corners, and a tint inside it.
     pub fn polygon(&mut self, corners: &[Point], width: f32, colour: Colour, tint: f32) {
         self.fill(Rect::around(corners).grown(width), colour, |[x, y]| {
-            let (mut nearest, mut is_inside) = (f32::INFINITY, false);
+            let mut nearest = f32::INFINITY;
+            let mut is_inside = false;
             for (&[ax, ay], &[bx, by]) in corners.iter().zip(corners.iter().cycle().skip(1)) {
-                let (dx, dy, px, py) = (bx - ax, by - ay, x - ax, y - ay);
+                let dx = bx - ax;
+                let dy = by - ay;
+                let px = x - ax;
+                let py = y - ay;
                 let along = ((px * dx + py * dy) / (dx * dx + dy * dy).max(f32::EPSILON)).clamp(0.0, 1.0);
                 nearest = nearest.min((px - along * dx).powi(2) + (py - along * dy).powi(2));
                 is_inside ^= (ay > y) != (by > y) && px < dx * py / dy;

@@ -18,10 +18,12 @@ use tokio::{
 };
 
 use crate::{
-    access::{Caller, tls},
-    error::{Error, Result, bail, error, quote},
-    spec::CallerSpec,
-    wire::plain::request::Query,
+    base::{
+        error::{Error, Result, bail, error, quote},
+        spec::CallerSpec,
+    },
+    codec::plain::request::Query,
+    os::access::{Caller, tls},
 };
 
 const JSON: &str = "application/json";
@@ -132,7 +134,8 @@ impl Client {
             .token
             .iter()
             .fold(request, |request, token| request.header(AUTHORIZATION, format!("Bearer {token}")));
-        let (request, mut pauses) = (request.body(Full::new(body)).map_err(|cause| cause.to_string())?, PAUSES.iter());
+        let request = request.body(Full::new(body)).map_err(|cause| cause.to_string())?;
+        let mut pauses = PAUSES.iter();
         loop {
             let late = |_| format!("no answer came in {} s", limit.as_secs());
             match (time::timeout(limit, self.send(&request)).await.map_err(late)??, pauses.next()) {
@@ -153,7 +156,8 @@ impl Client {
         let port = self.url.port_u16().unwrap_or(if self.url.scheme_str() == Some("https") { 443 } else { 80 });
         let stream = self.caller.connect(self.url.host().unwrap_or(""), port).await.map_err(|cause| root(&cause))?;
         let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(|cause| root(&cause))?;
-        let (driver, reply) = (tokio::spawn(driver), self.send_on(connection, request).await);
+        let driver = tokio::spawn(driver);
+        let reply = self.send_on(connection, request).await;
         let Err(cause) = reply else { return reply };
         // Only the connection knows why it ended, as when the server refuses our certificate after the handshake.
         Err(match time::timeout(Duration::from_millis(100), driver).await {
@@ -178,7 +182,8 @@ impl Client {
 impl Turn<'_> {
     /// The result, as JSON on one line.
     pub async fn post(&self, body: Bytes, is_json: bool) -> Result<String, Failure> {
-        let (client, kind) = (self.client, if is_json { JSON } else { "application/octet-stream" });
+        let client = self.client;
+        let kind = if is_json { JSON } else { "application/octet-stream" };
         let (status, reply) = match client.request(Method::POST, kind, body, client.timeout).await {
             Ok(reply) => reply,
             Err(cause) => {

@@ -12,8 +12,8 @@ use super::{
     fonts::Fonts,
 };
 use crate::{
-    error::{Result, bail, error, list},
-    vision::decode::{Encoded, Picture},
+    base::error::{Result, bail, error, list},
+    codec::vision::decode::{Encoded, Picture},
 };
 
 /// Each is dark enough to carry white text.
@@ -81,7 +81,8 @@ impl Painter {
     }
 
     fn boxes(&self, canvas: &mut Canvas, boxes: &[[Point; 4]], captions: &[Value], em: f32, warn: Warn) {
-        let (stroke, size) = ((em / 9.0).max(1.5), canvas.size());
+        let stroke = (em / 9.0).max(1.5);
+        let size = canvas.size();
         let colours = || PALETTE.into_iter().cycle();
         boxes.iter().zip(colours()).for_each(|(corners, colour)| canvas.polygon(corners, stroke, colour, 0.08));
         let mut taken: Vec<Rect> = boxes.iter().map(|corners| Rect::around(corners).grown(stroke / 2.0)).collect();
@@ -99,7 +100,9 @@ impl Painter {
 
     /// A panel with a row for each label, and behind it a bar as long as its score.
     fn labels(&self, canvas: &mut Canvas, labels: &[Value], scores: &[Value], em: f32, warn: Warn) {
-        let ([width, height], margin, step) = (canvas.size(), em / 2.0, (PLATE + 0.15) * em);
+        let [width, height] = canvas.size();
+        let margin = em / 2.0;
+        let step = (PLATE + 0.15) * em;
         let fitting = (((height - 3.0 * margin) / step) as usize).clamp(1, MOST_LABELS);
         let row = |(index, label): (usize, &Value)| {
             let score = scores.get(index).and_then(|score| score.as_f64());
@@ -108,7 +111,8 @@ impl Painter {
         };
         let rows: Vec<(Line, Line, f64)> = labels.iter().take(fitting).enumerate().filter_map(row).collect();
         let Some(widest) = rows.iter().map(|row| row.0.width + row.1.width).reduce(f32::max) else { return };
-        let (inner, inset) = (widest + (1.2 + 2.0 * PADDING) * em, 1.6 * margin);
+        let inner = widest + (1.2 + 2.0 * PADDING) * em;
+        let inset = 1.6 * margin;
         let content = Rect::at([inset, inset], [inner, step * (rows.len() - 1) as f32 + PLATE * em]);
         canvas.plate(content.grown(inset - margin), em / 2.0, NIGHT, 0.8);
         for (index, (label, figure, score)) in rows.iter().enumerate() {

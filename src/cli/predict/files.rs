@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 
-use crate::error::{Error, Result, bail, error, list};
+use crate::base::error::{Error, Result, bail, error, list};
 
 const PICTURES: [&str; 10] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff"];
 const DATA: [&str; 2] = ["npy", "json"];
@@ -50,7 +50,8 @@ pub fn find(operands: &[String], skips_drawings: bool) -> Result<Vec<Found>> {
     if operands.is_empty() {
         bail!(Config, "predict needs files or folders to send, as in `serving predict photo.jpg`");
     }
-    let (mut found, mut skipped) = (Vec::new(), BTreeMap::<String, usize>::new());
+    let mut found = Vec::new();
+    let mut skipped = BTreeMap::<String, usize>::new();
     for path in operands.iter().map(PathBuf::from) {
         let before = found.len();
         if path.is_dir() {
@@ -138,7 +139,8 @@ pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> 
 
 /// The file appears whole or not at all.
 pub fn write_drawing(path: &Path, png: &[u8]) -> Result<()> {
-    let (folder, unwritable) = (path.parent().expect("it is in the --draw folder"), Error::file("write", path));
+    let folder = path.parent().expect("it is in the --draw folder");
+    let unwritable = Error::file("write", path);
     fs::create_dir_all(folder).map_err(&unwritable)?;
     let scratch = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
     let mut scratch = scratch.map_err(&unwritable)?;

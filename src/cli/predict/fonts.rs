@@ -9,7 +9,7 @@ use ab_glyph::{Font, FontArc};
 use parking_lot::Mutex;
 
 use super::files::{self, has_ending};
-use crate::error::{Error, Result, error};
+use crate::base::error::{Error, Result, error};
 
 const DEEPEST_FOLDER: usize = 6;
 /// Starts of file names, the best first.

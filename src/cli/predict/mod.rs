@@ -23,11 +23,11 @@ use self::{
     draw::Painter,
 };
 use crate::{
+    base::error::{Error, Report, Result, bail, catch_panic, error},
     config::{
         access,
         flags::{Flags, spelled, table},
     },
-    error::{Error, Report, Result, bail, catch_panic, error},
 };
 
 /// For each request in flight, how many files may be done before an earlier one lets them be printed.
@@ -42,7 +42,8 @@ struct Job {
 pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()> {
     report_unused(flags, report);
     report.log_notices();
-    let (concurrency, timeout) = (flags.number("concurrency"), Duration::from_secs(flags.number("timeout_s") as u64));
+    let concurrency = flags.number("concurrency");
+    let timeout = Duration::from_secs(flags.number("timeout_s") as u64);
     let caller = access::caller(flags, access::OF_THE_CLIENT, report);
     if !report.errors.is_empty() {
         return Ok(());
@@ -112,7 +113,8 @@ fn progress_bar(total: usize) -> ProgressBar {
 }
 
 async fn print_all(jobs: Vec<Job>, client: &Arc<Client>, concurrency: usize, bar: &ProgressBar) -> Result<()> {
-    let (total, mut failed) = (jobs.len(), 0);
+    let total = jobs.len();
+    let mut failed = 0;
     let start = async |job: Job| {
         let file = Value::from(job.file.to_string_lossy());
         (file, tokio::spawn(answer(job, client.clone(), bar.clone())).await.unwrap_or_else(|cause| Err(lost(cause))))

@@ -14,8 +14,8 @@ use self::{
     syntax::{Item, Word},
     table::{Effect, Flag, Type},
 };
-use super::text;
-use crate::error::{Origin, Report};
+use crate::base::error::{Origin, Report};
+use crate::base::text;
 
 const DEEPEST_FLAG_FILE: usize = 16;
 
@@ -121,7 +121,8 @@ impl Flags {
     /// Gives each flag that has no effect its notice, and each that cannot be honoured its refusal.
     pub fn report_effects(&self, report: &mut Report) {
         for (name, (values, origin)) in &self.set {
-            let (flag, name) = (known(name), spelled(name));
+            let flag = known(name);
+            let name = spelled(name);
             match flag.effect {
                 Effect::Inert(reason) => report.notice(origin, format!("--{name} has no effect: {reason}")),
                 Effect::Refused(reason) if values[0] != flag.default => {

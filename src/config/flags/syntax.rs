@@ -6,11 +6,11 @@ use super::{
     triton,
 };
 use crate::{
-    config::{
-        prototxt,
+    base::{
+        error::{Origin, Report, list, nearest, quote},
         text::{self, is_blank},
     },
-    error::{Origin, Report, list, nearest, quote},
+    config::prototxt,
 };
 
 pub struct Word {

@@ -8,9 +8,11 @@ use super::{
     resource, services, workflow,
 };
 use crate::{
+    base::{
+        error::{Origin, Report},
+        proto::configure::{EngineDesc, InferServiceConf, ModelToolkitConf, ResourceConf, WorkflowConf},
+    },
     config::{flags::Flags, prototxt},
-    error::{Origin, Report},
-    proto::configure::{EngineDesc, InferServiceConf, ModelToolkitConf, ResourceConf, WorkflowConf},
 };
 
 /// `kind` is what [`prototxt::check`] found. No file that this one names is read.

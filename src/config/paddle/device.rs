@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use super::engine::Block;
 use crate::{
+    base::{
+        error::{Origin, Report},
+        proto::configure::EngineDesc,
+        spec::{Backend, GpuSpec, PlanSpec, Precision, ShapeRange},
+    },
     config::flags::{Flags, table},
-    error::{Origin, Report},
-    proto::configure::EngineDesc,
-    spec::{Backend, GpuSpec, PlanSpec, Precision, ShapeRange},
 };
 
 const SHAPE_FIELDS: [&str; 3] = ["min_input_shape", "opt_input_shape", "max_input_shape"];
@@ -15,7 +17,8 @@ const SHAPE_FIELDS: [&str; 3] = ["min_input_shape", "opt_input_shape", "max_inpu
 /// It is one setting for all models.
 pub fn precision(flags: &Flags, report: &mut Report) -> Precision {
     let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
-    let (name, has_samples) = (flags.text("precision"), !flags.text("calib_dir").is_empty());
+    let name = flags.text("precision");
+    let has_samples = !flags.text("calib_dir").is_empty();
     let calibrates = name == "int8" && flags.is_on("use_calib");
     if flags.is_on("use_calib") && !calibrates {
         report.notice(at("use_calib"), "--use_calib has no effect without --precision=int8");

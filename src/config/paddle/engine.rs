@@ -4,14 +4,18 @@ use std::time::Duration;
 
 use super::device;
 use crate::{
+    base::{
+        error::{Origin, Report},
+        proto::configure::{EngineDesc, engine_desc::RowIndependence},
+        spec::{
+            Backend, BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput,
+        },
+        tensor::Lod,
+    },
     config::{
         flags::{Flags, table},
         prototxt::Place,
     },
-    error::{Origin, Report},
-    proto::configure::{EngineDesc, engine_desc::RowIndependence},
-    spec::{Backend, BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput},
-    tensor::Lod,
 };
 
 /// `index` counts the engines before this one. `place` is `None` for an engine made from `--model`.
@@ -35,7 +39,8 @@ pub fn model(
             format!("{setting} {:?} is neither in the working directory nor beside a flag file", desc.model_dir);
         block.error("model_dir", format!("{problem}; name a model folder or an .onnx file"));
     }
-    let (precision, mut batching) = (device::precision(flags, block.report), block.batching(&desc));
+    let precision = device::precision(flags, block.report);
+    let mut batching = block.batching(&desc);
     let backend = block.backend(&desc, batching.threads);
     batching.is_rough = backend != Backend::Cpu || precision.is_rough();
     let model = ModelSpec {
@@ -240,7 +245,7 @@ impl Block<'_> {
     }
 
     fn warmups(&mut self, desc: &EngineDesc) -> Vec<Warmup> {
-        let mut convert = |input: &crate::proto::configure::WarmupInput| WarmupInput {
+        let mut convert = |input: &crate::base::proto::configure::WarmupInput| WarmupInput {
             name: input.name.as_str().into(),
             dtype: None,
             data: None,

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use super::params::{self, LONGEST_SIDE, Params};
 use crate::{
-    config::flags::Flags,
-    error::Report,
-    spec::{
-        ClassifySpec, Colours, DetectSpec, DirectionSpec, Filter, Fit, ImageInputSpec, ImageOpSpec, ModelKey, OpSpec,
-        Param, RecogniseSpec, RegionSpec, Resize, Spec,
+    base::{
+        error::Report,
+        spec::{
+            ClassifySpec, Colours, DetectSpec, DirectionSpec, Filter, Fit, ImageInputSpec, ImageOpSpec, ModelKey,
+            OpSpec, Param, RecogniseSpec, RegionSpec, Resize, Spec,
+        },
     },
+    config::flags::Flags,
 };
 
 pub const PADDLE_DETECTION: &str = "GeneralDetectionOp";

@@ -16,7 +16,7 @@ use super::{
     flags::Flags,
     prototxt::{self, Document, Place, TopLevel},
 };
-use crate::{
+use crate::base::{
     error::{Origin, Report, list},
     proto::configure::{InferService, InferServiceConf, ResourceConf, WorkflowConf},
     spec::{ModelSpec, ServiceSpec, Spec, WorkflowSpec},
@@ -33,7 +33,8 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     let load = if flags.origin("model").is_some() { quick::load } else { load_files };
     let port = load(flags, op_types, spec, report);
     image_op::attach_needs(spec);
-    (spec.default_service, spec.may_lack_engines) = (spec.services.first().map(|first| first.name.clone()), true);
+    spec.default_service = spec.services.first().map(|first| first.name.clone());
+    spec.may_lack_engines = true;
     for workflow in spec.services.clone().into_iter().flat_map(|service| service.workflows) {
         if spec.services.iter().all(|service| service.name != workflow.name) {
             spec.services
@@ -53,7 +54,8 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
 
     let engines = resource_file.map(|(conf, document)| resource::engines(&conf, document.root(), flags, report));
     let engine_names = engines.as_ref().filter(|engines| engines.complete).map(|engines| engines.names());
-    let (known, mut ops) = (workflow::Known { flags, engines: engine_names.as_deref(), op_types }, Vec::new());
+    let known = workflow::Known { flags, engines: engine_names.as_deref(), op_types };
+    let mut ops = Vec::new();
     let workflows =
         workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), known, &mut ops, report));
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();

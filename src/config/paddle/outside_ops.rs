@@ -10,14 +10,16 @@ use super::{
     workflow::{Known, READER, RESPONSE},
 };
 use crate::{
+    base::{
+        error::Report,
+        proto::configure::{DagNode, Workflow},
+        spec::{CallSpec, Callee, ModelKey, ModelSpec, NodeSpec, OpSpec, RemoteSpec, StageSpec, WorkflowSpec},
+    },
     config::{
         address,
         prototxt::Place,
         python::{self, Role},
     },
-    error::Report,
-    proto::configure::{DagNode, Workflow},
-    spec::{CallSpec, Callee, ModelKey, ModelSpec, NodeSpec, OpSpec, RemoteSpec, StageSpec, WorkflowSpec},
 };
 
 pub const PYTHON: &str = "PythonOp";
@@ -69,7 +71,8 @@ pub fn python(
     workers.batching.max_queue = node.max_queue_size() as usize;
     let call =
         has_model.then(|| CallSpec { timeout, ..CallSpec::of(Callee::Model(ModelKey::unversioned(&node.name))) });
-    let (name, code) = (node.name.as_str().into(), Some(workers.key.clone()));
+    let name = node.name.as_str().into();
+    let code = Some(workers.key.clone());
     Some((
         workers,
         OpSpec::Python(Box::new(StageSpec { name, sources: vec![None], code, call, origin: place.at("name") })),
@@ -78,7 +81,9 @@ pub fn python(
 
 /// A workflow with a GeneralRemoteOp, which hands on the whole request and returns the whole reply.
 pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Option<WorkflowSpec> {
-    let (node, at, errors) = (&conf.nodes[index], place.nth("nodes", index), report.errors.len());
+    let node = &conf.nodes[index];
+    let at = place.nth("nodes", index);
+    let errors = report.errors.len();
     let is_other =
         |(other, node): &(usize, &DagNode)| *other != index && ![READER, RESPONSE].contains(&node.r#type.as_str());
     if let Some((other, _)) = conf.nodes.iter().enumerate().find(is_other) {

@@ -3,10 +3,13 @@
 use std::{fmt::Display, ops::RangeInclusive};
 
 use crate::{
-    config::{prototxt::Place, text::is_blank},
-    error::{Origin, Report, list, nearest},
-    proto::configure::DagNode,
-    spec::{Param, Size},
+    base::{
+        error::{Origin, Report, list, nearest},
+        proto::configure::DagNode,
+        spec::{Param, Size},
+        text::is_blank,
+    },
+    config::prototxt::Place,
 };
 
 pub const LONGEST_SIDE: usize = Size::LONGEST_SIDE;

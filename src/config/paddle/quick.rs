@@ -7,10 +7,12 @@ use super::{
     workflow::{INFER, READER, RESPONSE, explain_op},
 };
 use crate::{
+    base::{
+        error::{Origin, Report},
+        proto::configure::EngineDesc,
+        spec::{ModelSpec, OpSpec, ServiceSpec, Spec, WorkflowSpec},
+    },
     config::flags::Flags,
-    error::{Origin, Report},
-    proto::configure::EngineDesc,
-    spec::{ModelSpec, OpSpec, ServiceSpec, Spec, WorkflowSpec},
 };
 
 const LAUNCHER_PORT: u16 = 9393;
@@ -46,7 +48,8 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
 
 /// The type of each model's node.
 fn kinds<'a>(flags: &'a Flags, op_types: &[&str], report: &mut Report) -> Vec<&'a str> {
-    let (models, at) = (flags.list("model"), flags.origin("op").unwrap_or(&Origin::CommandLine));
+    let models = flags.list("model");
+    let at = flags.origin("op").unwrap_or(&Origin::CommandLine);
     let mut kinds: Vec<&str> =
         flags.list("op").iter().map(String::as_str).filter(|op| ![READER, RESPONSE].contains(op)).collect();
     for &op in &kinds {
@@ -94,7 +97,8 @@ fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
 
 /// `desc` with the marker and the aliases that its `model_dir` holds.
 pub fn model_in_folder(desc: EngineDesc, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
-    let (path, found) = (&desc.model_dir, flags.resolve(&desc.model_dir));
+    let path = &desc.model_dir;
+    let found = flags.resolve(&desc.model_dir);
     // A bare file is its own marker.
     let marker = if found.is_dir() { Path::new(path).join("fluid_time_file") } else { path.into() };
     let desc = EngineDesc {

@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 
 use super::{Defined, engine};
 use crate::{
+    base::{
+        error::{Origin, Report},
+        proto::configure::{GeneralModelConfig, ModelToolkitConf, ResourceConf},
+        spec::{Declared, ModelSpec},
+        tensor::DType,
+    },
     config::{
         flags::{Flags, table},
         prototxt::{self, Place},
     },
-    error::{Origin, Report},
-    proto::configure::{GeneralModelConfig, ModelToolkitConf, ResourceConf},
-    spec::{Declared, ModelSpec},
-    tensor::DType,
 };
 
 pub struct Engines {
@@ -72,7 +74,8 @@ pub fn engines(conf: &ResourceConf, place: Place, flags: &Flags, report: &mut Re
             continue;
         };
         for (number, desc) in toolkit.engines.into_iter().enumerate() {
-            let (name, place) = (desc.name.clone(), document.root().nth("engines", number));
+            let name = desc.name.clone();
+            let place = document.root().nth("engines", number);
             if engines.names().contains(&name.as_str()) {
                 report.error(
                     &place.at("name"),

@@ -5,13 +5,15 @@ use super::{
     params,
 };
 use crate::{
+    base::{
+        error::Report,
+        proto::configure::DagNode,
+        spec::{BatchSpec, ModelSpec, Source, UserOpSpec},
+    },
     config::{
         flags::{Flags, table::MOST_THREADS},
         prototxt::Place,
     },
-    error::Report,
-    proto::configure::DagNode,
-    spec::{BatchSpec, ModelSpec, Source, UserOpSpec},
 };
 
 pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report: &mut Report) -> ModelSpec {

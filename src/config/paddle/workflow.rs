@@ -6,13 +6,15 @@ use super::{
     params, user_op,
 };
 use crate::{
+    base::{
+        error::{Report, list, nearest},
+        proto::configure::{DagNode, Workflow, WorkflowConf},
+        spec::{Edge, ModelKey, ModelSpec, NodeSpec, OpSpec, WorkflowSpec},
+    },
     config::{
         flags::{Flags, table},
         prototxt::Place,
     },
-    error::{Report, list, nearest},
-    proto::configure::{DagNode, Workflow, WorkflowConf},
-    spec::{Edge, ModelKey, ModelSpec, NodeSpec, OpSpec, WorkflowSpec},
 };
 
 pub const READER: &str = "GeneralReaderOp";
@@ -61,7 +63,8 @@ pub fn explain_op(op: &str, op_types: &[&str]) -> String {
         _ => {
             let known = [&BUILT_IN[..], &image_op::WITHOUT_MODELS, &image_op::WITH_MODELS, &[PYTHON, REMOTE], op_types]
                 .concat();
-            let (meant, advice) = (nearest(op, &known).unwrap_or(&INFER), "an op of your own needs --op_library");
+            let meant = nearest(op, &known).unwrap_or(&INFER);
+            let advice = "an op of your own needs --op_library";
             return format!("op type {op:?} is unknown; the nearest is {meant}, of {}; {advice}", list(&known));
         }
     };
@@ -171,7 +174,8 @@ fn edges(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Ve
     }
     let mut edges: Vec<Edge> = Vec::new();
     for (number, dependency) in node.dependencies.iter().enumerate() {
-        let (name, place) = (&dependency.name, place.nth("dependencies", number));
+        let name = &dependency.name;
+        let place = place.nth("dependencies", number);
         if !["RO", "RW"].contains(&dependency.mode.as_str()) {
             report.error(&place.at("mode"), format!("`mode` {:?} is unknown; write \"RO\" or \"RW\"", dependency.mode));
         }

@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::section::Section;
 use crate::{
+    base::{
+        error::{Origin, Report},
+        tensor::Name,
+    },
     config::{
         address,
         flags::table::{self, MOST_THREADS},
         yaml::{Document, Node},
     },
-    error::{Origin, Report},
-    tensor::Name,
 };
 
 pub const TOP_KEYS: [&str; 6] = ["rpc_port", "http_port", "worker_num", "build_dag_each_worker", "dag", "op"];
@@ -117,7 +119,8 @@ pub fn read(root: (&Document, &Node), overrides: &Overrides, report: &mut Report
 fn op(name: &str, mut section: Section, origin: Origin, report: &mut Report) -> OpConf {
     let mut millis =
         |key| section.time(key, "milliseconds", report).map(|time| Duration::from_secs_f64(time.max(0.001) / 1e3));
-    let (timeout, batch_wait) = (millis("timeout"), millis("auto_batching_timeout"));
+    let timeout = millis("timeout");
+    let batch_wait = millis("auto_batching_timeout");
     let endpoints = section.list("server_endpoints", report).unwrap_or_default();
     endpoints.iter().for_each(|endpoint| address::check(endpoint, &section.at("server_endpoints"), report));
     match section.choice("client_type", &["brpc", "local_predictor", "grpc", "pipeline_grpc"], report) {

@@ -12,7 +12,7 @@ use self::{
     script::Script,
 };
 use super::{flags::Flags, yaml::Document};
-use crate::{
+use crate::base::{
     error::{Report, list},
     spec::{PipelineSpec, ServiceSpec, Spec},
 };
@@ -68,10 +68,8 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
         None if conf.ports.is_empty() => vec![DEFAULT_PORT],
         None => conf.ports.clone(),
     };
-    let (errors, name) = (
-        report.errors.len(),
-        script.as_ref().map(|script| &script.name).or(conf.name.as_ref()).filter(|name| !name.is_empty()),
-    );
+    let errors = report.errors.len();
+    let name = script.as_ref().map(|script| &script.name).or(conf.name.as_ref()).filter(|name| !name.is_empty());
     let Some(order) = order(&conf, script.as_ref(), report) else { return ports };
     let mut builder = models::Builder { conf: &conf, script: script.as_ref(), flags, models: Vec::new(), report };
     let is_last = |index: usize| order.iter().all(|(_, sources)| !sources.contains(&Some(index)));
@@ -112,7 +110,9 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
             pipeline: Some(pipeline),
             ..ServiceSpec::new(name.map_or("pipeline", |name| name), Vec::new())
         };
-        (spec.models, spec.default_service, spec.services) = (models, Some(service.name.clone()), vec![service]);
+        spec.models = models;
+        spec.default_service = Some(service.name.clone());
+        spec.services = vec![service];
     }
     ports
 }
@@ -151,7 +151,8 @@ fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Op
         );
         return None;
     }
-    let (errors, is_op) = (report.errors.len(), |name: &str| conf.ops.iter().any(|op| op.name == name));
+    let errors = report.errors.len();
+    let is_op = |name: &str| conf.ops.iter().any(|op| op.name == name);
     let sources = |op: &'a OpConf| op.input_ops.iter().flat_map(|(names, _)| names.iter().map(String::as_str));
     for op in &rest {
         match &op.input_ops {

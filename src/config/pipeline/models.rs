@@ -9,15 +9,17 @@ use super::{
     script::{Script, ScriptOp},
 };
 use crate::{
+    base::{
+        error::Report,
+        proto::configure::EngineDesc,
+        spec::{Backend, CallSpec, Callee, ModelSpec, Precision, RemoteSpec, StageSpec},
+    },
     config::{
         address,
         flags::{Flags, table::MOST_THREADS},
         paddle,
         python::{self, Role, USUAL_BATCH},
     },
-    error::Report,
-    proto::configure::EngineDesc,
-    spec::{Backend, CallSpec, Callee, ModelSpec, Precision, RemoteSpec, StageSpec},
 };
 
 /// A worker's batch reaches the model's queue request by request, within about this time.
@@ -115,7 +117,8 @@ impl<'a> Builder<'a> {
             self.report.error(&local.origin, format!("{problem}; name a model folder or an .onnx file"));
             return None;
         }
-        let (threads, merges) = (self.concurrency(op), self.batch_size(op) > 1);
+        let threads = self.concurrency(op);
+        let merges = self.batch_size(op) > 1;
         let shapes = |field: &str| {
             let stated = self.in_script(op).and_then(|own| own.shapes.get(field)).filter(|_| local.use_trt);
             stated.into_iter().flatten().map(|(name, sizes)| (name.clone(), format!("{sizes:?}"))).collect()
@@ -140,7 +143,8 @@ impl<'a> Builder<'a> {
         model.origin = local.origin.clone();
         model.batching.max_items = model.batching.max_items.filter(|_| merges);
         if let Backend::Cuda(gpu) | Backend::TensorRt(gpu, _) = &mut model.backend {
-            (gpu.asked_by, gpu.cpu_edit) = ("`device_type` or `devices`".into(), "set `device_type: 0`");
+            gpu.asked_by = "`device_type` or `devices`".into();
+            gpu.cpu_edit = "set `device_type: 0`";
         }
         let samples = Some(self.flags.text("calib_dir")).filter(|folder| local.use_calib && !folder.is_empty());
         if local.use_calib && local.precision == "int8" && samples.is_none() {

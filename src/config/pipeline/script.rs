@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
+    base::error::{Result, bail, error},
     config::yaml::Document,
-    error::{Result, bail, error},
 };
 
 /// Of `oarlock/_service.py`'s description.

@@ -3,11 +3,11 @@
 use std::{fmt::Display, ops::RangeInclusive};
 
 use crate::{
-    config::{
+    base::{
+        error::{Origin, Report, nearest},
         text::is_blank,
-        yaml::{Document, Node, Value},
     },
-    error::{Origin, Report, nearest},
+    config::yaml::{Document, Node, Value},
 };
 
 /// Each reader gives `None` for a key that is not set or is empty, and for a wrong one, which it reports.
@@ -52,7 +52,8 @@ impl<'a> Section<'a> {
         for &(document, map) in &self.layers {
             let start = all.len();
             for (key, node) in map.entries() {
-                let (name, origin) = (key.text().unwrap_or(""), document.origin(key));
+                let name = key.text().unwrap_or("");
+                let origin = document.origin(key);
                 if let Some(earlier) = all[start..].iter().position(|entry| entry.0 == name) {
                     let (_, at, _) = all.remove(start + earlier);
                     // An entry that was merged in is meant to be overridden.

@@ -8,8 +8,8 @@ use miette::Diagnostic;
 use prost_reflect::{Cardinality, DynamicMessage, MessageDescriptor, ReflectMessage, Value, text_format::ParseError};
 
 use self::outline::{Entry, outline};
-use super::text;
-use crate::{
+use crate::base::text;
+use crate::base::{
     error::{Origin, Report, list, nearest},
     proto::{self, configure, inference},
 };

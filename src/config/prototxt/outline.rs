@@ -4,7 +4,7 @@
 
 use std::{iter::Peekable, vec::IntoIter};
 
-use crate::config::text::is_blank;
+use crate::base::text::is_blank;
 
 const DEEPEST: usize = 16;
 
@@ -34,7 +34,9 @@ enum Token {
 type Tokens = Peekable<IntoIter<(usize, Token)>>;
 
 pub fn outline(raw: &str) -> Outline {
-    let (mut text, mut tokens, mut damaged) = (String::new(), Vec::new(), Vec::new());
+    let mut text = String::new();
+    let mut tokens = Vec::new();
+    let mut damaged = Vec::new();
     let in_word = |c: char| c.is_alphanumeric() || "_.+-".contains(c);
     let mut chars = raw.chars().peekable();
     while let Some(c) = chars.next() {

@@ -10,9 +10,11 @@ use std::{
 
 use super::model::Reader;
 use crate::{
+    base::{
+        error::{Origin, list, quote},
+        spec::{Backend, InterfaceSpec, ModelKey, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
+    },
     config::{flags::table::MOST_THREADS, prototxt::Place},
-    error::{Origin, list, quote},
-    spec::{Backend, InterfaceSpec, ModelKey, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -111,8 +113,9 @@ impl Parameters {
 impl Reader<'_> {
     /// From the config or else from the files of the `latest` version. It fills in the config's names for it.
     pub fn kind(&mut self, latest: Option<u64>) -> Option<Kind> {
-        let (backend, platform, file) =
-            (self.config.backend.clone(), self.config.platform.clone(), &self.config.default_model_filename);
+        let backend = self.config.backend.clone();
+        let platform = self.config.platform.clone();
+        let file = &self.config.default_model_filename;
         let version = self.folder.join(latest.unwrap_or(1).to_string());
         let ending = |name: &str| name.rsplit_once('.').map(|parts| parts.1.to_owned());
         let found = BACKENDS.iter().find(|row| match () {
@@ -173,7 +176,8 @@ impl Reader<'_> {
         self.extend_batching(&mut parameters, &mut interface, &mut batching);
         batching.is_rough = backend != Backend::Cpu || precision != Precision::Own;
 
-        let (mut session, mut delay) = (SessionSpec::on_threads(1), 0_u32);
+        let mut session = SessionSpec::on_threads(1);
+        let mut delay = 0_u32;
         if kind == Kind::Onnx && !matches!(backend, Backend::TensorRt(..)) {
             session = self.session(&mut parameters);
         } else if kind == Kind::Identity {
@@ -255,18 +259,23 @@ impl Reader<'_> {
         if kind == Kind::Identity {
             return Some(model);
         }
-        let (version, name) = (model.key.version.to_string(), self.config.default_model_filename.clone());
-        let (at, folder) = (self.place.at("default_model_filename"), self.folder.join(&version));
+        let version = model.key.version.to_string();
+        let name = self.config.default_model_filename.clone();
+        let at = self.place.at("default_model_filename");
+        let folder = self.folder.join(&version);
         let mut file = self.file(&version, &name, &at)?;
-        let (mut is_plan, source) = (kind == Kind::TensorRt, file.with_extension("onnx"));
+        let mut is_plan = kind == Kind::TensorRt;
+        let source = file.with_extension("onnx");
         if !self.config.cc_model_filenames.is_empty() && is_plan {
             let notice = "`cc_model_filenames` is not read: the first .plan in the version's folder that loads on a GPU serves there";
             self.report.notice(&self.place.at("cc_model_filenames"), notice);
-            (file, is_plan) = (folder.clone(), false);
+            file = folder.clone();
+            is_plan = false;
         } else if is_plan && !file.exists() && source.is_file() {
             self.report
                 .notice(&at, format!("{} is missing, so a plan is built from {}", file.display(), source.display()));
-            (file, is_plan) = (source, false);
+            file = source;
+            is_plan = false;
         } else if name == "model.onnx" && !file.exists() && file.with_extension("ort").is_file() {
             file.set_extension("ort");
         } else if file.is_dir() {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{folder, model::Reader};
-use crate::{
+use crate::base::{
     error::list,
     proto::inference::model_config::SchedulingChoice,
     spec::{EnsembleSpec, PortSpec, StepSpec},
@@ -12,7 +12,8 @@ use crate::{
 
 impl Reader<'_> {
     pub fn ensemble(&mut self, inputs: Vec<PortSpec>, outputs: Vec<PortSpec>) -> Option<EnsembleSpec> {
-        let (config, place) = (self.config.clone(), self.place.nth("ensemble_scheduling", 0));
+        let config = self.config.clone();
+        let place = self.place.nth("ensemble_scheduling", 0);
         let scheduling = match config.scheduling_choice {
             Some(SchedulingChoice::EnsembleScheduling(scheduling)) if !scheduling.step.is_empty() => scheduling,
             _ => {
@@ -50,7 +51,8 @@ impl Reader<'_> {
             |map: &BTreeMap<String, String>| map.iter().map(|(own, shared)| (own.into(), shared.into())).collect();
         let mut steps = Vec::new();
         for (index, step) in scheduling.step.iter().enumerate() {
-            let (place, service) = (place.nth("step", index), Name::from(&step.model_name));
+            let place = place.nth("step", index);
+            let service = Name::from(&step.model_name);
             let origin = place.at("model_name");
             self.report.keep(folder::check_name(&service).map_err(|error| origin.locate(error.about("`model_name`"))));
             if step.input_map.is_empty() || step.output_map.is_empty() {
@@ -105,8 +107,8 @@ impl Reader<'_> {
     }
 
     fn order(&mut self, inputs: &[PortSpec], mut waiting: Vec<StepSpec>) -> Option<Vec<Vec<StepSpec>>> {
-        let (mut known, mut stages): (BTreeSet<Name>, _) =
-            (inputs.iter().map(|port| port.name.clone()).collect(), Vec::new());
+        let mut known: BTreeSet<Name> = inputs.iter().map(|port| port.name.clone()).collect();
+        let mut stages = Vec::new();
         while !waiting.is_empty() {
             let stage: Vec<StepSpec> =
                 waiting.extract_if(.., |step| step.inputs.iter().all(|pair| known.contains(&pair.1))).collect();

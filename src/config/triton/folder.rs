@@ -10,7 +10,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::error::{Error, Result, bail, error, quote};
+use crate::base::error::{Error, Result, bail, error, quote};
 
 pub const CONFIG: &str = "config.pbtxt";
 

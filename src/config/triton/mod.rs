@@ -22,7 +22,7 @@ pub use self::{
     model::{Entry, check_file},
 };
 use super::flags::{Flags, spelled, triton};
-use crate::{
+use crate::base::{
     error::{Error, Origin, Report, Result, bail, list, quote},
     spec::Spec,
     tensor::Name,
@@ -117,8 +117,8 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
 }
 
 fn polling(flags: &Flags, report: &mut Report) -> Mode {
-    let (text, at) =
-        (flags.text("repository_poll_secs"), flags.origin("repository_poll_secs").unwrap_or(&Origin::CommandLine));
+    let text = flags.text("repository_poll_secs");
+    let at = flags.origin("repository_poll_secs").unwrap_or(&Origin::CommandLine);
     match text.parse::<f64>() {
         Ok(0.0) => report.notice(at, "--repository-poll-secs=0 turns polling off, as in Triton"),
         Ok(seconds) if (0.01..1e9).contains(&seconds) => return Mode::Poll(Duration::from_secs_f64(seconds)),

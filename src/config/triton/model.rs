@@ -15,18 +15,20 @@ use tempfile::TempDir;
 
 use super::{Mode, Source, Upload, backend::Kind, folder};
 use crate::{
-    config::prototxt::{self, Document, Place},
-    error::{Error, Origin, Report, Result, error, list},
-    proto::{
-        self,
-        inference::{
-            ModelConfig,
-            model_config::SchedulingChoice,
-            model_version_policy::{Latest, PolicyChoice},
+    base::{
+        error::{Error, Origin, Report, Result, error, list},
+        proto::{
+            self,
+            inference::{
+                ModelConfig,
+                model_config::SchedulingChoice,
+                model_version_policy::{Latest, PolicyChoice},
+            },
         },
+        spec::{InterfaceSpec, ModelKey, ModelSpec, OpSpec, PortSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
+        tensor::Name,
     },
-    spec::{InterfaceSpec, ModelKey, ModelSpec, OpSpec, PortSpec, ReloadSpec, ServiceSpec, WorkflowSpec},
-    tensor::Name,
+    config::prototxt::{self, Document, Place},
 };
 
 /// How often a broken engine gets another trial.
@@ -65,7 +67,8 @@ impl Source {
         folder::check_name(name)?;
         let uploaded = upload.write()?.map(Arc::new);
         let folder = uploaded.as_ref().map_or_else(|| self.folder(name), |files| Ok(files.path().into()))?;
-        let (file, mut report) = (self.config_file(&folder), Report::default());
+        let file = self.config_file(&folder);
+        let mut report = Report::default();
         let read = match &upload.config {
             Some(json) => Some((from_json(json)?, Document::blank("the `config` parameter".into()))),
             // A link that leads nowhere is a config that was meant to be there.
@@ -85,7 +88,8 @@ impl Source {
             );
         }
         let entry = read.and_then(|(config, document)| {
-            let (place, completes) = (document.root(), self.completion.is_some());
+            let place = document.root();
+            let completes = self.completion.is_some();
             Reader { config, place, folder: &folder, has_files: true, report: &mut report, completes }
                 .entry(name, self, gpus)
         });
@@ -325,7 +329,8 @@ impl Reader<'_> {
 
     /// Those that the policy picks.
     fn versions(&mut self, mut found: BTreeSet<u64>, odd: &BTreeSet<String>, kind: Kind) -> Vec<u64> {
-        let (folder, here) = (self.folder.display(), Origin::File(self.folder.display().to_string()));
+        let folder = self.folder.display();
+        let here = Origin::File(self.folder.display().to_string());
         if !odd.is_empty() {
             self.report
                 .notice(&here, format!("skipped {}: a version's folder is a plain number, such as 1", list(odd)));
@@ -349,7 +354,8 @@ impl Reader<'_> {
             let file = &self.config.default_model_filename;
             self.report.error(&here, format!("the model has no version; put its file at {folder}/1/{file}"));
         } else if picked.is_empty() || !picked.is_subset(&found) {
-            let (at, shown) = (self.place.at("version_policy"), list(picked.iter().map(|&version| version as i64)));
+            let at = self.place.at("version_policy");
+            let shown = list(picked.iter().map(|&version| version as i64));
             let problem = format!("`version_policy` picks {shown}, but the folder's versions are {}", list(&found));
             if picked.is_disjoint(&found) { self.report.error(&at, problem) } else { self.report.notice(&at, problem) }
         }
@@ -358,7 +364,9 @@ impl Reader<'_> {
 }
 
 fn md5(file: &Path) -> std::io::Result<String> {
-    let (mut file, mut hasher, mut block) = (File::open(file)?, Md5::new(), vec![0; 64 << 10]);
+    let mut file = File::open(file)?;
+    let mut hasher = Md5::new();
+    let mut block = vec![0; 64 << 10];
     while let length @ 1.. = file.read(&mut block)? {
         hasher.update(&block[..length]);
     }

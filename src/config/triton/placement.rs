@@ -7,9 +7,11 @@ use super::{
     model::Reader,
 };
 use crate::{
+    base::{
+        proto::inference::{ModelInstanceGroup, model_instance_group::Kind as Device},
+        spec::{Backend, GpuSpec, InterfaceSpec, PlanSpec, Precision, ShapeRange},
+    },
     config::{flags::table::MOST_THREADS, prototxt::Place},
-    proto::inference::{ModelInstanceGroup, model_instance_group::Kind as Device},
-    spec::{Backend, GpuSpec, InterfaceSpec, PlanSpec, Precision, ShapeRange},
 };
 
 const SHAPE_KEYS: [&str; 3] = ["trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"];
@@ -56,7 +58,9 @@ impl Reader<'_> {
 
     /// How many are on the CPU, and the GPU of each of the others.
     fn instances(&mut self, kind: Kind, gpus: u32) -> (usize, Vec<u32>) {
-        let (mut groups, mut on_cpu, mut ids) = (self.config.instance_group.clone(), 0, Vec::new());
+        let mut groups = self.config.instance_group.clone();
+        let mut on_cpu = 0;
+        let mut ids = Vec::new();
         if groups.is_empty() {
             groups.push(ModelInstanceGroup { name: self.config.name.clone(), ..ModelInstanceGroup::default() });
         }
@@ -112,7 +116,8 @@ impl Reader<'_> {
 
     /// The parameters of the TensorRT accelerator, if it is asked for and `applies`.
     fn accelerator(&mut self, applies: bool) -> Option<Parameters> {
-        let (all, place) = (self.config.optimization.clone()?, self.place.nth("optimization", 0));
+        let all = self.config.optimization.clone()?;
+        let place = self.place.nth("optimization", 0);
         let of_triton = [
             ("priority", all.priority != 0),
             ("cuda", all.cuda.is_some_and(|cuda| cuda != Default::default())),
@@ -122,12 +127,14 @@ impl Reader<'_> {
             ("eager_batching", all.eager_batching),
         ];
         self.inert(place, &of_triton, "Oarlock has one way to feed a GPU");
-        let (accelerators, place, mut found) =
-            (all.execution_accelerators?, place.nth("execution_accelerators", 0), None);
+        let accelerators = all.execution_accelerators?;
+        let place = place.nth("execution_accelerators", 0);
+        let mut found = None;
         let on_cpu = [("cpu_execution_accelerator", !accelerators.cpu_execution_accelerator.is_empty())];
         self.inert(place, &on_cpu, "ONNX Runtime's own kernels run the model");
         for (index, accelerator) in accelerators.gpu_execution_accelerator.into_iter().enumerate() {
-            let (place, name) = (place.nth("gpu_execution_accelerator", index), &accelerator.name);
+            let place = place.nth("gpu_execution_accelerator", index);
+            let name = &accelerator.name;
             let reason = match &**name {
                 _ if !applies => "it concerns ONNX models on a GPU",
                 "tensorrt" => {
@@ -154,7 +161,8 @@ impl Reader<'_> {
             |key| parameters.take(self, key, "a number of bytes", |text| text.parse().ok().filter(|&bytes| bytes > 0));
         let workspace = bytes("max_workspace_size_bytes").or(bytes("trt_max_workspace_size"));
 
-        let (is_batched, mut shapes) = (interface.max_batch > 0, BTreeMap::new());
+        let is_batched = interface.max_batch > 0;
+        let mut shapes = BTreeMap::new();
         for (which, key) in SHAPE_KEYS.into_iter().enumerate() {
             let shape = |text: &str| {
                 let (name, sizes) = text.trim().rsplit_once(':')?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::model::Reader;
-use crate::{
+use crate::base::{
     proto::inference::{ModelQueuePolicy, model_config::SchedulingChoice, model_queue_policy::TimeoutAction},
     spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels, Measure},
     tensor::Name,
@@ -23,7 +23,8 @@ impl Reader<'_> {
         const LONGEST_DELAY: u64 = 3600 * 1_000_000;
         let one_level = Levels { last_and_default: Some((1, 1)), ..Levels::default() };
         let mut spec = BatchSpec { threads, max_queue: usize::MAX, levels: one_level, ..BatchSpec::default() };
-        let (place, most) = (self.place.nth("dynamic_batching", 0), self.config.max_batch_size);
+        let place = self.place.nth("dynamic_batching", 0);
+        let most = self.config.max_batch_size;
         let Some(SchedulingChoice::DynamicBatching(shown)) = &mut self.config.scheduling_choice else { return spec };
         let batching = shown.clone();
         if shown.preferred_batch_size.is_empty() && most > 0 {

@@ -2,12 +2,15 @@
 
 use super::model::Reader;
 use crate::{
-    config::{prototxt::Place, text},
-    error::{Error, Origin, list},
-    proto::inference::{DataType, ModelTensorReshape, batch_input::Kind},
-    request::MOST_DIMENSIONS,
-    spec::{Labels, MadeInput, Measure, PortSpec},
-    tensor::{DType, Name},
+    base::{
+        error::{Error, Origin, list},
+        proto::inference::{DataType, ModelTensorReshape, batch_input::Kind},
+        request::MOST_DIMENSIONS,
+        spec::{Labels, MadeInput, Measure, PortSpec},
+        tensor::{DType, Name},
+        text,
+    },
+    config::prototxt::Place,
 };
 
 pub fn dtype(code: DataType) -> Option<DType> {
@@ -19,7 +22,9 @@ impl Reader<'_> {
         if self.config.max_batch_size < 0 {
             self.error("max_batch_size", "`max_batch_size` must be 0 or more");
         }
-        let (config, mut inputs, mut outputs) = (self.config.clone(), Vec::new(), Vec::new());
+        let config = self.config.clone();
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for (index, input) in config.input.iter().enumerate() {
             let place = self.place.nth("input", index);
             let port = self.port(place, &inputs, &input.name, input.data_type(), (&input.dims, &input.reshape));
@@ -69,7 +74,8 @@ impl Reader<'_> {
         code: DataType,
         (dims, reshape): (&[i64], &Option<ModelTensorReshape>),
     ) -> PortSpec {
-        let (origin, reshape) = (place.at("dims"), reshape.as_ref().map(|reshape| reshape.shape.clone()));
+        let origin = place.at("dims");
+        let reshape = reshape.as_ref().map(|reshape| reshape.shape.clone());
         let port = PortSpec {
             name: name.into(),
             dtype: dtype(code),

@@ -6,15 +6,17 @@ use bytes::Bytes;
 
 use super::{model::Reader, tensors};
 use crate::{
-    config::prototxt::Place,
-    error::{Error, Origin, Result, bail, list},
-    proto::inference::{
-        ModelWarmup,
-        model_warmup::{Input, input::InputDataType},
+    base::{
+        error::{Error, Origin, Result, bail, list},
+        proto::inference::{
+            ModelWarmup,
+            model_warmup::{Input, input::InputDataType},
+        },
+        request::MOST_STRINGS,
+        spec::{InterfaceSpec, Warmup, WarmupInput},
+        tensor::{DType, Data, element_count, shape_from},
     },
-    request::MOST_STRINGS,
-    spec::{InterfaceSpec, Warmup, WarmupInput},
-    tensor::{DType, Data, element_count, shape_from},
+    config::prototxt::Place,
 };
 
 const MOST_RUNS: u32 = 100_000;
@@ -23,7 +25,8 @@ impl Reader<'_> {
     pub fn warmups(&mut self, interface: &InterfaceSpec) -> Vec<Warmup> {
         let mut all = Vec::new();
         for (index, warmup) in self.config.model_warmup.clone().iter().enumerate() {
-            let (place, mut inputs) = (self.place.nth("model_warmup", index), Vec::new());
+            let place = self.place.nth("model_warmup", index);
+            let mut inputs = Vec::new();
             if warmup.count > MOST_RUNS {
                 self.report.error(&place.at("count"), format!("`count` is over {MOST_RUNS}; lower it"));
             }

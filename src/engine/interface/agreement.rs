@@ -1,6 +1,6 @@
 //! Holds a declared interface against a model's own tensors, and completes it from them.
 
-use crate::{
+use crate::base::{
     error::{Error, Origin, Result, bail, error, list},
     spec::{InterfaceSpec, PortSpec},
     tensor::{DType, Signature, TensorInfo},
@@ -83,7 +83,8 @@ fn at(origin: &Origin, error: Error) -> Error {
 
 /// The signature that clients see, or every disagreement. `spec` is complete.
 pub fn check(spec: &InterfaceSpec, real: &Signature) -> Result<Signature> {
-    let (mut signature, mut errors) = (Signature::default(), Vec::new());
+    let mut signature = Signature::default();
+    let mut errors = Vec::new();
     for (is_input, ports, infos) in [(true, &spec.inputs, &real.inputs), (false, &spec.outputs, &real.outputs)] {
         for port in ports {
             let info = find(if is_input { "input" } else { "output" }, &port.name, infos)?;
@@ -101,7 +102,9 @@ pub fn check(spec: &InterfaceSpec, real: &Signature) -> Result<Signature> {
     let listed: Vec<_> = listed.collect();
     for info in real.inputs.iter().filter(|info| !info.is_optional && !listed.contains(&&info.name)) {
         let dims = info.signed_dims().unwrap_or(vec![-1; 2]);
-        let (name, kind, dims) = (&info.name, info.dtype.config_name(), dims.get(usize::from(spec.max_batch > 0)..));
+        let name = &info.name;
+        let kind = info.dtype.config_name();
+        let dims = dims.get(usize::from(spec.max_batch > 0)..);
         let block = format!("input {{ name: {name:?} data_type: {kind} dims: {:?} }}", dims.unwrap_or(&[]));
         errors.push(error!(Config, "the model also takes {info}, which the config lacks; add `{block}`"));
     }
@@ -110,7 +113,8 @@ pub fn check(spec: &InterfaceSpec, real: &Signature) -> Result<Signature> {
 
 fn check_type(declared: DType, info: &TensorInfo) -> Result<()> {
     if declared != info.dtype {
-        let (declared, real) = (declared.config_name(), info.dtype.config_name());
+        let declared = declared.config_name();
+        let real = info.dtype.config_name();
         bail!(Config, "the config has {declared}, but the model has {info}; write `data_type: {real}`");
     }
     Ok(())
@@ -145,7 +149,8 @@ fn visible(spec: &InterfaceSpec, port: &PortSpec, info: &TensorInfo, is_input: b
     }
     if let Some(rows) = info.limits.first() {
         if is_batched && dims[0].is_none() && *rows.end() < spec.max_batch {
-            let (most, name) = (rows.end(), &port.name);
+            let most = rows.end();
+            let name = &port.name;
             bail!(
                 Config,
                 "the plan takes at most {most} rows of {name:?}; lower `max_batch_size` to that, or rebuild it"
@@ -164,7 +169,8 @@ fn visible(spec: &InterfaceSpec, port: &PortSpec, info: &TensorInfo, is_input: b
 
 /// An output may be declared more loosely than the model has it, since engines differ in what they can infer.
 fn check_shape(spec: &InterfaceSpec, port: &PortSpec, own: &[i64], is_input: bool) -> Result<()> {
-    let (dims, most) = (port.engine_dims(), spec.max_batch);
+    let dims = port.engine_dims();
+    let most = spec.max_batch;
     let agree = |own: &[i64], dims: &[i64]| {
         own.len() == dims.len()
             && own.iter().zip(dims).all(|(&own, &dim)| own < 0 || own == dim || (dim < 0 && !is_input))
@@ -191,7 +197,8 @@ fn check_shape(spec: &InterfaceSpec, port: &PortSpec, own: &[i64], is_input: boo
         }
         _ => format!("write {}", write(own)),
     };
-    let (side, whole) = (if is_input { "input" } else { "output" }, [&[-1][..usize::from(most > 0)], dims].concat());
+    let side = if is_input { "input" } else { "output" };
+    let whole = [&[-1][..usize::from(most > 0)], dims].concat();
     bail!(
         Config,
         "{side} {:?} is {own:?} in the model, but {whole:?} in the config, where `max_batch_size` is {most}; {edit}",

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, sync::Arc};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Engine, Executor};
-use crate::{
+use crate::base::{
     error::{Result, error},
     spec::{InterfaceSpec, MadeInput, Measure, reshaped},
     tensor::{Gather, Shape, Signature, Tensor},
@@ -92,7 +92,8 @@ impl Fronted {
     }
 
     fn with_inner_inputs<T>(&self, inputs: &[Gather], run: impl FnOnce(&[Gather]) -> Result<T>) -> Result<T> {
-        let (absent, batch) = (Tensor::absent(), usize::from(self.spec.max_batch > 0));
+        let absent = Tensor::absent();
+        let batch = usize::from(self.spec.max_batch > 0);
         let mut made: SmallVec<[Tensor; 1]> = SmallVec::new();
         for supply in &self.supplies {
             match *supply {
@@ -101,11 +102,13 @@ impl Fronted {
                 Supply::Given(_) | Supply::Absent => {}
             }
         }
-        let (mut made, mut inner) = (made.iter(), SmallVec::<[Gather; 4]>::new());
+        let mut made = made.iter();
+        let mut inner = SmallVec::<[Gather; 4]>::new();
         for supply in &self.supplies {
             inner.push(match *supply {
                 Supply::Given(index) => {
-                    let (port, input) = (&self.spec.inputs[index], inputs[index].view());
+                    let port = &self.spec.inputs[index];
+                    let input = inputs[index].view();
                     let shape = match &port.reshape {
                         _ if input.is_absent() => None,
                         _ if port.is_ragged => Some(smallvec![input.shape().iter().product()]),
@@ -142,7 +145,8 @@ impl Fronted {
             outputs.push(match shape {
                 None => tensor,
                 Some(shape) => shape.and_then(|shape| tensor.reshaped(shape)).ok_or_else(|| {
-                    let (name, came) = (&port.name, inner[pick].shape());
+                    let name = &port.name;
+                    let came = inner[pick].shape();
                     let setting = if port.shaped_like.is_some() { "batch_output" } else { "reshape" };
                     error!(Engine, "the model gave {name:?} the shape {came:?}, which its `{setting}` does not fit")
                 })?,

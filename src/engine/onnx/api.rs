@@ -13,13 +13,16 @@ use parking_lot::Mutex;
 
 use super::telemetry;
 use crate::{
+    base::error::{Result, bail, error, loader_reason},
     engine::cuda,
-    error::{Result, bail, error, loader_reason},
-    libraries::{
-        Libraries,
-        catalog::{ONNXRUNTIME, ONNXRUNTIME_GPU},
+    os::{
+        exit,
+        libraries::{
+            Libraries,
+            catalog::{ONNXRUNTIME, ONNXRUNTIME_GPU},
+        },
+        process,
     },
-    process::{self, exit},
 };
 
 pub struct Ort {
@@ -138,7 +141,8 @@ impl Ort {
             < Some(sys::ORT_API_VERSION);
         // SAFETY: `GetApi` returns null or a static table of at least the version asked for.
         let Some(api) = (!too_old).then(|| unsafe { (base.GetApi)(sys::ORT_API_VERSION).as_ref() }).flatten() else {
-            let (path, least) = (path.display(), sys::ORT_API_VERSION);
+            let path = path.display();
+            let least = sys::ORT_API_VERSION;
             bail!(
                 MissingLibrary,
                 "{path} is ONNX Runtime {version}, but 1.{least} or later is needed; run `serving fetch onnxruntime`"
@@ -151,7 +155,9 @@ impl Ort {
             telemetry::turn_off(inside)?;
         }
         let path = if path.is_absolute() { path.into() } else { process::file_at(inside).unwrap_or(path.into()) };
-        let (mut env, mut cpu, mut allocator) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        let mut env = ptr::null_mut();
+        let mut cpu = ptr::null_mut();
+        let mut allocator = ptr::null_mut();
         let ort = Self { api, env, cpu, allocator, version, path };
         // SAFETY: each call gets a valid place for its result, and `env` is used only after it was made.
         unsafe {

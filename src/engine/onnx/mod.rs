@@ -24,11 +24,12 @@ use self::{
 };
 use super::{Engine, Executor, Traits};
 use crate::{
-    error::{Result, bail, error},
-    libraries::Libraries,
-    process::exit,
-    spec::{ModelSpec, Optimisation, PortSpec, SessionSpec},
-    tensor::{Gather, Signature, Tensor, TensorInfo},
+    base::{
+        error::{Result, bail, error},
+        spec::{ModelSpec, Optimisation, PortSpec, SessionSpec},
+        tensor::{Gather, Signature, Tensor, TensorInfo},
+    },
+    os::{exit, libraries::Libraries},
 };
 
 type Few<T> = SmallVec<[T; 4]>;
@@ -65,7 +66,8 @@ impl OnnxEngine {
         gpu: Option<u32>,
         traits: Traits,
     ) -> Result<Self> {
-        let (ort, _pass) = (Ort::get(libraries)?, exit::enter()?);
+        let ort = Ort::get(libraries)?;
+        let _pass = exit::enter()?;
         // SAFETY: the function takes only the place for its result.
         let options = unsafe { create!(ort, CreateSessionOptions(), ReleaseSessionOptions)? };
         tune(ort, &options, &spec.session)?;
@@ -151,7 +153,9 @@ impl OnnxEngine {
             *mut *mut sys::OrtTypeInfo,
         ) -> sys::OrtStatusPtr,
     ) -> Result<Vec<(CString, Option<TensorInfo>)>> {
-        let (ort, session, mut count) = (self.ort, self.session.raw(), 0);
+        let ort = self.ort;
+        let session = self.session.raw();
+        let mut count = 0;
         // SAFETY: the session is live.
         unsafe { ort.check(get_count(session, &mut count))? };
         let port = |index| {
@@ -175,7 +179,8 @@ impl OnnxEngine {
 
     /// What `kind` holds, if it is ONNX's optional type.
     fn inside_optional(&self, kind: &Owned<sys::OrtTypeInfo>) -> Result<Option<Owned<sys::OrtTypeInfo>>> {
-        let (ort, mut optional) = (self.ort, ptr::null());
+        let ort = self.ort;
+        let mut optional = ptr::null();
         // SAFETY: `optional` borrows from `kind` and is checked for null; the contained type is ours to release.
         unsafe {
             call!(ort, CastTypeInfoToOptionalTypeInfo(kind.raw(), &mut optional))?;
@@ -188,7 +193,10 @@ impl OnnxEngine {
 
     /// `None` for a sequence, a map, or an element type that no protocol carries.
     fn tensor_info(&self, name: &CStr, kind: &Owned<sys::OrtTypeInfo>) -> Result<Option<TensorInfo>> {
-        let (ort, mut tensor, mut element, mut rank) = (self.ort, ptr::null(), 0_i32, 0);
+        let ort = self.ort;
+        let mut tensor = ptr::null();
+        let mut element = 0_i32;
+        let mut rank = 0;
         // SAFETY: `tensor` borrows from `kind` and is checked for null; `dims` has the length that is passed with it.
         let dims = unsafe {
             call!(ort, CastTypeInfoToTensorInfo(kind.raw(), &mut tensor))?;
@@ -215,9 +223,12 @@ impl OnnxEngine {
 
     /// `inputs` are from [`prepare`](Self::prepare).
     fn run(&self, inputs: &[Input]) -> Result<Vec<Tensor>> {
-        let (ort, mut names, wanted) = (self.ort, Few::new(), &self.output_names.pointers);
-        let (mut values, mut made, mut outputs) =
-            (Few::new(), Few::from_elem(ptr::null_mut(), wanted.len()), Few::new());
+        let ort = self.ort;
+        let mut names = Few::new();
+        let wanted = &self.output_names.pointers;
+        let mut values = Few::new();
+        let mut made = Few::from_elem(ptr::null_mut(), wanted.len());
+        let mut outputs = Few::new();
         for input in inputs {
             names.push(self.input_names.pointers[input.position]);
             values.push(input.value.raw().cast_const());
@@ -225,7 +236,9 @@ impl OnnxEngine {
         // SAFETY: each array has the length passed with it, a session may be run by many threads at once, and the
         // outputs of a run that succeeded are ours to release.
         unsafe {
-            let (session, names, wanted) = (self.session.raw(), names.as_ptr(), wanted.as_ptr());
+            let session = self.session.raw();
+            let names = names.as_ptr();
+            let wanted = wanted.as_ptr();
             call!(
                 ort,
                 Run(session, ptr::null(), names, values.as_ptr(), values.len(), wanted, made.len(), made.as_mut_ptr())
@@ -371,7 +384,8 @@ struct OnnxExecutor {
 
 impl Executor for OnnxExecutor {
     fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        let (_pass, mut prepared) = (exit::enter()?, Few::new());
+        let _pass = exit::enter()?;
+        let mut prepared = Few::new();
         self.engine.prepare(inputs, &mut prepared)?;
         self.submitted.push_back(prepared);
         Ok(())

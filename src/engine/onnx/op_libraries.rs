@@ -12,7 +12,7 @@ use ort_sys as sys;
 use parking_lot::Mutex;
 
 use super::api::{Ort, Owned, call};
-use crate::error::{Result, bail, error};
+use crate::base::error::{Result, bail, error};
 
 /// A file's inode, size and modification time.
 type State = (u64, u64, i64, i64);

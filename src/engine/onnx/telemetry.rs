@@ -6,8 +6,8 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use crate::{
-    error::{Result, bail},
-    process::imports,
+    base::error::{Result, bail},
+    os::imports,
 };
 
 const SWITCH: &CStr = c"ORT_DISABLE_TELEMETRY";

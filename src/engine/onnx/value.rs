@@ -3,7 +3,7 @@
 use std::{ptr, slice};
 
 use super::api::{Ort, Owned, call, create};
-use crate::{
+use crate::base::{
     error::{Result, error},
     tensor::{DType, Data, Gather, Shape, Tensor, buffer},
 };
@@ -48,7 +48,8 @@ impl Input {
         let entry = TYPES.iter().find(|entry| entry.0 == tensor.dtype());
         let element = entry.ok_or_else(|| error!(InvalidInput, "ONNX Runtime has no {} tensors", tensor.dtype()))?.1;
         // Sizes are below 2^48, so they read the same as signed numbers.
-        let (dims, rank) = (tensor.shape().as_ptr().cast::<i64>(), tensor.shape().len());
+        let dims = tensor.shape().as_ptr().cast::<i64>();
+        let rank = tensor.shape().len();
         if tensor.dtype() != DType::String {
             let bytes = tensor.aligned_bytes();
             let data = bytes.as_ptr().cast_mut().cast();
@@ -94,7 +95,9 @@ impl AsRef<[u8]> for Elements {
 
 /// Takes over one output, of type `dtype`, of a run that had these `inputs`.
 pub fn output(ort: &Ort, value: Owned<sys::OrtValue>, dtype: DType, inputs: &[Input]) -> Result<Tensor> {
-    let (mut element, mut dims, mut rank) = (0_i32, ptr::null(), 0);
+    let mut element = 0_i32;
+    let mut dims = ptr::null();
+    let mut rank = 0;
     // SAFETY: on success `dims` points at `rank` dimensions inside the value.
     let shape: Shape = unsafe {
         call!(
@@ -128,7 +131,8 @@ pub fn output(ort: &Ort, value: Owned<sys::OrtValue>, dtype: DType, inputs: &[In
 }
 
 fn strings(ort: &Ort, value: &Owned<sys::OrtValue>, count: usize) -> Result<Vec<Bytes>> {
-    let (mut length, mut starts) = (0, vec![0; count]);
+    let mut length = 0;
+    let mut starts = vec![0; count];
     // SAFETY: the value holds `count` strings, and both buffers have the sizes that are passed with them.
     let all = unsafe {
         call!(ort, GetStringTensorDataLength(value.raw(), &mut length))?;

@@ -17,7 +17,7 @@ use std::{
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{
+use crate::base::{
     record::{Record, Value},
     tensor::{Buffer, DType, Data, Shape, Tensor},
 };
@@ -62,8 +62,9 @@ impl Channel {
     }
 
     pub fn send<'a>(&mut self, head: &impl Serialize, records: impl IntoIterator<Item = &'a Record>) -> io::Result<()> {
-        let (mut blobs, mut size) = (Vec::new(), 0);
-        let mut entry = |(name, value): &'a (crate::tensor::Name, Value)| {
+        let mut blobs = Vec::new();
+        let mut size = 0;
+        let mut entry = |(name, value): &'a (crate::base::tensor::Name, Value)| {
             let (kind, shape, blob) = match value {
                 Value::Text(bytes) => ("str", &[][..], bytes.clone()),
                 Value::Bytes(bytes) => ("bytes", &[][..], bytes.clone()),
@@ -77,7 +78,8 @@ impl Channel {
                 }
                 Value::Tensor(tensor) => (tensor.dtype().numpy_name(), tensor.shape(), tensor.bytes().clone()),
             };
-            let (start, end) = (size, size + blob.len());
+            let start = size;
+            let end = size + blob.len();
             size = end.next_multiple_of(ALIGNMENT);
             blobs.push((start, blob));
             (name.as_str(), kind, shape, start, end)
@@ -88,7 +90,8 @@ impl Channel {
         frame.clear();
         frame.resize(PREFIX, 0);
         serde_json::to_writer(&mut *frame, &(head, entries))?;
-        let (body, mut prefix) = (frame.len(), &mut frame[..PREFIX]);
+        let body = frame.len();
+        let mut prefix = &mut frame[..PREFIX];
         prefix.put_u64_le((body - PREFIX) as u64);
         prefix.put_u64_le(size as u64);
         if size <= LARGEST_INLINE {

@@ -8,8 +8,8 @@ mod workers;
 use std::{fs, path::PathBuf};
 
 use crate::{
-    error::{Error, Result},
-    libraries::{Libraries, cache},
+    base::error::{Error, Result},
+    os::libraries::{Libraries, cache},
 };
 
 macro_rules! package {

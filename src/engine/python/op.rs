@@ -20,14 +20,15 @@ use super::{
     workers::{Failure, Launch, Session, Workers},
 };
 use crate::{
+    base::{
+        error::{Error, Kind, Result, error},
+        record::Record,
+        request::Urgency,
+        spec::PythonOpSpec,
+        tensor::{DType, Data, Name, Signature, Tensor, TensorInfo, buffer::copy_of},
+    },
     engine::{Engine, Executor, Traits},
-    error::{Error, Kind, Result, error},
-    libraries::Libraries,
-    process::waiting::block_on,
-    record::Record,
-    request::Urgency,
-    spec::PythonOpSpec,
-    tensor::{DType, Data, Name, Signature, Tensor, TensorInfo, buffer::copy_of},
+    os::{libraries::Libraries, waiting::block_on},
 };
 
 /// Of the feeds that one worker sends at once, this many are in the model's queue together.

@@ -11,12 +11,14 @@ use super::{
     workers::{Failure, Launch, Workers},
 };
 use crate::{
+    base::{
+        error::{Error, Kind, Result, bail, error},
+        record::{Record, Value},
+        spec::ModelSpec,
+        tensor::{Lod, Signature, Tensor},
+    },
     engine::{Engine, Executor, Traits, deferred},
-    error::{Error, Kind, Result, bail, error},
-    libraries::Libraries,
-    record::{Record, Value},
-    spec::ModelSpec,
-    tensor::{Lod, Signature, Tensor},
+    os::libraries::Libraries,
 };
 
 /// What a worker fails with when it cannot import Paddle.
@@ -83,7 +85,7 @@ impl PaddleEngine {
                 self.signature.outputs.len()
             );
         }
-        let output = |(((_, value), levels), info): (((_, Value), _), &crate::tensor::TensorInfo)| {
+        let output = |(((_, value), levels), info): (((_, Value), _), &crate::base::tensor::TensorInfo)| {
             // An operator may hand on offsets that say nothing of its output.
             value.to_tensor()?.with_lod(if info.lod_levels > 0 { Lod::new(levels) } else { Lod::default() })
         };

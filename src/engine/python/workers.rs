@@ -23,11 +23,12 @@ use serde_json::{Value, json};
 
 use super::channel::{Channel, VERSION};
 use crate::{
-    error::{Error, Kind, Result, bail, error},
-    libraries::child,
-    process::threads,
-    record::Record,
-    tensor::Name,
+    base::{
+        error::{Error, Kind, Result, bail, error},
+        record::Record,
+        tensor::Name,
+    },
+    os::{libraries::child, threads},
 };
 
 /// For imports and `init_op`.
@@ -166,7 +167,8 @@ impl Workers {
 
     /// An idle worker finds its line closed, and gets a moment to flush its files and run its exit handlers.
     pub fn dismiss(&self) {
-        let (Shared { state, changed, .. }, is_ready) = (&*self.shared, |place: &Place| place.is_ready);
+        let Shared { state, changed, .. } = &*self.shared;
+        let is_ready = |place: &Place| place.is_ready;
         let mut state = state.lock();
         state.is_closed = true;
         state.idle.drain(..).for_each(|worker| _ = worker.channel.socket.shutdown(Shutdown::Write));
@@ -216,7 +218,9 @@ impl Place {
 
 impl Shared {
     fn keep(&self, place: usize) {
-        let (name, mut pause, mut has_served) = (&self.launch.name, PAUSES.0, false);
+        let name = &self.launch.name;
+        let mut pause = PAUSES.0;
+        let mut has_served = false;
         loop {
             let outcome = self.run_one(place, &mut has_served);
             let mut state = self.state.lock();
@@ -251,9 +255,11 @@ impl Shared {
                 "cannot run {}: {cause}; install Python 3 with NumPy, or set --python", self.launch.command[0]
             )
         })?;
-        let (process, mut settings) = (child.id(), self.launch.settings.clone());
+        let process = child.id();
+        let mut settings = self.launch.settings.clone();
         let _leash = child::leash(process);
-        (settings["version"], settings["index"]) = (VERSION.into(), place.into());
+        settings["version"] = VERSION.into();
+        settings["index"] = place.into();
         let greeting = channel.set_patience(TIME_TO_START).and_then(|()| {
             channel.send(&settings, [])?;
             let greeting = channel.receive()?.0;
@@ -266,7 +272,9 @@ impl Shared {
         let failure = match greeting {
             Ok(Greeting::Ready(greeting)) => {
                 let mut state = self.state.lock();
-                (state.places[place].is_ready, state.places[place].failure, *has_served) = (true, None, true);
+                state.places[place].is_ready = true;
+                state.places[place].failure = None;
+                *has_served = true;
                 state.greeting.get_or_insert(greeting);
                 state.idle.push(Worker { channel, place, process });
                 self.changed.notify_all();
@@ -294,9 +302,11 @@ impl Shared {
     }
 
     fn spawn(&self, place: usize) -> io::Result<(Channel, UnixStream, Child)> {
-        let ((channel, ends), Launch { command: words, folder, .. }) = (Channel::open()?, &self.launch);
-        let (line, descriptors, mut command) =
-            (channel.socket.try_clone()?, ends.each_ref().map(AsRawFd::as_raw_fd), Command::new(&words[0]));
+        let (channel, ends) = Channel::open()?;
+        let Launch { command: words, folder, .. } = &self.launch;
+        let line = channel.socket.try_clone()?;
+        let descriptors = ends.each_ref().map(AsRawFd::as_raw_fd);
+        let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
             .stdin(Stdio::null())
@@ -342,7 +352,9 @@ impl Shared {
         let ending = describe(child.wait().ok());
         state.idle.retain(|worker| worker.place != place);
         let own = &mut state.places[place];
-        (own.process, own.is_ready, own.ended) = (None, false, Some((child.id(), ending.clone())));
+        own.process = None;
+        own.is_ready = false;
+        own.ended = Some((child.id(), ending.clone()));
         self.changed.notify_all();
         ending
     }
@@ -398,7 +410,8 @@ impl Session<'_> {
     }
 
     pub fn finish(mut self) {
-        let (worker, mut state) = (self.worker.take().expect("nothing follows an error"), self.shared.state.lock());
+        let worker = self.worker.take().expect("nothing follows an error");
+        let mut state = self.shared.state.lock();
         if state.places[worker.place].process == Some(worker.process) {
             state.idle.push(worker);
             self.shared.changed.notify_all();

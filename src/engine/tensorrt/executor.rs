@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use super::Worker;
 use crate::{
+    base::{
+        error::{Error, Result, bail, error},
+        tensor::{Buffer, DType, Data, Gather, Shape, Tensor, element_count, shape_from},
+    },
     engine::{
         Executor,
         cuda::{Device, Event, Mirror, Stream},
     },
-    error::{Error, Result, bail, error},
-    tensor::{Buffer, DType, Data, Gather, Shape, Tensor, element_count, shape_from},
 };
 
 pub struct Lane {
@@ -49,7 +51,8 @@ impl Outputs {
     /// An address on the device, or 0 for none.
     pub(super) fn room(&mut self, output: usize, bytes: u64) -> u64 {
         let Some(Output { mirror, .. }) = self.each.get_mut(output) else { return 0 };
-        let (bytes, capacity) = (bytes as usize, mirror.capacity());
+        let bytes = bytes as usize;
+        let capacity = mirror.capacity();
         if bytes > capacity || capacity == 0 {
             self.outgrown.push(std::mem::replace(mirror, Mirror::new(self.device)));
             if let Err(error) = mirror.reserve(bytes.max(2 * capacity)) {
@@ -72,7 +75,8 @@ impl Outputs {
 
 impl Lane {
     pub(super) fn new(worker: Arc<Worker>) -> Result<Self> {
-        let (device, signature) = (worker.loaded.device, &worker.loaded.signature);
+        let device = worker.loaded.device;
+        let signature = &worker.loaded.signature;
         let _pass = device.enter()?;
         let each =
             signature.outputs.iter().map(|info| Output { dtype: info.dtype, mirror: Mirror::new(device), shape: None });

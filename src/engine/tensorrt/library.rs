@@ -15,11 +15,16 @@ use tracing::{Dispatch, dispatcher};
 
 use super::bridge::ffi::{self, Entries, Flavour, Plan, Range, Recipe};
 use crate::{
+    base::{
+        error::{Error, Result, bail, error, loader_reason},
+        spec::ShapeRange,
+    },
     engine::cuda::Device,
-    error::{Error, Result, bail, error, loader_reason},
-    libraries::{Libraries, catalog::TENSORRT_RTX},
-    process::{self, exit},
-    spec::ShapeRange,
+    os::{
+        exit,
+        libraries::{Libraries, catalog::TENSORRT_RTX},
+        process,
+    },
 };
 
 const RTX_FILE: &str = "libtensorrt_rtx.so";
@@ -66,13 +71,15 @@ impl Library {
                 .then(|| chosen.into())
                 .or_else(|| FILES.iter().find_map(|start| file_in(chosen, start)));
             let Some(file) = found else {
-                let (chosen, files) = (chosen.display(), FILES.join("*, "));
+                let chosen = chosen.display();
+                let files = FILES.join("*, ");
                 bail!(MissingLibrary, "{chosen} has none of {files}*; correct or unset --tensorrt or OARLOCK_TENSORRT");
             };
             return std::path::absolute(&file).map_err(Error::file("find", &file));
         }
         let [standard, rtx] = [ffi::standard(), ffi::rtx()].map(|flavour| Version::of(flavour.header_version()));
-        let (standard_file, rtx_file) = (format!("{}.{}", FILES[0], standard.0[0]), format!("{RTX_FILE}.{}", rtx.0[0]));
+        let standard_file = format!("{}.{}", FILES[0], standard.0[0]);
+        let rtx_file = format!("{RTX_FILE}.{}", rtx.0[0]);
         let installed = |name: &str| entries(Path::new(name), []).ok().map(|[]| PathBuf::from(name));
         let file = installed(&standard_file).or(libraries.find(&TENSORRT_RTX)?).or_else(|| installed(&rtx_file));
         file.ok_or_else(|| {
@@ -83,7 +90,8 @@ impl Library {
 
     fn open(path: &Path) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<PathBuf, &'static Library>> = Mutex::new(BTreeMap::new());
-        let (mut open, _pass) = (OPEN.lock(), exit::enter()?);
+        let mut open = OPEN.lock();
+        let _pass = exit::enter()?;
         if let Some(library) = open.get(path) {
             return Ok(library);
         }
@@ -102,7 +110,8 @@ impl Library {
         let is_rtx = version.0[0] < 5;
         let (product, flavour) = if is_rtx { ("TensorRT-RTX", ffi::rtx()) } else { ("TensorRT", ffi::standard()) };
         // A release of TensorRT keeps what its major version has had. TensorRT-RTX is held to its minor one.
-        let ([major, minor, _], built_for) = (version.0, Version::of(flavour.header_version()).0);
+        let [major, minor, _] = version.0;
+        let built_for = Version::of(flavour.header_version()).0;
         if major != built_for[0] || minor < built_for[1] || (is_rtx && minor != built_for[1]) {
             let needed =
                 format!("{}.{}{}", built_for[0], built_for[1], if is_rtx { "" } else { " or a later minor version" });
@@ -232,7 +241,8 @@ pub struct Build {
 
 impl Build {
     pub(super) fn goes_on(&self, phase: String, step: i32) -> bool {
-        let (time, mut next_line) = (self.started.elapsed(), self.next_line.lock());
+        let time = self.started.elapsed();
+        let mut next_line = self.next_line.lock();
         if time >= *next_line {
             *next_line = time + PROGRESS_EVERY.max(time / 10);
             dispatcher::with_default(&self.log, || {

@@ -21,7 +21,7 @@ use super::{
     Engine, Executor, Traits,
     cuda::{Device, Stream},
 };
-use crate::{
+use crate::base::{
     error::{Error, Result, bail, error, list},
     spec::{BatchSpec, GpuSpec},
     tensor::{DType, Signature, TensorInfo},
@@ -124,7 +124,8 @@ impl TensorRtEngine {
             gpus.push(known.map_or_else(|| load(Device::open(id)?).map(Arc::new), Ok)?);
         }
         if let Some(other) = gpus.iter().find(|other| other.signature != gpus[0].signature) {
-            let (one, another) = (&gpus[0].signature, &other.signature);
+            let one = &gpus[0].signature;
+            let another = &other.signature;
             bail!(
                 Config,
                 "one GPU's plan has {one}, but another's has {another}; remove the plan from the model's folder"

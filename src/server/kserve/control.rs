@@ -5,17 +5,19 @@ use serde_json::{Value, json};
 
 use super::{describe, find};
 use crate::{
-    access::Role,
+    base::{
+        encoding::base64,
+        error::{Result, bail, error, quote},
+    },
+    codec::budget::Charge,
     config::triton::Upload,
-    encoding::base64,
-    error::{Result, bail, error, quote},
-    repository::{Order, Repository},
+    os::access::Role,
+    runtime::repository::{Order, Repository},
     server::{
         context::Context,
         exchange::{Exchange, Message},
         work,
     },
-    wire::budget::Charge,
 };
 
 const EXTENSIONS: [&str; 9] = [

@@ -6,13 +6,15 @@ use prost_reflect::DynamicMessage;
 use serde_json::{Value, json};
 
 use crate::{
-    error::{Result, error},
-    metrics::Timer,
-    proto,
+    base::{
+        error::{Result, error},
+        metrics::Timer,
+        proto,
+        spec::PortSpec,
+        tensor::{DType, Name, TensorInfo},
+    },
+    graph::Service,
     runtime::{Routes, Runtime},
-    spec::PortSpec,
-    tensor::{DType, Name, TensorInfo},
-    workflow::Service,
 };
 
 /// What a Paddle workflow shows as.
@@ -92,7 +94,8 @@ pub fn message(name: &str, json: Value) -> Result<DynamicMessage> {
 pub fn statistics(service: &Service) -> Value {
     let duration = |count: u64, nanos: u64| json!({"count": count, "ns": nanos});
     let timer = |timer: &Timer| duration(timer.count.get(), timer.nanos.get());
-    let (metrics, answered) = (&service.metrics, service.metrics.success.count.get());
+    let metrics = &service.metrics;
+    let answered = service.metrics.success.count.get();
     let ran = answered.saturating_sub(metrics.cache_hit.count.get());
 
     let mut sizes: Vec<(usize, u64, u64)> = Vec::new();

@@ -13,19 +13,21 @@ use super::{
     stream,
 };
 use crate::{
-    access::Role,
-    error::{Kind, Result, bail, catch_panic, error, quote},
-    proto,
+    base::{
+        error::{Kind, Result, bail, catch_panic, error, quote},
+        proto,
+    },
+    codec::{
+        compression::Compression,
+        kserve::{Infer, protobuf_reader},
+        status,
+    },
+    os::access::Role,
     server::{
         context::Context,
         exchange::{Exchange, Message, grpc_failure, grpc_reply},
         head::Reply,
         work,
-    },
-    wire::{
-        compression::Compression,
-        kserve::{Infer, protobuf_reader},
-        status,
     },
 };
 
@@ -151,7 +153,8 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
             value.as_object_mut().and_then(|choice| choice.values_mut().next()).map(Value::take).unwrap_or_default();
     }
     let text = |key: &str| request[key].as_str().unwrap_or_default().to_owned();
-    let (name, version) = (text("name") + &text("model_name"), text("version"));
+    let name = text("name") + &text("model_name");
+    let version = text("version");
     encode(match (ask, control::answer(context, ask, [&name, &version], request).await) {
         (Ask::ModelReady, Err(error)) if error.kind == Kind::InvalidInput => return Err(error),
         (Ask::ModelReady, outcome) => json!({"ready": outcome.is_ok()}),

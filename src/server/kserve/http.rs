@@ -15,13 +15,13 @@ use super::{
     infer::{self, Encoded, Form},
 };
 use crate::{
-    error::{Error, Kind, Result, error, quote},
+    base::error::{Error, Kind, Result, error, quote},
+    codec::{json::as_utf8, kserve::json_reader, status},
     server::{
         exchange::{Exchange, JSON, Message, page, reply},
         head::Reply,
         work,
     },
-    wire::{json::as_utf8, kserve::json_reader, status},
 };
 
 const JSON_LENGTH: &str = "inference-header-content-length";
@@ -92,7 +92,8 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
 }
 
 async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
-    let (head, context) = (exchange.head, exchange.context);
+    let head = exchange.head;
+    let context = exchange.context;
     let decoded = head
         .path
         .trim_end_matches('/')
@@ -170,7 +171,8 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
         Ok((work::run(heavy, admission.deadline, decode).await?, admission))
     };
     let ((mut infer, charge), admission) = decoded.await.map_err(|error| context.refused(error, 0))?;
-    (infer.model, infer.version) = (name.into(), version.into());
+    infer.model = name.into();
+    infer.version = version.into();
     let encoded =
         infer::serve(context, exchange.role, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge)
             .await?;

@@ -6,19 +6,21 @@ use bytes::Bytes;
 
 use super::shared_memory::Window;
 use crate::{
-    access::Role,
-    error::{Error, Kind, Result},
-    request::Response,
-    runtime::{Admission, Target},
-    server::{context::Context, work},
-    spec::Labels,
-    wire::{
+    base::{
+        error::{Error, Kind, Result},
+        request::Response,
+        spec::Labels,
+    },
+    codec::{
         budget::Charge,
         chunks::Chunks,
         compression::Compression,
         kserve::{self, Infer, Output, Reply, Wish, classify, json_writer, protobuf_writer, refusal},
     },
-    workflow::Service,
+    graph::Service,
+    os::access::Role,
+    runtime::{Admission, Target},
+    server::{context::Context, work},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +73,8 @@ pub async fn serve(
     let response = response.map_err(|error| reworded(error, &service, infer))?;
     infer.request.feeds.clear();
 
-    let (mut reply, is_batched) = (reply(response, &service, infer), service.max_batch > 0);
+    let mut reply = reply(response, &service, infer);
+    let is_batched = service.max_batch > 0;
     let classified = reply.outputs.iter().enumerate().filter(|(_, output)| output.wish.classes > 0);
     let labels: Vec<(usize, Option<Labels>)> =
         classified.map(|(index, output)| (index, service.labels(&output.name).cloned())).collect();
@@ -107,7 +110,11 @@ pub async fn serve(
 }
 
 /// Checks how the outputs are wanted before anything runs, and opens the shared memory that they go to.
-fn output_windows(context: &Context, service: &Service, infer: &Infer) -> Result<Vec<(crate::tensor::Name, Window)>> {
+fn output_windows(
+    context: &Context,
+    service: &Service,
+    infer: &Infer,
+) -> Result<Vec<(crate::base::tensor::Name, Window)>> {
     let mut windows = Vec::new();
     for (name, wish) in infer.request.fetches.iter().zip(&infer.wishes) {
         if let Some(info) = service.signature.outputs.iter().find(|info| wish.classes > 0 && info.name == *name) {
@@ -131,7 +138,8 @@ async fn read_shared_feeds(
 ) -> Result<Vec<Window>> {
     let mut windows = Vec::new();
     for (position, span) in &infer.shared_feeds {
-        let (window, feed) = (context.regions.window(span)?, &mut infer.request.feeds[*position]);
+        let window = context.regions.window(span)?;
+        let feed = &mut infer.request.feeds[*position];
         charge.add(window.size())?;
         windows.push(window.clone());
         let is_large = work::is_heavy_to_read(window.size(), false, Compression::None);
@@ -153,7 +161,8 @@ fn reworded(error: Error, service: &Service, infer: &Infer) -> Error {
 
 /// Outputs go by the names that asked for them, in that order.
 fn reply(response: Response, service: &Service, infer: &Infer) -> Reply {
-    let (fetches, unasked) = (&infer.request.fetches, Wish { is_binary: infer.is_binary, ..Wish::default() });
+    let fetches = &infer.request.fetches;
+    let unasked = Wish { is_binary: infer.is_binary, ..Wish::default() };
     let mut outputs = response.into_outputs(|label, tensor| {
         let asked = fetches
             .iter()

@@ -12,9 +12,9 @@ use std::sync::Arc;
 
 pub use self::shared_memory::Regions;
 use crate::{
-    error::{Result, bail, error, list, quote},
+    base::error::{Result, bail, error, list, quote},
+    graph::Service,
     runtime::{Routes, Runtime},
-    workflow::Service,
 };
 
 /// `None` for an empty text, which means the highest.
@@ -41,7 +41,8 @@ fn find<'a>(runtime: &Runtime, routes: &'a Routes, name: &str, version_text: &st
         }
         None => runtime.ledger.get(name),
     };
-    let (live, failed) = (list(routes.versions(name).map(|(spec, _)| spec.version)), standing.failure.as_ref());
+    let live = list(routes.versions(name).map(|(spec, _)| spec.version));
+    let failed = standing.failure.as_ref();
     let reason = |version: Option<u64>| match failed
         .filter(|failure| version.is_none_or(|each| failure.versions.contains(&each)))
     {

@@ -7,10 +7,12 @@ use parking_lot::RwLock;
 use serde_json::{Value, json};
 
 use crate::{
-    error::{Result, bail, error, list, quote},
-    process::mapping::Mapping,
-    tensor::{Buffer, Name},
-    wire::kserve::Span,
+    base::{
+        error::{Result, bail, error, list, quote},
+        tensor::{Buffer, Name},
+    },
+    codec::kserve::Span,
+    os::mapping::Mapping,
 };
 
 const MOST_REGIONS: usize = 1024;
@@ -83,7 +85,8 @@ impl Regions {
     }
 
     pub fn window(&self, span: &Span) -> Result<Window> {
-        let (all, Span { region: name, offset, size }) = (self.0.read(), span);
+        let all = self.0.read();
+        let Span { region: name, offset, size } = span;
         let Some(region) = all.get(name) else {
             bail!(
                 NotFound,
@@ -129,7 +132,8 @@ impl Window {
 
     /// An error unless all that has been read or written was the client's memory.
     pub fn check(&self) -> Result<()> {
-        let (Region { file, mapping, offset, .. }, Span { region: name, .. }) = (&*self.region, &self.span);
+        let Region { file, mapping, offset, .. } = &*self.region;
+        let Span { region: name, .. } = &self.span;
         if mapping.is_torn() || file.metadata().is_ok_and(|now| now.len() < offset + self.span.offset + self.span.size)
         {
             bail!(InvalidInput, "shared memory region '{name}' has shrunk, or /dev/shm is full; register it again");
@@ -148,7 +152,8 @@ impl Window {
     }
 
     pub fn write(&self, output: &str, bytes: &[u8]) -> Result<()> {
-        let (needed, size) = (bytes.len(), self.size());
+        let needed = bytes.len();
+        let size = self.size();
         if needed > size {
             bail!(
                 InvalidInput,

@@ -9,22 +9,24 @@ use tokio::sync::mpsc;
 
 use super::{grpc, infer::Form};
 use crate::{
-    access::Role,
-    error::{Error, Result, bail, error},
-    server::{
-        body::{Incoming, ReplyBody, RequestBody, Streamed},
-        context::{Context, stopping},
-        exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
-        head::Reply,
+    base::{
+        error::{Error, Result, bail, error},
+        tensor::Buffer,
     },
-    tensor::Buffer,
-    wire::{
+    codec::{
         budget::Charge,
         chunks::Chunks,
         compression::Compression,
         grpc::{PREFIX, frame},
         kserve::{Infer, protobuf_writer},
         status,
+    },
+    os::access::Role,
+    server::{
+        body::{Incoming, ReplyBody, RequestBody, Streamed},
+        context::{Context, stopping},
+        exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
+        head::Reply,
     },
 };
 
@@ -56,7 +58,9 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
 
 /// Returns the trailers. If it `is_strict`, the first request that fails ends the stream.
 async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) -> HeaderMap {
-    let (context, role, accepted) = (&reader.context.clone(), reader.role, reader.compression);
+    let context = &reader.context.clone();
+    let role = reader.role;
+    let accepted = reader.compression;
     let call = |message| async move {
         let mut infer = Infer::default();
         match grpc::infer(context, role, message, &mut infer, (Form::Streamed, accepted)).await {
@@ -68,8 +72,11 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
     let failed = |error: Error| grpc_trailers(&error, status::of_kserve(error.kind).grpc);
     let mut messages =
         pin!(futures_util::stream::unfold(reader, async |mut reader| Some((reader.next().await.transpose()?, reader))));
-    let (mut calls, mut last_call) = (FuturesOrdered::new(), pin!(context.last_call()));
-    let (mut end, mut unsent, mut is_reading) = (None, VecDeque::new(), false);
+    let mut calls = FuturesOrdered::new();
+    let mut last_call = pin!(context.last_call());
+    let mut end = None;
+    let mut unsent = VecDeque::new();
+    let mut is_reading = false;
     loop {
         let in_flight = calls.len() + unsent.len();
         if let Some(trailers) = end.take_if(|_| in_flight == 0) {
@@ -116,15 +123,17 @@ impl Reader {
         if self.rest.is_empty() && !self.refill().await? {
             return Ok(None);
         }
-        let (mut charge, mut allowed) = (self.context.budget.charge(), Instant::now() + self.context.spec.read_timeout);
+        let mut charge = self.context.budget.charge();
+        let mut allowed = Instant::now() + self.context.spec.read_timeout;
         let mut prefix = self.take(PREFIX, &mut charge, &mut allowed).await?;
-        let (flag, length) = (prefix.get_u8(), prefix.get_u32() as usize);
+        let flag = prefix.get_u8();
+        let length = prefix.get_u32() as usize;
         if flag > 1 {
             bail!(Malformed, "the stream has bytes that are no gRPC message");
         }
         self.context.budget.check_body(length, "")?;
-        let (compression, body) =
-            (of_message(flag == 1, self.compression)?, self.take(length, &mut charge, &mut allowed).await?);
+        let compression = of_message(flag == 1, self.compression)?;
+        let body = self.take(length, &mut charge, &mut allowed).await?;
         Ok(Some(Message { body, compression, deadline: self.deadline, charge }))
     }
 

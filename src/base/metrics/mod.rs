@@ -1,0 +1,237 @@
+//! Counters owned by one runtime. Recording is a few atomic adds, with no lock and no label look-up.
+
+pub mod prometheus;
+mod service;
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use serde_json::{Map, Value, json};
+
+pub use self::service::{RunsBySize, ServiceMetrics, Spent, Timer};
+use crate::base::error::Kind;
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub fn add_time(&self, time: Duration) {
+        self.add(time.as_nanos() as u64);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Declares an enum of label values, and `$counts`, which has a counter for each.
+macro_rules! labels {
+    ($(#[$doc:meta])* $name:ident, $counts:ident: $($variant:ident $text:literal),+ $(,)?) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum $name { $($variant),+ }
+
+        #[derive(Debug, Default)]
+        pub struct $counts([Counter; [$($text),+].len()]);
+
+        impl $counts {
+            pub fn count(&self, label: $name) {
+                self.0[label as usize].add(1);
+            }
+
+            pub fn read(&self) -> Vec<(&'static str, u64)> {
+                [$($text),+].into_iter().zip(self.0.iter().map(Counter::get)).collect()
+            }
+        }
+    };
+}
+
+labels! {
+    /// Why a batch took no more.
+    Closed, Closings:
+    Full "full", Preferred "preferred", QueueEmpty "queue_empty", DelayOver "delay_over", NextTooLarge "next_too_large",
+    UnlikeShapes "unlike_shapes", Unmerged "unmerged", InPlace "in_place",
+}
+
+labels! {
+    /// Why a request left a model's queue, or never joined it, without running.
+    Dropped, Drops: QueueFull "queue_full", Deadline "deadline", Cancelled "cancelled",
+}
+
+labels! {
+    /// Why the server refused a request, whatever its model.
+    Refused, Refusals:
+    Overloaded "overloaded", Deadline "deadline", TooLarge "too_large", SlowClient "slow_client",
+    BadRequest "bad_request", Unavailable "unavailable", Denied "denied",
+}
+
+labels! {
+    /// Why a request to a service failed, in Triton's words.
+    Failed, Failures: Rejected "REJECTED", Cancelled "CANCELED", Backend "BACKEND", Other "OTHER",
+}
+
+labels! {
+    Reloaded, Reloads: Success "success", Failure "failure",
+}
+
+const MICROSECONDS: [u64; 16] = [
+    25, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000, 2_500_000,
+    10_000_000,
+];
+const ITEMS: [u64; 10] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024];
+
+#[derive(Debug)]
+pub struct Histogram {
+    bounds: &'static [u64],
+    /// Recorded units in one reported unit.
+    scale: f64,
+    /// One more than `bounds`, for what lies above them.
+    counts: Box<[Counter]>,
+    sum: Counter,
+}
+
+impl Histogram {
+    fn new(bounds: &'static [u64], scale: f64) -> Self {
+        Self {
+            bounds,
+            scale,
+            counts: (0..=bounds.len()).map(|_| Counter::default()).collect(),
+            sum: Counter::default(),
+        }
+    }
+
+    pub fn record(&self, value: u64) {
+        self.counts[self.bounds.partition_point(|&bound| bound < value)].add(1);
+        self.sum.add(value);
+    }
+
+    pub fn record_time(&self, time: Duration) {
+        self.record(time.as_micros() as u64);
+    }
+
+    /// Each upper bound with the count at or below it; the last is `+Inf`.
+    fn cumulative(&self) -> Vec<(String, u64)> {
+        let bounds = self.bounds.iter().map(|&bound| (bound as f64 / self.scale).to_string()).chain(["+Inf".into()]);
+        let totals = self.counts.iter().scan(0, |total, count| {
+            *total += count.get();
+            Some(*total)
+        });
+        bounds.zip(totals).collect()
+    }
+
+    fn total(&self) -> f64 {
+        self.sum.get() as f64 / self.scale
+    }
+
+    fn to_json(&self) -> Value {
+        let buckets = self.cumulative();
+        let count = buckets.last().map_or(0, |bucket| bucket.1);
+        json!({"count": count, "sum": self.total(), "mean": self.total() / count.max(1) as f64, "buckets": buckets})
+    }
+}
+
+/// One model's figures, kept across its reloads.
+#[derive(Debug)]
+pub struct ModelMetrics {
+    pub latency: Histogram,
+    pub queue_time: Histogram,
+    pub batch_size: Histogram,
+    pub closed: Closings,
+    pub dropped: Drops,
+    pub reloads: Reloads,
+    /// Engine runs that succeeded.
+    pub runs: Timer,
+    pub runs_by_size: RunsBySize,
+    /// Engine runs spent on finding the request that failed a batch.
+    pub reruns: Counter,
+}
+
+impl Default for ModelMetrics {
+    fn default() -> Self {
+        Self {
+            latency: Histogram::new(&MICROSECONDS, 1e6),
+            queue_time: Histogram::new(&MICROSECONDS, 1e6),
+            batch_size: Histogram::new(&ITEMS, 1.0),
+            closed: Closings::default(),
+            dropped: Drops::default(),
+            reloads: Reloads::default(),
+            runs: Timer::default(),
+            runs_by_size: RunsBySize::default(),
+            reruns: Counter::default(),
+        }
+    }
+}
+
+impl ModelMetrics {
+    pub fn to_json(&self) -> Value {
+        json!({
+            "latency_seconds": self.latency.to_json(),
+            "queue_seconds": self.queue_time.to_json(),
+            "batch_size": self.batch_size.to_json(),
+            "batches_closed": object(self.closed.read()),
+            "refusals": object(self.dropped.read()),
+            "reloads": object(self.reloads.read()),
+            "runs": self.runs.count.get(),
+            "run_seconds": self.runs.nanos.get() as f64 / 1e9,
+            "reruns": self.reruns.get(),
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RequestMetrics {
+    pub successes: Counter,
+    pub failures: Counter,
+    pub nanos: Counter,
+    pub cache_hits: Counter,
+    pub refused: Refusals,
+}
+
+impl RequestMetrics {
+    pub fn count_failure(&self, kind: Kind) {
+        self.failures.add(1);
+        self.refused.count(match kind {
+            Kind::Overloaded => Refused::Overloaded,
+            Kind::DeadlineExceeded => Refused::Deadline,
+            Kind::TooLarge => Refused::TooLarge,
+            Kind::SlowClient => Refused::SlowClient,
+            Kind::Unsecured | Kind::Unauthenticated | Kind::Forbidden => Refused::Denied,
+            Kind::Malformed
+            | Kind::InvalidInput
+            | Kind::NoService
+            | Kind::NoMethod
+            | Kind::NotFound
+            | Kind::Unsupported
+            | Kind::AlreadyExists
+            | Kind::InvalidArgument => Refused::BadRequest,
+            Kind::Unavailable | Kind::MissingLibrary | Kind::Forked => Refused::Unavailable,
+            Kind::Config
+            | Kind::Engine
+            | Kind::EngineBroken
+            | Kind::Op
+            | Kind::Coded(_)
+            | Kind::Cancelled
+            | Kind::Internal => return,
+        });
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({
+            "successes": self.successes.get(),
+            "failures": self.failures.get(),
+            "seconds": self.nanos.get() as f64 / 1e9,
+            "cache_hits": self.cache_hits.get(),
+            "refusals": object(self.refused.read()),
+        })
+    }
+}
+
+fn object(counts: Vec<(&str, u64)>) -> Map<String, Value> {
+    counts.into_iter().map(|(label, count)| (label.into(), count.into())).collect()
+}

@@ -1,0 +1,168 @@
+//! A request and its answer, whichever protocol carried them.
+
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use smallvec::SmallVec;
+
+use crate::base::{
+    error::{Error, Kind, Result, bail, list, quote},
+    tensor::{DType, Data, Lod, Name, Tensor},
+};
+
+pub const MOST_TENSORS: usize = 1024;
+pub const MOST_DIMENSIONS: usize = 32;
+pub const MOST_STRINGS: usize = 1 << 20;
+pub const MOST_OFFSETS: usize = 1 << 24;
+
+/// Dropping the future that serves a request cancels it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub feeds: Vec<Feed>,
+    /// Aliases or names of the outputs wanted; none means all.
+    pub fetches: SmallVec<[Name; 2]>,
+    pub urgency: Urgency,
+    pub log_id: u64,
+    /// Asks for a [`Span`] for each node.
+    pub profile: bool,
+    /// Asks for spans with descriptions, and passes by the cache and the request counters.
+    pub debug: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Urgency {
+    pub deadline: Option<Instant>,
+    /// 1 goes first in a queue; 0 is the queue's default.
+    pub priority: u32,
+    /// The most microseconds to wait in a queue that lets requests say so; 0 is no wish.
+    pub queue_micros: u32,
+    /// Whether the caller's thread has nothing else to do, so that an engine may run on it for any length of time.
+    pub lends_thread: bool,
+}
+
+impl Request {
+    /// The bytes of its feeds' elements.
+    pub fn memory(&self) -> usize {
+        self.feeds.iter().map(|feed| feed.data.memory()).sum()
+    }
+}
+
+impl Urgency {
+    /// Whether `error` is of a time limit other than the request's own.
+    pub fn may_retry(&self, error: &Error) -> bool {
+        error.kind == Kind::DeadlineExceeded && self.deadline.is_none_or(|deadline| Instant::now() < deadline)
+    }
+}
+
+/// An input as the client sent it, not yet held against any model.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Feed {
+    pub name: Name,
+    pub alias: Name,
+    pub dtype: DType,
+    pub shape: SmallVec<[i64; 4]>,
+    /// Whether `shape` may leave out the variable dimensions, for the model's signature to complete.
+    pub short_shape: bool,
+    pub data: Data,
+    pub lod: Lod,
+}
+
+impl Feed {
+    pub fn of(name: &str, tensor: &Tensor) -> Self {
+        Self {
+            name: name.into(),
+            alias: Name::default(),
+            dtype: tensor.dtype(),
+            shape: tensor.shape().iter().map(|&size| size as i64).collect(),
+            short_shape: false,
+            data: tensor.data().clone(),
+            lod: tensor.lod().clone(),
+        }
+    }
+
+    /// The name that the client knows it by.
+    pub fn label(&self) -> &str {
+        if self.name.is_empty() { &self.alias } else { &self.name }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Response {
+    pub outputs: Vec<NodeOutput>,
+    pub spans: Vec<Span>,
+    pub is_from_cache: bool,
+}
+
+impl Response {
+    /// The tensors of all nodes, in one list.
+    pub fn into_outputs<T>(self, make: impl Fn(Label, Tensor) -> T) -> Vec<T> {
+        let mut all = Vec::with_capacity(self.outputs.iter().map(|output| output.tensors.len()).sum());
+        for NodeOutput { node, tensors } in self.outputs {
+            for Fetched { name, alias, tensor } in tensors {
+                all.push(make(Label { node: node.clone(), name, alias }, tensor));
+            }
+        }
+        all
+    }
+}
+
+/// What a host knows an output by.
+#[derive(Clone, Debug)]
+pub struct Label {
+    pub node: Name,
+    pub name: Name,
+    pub alias: Name,
+}
+
+/// The position of the one output that has this alias or, failing that, name.
+pub fn find_output<'a>(labels: impl Iterator<Item = &'a Label> + Clone, wanted: &str) -> Result<usize> {
+    let by_alias = labels.clone().any(|label| label.alias == wanted);
+    let mut found =
+        labels.clone().enumerate().filter(|(_, label)| wanted == if by_alias { &label.alias } else { &label.name });
+    match (found.next(), found.next()) {
+        (Some((position, _)), None) => Ok(position),
+        (Some((_, a)), Some((_, b))) => bail!(
+            InvalidArgument,
+            "both {:?} and {:?} gave an output {wanted:?}; go through the outputs with their nodes, or `rename` one",
+            a.node,
+            b.node
+        ),
+        _ => bail!(
+            NotFound,
+            "the response has no output {}; it has {}",
+            quote(wanted),
+            list(labels.map(|label| quote(&label.alias)))
+        ),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeOutput {
+    pub node: Name,
+    pub tensors: Vec<Fetched>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fetched {
+    pub name: Name,
+    pub alias: Name,
+    pub tensor: Tensor,
+}
+
+/// When a node ran, in microseconds since 1970.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Span {
+    pub node: Name,
+    pub start: i64,
+    pub end: i64,
+    /// The tensors that it made, for a debug request.
+    pub description: String,
+}
+
+pub fn epoch_micros() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}
+
+/// A time too long to count is a century.
+pub fn deadline_after(time: Duration) -> Instant {
+    Instant::now() + time.min(Duration::from_secs(100 * 365 * 86_400))
+}

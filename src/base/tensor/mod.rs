@@ -1,0 +1,323 @@
+//! Tensors as reference-counted views: cloning and slicing one copies no elements.
+
+pub mod buffer;
+mod dtype;
+mod gather;
+mod lod;
+mod signature;
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+pub use self::{
+    buffer::Buffer,
+    dtype::DType,
+    gather::Gather,
+    lod::Lod,
+    signature::{Signature, TensorInfo},
+};
+use crate::base::error::{Result, bail, error};
+
+#[cfg(target_endian = "big")]
+compile_error!("tensor bytes go between the wire and the engine unchanged, which needs a little-endian machine");
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("shapes go to engines and to C unchanged, which needs a 64-bit machine");
+
+pub type Name = smol_str::SmolStr;
+pub type Shape = smallvec::SmallVec<[usize; 4]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Data {
+    /// Little-endian elements in row-major order, at any alignment.
+    Dense(Bytes),
+    Strings(Vec<Bytes>),
+}
+
+/// Unless it is [absent](Self::absent), its data fills its shape. Its offsets always cover its rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Shape,
+    data: Data,
+    lod: Lod,
+}
+
+impl Data {
+    /// How many whole elements of `dtype` there are.
+    pub fn elements(&self, dtype: DType) -> usize {
+        match self {
+            Self::Dense(bytes) => bytes.len() / dtype.size().max(1),
+            Self::Strings(strings) => strings.len(),
+        }
+    }
+
+    /// Strings as KServe packs them: each after its length, in four bytes. The error is what is wrong with `bytes`.
+    pub fn unpack_strings(mut bytes: Bytes, most: usize) -> Result<Self> {
+        let mut strings = Vec::new();
+        while !bytes.is_empty() {
+            let length =
+                bytes.try_get_u32_le().ok().map(|length| length as usize).filter(|&length| length <= bytes.len());
+            let Some(length) = length else {
+                bail!(
+                    InvalidInput,
+                    "string {} is cut short; each is a 4-byte length and then its bytes",
+                    strings.len()
+                );
+            };
+            if strings.len() == most {
+                bail!(InvalidInput, "there are more than the {most} strings that the shape has room for");
+            }
+            strings.push(bytes.split_to(length));
+        }
+        Ok(Self::Strings(strings))
+    }
+
+    /// Dense bytes as they are, and strings as [`unpack_strings`](Self::unpack_strings) takes them.
+    pub fn packed(&self) -> Bytes {
+        let strings = match self {
+            Self::Dense(bytes) => return bytes.clone(),
+            Self::Strings(strings) => strings,
+        };
+        let mut out = Buffer::with_capacity(strings.iter().map(|string| 4 + string.len()).sum());
+        for string in strings {
+            out.extend_from_slice(&(string.len() as u32).to_le_bytes());
+            out.extend_from_slice(string);
+        }
+        out.freeze()
+    }
+
+    pub fn memory(&self) -> usize {
+        match self {
+            Self::Dense(bytes) => bytes.len(),
+            Self::Strings(strings) => strings.iter().map(|string| string.len() + size_of::<Bytes>()).sum(),
+        }
+    }
+
+    /// A copy that keeps no larger buffer alive.
+    pub fn detached(&self) -> Self {
+        match self {
+            Self::Dense(bytes) => Self::Dense(Bytes::copy_from_slice(bytes)),
+            Self::Strings(strings) => Self::Strings(strings.iter().map(|each| Bytes::copy_from_slice(each)).collect()),
+        }
+    }
+}
+
+/// The elements in `shape`, unless the dimensions other than 0 multiply past what memory could hold.
+pub fn element_count(shape: &[usize]) -> Option<usize> {
+    const MOST: usize = 1 << 48;
+    let product = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size.max(1)))?;
+    (product <= MOST).then_some(if shape.contains(&0) { 0 } else { product })
+}
+
+/// `None` if a size is negative.
+pub fn shape_from(sizes: &[i64]) -> Option<Shape> {
+    let mut shape = Shape::new();
+    for &size in sizes {
+        shape.push(size.try_into().ok()?);
+    }
+    Some(shape)
+}
+
+pub fn checked_count(shape: &[usize]) -> Result<usize> {
+    element_count(shape)
+        .ok_or_else(|| error!(InvalidInput, "shape {shape:?} overflows: its dimensions multiply to more than 2^48"))
+}
+
+/// An error unless this many elements fill `shape`.
+pub fn check_count(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
+    let expected = checked_count(shape)?;
+    if came != expected {
+        bail!(InvalidInput, "shape {shape:?} needs {expected} {dtype} values, but {came} came");
+    }
+    Ok(())
+}
+
+/// An error unless this many bytes of a dense type fill `shape`.
+pub fn check_size(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
+    if element_count(shape).is_some_and(|count| count * dtype.size() == came) {
+        return Ok(());
+    }
+    if !came.is_multiple_of(dtype.size()) {
+        let needed = checked_count(shape)? * dtype.size();
+        bail!(InvalidInput, "shape {shape:?} needs {needed} bytes of {dtype}, but {came} came");
+    }
+    check_count(dtype, shape, came / dtype.size())
+}
+
+impl Tensor {
+    pub fn new(dtype: DType, shape: Shape, data: Data) -> Result<Self> {
+        assert_eq!(dtype == DType::String, matches!(data, Data::Strings(_)), "data does not suit the type");
+        match &data {
+            Data::Dense(bytes) => check_size(dtype, &shape, bytes.len())?,
+            Data::Strings(strings) => check_count(dtype, &shape, strings.len())?,
+        }
+        Ok(Self { dtype, shape, data, lod: Lod::default() })
+    }
+
+    /// Stands in the place of an optional input that did not come, and of an output that was not made.
+    pub fn absent() -> Self {
+        Self { dtype: DType::U8, shape: Shape::new(), data: Data::Dense(Bytes::new()), lod: Lod::default() }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.shape.is_empty() && self.data.elements(self.dtype) == 0
+    }
+
+    /// The same elements, without offsets; `None` unless they fill `shape`.
+    pub fn reshaped(self, shape: Shape) -> Option<Self> {
+        Self::new(self.dtype, shape, self.data).ok()
+    }
+
+    /// The elements from `start` on that fill `shape`.
+    pub fn slice_elements(&self, start: usize, shape: &[usize]) -> Self {
+        let data = self.slice_data(start..start + shape.iter().product::<usize>());
+        Self { dtype: self.dtype, shape: shape.into(), data, lod: Lod::default() }
+    }
+
+    fn slice_data(&self, Range { start, end }: Range<usize>) -> Data {
+        match &self.data {
+            Data::Dense(bytes) => Data::Dense(bytes.slice(start * self.dtype.size()..end * self.dtype.size())),
+            Data::Strings(strings) => Data::Strings(strings[start..end].to_vec()),
+        }
+    }
+
+    /// Fills `shape` from `values`, which must have enough. A string tensor gets their decimal text.
+    pub fn from_values(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
+        let values = values.into_iter().take(shape.iter().product());
+        let data = match dtype {
+            DType::String => Data::Strings(values.map(|value| value.to_string().into()).collect()),
+            _ => Data::Dense(values.flat_map(|value| dtype.encode(value)).collect()),
+        };
+        Self::new(dtype, shape.into(), data).expect("enough values for the shape")
+    }
+
+    pub fn with_lod(self, lod: Lod) -> Result<Self> {
+        if !lod.is_empty() && self.shape.is_empty() {
+            bail!(InvalidInput, "a scalar has no rows for its lod to group; give it a shape");
+        }
+        lod.check(self.rows())?;
+        Ok(Self { lod, ..self })
+    }
+
+    pub fn take_lod(&mut self) -> Lod {
+        std::mem::take(&mut self.lod)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn lod(&self) -> &Lod {
+        &self.lod
+    }
+
+    pub fn data(&self) -> &Data {
+        &self.data
+    }
+
+    /// The elements; empty for a string tensor.
+    pub fn bytes(&self) -> &Bytes {
+        static EMPTY: Bytes = Bytes::new();
+        if let Data::Dense(bytes) = &self.data { bytes } else { &EMPTY }
+    }
+
+    /// The elements of a string tensor; empty for any other.
+    pub fn strings(&self) -> &[Bytes] {
+        if let Data::Strings(strings) = &self.data { strings } else { &[] }
+    }
+
+    /// The elements as numbers. Not for the request path.
+    pub fn values(&self) -> impl Iterator<Item = f64> {
+        self.bytes().chunks_exact(self.dtype.size().max(1)).map(|element| self.dtype.decode(element))
+    }
+
+    /// The first dimension; 0 for a scalar, which cannot be sliced.
+    pub fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(0)
+    }
+
+    /// The unit of batching: outer sequences if there are offsets, else rows.
+    pub fn items(&self) -> usize {
+        self.lod.levels().first().map_or(self.rows(), |outer| outer.len() - 1)
+    }
+
+    pub fn slice_items(&self, items: Range<usize>) -> Self {
+        let (lod, rows) = self.lod.slice(items);
+        let per_row: usize = self.shape[1..].iter().product();
+        let data = self.slice_data(rows.start * per_row..rows.end * per_row);
+        let mut shape = self.shape.clone();
+        shape[0] = rows.len();
+        Self { dtype: self.dtype, shape, data, lod }
+    }
+
+    /// Keeps these places of an axis. Only for the first axis is the result a view.
+    pub fn slice_axis(mut self, axis: usize, places: Range<usize>) -> Self {
+        if places.len() == self.shape[axis] {
+            return self;
+        }
+        if axis == 0 {
+            return self.slice_items(places);
+        }
+        let inner: usize = self.shape[axis + 1..].iter().product();
+        let whole = (self.shape[axis] * inner).max(1);
+        let kept = places.start * inner..places.end * inner;
+        self.data = match &self.data {
+            Data::Strings(strings) => {
+                Data::Strings(strings.chunks(whole).flat_map(|run| &run[kept.clone()]).cloned().collect())
+            }
+            Data::Dense(bytes) => {
+                let mut out = Buffer::with_capacity(bytes.len() / whole * kept.len());
+                let element = self.dtype.size();
+                let kept = kept.start * element..kept.end * element;
+                bytes.chunks(whole * element).for_each(|run| out.extend_from_slice(&run[kept.clone()]));
+                Data::Dense(out.freeze())
+            }
+        };
+        self.shape[axis] = places.len();
+        self
+    }
+
+    /// Joins one or more tensors along an axis; `None` if their other dimensions differ.
+    pub fn join_along(axis: usize, parts: &[&Self]) -> Option<Self> {
+        let mut shape = parts[0].shape.clone();
+        let (leading, trailing) = shape.get(..axis).zip(shape.get(axis + 1..))?;
+        if parts.iter().any(|part| part.shape.get(..axis).zip(part.shape.get(axis + 1..)) != Some((leading, trailing)))
+        {
+            return None;
+        }
+        if axis == 0 {
+            return Some(Gather::new(parts.iter().copied(), &[]).to_tensor());
+        }
+        let lines: usize = leading.iter().product();
+        let line = |part: &Self, line: usize| {
+            let length = part.shape[axis..].iter().product();
+            part.slice_elements(line * length, &[length])
+        };
+        let stretches: Vec<Self> = (0..lines).flat_map(|at| parts.iter().map(move |part| line(part, at))).collect();
+        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+        let joined = if stretches.is_empty() { parts[0].clone() } else { Gather::new(&stretches, &[]).to_tensor() };
+        joined.reshaped(shape)
+    }
+
+    /// The same tensor, copied if its elements are not aligned for their type.
+    pub fn aligned(self) -> Self {
+        if self.bytes().is_empty() || self.bytes().as_ptr().align_offset(self.dtype.size()) == 0 {
+            return self;
+        }
+        Gather::single(&self).to_tensor()
+    }
+
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        other.bytes().as_ptr_range().contains(&self.bytes().as_ptr())
+    }
+
+    /// A copy that keeps no larger buffer alive.
+    pub fn detached(&self) -> Self {
+        Self { dtype: self.dtype, shape: self.shape.clone(), data: self.data.detached(), lod: self.lod.clone() }
+    }
+}

@@ -1,0 +1,109 @@
+//! What a model says of its inputs and outputs.
+
+use std::{fmt, ops::RangeInclusive};
+
+use super::{DType, Lod, Name};
+use crate::base::error::{Result, bail, list};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TensorInfo {
+    pub name: Name,
+    pub dtype: DType,
+    /// `None` when even the rank is unknown; a `None` inside is a variable dimension.
+    pub dims: Option<Vec<Option<usize>>>,
+    /// Levels of LoD offsets that the engine takes or gives with this tensor.
+    pub lod_levels: usize,
+    /// The sizes that each dimension may have, if the engine bounds them; otherwise empty.
+    pub limits: Vec<RangeInclusive<usize>>,
+    /// Whether an input may be [absent](super::Tensor::absent).
+    pub is_optional: bool,
+    /// Whether an input's requests join in one batch whatever their shapes.
+    pub is_ragged: bool,
+    /// The input whose shape an output has for each request; a batch gives their elements one after another.
+    pub like: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Signature {
+    pub inputs: Vec<TensorInfo>,
+    pub outputs: Vec<TensorInfo>,
+}
+
+impl TensorInfo {
+    pub fn new(name: &str, dtype: DType, dims: Option<Vec<Option<usize>>>) -> Self {
+        let name = name.into();
+        let limits = Vec::new();
+        Self { name, dtype, dims, lod_levels: 0, limits, is_optional: false, is_ragged: false, like: None }
+    }
+
+    /// What a user-defined op says of a tensor: `shape` has -1 for a variable dimension, and is `None` for any rank.
+    pub fn declare(name: &str, dtype: DType, shape: Option<&[i64]>, lod_levels: usize) -> Result<Self> {
+        if let Some(shape) = shape.filter(|shape| shape.iter().any(|&size| size < -1)) {
+            bail!(InvalidArgument, "{name:?} is declared with the shape {shape:?}; write -1 for a size that may vary");
+        }
+        if lod_levels > Lod::MAX_LEVELS {
+            bail!(
+                InvalidArgument,
+                "{name:?} is declared with {lod_levels} lod levels; the most is {}",
+                Lod::MAX_LEVELS
+            );
+        }
+        let dims = shape.map(|shape| shape.iter().map(|&size| size.try_into().ok()).collect());
+        Ok(Self { lod_levels, ..Self::new(name, dtype, dims) })
+    }
+
+    pub fn fits(&self, shape: &[usize]) -> bool {
+        self.dims.as_ref().is_none_or(|dims| {
+            dims.len() == shape.len() && dims.iter().zip(shape).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
+        }) && self.limits.iter().zip(shape).all(|(limit, size)| limit.contains(size))
+    }
+
+    /// Whether some shape fits both.
+    pub fn may_match(&self, other: &Self) -> bool {
+        let (Some(ours), Some(theirs)) = (&self.dims, &other.dims) else { return true };
+        ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.is_none() || b.is_none() || a == b)
+    }
+
+    /// Whether the first dimension can take any size.
+    pub fn has_variable_rows(&self) -> bool {
+        self.dims.as_ref().is_none_or(|dims| dims.first() == Some(&None))
+    }
+
+    pub fn fixed_rows(&self) -> Option<usize> {
+        *self.dims.as_ref()?.first()?
+    }
+
+    /// The dimensions, with -1 for a variable one.
+    pub fn signed_dims(&self) -> Option<Vec<i64>> {
+        Some(self.dims.as_ref()?.iter().map(|dim| dim.map_or(-1, |size| size as i64)).collect())
+    }
+
+    /// The allowed size that is nearest to `size`.
+    pub fn clamp(&self, axis: usize, size: usize) -> usize {
+        self.limits.get(axis).map_or(size, |limit| size.max(*limit.start()).min(*limit.end()))
+    }
+
+    pub fn shape_text(&self) -> String {
+        let limit = |limit: &RangeInclusive<usize>| match (limit.start(), limit.end()) {
+            (least, most) if least == most => least.to_string(),
+            (least, &usize::MAX) => format!("{least} or more"),
+            (least, most) => format!("{least} to {most}"),
+        };
+        if !self.limits.is_empty() {
+            return format!("[{}]", list(self.limits.iter().map(limit)));
+        }
+        self.signed_dims().map_or("[any shape]".into(), |dims| format!("{dims:?}"))
+    }
+}
+
+impl fmt::Display for TensorInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {} {}", self.name, self.dtype, self.shape_text())
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} -> {}", list(&self.inputs), list(&self.outputs))
+    }
+}

@@ -1,0 +1,306 @@
+//! brpc's `baidu_std` framing: `PRPC`, the body's size, the meta's size, then meta, payload and attachment.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut, buf::Limit};
+use prost::Message;
+
+use super::{
+    budget::{Budget, Charge},
+    chunks::Chunks,
+    compression::Compression,
+    paddle::protobuf_reader,
+    status,
+};
+use crate::base::{
+    error::{Error, Kind, Result, bail, error},
+    proto::brpc::{RpcMeta, RpcRequestMeta, RpcResponseMeta},
+    tensor::Buffer,
+};
+
+pub const MAGIC: &[u8] = b"PRPC";
+pub const HEADER: usize = 12;
+const LARGEST_META: usize = 64 << 10;
+/// The room for one read. A larger body gets a buffer of its own.
+const READ: usize = 16 << 10;
+
+/// A request frame. A call that is refused still has an id to answer to.
+pub struct Frame {
+    pub id: i64,
+    pub call: Result<Call>,
+}
+
+pub struct Call {
+    pub head: Head,
+    pub payload: Bytes,
+    pub charge: Charge,
+}
+
+#[derive(Debug)]
+pub struct Head {
+    pub service: Bytes,
+    pub method: Bytes,
+    pub compression: Compression,
+    pub timeout: Option<Duration>,
+    pub log_id: u64,
+    payload_length: usize,
+}
+
+/// Cuts a byte stream into frames.
+pub struct Decoder {
+    buffer: BytesMut,
+    state: State,
+    budget: Arc<Budget>,
+}
+
+enum State {
+    Header,
+    /// A large body, read straight into its own buffer.
+    Body {
+        id: i64,
+        head: Head,
+        body: Buffer,
+        /// Bytes before the body, which `length` counts too.
+        skipped: usize,
+        length: usize,
+        charge: Charge,
+    },
+    /// What is left of a refused body.
+    Skip(usize),
+}
+
+impl Decoder {
+    pub fn new(first_bytes: BytesMut, budget: Arc<Budget>) -> Self {
+        Self { buffer: first_bytes, state: State::Header, budget }
+    }
+
+    /// Where the next bytes go. Call [`next_frame`](Self::next_frame) until it has none before asking again.
+    pub fn space(&mut self) -> Limit<&mut (dyn BufMut + Send)> {
+        let (space, room): (&mut (dyn BufMut + Send), _) = match &mut self.state {
+            State::Body { body, length, .. } => {
+                body.reserve_towards((*length - body.len()).min(READ), *length);
+                let room = (*length).min(body.capacity()) - body.len();
+                (&mut **body, room)
+            }
+            _ => {
+                if self.buffer.capacity() - self.buffer.len() < READ / 4 {
+                    self.buffer.reserve(READ);
+                }
+                (&mut self.buffer, usize::MAX)
+            }
+        };
+        space.limit(room)
+    }
+
+    /// How many bytes of an unfinished frame have come, if there is one, and its id once that is known.
+    pub fn unfinished(&self) -> Option<(usize, Option<i64>)> {
+        match &self.state {
+            State::Header if self.buffer.is_empty() => None,
+            State::Header => {
+                Some((self.buffer.len(), meta(&self.buffer).ok().flatten().map(|found| found.0.correlation_id())))
+            }
+            State::Body { id, body, .. } => Some((body.len(), Some(*id))),
+            State::Skip(_) => Some((0, None)),
+        }
+    }
+
+    /// `admit` gets each call's `authentication_data`, and may refuse it before its body is kept.
+    /// After an error the stream cannot be followed further.
+    pub fn next_frame(&mut self, mut admit: impl FnMut(&[u8]) -> Result<()>) -> Result<Option<Frame>> {
+        loop {
+            match std::mem::replace(&mut self.state, State::Header) {
+                State::Skip(left) if left > self.buffer.len() => {
+                    self.state = State::Skip(left - self.buffer.len());
+                    self.buffer.clear();
+                    return Ok(None);
+                }
+                State::Skip(left) => self.buffer.advance(left),
+                State::Body { id, head, body, skipped, length, mut charge } => {
+                    if let Err(error) = charge.raise_to(body.len() - skipped) {
+                        self.state = State::Skip(length - body.len());
+                        return Ok(Some(Frame { id, call: Err(error) }));
+                    }
+                    if body.len() < length {
+                        self.state = State::Body { id, head, body, skipped, length, charge };
+                        return Ok(None);
+                    }
+                    let payload = body.freeze().slice(skipped..skipped + head.payload_length);
+                    return Ok(Some(Frame { id, call: Ok(Call { head, payload, charge }) }));
+                }
+                State::Header => {
+                    let Some((meta, meta_length, length)) = meta(&self.buffer)? else { return Ok(None) };
+                    let id = meta.correlation_id();
+                    let start = HEADER + meta_length;
+                    let admitted = admit(meta.authentication_data())
+                        .and_then(|()| self.budget.check_body(meta_length + length, ""));
+                    let head = match admitted.and_then(|()| head(meta, length)) {
+                        Ok(head) => head,
+                        Err(error) => {
+                            self.state = State::Skip(start + length);
+                            return Ok(Some(Frame { id, call: Err(error) }));
+                        }
+                    };
+                    let mut charge = self.budget.charge();
+                    if self.buffer.len() >= start + length {
+                        let payload =
+                            self.buffer.split_to(start + length).freeze().slice(start..start + head.payload_length);
+                        return Ok(Some(Frame {
+                            id,
+                            call: charge.raise_to(length).map(|()| Call { head, payload, charge }),
+                        }));
+                    }
+                    if length < READ {
+                        return Ok(None);
+                    }
+                    let mut body =
+                        Buffer::aligned_at(protobuf_reader::large_data_at(&self.buffer[start..]).unwrap_or(length));
+                    let skipped = body.len();
+                    let length = body.len() + length;
+                    body.reserve_towards(self.buffer.len() - start, length);
+                    body.extend_from_slice(&self.buffer[start..]);
+                    self.buffer.clear();
+                    self.state = State::Body { id, head, body, skipped, length, charge };
+                }
+            }
+        }
+    }
+}
+
+/// The meta at the start of `bytes`, its length and the length of what follows it; `None` until it has all come.
+fn meta(bytes: &[u8]) -> Result<Option<(RpcMeta, usize, usize)>> {
+    if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+        bail!(Malformed, "a brpc frame does not start with PRPC; the sizes in the frame before it may be wrong");
+    }
+    let Some(mut sizes) = bytes.get(MAGIC.len()..HEADER) else { return Ok(None) };
+    let (body, length) = (sizes.get_u32() as usize, sizes.get_u32() as usize);
+    if length > body.min(LARGEST_META) {
+        bail!(
+            Malformed,
+            "a brpc frame of {body} bytes declares a meta of {length}; it must fit the frame and {LARGEST_META}"
+        );
+    }
+    let Some(encoded) = bytes.get(HEADER..HEADER + length) else { return Ok(None) };
+    let meta = RpcMeta::decode(Bytes::copy_from_slice(encoded))
+        .map_err(|cause| error!(Malformed, "a brpc frame's meta cannot be parsed: {cause}"))?;
+    Ok(Some((meta, length, body - length)))
+}
+
+fn compression(meta: &RpcMeta) -> Result<Compression> {
+    Ok(match meta.compress_type() {
+        0 => Compression::None,
+        1 => Compression::Snappy,
+        2 => Compression::Gzip,
+        3 => Compression::Zlib,
+        other => {
+            bail!(Malformed, "compress_type {other} is not supported; use 0 (none), 1 (snappy), 2 (gzip) or 3 (zlib)")
+        }
+    })
+}
+
+fn head(meta: RpcMeta, length: usize) -> Result<Head> {
+    let compression = compression(&meta)?;
+    if meta.chunk_info.is_some() || meta.stream_settings.is_some() || meta.content_type() != 0 {
+        bail!(
+            Malformed,
+            "chunk_info, stream_settings and content_type are not supported; send one whole protobuf request"
+        );
+    }
+    let attachment = meta.attachment_size();
+    let Some(payload_length) = usize::try_from(attachment).ok().and_then(|attachment| length.checked_sub(attachment))
+    else {
+        bail!(Malformed, "attachment_size is {attachment}, but only {length} bytes follow the meta");
+    };
+    let Some(request) = meta.request else { bail!(Malformed, "the frame's meta has no `request`") };
+    let timeout = u64::try_from(request.timeout_ms()).ok().filter(|&millis| millis > 0).map(Duration::from_millis);
+    Ok(Head {
+        log_id: request.log_id() as u64,
+        service: request.service_name,
+        method: request.method_name,
+        compression,
+        timeout,
+        payload_length,
+    })
+}
+
+/// Appends the reply to call `id`: a payload with its attachment, or an error.
+pub fn write_reply(out: &mut Chunks, id: i64, reply: Result<(Chunks, String), Error>) {
+    let (response, (payload, attachment)) = match reply {
+        Ok(reply) => (RpcResponseMeta { error_code: Some(0), error_text: None }, reply),
+        Err(error) => {
+            let code = status::of(error.kind).brpc;
+            let text = status::text(&error).into();
+            (RpcResponseMeta { error_code: Some(code), error_text: Some(text) }, Default::default())
+        }
+    };
+    let meta = RpcMeta {
+        response: Some(response),
+        compress_type: Some(0),
+        correlation_id: Some(id),
+        attachment_size: (!attachment.is_empty()).then_some(attachment.len() as i32),
+        ..RpcMeta::default()
+    };
+    write_start(out, &meta, payload.remaining() + attachment.len());
+    out.append(payload);
+    out.tail().put_slice(attachment.as_bytes());
+}
+
+/// All of a frame but the `length` bytes that follow its meta.
+fn write_start(out: &mut Chunks, meta: &RpcMeta, length: usize) {
+    let meta_length = meta.encoded_len();
+    out.tail().reserve(HEADER + meta_length);
+    out.tail().put_slice(MAGIC);
+    out.tail().put_u32((meta_length + length) as u32);
+    out.tail().put_u32(meta_length as u32);
+    meta.encode_raw(out.tail());
+}
+
+/// A call of another server's `inference`, for a connection that has no other in flight.
+pub fn write_call(service: &str, log_id: u64, timeout: Duration, token: Option<String>, payload: &[Bytes]) -> Chunks {
+    let request = RpcRequestMeta {
+        service_name: service.to_owned().into(),
+        method_name: "inference".into(),
+        log_id: Some(log_id as i64),
+        timeout_ms: Some(timeout.as_millis().saturating_add(1).try_into().unwrap_or(i32::MAX)),
+    };
+    let mut out = Chunks::default();
+    let meta = RpcMeta {
+        request: Some(request),
+        correlation_id: Some(1),
+        authentication_data: token.map(Into::into),
+        ..RpcMeta::default()
+    };
+    write_start(&mut out, &meta, payload.iter().map(Bytes::len).sum());
+    payload.iter().for_each(|piece| out.push(piece.clone()));
+    out
+}
+
+/// The lengths of a reply's meta and of its whole body.
+pub fn reply_sizes(header: &[u8; HEADER]) -> Result<(usize, usize)> {
+    let sizes = header.strip_prefix(MAGIC).map(|mut sizes| (sizes.get_u32() as usize, sizes.get_u32() as usize));
+    match sizes {
+        Some((body, meta)) if meta <= body.min(LARGEST_META) && body <= i32::MAX as usize => Ok((meta, body)),
+        _ => bail!(Unavailable, "what answers there does not speak brpc"),
+    }
+}
+
+/// A reply's payload, or the error that it is.
+pub fn read_reply(mut body: Bytes, meta_length: usize) -> Result<(Bytes, Compression)> {
+    let unreadable = |cause: &dyn std::fmt::Display| error!(Op, "its reply cannot be read: {cause}");
+    let meta = RpcMeta::decode(body.split_to(meta_length)).map_err(|cause| unreadable(&cause))?;
+    if let Some(failure) = meta.response.as_ref().filter(|response| response.error_code() != 0) {
+        let kind = match failure.error_code() {
+            1003 => Kind::InvalidInput,
+            1004 => Kind::Unauthenticated,
+            1008 => Kind::DeadlineExceeded,
+            2003 => Kind::Unavailable,
+            1011 | 2004 => Kind::Overloaded,
+            _ => Kind::Op,
+        };
+        return Err(Error { kind, message: format!("[E{}]{}", failure.error_code(), failure.error_text()) });
+    }
+    let length = body
+        .len()
+        .checked_sub(meta.attachment_size() as usize)
+        .ok_or_else(|| unreadable(&"its attachment is cut short"))?;
+    Ok((body.slice(..length), compression(&meta).map_err(|error| unreadable(&error))?))
+}

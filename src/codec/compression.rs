@@ -1,0 +1,88 @@
+//! Inflates requests, never past their limits, and compresses replies.
+
+use std::io::Read;
+
+use bytes::{Buf, Bytes};
+use flate2::bufread::{GzEncoder, MultiGzDecoder, ZlibDecoder, ZlibEncoder};
+
+use super::{budget::Charge, chunks::Chunks};
+use crate::base::{
+    error::{Result, bail, error, quote},
+    tensor::Buffer,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zlib,
+    Snappy,
+}
+
+impl Compression {
+    /// From the value of `Content-Encoding` or `grpc-encoding`.
+    pub fn from_header(value: Option<&str>) -> Result<Self> {
+        Ok(match value.map(str::to_ascii_lowercase).as_deref() {
+            None | Some("" | "identity") => Self::None,
+            Some("gzip" | "x-gzip") => Self::Gzip,
+            Some("deflate") => Self::Zlib,
+            Some(other) => {
+                bail!(Malformed, "the encoding {} is not supported; use gzip, deflate or none", quote(other))
+            }
+        })
+    }
+
+    pub fn inflate(self, body: Bytes, charge: &mut Charge) -> Result<Bytes> {
+        let damaged = |cause: &dyn std::fmt::Display| {
+            error!(Malformed, "the request is marked as {self:?} but does not inflate: {cause}")
+        };
+        let mut reader: Box<dyn Read> = match self {
+            Self::None => return Ok(body),
+            Self::Gzip => Box::new(MultiGzDecoder::new(&body[..])),
+            Self::Zlib => Box::new(ZlibDecoder::new(&body[..])),
+            Self::Snappy => {
+                /// Three bytes of Snappy make at most 64.
+                const BEST_RATIO: usize = 22;
+                let length = snap::raw::decompress_len(&body).map_err(|cause| damaged(&cause))?;
+                charge.budget().check_body(length, "inflated to ")?;
+                if length > body.len() * BEST_RATIO {
+                    return Err(damaged(&"it declares more bytes than it can hold"));
+                }
+                charge.raise_to(length)?;
+                return Ok(snap::raw::Decoder::new().decompress_vec(&body).map_err(|cause| damaged(&cause))?.into());
+            }
+        };
+        let mut out = Buffer::default();
+        loop {
+            let step = out.len().clamp(4096, 1 << 20);
+            out.reserve_towards(step, 0);
+            if reader.by_ref().take(step as u64).read_to_end(&mut out).map_err(|cause| damaged(&cause))? == 0 {
+                return Ok(out.freeze());
+            }
+            charge.budget().check_body(out.len(), "inflated to at least ")?;
+            charge.raise_to(out.len())?;
+        }
+    }
+
+    /// Its name in a header.
+    pub fn header(self) -> &'static str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Zlib => "deflate",
+            Self::None | Self::Snappy => "identity",
+        }
+    }
+
+    /// Replies are never in Snappy.
+    pub fn deflate(self, bytes: Chunks) -> Chunks {
+        let level = flate2::Compression::fast();
+        let mut out = Vec::new();
+        let read = match self {
+            Self::Gzip => GzEncoder::new(bytes.reader(), level).read_to_end(&mut out),
+            Self::Zlib => ZlibEncoder::new(bytes.reader(), level).read_to_end(&mut out),
+            Self::None | Self::Snappy => return bytes,
+        };
+        read.expect("reading from memory cannot fail");
+        out.into()
+    }
+}

@@ -1,0 +1,64 @@
+//! gRPC's unary framing and headers.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+
+use super::chunks::Chunks;
+use crate::base::error::{Result, bail, error, quote};
+
+pub const PREFIX: usize = 5;
+
+/// The length of the message that starts with these bytes, once enough have come to tell.
+pub fn declared_length(start: &[u8]) -> Option<usize> {
+    Some(start.get(1..PREFIX)?.get_u32() as usize)
+}
+
+/// The body's one message, and whether it is compressed.
+pub fn unframe(mut body: Bytes) -> Result<(Bytes, bool)> {
+    if declared_length(&body) != body.len().checked_sub(PREFIX) || body.first().is_none_or(|&flag| flag > 1) {
+        bail!(
+            Malformed,
+            "the {} bytes of this call are not exactly one gRPC message; the methods are unary",
+            body.len()
+        );
+    }
+    let is_compressed = body[0] == 1;
+    body.advance(PREFIX);
+    Ok((body, is_compressed))
+}
+
+pub fn frame(mut message: Chunks, compressed: bool) -> Chunks {
+    let [a, b, c, d] = (message.remaining() as u32).to_be_bytes();
+    message.prepend(&[compressed.into(), a, b, c, d]);
+    message
+}
+
+/// The value of `grpc-timeout`: up to eight digits and a unit.
+pub fn timeout(value: &str) -> Result<Duration> {
+    let parse = || {
+        let (digits, unit) = value.split_at_checked(value.len().checked_sub(1)?)?;
+        let units = [
+            ("H", 3_600_000_000_000),
+            ("M", 60_000_000_000),
+            ("S", 1_000_000_000),
+            ("m", 1_000_000),
+            ("u", 1000),
+            ("n", 1),
+        ];
+        Duration::from_nanos(units.iter().find(|each| each.0 == unit)?.1).checked_mul(digits.parse().ok()?)
+    };
+    parse().ok_or_else(|| error!(Malformed, "grpc-timeout {} is not digits and a unit, such as 250m", quote(value)))
+}
+
+/// Text as `grpc-message` carries it.
+pub fn escape(text: &str) -> String {
+    let escape = |byte: u8| {
+        if (b' '..=b'~').contains(&byte) && byte != b'%' {
+            char::from(byte).to_string()
+        } else {
+            format!("%{byte:02X}")
+        }
+    };
+    text.bytes().map(escape).collect()
+}

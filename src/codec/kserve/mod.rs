@@ -1,0 +1,199 @@
+//! KServe v2's inference messages, with Triton's extensions, as JSON with binary tensors and as protobuf.
+
+pub mod classify;
+pub mod json_reader;
+mod json_scan;
+mod json_values;
+pub mod json_writer;
+pub mod protobuf_reader;
+pub mod protobuf_writer;
+pub mod refusal;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::{budget::Charge, name};
+use crate::base::{
+    error::{Result, bail, error, list, quote},
+    request::{Feed, MOST_STRINGS, Request},
+    tensor::{DType, Data, Lod, Name, Tensor, element_count, shape_from},
+};
+
+/// An inference request, before any shared memory has been read.
+#[derive(Debug, Default, PartialEq)]
+pub struct Infer {
+    pub model: Name,
+    /// Empty for the highest.
+    pub version: Name,
+    pub id: Name,
+    pub request: Request,
+    /// The feeds whose data is in shared memory, by their positions.
+    pub shared_feeds: Vec<(usize, Span)>,
+    /// One for each of the request's fetches.
+    pub wishes: SmallVec<[Wish; 2]>,
+    /// For the outputs of a request that names none.
+    pub is_binary: bool,
+}
+
+/// How an output is wanted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wish {
+    pub is_binary: bool,
+    /// Above 0, its top classes take its place.
+    pub classes: usize,
+    pub span: Option<Box<Span>>,
+}
+
+/// A part of a region of shared memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Span {
+    pub region: Name,
+    pub offset: u64,
+    pub size: u64,
+}
+
+pub struct Reply {
+    pub model: Name,
+    pub version: u64,
+    pub id: Name,
+    pub outputs: Vec<Output>,
+}
+
+pub struct Output {
+    pub name: Name,
+    pub tensor: Tensor,
+    pub wish: Wish,
+}
+
+#[derive(Clone, Copy)]
+enum Value<'a> {
+    Bool(bool),
+    Whole(i128),
+    Float,
+    Text(&'a str),
+}
+
+/// Those of a request, an input or an output that mean something here.
+#[derive(Default)]
+struct Parameters {
+    priority: Option<u64>,
+    timeout: Option<u64>,
+    binary_data_output: Option<bool>,
+    binary_data: Option<bool>,
+    binary_data_size: Option<u64>,
+    classification: Option<u64>,
+    region: Option<Name>,
+    region_offset: Option<u64>,
+    region_size: Option<u64>,
+}
+
+impl Parameters {
+    /// Other keys are for the model, and no engine here reads any.
+    fn set(&mut self, key: &str, value: Value) -> Result<()> {
+        let wrong = |expected| error!(InvalidInput, "the parameter '{key}' must be {expected}");
+        let whole = || {
+            let number = if let Value::Whole(number) = value { u64::try_from(number).ok() } else { None };
+            number.map(Some).ok_or_else(|| wrong("a whole number of 0 or more"))
+        };
+        let switch = || if let Value::Bool(is_on) = value { Ok(Some(is_on)) } else { Err(wrong("true or false")) };
+        match (key, value) {
+            ("priority", _) => self.priority = whole()?,
+            ("timeout", _) => self.timeout = whole()?,
+            ("binary_data_output", _) => self.binary_data_output = switch()?,
+            ("binary_data", _) => self.binary_data = switch()?,
+            ("binary_data_size", _) => self.binary_data_size = whole()?,
+            ("classification", _) => self.classification = whole()?,
+            ("shared_memory_offset", _) => self.region_offset = whole()?,
+            ("shared_memory_byte_size", _) => self.region_size = whole()?,
+            ("shared_memory_region", Value::Text(text)) => self.region = Some(name(text)?),
+            ("shared_memory_region", _) => return Err(wrong("a string")),
+            ("triton_enable_empty_final_response", _) => {}
+            _ if key.starts_with("triton_") => {
+                bail!(InvalidInput, "parameter keys starting with 'triton_' are reserved; rename {}", quote(key))
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn span(&self) -> Result<Option<Span>> {
+        match (&self.region, self.region_size, self.region_offset) {
+            (Some(region), Some(size), offset) => {
+                Ok(Some(Span { region: region.clone(), offset: offset.unwrap_or(0), size }))
+            }
+            (None, None, None) => Ok(None),
+            _ => bail!(InvalidInput, "shared memory needs both 'shared_memory_region' and 'shared_memory_byte_size'"),
+        }
+    }
+}
+
+impl Infer {
+    fn take_parameters(&mut self, parameters: &Parameters) {
+        let narrow = |number: Option<u64>| number.unwrap_or(0).min(u32::MAX.into()) as u32;
+        (self.request.urgency.priority, self.request.urgency.queue_micros) =
+            (narrow(parameters.priority), narrow(parameters.timeout));
+        self.is_binary = parameters.binary_data_output == Some(true);
+    }
+
+    /// Adds a feed with no data yet, and says whether that is in shared memory.
+    fn add_input(
+        &mut self,
+        own_name: &str,
+        datatype: &str,
+        shape: SmallVec<[i64; 4]>,
+        parameters: &Parameters,
+    ) -> Result<bool> {
+        let Some(dtype) = DType::from_kserve(datatype) else {
+            let known = list(DType::of_kserve().map(DType::kserve_name));
+            bail!(
+                InvalidInput,
+                "invalid datatype {} for input {}; the types are {known}",
+                quote(datatype),
+                quote(own_name)
+            );
+        };
+        let data = if dtype == DType::String { Data::Strings(Vec::new()) } else { Data::Dense(Bytes::new()) };
+        let name = name(own_name)?;
+        let alias = Name::default();
+        let lod = Lod::default();
+        let span = parameters.span().map_err(|error| error.about(format_args!("input '{name}'")))?;
+        self.shared_feeds.extend(span.clone().map(|span| (self.request.feeds.len(), span)));
+        self.request.feeds.push(Feed { name, alias, dtype, shape, short_shape: false, data, lod });
+        Ok(span.is_some())
+    }
+
+    fn add_output(&mut self, own_name: &str, parameters: &Parameters) -> Result<()> {
+        let name = name(own_name)?;
+        let span = parameters.span().map_err(|error| error.about(format_args!("output '{name}'")))?.map(Box::new);
+        let wish = Wish {
+            is_binary: parameters.binary_data == Some(true),
+            classes: parameters.classification.unwrap_or(0) as usize,
+            span,
+        };
+        if wish.span.is_some() && (wish.is_binary || wish.classes > 0) {
+            bail!(
+                InvalidInput,
+                "output '{name}' can't set both 'shared_memory_region' and 'binary_data' or 'classification'"
+            );
+        }
+        self.request.fetches.push(name);
+        self.wishes.push(wish);
+        Ok(())
+    }
+}
+
+/// Gives `feed` its data from raw bytes.
+pub fn fill(feed: &mut Feed, bytes: Bytes, charge: &mut Charge) -> Result<()> {
+    if feed.dtype != DType::String {
+        feed.data = Data::Dense(bytes);
+        return Ok(());
+    }
+    let room = shape_from(&feed.shape).and_then(|shape| element_count(&shape)).unwrap_or(0);
+    if room > MOST_STRINGS {
+        return Err(super::too_many("strings in one input", MOST_STRINGS));
+    }
+    charge.add(room.min(bytes.len() / 4) * size_of::<Bytes>())?;
+    feed.data =
+        Data::unpack_strings(bytes, room).map_err(|error| error.about(format_args!("input '{}'", feed.name)))?;
+    Ok(())
+}

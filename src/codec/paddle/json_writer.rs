@@ -1,0 +1,98 @@
+//! Writes a `Response` in brpc's JSON dialect: 64-bit integers as numbers, floats widened, defaults left out.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+
+use super::field::{self, Field};
+use crate::{
+    base::{
+        error::{Result, error},
+        request::{Fetched, Response},
+        tensor::{Buffer, DType},
+    },
+    codec::{
+        chunks::Chunks,
+        json::{self, close, integer, key, string, text_member},
+    },
+};
+
+/// `call` is the start and end of the whole call.
+pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
+    let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
+    let mut out = Buffer::with_capacity(256 + tensors.map(|fetched| fetched.tensor.bytes().len() * 5).sum::<usize>());
+    out.extend_from_slice(b"{\"outputs\":[");
+    for output in &response.outputs {
+        out.extend_from_slice(b"{\"tensor\":[");
+        for fetched in &output.tensors {
+            tensor(&mut out, fetched)?;
+        }
+        close(&mut out, b"],\"engine_name\":");
+        string(&mut out, &output.node);
+        out.extend_from_slice(b"},");
+    }
+    close(&mut out, b"],");
+    array(&mut out, "profile_time", field::profile_time(response, call), integer);
+    close(&mut out, b"}");
+    Ok(out.into())
+}
+
+fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
+    let tensor = &fetched.tensor;
+    let elem_type = field::elem_type(fetched)?;
+    let field = field::field_of(tensor.dtype());
+    let bytes = tensor.bytes();
+    out.push(b'{');
+    match field.scalar {
+        _ if field != field::STRINGS && field != field::RAW => numbers(out, field, bytes),
+        DType::String => {
+            let texts = tensor.strings().iter().map(|each| str::from_utf8(each)).collect::<Result<Vec<_>, _>>();
+            let texts = texts.map_err(|_| {
+                error!(
+                    InvalidInput,
+                    "output {:?} holds bytes that are not UTF-8, which JSON cannot carry; use protobuf", fetched.alias
+                )
+            })?;
+            array(out, field.name, texts.into_iter(), string);
+        }
+        _ if bytes.is_empty() => {}
+        _ => text_member(out, field.name, &BASE64_STANDARD.encode(bytes)),
+    }
+    if elem_type != 0 {
+        key(out, "elem_type");
+        integer(out, elem_type);
+        out.push(b',');
+    }
+    let (outer, inner) = field::lod_fields(tensor.lod());
+    for (name, values) in [("shape", tensor.shape()), ("lod", outer), ("inner_lod", &inner)] {
+        array(out, name, values.iter().copied(), integer);
+    }
+    text_member(out, "name", &fetched.name);
+    text_member(out, "alias_name", &fetched.alias);
+    close(out, b"},");
+    Ok(())
+}
+
+/// Writes nothing for an empty one.
+fn array<T>(out: &mut Vec<u8>, name: &str, values: impl Iterator<Item = T>, write: impl Fn(&mut Vec<u8>, T)) {
+    let mut values = values.peekable();
+    if values.peek().is_some() {
+        json::array_member(out, name, values, write);
+    }
+}
+
+fn float(out: &mut Vec<u8>, value: f64) {
+    json::float(out, value, string);
+}
+
+/// The member of a numeric field, unless it is empty.
+pub fn numbers(out: &mut Vec<u8>, field: Field, bytes: &[u8]) {
+    match field.scalar {
+        DType::F32 => {
+            array(out, field.name, bytes.as_chunks().0.iter().map(|each| f32::from_le_bytes(*each).into()), float)
+        }
+        DType::F64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each)), float),
+        DType::I64 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i64::from_le_bytes(*each)), integer),
+        DType::I32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| i32::from_le_bytes(*each)), integer),
+        DType::U32 => array(out, field.name, bytes.as_chunks().0.iter().map(|each| u32::from_le_bytes(*each)), integer),
+        _ => array(out, field.name, bytes.iter(), json::boolean),
+    }
+}

@@ -1,0 +1,140 @@
+//! Writes a binary `Response` or `Request`. Floats and raw bytes leave as views of the engine's output.
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::encoding::{WireType, encode_key, encode_varint};
+use smallvec::SmallVec;
+
+use super::field::{self, Field};
+use crate::{
+    base::{
+        error::{Result, bail, error},
+        request::{Feed, Fetched, Request, Response},
+        tensor::{Buffer, DType, Data},
+    },
+    codec::{
+        chunks::Chunks,
+        protobuf::{check_reply_size, delimited_length, open, packed, text},
+    },
+};
+
+/// `call` is the start and end of the whole call.
+pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
+    let mut out = Chunks::default();
+    out.tail().reserve(256);
+    for output in &response.outputs {
+        let tensors = output.tensors.iter().map(Encoded::output).collect::<Result<SmallVec<[_; 2]>>>()?;
+        let length = tensors.iter().map(|tensor| delimited_length(1, tensor.length())).sum::<usize>();
+        open(out.tail(), 1, length + delimited_length(2, output.node.len()));
+        for tensor in tensors {
+            open(out.tail(), 1, tensor.length());
+            out.tail().put_slice(&tensor.head);
+            out.push(tensor.data);
+        }
+        text(out.tail(), 2, output.node.as_bytes());
+    }
+    packed(out.tail(), 2, field::profile_time(response, call).map(|time| time as u64));
+    check_reply_size(out.remaining())?;
+    Ok(out)
+}
+
+/// In pieces that can be sent again.
+pub fn write_request(request: &Request) -> Result<Vec<Bytes>> {
+    let (mut pieces, mut rest) = (Vec::new(), Vec::new());
+    for feed in &request.feeds {
+        let tensor = Encoded::input(feed)?;
+        let mut start = Vec::new();
+        open(&mut start, 1, tensor.length());
+        pieces.extend([[start, tensor.head].concat().into(), tensor.data]);
+    }
+    request.fetches.iter().for_each(|name| text(&mut rest, 2, name.as_bytes()));
+    encode_key(4, WireType::Varint, &mut rest);
+    encode_varint(request.log_id, &mut rest);
+    pieces.push(rest.into());
+    if pieces.iter().map(Bytes::len).sum::<usize>() > i32::MAX as usize {
+        bail!(TooLarge, "the request to the next server would be over protobuf's limit of 2 GiB; send less at once");
+    }
+    Ok(pieces)
+}
+
+/// A `Tensor` message, with its data last so that it can go by reference.
+struct Encoded {
+    head: Vec<u8>,
+    data: Bytes,
+}
+
+impl Encoded {
+    fn output(fetched: &Fetched) -> Result<Self> {
+        let tensor = &fetched.tensor;
+        let (outer, inner) = field::lod_fields(fetched.tensor.lod());
+        let mut head = Vec::with_capacity(48 + fetched.name.len() + fetched.alias.len());
+        for (number, values) in [(11, tensor.shape()), (12, outer), (100, &inner)] {
+            packed(&mut head, number, values.iter().map(|&value| value as u64));
+        }
+        Ok(Self::new(
+            head,
+            [&fetched.name, &fetched.alias],
+            (tensor.dtype(), field::elem_type(fetched)?),
+            tensor.data(),
+        ))
+    }
+
+    fn input(feed: &Feed) -> Result<Self> {
+        let mut head = Vec::new();
+        let dtype = feed.dtype;
+        let no_code = || {
+            error!(
+                InvalidInput,
+                "tensor {:?} is {dtype}, for which Paddle's protocol has no type; send another",
+                feed.label()
+            )
+        };
+        packed(&mut head, 11, feed.shape.iter().map(|&size| size as u64));
+        packed(&mut head, 12, feed.lod.levels().iter().flatten().map(|&offset| offset as u64));
+        let alias = if feed.alias.is_empty() { &feed.name } else { &feed.alias };
+        Ok(Self::new(head, [feed.label(), alias], (dtype, dtype.to_paddle().ok_or_else(no_code)?), &feed.data))
+    }
+
+    fn new(mut head: Vec<u8>, [name, alias]: [&str; 2], (dtype, elem_type): (DType, i32), elements: &Data) -> Self {
+        if elem_type != 0 {
+            encode_key(10, WireType::Varint, &mut head);
+            encode_varint(elem_type as u64, &mut head);
+        }
+        text(&mut head, 13, name.as_bytes());
+        text(&mut head, 14, alias.as_bytes());
+        let field = field::field_of(dtype);
+        let data = data(elements, field);
+        if field != field::STRINGS && !data.is_empty() {
+            open(&mut head, field.number, data.len());
+        }
+        Self { head, data }
+    }
+
+    fn length(&self) -> usize {
+        self.head.len() + self.data.len()
+    }
+}
+
+/// The packed contents of a numeric field, or every entry of the string field.
+pub fn data(elements: &Data, field: Field) -> Bytes {
+    let bytes = match elements {
+        Data::Dense(bytes) => bytes,
+        Data::Strings(strings) => {
+            let mut out =
+                Buffer::with_capacity(strings.iter().map(|string| delimited_length(field.number, string.len())).sum());
+            strings.iter().for_each(|string| text(&mut *out, field.number, string));
+            return out.freeze();
+        }
+    };
+    let varints = |values: &mut dyn Iterator<Item = i64>| {
+        let mut out = Buffer::with_capacity(bytes.len() / 2);
+        values.for_each(|value| encode_varint(value as u64, &mut *out));
+        out.freeze()
+    };
+    match field.scalar {
+        DType::I64 => varints(&mut bytes.as_chunks().0.iter().map(|value| i64::from_le_bytes(*value))),
+        DType::I32 => varints(&mut bytes.as_chunks().0.iter().map(|value| i32::from_le_bytes(*value).into())),
+        DType::U32 => varints(&mut bytes.as_chunks().0.iter().map(|value| u32::from_le_bytes(*value).into())),
+        // Packed floats, and booleans of 0 or 1, are their own bytes.
+        _ => bytes.clone(),
+    }
+}

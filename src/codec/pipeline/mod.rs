@@ -1,0 +1,188 @@
+//! The protocol of Paddle's pipelines: keys with values, and tensors.
+
+pub mod json;
+pub mod protobuf;
+pub mod text;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::{budget::Charge, npy, paddle::field::Field, plain, too_many};
+use crate::base::{
+    error::{Result, bail, error, quote},
+    request::{Feed, MOST_TENSORS, Request, Response},
+    tensor::{DType, Data, Lod, Name, Tensor, shape_from},
+};
+
+/// Keys with which a request asks for something, by the value "1".
+const PROFILE: &str = "pipeline.profile";
+const TENSORS: &str = "pipeline.tensors";
+const STRING_TYPE: i64 = 12;
+const NPY_TYPE: i64 = 13;
+
+/// Each `elem_type` from 0 on, with the number of the field that carries it.
+const TYPES: [(DType, u32); 12] = [
+    (DType::I64, 1),
+    (DType::F32, 2),
+    (DType::I32, 3),
+    (DType::F64, 4),
+    (DType::I16, 3),
+    (DType::F16, 2),
+    // Paddle calls it BF16, but its client and its server mean this.
+    (DType::U16, 5),
+    (DType::U8, 5),
+    (DType::I8, 3),
+    (DType::Bool, 6),
+    (DType::Complex64, 7),
+    (DType::Complex128, 8),
+];
+
+fn field(number: u32) -> Field {
+    super::paddle::field::NUMERIC[number as usize - 1]
+}
+
+/// A request's fields, in whatever order they came.
+#[derive(Default)]
+pub struct Draft {
+    keys: Vec<Name>,
+    values: Vec<Bytes>,
+    tensors: Vec<Feed>,
+    name: Name,
+    log_id: u64,
+}
+
+pub struct Call {
+    /// Empty for the default.
+    pub service: Name,
+    /// A value is a scalar string.
+    pub request: Request,
+    pub wants_tensors: bool,
+}
+
+impl Draft {
+    fn check_counts(&self) -> Result<()> {
+        let most = self.keys.len().max(self.values.len()) + self.tensors.len();
+        if most > MOST_TENSORS { Err(too_many("values and tensors", MOST_TENSORS)) } else { Ok(()) }
+    }
+
+    fn finish(self) -> Result<Call> {
+        let (keys, values) = (self.keys.len(), self.values.len());
+        if keys != values {
+            bail!(Malformed, "the request has {keys} key(s) and {values} value(s); they pair up in order");
+        }
+        let mut feeds: Vec<Feed> = self.keys.into_iter().zip(self.values).map(text_feed).chain(self.tensors).collect();
+        let mut asks = |key: &str| {
+            let asked = feeds.extract_if(.., |feed| feed.name == key).last();
+            asked.is_some_and(|feed| matches!(&feed.data, Data::Strings(strings) if strings[..] == ["1"]))
+        };
+        let profile = asks(PROFILE);
+        let wants_tensors = asks(TENSORS);
+        let request = Request { feeds, profile, log_id: self.log_id, ..Request::default() };
+        Ok(Call { service: self.name, request, wants_tensors })
+    }
+}
+
+fn text_feed((name, text): (Name, Bytes)) -> Feed {
+    let (alias, shape, lod) = Default::default();
+    Feed { name, alias, dtype: DType::String, shape, short_shape: false, data: Data::Strings(vec![text]), lod }
+}
+
+#[derive(Default)]
+struct TensorDraft {
+    name: Name,
+    elem_type: i64,
+    shape: SmallVec<[i64; 4]>,
+    lod: Vec<i64>,
+    /// The fields of numbers that are not empty.
+    numbers: SmallVec<[(Field, Bytes); 1]>,
+    strings: Vec<Bytes>,
+    file: Bytes,
+}
+
+impl TensorDraft {
+    fn finish(self, charge: &mut Charge) -> Result<Feed> {
+        let name = self.name.clone();
+        self.into_feed(charge).map_err(|error| error.about(format_args!("tensor {}", quote(&name))))
+    }
+
+    fn into_feed(self, charge: &mut Charge) -> Result<Feed> {
+        let tensor = match self.elem_type {
+            STRING_TYPE => {
+                let joined = if let [one] = &self.strings[..] { one.clone() } else { self.strings.concat().into() };
+                return Ok(text_feed((self.name, joined)));
+            }
+            NPY_TYPE => npy::read(&self.file, charge)?,
+            code => {
+                let known = usize::try_from(code).ok().and_then(|index| TYPES.get(index));
+                let &(dtype, number) =
+                    known.ok_or_else(|| error!(InvalidInput, "elem_type {code} is no type; they are 0 to 13"))?;
+                let own = field(number);
+                if let Some((other, _)) = self.numbers.iter().find(|(other, _)| *other != own) {
+                    bail!(
+                        InvalidInput,
+                        "elem_type {code} ({dtype}) is carried in {}, but {} came",
+                        own.name,
+                        other.name
+                    );
+                }
+                let shape =
+                    shape_from(&self.shape).ok_or_else(|| error!(InvalidInput, "its shape has a negative size"))?;
+                let data = Data::Dense(self.numbers.first().map(|first| first.1.clone()).unwrap_or_default());
+                plain::convert(&Tensor::new(own.carries.unwrap_or(own.scalar), shape, data)?, dtype, charge)?
+            }
+        };
+        Ok(Feed::of(&self.name, &tensor.with_lod(Lod::from_flat(self.lod)?)?))
+    }
+}
+
+#[derive(Default)]
+pub struct Reply {
+    pub err_no: i32,
+    pub err_msg: String,
+    values: Vec<(Name, String)>,
+    /// Each with its `elem_type` and its field, and in that field's type.
+    tensors: Vec<(Name, usize, Field, Tensor)>,
+}
+
+impl Reply {
+    pub fn failure(error: &crate::base::error::Error) -> Self {
+        Self { err_no: error.kind.pipeline_code(), err_msg: super::status::text(error).into(), ..Self::default() }
+    }
+
+    /// Where two ops give one name, each is `OP/NAME`.
+    pub fn new(response: Response, wants_tensors: bool) -> Result<Self> {
+        let mut reply = Self::default();
+        let outputs = &response.outputs;
+        for (output, fetched) in outputs.iter().flat_map(|output| output.tensors.iter().map(move |each| (output, each)))
+        {
+            let is_shared = outputs
+                .iter()
+                .any(|other| other.node != output.node && other.tensors.iter().any(|each| each.alias == fetched.alias));
+            let name: Name =
+                if is_shared { format!("{}/{}", output.node, fetched.alias).into() } else { fetched.alias.clone() };
+            let tensor = &fetched.tensor;
+            match TYPES.iter().position(|entry| entry.0 == tensor.dtype()).filter(|_| wants_tensors) {
+                Some(code) => {
+                    let own = field(TYPES[code].1);
+                    let carried = plain::convert(tensor, own.carries.unwrap_or(own.scalar), &mut Charge::free())?;
+                    reply.tensors.push((name, code, own, carried.with_lod(tensor.lod().clone())?));
+                }
+                None => {
+                    let text = text::write(tensor).map_err(|error| error.about(format_args!("the result {name:?}")))?;
+                    let offsets = tensor.lod().levels().concat();
+                    let lod = (!offsets.is_empty())
+                        .then(|| (format!("{name}.lod").into(), format!("array({offsets:?}, dtype=int32)")));
+                    reply.values.extend([(name, text)].into_iter().chain(lod));
+                }
+            }
+        }
+        if !response.spans.is_empty() {
+            let times =
+                response.spans.iter().map(|span| format!(" {0}_0:{1} {0}_1:{2}", span.node, span.start, span.end));
+            reply
+                .values
+                .push((PROFILE.into(), format!("PROFILE\tpid:{}{}\n", std::process::id(), times.collect::<String>())));
+        }
+        Ok(reply)
+    }
+}

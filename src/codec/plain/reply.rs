@@ -1,0 +1,143 @@
+//! A response, or an error, as a map in the client's format.
+
+use super::{
+    LOD, bson, elements, json,
+    media::Format,
+    msgpack,
+    tokens::{Scalar, Sink},
+};
+use crate::{
+    base::{
+        error::{Result, bail},
+        request::{Label, Response},
+        tensor::{DType, Data, Name, Tensor},
+    },
+    codec::chunks::Chunks,
+};
+
+/// An empty tensor takes no memory, however many empty lists it would take to spell out.
+const MOST_EMPTY_LISTS: usize = 1 << 22;
+
+pub struct Reply {
+    outputs: Vec<(Name, Tensor)>,
+    is_raw: bool,
+}
+
+impl Reply {
+    /// An output goes by the name that asked for it, or by `NODE/NAME` where several nodes give that name.
+    pub fn new(response: Response, fetches: &[Name], is_raw: bool) -> Result<Self> {
+        let all = response.into_outputs(|Label { node, name, alias }, tensor| {
+            let is_by_name = !fetches.contains(&alias) && fetches.contains(&name);
+            (node, if is_by_name { name } else { alias }, tensor)
+        });
+        let is_shared = |node: &Name, name: &Name| all.iter().any(|other| other.1 == *name && other.0 != *node);
+        let mut outputs: Vec<(Name, Tensor)> = Vec::with_capacity(all.len());
+        for (node, name, tensor) in &all {
+            let key = if is_shared(node, name) { format!("{node}/{name}").into() } else { name.clone() };
+            if outputs.iter().any(|output| output.0 == key) {
+                bail!(InvalidInput, "the reply would have {key:?} twice; fetch it by one name, or `rename` one output");
+            }
+            if !is_raw && empty_lists(tensor) > MOST_EMPTY_LISTS {
+                bail!(
+                    TooLarge,
+                    "output {key:?} of shape {:?} is too many empty lists; ask for ?arrays=raw",
+                    tensor.shape()
+                );
+            }
+            outputs.push((key, tensor.clone()));
+        }
+        Ok(Self { outputs, is_raw })
+    }
+
+    /// A measure of the work of writing it, in bytes, and whether that goes element by element.
+    pub fn weight(&self, format: Format) -> (usize, bool) {
+        let offsets =
+            |tensor: &Tensor| tensor.lod().levels().iter().map(|level| size_of_val(&level[..])).sum::<usize>();
+        let tensors = || self.outputs.iter().map(|output| &output.1);
+        let is_listed = |tensor: &Tensor| !self.is_raw || tensor.dtype() == DType::String || !tensor.lod().is_empty();
+        let bytes = tensors().map(|tensor| tensor.data().memory() + offsets(tensor) + empty_lists(tensor)).sum();
+        (bytes, format == Format::Json || tensors().any(is_listed))
+    }
+
+    pub fn write(&self, format: Format) -> Result<Chunks> {
+        match format {
+            Format::Json => self.write_to(json::Writer::default()),
+            Format::Msgpack => self.write_to(msgpack::Writer::default()),
+            Format::Bson => self.write_to(bson::Writer::default()),
+        }
+    }
+
+    fn write_to(&self, mut sink: impl Sink) -> Result<Chunks> {
+        sink.map(self.outputs.iter().map(|(_, tensor)| if tensor.lod().is_empty() { 1 } else { 2 }).sum());
+        for (name, tensor) in &self.outputs {
+            sink.key(name);
+            if elements::is_complex(tensor.dtype()) || (self.is_raw && tensor.dtype() != DType::String) {
+                raw(&mut sink, tensor);
+            } else {
+                nested(&mut sink, tensor, 0, &mut 0);
+            }
+            if !tensor.lod().is_empty() {
+                sink.key(&format!("{name}{LOD}"));
+                lod(&mut sink, tensor.lod().levels());
+            }
+        }
+        sink.end();
+        sink.finish()
+    }
+}
+
+/// `{"error": message}`.
+pub fn failure(message: &str, format: Format) -> Chunks {
+    let text = Data::Strings(vec![message.to_owned().into()]);
+    let tensor = Tensor::new(DType::String, Default::default(), text).expect("one string is a scalar");
+    Reply { outputs: vec![("error".into(), tensor)], is_raw: false }.write(format).expect("every format holds a string")
+}
+
+fn empty_lists(tensor: &Tensor) -> usize {
+    let shape = tensor.shape();
+    shape.iter().position(|&size| size == 0).map_or(0, |axis| shape[..axis].iter().product())
+}
+
+/// Writes the list at `axis` that starts with the element `next`, and moves that on.
+fn nested(sink: &mut impl Sink, tensor: &Tensor, axis: usize, next: &mut usize) {
+    if let Some(&size) = tensor.shape().get(axis) {
+        sink.list(size);
+        (0..size).for_each(|_| nested(sink, tensor, axis + 1, next));
+        return sink.end();
+    }
+    let dtype = tensor.dtype();
+    let index = std::mem::replace(next, *next + 1);
+    match tensor.strings().get(index) {
+        Some(bytes) => match str::from_utf8(bytes) {
+            Ok(text) => sink.text(text),
+            Err(_) => sink.binary(bytes),
+        },
+        None => sink.scalar(elements::get(dtype, &tensor.bytes()[index * dtype.size()..][..dtype.size()])),
+    }
+}
+
+fn raw(sink: &mut impl Sink, tensor: &Tensor) {
+    sink.map(3);
+    sink.key("type");
+    sink.text(tensor.dtype().numpy_name());
+    sink.key("shape");
+    counts(sink, tensor.shape());
+    sink.key("data");
+    sink.data(tensor.bytes());
+    sink.end();
+}
+
+fn lod(sink: &mut impl Sink, levels: &[Vec<usize>]) {
+    if let [only] = levels {
+        return counts(sink, only);
+    }
+    sink.list(levels.len());
+    levels.iter().for_each(|level| counts(sink, level));
+    sink.end();
+}
+
+fn counts(sink: &mut impl Sink, all: &[usize]) {
+    sink.list(all.len());
+    all.iter().for_each(|&count| sink.scalar(Scalar::unsigned(count as u64)));
+    sink.end();
+}

@@ -1,0 +1,224 @@
+//! A request's body and query to its feeds and wishes. Values take the types of the service's inputs.
+
+use std::{borrow::Cow, sync::LazyLock};
+
+use bytes::Bytes;
+use percent_encoding::percent_decode_str;
+use smallvec::SmallVec;
+
+use super::{
+    LOD, bson,
+    builder::Builder,
+    json,
+    media::{Body, Format},
+    msgpack,
+    multipart::{self, Part},
+    shape::completed,
+    tokens::{Source, Token},
+    value::{Values, add_bytes},
+};
+use crate::{
+    base::{
+        encoding,
+        error::{Error, Result, bail, list, quote},
+        request::{Feed, MOST_TENSORS},
+        tensor::{DType, Lod, Name, TensorInfo},
+    },
+    codec::{self, budget::Charge, json::as_utf8, too_many},
+};
+
+#[derive(Default)]
+pub struct Query {
+    pub fetches: SmallVec<[Name; 2]>,
+    /// Whether arrays of numbers are wanted as typed bytes rather than as lists.
+    pub is_raw: bool,
+}
+
+impl Query {
+    pub fn parse(text: &str) -> Result<Self> {
+        fn decoded(text: &str) -> Cow<'_, str> {
+            percent_decode_str(text).decode_utf8_lossy()
+        }
+        let mut query = Self::default();
+        for pair in text.split('&').filter(|pair| !pair.is_empty()) {
+            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+            match (&*decoded(key), &*decoded(&value.replace('+', " "))) {
+                ("arrays", form @ ("raw" | "lists")) => query.is_raw = form == "raw",
+                ("arrays", other) => bail!(Malformed, "?arrays takes raw or lists, not {}", quote(other)),
+                ("fetch", names) => {
+                    for name in names.split(',') {
+                        if query.fetches.len() == MOST_TENSORS {
+                            return Err(too_many("fetch names", MOST_TENSORS));
+                        }
+                        query.fetches.push(codec::name(name)?);
+                    }
+                }
+                (other, _) => {
+                    bail!(Malformed, "the query key {} is unknown; there are ?fetch=A,B and ?arrays=raw", quote(other))
+                }
+            }
+        }
+        Ok(query)
+    }
+}
+
+/// Stands for whatever comes to Python code, which declares nothing. Its name is that of a bare body.
+static UNDECLARED: LazyLock<TensorInfo> = LazyLock::new(|| TensorInfo::new("data", DType::String, None));
+
+/// What a service takes.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub all: &'a [TensorInfo],
+    /// Whether it takes any other name too, in the type that its value has.
+    pub is_open: bool,
+    /// By any name that a request may use.
+    pub find: &'a dyn Fn(&str) -> Option<&'a TensorInfo>,
+}
+
+pub fn read(body: &Bytes, kind: &Body, inputs: Inputs, charge: &mut Charge) -> Result<Vec<Feed>> {
+    if body.is_empty() {
+        bail!(Malformed, "the request has no body; send values for the feeds {}", list(inputs.all));
+    }
+    let mut feeds = Feeds { inputs, feeds: Vec::new(), lods: Vec::new() };
+    match kind {
+        Body::Bare if !is_json_object(body) => feeds.bare(body, charge),
+        Body::Bare | Body::Map(Format::Json) => {
+            let body = &as_utf8(body, charge)?;
+            feeds.map(Values { body, source: json::Reader::new(body)?, charge })
+        }
+        Body::Map(Format::Msgpack) => feeds.map(Values { body, source: msgpack::Reader::new(body), charge }),
+        Body::Map(Format::Bson) => feeds.map(Values { body, source: bson::Reader::new(body), charge }),
+        Body::Form { boundary } => feeds.form(multipart::read(body, boundary, charge)?, charge),
+    }?;
+    feeds.finish()
+}
+
+/// Only the start of the body is decoded, since it may be a large file.
+fn is_json_object(body: &[u8]) -> bool {
+    const START: usize = 256;
+    let body = body.trim_ascii_start();
+    body.starts_with(b"{") || encoding::text(&body[..body.len().min(START)]).content.trim_ascii_start().starts_with('{')
+}
+
+struct Feeds<'a> {
+    inputs: Inputs<'a>,
+    feeds: Vec<Feed>,
+    /// By their keys, which end in [`LOD`].
+    lods: Vec<(Name, Lod)>,
+}
+
+impl<'a> Feeds<'a> {
+    /// The input that a key names, or `None` if it names an input's offsets.
+    fn input(&self, key: &str) -> Result<Option<&'a TensorInfo>> {
+        if self.feeds.iter().any(|feed| feed.name == key) || self.lods.iter().any(|lod| lod.0 == key) {
+            bail!(InvalidInput, "feed {} came twice; send it once", quote(key));
+        }
+        if self.feeds.len() == MOST_TENSORS {
+            return Err(too_many("feeds", MOST_TENSORS));
+        }
+        let info = (self.inputs.find)(key).or(self.inputs.is_open.then(|| &*UNDECLARED));
+        if info.is_none() && key.strip_suffix(LOD).and_then(self.inputs.find).is_none() {
+            bail!(InvalidInput, "there is no feed {}; the feeds are {}", quote(key), list(self.inputs.all));
+        }
+        Ok(info)
+    }
+
+    fn add(&mut self, key: &str, info: &TensorInfo, fill: impl FnOnce(&mut Builder) -> Result<()>) -> Result<()> {
+        let mut builder = if std::ptr::eq(info, &*UNDECLARED) { Builder::untyped() } else { Builder::new(info.dtype) };
+        let tensor = fill(&mut builder).and_then(|()| builder.finish()).map_err(about(key))?;
+        let shape = completed(tensor.shape(), info).map_err(about(key))?.iter().map(|&size| size as i64).collect();
+        self.feeds.push(Feed { shape, ..Feed::of(key, &tensor) });
+        Ok(())
+    }
+
+    fn map<'b>(&mut self, mut values: Values<'b, impl Source<'b>>) -> Result<()> {
+        let first = values.source.next()?;
+        if first != Token::Map {
+            bail!(Malformed, "the body is {first}; send a map with values for the feeds {}", list(self.inputs.all));
+        }
+        while let Some(key) = values.key()? {
+            match self.input(&key)? {
+                Some(info) => self.add(&key, info, |builder| values.read(builder))?,
+                None => self.lods.push((key.clone(), values.lod().map_err(about(&key))?)),
+            }
+        }
+        values.source.finish()
+    }
+
+    fn form(&mut self, mut parts: Vec<Part>, charge: &mut Charge) -> Result<()> {
+        parts.sort_by(|a, b| a.name.cmp(&b.name));
+        for same in parts.chunk_by(|a, b| a.name == b.name) {
+            let key = &same[0].name;
+            match (self.input(key)?, same) {
+                (Some(info), [one]) => {
+                    self.add(key, info, |builder| file(&one.content, one.is_json, builder, charge))?
+                }
+                (Some(info), _) => self.add(key, info, |builder| {
+                    builder.open()?;
+                    same.iter().try_for_each(|part| file(&part.content, part.is_json, builder, charge))?;
+                    builder.close()
+                })?,
+                (None, [one]) => {
+                    self.lods.push((
+                        key.clone(),
+                        json_value(&one.content, charge, |values| values.lod()).map_err(about(key))?,
+                    ));
+                }
+                (None, _) => bail!(InvalidInput, "{} came twice; send its offsets as one JSON list", quote(key)),
+            }
+        }
+        Ok(())
+    }
+
+    fn bare(&mut self, body: &Bytes, charge: &mut Charge) -> Result<()> {
+        let all = if self.inputs.is_open && self.inputs.all.is_empty() {
+            std::slice::from_ref(&*UNDECLARED)
+        } else {
+            self.inputs.all
+        };
+        let mut needed = all.iter().filter(|info| !info.is_optional || all.len() == 1);
+        let (Some(info), None) = (needed.next(), needed.next()) else {
+            bail!(
+                InvalidInput,
+                "a bare body is for a service with one required feed, but this one takes {}; send a map or a form, with its Content-Type",
+                list(all)
+            );
+        };
+        self.add(&info.name, info, |builder| file(body, false, builder, charge))
+    }
+
+    fn finish(mut self) -> Result<Vec<Feed>> {
+        for (key, lod) in self.lods {
+            let name = &key[..key.len() - LOD.len()];
+            let Some(feed) = self.feeds.iter_mut().find(|feed| feed.name == name) else {
+                bail!(InvalidInput, "{} came without {}; send both", quote(&key), quote(name));
+            };
+            feed.lod = lod;
+        }
+        Ok(self.feeds)
+    }
+}
+
+fn about(key: &str) -> impl Fn(Error) -> Error {
+    move |error| error.about(format_args!("feed {}", quote(key)))
+}
+
+/// A part of a form, or a bare body. For an input of numbers, text is a JSON value.
+fn file(content: &Bytes, is_json: bool, builder: &mut Builder, charge: &mut Charge) -> Result<()> {
+    let is_text = || encoding::has_byte_order_mark(content) || str::from_utf8(content).is_ok();
+    if is_json || (builder.dtype != DType::String && is_text()) {
+        return json_value(content, charge, |values| values.read(builder));
+    }
+    add_bytes(content.clone(), builder, charge).map_err(|error| builder.at(error))
+}
+
+fn json_value<T>(
+    body: &Bytes,
+    charge: &mut Charge,
+    read: impl for<'a> FnOnce(&mut Values<'a, json::Reader<'a>>) -> Result<T>,
+) -> Result<T> {
+    let body = &as_utf8(body, charge)?;
+    let mut values = Values { body, source: json::Reader::new(body)?, charge };
+    let value = read(&mut values)?;
+    values.source.finish().map(|()| value)
+}

@@ -1,0 +1,261 @@
+//! Encoded images to upright RGB pixels, in two steps, so that an image's cost is known before it is paid.
+//!
+//! Each format's module has a `header` and a `pixels`. They give the pixels of Pillow or OpenCV, or refuse the file.
+
+mod bmp;
+mod gif;
+mod jpeg;
+mod png;
+mod tiff;
+mod webp;
+
+use bytes::Bytes;
+use image::{DynamicImage, ImageError, RgbImage, metadata::Orientation};
+
+use crate::base::{
+    encoding::base64::{self, Invalid},
+    error::{Error, Result, bail, error, quote},
+    spec::Size,
+};
+
+const FORMATS: &str = "JPEG, PNG, WebP, BMP, GIF or TIFF";
+/// As in a JPEG's header. Resizing takes memory for each column and row.
+const LONGEST_SIDE: usize = u16::MAX as usize;
+/// No image is shorter in base64, so a shorter text is more likely a name.
+const SHORTEST_BASE64: usize = 32;
+
+/// Rows of 8-bit RGB, never empty.
+#[derive(Clone)]
+pub struct Picture {
+    pub size: Size,
+    pub pixels: Bytes,
+}
+
+/// An image whose header has been read.
+pub struct Encoded {
+    /// Once it is upright.
+    pub size: Size,
+    /// About the most bytes that decoding takes.
+    pub memory: usize,
+    file: Bytes,
+    format: Format,
+    orientation: Orientation,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Jpeg,
+    Png,
+    WebP,
+    Bmp,
+    Gif,
+    Tiff,
+}
+
+struct Header {
+    /// As it is stored, before `orientation` turns it.
+    size: Size,
+    /// The bytes that decoding takes for each pixel, besides the three of the result.
+    working_bytes: usize,
+    orientation: Option<Orientation>,
+}
+
+/// Why a decoder gives no pixels.
+enum Failure {
+    Damaged(String),
+    /// The file may be whole, but it uses a part of its format that is not read.
+    Unsupported(String),
+}
+
+impl Failure {
+    fn damaged(cause: impl ToString) -> Self {
+        Self::Damaged(cause.to_string())
+    }
+}
+
+impl From<ImageError> for Failure {
+    fn from(cause: ImageError) -> Self {
+        match cause {
+            ImageError::Unsupported(cause) => Self::Unsupported(cause.to_string()),
+            cause => Self::damaged(cause),
+        }
+    }
+}
+
+impl Encoded {
+    /// `sent` is an image file, or one as base64 text. Nothing of the image's own size is allocated.
+    pub fn survey(sent: Bytes, max_pixels: usize) -> Result<Self> {
+        let file = if Format::of(&sent).is_some() { sent } else { from_base64(&sent)? };
+        let format = Format::of(&file).ok_or_else(|| unknown(&file))?;
+        let file = if format == Format::Png { png::without_packed_notes(file) } else { file };
+        let Header { size: stored, working_bytes, orientation } = format.header(&file)?;
+        if stored.area() == 0 {
+            return Err(format.refusal(Failure::damaged("it has no pixels")));
+        }
+        if stored.area() > max_pixels {
+            bail!(
+                TooLarge,
+                "the image is {stored}, over `max_pixels` of {max_pixels}; shrink it, or raise that parameter"
+            );
+        }
+        if stored.width.max(stored.height) > LONGEST_SIDE {
+            bail!(
+                TooLarge,
+                "the image is {stored}, and no side may be over {LONGEST_SIDE}; shrink it, or send it in parts"
+            );
+        }
+        use Orientation::{NoTransforms, Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        let orientation = orientation.unwrap_or(NoTransforms);
+        let is_turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        let size = if is_turned { Size { width: stored.height, height: stored.width } } else { stored };
+        let memory = stored.area() * (working_bytes + if is_turned { 6 } else { 3 });
+        Ok(Self { size, memory, file, format, orientation })
+    }
+
+    /// Transparent pixels are laid over the grey `backdrop`; without one, alpha is dropped.
+    pub fn decode(&self, backdrop: Option<u8>) -> Result<Picture> {
+        let mut image = DynamicImage::from(flatten(self.format.pixels(&self.file)?, backdrop));
+        image.apply_orientation(self.orientation);
+        Ok(Picture { size: self.size, pixels: image.into_bytes().into() })
+    }
+}
+
+impl Format {
+    fn of(file: &[u8]) -> Option<Self> {
+        match file {
+            [0xff, 0xd8, 0xff, ..] => Some(Self::Jpeg),
+            _ if file.starts_with(png::SIGNATURE) => Some(Self::Png),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some(Self::WebP),
+            // "BM" alone also starts words; the size of the header after it is a small number.
+            [b'B', b'M', ..] if file.get(15..18) == Some(&[0; 3]) => Some(Self::Bmp),
+            [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some(Self::Gif),
+            [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Some(Self::Tiff),
+            _ => None,
+        }
+    }
+
+    fn header(self, file: &[u8]) -> Result<Header> {
+        let header = match self {
+            Self::Jpeg => jpeg::header(file),
+            Self::Png => png::header(file),
+            Self::WebP => webp::header(file),
+            Self::Bmp => bmp::header(file),
+            Self::Gif => gif::header(file),
+            Self::Tiff => tiff::header(file),
+        };
+        header.map_err(|failure| self.refusal(failure))
+    }
+
+    /// They have the size that the header gave, and eight bits a channel.
+    fn pixels(self, file: &[u8]) -> Result<DynamicImage> {
+        let pixels = match self {
+            Self::Jpeg => jpeg::pixels(file),
+            Self::Png => png::pixels(file),
+            Self::WebP => webp::pixels(file),
+            Self::Bmp => bmp::pixels(file),
+            Self::Gif => gif::pixels(file),
+            Self::Tiff => tiff::pixels(file),
+        };
+        pixels.map_err(|failure| self.refusal(failure))
+    }
+
+    fn refusal(self, failure: Failure) -> Error {
+        let name = match self {
+            Self::Jpeg => "JPEG",
+            Self::Png => "PNG",
+            Self::WebP => "WEBP",
+            Self::Bmp => "BMP",
+            Self::Gif => "GIF",
+            Self::Tiff => "TIFF",
+        };
+        match failure {
+            Failure::Damaged(cause) => error!(
+                InvalidInput,
+                "the {name} image is damaged or cut short ({}); send it whole, or save it again",
+                cause.trim()
+            ),
+            Failure::Unsupported(cause) => error!(
+                InvalidInput,
+                "the {name} image is of a kind that cannot be read ({}); convert it to PNG",
+                cause.trim()
+            ),
+        }
+    }
+}
+
+fn from_base64(sent: &[u8]) -> Result<Bytes> {
+    match base64::decode(sent) {
+        Ok(file) if Format::of(&file).is_some() || other_format(&file).is_some() => Ok(file.into()),
+        Err(cause @ (Invalid::Space | Invalid::Padding | Invalid::CutShort)) if sent.len() >= SHORTEST_BASE64 => {
+            bail!(InvalidInput, "the image cannot be read: {cause}")
+        }
+        _ => Err(unknown(sent)),
+    }
+}
+
+fn other_format(file: &[u8]) -> Option<&'static str> {
+    match file {
+        [b'%', b'P', b'D', b'F', ..] => Some("PDF"),
+        [_, _, _, _, b'f', b't', b'y', b'p', ..] => Some("HEIC, AVIF or video"),
+        _ => None,
+    }
+}
+
+fn unknown(file: &[u8]) -> Error {
+    let start = String::from_utf8_lossy(&file[..file.len().min(40)]);
+    match other_format(file) {
+        Some(name) => error!(InvalidInput, "the image is {name}, which cannot be read; convert it to {FORMATS}"),
+        None if file.is_empty() => error!(InvalidInput, "the image is empty; send the bytes of a {FORMATS} file"),
+        None => error!(
+            InvalidInput,
+            "this is no {FORMATS} file, nor one in base64: it starts with {}; send a file's bytes, not its name or URL (with curl, --data-binary @FILE)",
+            quote(&start)
+        ),
+    }
+}
+
+fn size(width: u32, height: u32) -> Size {
+    Size { width: width as usize, height: height as usize }
+}
+
+/// What the tags start with in a JPEG. Some writers keep it in other formats.
+const EXIF_PREFIX: &[u8] = b"Exif\0\0";
+
+fn orientation(exif: &[u8]) -> Option<Orientation> {
+    Orientation::from_exif_chunk(exif.strip_prefix(EXIF_PREFIX).unwrap_or(exif))
+}
+
+/// An image of grey, grey and alpha, RGB or RGBA, by the number of `samples` that each pixel has.
+fn image_of(size: Size, samples: Vec<u8>) -> Result<DynamicImage, Failure> {
+    let width = size.width as u32;
+    let height = size.height as u32;
+    let image = match samples.len().checked_div(size.area()).filter(|count| count * size.area() == samples.len()) {
+        Some(1) => image::GrayImage::from_raw(width, height, samples).map(DynamicImage::from),
+        Some(2) => image::GrayAlphaImage::from_raw(width, height, samples).map(DynamicImage::from),
+        Some(3) => RgbImage::from_raw(width, height, samples).map(DynamicImage::from),
+        Some(4) => image::RgbaImage::from_raw(width, height, samples).map(DynamicImage::from),
+        _ => None,
+    };
+    image.ok_or_else(|| Failure::damaged("its pixels do not fill its size"))
+}
+
+/// Pillow and OpenCV keep the high byte of a 16-bit sample. `wide` is in the machine's byte order.
+fn high_bytes(wide: &[u8]) -> Vec<u8> {
+    wide.as_chunks().0.iter().map(|&sample| (u16::from_ne_bytes(sample) >> 8) as u8).collect()
+}
+
+/// The RGB of CMYK in which 255 means no ink, as a JPEG stores it.
+fn rgb_of_inverted_cmyk([cyan, magenta, yellow, black]: [u8; 4]) -> [u8; 3] {
+    [cyan, magenta, yellow].map(|own| ((u32::from(own) * u32::from(black) + 127) / 255) as u8)
+}
+
+fn flatten(image: DynamicImage, backdrop: Option<u8>) -> RgbImage {
+    let Some(backdrop) = backdrop.filter(|_| image.has_alpha()).map(u32::from) else { return image.into_rgb8() };
+    let image = image.into_rgba8();
+    let mut flat = RgbImage::new(image.width(), image.height());
+    for (out, &[red, green, blue, alpha]) in flat.as_chunks_mut().0.iter_mut().zip(image.as_chunks().0) {
+        let alpha = u32::from(alpha);
+        *out = [red, green, blue].map(|own| ((u32::from(own) * alpha + backdrop * (255 - alpha) + 127) / 255) as u8);
+    }
+    flat
+}

@@ -1,0 +1,124 @@
+//! Resizing, cropping and padding, as one placement of an image on a canvas.
+
+use fast_image_resize::{
+    FilterType, ResizeAlg, ResizeOptions, Resizer,
+    images::{TypedImage, TypedImageRef},
+    pixels::U8x3,
+};
+
+use super::{bilinear, decode::Picture};
+use crate::base::{
+    error::{Result, error},
+    spec::{Filter, Fit, Resize, Size},
+    tensor::Buffer,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placement {
+    /// The whole image's size once it is resized.
+    pub scaled: Size,
+    pub canvas: Size,
+    /// Of the resized image's corner on the canvas; negative where it is cropped.
+    pub left: isize,
+    pub top: isize,
+}
+
+impl Placement {
+    /// Sizes are rounded as the usual Python code for each way rounds them, since models are evaluated with that code.
+    pub fn of(image: Size, fit: &Fit) -> Self {
+        let (width, height) = (image.width as f64, image.height as f64);
+        let by = |ratio: f64, round: &dyn Fn(f64) -> usize| Size {
+            width: round(width * ratio).max(1),
+            height: round(height * ratio).max(1),
+        };
+        let scaled = match fit.resize {
+            Resize::Exact(size) => size.or(fit.canvas).unwrap_or(image),
+            Resize::ShortSide(side) => {
+                let short = image.width.min(image.height);
+                Size { width: image.width * side / short, height: image.height * side / short }
+            }
+            Resize::Limit { least, most, longest, multiple } => {
+                let (short, long) = (width.min(height), width.max(height));
+                let most = ((most as f64 / 2.0 * long / short) as usize).min(longest).max(most);
+                let ratio = (least as f64 / short).max(1.0).min(most as f64 / long);
+                let steps = |side: f64| (side + 1e-6).floor() / multiple as f64;
+                by(ratio, &|side| (steps(side).round_ties_even() as usize).min(most / multiple).max(1) * multiple)
+            }
+            Resize::Letterbox => {
+                let canvas = fit.canvas.unwrap_or(image);
+                let ratio = (canvas.width as f64 / width).min(canvas.height as f64 / height);
+                by(ratio, &|side| side.round_ties_even() as usize)
+            }
+        };
+        let canvas = fit.canvas.unwrap_or(scaled);
+        let centre = |canvas: usize, scaled: usize| match canvas.checked_sub(scaled) {
+            Some(spare) => (spare / 2) as isize,
+            None => -((scaled - canvas) as f64 / 2.0).round_ties_even() as isize,
+        };
+        Self { scaled, canvas, left: centre(canvas.width, scaled.width), top: centre(canvas.height, scaled.height) }
+    }
+
+    /// `scaled` at the top left of `canvas`.
+    pub fn at_start(scaled: Size, canvas: Size) -> Self {
+        Self { scaled, canvas, left: 0, top: 0 }
+    }
+
+    /// The columns and rows of the resized image that lie before the canvas.
+    pub fn skipped(&self) -> (usize, usize) {
+        (self.left.min(0).unsigned_abs(), self.top.min(0).unsigned_abs())
+    }
+
+    /// The part of the resized image that lands on the canvas.
+    fn shown(&self) -> Size {
+        Size { width: self.scaled.width.min(self.canvas.width), height: self.scaled.height.min(self.canvas.height) }
+    }
+
+    /// What [`render`](Self::render) holds between its pass down and its pass across, for an image of the size `own`.
+    pub fn halfway(&self, own: Size, fit: &Fit) -> Size {
+        match (fit.filter, fit.antialias) {
+            (Filter::Nearest, _) | (Filter::Linear, false) => Size::default(),
+            _ => Size { width: (own.width * self.shown().width).div_ceil(self.scaled.width), ..self.shown() },
+        }
+    }
+
+    /// Resizes only the part of `picture` that lands on the canvas.
+    pub fn render(&self, picture: &Picture, filter: Filter, antialias: bool) -> Result<Picture> {
+        let scaled = self.scaled;
+        let size = self.shown();
+        let from = picture.size;
+        if size == from && scaled == from {
+            return Ok(picture.clone());
+        }
+        let mut pixels = Buffer::with_capacity(size.area() * 3);
+        if filter == Filter::Linear && !antialias {
+            bilinear::resize(picture, self, size, &mut pixels);
+            return Ok(Picture { size, pixels: pixels.freeze() });
+        }
+        let span = |skipped: usize, shown: usize, scaled: usize, own: usize| {
+            let skipped = skipped as f64;
+            let ratio = own as f64 / scaled as f64;
+            // Rounding must not take the span past the image's edge.
+            (skipped * ratio, (shown as f64 * ratio).min((own as f64 - skipped * ratio) * (1.0 - f64::EPSILON)))
+        };
+        let kernel = if antialias { ResizeAlg::Convolution } else { ResizeAlg::Interpolation };
+        let mut options = ResizeOptions::new().resize_alg(match filter {
+            Filter::Nearest => ResizeAlg::Nearest,
+            Filter::Linear => kernel(FilterType::Bilinear),
+            Filter::Cubic => kernel(FilterType::CatmullRom),
+            Filter::Lanczos => kernel(FilterType::Lanczos3),
+        });
+        if size != scaled {
+            let (left, width) = span(self.skipped().0, size.width, scaled.width, from.width);
+            let (top, height) = span(self.skipped().1, size.height, scaled.height, from.height);
+            options = options.crop(left, top, width, height);
+        }
+        pixels.resize(size.area() * 3, 0);
+        let source = TypedImageRef::<U8x3>::from_buffer(from.width as u32, from.height as u32, &picture.pixels);
+        let source = source.expect("a picture's pixels fill its size");
+        let target = TypedImage::<U8x3>::from_buffer(size.width as u32, size.height as u32, &mut pixels);
+        Resizer::new()
+            .resize_typed(&source, &mut target.expect("it was just sized"), &options)
+            .map_err(|cause| error!(Internal, "cannot resize {from} to {scaled}; please report it: {cause}"))?;
+        Ok(Picture { size, pixels: pixels.freeze() })
+    }
+}

@@ -1,0 +1,210 @@
+//! Every conversion between C's pointers and Rust's values. Each names its argument in the error for a bad one.
+
+use std::{
+    ffi::{CStr, CString, OsStr, c_char, c_void},
+    mem::MaybeUninit,
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    ptr::{self, NonNull},
+    slice,
+};
+
+use smallvec::SmallVec;
+
+use crate::base::error::{Result, bail, error};
+
+/// A handle that C gets from [`into_handle`] and gives back to [`from_handle`]. Other handles are only ever borrowed.
+pub(crate) trait Boxed {}
+
+pub(crate) fn into_handle<T: Boxed>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+/// # Safety
+/// `handle` is null, or came from [`into_handle`] and is not used again.
+pub(crate) unsafe fn from_handle<T: Boxed>(handle: *mut T) -> Option<Box<T>> {
+    // SAFETY: as the caller promises.
+    (!handle.is_null()).then(|| unsafe { Box::from_raw(handle) })
+}
+
+fn checked<T>(pointer: *const T, name: &str) -> Result<NonNull<T>> {
+    let pointer =
+        NonNull::new(pointer.cast_mut()).ok_or_else(|| error!(InvalidArgument, "`{name}` must not be NULL"))?;
+    if !pointer.is_aligned() {
+        bail!(InvalidArgument, "`{name}` must be aligned to {} bytes", align_of::<T>());
+    }
+    Ok(pointer)
+}
+
+/// # Safety
+/// `pointer` is null, or valid and unchanged for `'a`. The same holds for every reader below.
+pub(crate) unsafe fn borrow<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
+    // SAFETY: as the caller promises.
+    Ok(unsafe { checked(pointer, name)?.as_ref() })
+}
+
+/// # Safety
+/// `pointer` is null, or valid and otherwise unused for `'a`.
+pub(crate) unsafe fn borrow_mut<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+    // SAFETY: as the caller promises.
+    Ok(unsafe { checked(pointer, name)?.as_mut() })
+}
+
+/// A place for a result, which may be uninitialised.
+///
+/// # Safety
+/// As for [`borrow_mut`].
+pub(crate) unsafe fn place<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut MaybeUninit<T>> {
+    // SAFETY: as the caller promises.
+    unsafe { borrow_mut(pointer.cast(), name) }
+}
+
+/// An empty array may be null.
+///
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn array<'a, T>(start: *const T, count: usize, most: usize, name: &str) -> Result<&'a [T]> {
+    let most = most.min(isize::MAX as usize / size_of::<T>());
+    match count {
+        0 => Ok(&[]),
+        _ if count > most => bail!(InvalidArgument, "`{name}` is said to hold {count} items, but the most is {most}"),
+        // SAFETY: as the caller promises.
+        _ => Ok(unsafe { slice::from_raw_parts(checked(start, name)?.as_ptr(), count) }),
+    }
+}
+
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn bytes<'a>(start: *const c_void, size: usize, name: &str) -> Result<&'a [u8]> {
+    // SAFETY: as the caller promises.
+    unsafe { array(start.cast(), size, 1 << 48, name) }
+}
+
+/// An array whose length is given in bytes.
+///
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn array_in<'a, T>(start: *const c_void, size: usize, most: usize, name: &str) -> Result<&'a [T]> {
+    if !size.is_multiple_of(size_of::<T>()) {
+        bail!(InvalidArgument, "`{name}` holds items of {} bytes, so its size cannot be {size}", size_of::<T>());
+    }
+    // SAFETY: as the caller promises.
+    unsafe { array(start.cast(), size / size_of::<T>(), most, name) }
+}
+
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn c_text<'a>(text: *const c_char, name: &str) -> Result<&'a CStr> {
+    // SAFETY: as the caller promises.
+    Ok(unsafe { CStr::from_ptr(checked(text, name)?.as_ptr()) })
+}
+
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<&'a str> {
+    // SAFETY: as the caller promises.
+    let text = unsafe { c_text(text, name) }?;
+    text.to_str().map_err(|_| error!(InvalidArgument, "`{name}` must be UTF-8, but is {text:?}"))
+}
+
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn optional_text<'a>(pointer: *const c_char, name: &str) -> Result<Option<&'a str>> {
+    // SAFETY: as the caller promises.
+    (!pointer.is_null()).then(|| unsafe { text(pointer, name) }).transpose()
+}
+
+/// # Safety
+/// As for [`borrow`].
+pub(crate) unsafe fn path(path: *const c_char, name: &str) -> Result<PathBuf> {
+    // SAFETY: as the caller promises.
+    Ok(OsStr::from_bytes(unsafe { c_text(path, name) }?.to_bytes()).into())
+}
+
+/// A struct that starts with its own size, so that later releases can add fields at its end.
+///
+/// # Safety
+/// All zeros is a valid value, it has no padding, and its first field is a `usize`.
+pub(crate) unsafe trait SizeTagged: Sized {
+    /// Its size in ABI 1.0, which must never change.
+    const FIRST_SIZE: usize;
+}
+
+/// Fields that the caller's header lacks read as zero. Fields that ours lacks must be zero, so that none is ignored.
+///
+/// # Safety
+/// As for [`borrow`], for as many bytes as the struct says.
+pub(crate) unsafe fn size_tagged<T: SizeTagged>(pointer: *const T, name: &str) -> Result<T> {
+    const LARGEST: usize = 4096;
+    // SAFETY: as the caller and the trait promise.
+    unsafe {
+        let size = *borrow(pointer.cast::<usize>(), name)?;
+        if !(T::FIRST_SIZE..=LARGEST).contains(&size) {
+            bail!(InvalidArgument, "`{name}` has the struct_size {size}; set it to the sizeof of the struct");
+        }
+        let (known, unknown) = bytes(pointer.cast(), size, name)?.split_at(size.min(size_of::<T>()));
+        if unknown.iter().any(|&byte| byte != 0) {
+            bail!(
+                InvalidArgument,
+                "`{name}` sets a field that this liboarlock is too old to know; upgrade the library"
+            );
+        }
+        let mut value = MaybeUninit::<T>::zeroed();
+        ptr::copy_nonoverlapping(known.as_ptr(), value.as_mut_ptr().cast(), known.len());
+        Ok(value.assume_init())
+    }
+}
+
+/// A pointer that only the host's own functions look behind.
+#[derive(Clone, Copy)]
+pub(crate) struct User(*mut c_void);
+
+// SAFETY: the header says on which threads each callback gets it.
+unsafe impl Send for User {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for User {}
+
+impl User {
+    pub fn new(pointer: *mut c_void) -> Self {
+        Self(pointer)
+    }
+
+    pub fn get(self) -> *mut c_void {
+        self.0
+    }
+}
+
+/// Text for C, where a NUL would end it early.
+pub(crate) fn to_c(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
+}
+
+/// A C string that needs no allocation if it is short.
+pub(crate) type ShortText = SmallVec<[u8; 32]>;
+
+pub(crate) fn to_short_c(text: &str) -> ShortText {
+    let mut bytes = ShortText::from_slice(text.as_bytes());
+    bytes.push(0);
+    bytes
+}
+
+pub(crate) fn into_text(text: &str) -> *mut c_char {
+    to_c(text).into_raw()
+}
+
+/// # Safety
+/// `text` is null, or came from [`into_text`], has kept its length and is not used again.
+pub(crate) unsafe fn from_text(text: *mut c_char) -> Option<CString> {
+    // SAFETY: as the caller promises.
+    (!text.is_null()).then(|| unsafe { CString::from_raw(text) })
+}
+
+/// The start of an array for C to read, whatever it calls the items; null if it is empty.
+pub(crate) fn start_of<T, U>(items: &[T]) -> *const U {
+    if items.is_empty() { ptr::null() } else { items.as_ptr().cast() }
+}
+
+/// The start of bytes for C to fill.
+pub(crate) fn writable(bytes: &mut [u8]) -> *mut c_void {
+    bytes.as_mut_ptr().cast()
+}

@@ -1,0 +1,89 @@
+use std::fmt;
+
+use crate::base::error::{self, Kind};
+
+/// A kind, and a message that says what to do. A network client would get the same message.
+#[derive(Clone, Debug)]
+pub struct Error(pub(super) error::Error);
+
+/// What went wrong, as far as a caller can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A mistake in the calling code.
+    InvalidArgument,
+    /// A flag, config file or model folder is wrong.
+    Config,
+    /// An engine library or converter is not to be had.
+    MissingLibrary,
+    /// The request does not fit the model.
+    InvalidInput,
+    /// The request is past a size limit.
+    TooLarge,
+    /// There is no service, model or tensor of that name.
+    NotFound,
+    /// A queue or `--max_concurrency` is full. The same request may succeed later.
+    Overloaded,
+    /// The request's time ran out.
+    DeadlineExceeded,
+    /// The request was cancelled.
+    Cancelled,
+    /// The runtime is closed, the process is exiting, or the model is not loaded.
+    Unavailable,
+    /// The engine failed on this request.
+    EngineFailed,
+    /// The engine fails whatever it is given. Reload the model.
+    EngineBroken,
+    /// A user-defined op failed on this request.
+    OpFailed,
+    /// The process was forked while a runtime was open.
+    Forked,
+    /// A bug in Oarlock was caught. Please report it.
+    Internal,
+}
+
+/// Where two rows share a public kind, the first is what it stands for.
+const KINDS: [(Kind, ErrorKind); 19] = [
+    (Kind::InvalidArgument, ErrorKind::InvalidArgument),
+    (Kind::Config, ErrorKind::Config),
+    (Kind::MissingLibrary, ErrorKind::MissingLibrary),
+    (Kind::InvalidInput, ErrorKind::InvalidInput),
+    (Kind::Malformed, ErrorKind::InvalidInput),
+    (Kind::TooLarge, ErrorKind::TooLarge),
+    (Kind::NotFound, ErrorKind::NotFound),
+    (Kind::NoService, ErrorKind::NotFound),
+    (Kind::NoMethod, ErrorKind::NotFound),
+    (Kind::Overloaded, ErrorKind::Overloaded),
+    (Kind::DeadlineExceeded, ErrorKind::DeadlineExceeded),
+    (Kind::SlowClient, ErrorKind::DeadlineExceeded),
+    (Kind::Cancelled, ErrorKind::Cancelled),
+    (Kind::Unavailable, ErrorKind::Unavailable),
+    (Kind::Engine, ErrorKind::EngineFailed),
+    (Kind::EngineBroken, ErrorKind::EngineBroken),
+    (Kind::Op, ErrorKind::OpFailed),
+    (Kind::Forked, ErrorKind::Forked),
+    (Kind::Internal, ErrorKind::Internal),
+];
+
+impl Error {
+    /// An error for an [`Op`](crate::Op) to return. A client gets `InvalidInput`, `TooLarge`, `Overloaded`,
+    /// `Unavailable` and `DeadlineExceeded` as they are, and `OpFailed` for any other kind.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let kind = KINDS.iter().find(|row| row.1 == kind).map_or(Kind::Internal, |row| row.0);
+        Self(error::Error { kind, message: message.to_string() })
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        let kind = if let Kind::Coded(_) = self.0.kind { Kind::Op } else { self.0.kind };
+        KINDS.iter().find(|row| row.0 == kind).map_or(ErrorKind::Internal, |row| row.1)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,64 @@
+//! Versions, errors and text.
+
+use std::ffi::{CStr, c_char};
+
+use crate::embed::abi::{
+    error::{OARLOCK_OK, oarlock_code, oarlock_error},
+    pointers,
+};
+
+/// Changes only if a program built against an earlier header could stop working. It is the SONAME's number.
+pub const OARLOCK_ABI_MAJOR: u32 = 1;
+/// Grows when functions, fields or codes are added.
+pub const OARLOCK_ABI_MINOR: u32 = 0;
+
+/// The OARLOCK_ABI_MAJOR of the library that is running. Any thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn oarlock_abi_major() -> u32 {
+    OARLOCK_ABI_MAJOR
+}
+
+/// The OARLOCK_ABI_MINOR of the library that is running. Any thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn oarlock_abi_minor() -> u32 {
+    OARLOCK_ABI_MINOR
+}
+
+/// The release, such as "1.2.3". The text lasts for ever. Any thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn oarlock_version() -> *const c_char {
+    const VERSION: &CStr = match CStr::from_bytes_with_nul(concat!(env!("CARGO_PKG_VERSION"), "\0").as_bytes()) {
+        Ok(version) => version,
+        Err(_) => unreachable!(),
+    };
+    VERSION.as_ptr()
+}
+
+/// OARLOCK_OK for NULL. Borrows `error`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_error_code(error: *const oarlock_error) -> oarlock_code {
+    // SAFETY: the header asks this of the caller.
+    unsafe { pointers::borrow(error, "error") }.map_or(OARLOCK_OK, oarlock_error::code)
+}
+
+/// What went wrong and what to do, in UTF-8 and in a network client's words; "" for NULL. It may have several lines.
+/// The text lasts as long as `error`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_error_message(error: *const oarlock_error) -> *const c_char {
+    // SAFETY: the header asks this of the caller.
+    unsafe { pointers::borrow(error, "error") }.map_or(c"", |error| &error.message).as_ptr()
+}
+
+/// Frees `error`, which may be NULL. Any thread, once no other uses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_error_free(error: *mut oarlock_error) {
+    // SAFETY: the header asks this of the caller.
+    drop(unsafe { pointers::from_handle(error) });
+}
+
+/// Frees unchanged `text` from oarlock_runtime_status or oarlock_runtime_metrics, or NULL. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_text_free(text: *mut c_char) {
+    // SAFETY: the header asks this of the caller.
+    drop(unsafe { pointers::from_text(text) });
+}

@@ -1,0 +1,181 @@
+//! Requests: by blocking call or by callback, with a deadline and cancellation.
+
+use std::{
+    ffi::{c_char, c_void},
+    ptr,
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{discard, export, response::oarlock_response, runtime::oarlock_runtime};
+use crate::{
+    base::{
+        error::{Result, bail, error},
+        request::{MOST_TENSORS, Response, deadline_after},
+        tensor::Name,
+    },
+    embed::{
+        Call, Flag,
+        abi::{
+            error::oarlock_error,
+            pointers::{self, Boxed, SizeTagged, User},
+            tensor::{self, oarlock_tensor},
+        },
+    },
+    os::fork,
+};
+
+/// Up to this size a copy costs less than keeping track of a loan.
+const COPIED_INPUT: usize = 1024;
+
+/// For oarlock_request.flags: copy the inputs' data, so that it is free again when the call returns, and a deadline or
+/// a cancellation never waits for an engine that is reading it.
+pub const OARLOCK_COPY_INPUTS: u64 = 1;
+
+/// Cancels the requests that name it.
+pub struct oarlock_cancel(Arc<Flag>);
+
+impl Boxed for oarlock_cancel {}
+
+/// One request. Zero it, set `struct_size`, then set what you need. It can be used for any number of calls at once.
+/// The inputs' `data` is borrowed, and must stay unchanged, until the answer comes; all else only for the call.
+#[repr(C)]
+pub struct oarlock_request {
+    /// sizeof(oarlock_request).
+    pub struct_size: usize,
+    /// 0 or OARLOCK_COPY_INPUTS.
+    pub flags: u64,
+    /// The service's name, or NAME:VERSION for an older version in a repository; NULL for the default.
+    pub service: *const c_char,
+    /// Each is named like a feed or its alias.
+    pub inputs: *const oarlock_tensor,
+    pub input_count: usize,
+    /// The aliases or names of the outputs wanted; none means all.
+    pub fetches: *const *const c_char,
+    pub fetch_count: usize,
+    /// Microseconds from the call until OARLOCK_DEADLINE_EXCEEDED; 0 leaves it to --request_timeout_ms.
+    pub timeout_us: u64,
+    /// May be NULL.
+    pub cancel: *const oarlock_cancel,
+    /// Shown in the log if the request fails.
+    pub log_id: u64,
+}
+
+// SAFETY: it has only words: numbers and pointers.
+unsafe impl SizeTagged for oarlock_request {
+    const FIRST_SIZE: usize = 80;
+}
+
+/// # Safety
+/// `request` is null or as the header asks, and the call is run, or dropped, before its data may change.
+unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let given = pointers::size_tagged(request, "request")?;
+        if given.flags & !OARLOCK_COPY_INPUTS != 0 {
+            bail!(InvalidArgument, "`request.flags` is {:#x}, but only OARLOCK_COPY_INPUTS is known", given.flags);
+        }
+        let Call { service, request, loans, cancel } = call;
+        *service = pointers::optional_text(given.service, "request.service")?.map(Name::from);
+        if given.timeout_us > 0 {
+            request.urgency.deadline = Some(deadline_after(Duration::from_micros(given.timeout_us)));
+        }
+        if !given.cancel.is_null() {
+            *cancel = Some(pointers::borrow(given.cancel, "request.cancel")?.0.clone());
+        }
+        request.log_id = given.log_id;
+        let inputs = pointers::array(given.inputs, given.input_count, MOST_TENSORS, "request.inputs")?;
+        request.feeds.reserve_exact(inputs.len());
+        for input in inputs {
+            let copies = |bytes: &[u8]| given.flags & OARLOCK_COPY_INPUTS != 0 || bytes.len() <= COPIED_INPUT;
+            request
+                .feeds
+                .push(input.read(|bytes| if copies(bytes) { tensor::copy(bytes) } else { Ok(loans.borrow(bytes)) })?);
+        }
+        for &fetch in pointers::array(given.fetches, given.fetch_count, MOST_TENSORS, "request.fetches")? {
+            request.fetches.push(pointers::text(fetch, "a fetch")?.into());
+        }
+        Ok(())
+    }
+}
+
+/// Runs `request` and waits for its answer. Requests from several threads are merged as a network client's are.
+/// The model may run on the calling thread. The caller frees `*response`. Any thread, any number at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_infer(
+    runtime: *const oarlock_runtime,
+    request: *const oarlock_request,
+    response: *mut *mut oarlock_response,
+) -> *mut oarlock_error {
+    export(|| {
+        fork::check()?;
+        let mut call = Call::default();
+        // SAFETY: the header asks this of the caller, and `infer` returns only when every loan is back.
+        let (runtime, (), place) = unsafe {
+            (pointers::borrow(runtime, "runtime")?, read(request, &mut call)?, pointers::place(response, "response")?)
+        };
+        place.write(pointers::into_handle(runtime.0.infer(&mut call)?.into()));
+        Ok(())
+    })
+}
+
+/// Gets the answer to a request: either `response` or `error` is NULL, and the callback owns the other.
+pub type oarlock_done =
+    Option<unsafe extern "C" fn(user: *mut c_void, response: *mut oarlock_response, error: *mut oarlock_error)>;
+
+/// Starts `request` without waiting. If this returns NULL, `done` is called exactly once, perhaps before that, and the
+/// inputs' data is borrowed until then. If it returns an error, `done` is never called and nothing is borrowed.
+/// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each until
+/// its `done` starts. Other errors go to `done`. Any thread, any number at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_infer_async(
+    runtime: *const oarlock_runtime,
+    request: *const oarlock_request,
+    done: oarlock_done,
+    user: *mut c_void,
+) -> *mut oarlock_error {
+    export(|| {
+        fork::check()?;
+        let done = done.ok_or_else(|| error!(InvalidArgument, "`done` must not be NULL"))?;
+        let user = User::new(user);
+        let deliver = move |outcome: Result<Response>| {
+            let mut response = ptr::null_mut();
+            let error = export(|| outcome.map(|answer| response = pointers::into_handle(answer.into())));
+            // SAFETY: the host gave this function for this pointer, and takes over the handle.
+            unsafe { done(user.get(), response, error) }
+        };
+        let mut call = Call::default();
+        // SAFETY: the header asks this of the caller, and `deliver` runs only when every loan is back.
+        let (runtime, ()) = unsafe { (pointers::borrow(runtime, "runtime")?, read(request, &mut call)?) };
+        runtime.0.submit(call, deliver)
+    })
+}
+
+/// A token that any number of requests, on any runtimes, can name. The caller frees `*cancel`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_cancel_new(cancel: *mut *mut oarlock_cancel) -> *mut oarlock_error {
+    export(|| {
+        // SAFETY: the header asks this of the caller.
+        unsafe { pointers::place(cancel, "cancel") }?.write(pointers::into_handle(oarlock_cancel(Arc::default())));
+        Ok(())
+    })
+}
+
+/// Ends every request that names `cancel`, now and in future, with OARLOCK_CANCELLED, unless its answer is ready first.
+/// A run that an engine has begun is not interrupted. Borrows `cancel`. Any thread, but no signal handler.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_cancel_trigger(cancel: *const oarlock_cancel) -> *mut oarlock_error {
+    export(|| {
+        fork::check()?;
+        // SAFETY: the header asks this of the caller.
+        unsafe { pointers::borrow(cancel, "cancel") }?.0.set();
+        Ok(())
+    })
+}
+
+/// Frees `cancel`, which may be NULL. Requests that have been started with it go on. Any thread, once no other uses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_cancel_free(cancel: *mut oarlock_cancel) {
+    // SAFETY: the header asks this of the caller.
+    discard(unsafe { pointers::from_handle(cancel) });
+}

@@ -1,0 +1,127 @@
+//! Lists of models and of services.
+
+use std::{
+    ffi::{CString, c_char},
+    ptr,
+};
+
+use super::{discard, export, runtime::oarlock_runtime};
+use crate::{
+    base::error::Result,
+    embed::abi::{
+        error::oarlock_error,
+        pointers::{self, Boxed, start_of},
+        tensor::{InfoViews, oarlock_tensor_info},
+    },
+    runtime::{Entry, Runtime},
+};
+
+/// A model or a service. Later releases may add fields at its end.
+#[repr(C)]
+pub struct oarlock_entry {
+    pub struct_size: usize,
+    pub name: *const c_char,
+    /// As in oarlock_reload; 0 for a service.
+    pub generation: u64,
+    /// NULL, or why it cannot answer and so has no tensors here.
+    pub error: *const oarlock_error,
+    pub inputs: *const oarlock_tensor_info,
+    pub input_count: usize,
+    pub outputs: *const oarlock_tensor_info,
+    pub output_count: usize,
+}
+
+/// Models or services as they were at one moment. It never changes, and outlives its runtime.
+pub struct oarlock_list {
+    entries: Vec<oarlock_entry>,
+    _held: Vec<Held>,
+}
+
+impl Boxed for oarlock_list {}
+
+struct Held {
+    name: CString,
+    generation: u64,
+    error: Option<oarlock_error>,
+    sides: [InfoViews; 2],
+}
+
+/// # Safety
+/// The pointers are null or as the header asks.
+unsafe fn make(
+    runtime: *const oarlock_runtime,
+    list: *mut *mut oarlock_list,
+    read: fn(&Runtime) -> Vec<Entry>,
+) -> Result<()> {
+    // SAFETY: as the caller promises.
+    let (runtime, place) = unsafe { (pointers::borrow(runtime, "runtime")?, pointers::place(list, "list")?) };
+    let hold = |Entry { name, generation, signature }| {
+        let error = signature.as_ref().err().map(oarlock_error::from);
+        let signature = signature.unwrap_or_default();
+        let sides = [InfoViews::new(&signature.inputs), InfoViews::new(&signature.outputs)];
+        Held { name: pointers::to_c(&name), generation, error, sides }
+    };
+    let held: Vec<Held> = runtime.0.inspect(read)?.into_iter().map(hold).collect();
+    let entry = |Held { name, generation, error, sides: [inputs, outputs] }: &Held| oarlock_entry {
+        struct_size: size_of::<oarlock_entry>(),
+        name: name.as_ptr(),
+        generation: *generation,
+        error: error.as_ref().map_or(ptr::null(), ptr::from_ref),
+        inputs: start_of(&inputs.raw),
+        input_count: inputs.raw.len(),
+        outputs: start_of(&outputs.raw),
+        output_count: outputs.raw.len(),
+    };
+    place.write(pointers::into_handle(oarlock_list { entries: held.iter().map(entry).collect(), _held: held }));
+    Ok(())
+}
+
+/// The models, by name, each with its own tensors. The caller frees `*list`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_runtime_models(
+    runtime: *const oarlock_runtime,
+    list: *mut *mut oarlock_list,
+) -> *mut oarlock_error {
+    // SAFETY: the header asks this of the caller.
+    export(|| unsafe { make(runtime, list, Runtime::models) })
+}
+
+/// The services, the default first, each with the tensors that a request sends and may fetch.
+/// The caller frees `*list`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_runtime_services(
+    runtime: *const oarlock_runtime,
+    list: *mut *mut oarlock_list,
+) -> *mut oarlock_error {
+    // SAFETY: the header asks this of the caller.
+    export(|| unsafe { make(runtime, list, Runtime::services) })
+}
+
+/// The number of entries; 0 for NULL. Borrows `list`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_list_count(list: *const oarlock_list) -> usize {
+    // SAFETY: the header asks this of the caller.
+    unsafe { pointers::borrow(list, "list") }.map_or(0, |list| list.entries.len())
+}
+
+/// The entry at `index`, which lasts as long as `list`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_list_get(
+    list: *const oarlock_list,
+    index: usize,
+    entry: *mut *const oarlock_entry,
+) -> *mut oarlock_error {
+    export(|| {
+        // SAFETY: the header asks this of the caller.
+        let (list, place) = unsafe { (pointers::borrow(list, "list")?, pointers::place(entry, "entry")?) };
+        place.write(super::item(&list.entries, index)?);
+        Ok(())
+    })
+}
+
+/// Frees `list`, which may be NULL. Any thread, once no other uses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_list_free(list: *mut oarlock_list) {
+    // SAFETY: the header asks this of the caller.
+    discard(unsafe { pointers::from_handle(list) });
+}

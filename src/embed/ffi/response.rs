@@ -1,0 +1,114 @@
+//! The outputs of a request.
+
+use std::ffi::c_char;
+
+use smallvec::SmallVec;
+
+use super::{discard, export, item};
+use crate::{
+    base::{
+        error::Result,
+        request::{Label, Response, find_output},
+    },
+    embed::abi::{
+        error::oarlock_error,
+        pointers::{self, Boxed, ShortText, start_of},
+        tensor::{View, oarlock_tensor},
+    },
+};
+
+/// The outputs of one request. It never changes, shares no memory with the request, and outlives its runtime.
+pub struct oarlock_response {
+    /// Never changed, so that the pointers into it hold.
+    outputs: Vec<Output>,
+    tensors: SmallVec<[oarlock_tensor; 1]>,
+}
+
+struct Output {
+    label: Label,
+    node: ShortText,
+    view: View,
+}
+
+impl Boxed for oarlock_response {}
+
+impl From<Response> for oarlock_response {
+    fn from(response: Response) -> Self {
+        let outputs = response.into_outputs(|label, tensor| Output {
+            node: pointers::to_short_c(&label.node),
+            view: View::new(&label.alias, tensor),
+            label,
+        });
+        let mut tensors = SmallVec::new();
+        outputs.iter().for_each(|output| tensors.push(output.view.raw()));
+        Self { outputs, tensors }
+    }
+}
+
+/// The number of outputs; 0 for NULL. Borrows `response`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_response_count(response: *const oarlock_response) -> usize {
+    // SAFETY: the header asks this of the caller.
+    unsafe { pointers::borrow(response, "response") }.map_or(0, |response| response.outputs.len())
+}
+
+/// # Safety
+/// The pointers are null or as the header asks.
+unsafe fn give<T>(
+    response: *const oarlock_response,
+    (place, name): (*mut *const T, &str),
+    choose: impl FnOnce(&oarlock_response) -> Result<*const T>,
+) -> *mut oarlock_error {
+    export(|| {
+        // SAFETY: as the caller promises.
+        let (response, place) = unsafe { (pointers::borrow(response, "response")?, pointers::place(place, name)?) };
+        place.write(choose(response)?);
+        Ok(())
+    })
+}
+
+/// The output at `index`, named by its alias. It lasts as long as `response`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_response_get(
+    response: *const oarlock_response,
+    index: usize,
+    tensor: *mut *const oarlock_tensor,
+) -> *mut oarlock_error {
+    // SAFETY: the header asks this of the caller.
+    unsafe { give(response, (tensor, "tensor"), |response| Ok(item(&response.tensors, index)?)) }
+}
+
+/// The one output with this alias or, failing that, name. It lasts as long as `response`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_response_find(
+    response: *const oarlock_response,
+    name: *const c_char,
+    tensor: *mut *const oarlock_tensor,
+) -> *mut oarlock_error {
+    // SAFETY: the header asks this of the caller.
+    unsafe {
+        give(response, (tensor, "tensor"), |response| {
+            let index =
+                find_output(response.outputs.iter().map(|output| &output.label), pointers::text(name, "name")?)?;
+            Ok(&response.tensors[index])
+        })
+    }
+}
+
+/// The name of the workflow node that made the output at `index`. It lasts as long as `response`. Any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_response_node(
+    response: *const oarlock_response,
+    index: usize,
+    node: *mut *const c_char,
+) -> *mut oarlock_error {
+    // SAFETY: the header asks this of the caller.
+    unsafe { give(response, (node, "node"), |response| Ok(start_of(&item(&response.outputs, index)?.node))) }
+}
+
+/// Frees `response`, which may be NULL. Any thread, once no other uses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn oarlock_response_free(response: *mut oarlock_response) {
+    // SAFETY: the header asks this of the caller.
+    discard(unsafe { pointers::from_handle(response) });
+}

@@ -1,0 +1,103 @@
+//! Repairs what paddle2onnx writes for a detector's `multiclass_nms`. Its nodes are known by the converter's own
+//! names, so this also reaches a model that was converted earlier, as by an older release's `serving prepare`.
+
+use std::collections::{HashMap, HashSet};
+
+use bytes::Bytes;
+
+use super::{
+    Message, input, is_operator, new_node, output,
+    schema::{attribute, graph, node, tensor},
+};
+use crate::base::error::Result;
+
+/// Returns whether it changed the graph. `takes_any_size` is whether an input has a variable size besides its rows.
+pub fn repair(graph: &mut Message, takes_any_size: bool) -> Result<bool> {
+    let nodes = graph.messages(graph::NODE)?;
+    let makers: HashMap<Bytes, &Message> = nodes.iter().map(|node| (output(node), node)).collect();
+    // Each value that holds the numbers of the kept boxes or their classes, with the scores that they index.
+    let mut scores_of: HashMap<Bytes, Bytes> = HashMap::new();
+    // Those among them that have one dimension.
+    let mut flat: HashSet<Bytes> = HashSet::new();
+    let mut repaired = Vec::new();
+    for node in &nodes {
+        let first = input(node, 0);
+        let name = output(node);
+        let Some(scores) = scores_of.get(&first).cloned() else {
+            if is_operator(node, "NonMaxSuppression") && name.starts_with(b"nms.selected_index") {
+                scores_of.insert(name, input(node, 1));
+            }
+            repaired.push(node.clone());
+            continue;
+        };
+        let is_stale = || match makers.get(&input(node, 1)) {
+            Some(maker) => only_integer(maker).is_some_and(|count| count <= 0 || takes_any_size),
+            // A tool has made a weight of the constant.
+            None => takes_any_size,
+        };
+        if is_operator(node, "Mul") && is_stale() {
+            repaired.extend(times_candidates(&first, &scores, &name));
+        } else if is_operator(node, "NonZero") && name.starts_with(b"nms.filter_background") && !flat.contains(&first) {
+            repaired.extend(nonzero_of_flat(&first, &name));
+        } else {
+            repaired.push(node.clone());
+        }
+        if is_operator(node, "Mul") {
+            // Whatever follows the converter's one product is the model's own.
+            scores_of.retain(|_, own| *own != scores);
+        }
+        if is_operator(node, "Squeeze") || flat.contains(&first) {
+            flat.insert(name.clone());
+        }
+        if ["Gather", "Squeeze", "Sub"].iter().any(|operator| is_operator(node, operator)) {
+            scores_of.insert(name, scores);
+        }
+    }
+    if repaired.len() == nodes.len() {
+        return Ok(false);
+    }
+    tracing::info!("repaired paddle2onnx's multiclass_nms, so that it gives Paddle's boxes");
+    graph.set(graph::NODE, repaired.iter().map(Message::encode));
+    Ok(true)
+}
+
+/// A kept box's score is at `class * candidates + box`. The converter writes the count of candidates that the program
+/// declares, which is -1 for any image size; these nodes take it from the scores' real shape.
+fn times_candidates(classes: &[u8], scores: &[u8], product: &[u8]) -> [Message; 4] {
+    let [shape, axis, count] = ["shape", "axis", "candidates"].map(|part| derived(product, part));
+    [
+        new_node("Shape", &[scores], &shape),
+        constant(2, &axis),
+        new_node("Gather", &[&shape, &axis], &count),
+        new_node("Mul", &[classes, &count], product),
+    ]
+}
+
+/// Version 2 of the converter looks for the background among a column of classes. NonZero then gives a second list of
+/// indices, all 0, and each repeats the first box.
+fn nonzero_of_flat(classes: &[u8], indices: &[u8]) -> [Message; 3] {
+    let [shape, flat] = ["shape", "flat"].map(|part| derived(indices, part));
+    [constant(-1, &shape), new_node("Reshape", &[classes, &shape], &flat), new_node("NonZero", &[&flat], indices)]
+}
+
+fn derived(name: &[u8], part: &str) -> Vec<u8> {
+    [name, b".oarlock.", part.as_bytes()].concat()
+}
+
+/// A node that gives a list of one whole number.
+fn constant(value: i64, name: &[u8]) -> Message {
+    let list = Message::default().with_integer(tensor::DIMS, 1).with_integer(tensor::DATA_TYPE, tensor::INT64);
+    let attribute = Message::default()
+        .with(attribute::NAME, "value")
+        .with_message(attribute::TENSOR, &list.with(tensor::RAW_DATA, value.to_le_bytes()))
+        .with_integer(attribute::TYPE, attribute::IS_TENSOR);
+    new_node("Constant", &[], name).with_message(node::ATTRIBUTE, &attribute)
+}
+
+/// The value of a Constant node that holds one whole number.
+fn only_integer(constant: &Message) -> Option<i64> {
+    let attribute = constant.messages(node::ATTRIBUTE).ok()?.pop().filter(|_| is_operator(constant, "Constant"))?;
+    let tensor = attribute.messages(attribute::TENSOR).ok()?.pop()?;
+    let raw = tensor.text(tensor::RAW_DATA).try_into().ok().map(i64::from_le_bytes);
+    raw.or(tensor.integers(tensor::INT64_DATA).pop())
+}

@@ -1,0 +1,245 @@
+//! Which files make up the model at a path.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use prost::Message;
+
+use super::{
+    Onnx,
+    paddle_operators::{self, Mistranslation},
+};
+use crate::base::{
+    error::{Error, Result, bail, error, list},
+    proto::paddle_program::Program,
+    spec::{Backend, ModelSpec},
+};
+
+/// Where a Paddle 3 program lists its operations.
+pub const JSON_OPERATIONS: &str = "/program/regions/0/blocks/0/ops";
+
+/// What a model's path leads to: TensorRT plans, a model that they can be built from, or both.
+pub struct Contents {
+    pub plans: Vec<PathBuf>,
+    /// Whether the path is the one plan itself, and not a folder.
+    pub is_named_plan: bool,
+    /// `None` only beside a plan.
+    source: Option<Result<Layout>>,
+}
+
+impl Contents {
+    pub fn of(path: &Path, spec: &ModelSpec) -> Result<Self> {
+        let is_given = matches!(&spec.backend, Backend::TensorRt(_, plan) if plan.is_given);
+        let is_plan = |name: &str| [".plan", ".engine"].iter().any(|end| name.to_lowercase().ends_with(end));
+        let is_dir = fs::metadata(path).map_err(Error::file("read", path))?.is_dir();
+        if !is_dir && (is_given || is_plan(&path.to_string_lossy())) {
+            let namesake = Some(path.with_extension("onnx")).filter(|file| file.is_file());
+            return Ok(Self {
+                plans: vec![path.into()],
+                is_named_plan: true,
+                source: namesake.map(|file| Layout::of(&file)),
+            });
+        }
+        let names = if is_dir { file_names(path)? } else { BTreeSet::new() };
+        let plans: Vec<PathBuf> = names.iter().filter(|name| is_plan(name)).map(|name| path.join(name)).collect();
+        let is_model = |name: &String| name.to_lowercase().ends_with(".onnx") || is_program(name, &names);
+        let source = if plans.is_empty() {
+            Some(Ok(Layout::of(path)?))
+        } else {
+            names.iter().any(is_model).then(|| Layout::of(path))
+        };
+        Ok(Self { plans, is_named_plan: false, source })
+    }
+
+    pub fn source(&self) -> Result<Option<&Layout>> {
+        self.source.as_ref().map(|source| source.as_ref().map_err(Clone::clone)).transpose()
+    }
+
+    /// All but the plans.
+    pub fn source_files(&self) -> Result<Vec<PathBuf>> {
+        Ok(self.source()?.map(Layout::files).unwrap_or_default())
+    }
+}
+
+pub enum Layout {
+    Onnx(Onnx),
+    Paddle(PaddleFiles),
+}
+
+pub struct PaddleFiles {
+    pub program: PathBuf,
+    /// The files that, one after another, are the combined parameter file.
+    pub parameters: Vec<PathBuf>,
+    pub parameter_count: usize,
+    /// Whether the program is Paddle 3's JSON.
+    pub is_json: bool,
+    /// The operator types of a program that is not JSON.
+    pub operators: BTreeSet<String>,
+    pub mistranslation: Option<Mistranslation>,
+}
+
+impl Layout {
+    fn of(path: &Path) -> Result<Self> {
+        if !fs::metadata(path).map_err(Error::file("read", path))?.is_dir() {
+            let names = file_names(folder_of(path))?;
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            return match () {
+                _ if is_program(&name, &names) => paddle(path.into(), &names),
+                _ if name.to_lowercase().ends_with(".onnx") => onnx(path.into()),
+                _ => onnx(path.into()).map_err(|_| {
+                    error!(
+                        Config,
+                        "{} is not a model; name a model's folder or an .onnx file, and unpack an archive first",
+                        path.display()
+                    )
+                }),
+            };
+        }
+        let names = file_names(path)?;
+        if names.contains("encrypt_model") && names.contains("encrypt_params") {
+            bail!(
+                Config,
+                "{} holds an encrypted model (`encrypt_model`), which is not supported; serve a decrypted copy",
+                path.display()
+            );
+        }
+        let programs: Vec<&String> = names.iter().filter(|name| is_program(name, &names)).collect();
+        let ending_in = |ending| names.iter().filter(move |name| name.to_lowercase().ends_with(ending));
+        let mut onnx_files: Vec<&String> = ending_in(".onnx").collect();
+        // ONNX Runtime's converter writes an .ort file beside the model that it was made from.
+        if programs.is_empty() && onnx_files.is_empty() {
+            onnx_files.extend(ending_in(".ort"));
+        }
+        let stem = |name: &str| name.rsplit_once('.').map_or(name, |parts| parts.0).to_owned();
+        match (&programs[..], &onnx_files[..]) {
+            ([program], []) => paddle(path.join(program), &names),
+            // Paddle 3 can save one program in both forms; the older needs the far smaller converter.
+            ([json, older], []) if stem(json) == stem(older) && json.ends_with(".json") => {
+                paddle(path.join(older), &names)
+            }
+            ([], [model]) => onnx(path.join(model)),
+            ([], []) => bail!(
+                Config,
+                "{} holds no model: it needs an .onnx or .ort file, a .plan, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
+                path.display(),
+                list(names.iter().take(12)),
+                inner_folders(path)
+            ),
+            _ => bail!(
+                Config,
+                "{} holds several models ({}); name the file to serve instead of the folder",
+                path.display(),
+                list(programs.iter().chain(&onnx_files))
+            ),
+        }
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Onnx(onnx) => onnx.files(),
+            Self::Paddle(paddle) => [&paddle.program].into_iter().chain(&paddle.parameters).cloned().collect(),
+        }
+    }
+}
+
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Hidden files are left out: they are copies in progress, or macOS's `._` twins.
+fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+    let entries = fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten();
+    let names =
+        entries.filter(|entry| entry.path().is_file()).map(|entry| entry.file_name().to_string_lossy().into_owned());
+    Ok(names.filter(|name| !name.starts_with('.')).collect())
+}
+
+/// Advice for someone who named the folder above the model's.
+fn inner_folders(folder: &Path) -> String {
+    let inner =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    let inner: BTreeSet<String> = inner.map(|path| path.display().to_string()).collect();
+    if inner.is_empty() {
+        String::new()
+    } else {
+        format!("; if the model is in one of its folders, name that: {}", list(inner.iter().take(12)))
+    }
+}
+
+fn is_program(name: &str, names: &BTreeSet<String>) -> bool {
+    match name.strip_suffix(".json") {
+        Some(stem) => names.contains(&format!("{stem}.pdiparams")),
+        None => {
+            name.ends_with("__model__")
+                || name.ends_with(".pdmodel")
+                || (name.ends_with("model") && combined(name, names).is_some() && !name.contains('.'))
+        }
+    }
+}
+
+/// The combined parameter file of `program`: its namesake, or else the only one.
+fn combined<'a>(program: &str, names: &'a BTreeSet<String>) -> Option<&'a String> {
+    let stem = program.rsplit_once('.').map_or(program, |parts| parts.0);
+    let mut all = names.iter().filter(|name| name.ends_with("params") || name.ends_with("__params__"));
+    names
+        .get(&format!("{stem}.pdiparams"))
+        .or(names.get("__params__"))
+        .or_else(|| all.next().filter(|_| all.next().is_none()))
+}
+
+fn onnx(model: PathBuf) -> Result<Layout> {
+    Onnx::read(model).map(Layout::Onnx)
+}
+
+fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {
+    const DENSE_TENSOR: i32 = 7;
+    let folder = folder_of(&program);
+    let combined =
+        combined(&program.file_name().unwrap_or_default().to_string_lossy(), names).map(|name| folder.join(name));
+    let bytes = fs::read(&program).map_err(Error::file("read", &program))?;
+    let damaged = || error!(Config, "{} is cut short or is not a Paddle program; copy it again", program.display());
+    if bytes.starts_with(b"{") {
+        let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(|_| damaged())?;
+        let operations = json.pointer(JSON_OPERATIONS).and_then(|all| all.as_array()).ok_or_else(damaged)?;
+        let parameter_count = operations.iter().filter(|operation| operation["#"] == "p").count();
+        let parameters = combined.into_iter().collect();
+        return Ok(Layout::Paddle(PaddleFiles {
+            program,
+            parameters,
+            parameter_count,
+            is_json: true,
+            operators: BTreeSet::new(),
+            mistranslation: paddle_operators::check_json(operations),
+        }));
+    }
+    let blocks = Program::decode(&bytes[..])
+        .ok()
+        .map(|parsed| parsed.blocks)
+        .filter(|blocks| !blocks.is_empty())
+        .ok_or_else(damaged)?;
+    let operators =
+        blocks.iter().flat_map(|block| &block.operators).map(|operator| operator.r#type().to_owned()).collect();
+    let variables = blocks.iter().flat_map(|block| &block.variables);
+    let stored = variables
+        .filter(|each| each.persistable() && each.r#type.as_ref().is_some_and(|kind| kind.code() == DENSE_TENSOR));
+    // A combined file holds the parameters in the order of their names.
+    let separate = stored.map(|each| each.name()).collect::<BTreeSet<_>>().into_iter().map(|name| folder.join(name));
+    let parameter_count = separate.len();
+    let parameters: Vec<PathBuf> = combined.map_or_else(|| separate.collect(), |file| vec![file]);
+    if let Some(missing) = parameters.iter().find(|file| !file.is_file()) {
+        let namesake = program.with_extension("pdiparams");
+        if program.extension().is_some() && !parameters.iter().any(|file| file.is_file()) {
+            bail!(Config, "the parameter file {} is missing; copy it in", namesake.display());
+        }
+        bail!(
+            Config,
+            "the parameter file {} is missing, and there is no combined one (.pdiparams or __params__); copy it in",
+            missing.display()
+        );
+    }
+    let mistranslation = paddle_operators::check_blocks(&blocks);
+    Ok(Layout::Paddle(PaddleFiles { program, parameters, parameter_count, is_json: false, operators, mistranslation }))
+}

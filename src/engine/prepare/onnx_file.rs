@@ -1,0 +1,252 @@
+//! Walks an ONNX file without reading its weights, to see that it is whole and what it needs.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::{self, BufReader, Read},
+    os::unix::fs::FileExt,
+    path::{Component, Path, PathBuf},
+};
+
+use super::edits;
+use crate::base::{
+    error::{Error, Result, bail, error},
+    tensor::Name,
+};
+
+const DEEPEST: usize = 64;
+const LONGEST_ENTRY: u64 = 4096;
+const LONGEST_METADATA: u64 = 1 << 20;
+/// `dim { dim_param: "?" }`.
+const PLACEHOLDER: &[u8] = b"\x0a\x03\x12\x01?";
+/// Operators whose work can be set by a tensor's values.
+const OPEN_ENDED: &str = "Loop Scan If SequenceMap NonMaxSuppression Range Expand Tile ConstantOfShape Resize Upsample Pad \
+    OneHot MaxUnpool Col2Im CenterCropPad AffineGrid RoiAlign DFT STFT BlackmanWindow HammingWindow HannWindow \
+    MelWeightMatrix BeamSearch GreedySearch Sampling";
+
+/// Operators that never choose an address by the value of a float.
+const BLIND_TO_FLOATS: &str = "Abs Add AveragePool BatchNormalization Cast Clip Concat Constant Conv ConvTranspose Div \
+    Dropout Erf Exp Flatten Gather Gemm GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity LayerNormalization \
+    LeakyRelu MatMul MaxPool Mul Neg Pow PRelu ReduceMax ReduceMean ReduceSum Relu Reshape Shape Sigmoid Slice Softmax \
+    Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze";
+
+#[derive(Default)]
+pub struct Survey {
+    /// The files that hold external weights, relative to the model's folder.
+    pub external: BTreeSet<PathBuf>,
+    /// Whether a request's values, and not only its shapes, may decide how long it runs.
+    pub open_ended: bool,
+    /// Whether an operator, such as one that sorts, might be led astray by floats that change under it.
+    pub needs_still_floats: bool,
+    pub is_quantised: bool,
+    /// Whether it has an operator that [`edits`] may change.
+    pub may_need_edits: bool,
+    /// If so, nothing else is known of it.
+    pub is_ort_format: bool,
+    /// What we rewrote it as, if we did.
+    pub precision: Option<String>,
+    /// A recogniser's dictionary, a character on each line, where RapidOCR's exports keep it.
+    pub characters: Option<String>,
+    /// Without those that are weights.
+    pub inputs: Vec<Input>,
+    /// Where the file names an input's dimension "?": the offset of each such field's key.
+    pub placeholders: Vec<u64>,
+}
+
+pub struct Input {
+    pub name: Name,
+    /// `None` when even the rank is unknown; a `None` inside is a variable dimension.
+    pub dims: Option<Vec<Option<usize>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Message {
+    Model,
+    Function,
+    Graph,
+    Node,
+    Attribute,
+    SparseTensor,
+    Tensor,
+    ExternalData,
+    Input,
+    Metadata,
+    /// These two are strings, not messages.
+    OperatorType,
+    TensorName,
+}
+
+/// The message in a field that can lead to a tensor, by the field numbers of ONNX's schema.
+fn inner(message: Message, field: u64) -> Option<Message> {
+    use Message::*;
+    match (message, field) {
+        (Model, 7) | (Attribute, 6 | 11) => Some(Graph),
+        (Model, 25) => Some(Function),
+        (Graph, 1) | (Function, 7) => Some(Node),
+        (Node, 4) => Some(OperatorType),
+        (Node, 5) | (Function, 11) => Some(Attribute),
+        (Graph, 15) | (Attribute, 22 | 23) => Some(SparseTensor),
+        (Graph, 5) | (Attribute, 5 | 10) | (SparseTensor, 1 | 2) => Some(Tensor),
+        (Tensor, 13) => Some(ExternalData),
+        (Tensor, 8) => Some(TensorName),
+        (Graph, 11) => Some(Input),
+        (Model, 14) => Some(Metadata),
+        _ => None,
+    }
+}
+
+#[derive(prost::Message)]
+struct Entry {
+    #[prost(string, tag = "1")]
+    key: String,
+    #[prost(string, tag = "2")]
+    value: String,
+}
+
+/// Declares a message of which one field is read.
+macro_rules! message {
+    ($name:ident: $($attribute:meta),+; $type:ty) => {
+        #[derive(prost::Message)]
+        struct $name(#[prost($($attribute),+)] $type);
+    };
+}
+
+#[derive(prost::Message)]
+struct ValueInfo {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, optional, tag = "2")]
+    kind: Option<Type>,
+}
+
+message!(Type: message, optional, tag = "1"; Option<TensorType>);
+message!(TensorType: message, optional, tag = "2"; Option<Shape>);
+message!(Shape: message, repeated, tag = "1"; Vec<Dimension>);
+message!(Dimension: int64, optional, tag = "1"; Option<i64>);
+
+pub fn survey(path: &Path) -> Result<Survey> {
+    let file = File::open(path).map_err(Error::file("read", path))?;
+    let length = file.metadata().map_err(Error::file("read", path))?.len();
+    let mut identifier = [0; 4];
+    if file.read_exact_at(&mut identifier, 4).is_ok() && identifier == *b"ORTM" {
+        return Ok(Survey { is_ort_format: true, open_ended: true, needs_still_floats: true, ..Survey::default() });
+    }
+    let mut walk =
+        Walk { reader: BufReader::new(file), position: 0, found: Survey::default(), weights: BTreeSet::new() };
+    let walked =
+        if length == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { walk.message(Message::Model, length, 0) };
+    walked.map_err(|cause| match cause.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData => error!(
+            Config,
+            "{} ({length} bytes) is cut short or is not an ONNX file; copy it again, or run `git lfs pull` if it is a pointer",
+            path.display()
+        ),
+        _ => Error::file("read", path)(cause),
+    })?;
+    let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    if let Some(outside) = walk.found.external.iter().find(|file| !file.components().all(inside)) {
+        bail!(
+            Config,
+            "{} keeps weights outside its folder, in {}; save it with them beside it",
+            path.display(),
+            outside.display()
+        );
+    }
+    walk.found.inputs.retain(|input| !walk.weights.contains(input.name.as_bytes()));
+    Ok(walk.found)
+}
+
+struct Walk {
+    reader: BufReader<File>,
+    position: u64,
+    found: Survey,
+    weights: BTreeSet<Vec<u8>>,
+}
+
+impl Walk {
+    fn message(&mut self, message: Message, end: u64, depth: usize) -> io::Result<()> {
+        while self.position < end {
+            let key = self.varint()?;
+            let length = match key & 7 {
+                0 => self.varint().map(|_| 0)?,
+                1 => 8,
+                2 => self.varint()?,
+                5 => 4,
+                _ => return Err(io::ErrorKind::InvalidData.into()),
+            };
+            let stop = self.position.checked_add(length).filter(|&stop| stop <= end && key >= 8 && depth < DEEPEST);
+            let stop = stop.ok_or(io::ErrorKind::InvalidData)?;
+            match inner(message, key >> 3).filter(|_| key & 7 == 2) {
+                Some(Message::ExternalData) => {
+                    let entry = <Entry as prost::Message>::decode(&self.short_bytes(length)?[..])?;
+                    self.found.external.extend((entry.key == "location").then(|| entry.value.into()));
+                }
+                Some(Message::OperatorType) => {
+                    let name = self.short_bytes(length)?;
+                    self.found.open_ended |= OPEN_ENDED.split(' ').any(|known| known.as_bytes() == name);
+                    self.found.needs_still_floats |= BLIND_TO_FLOATS.split(' ').all(|known| known.as_bytes() != name);
+                    self.found.is_quantised |= name.ends_with(b"uantizeLinear");
+                    self.found.may_need_edits |= edits::OPERATORS.iter().any(|known| known.as_bytes() == name);
+                }
+                // The depths are those of the main graph.
+                Some(Message::Input) if depth == 1 => {
+                    let bytes = self.bytes(length)?;
+                    let places = (self.position..).zip(bytes.windows(PLACEHOLDER.len()));
+                    self.found
+                        .placeholders
+                        .extend(places.filter(|place| place.1 == PLACEHOLDER).map(|place| place.0 + 2));
+                    let ValueInfo { name, kind } = prost::Message::decode(&bytes[..])?;
+                    let shape = kind.and_then(|kind| kind.0?.0);
+                    let dims = shape.map(|shape| shape.0.iter().map(|dim| dim.0?.try_into().ok()).collect());
+                    self.found.inputs.push(Input { name: name.into(), dims });
+                }
+                Some(Message::TensorName) if depth == 2 => {
+                    let name = self.bytes(length)?;
+                    self.weights.insert(name);
+                }
+                Some(Message::Metadata) if length <= LONGEST_METADATA => {
+                    let entry = <Entry as prost::Message>::decode(&self.bytes(length)?[..]).unwrap_or_default();
+                    match &*entry.key {
+                        "oarlock.precision" => self.found.precision = Some(entry.value),
+                        "character" => self.found.characters = Some(entry.value),
+                        _ => {}
+                    }
+                }
+                Some(Message::Input | Message::TensorName | Message::Metadata) => {
+                    self.reader.seek_relative(length as i64)?
+                }
+                Some(inner) => self.message(inner, stop, depth + 1)?,
+                None => self.reader.seek_relative(length as i64)?,
+            }
+            self.position = stop;
+        }
+        Ok(())
+    }
+
+    fn short_bytes(&mut self, length: u64) -> io::Result<Vec<u8>> {
+        if length > LONGEST_ENTRY {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.bytes(length)
+    }
+
+    /// `length` is within the file.
+    fn bytes(&mut self, length: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length as usize];
+        self.reader.read_exact(&mut bytes).map(|()| bytes)
+    }
+
+    fn varint(&mut self) -> io::Result<u64> {
+        let mut value = 0;
+        for shift in (0..64).step_by(7) {
+            let mut byte = [0];
+            self.reader.read_exact(&mut byte)?;
+            self.position += 1;
+            value |= u64::from(byte[0] & 0x7f) << shift;
+            if byte[0] < 0x80 {
+                return Ok(value);
+            }
+        }
+        Err(io::ErrorKind::InvalidData.into())
+    }
+}

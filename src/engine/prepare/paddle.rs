@@ -1,0 +1,149 @@
+//! Paddle models to ONNX, by the official converter in a child process, since it aborts on what it cannot convert.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use super::{
+    layout::{JSON_OPERATIONS, PaddleFiles, folder_of},
+    paddle_operators::Mistranslation,
+};
+use crate::{
+    base::error::{Error, Kind, Result, bail, error, list},
+    os::libraries::{
+        Libraries, cache,
+        catalog::{PADDLE2ONNX, PADDLE3, Package},
+        child,
+    },
+};
+
+const SCRIPT: &str = include_str!("convert.py");
+/// The script's exit status when the converter's library does not load.
+const CANNOT_LOAD: i32 = 3;
+const UNSUPPORTED: &str = "Due to the unsupported operators";
+const TIME_LIMIT: Duration = Duration::from_secs(1800);
+const CACHED_BYTES: u64 = 8 << 30;
+const CONVERTED: &str = "model.onnx";
+
+/// The ONNX file for this content, from the cache if it was ever converted. The error is `Unsupported` if the
+/// converter lacks one of its operators, or would get one wrong.
+pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
+    if let Some(Mistranslation { operator, problem }) = &files.mistranslation {
+        bail!(
+            Unsupported,
+            "{} cannot be converted to ONNX at operator `{operator}`, {problem}",
+            files.program.display()
+        );
+    }
+    let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
+    let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
+    let shelf = libraries.shelf("converted")?;
+    let key = cache::sha256_of(format!("{digest} {SCRIPT}"));
+    let entry = shelf.entry(&format!("{}-{}-{key}", package.name, package.version), |into| {
+        shelf.prune(CACHED_BYTES);
+        convert(files, &digest, package, libraries, shelf.scratch()?.path(), into)
+    })?;
+    Ok(entry.join(CONVERTED))
+}
+
+/// The program and one file of all parameters.
+pub fn copy(files: &PaddleFiles, scratch: &Path) -> Result<[PathBuf; 2]> {
+    let program = scratch.join(if files.is_json { "model.json" } else { "model.pdmodel" });
+    let parameters = scratch.join("model.pdiparams");
+    fs::copy(&files.program, &program).map_err(Error::file("copy", &files.program))?;
+    let mut combined = File::create(&parameters).map_err(Error::file("write", &parameters))?;
+    for path in &files.parameters {
+        File::open(path).and_then(|mut file| io::copy(&mut file, &mut combined)).map_err(Error::file("copy", path))?;
+    }
+    let source = files.program.display();
+    super::paddle_parameters::check_whole(&parameters, files.parameter_count)
+        .map_err(|problem| error!(Config, "the parameters of {source} {problem}; copy them again"))?;
+    Ok([program, parameters])
+}
+
+fn convert(
+    files: &PaddleFiles,
+    digest: &str,
+    package: &Package,
+    libraries: &Libraries,
+    scratch: &Path,
+    into: &Path,
+) -> Result<()> {
+    let library = libraries.find(package)?.map_or_else(|| libraries.fetch(package), Ok)?;
+    let source = files.program.display();
+
+    // The converter reads copies: it tells formats by file name, and the originals could change under it.
+    let [program, parameters] = copy(files, scratch)?;
+    if cache::sha256([&program, &parameters])? != digest {
+        bail!(Config, "{source} changed while it was read; finish copying it, then try again");
+    }
+
+    tracing::info!("converting {source} to ONNX with paddle2onnx {}", package.version);
+    let mut python = Command::new(libraries.python());
+    python.args(["-I", "-S", "-c", SCRIPT]).arg(&library).arg(&program);
+    python.arg(if files.parameters.is_empty() { Path::new("") } else { &parameters }).arg(into.join(CONVERTED));
+    let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let search = [folder_of(&library).into()]
+        .into_iter()
+        .chain(std::env::split_paths(&search).filter(|path| path.is_absolute()));
+    python.env("LD_LIBRARY_PATH", std::env::join_paths(search).unwrap_or_default());
+    let progress = |time: Duration| tracing::info!("still converting {source} after {} s", time.as_secs());
+    let mut run = || child::run(&mut python, scratch, TIME_LIMIT, progress);
+    let finished = run().map_err(|cause| {
+        let python = libraries.python().display();
+        error!(
+            MissingLibrary,
+            "cannot run {python} to convert {source}: {cause}; install Python 3, set --python, or serve an ONNX export"
+        )
+    })?;
+    if !finished.has_failed() && into.join(CONVERTED).is_file() {
+        return Ok(());
+    }
+    if finished.status.and_then(|status| status.code()) == Some(CANNOT_LOAD) {
+        bail!(
+            MissingLibrary,
+            "cannot load the converter {}; it needs CPython and glibc. It said:{}",
+            library.display(),
+            finished.tail()
+        );
+    }
+    let words: Vec<&str> = finished.output.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+    let mut named: Vec<String> =
+        files.operators.iter().filter(|name| words.contains(&name.as_str())).cloned().collect();
+    if files.is_json && finished.output.contains(UNSUPPORTED) {
+        named.extend(first_unsupported(&program, || run().is_ok_and(|finished| finished.output.contains(UNSUPPORTED))));
+    }
+    let named: Vec<String> = named.iter().map(|name| format!("`{name}`")).collect();
+    let cause = match () {
+        _ if !named.is_empty() => format!(" at operator {}; export the model without it", list(&named)),
+        _ if finished.output.contains("Failed to load parameters") => {
+            "; check that its parameter file is from the same export".into()
+        }
+        _ => "; export it again, or serve an ONNX export".into(),
+    };
+    let kind = if named.is_empty() { Kind::Config } else { Kind::Unsupported };
+    Err(Error {
+        kind,
+        message: format!("{source} cannot be converted to ONNX{cause}. The converter said:{}", finished.tail()),
+    })
+}
+
+/// The converter for JSON programs does not say which operator it lacks, so this finds the shortest start of the
+/// program that it `refuses`. `copy` is overwritten with each try.
+fn first_unsupported(copy: &Path, mut refuses: impl FnMut() -> bool) -> Option<String> {
+    let mut program: serde_json::Value = serde_json::from_slice(&fs::read(copy).ok()?).ok()?;
+    let all = program.pointer(JSON_OPERATIONS)?.as_array()?.clone();
+    let accepted = (1..=all.len()).collect::<Vec<_>>().partition_point(|&length| {
+        // The parameters all stay, since their file is read whole.
+        let kept = all.iter().enumerate().filter(|(index, operation)| *index < length || operation["#"] == "p");
+        if let Some(operations) = program.pointer_mut(JSON_OPERATIONS) {
+            *operations = kept.map(|(_, operation)| operation.clone()).collect();
+        }
+        !(fs::write(copy, program.to_string()).is_ok() && refuses())
+    });
+    Some(all.get(accepted)?["#"].as_str()?.rsplit('.').next()?.into())
+}

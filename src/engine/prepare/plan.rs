@@ -1,0 +1,235 @@
+//! TensorRT plans: the user's own if one loads, or else one that is built once and cached.
+
+use std::{
+    fs::{self, File, Permissions},
+    os::unix::fs::{FileExt, PermissionsExt},
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use super::{
+    Graph, Onnx,
+    layout::{Contents, Layout},
+    profile,
+};
+use crate::{
+    base::{
+        error::{Error, Kind, Result, bail, error, list},
+        spec::{GpuSpec, ModelSpec, PlanSpec, Precision, ShapeRange},
+    },
+    engine::{
+        cuda::{self, Device},
+        tensorrt::{Library, Loaded, TensorRtEngine},
+    },
+    os::libraries::{Libraries, cache},
+};
+
+const CACHED_BYTES: u64 = 16 << 30;
+const PLAN: &str = "model.plan";
+/// In a prepared folder: a line for each plan, with its SHA-256 and that of the model that it was built from.
+const SOURCES: &str = "plans.sources";
+
+/// A model's ONNX form, with all else that decides its plan.
+pub struct Source {
+    pub graph: Graph,
+    digest: String,
+    profile: Vec<ShapeRange>,
+    workspace: Option<usize>,
+}
+
+impl Source {
+    pub fn new(graph: Graph, plan: &PlanSpec, spec: &ModelSpec) -> Result<Self> {
+        let profile = profile::resolve(&graph.onnx.survey.inputs, plan, &spec.batching)?;
+        Ok(Self { digest: graph.onnx.digest()?, graph, profile, workspace: plan.workspace })
+    }
+
+    /// The plan for `device`, from the cache if it was ever built.
+    fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<PathBuf> {
+        let target = library.target(device);
+        let shelf = libraries.shelf("plans")?;
+        let mut is_new = false;
+        let range = |range: &ShapeRange| {
+            format!("{:?} from {:?} to {:?}, best at {:?}", range.name, range.least, range.most, range.usual)
+        };
+        let shapes =
+            if self.profile.is_empty() { "its fixed shapes".into() } else { list(self.profile.iter().map(range)) };
+        // The digest is of the graph in its final precision.
+        let key = cache::sha256_of(format!("{} {} {target} {shapes} {:?}", self.digest, library.name, self.workspace));
+        let entry = shelf.entry(&key, |into| {
+            shelf.prune(CACHED_BYTES);
+            tracing::info!("building a plan with {} for {target}: {shapes}. This happens once", library.name);
+let started = Instant::now();
+let onnx = &self.graph.onnx;
+            let scratch = shelf.scratch()?;
+            library.build(&without_placeholders(onnx, scratch.path())?, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(|cause| match cause.kind {
+                Kind::Engine => error!(Config, "no plan can be built for {shapes}; check those shapes, `trt_workspace_size` and the model's operators. {cause}"),
+                _ => cause,
+            })?;
+            if onnx.digest()? != self.digest {
+                bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.source.display());
+            }
+            tracing::info!("built the plan in {:.1} s", started.elapsed().as_secs_f64());
+            is_new = true;
+            Ok(())
+        })?;
+        if !is_new {
+            tracing::info!("the plan for {target} is in the cache");
+        }
+        Ok(entry.join(PLAN))
+    }
+
+    /// One plan for each kind of GPU among `gpu`'s, without loading any.
+    pub fn build_ahead(&self, library: &Library, gpu: &GpuSpec, libraries: &Libraries) -> Result<Vec<PathBuf>> {
+        let devices: Vec<Option<&Device>> = match cuda::device_count() {
+            Err(_) if library.is_rtx => vec![None],
+            Err(cause) => bail!(Config, "{} builds only on a GPU, unlike TensorRT-RTX, and {cause}", library.name),
+            Ok(_) => gpu.ids.iter().map(|&id| Device::open(id).map(Some)).collect::<Result<_>>()?,
+        };
+        let mut plans: Vec<PathBuf> = Vec::new();
+        for device in devices {
+            let plan = self.plan(library, device, libraries)?;
+            plans.extend((!plans.contains(&plan)).then_some(plan));
+        }
+        Ok(plans)
+    }
+}
+
+/// TensorRT takes dimensions of one name to be equal, but some exporters name every unknown one "?". Such a model is
+/// built from a copy in `scratch`, where each of those names is a `denotation`, which means nothing to TensorRT.
+/// So is an edited one, since its weights must be beside it.
+fn without_placeholders(onnx: &Onnx, scratch: &Path) -> Result<PathBuf> {
+    const DENOTATION: u8 = 0x1a;
+    if onnx.survey.placeholders.is_empty() && onnx.edited.is_none() {
+        return Ok(onnx.file.clone());
+    }
+    let copy = onnx.copy_to(scratch)?;
+    let rename = || {
+        fs::set_permissions(&copy, Permissions::from_mode(0o600))?;
+        let file = File::options().write(true).open(&copy)?;
+        onnx.survey.placeholders.iter().try_for_each(|&offset| file.write_all_at(&[DENOTATION], offset))
+    };
+    rename().map_err(Error::file("write", &copy))?;
+    Ok(copy)
+}
+
+/// Notes in `folder` that `plans` were built from `graph`.
+pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<()> {
+    let source = graph.onnx.digest()?;
+    let lines = plans.iter().map(|plan| Ok(format!("{} {source}\n", cache::sha256([plan])?)));
+    fs::write(folder.join(SOURCES), lines.collect::<Result<String>>()?).map_err(Error::file("write in", folder))
+}
+
+/// The plans in a model's folder.
+pub struct OwnPlans {
+    files: Vec<PathBuf>,
+    /// The model beside them, if `serving prepare` built all of them from it.
+    source: Option<Onnx>,
+}
+
+/// The folder's own plans, but for those that may be of another model than the one beside them. A plan that the
+/// config names is the model itself, so its age does not count.
+pub fn current(contents: &Contents) -> Result<OwnPlans> {
+    let files = contents.source_files().unwrap_or_default();
+    let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else {
+        return Ok(OwnPlans { files: contents.plans.clone(), source: None });
+    };
+    let sources = match contents.source()? {
+        Some(Layout::Onnx(_)) => fs::read_to_string(model.with_file_name(SOURCES)).unwrap_or_default(),
+        _ => String::new(),
+    };
+    let mut onnx = (!sources.is_empty()).then(|| Onnx::read_edited(model.clone())).transpose()?;
+    let digest = onnx.as_ref().map(Onnx::digest).transpose()?.unwrap_or_default();
+    let modified = |file: &Path| fs::metadata(file).and_then(|metadata| metadata.modified()).ok();
+    let mut kept = Vec::new();
+    for plan in &contents.plans {
+        let own = if sources.is_empty() { None } else { Some(cache::sha256([plan])?) };
+        let newer = files.iter().find(|file| modified(file) > modified(plan));
+        let shown = plan.display();
+        match (sources.lines().find_map(|line| line.strip_prefix(own.as_ref()?)), newer) {
+            (Some(source), _) if source.trim() != digest => {
+                tracing::warn!("{shown} is passed over: it was prepared from another model than {}", model.display());
+            }
+            (None, Some(newer)) if !contents.is_named_plan => {
+                let advice = "if the plan was built from it, `touch` the plan";
+                tracing::warn!("{shown} is passed over: {} is newer; {advice}", newer.display());
+            }
+            (recorded, _) => {
+                onnx = onnx.filter(|_| recorded.is_some());
+                kept.push(plan.clone());
+            }
+        }
+    }
+    Ok(OwnPlans { files: kept, source: onnx })
+}
+
+/// Says at once all that this machine lacks.
+fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library> {
+    let gpus = gpu.ids.iter().try_for_each(|&id| cuda::check_id(id));
+    match gpus {
+        Ok(()) => Library::find(libraries),
+        Err(cause) => {
+            let also = Library::locate(libraries).err().map(|more| format!(". Also, {more}")).unwrap_or_default();
+            Err(Error {
+                message: format!(
+                    "{} needs a GPU, but {cause}; to run on the CPU instead, {}{also}",
+                    gpu.asked_by, gpu.cpu_edit
+                ),
+                ..cause
+            })
+        }
+    }
+}
+
+/// `source` is called only if a plan has to be built. Also returns the graph of the plans that serve, if it is known.
+pub fn load(
+    own: OwnPlans,
+    source: impl Fn() -> Result<Option<Graph>>,
+    (gpu, plan): (&GpuSpec, &PlanSpec),
+    spec: &ModelSpec,
+    libraries: &Libraries,
+) -> Result<(TensorRtEngine, Option<Graph>)> {
+    let library = requirements(gpu, libraries)?;
+    let mut known = None;
+    let mut serves_own = false;
+    let engine = TensorRtEngine::new(gpu, &spec.batching, |device| {
+        let open = |file: &Path| {
+            let loaded = Loaded::new(library, device, &fs::read(file).map_err(Error::file("read", file))?);
+            loaded.map_err(|cause| cause.about(format_args!("{} does not load on GPU {}", file.display(), device.id)))
+        };
+        let mut refusals = Vec::new();
+        for file in &own.files {
+            match open(file) {
+                Ok(loaded) => {
+                    if spec.precision != Precision::Own || !plan.shapes.is_empty() || plan.workspace.is_some() {
+                        tracing::info!(
+                            "{} serves as it is; precision, shapes and workspace count only if it is rebuilt",
+                            file.display()
+                        );
+                    }
+                    serves_own = true;
+                    return Ok(loaded);
+                }
+                Err(cause) if matches!(cause.kind, Kind::EngineBroken | Kind::Unavailable) => return Err(cause),
+                Err(cause) => refusals.push(cause),
+            }
+        }
+        let source = match &mut known {
+            Some(source) => source,
+            None => match source()? {
+                Some(graph) => known.insert(Source::new(graph, plan, spec)?),
+                None => bail!(
+                    Config,
+                    "{}\n  A plan runs only on the TensorRT version and the kind of GPU that built it; put its ONNX file beside it to have it rebuilt",
+                    Error::all(refusals)
+                ),
+            },
+        };
+        refusals.iter().for_each(|refusal| tracing::warn!("using a plan from the source beside it, since {refusal}"));
+        open(&source.plan(library, Some(device), libraries)?)
+    })?;
+    let graph = match known {
+        Some(built) => Some(built.graph).filter(|_| !serves_own),
+        None => own.source.map(|onnx| Graph { onnx, original: None }),
+    };
+    Ok((engine, graph))
+}

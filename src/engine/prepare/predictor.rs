@@ -1,0 +1,69 @@
+//! A Paddle model that the converter cannot take, on its way to Paddle's own predictor.
+
+use std::{fs, sync::Arc};
+
+use prost::Message;
+
+use super::{layout::PaddleFiles, paddle};
+use crate::{
+    base::{
+        error::{Error, Result, bail, error},
+        proto::paddle_program::{Block, Program},
+        spec::ModelSpec,
+        tensor::{DType, Signature, TensorInfo},
+    },
+    engine::{Engine, python::paddle::PaddleEngine},
+    os::libraries::Libraries,
+};
+
+pub fn load(files: &PaddleFiles, spec: &ModelSpec, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
+    let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch())?;
+    let copies = paddle::copy(files, copy.path())?;
+    let bytes = fs::read(&copies[0]).map_err(Error::file("read", &copies[0]))?;
+    let block =
+        Program::decode(&bytes[..]).ok().and_then(|program| program.blocks.into_iter().next()).unwrap_or_default();
+    let signature = Signature { inputs: tensors(&block, "feed")?, outputs: tensors(&block, "fetch")? };
+    Ok(Arc::new(PaddleEngine::start(copies, copy, signature, spec, libraries)?))
+}
+
+/// The variables of the operators of this type, in the order of their `col`.
+fn tensors(block: &Block, kind: &str) -> Result<Vec<TensorInfo>> {
+    let mut operators: Vec<_> = block.operators.iter().filter(|operator| operator.r#type() == kind).collect();
+    operators
+        .sort_by_key(|operator| operator.attributes.iter().find(|each| each.name() == "col").map(|col| col.number()));
+    let sides = operators.iter().flat_map(|operator| if kind == "feed" { &operator.outputs } else { &operator.inputs });
+    let info = |name: &String| {
+        let variable = block.variables.iter().find(|variable| variable.name() == name);
+        let dense = variable.and_then(|variable| variable.r#type.as_ref()?.dense.as_ref());
+        let typed =
+            dense.and_then(|dense| Some((dense, dense.tensor.as_ref()?, dtype(dense.tensor.as_ref()?.code())?)));
+        let (dense, tensor, dtype) = typed.ok_or_else(|| {
+            error!(Config, "its {kind} {name:?} is no tensor of numbers; export the model without it")
+        })?;
+        let dims: Vec<i64> = tensor.dims.iter().map(|&size| size.max(-1)).collect();
+        TensorInfo::declare(name, dtype, Some(&dims), dense.lod_level().max(0) as usize)
+    };
+    let all: Vec<TensorInfo> = sides.flat_map(|side| &side.variables).map(info).collect::<Result<_>>()?;
+    if all.is_empty() {
+        bail!(Config, "its program has no {kind}; export it with save_inference_model");
+    }
+    Ok(all)
+}
+
+fn dtype(code: i32) -> Option<DType> {
+    use DType::{Bool, Complex64, Complex128, F16, F32, F64, I8, I16, I32, I64, U8};
+    let codes = [
+        (0, Bool),
+        (1, I16),
+        (2, I32),
+        (3, I64),
+        (4, F16),
+        (5, F32),
+        (6, F64),
+        (20, U8),
+        (21, I8),
+        (23, Complex64),
+        (24, Complex128),
+    ];
+    codes.into_iter().find(|entry| entry.0 == code).map(|entry| entry.1)
+}

@@ -1,0 +1,108 @@
+//! The shapes that a plan is built for: those of the config, held against the model, or else derived.
+
+use super::onnx_file::Input;
+use crate::base::{
+    error::{Result, bail, error, list},
+    spec::{BatchSpec, PlanSpec, ShapeRange},
+};
+
+/// A range for each input with a variable dimension.
+pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Result<Vec<ShapeRange>> {
+    let inner = plan.shapes.iter().filter(|range| inputs.iter().all(|input| input.name != range.name));
+    let inner: Vec<&ShapeRange> = inner.collect();
+    if let Some(first) = inner.first() {
+        let (names, inputs) =
+            (list(inner.iter().map(|range| &range.name)), list(inputs.iter().map(|input| &input.name)));
+        let notice = format!("the shapes of {names} have no effect: TensorRT needs only those of the inputs, {inputs}");
+        tracing::warn!("{}", first.origin.brief(notice));
+    }
+    let counts_rows = |input: &Input| {
+        let has_offsets =
+            |other: &Input| [".lod", ".lod1"].iter().any(|end| other.name == format!("{}{end}", input.name));
+        !batching.shared_inputs.contains(&input.name) && !input.name.contains(".lod") && !inputs.iter().any(has_offsets)
+    };
+    let given = |input: &Input| plan.shapes.iter().find(|range| range.name == input.name);
+    // Inputs share their rows, so a range that is given for one holds for those that have none.
+    let batched = inputs.iter().filter(|input| counts_rows(input) && input.dims.iter().flatten().next() == Some(&None));
+    let rows = batched.filter_map(given).find_map(|range| {
+        let most = *range.most.first()?;
+        Some([*range.least.first()?, range.usual.first().copied().unwrap_or(most), most])
+    });
+    let (mut profile, mut missing) = (Vec::new(), Vec::new());
+    for input in inputs {
+        let Some(dims) = &input.dims else {
+            bail!(
+                Config,
+                "input {:?} has no declared rank, which TensorRT needs; export the model with one",
+                input.name
+            );
+        };
+        let with_rows = |rows| dims.iter().map(|dim| dim.unwrap_or(rows)).collect();
+        let range = match given(input) {
+            _ if dims.is_empty() => continue,
+            Some(given) => checked(given, dims).map_err(|cause| error!(Config, "{}", given.origin.brief(cause)))?,
+            None if dims.iter().skip(usize::from(counts_rows(input))).any(Option::is_none) => {
+                missing.push((&input.name, dims));
+                continue;
+            }
+            None => {
+                let [least, usual, most] = rows.unwrap_or([1, plan.rows, plan.rows]).map(with_rows);
+                ShapeRange { name: input.name.clone(), least, usual, most, origin: Default::default() }
+            }
+        };
+        profile.extend(dims.contains(&None).then_some(range));
+    }
+    if missing.is_empty() {
+        return Ok(profile);
+    }
+    let names = list(missing.iter().map(|(name, _)| format!("{name:?}")));
+    if let Some(advice) = plan.range_advice {
+        bail!(Config, "TensorRT needs the range of the variable dimensions of {names}; {advice}");
+    }
+    let example = |dims: &[Option<usize>], which: usize, between: &str| {
+        let inner = if dims.len() >= 4 { [32, 224, 640] } else { [1, 128, 512] };
+        let size = |(axis, dim): (usize, &Option<usize>)| {
+            dim.unwrap_or(if axis == 0 { [1, plan.rows, plan.rows] } else { inner }[which])
+        };
+        dims.iter().enumerate().map(|dim| size(dim).to_string()).collect::<Vec<_>>().join(between)
+    };
+    let (mut lines, mut flags) = (String::new(), String::new());
+    for (which, bound) in ["min", "opt", "max"].into_iter().enumerate() {
+        flags += &format!(" --{bound}_input_shape");
+        for (name, dims) in &missing {
+            lines += &format!("\n    {bound}_input_shape {{ key: {name:?} value: \"{}\" }}", example(dims, which, " "));
+            flags += &format!(" {name}={}", example(dims, which, "x"));
+        }
+    }
+    bail!(
+        Config,
+        "TensorRT needs the range of the variable dimensions of {names}. With your own sizes, add these lines to the engine:{lines}\n  or these flags:{flags}"
+    )
+}
+
+fn checked(given: &ShapeRange, dims: &[Option<usize>]) -> Result<ShapeRange> {
+    let ShapeRange { name, least, most, .. } = given;
+    let usual = if given.usual.is_empty() { most } else { &given.usual };
+    let declared: Vec<i64> = dims.iter().map(|dim| dim.map_or(-1, |size| size as i64)).collect();
+    for (bound, shape) in [("min", least), ("max", most), ("opt", usual)] {
+        if shape.is_empty() && !dims.is_empty() {
+            bail!(Config, "input {name:?} has no `{bound}_input_shape`; it needs both a min and a max");
+        }
+        if shape.len() != dims.len() || shape.iter().zip(dims).any(|(size, dim)| dim.is_some_and(|dim| dim != *size)) {
+            bail!(
+                Config,
+                "`{bound}_input_shape` of {name:?} is {shape:?}, but the model takes {declared:?}; only a -1 may vary"
+            );
+        }
+    }
+    if let Some(axis) = (0..dims.len()).find(|&axis| least[axis] > usual[axis] || usual[axis] > most[axis]) {
+        bail!(
+            Config,
+            "the shapes of {name:?} must go min <= opt <= max, but axis {axis} goes {}, {}, {}",
+            least[axis],
+            usual[axis],
+            most[axis]
+        );
+    }
+    Ok(ShapeRange { usual: usual.clone(), ..given.clone() })
+}

@@ -1,0 +1,282 @@
+//! Resolves a workflow's names against loaded model versions, so that a request looks nothing up.
+
+use std::sync::Arc;
+
+use super::{
+    Bindings,
+    workflow::{Graph, Step, Wire},
+};
+use crate::{
+    base::{
+        error::{Error, Report, list},
+        spec::{Edge, ImageOpSpec, ModelKey, NodeSpec, OpSpec, WorkflowSpec},
+        tensor::{Name, Signature, TensorInfo},
+    },
+    graph::ops::{
+        Op, declared,
+        image::{self, Neighbours},
+        infer::Infer,
+        reader::Intake,
+        response::{Offer, Source},
+        stage::{PythonNode, Stage},
+    },
+    scheduler::Version,
+};
+
+/// With errors in `report`, the graph must not be run.
+pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> Graph {
+    let &Bindings { version, ref metrics, pool, reactor, .. } = bindings;
+    let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
+    let mut binder = Binder { spec, graph, made: Vec::new(), version, report };
+    for (index, node) in spec.nodes.iter().enumerate() {
+        let own = node.op.model().map(|key| Infer(version(key), metrics.clone()));
+        let located = |error: Error| node.origin.locate(error.about(format_args!("node {:?}", node.name)));
+        let made = match &node.op {
+            OpSpec::Reader => {
+                binder.graph.readers.push((node.name.clone(), Vec::new()));
+                None
+            }
+            OpSpec::Infer(_) => own.map(|own| binder.step(index, Box::new(own))),
+            OpSpec::Image(op, _) => {
+                let before = binder.outputs_before(node);
+                let after = binder.inputs_after(index);
+                let mut notices = Vec::new();
+                let op = image::bind(op, Neighbours { own, before, after, pool: pool.clone(), notices: &mut notices });
+                for notice in notices {
+                    binder.report.notice(&node.origin, format_args!("node {:?}: {notice}", node.name));
+                }
+                // The nodes after it could only add false errors.
+                let Some(op) = binder.report.keep(op.map_err(located)) else { break };
+                Some(binder.step(index, op))
+            }
+            OpSpec::Python(stage) => {
+                let Some(stage) = binder.report.keep(Stage::new(stage, version, metrics, reactor).map_err(located))
+                else {
+                    break;
+                };
+                Some(binder.step(index, Box::new(PythonNode(stage))))
+            }
+            OpSpec::Remote(_) => unreachable!("a relay has no graph"),
+            OpSpec::Response => {
+                let sources = node.edges.iter().filter_map(|edge| binder.source(node, edge)).collect();
+                binder.graph.response = (node.name.clone(), sources);
+                None
+            }
+        };
+        binder.made.push(made);
+    }
+    binder.graph
+}
+
+struct Binder<'a> {
+    spec: &'a WorkflowSpec,
+    graph: Graph,
+    /// For each node so far, unless it is a reader.
+    made: Vec<Option<Made>>,
+    version: &'a dyn Fn(&ModelKey) -> Arc<Version>,
+    report: &'a mut Report,
+}
+
+struct Made {
+    signature: Signature,
+    /// The slot of its first output.
+    first: usize,
+    /// The model whose outputs it gives, if it gives a model's.
+    model: Option<Arc<Version>>,
+}
+
+impl Binder<'_> {
+    /// The model whose inputs and outputs are also the node's.
+    fn bare_model(&self, node: &NodeSpec) -> Option<Arc<Version>> {
+        let is_bare = match &node.op {
+            OpSpec::Image(op, _) => **op == ImageOpSpec::PaddleRecognise,
+            op => matches!(op, OpSpec::Infer(_)),
+        };
+        node.op.model().filter(|_| is_bare).map(self.version)
+    }
+
+    fn outputs_before(&self, node: &NodeSpec) -> Vec<(TensorInfo, Option<Arc<Version>>)> {
+        let mut all = Vec::new();
+        for (edge, made) in node.edges.iter().filter_map(|edge| Some((edge, self.made[edge.from].as_ref()?))) {
+            let renamed = |info: &TensorInfo| TensorInfo { name: name_after(edge, &info.name).clone(), ..info.clone() };
+            all.extend(made.signature.outputs.iter().map(|info| (renamed(info), made.model.clone())));
+        }
+        all
+    }
+
+    fn inputs_after(&self, index: usize) -> Vec<TensorInfo> {
+        let mut all = Vec::new();
+        for next in &self.spec.nodes {
+            let Some((edge, model)) = next.edges.iter().find(|edge| edge.from == index).zip(self.bare_model(next))
+            else {
+                continue;
+            };
+            let renamed =
+                |info: &TensorInfo| Some(TensorInfo { name: name_before(edge, &info.name)?.clone(), ..info.clone() });
+            all.extend(model.signature().inputs.iter().filter_map(renamed));
+        }
+        all
+    }
+
+    fn step(&mut self, index: usize, op: Box<dyn Op>) -> Made {
+        let nodes = &self.spec.nodes;
+        let signature = op.signature().clone();
+        let node = &nodes[index];
+        let model = self.bare_model(&nodes[index]);
+        if let Some(model) = &model {
+            declared::check(&model.spec, model.signature(), node.stage == 1, self.report);
+        }
+        for edge in &node.edges {
+            self.check_renames(node, edge, Some(&signature.inputs));
+        }
+        let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &signature, info)).collect();
+        let first = self.take_slots(signature.outputs.len());
+        let step = Step {
+            // A repository's model is alone in its workflow, and its clients test how its errors start.
+            is_named: model.as_ref().is_none_or(|model| model.interface.is_none()),
+            node: node.name.clone(),
+            op,
+            inputs,
+            outputs: first..self.graph.slots,
+        };
+        let joins_stage = self.spec.parallel && nodes[..index].last().is_some_and(|before| before.stage == node.stage);
+        match self.graph.stages.last_mut() {
+            Some(stage) if joins_stage => stage.push(step),
+            _ => self.graph.stages.push(vec![step]),
+        }
+        Made { signature, first, model }
+    }
+
+    fn take_slots(&mut self, count: usize) -> usize {
+        self.graph.slots += count;
+        self.graph.slots - count
+    }
+
+    /// An input comes from the one earlier model that gives its name, and failing that from the reader.
+    fn wire(&mut self, node: &NodeSpec, signature: &Signature, info: &TensorInfo) -> Option<Wire> {
+        let mut givers = node.edges.iter().filter_map(|edge| {
+            let Made { signature: giver, first, .. } = self.made[edge.from].as_ref()?;
+            let name = name_before(edge, &info.name)?;
+            let position = giver.outputs.iter().position(|output| output.name == *name)?;
+            Some((&self.spec.nodes[edge.from].name, &giver.outputs[position], first + position))
+        });
+        let problem = match (givers.next(), givers.next()) {
+            (Some((a, ..)), Some((b, ..))) => {
+                format!("both {a:?} and {b:?} give it; `rename` the one that is not meant")
+            }
+            (Some((giver, output, _)), None) if output.dtype != info.dtype => {
+                format!("{giver:?} gives {output}; make the types agree, as with a Cast in a model")
+            }
+            (Some((giver, output, _)), None) if !output.may_match(info) => {
+                format!("{giver:?} gives {output}; make the shapes agree")
+            }
+            (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
+            (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
+                Some(edge) => return Some(self.intake(node, edge, signature, info)),
+                None => {
+                    let given = node
+                        .edges
+                        .iter()
+                        .filter_map(|edge| self.made[edge.from].as_ref())
+                        .flat_map(|made| &made.signature.outputs);
+                    let rename = format!("rename {{ from: \"OUTPUT\" to: {:?} }}", info.name);
+                    format!(
+                        "the nodes before it give {}; in a chain the names must match, or in a workflow file the dependency needs `{rename}`",
+                        list(given)
+                    )
+                }
+            },
+        };
+        self.report.error(&node.origin, format!("node {:?} takes {info}, but {problem}", node.name));
+        None
+    }
+
+    fn intake(&mut self, node: &NodeSpec, edge: &Edge, signature: &Signature, info: &TensorInfo) -> Wire {
+        let in_request = |name: &Name| name_before(edge, name).unwrap_or(name).clone();
+        let name = in_request(&info.name);
+        let own = node.op.model().map(self.version);
+        let declared = own.iter().flat_map(|own| &own.spec.feeds).find(|feed| feed.name == name);
+        let intake = Intake {
+            alias: declared.map_or(&name, |feed| &feed.alias).clone(),
+            siblings: signature
+                .inputs
+                .iter()
+                .map(|other| in_request(&other.name))
+                .filter(|other| *other != name)
+                .collect(),
+            info: TensorInfo { name, ..info.clone() },
+            fixed_batch: self
+                .bare_model(node)
+                .and_then(|model| model.batcher.fixed_batch())
+                .filter(|_| info.has_variable_rows()),
+            slot: self.take_slots(1),
+        };
+        let wire = Wire { slot: intake.slot, from_reader: true };
+        // Readers are the first nodes, so a reader's index is the same in both lists.
+        self.graph.readers[edge.from].1.push(intake);
+        wire
+    }
+
+    /// `inputs` is `None` for the response, where a rename gives a new alias.
+    fn check_renames(&mut self, node: &NodeSpec, edge: &Edge, inputs: Option<&[TensorInfo]>) {
+        let outputs = self.made[edge.from].as_ref().map(|made| &made.signature.outputs[..]);
+        let lacks = |side: Option<&[TensorInfo]>, name: &Name| {
+            side.is_some_and(|all| all.iter().all(|info| info.name != *name))
+        };
+        for (from, to) in &edge.renames {
+            // With several models before it, a node may also rename a tensor out of its way.
+            let unwanted = lacks(inputs, to) && lacks(inputs, from);
+            if lacks(outputs, from) || unwanted {
+                let sides = format!(
+                    "{:?} gives {}; this node takes {}",
+                    self.spec.nodes[edge.from].name,
+                    list(outputs.unwrap_or(&[])),
+                    list(inputs.unwrap_or(&[]))
+                );
+                self.report.error(&node.origin, format!("`rename` from {from:?} to {to:?} matches no tensor: {sides}"));
+            }
+        }
+    }
+
+    fn source(&mut self, node: &NodeSpec, edge: &Edge) -> Option<Source> {
+        self.check_renames(node, edge, None);
+        let Made { signature, first, model } = self.made[edge.from].as_ref()?;
+        let fetches = model.as_ref().map_or(&[][..], |model| &model.spec.fetches);
+        let offer = |position: usize, alias: &Name, by_default, with_lod| {
+            let info = &signature.outputs[position];
+            let alias =
+                edge.renames.iter().find(|rename| rename.0 == info.name).map_or(alias, |rename| &rename.1).clone();
+            Offer {
+                info: info.clone(),
+                alias,
+                slot: first + position,
+                by_default,
+                with_lod: with_lod || info.lod_levels > 0,
+            }
+        };
+        let declared = fetches.iter().enumerate().filter_map(|(index, fetch)| {
+            Some(offer(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
+        });
+        let mut offers: Vec<Offer> = declared.collect();
+        // Images on their way to a model are large, and no result.
+        let feeds_images = matches!(&self.spec.nodes[edge.from].op, OpSpec::Image(op, _) if matches!(**op, ImageOpSpec::Input(_)))
+            && !self.inputs_after(edge.from).is_empty();
+        for (position, info) in signature.outputs.iter().enumerate() {
+            if !offers.iter().any(|offer| offer.info.name == info.name) {
+                let is_result = if feeds_images { position > 0 } else { model.is_some() || info.name != image::PIXELS };
+                offers.push(offer(position, &info.name, fetches.is_empty() && is_result, true));
+            }
+        }
+        Some(Source { node: self.spec.nodes[edge.from].name.clone(), offers })
+    }
+}
+
+/// The name before `edge` of the tensor that is `name` after it; `None` if that name is renamed away.
+fn name_before<'a>(edge: &'a Edge, name: &'a Name) -> Option<&'a Name> {
+    let renamed = edge.renames.iter().find(|rename| rename.1 == *name).map(|rename| &rename.0);
+    renamed.or(edge.renames.iter().all(|rename| rename.0 != *name).then_some(name))
+}
+
+fn name_after<'a>(edge: &'a Edge, name: &'a Name) -> &'a Name {
+    edge.renames.iter().find(|rename| rename.0 == *name).map_or(name, |rename| &rename.1)
+}

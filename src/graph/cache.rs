@@ -1,0 +1,124 @@
+//! The request cache: whole keys, least recently used out first, within a stated number of bytes.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::base::{
+    request::{Feed, Fetched, NodeOutput, Request, Response},
+    tensor::{Data, Lod, Name},
+};
+
+pub struct Cache {
+    pub capacity: usize,
+    hasher: RandomState,
+    held: Mutex<Held>,
+}
+
+struct Held {
+    /// By hash. An entry holds its whole request, which a hit must equal, so a collision only costs a miss.
+    entries: LruCache<u64, Arc<Entry>>,
+    bytes: usize,
+}
+
+struct Entry {
+    service: usize,
+    feeds: Vec<Feed>,
+    fetches: Vec<Name>,
+    outputs: Vec<NodeOutput>,
+    bytes: usize,
+}
+
+impl Cache {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            hasher: RandomState::new(),
+            held: Mutex::new(Held { entries: LruCache::unbounded(), bytes: 0 }),
+        }
+    }
+
+    /// `None` for a request that cannot be cached.
+    pub fn key(&self, service: usize, request: &Request) -> Option<u64> {
+        let cacheable = self.capacity > 0 && !request.debug && request_bytes(request) < self.capacity;
+        cacheable.then(|| self.hasher.hash_one((service, &request.feeds, &request.fetches)))
+    }
+
+    pub fn get(&self, key: u64, service: usize, request: &Request) -> Option<Response> {
+        let entry = self.held.lock().entries.get(&key)?.clone();
+        let same = entry.service == service && entry.feeds == request.feeds && entry.fetches[..] == request.fetches[..];
+        same.then(|| Response { outputs: entry.outputs.clone(), spans: Vec::new(), is_from_cache: true })
+    }
+
+    pub fn put(&self, key: u64, service: usize, request: &Request, response: &Response) {
+        let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
+        let answer_bytes: usize =
+            tensors.map(|each| size_of::<Fetched>() + memory(each.tensor.data(), each.tensor.lod())).sum();
+        let bytes = size_of::<Entry>() + request_bytes(request) + answer_bytes;
+        if bytes > self.capacity {
+            return;
+        }
+        // Copies, because the originals are views of network buffers and whole batches.
+        let detach = |output: &NodeOutput| NodeOutput {
+            node: output.node.clone(),
+            tensors: output
+                .tensors
+                .iter()
+                .map(|each| Fetched { tensor: each.tensor.detached(), ..each.clone() })
+                .collect(),
+        };
+        let entry = Arc::new(Entry {
+            service,
+            feeds: request.feeds.iter().map(|feed| Feed { data: feed.data.detached(), ..feed.clone() }).collect(),
+            fetches: request.fetches.to_vec(),
+            outputs: response.outputs.iter().map(detach).collect(),
+            bytes,
+        });
+        let Held { entries, bytes: total } = &mut *self.held.lock();
+        *total = *total + bytes - entries.put(key, entry).map_or(0, |old| old.bytes);
+        while *total > self.capacity {
+            *total -= entries.pop_lru().map_or(*total, |(_, old)| old.bytes);
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.held.lock().bytes
+    }
+
+    /// Frees the entries here and now, so that no request does it.
+    pub fn clear(&self) {
+        let _freed_after_unlock =
+            std::mem::replace(&mut *self.held.lock(), Held { entries: LruCache::unbounded(), bytes: 0 });
+    }
+}
+
+fn memory(data: &Data, lod: &Lod) -> usize {
+    data.memory() + lod.levels().iter().map(|level| size_of_val(&level[..])).sum::<usize>()
+}
+
+fn request_bytes(request: &Request) -> usize {
+    let feeds = request
+        .feeds
+        .iter()
+        .map(|feed| size_of::<Feed>() + feed.name.len() + feed.alias.len() + memory(&feed.data, &feed.lod));
+    feeds.sum::<usize>() + size_of_val(&request.fetches[..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_collision_is_a_miss() {
+        let request = |fetch: &str| Request { fetches: [fetch.into()][..].into(), ..Request::default() };
+        let cache = Cache::new(10_000);
+        cache.put(7, 0, &request("a"), &Response::default());
+        assert!(cache.get(7, 0, &request("a")).is_some());
+        assert!(cache.get(7, 0, &request("b")).is_none());
+        assert!(cache.get(7, 1, &request("a")).is_none());
+    }
+}

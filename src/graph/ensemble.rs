@@ -1,0 +1,262 @@
+//! Binds an ensemble's steps to the services that they call, as a graph.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures_util::{FutureExt, future::BoxFuture};
+
+use super::{
+    Service,
+    workflow::{Graph, Step, Wire},
+};
+use crate::{
+    base::{
+        error::{Error, Result, bail, error, list},
+        request::{Feed, Request},
+        spec::{EnsembleSpec, Labels, PortSpec, StepSpec, reshaped},
+        tensor::{Name, Shape, Signature, Tensor, TensorInfo},
+    },
+    graph::ops::{
+        Op, Visit,
+        reader::Intake,
+        response::{Offer, Source},
+    },
+};
+
+/// A tensor of the ensemble.
+struct Known {
+    slot: usize,
+    info: TensorInfo,
+    labels: Option<Labels>,
+    /// Whether its first dimension counts a request's rows.
+    is_batched: bool,
+}
+
+struct Binder {
+    graph: Graph,
+    known: BTreeMap<Name, Known>,
+    max_batch: usize,
+}
+
+/// Also returns the labels that outputs take over from the members that make them.
+pub fn graph(
+    name: &Name,
+    spec: &EnsembleSpec,
+    member: &mut dyn FnMut(&StepSpec) -> Result<Arc<Service>>,
+) -> Result<(Graph, Vec<(Name, Labels)>)> {
+    let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
+    let is_batched = spec.max_batch > 0;
+    let mut binder = Binder { graph, known: BTreeMap::new(), max_batch: spec.max_batch };
+    let mut intakes = Vec::new();
+    for port in &spec.inputs {
+        let info = port.info(is_batched);
+        let alias = port.name.clone();
+        let slot = binder.define(&port.name, info.clone(), None, is_batched);
+        intakes.push(Intake { info, alias, siblings: Vec::new(), fixed_batch: None, slot });
+        if let Some(to) = &port.reshape {
+            binder.convert(port, (&port.dims, to), is_batched);
+        }
+    }
+    binder.graph.readers.push((name.clone(), intakes));
+    for stage in &spec.stages {
+        let bind =
+            |step| member(step).and_then(|member| binder.step(step, member)).map_err(|cause| locate(step, cause));
+        let steps = stage.iter().map(bind).collect::<Result<_>>()?;
+        binder.graph.stages.push(steps);
+    }
+    let (mut offers, mut labels) = (Vec::new(), Vec::new());
+    for port in &spec.outputs {
+        let made = &binder.known[&port.name];
+        let declared = port.info_with(port.engine_dims(), is_batched);
+        check_link(&made.info, &declared, made.spare_axis(is_batched)).map_err(|cause| {
+            let problem = format!("the output is declared as {declared}, but its step gives {}; {cause}", made.info);
+            error!(Config, "{}", port.origin.brief(problem))
+        })?;
+        labels.extend(made.labels.clone().map(|labels| (port.name.clone(), labels)));
+        let slot = binder.convert(port, (port.engine_dims(), &port.dims), is_batched);
+        let alias = port.name.clone();
+        let info = port.info(is_batched);
+        offers.push(Offer { alias, slot, info, by_default: true, with_lod: false });
+    }
+    binder.graph.response = (name.clone(), vec![Source { node: name.clone(), offers }]);
+    Ok((binder.graph, labels))
+}
+
+fn locate(step: &StepSpec, cause: Error) -> Error {
+    error!(Config, "{}", step.origin.brief(format_args!("step {:?}: {cause}", step.service)))
+}
+
+impl Known {
+    /// Where a dimension of 1 may be added or dropped to suit a taker. That is in front where a model that batches
+    /// meets one that does not. Where both batch it is behind the rows, which must stay the first dimension.
+    fn spare_axis(&self, is_taker_batched: bool) -> usize {
+        usize::from(self.is_batched && is_taker_batched)
+    }
+}
+
+/// The error is what to do.
+fn check_link(given: &TensorInfo, taken: &TensorInfo, spare_axis: usize) -> Result<(), &'static str> {
+    let without_spare = |info: &TensorInfo| {
+        let mut dims = info.dims.clone().filter(|dims| matches!(dims.get(spare_axis), Some(None | Some(1))))?;
+        dims.remove(spare_axis);
+        Some(TensorInfo { dims: Some(dims), ..info.clone() })
+    };
+    let may_fit = |a: &TensorInfo, b: &TensorInfo| without_spare(a).is_some_and(|a| a.may_match(b));
+    match () {
+        _ if given.dtype != taken.dtype => Err("make the types agree"),
+        _ if given.may_match(taken) || may_fit(given, taken) || may_fit(taken, given) => Ok(()),
+        _ => Err("make the shapes agree; both are shown with any batch dimension"),
+    }
+}
+
+/// Adds or drops a dimension of 1 at the [spare axis](Known::spare_axis), if that makes the tensor fit.
+fn fitted(tensor: Tensor, info: &TensorInfo, spare_axis: usize) -> Tensor {
+    if tensor.is_absent() || info.fits(tensor.shape()) {
+        return tensor;
+    }
+    let Some((front, back)) = tensor.shape().split_at_checked(spare_axis) else { return tensor };
+    let longer = Shape::from([front, &[1], back].concat());
+    let shorter = back.strip_prefix(&[1]).map(|rest| Shape::from([front, rest].concat()));
+    let shape = [longer].into_iter().chain(shorter).find(|shape| info.fits(shape));
+    shape.and_then(|shape| tensor.clone().reshaped(shape)).unwrap_or(tensor)
+}
+
+/// An input that the graph does not check, since the op fits it first.
+fn unchecked(info: &TensorInfo) -> TensorInfo {
+    TensorInfo { is_optional: true, ..TensorInfo::new(&info.name, info.dtype, None) }
+}
+
+impl Binder {
+    fn define(&mut self, name: &Name, info: TensorInfo, labels: Option<Labels>, is_batched: bool) -> usize {
+        let slot = self.graph.slots;
+        self.known.insert(name.clone(), Known { slot, info, labels, is_batched });
+        self.graph.slots += 1;
+        slot
+    }
+
+    /// From here on the tensor of `port` has the form of `to`.
+    fn convert(&mut self, port: &PortSpec, (from, to): (&[i64], &[i64]), is_batched: bool) -> usize {
+        let (before, after) = (port.info_with(from, is_batched), port.info_with(to, is_batched));
+        let inputs = vec![Wire { slot: self.known[&port.name].slot, from_reader: false }];
+        let signature = Signature { inputs: vec![unchecked(&before)], outputs: vec![after.clone()] };
+        let spare_axis = self.known[&port.name].spare_axis(is_batched);
+        let dims = [from.into(), to.into()];
+        let op = Box::new(Convert { signature, before, dims, batch: is_batched.into(), spare_axis });
+        let slot = self.define(&port.name, after, None, is_batched);
+        self.graph.stages.push(vec![Step {
+            is_named: true,
+            node: port.name.clone(),
+            op,
+            inputs,
+            outputs: slot..slot + 1,
+        }]);
+        slot
+    }
+
+    fn step(&mut self, step: &StepSpec, member: Arc<Service>) -> Result<Step> {
+        let find = |side: &str, infos: &[TensorInfo], name: &Name| {
+            let found = infos.iter().find(|info| info.name == *name).cloned();
+            found
+                .ok_or_else(|| error!(Config, "`{side}_map` has the key {name:?}, but its {side}s are {}", list(infos)))
+        };
+        if (1..self.max_batch).contains(&member.max_batch) && !member.splits() {
+            let (own, most) = (member.max_batch, self.max_batch);
+            bail!(
+                Config,
+                "its `max_batch_size` is {own}, below the ensemble's {most}; raise the one or lower the other"
+            );
+        }
+        let mut signature = Signature::default();
+        let mut taken = Vec::new();
+        let mut inputs = Vec::new();
+        for (own, shared) in &step.inputs {
+            let info = find("input", &member.signature.inputs, own)?;
+            let given = &self.known[shared];
+            let spare_axis = given.spare_axis(member.max_batch > 0);
+            check_link(&given.info, &info, spare_axis).map_err(|advice| {
+                error!(
+                    Config,
+                    "it takes {info}, but the ensemble's {shared:?} is {} {}; {advice}",
+                    given.info.dtype,
+                    given.info.shape_text()
+                )
+            })?;
+            if given.info.is_optional && !info.is_optional {
+                bail!(
+                    Config,
+                    "it needs {info}, but the ensemble's {shared:?} is optional; make both optional, or neither"
+                );
+            }
+            inputs.push(Wire { slot: given.slot, from_reader: false });
+            signature.inputs.push(unchecked(&info));
+            taken.push((info, spare_axis));
+        }
+        let is_fed = |info: &TensorInfo| info.is_optional || step.inputs.iter().any(|pair| pair.0 == info.name);
+        if let Some(info) = member.signature.inputs.iter().find(|info| !is_fed(info)) {
+            bail!(Config, "nothing feeds its input {info}; add `input_map {{ key: {:?} value: \"...\" }}`", info.name);
+        }
+        let first = self.graph.slots;
+        for (own, shared) in &step.outputs {
+            let info = find("output", &member.signature.outputs, own)?;
+            self.define(shared, info.clone(), member.labels(own).cloned(), member.max_batch > 0);
+            signature.outputs.push(info);
+        }
+        let op = Box::new(Call { member, signature, taken });
+        Ok(Step { is_named: true, node: step.service.clone(), op, inputs, outputs: first..self.graph.slots })
+    }
+}
+
+/// A request to a member, which queues, caches and counts it like any other.
+struct Call {
+    member: Arc<Service>,
+    signature: Signature,
+    /// Each input, with its spare axis.
+    taken: Vec<(TensorInfo, usize)>,
+}
+
+impl Op for Call {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, Visit { urgency, .. }: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        let present = inputs.into_iter().zip(&self.taken).filter(|(tensor, _)| !tensor.is_absent());
+        let feeds = present.map(|(tensor, (info, axis))| Feed::of(&info.name, &fitted(tensor, info, *axis))).collect();
+        let fetches = self.signature.outputs.iter().map(|info| info.name.clone()).collect();
+        Box::pin(async move {
+            let request = Request { feeds, fetches, urgency, ..Request::default() };
+            let response = self.member.answer_member(&request).await?;
+            let all = || response.outputs.iter().flat_map(|output| &output.tensors);
+            let pick = |name: &Name| {
+                all().find(|each| each.alias == *name).map_or_else(Tensor::absent, |each| each.tensor.clone())
+            };
+            Ok(request.fetches.iter().map(pick).collect())
+        })
+    }
+}
+
+/// One of the ensemble's own tensors, between its declared form and the one that the steps use.
+struct Convert {
+    signature: Signature,
+    before: TensorInfo,
+    dims: [Vec<i64>; 2],
+    batch: usize,
+    spare_axis: usize,
+}
+
+impl Op for Convert {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, _: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        let tensor = fitted(inputs.swap_remove(0), &self.before, self.spare_axis);
+        let [from, to] = &self.dims;
+        let converted = match reshaped(tensor.shape(), self.batch, from, to) {
+            _ if tensor.is_absent() || from == to => Ok(tensor),
+            shape => shape.and_then(|shape| tensor.clone().reshaped(shape)).ok_or_else(|| {
+                error!(Engine, "its step gave the shape {:?}, but its `reshape` is of {}", tensor.shape(), self.before)
+            }),
+        };
+        std::future::ready(converted.map(|tensor| vec![tensor])).boxed()
+    }
+}

@@ -1,0 +1,231 @@
+//! A stage's call of its model, here or on another server: a record in, a record out.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::{
+    Op, Visit,
+    declared::output_of,
+    infer::Infer,
+    pool::Share,
+    reader::{check_lod, check_shape},
+    remote::Remote,
+};
+use crate::{
+    base::{
+        error::{Error, Kind, Result, bail, error, list, quote},
+        record::{Record, Value, lod_of},
+        request::{Feed, Request, Urgency, deadline_after},
+        spec::{CallSpec, Callee, Declared},
+        tensor::{DType, Name, Signature, Tensor, TensorInfo},
+    },
+    codec::{budget::Charge, pipeline::text, plain},
+    engine::python::op::Model,
+    os::reactor::Reactor,
+};
+
+pub struct Call {
+    spec: CallSpec,
+    target: Target,
+    reactor: Arc<Reactor>,
+    /// By the names in records. `None` for another server's model.
+    pub signature: Option<Signature>,
+}
+
+enum Target {
+    /// With each output's other names and its position.
+    Here(Infer, Vec<(Name, usize)>),
+    Remote(Remote, Vec<Declared>),
+}
+
+impl Call {
+    /// `model` is the callee, if that is a model of this runtime.
+    pub fn new(spec: &CallSpec, model: Option<Infer>, reactor: &Arc<Reactor>) -> Result<Self> {
+        spec.timeout.map_or(Ok(()), |_| reactor.start())?;
+        let mut spec = spec.clone();
+        let (target, signature) = match (&spec.callee, model) {
+            (Callee::Remote(remote, feeds), _) => (Target::Remote(Remote::new(remote, reactor)?, feeds.clone()), None),
+            (Callee::Model(_), model) => {
+                let model = model.expect("a model of this runtime is bound");
+                let own = model.signature();
+                let declared = &model.0.spec;
+                let aliases = declared.fetches.iter().enumerate();
+                let aliases =
+                    aliases.filter_map(|(index, fetch)| Some((fetch.alias.clone(), output_of(fetch, index, own)?)));
+                let mut names: Vec<(Name, usize)> = aliases.collect();
+                let usual = if names.is_empty() { own.outputs.len() } else { names.len() };
+                names.extend(own.outputs.iter().map(|info| info.name.clone()).zip(0..));
+                if spec.fetch_list.is_empty() {
+                    spec.fetch_list = names[..usual].iter().map(|name| name.0.clone()).collect();
+                }
+                let output =
+                    |name: &Name| Ok(TensorInfo { name: name.clone(), ..own.outputs[position(&names, name)?].clone() });
+                let outputs = spec.fetch_list.iter().map(output).collect::<Result<_>>();
+                let alias = |info: &TensorInfo| {
+                    declared
+                        .feeds
+                        .iter()
+                        .find(|feed| feed.name == info.name)
+                        .map_or(info.name.clone(), |feed| feed.alias.clone())
+                };
+                let aliases: Vec<Name> = own.inputs.iter().map(alias).collect();
+                if let Some(unknown) = spec.feed_names.keys().find(|name| !aliases.contains(name)) {
+                    bail!(Config, "`feed_from` names {unknown:?}, but the model's inputs are {}", list(&aliases));
+                }
+                let input = |(info, alias): (&TensorInfo, &Name)| TensorInfo {
+                    name: spec.feed_names.get(alias).unwrap_or(alias).clone(),
+                    ..info.clone()
+                };
+                let inputs = own.inputs.iter().zip(&aliases).map(input).collect();
+                let signature =
+                    Signature { inputs, outputs: outputs.map_err(|error| error!(Config, "`fetch_list`: {error}"))? };
+                (Target::Here(model, names), Some(signature))
+            }
+        };
+        Ok(Self { spec, target, reactor: reactor.clone(), signature })
+    }
+
+    async fn here(
+        &self,
+        model: &Infer,
+        names: &[(Name, usize)],
+        feed: &Record,
+        fetch: &[Name],
+        urgency: Urgency,
+    ) -> Result<Record> {
+        let wanted = self.signature.iter().flat_map(|signature| &signature.inputs).zip(&model.signature().inputs);
+        let input = |(info, own): (&TensorInfo, &TensorInfo)| {
+            let name =
+                if feed.get(&info.name).is_none() && feed.get(&own.name).is_some() { &own.name } else { &info.name };
+            let tensor = tensor_for(feed, name, info)?;
+            let checked = check_shape(info, tensor.shape()).and_then(|()| check_lod(info, &tensor));
+            checked.map(|()| tensor).map_err(|error| error.about(format_args!("feed {name:?}")))
+        };
+        let inputs = wanted.map(input).collect::<Result<_>>()?;
+        let share = &Share::default();
+        let outputs = match self.spec.timeout {
+            None => model.run(inputs, Visit { urgency, log_id: 0, share }).await,
+            Some(timeout) => {
+                let own = deadline_after(timeout);
+                let urgency =
+                    Urgency { deadline: Some(urgency.deadline.map_or(own, |deadline| deadline.min(own))), ..urgency };
+                self.reactor.before(own, model.run(inputs, Visit { urgency, log_id: 0, share })).await.unwrap_or_else(
+                    || {
+                        Err(error!(
+                            DeadlineExceeded,
+                            "its model took over its `timeout` of {} ms; raise that, or add capacity",
+                            timeout.as_millis()
+                        ))
+                    },
+                )
+            }
+        }?;
+        let mut record = Record::default();
+        for name in fetch {
+            record.push(name.clone(), outputs[position(names, name)?].clone());
+        }
+        Ok(record)
+    }
+
+    async fn elsewhere(
+        &self,
+        remote: &Remote,
+        declared: &[Declared],
+        feed: &Record,
+        fetch: &[Name],
+        visit: (Urgency, u64),
+    ) -> Result<Record> {
+        let value_name = |alias: &Name| self.spec.feed_names.get(alias).unwrap_or(alias).clone();
+        let typed = |own: &Declared| {
+            // A config's shape has no batch dimension, and may have lost others, so it only helps to read text.
+            let dims = [None].into_iter().chain(own.shape.iter().map(|&size| size.try_into().ok()));
+            let dims = if own.has_lod { vec![None, Some(1)] } else { dims.collect() };
+            let tensor =
+                tensor_for(feed, &value_name(&own.alias), &TensorInfo::new(&own.alias, own.dtype, Some(dims)))?;
+            Ok(Feed { alias: own.alias.clone(), short_shape: true, ..Feed::of(&own.name, &tensor) })
+        };
+        let as_it_is = |name: &Name| {
+            let alias = self.spec.feed_names.iter().find(|entry| entry.1 == name).map_or(name, |entry| entry.0);
+            let tensor = feed.fetch(name)?.tensor;
+            let tensor =
+                tensor.clone().reshaped([1][..].into()).filter(|_| tensor.dtype() == DType::String).unwrap_or(tensor);
+            Ok(Feed { alias: alias.clone(), ..Feed::of(alias, &tensor) })
+        };
+        let feeds = if declared.is_empty() {
+            feed.names().map(as_it_is).collect()
+        } else {
+            declared.iter().map(typed).collect::<Result<_>>()
+        };
+        let request =
+            Request { feeds: feeds?, fetches: fetch.into(), urgency: visit.0, log_id: visit.1, ..Request::default() };
+        let response = remote.call(&request).await.map_err(|error| match error.kind {
+            Kind::DeadlineExceeded | Kind::InvalidInput => error,
+            _ => Error { kind: Kind::REMOTE, ..error },
+        })?;
+        let mut record = Record::default();
+        response
+            .outputs
+            .into_iter()
+            .flat_map(|output| output.tensors)
+            .for_each(|each| record.push(each.alias, each.tensor));
+        Ok(record)
+    }
+}
+
+impl Model for Call {
+    fn call<'a>(
+        &'a self,
+        feed: Record,
+        fetch: Vec<Name>,
+        urgency: Urgency,
+        log_id: u64,
+    ) -> BoxFuture<'a, Result<Record>> {
+        Box::pin(async move {
+            let fetch = if fetch.is_empty() { &self.spec.fetch_list } else { &fetch };
+            let mut tries = self.spec.tries;
+            loop {
+                let outcome = match &self.target {
+                    Target::Here(model, names) => self.here(model, names, &feed, fetch, urgency).await,
+                    Target::Remote(remote, declared) => {
+                        Box::pin(self.elsewhere(remote, declared, &feed, fetch, (urgency, log_id))).await
+                    }
+                };
+                tries -= 1;
+                if tries == 0 || !outcome.as_ref().is_err_and(|error| urgency.may_retry(error)) {
+                    return outcome;
+                }
+            }
+        })
+    }
+}
+
+fn position(names: &[(Name, usize)], name: &Name) -> Result<usize> {
+    names.iter().find(|entry| entry.0 == *name).map(|entry| entry.1).ok_or_else(|| {
+        let mut known: Vec<&Name> = names.iter().map(|entry| &entry.0).collect();
+        known.sort();
+        known.dedup();
+        error!(Op, "the model has no output {}; it has {}", quote(name), list(known))
+    })
+}
+
+/// The value of this name, with its offsets, in the type of `info`. Text is read as numbers where those are wanted.
+pub fn tensor_for(record: &Record, name: &str, info: &TensorInfo) -> Result<Tensor> {
+    let Some(value) = record.get(name) else {
+        let came = list(record.names().take(16).map(|name| quote(name)));
+        bail!(InvalidInput, "there is no value for {info}; the values are: {came}");
+    };
+    let convert = |value: &Value, info: &TensorInfo| match value {
+        Value::Text(text) if info.dtype != DType::String => text::read(text, info),
+        Value::Text(_) | Value::Bytes(_) => {
+            let ones = std::iter::repeat_n(1, info.dims.as_ref().map_or(1, Vec::len)).collect();
+            plain::convert(&value.to_tensor()?.reshaped(ones).expect("one element"), info.dtype, &mut Charge::free())
+        }
+        _ => plain::convert(&value.to_tensor()?, info.dtype, &mut Charge::free()),
+    };
+    let tensor = convert(value, info).and_then(|tensor| match record.offsets(name) {
+        Some(offsets) => tensor.with_lod(lod_of(&convert(offsets, &TensorInfo::new("", DType::I64, None))?)?),
+        None => Ok(tensor),
+    });
+    tensor.map_err(|error| error.about(format_args!("value {}", quote(name))))
+}

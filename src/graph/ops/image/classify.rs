@@ -1,0 +1,163 @@
+//! ClassifyOp: a model's scores to its best classes.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::{Neighbours, info, tensor, texts};
+use crate::{
+    base::{
+        error::{Result, bail, error, list},
+        spec::{ClassifySpec, Labels},
+        tensor::{DType, Signature, Tensor, TensorInfo},
+    },
+    engine::prepare::scores::ScoreKind,
+    graph::ops::{Op, Visit, pool::Pool},
+    scheduler::Version,
+};
+
+/// Fewer scores take less time than the hand-off to another thread.
+const FEW_SCORES: usize = 4096;
+
+pub struct Classify {
+    ranking: Arc<Ranking>,
+    pool: Arc<Pool>,
+    signature: Signature,
+}
+
+struct Ranking {
+    spec: ClassifySpec,
+    labels: Option<Labels>,
+    /// Whether every row gets a softmax.
+    are_logits: bool,
+}
+
+impl Classify {
+    pub fn new(spec: &ClassifySpec, Neighbours { before, pool, .. }: Neighbours) -> Result<Self> {
+        let is_meant =
+            |info: &TensorInfo| info.dtype.is_float() && spec.input.as_ref().is_none_or(|name| info.name == *name);
+        let meant: Vec<_> = before.iter().enumerate().filter(|(_, (info, _))| is_meant(info)).collect();
+        let [(position, (scores, Some(model)))] = meant[..] else {
+            let given = list(before.iter().map(|(info, _)| info));
+            bail!(
+                Config,
+                "it takes one float output of a model, but the nodes before it give {given}; let it depend on the model, and if that has several, name one in the parameter `input`"
+            );
+        };
+        let classes = match scores.dims.as_deref() {
+            Some([_, inner @ ..])
+                if !inner.is_empty() && inner.iter().filter(|&&size| size != Some(1)).count() <= 1 =>
+            {
+                inner.iter().copied().product::<Option<usize>>()
+            }
+            Some(_) => {
+                bail!(Config, "it takes a row of scores for each item, as in [-1, 1000], but the model gives {scores}")
+            }
+            None => None,
+        };
+        // A dependency may rename the output, but it lists the model's outputs in their order.
+        let is_own =
+            |(_, other): &&(_, Option<Arc<Version>>)| other.as_ref().is_some_and(|other| Arc::ptr_eq(other, model));
+        let outputs = &model.signature().outputs;
+        let output = &outputs[before[..position].iter().filter(is_own).count() % outputs.len()];
+        let are_logits = match spec.softmax {
+            Some(is_asked) => is_asked,
+            None => classes != Some(1) && gives_logits(model, output)?,
+        };
+        let labels = spec.labels.as_ref().map(|path| model.words(path));
+        let ranking = Ranking { spec: spec.clone(), labels, are_logits };
+        classes.into_iter().try_for_each(|classes| ranking.check_classes(classes))?;
+        let dims = [-1, classes.map_or(-1, |classes| classes.min(spec.top_k) as i64)];
+        let labels = ranking.labels.as_ref().map(|_| info("labels", DType::String, &dims));
+        let outputs = labels.into_iter().chain([info("scores", DType::F32, &dims), info("classes", DType::I64, &dims)]);
+        let inputs = vec![TensorInfo::new(&scores.name, scores.dtype, None)];
+        Ok(Self { ranking: Arc::new(ranking), pool, signature: Signature { inputs, outputs: outputs.collect() } })
+    }
+}
+
+fn gives_logits(model: &Version, output: &TensorInfo) -> Result<bool> {
+    let name = &output.name;
+    let Some(&kind) = model.score_kinds.get(name.as_str()) else {
+        bail!(
+            Config,
+            r#"the model does not show whether its output {name:?} is logits; set the parameter `softmax` to "true" for logits, or to "false" to keep the scores"#
+        );
+    };
+    let decision = match kind {
+        ScoreKind::Logits => "has had no softmax or sigmoid, so ClassifyOp applies a softmax",
+        ScoreKind::Probabilities => "has had a softmax or a sigmoid, so ClassifyOp keeps its scores",
+    };
+    tracing::info!("the output {name:?} of {} {decision}", model.spec.key);
+    Ok(kind == ScoreKind::Logits)
+}
+
+impl Op for Classify {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        let scores = inputs.swap_remove(0);
+        let ranking = self.ranking.clone();
+        Box::pin(async move {
+            match scores.data().elements(scores.dtype()) {
+                ..FEW_SCORES => ranking.rank(&scores),
+                _ => self.pool.run(visit, move || ranking.rank(&scores)).await,
+            }
+        })
+    }
+}
+
+impl Ranking {
+    fn check_classes(&self, classes: usize) -> Result<()> {
+        if classes == 1 && self.spec.softmax == Some(true) {
+            bail!(Config, "the model has one class, of which a softmax is always 1; remove the parameter `softmax`");
+        }
+        // A last line of one space is a label only if there is a class for it.
+        let fits =
+            |labels: &[String]| labels.len() == classes || labels.get(classes..).is_some_and(|rest| rest == [" "]);
+        match self.labels.as_ref().zip(self.spec.labels.as_ref()).filter(|(labels, _)| !fits(labels)) {
+            Some((labels, file)) => Err(error!(
+                Config,
+                "{} has {} labels, but the model has {classes} classes; use the file that it was trained with",
+                file.display(),
+                labels.len()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn rank(&self, scores: &Tensor) -> Result<Vec<Tensor>> {
+        let shape = scores.shape();
+        let values = scores.values().collect::<Vec<f64>>();
+        let Some(classes) = shape.get(1..).filter(|inner| !inner.is_empty()).map(|inner| inner.iter().product()) else {
+            bail!(Engine, "the model gave the shape {shape:?}, not a row of scores for each item; check `input`");
+        };
+        if values.iter().any(|value| value.is_nan() || *value == f64::INFINITY) {
+            bail!(Engine, "the model gave a score that is NaN or infinite; check its input and its precision");
+        }
+        self.check_classes(classes)?;
+        let count = self.spec.top_k.min(classes);
+        let best: Vec<(usize, f64)> = values.chunks(classes.max(1)).flat_map(|row| self.best(row, count)).collect();
+        let shape = [shape[0], count];
+        let labels = self.labels.as_ref().map(|labels| texts(&shape, best.iter().map(|each| labels[each.0].clone())));
+        let scores = tensor(DType::F32, &shape, best.iter().map(|each| (each.1 as f32).to_le_bytes()));
+        let classes = tensor(DType::I64, &shape, best.iter().map(|each| each.0.to_le_bytes()));
+        Ok(labels.into_iter().chain([scores, classes]).collect())
+    }
+
+    /// Of equal scores, the lower class comes first.
+    fn best(&self, row: &[f64], count: usize) -> Vec<(usize, f64)> {
+        let mut best: Vec<(usize, f64)> = row.iter().copied().enumerate().collect();
+        let order = |a: &(usize, f64), b: &(usize, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        best.select_nth_unstable_by(count - 1, order);
+        best.truncate(count);
+        best.sort_unstable_by(order);
+        if self.are_logits && row.len() > 1 {
+            let most = best[0].1;
+            let sum: f64 = row.iter().map(|value| (value - most).exp()).sum();
+            best.iter_mut().for_each(|each| each.1 = (each.1 - most).exp() / sum);
+        }
+        best
+    }
+}

@@ -1,0 +1,254 @@
+//! ImageInputOp: encoded images to the tensor that the next model takes.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use super::{IMAGE, Neighbours, info, overruled, tensor};
+use crate::{
+    base::{
+        error::{Error, Result, bail, error, list},
+        spec::{Colours, ImageInputSpec, Resize, Size},
+        tensor::{DType, Signature, Tensor, TensorInfo},
+    },
+    codec::vision::{
+        decode::{Encoded, Picture},
+        fit::Placement,
+        normalise::{Form, Sheet},
+    },
+    graph::ops::{Op, Visit, pool::Pool},
+};
+
+/// Outputs beside the images, each with a height and a width for each. PaddleDetection's models take the first two.
+const GEOMETRY: [&str; 3] = ["im_shape", "scale_factor", "offset"];
+
+/// What a model's input says of the images that it takes.
+pub struct Wanted {
+    pub form: Form,
+    pub width: Option<usize>,
+    pub height: Option<usize>,
+}
+
+impl Wanted {
+    pub fn by(input: &TensorInfo, colours: &Colours, channels_last: Option<bool>) -> Result<Self> {
+        let dims = input.dims.clone().unwrap_or(vec![None; 4]);
+        let (&[_, a, b, c], true) = (&dims[..], Form::TYPES.contains(&input.dtype)) else {
+            bail!(Config, "it makes images of {} with four dimensions, but the model takes {input}", list(Form::TYPES));
+        };
+        let are_channels = |size| matches!(size, Some(1 | 3));
+        let channels_last = channels_last.unwrap_or(are_channels(c) && !are_channels(a));
+        let (channels, height, width) = if channels_last { (c, a, b) } else { (a, b, c) };
+        if channels.is_some() && !are_channels(channels) {
+            bail!(
+                Config,
+                "it makes images of 1 or 3 channels, but the model takes {input}; check the parameter `layout`"
+            );
+        }
+        if !input.dtype.is_float() && (colours.scale.is_some() || colours.mean != [0.0; 3] || colours.std != [1.0; 3]) {
+            bail!(Config, "the model takes {input}, which is plain pixels; remove `scale`, `mean` and `std`");
+        }
+        if channels == Some(1) && (colours.mean != [colours.mean[0]; 3] || colours.std != [colours.std[0]; 3]) {
+            bail!(Config, "the model takes {input}, which is grey; give `mean` and `std` one number each");
+        }
+        Ok(Self { form: Form::new(colours, input.dtype, channels.unwrap_or(3), channels_last), width, height })
+    }
+}
+
+/// Decodes, resizes and normalises for one model.
+pub struct Preparer {
+    form: Arc<Form>,
+    spec: ImageInputSpec,
+}
+
+/// One request's images, ready for the model.
+pub struct Prepared {
+    pub tensor: Tensor,
+    /// Each image's own size, and its place in the tensor.
+    pub placements: Vec<(Size, Placement)>,
+    /// The last image, decoded.
+    pub picture: Picture,
+}
+
+impl Preparer {
+    pub fn new(spec: &ImageInputSpec, input: &TensorInfo, notices: &mut Vec<String>) -> Result<Arc<Self>> {
+        let Wanted { form, width, height } = Wanted::by(input, &spec.colours, spec.channels_last)?;
+        let mut spec = spec.clone();
+        let fixed = width.zip(height).map(|(width, height)| Size { width, height });
+        let fit = &mut spec.fit;
+        fit.canvas = match fit.resize {
+            Resize::Exact(Some(size)) => fit.canvas.or(Some(size)),
+            _ => fit.canvas.or(fixed),
+        };
+        match fit.canvas {
+            Some(size) if !input.may_match(&info("", input.dtype, &Self::dims(&form, Some(size)))) => {
+                bail!(Config, "it makes images of {size}, but the model takes {input}; correct `size` or `crop`")
+            }
+            None if matches!(fit.resize, Resize::Exact(_) | Resize::Letterbox) => {
+                bail!(
+                    Config,
+                    "no model after it fixes the images' size; add the parameter `size`, or `resize` by \"limit\""
+                )
+            }
+            // A limit never loses a part of the image, so what it cannot fit is shrunk.
+            Some(_) if matches!(fit.resize, Resize::Limit { .. }) && fit.canvas == fixed => {
+                notices.extend(spec.limits.iter().map(|key| overruled(key, input)));
+                fit.resize = Resize::Letterbox
+            }
+            None if width.or(height).is_some_and(|side| fit.resize != Resize::ShortSide(side)) => bail!(
+                Config,
+                "both sides of its images vary, but the model takes {input}; export it with both sides fixed or both free, or give an ImageInputOp an exact `size`"
+            ),
+            _ => {}
+        }
+        // A long image stays within what the model's plan takes.
+        if let Resize::Limit { longest, .. } = &mut fit.resize {
+            let sides = if form.channels_last { [1, 2] } else { [2, 3] };
+            *longest = sides.map(|axis| input.clamp(axis, *longest)).into_iter().fold(*longest, usize::min);
+        }
+        Ok(Arc::new(Self { form: Arc::new(form), spec }))
+    }
+
+    fn dims(form: &Form, size: Option<Size>) -> [i64; 4] {
+        let side = |pick: fn(Size) -> usize| size.map_or(-1, |size| pick(size) as i64);
+        form.arrange(-1, form.channels as i64, side(|size| size.height), side(|size| size.width))
+    }
+
+    /// `check` sees each image's size before it is decoded.
+    pub async fn prepare(
+        self: &Arc<Self>,
+        sent: &[Bytes],
+        check: fn(Size) -> Result<()>,
+        pool: &Pool,
+        visit: Visit<'_>,
+    ) -> Result<Prepared> {
+        let this = self.clone();
+        let sent = sent.to_vec();
+        let surveyed = pool.run(visit, move || this.survey(sent, check)).await?;
+        // One image is decoded at a time, and a model's output may be as large as its input.
+        let memory =
+            |(image, at): &(Encoded, Placement)| image.memory + 3 * at.halfway(image.size, &self.spec.fit).area();
+        let count = surveyed.len();
+        let canvas = surveyed[0].1.canvas;
+        pool.claim(visit, surveyed.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
+        let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
+        // A job for each image lets a request stop between them, and lets other requests in.
+        let mut begun = None;
+        for (row, (image, placement)) in surveyed.into_iter().enumerate() {
+            let this = self.clone();
+            let sheet = begun.take();
+            let paint = move || {
+                let ImageInputSpec { backdrop, fit, .. } = this.spec;
+                let mut sheet = sheet.unwrap_or_else(|| Sheet::new(&this.form, count, canvas));
+                let picture = image.decode(backdrop).map_err(numbered(row, count))?;
+                sheet.paint(row, &placement.render(&picture, fit.filter, fit.antialias)?, &placement, Some(fit.pad));
+                Ok((sheet, (row + 1 == count).then_some(picture)))
+            };
+            match pool.run(visit, paint).await? {
+                (sheet, Some(picture)) => return Ok(Prepared { tensor: sheet.finish(), placements, picture }),
+                (sheet, None) => begun = Some(sheet),
+            }
+            visit.share.give_way();
+        }
+        unreachable!("there is a last image")
+    }
+
+    fn survey(&self, sent: Vec<Bytes>, check: fn(Size) -> Result<()>) -> Result<Vec<(Encoded, Placement)>> {
+        let ImageInputSpec { max_pixels, fit, .. } = &self.spec;
+        let count = sent.len();
+        let mut all: Vec<(Encoded, Placement)> = Vec::new();
+        for (index, sent) in sent.into_iter().enumerate() {
+            let image = Encoded::survey(sent, *max_pixels).map_err(numbered(index, count))?;
+            check(image.size)?;
+            let placement = Placement::of(image.size, fit);
+            let canvas = placement.canvas;
+            let first = all.first().map_or(placement.canvas, |first| first.1.canvas);
+            if canvas != first {
+                bail!(
+                    InvalidInput,
+                    "image 0 is resized to {first}, but image {index} to {canvas}; send each in a request of its own"
+                );
+            }
+            if canvas.width.max(canvas.height) > Size::LONGEST_SIDE
+                || placement.halfway(image.size, fit).area() > *max_pixels
+            {
+                let error =
+                    error!(TooLarge, "the image is {}, too long and thin to resize to {canvas}; crop it", image.size);
+                return Err(numbered(index, count)(error));
+            }
+            if canvas.area().saturating_mul(count) > *max_pixels {
+                bail!(
+                    TooLarge,
+                    "resized, the request has {count} image(s) of {canvas}, over `max_pixels` of {max_pixels}; send less at once, or raise that parameter"
+                );
+            }
+            all.push((image, placement));
+        }
+        if all.is_empty() { Err(error!(InvalidInput, "there is no image; send at least one")) } else { Ok(all) }
+    }
+}
+
+fn numbered(index: usize, count: usize) -> impl Fn(Error) -> Error {
+    move |error| if count > 1 { error.about(format_args!("image {index}")) } else { error }
+}
+
+/// `input`, with the dimensions that only `other` fixes.
+fn narrowed(mut input: TensorInfo, other: &TensorInfo) -> TensorInfo {
+    if let Some(theirs) = &other.dims {
+        let ours = input.dims.get_or_insert_with(|| theirs.clone());
+        ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours = ours.or(*theirs));
+    }
+    input
+}
+
+pub struct ImageInput {
+    preparer: Arc<Preparer>,
+    pool: Arc<Pool>,
+    signature: Signature,
+}
+
+impl ImageInput {
+    pub fn new(spec: &ImageInputSpec, Neighbours { after, pool, notices, .. }: Neighbours) -> Result<Self> {
+        let is_meant = |input: &&TensorInfo| match &spec.output {
+            Some(name) => input.name == *name,
+            None => after.len() == 1 || input.dims.as_ref().is_some_and(|dims| dims.len() == 4),
+        };
+        let meant: Vec<&TensorInfo> = after.iter().filter(is_meant).collect();
+        let input = match meant[..] {
+            [] if after.is_empty() => TensorInfo::new(spec.output.as_deref().unwrap_or("x"), DType::F32, None),
+            [first, ..] if meant.iter().all(|other| other.name == first.name) => {
+                meant.iter().copied().fold(first.clone(), narrowed)
+            }
+            _ => bail!(Config, "the next model takes {}; name its images in the parameter `output`", list(&after)),
+        };
+        let preparer = Preparer::new(spec, &input, notices)?;
+        let images = info(&input.name, input.dtype, &Preparer::dims(&preparer.form, preparer.spec.fit.canvas));
+        let outputs = [images].into_iter().chain(GEOMETRY.map(|name| info(name, DType::F32, &[-1, 2]))).collect();
+        Ok(Self { preparer, pool, signature: Signature { inputs: vec![info(IMAGE, DType::String, &[-1])], outputs } })
+    }
+}
+
+impl Op for ImageInput {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        Box::pin(async move {
+            let Prepared { tensor: images, placements, .. } =
+                self.preparer.prepare(inputs[0].strings(), |_| Ok(()), &self.pool, visit).await?;
+            let pairs = |pair: fn(Size, Placement) -> [f32; 2]| {
+                let values = placements.iter().flat_map(|&(own, placement)| pair(own, placement));
+                tensor(DType::F32, &[placements.len(), 2], values.map(f32::to_le_bytes))
+            };
+            Ok(vec![
+                images,
+                pairs(|_, at| [at.scaled.height as f32, at.scaled.width as f32]),
+                pairs(|own, at| {
+                    [at.scaled.height as f32 / own.height as f32, at.scaled.width as f32 / own.width as f32]
+                }),
+                pairs(|_, at| [at.top as f32, at.left as f32]),
+            ])
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! The image ops. Each is made anew whenever its workflow is bound, from the versions of the models around it.
+
+mod classify;
+mod detect;
+mod input;
+mod paddle;
+mod recognise;
+
+use std::sync::Arc;
+
+use super::{Op, Visit, infer::Infer, pool::Pool, reader};
+use crate::{
+    base::{
+        error::{Result, bail, list},
+        spec::ImageOpSpec,
+        tensor::{DType, Data, Tensor, TensorInfo},
+    },
+    scheduler::Version,
+};
+
+/// The feed that holds encoded images.
+const IMAGE: &str = "image";
+/// The decoded image, on its way from the detector to the ops that cut lines out of it.
+pub const PIXELS: &str = "pixels";
+
+/// What a node is bound to. Tensors go by the names that they have at this node.
+pub struct Neighbours<'a> {
+    /// The engine that is named like the node, for an op that runs one.
+    pub own: Option<Infer>,
+    /// The outputs of the nodes before it, each with its node's model.
+    pub before: Vec<(TensorInfo, Option<Arc<Version>>)>,
+    /// The inputs of the models after it.
+    pub after: Vec<TensorInfo>,
+    pub pool: Arc<Pool>,
+    /// Gets a line for each parameter that a model overrules.
+    pub notices: &'a mut Vec<String>,
+}
+
+fn overruled(key: &str, input: &TensorInfo) -> String {
+    format!("parameter {key:?} is overruled, since the model takes only {input}")
+}
+
+pub fn bind(spec: &ImageOpSpec, neighbours: Neighbours) -> Result<Box<dyn Op>> {
+    neighbours.pool.start()?;
+    Ok(match spec {
+        ImageOpSpec::Input(spec) => Box::new(input::ImageInput::new(spec, neighbours)?),
+        ImageOpSpec::Classify(spec) => Box::new(classify::Classify::new(spec, neighbours)?),
+        ImageOpSpec::Detect(spec) => Box::new(detect::TextDetection::new(spec, neighbours)?),
+        ImageOpSpec::Direction(spec) => Box::new(recognise::TextDirection::new(spec, neighbours)?),
+        ImageOpSpec::Recognise(spec) => Box::new(recognise::TextRecognition::new(spec, neighbours)?),
+        ImageOpSpec::PaddleDetect(spec, height) => Box::new(paddle::Detection::new(spec, *height, neighbours)?),
+        ImageOpSpec::PaddleRecognise => Box::new(paddle::Recognition::new(neighbours)),
+    })
+}
+
+/// An op's own model, which takes images and gives scores.
+struct Network(Infer);
+
+impl Network {
+    /// `kind` and `gives` describe the model that is wanted, whose first output has `rank` dimensions.
+    fn new(own: Option<Infer>, kind: &str, rank: usize, gives: &str) -> Result<Self> {
+        let own = own.expect("the config gives this op a model");
+        let (inputs, output) = (&own.signature().inputs, &own.signature().outputs[0]);
+        let has_rank = |info: &TensorInfo, rank| info.dims.as_ref().is_none_or(|dims| dims.len() == rank);
+        if !(inputs.len() == 1 && has_rank(&inputs[0], 4) && has_rank(output, rank) && output.dtype == DType::F32) {
+            bail!(
+                Config,
+                "it needs a {kind}, with one input of images and an FP32 output {gives}, but its model takes {} and gives {output}; check `model_dir`",
+                list(inputs)
+            );
+        }
+        Ok(Self(own))
+    }
+
+    fn input(&self) -> &TensorInfo {
+        &self.0.signature().inputs[0]
+    }
+
+    fn output(&self) -> &TensorInfo {
+        &self.0.signature().outputs[0]
+    }
+
+    /// The first output, which has a row for each image and `rank` dimensions, none of them empty.
+    async fn run(&self, images: Tensor, rank: usize, visit: Visit<'_>) -> Result<Tensor> {
+        reader::check_shape(self.input(), images.shape()).map_err(|error| error.about("the resized image"))?;
+        let rows = images.rows();
+        let output = self.0.run(vec![images], visit).await?.swap_remove(0);
+        if output.shape().len() != rank || output.rows() != rows || output.shape().contains(&0) {
+            bail!(Engine, "the model gave the shape {:?} for {rows} image(s); check `model_dir`", output.shape());
+        }
+        Ok(output)
+    }
+}
+
+/// A dimension of -1 may vary.
+fn info(name: &str, dtype: DType, dims: &[i64]) -> TensorInfo {
+    TensorInfo::new(name, dtype, Some(dims.iter().map(|&size| size.try_into().ok()).collect()))
+}
+
+/// `elements` fill `shape`.
+fn tensor<const N: usize>(dtype: DType, shape: &[usize], elements: impl IntoIterator<Item = [u8; N]>) -> Tensor {
+    Tensor::new(dtype, shape.into(), Data::Dense(elements.into_iter().flatten().collect())).expect("they fill it")
+}
+
+fn texts(shape: &[usize], texts: impl IntoIterator<Item = String>) -> Tensor {
+    let data = Data::Strings(texts.into_iter().map(Into::into).collect());
+    Tensor::new(DType::String, shape.into(), data).expect("they fill it")
+}

@@ -1,0 +1,142 @@
+//! Paddle's GeneralDetectionOp and GeneralRecOp. Their clients get the recogniser's own scores, and decode them.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::{
+    Neighbours,
+    detect::Detector,
+    info,
+    input::Wanted,
+    recognise::{LINE_HEIGHT, paint_lines, side},
+    tensor,
+};
+use crate::{
+    base::{
+        error::{Result, bail},
+        spec::{Colours, DetectSpec, Size},
+        tensor::{DType, Signature, Tensor, TensorInfo},
+    },
+    codec::vision::{
+        self, ctc,
+        lines::Line,
+        normalise::{Form, Sheet},
+    },
+    graph::ops::{Op, Visit, infer::Infer, pool::Pool},
+};
+
+/// All of an image's lines make one tensor. PP-OCRv4 answers with 3.3 KB a column, so this is a reply of 870 MB.
+const MOST_COLUMNS: usize = 1 << 18;
+/// The narrowest line, in heights, that PP-OCR's recognisers were trained on.
+const LEAST_RATIO: (usize, usize) = (320, 48);
+
+pub struct Detection {
+    detector: Detector,
+    form: Arc<Form>,
+    width: Option<usize>,
+    height: usize,
+    signature: Signature,
+}
+
+impl Detection {
+    pub fn new(
+        spec: &DetectSpec,
+        height: Option<usize>,
+        Neighbours { own, after, pool, notices, .. }: Neighbours,
+    ) -> Result<Self> {
+        let detector = Detector::new(spec, own, pool, notices)?;
+        let next = after.first().cloned().unwrap_or(TensorInfo::new("x", DType::F32, None));
+        let wanted = Wanted::by(&next, &Colours::OF_LINES, None)?;
+        let form = wanted.form;
+        let height = side("line_height", height, wanted.height, LINE_HEIGHT)?;
+        let signature = Signature {
+            inputs: vec![TensorInfo::new(&detector.network.input().name, DType::String, None)],
+            outputs: vec![info(&next.name, form.dtype, &form.arrange(-1, form.channels as i64, height as i64, -1))],
+        };
+        Ok(Self { detector, form: Arc::new(form), width: wanted.width, height, signature })
+    }
+}
+
+impl Op for Detection {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        Box::pin(async move {
+            let (picture, regions) = self.detector.detect(&inputs[0], visit).await?;
+            let lines: Vec<Line> =
+                regions.iter().map(|region| Line { corners: region.corners, is_upside_down: false }).collect();
+            let height = self.height;
+            let form = self.form.clone();
+            let widest = lines
+                .iter()
+                .map(|line| line.width_at(height) as usize)
+                .fold(height * LEAST_RATIO.0 / LEAST_RATIO.1, usize::max);
+            let canvas = Size { width: self.width.unwrap_or(widest), height };
+            if lines.len() * canvas.width > MOST_COLUMNS {
+                bail!(
+                    TooLarge,
+                    "the image has {} lines of up to {canvas}, too many for one tensor; send it in parts, or serve it with TextDetectionOp and TextRecognitionOp",
+                    lines.len()
+                );
+            }
+            let paint = move || match lines.is_empty() {
+                // Paddle's brpc client raises on an empty tensor, while a blank line reads as no text.
+                true => Ok(Sheet::new(&form, 1, canvas).finish()),
+                false => paint_lines(&picture, &lines, &form, canvas),
+            };
+            Ok(vec![self.detector.pool.run(visit, paint).await?])
+        })
+    }
+}
+
+pub struct Recognition {
+    model: Infer,
+    pool: Arc<Pool>,
+    /// Whether the model decodes by itself, and its second output has the probabilities of each line's steps.
+    has_steps: bool,
+    signature: Signature,
+}
+
+impl Recognition {
+    pub fn new(Neighbours { own, pool, .. }: Neighbours) -> Self {
+        let model = own.expect("the config gives this op a model");
+        let mut signature = model.signature().clone();
+        let steps = signature.outputs.get_mut(1).filter(|steps| steps.dtype == DType::F32 && steps.lod_levels > 0);
+        let has_steps = steps.map(|steps| *steps = info(&steps.name, DType::F32, &[-1, 1])).is_some();
+        Self { model, pool, has_steps, signature }
+    }
+}
+
+impl Op for Recognition {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        Box::pin(async move {
+            let mut outputs = self.model.run(inputs, visit).await?;
+            if self.has_steps {
+                let steps = outputs[1].clone();
+                outputs[1] = self.pool.run(visit, move || Ok(line_scores(&steps))).await?;
+            }
+            Ok(outputs)
+        })
+    }
+}
+
+/// For each line, the mean of the best probabilities that are not the blank's, which is the last class here.
+/// As in Paddle, a line's last step is left out.
+fn line_scores(steps: &Tensor) -> Tensor {
+    let score = |line: usize| {
+        let steps = steps.slice_items(line..line + 1);
+        let classes = steps.shape()[1..].iter().product::<usize>().max(1);
+        let best = vision::floats(&steps).chunks(classes).rev().skip(1).map(ctc::best);
+        let (sum, count) =
+            best.filter(|best| best.0 + 1 < classes).fold((0.0, 0.0), |(sum, count), best| (sum + best.1, count + 1.0));
+        (sum / f32::max(count, 1.0)).to_le_bytes()
+    };
+    tensor(DType::F32, &[steps.items(), 1], (0..steps.items()).map(score))
+}

@@ -1,0 +1,51 @@
+//! GeneralInferOp: one version of one model.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::{Op, Visit};
+use crate::{
+    base::{
+        error::Result,
+        metrics::ServiceMetrics,
+        tensor::{Lod, Signature, Tensor},
+    },
+    scheduler::Version,
+};
+
+/// The metrics are those of the service that it is part of.
+pub struct Infer(pub Arc<Version>, pub Arc<ServiceMetrics>);
+
+impl Op for Infer {
+    fn signature(&self) -> &Signature {
+        self.0.signature()
+    }
+
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        Box::pin(async move {
+            // As in Paddle, an output that keeps an input's rows keeps its sequences, whether or not the engine saw them.
+            let mut sequences: Vec<(usize, Lod)> = Vec::new();
+            for (input, info) in
+                inputs.iter_mut().zip(&self.signature().inputs).filter(|(input, _)| !input.lod().is_empty())
+            {
+                sequences
+                    .push((input.rows(), if info.lod_levels == 0 { input.take_lod() } else { input.lod().clone() }));
+            }
+            let outputs = self.0.batcher.infer(inputs, visit.urgency, &self.1.spent).await?;
+            if sequences.is_empty() {
+                return Ok(outputs);
+            }
+            let inherit = |(index, output): (usize, Tensor)| {
+                let open = output.lod().is_empty()
+                    && !output.shape().is_empty()
+                    && self.signature().outputs[index].has_variable_rows();
+                match sequences.iter().find(|(rows, _)| open && *rows == output.rows()) {
+                    Some((_, lod)) => output.with_lod(lod.clone()),
+                    None => Ok(output),
+                }
+            };
+            outputs.into_iter().enumerate().map(inherit).collect()
+        })
+    }
+}

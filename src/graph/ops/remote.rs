@@ -1,0 +1,183 @@
+//! Calls to other servers over brpc, with pooled connections and fail-over.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::{
+    base::{
+        error::{Error, Kind, Result, error, list},
+        request::{Request, Response, deadline_after},
+        spec::RemoteSpec,
+        tensor::Buffer,
+    },
+    codec::{
+        brpc,
+        budget::Charge,
+        chunks::Chunks,
+        paddle::{protobuf_reader, protobuf_writer},
+    },
+    os::{
+        access::{Caller, Stream, tls},
+        reactor::Reactor,
+    },
+};
+
+const TIME_TO_CONNECT: Duration = Duration::from_secs(2);
+/// A server that has failed is asked last for this long.
+const SHUNNED: Duration = Duration::from_secs(3);
+const MOST_IDLE: usize = 64;
+
+pub struct Remote {
+    spec: RemoteSpec,
+    /// One for each address.
+    servers: Vec<Mutex<Server>>,
+    turns: AtomicUsize,
+    /// Last, so that it outlives the connections.
+    reactor: Arc<Reactor>,
+}
+
+#[derive(Default)]
+struct Server {
+    idle: Vec<Stream>,
+    failed_at: Option<Instant>,
+}
+
+impl Remote {
+    pub fn new(spec: &RemoteSpec, reactor: &Arc<Reactor>) -> Result<Self> {
+        Caller::read(&spec.caller)?;
+        reactor.start()?;
+        let servers = spec.addresses.iter().map(|_| Mutex::default()).collect();
+        Ok(Self { spec: spec.clone(), servers, turns: AtomicUsize::new(0), reactor: reactor.clone() })
+    }
+
+    /// The servers take turns. One that cannot be reached, is too slow, is stopping or is overloaded hands the call
+    /// to the next; any other answer is final.
+    pub async fn call(&self, request: &Request) -> Result<Response> {
+        let payload = protobuf_writer::write_request(request)?;
+        let first = self.turns.fetch_add(1, Relaxed);
+        let count = self.servers.len();
+        let mut order: Vec<usize> = (0..count).map(|step| (first + step) % count).collect();
+        order.sort_by_cached_key(|&index| {
+            self.servers[index].lock().failed_at.is_some_and(|time| time.elapsed() < SHUNNED)
+        });
+        let mut failures: Vec<Error> = Vec::new();
+        for index in order {
+            let started = Instant::now();
+            let own = deadline_after(self.spec.timeout);
+            let deadline = request.urgency.deadline.map_or(own, |deadline| deadline.min(own));
+            let time = deadline.saturating_duration_since(started);
+            let frame = |token| brpc::write_call(&self.spec.service, request.log_id, time, token, &payload);
+            let outcome = self.reactor.before(deadline, self.ask(index, frame)).await;
+            let outcome =
+                outcome.unwrap_or_else(|| Err(error!(DeadlineExceeded, "no answer came in {} ms", time.as_millis())));
+            let error = match outcome {
+                Ok(response) => return Ok(response),
+                Err(error) => error.about(format_args!("the server {}", self.spec.addresses[index])),
+            };
+            if !matches!(error.kind, Kind::Unavailable | Kind::Overloaded | Kind::DeadlineExceeded) {
+                return Err(error);
+            }
+            let is_out_of_time = error.kind == Kind::DeadlineExceeded && deadline < own;
+            // A request that allows little time says nothing of a server.
+            if !is_out_of_time {
+                self.servers[index].lock().failed_at = Some(Instant::now());
+            }
+            failures.push(error);
+            if is_out_of_time {
+                break;
+            }
+        }
+        Err(Error {
+            kind: failures[failures.len() - 1].kind,
+            message: format!("{}; retry, or check it", list(&failures)),
+        })
+    }
+
+    async fn ask(&self, index: usize, frame: impl Fn(Option<String>) -> Chunks) -> Result<Response> {
+        let unreachable = |cause: io::Error| error!(Unavailable, "{}", tls::explain(&cause));
+        loop {
+            let pooled = self.servers[index].lock().idle.pop();
+            let (is_pooled, (mut stream, token)) = match pooled {
+                Some(stream) => (true, (stream, None)),
+                None => (false, self.connect(&self.spec.addresses[index]).await.map_err(unreachable)?),
+            };
+            let mut header = [0; brpc::HEADER];
+            let begun = async {
+                stream.write_all_buf(&mut frame(token)).await?;
+                stream.flush().await?;
+                stream.read_exact(&mut header).await
+            };
+            match begun.await {
+                // The server may have closed an idle connection.
+                Err(_) if is_pooled => continue,
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Err(error!(Unavailable, "it closed the connection"));
+                }
+                begun => begun.map_err(unreachable)?,
+            };
+            let (meta_length, length) = brpc::reply_sizes(&header)?;
+            let body = read(&mut stream, length).await.map_err(unreachable)?;
+            let reply = match brpc::read_reply(body, meta_length) {
+                // The token that opened this connection may have been replaced since.
+                Err(error) if error.kind == Kind::Unauthenticated && is_pooled => continue,
+                // It is no fault of our own client's, whose token was not passed on.
+                Err(error) if error.kind == Kind::Unauthenticated => {
+                    return Err(error!(
+                        Op,
+                        "{error}; a remote op gets those from --remote_token_file and --remote_tls_ca"
+                    ));
+                }
+                reply => reply,
+            };
+            let mut server = self.servers[index].lock();
+            if server.idle.len() < MOST_IDLE {
+                server.idle.push(stream);
+            }
+            drop(server);
+            let (payload, compression) = reply?;
+            let charge = &mut Charge::free();
+            let response = compression
+                .inflate(payload, charge)
+                .and_then(|payload| protobuf_reader::read_response(&payload, charge));
+            return response.map_err(|error| {
+                if error.kind == Kind::Op { error } else { error!(Op, "its reply cannot be read: {error}") }
+            });
+        }
+    }
+
+    /// On the reactor, so that the connection belongs to it and a slow resolver holds up no other thread.
+    /// As in brpc, only its first call carries the token.
+    async fn connect(&self, address: &str) -> io::Result<(Stream, Option<String>)> {
+        let (host, port) = address.rsplit_once(':').expect("the config has checked it");
+        let host = host.to_owned();
+        let port = port.parse().map_err(io::Error::other)?;
+        let spec = self.spec.caller.clone();
+        let connect = async move {
+            let caller = tokio::task::spawn_blocking(move || Caller::read(&spec)).await?.map_err(io::Error::other)?;
+            Ok((caller.connect(&host, port).await?, caller.token))
+        };
+        self.reactor.handle().spawn(async { tokio::time::timeout(TIME_TO_CONNECT, connect).await? }).await?
+    }
+}
+
+async fn read(stream: &mut Stream, length: usize) -> io::Result<Bytes> {
+    let mut body = Buffer::default();
+    while body.len() < length {
+        let left = length - body.len();
+        body.reserve_towards(left.min(64 << 10), length);
+        if stream.take(left as u64).read_buf(&mut *body).await? == 0 {
+            return Err(io::Error::other("its reply broke off"));
+        }
+    }
+    Ok(body.freeze())
+}

@@ -1,0 +1,124 @@
+//! One op of a pipeline: Python code, a model, or the one around the other. It is also a workflow's PythonOp.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use futures_util::future::BoxFuture;
+
+use super::{
+    Op, Visit,
+    call::{Call, tensor_for},
+    infer::Infer,
+    reader::check_shape,
+};
+use crate::{
+    base::{
+        error::{Error, Kind, Result, bail},
+        metrics::ServiceMetrics,
+        record::Record,
+        request::Urgency,
+        spec::{ModelKey, StageSpec},
+        tensor::{Signature, Tensor, TensorInfo},
+    },
+    engine::python::op::{Desk, Errand, Model},
+    os::reactor::Reactor,
+    scheduler::Version,
+};
+
+pub struct Stage {
+    workers: Option<Infer>,
+    call: Option<Arc<Call>>,
+}
+
+/// What a request is known by, in the ops' code and in the log.
+#[derive(Clone, Copy)]
+pub struct Ids {
+    pub data_id: u64,
+    pub log_id: u64,
+}
+
+impl Ids {
+    pub fn new(log_id: u64) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self { data_id: COUNT.fetch_add(1, Relaxed), log_id }
+    }
+}
+
+impl Stage {
+    pub fn new(
+        spec: &StageSpec,
+        version: &dyn Fn(&ModelKey) -> Arc<Version>,
+        metrics: &Arc<ServiceMetrics>,
+        reactor: &Arc<Reactor>,
+    ) -> Result<Self> {
+        let infer = |key| Infer(version(key), metrics.clone());
+        let call = spec.call.as_ref().map(|call| Call::new(call, spec.model().map(infer), reactor)).transpose()?;
+        Ok(Self { workers: spec.code.as_ref().map(infer), call: call.map(Arc::new) })
+    }
+
+    /// Known only for a model of this runtime with no code around it.
+    pub fn signature(&self) -> Option<&Signature> {
+        self.call.as_ref().filter(|_| self.workers.is_none())?.signature.as_ref()
+    }
+
+    fn desk(&self) -> Option<&Desk> {
+        self.workers.as_ref()?.0.batcher.engine().desk()
+    }
+
+    /// `inputs` has a record for each source.
+    pub async fn run(&self, inputs: Vec<Record>, Ids { data_id, log_id }: Ids, urgency: Urgency) -> Result<Record> {
+        let Some((Infer(version, metrics), desk)) = self.workers.as_ref().zip(self.desk()) else {
+            let joined = join(inputs, self.signature())?;
+            let Some(call) = &self.call else { return Ok(joined) };
+            return call.call(joined, Vec::new(), urgency, log_id).await;
+        };
+        let model = self.call.clone().map(|call| call as Arc<dyn Model>);
+        let ticket = desk.hand_in(Errand { inputs, data_id, log_id, urgency, model });
+        version.batcher.infer(vec![ticket.tensor()], urgency, &metrics.spent).await?;
+        ticket.outcome()
+    }
+}
+
+fn join(mut inputs: Vec<Record>, signature: Option<&Signature>) -> Result<Record> {
+    let mut joined = inputs.pop().unwrap_or_default();
+    for (name, value) in inputs.into_iter().flat_map(|record| record.0) {
+        let is_taken = signature.is_none_or(|own| own.inputs.iter().any(|info| info.name == name));
+        if is_taken && joined.get(&name).is_some() {
+            bail!(
+                InvalidInput,
+                "two of its input ops give {name:?}; keep one in their `fetch_list`, or join them in Python"
+            );
+        }
+        joined.0.push((name, value));
+    }
+    Ok(joined)
+}
+
+/// A stage among a workflow's nodes, where it has the tensors that its class declares.
+pub struct PythonNode(pub Stage);
+
+impl Op for PythonNode {
+    fn signature(&self) -> &Signature {
+        &self.0.desk().expect("such a node has code").declared
+    }
+
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+        Box::pin(async move {
+            let Signature { inputs: infos, outputs } = self.signature();
+            let mut record = Record::default();
+            infos.iter().zip(inputs).for_each(|(info, tensor)| record.push(info.name.clone(), tensor));
+            let result = self.0.run(vec![record], Ids::new(visit.log_id), visit.urgency).await?;
+            let output = |info: &TensorInfo| {
+                let tensor = tensor_for(&result, &info.name, info)?;
+                check_shape(info, tensor.shape())
+                    .map(|()| tensor)
+                    .map_err(|error| error.about(format_args!("value {:?}", info.name)))
+            };
+            let outputs = outputs.iter().map(output).collect::<Result<_>>();
+            outputs
+                .map_err(|error| Error { kind: Kind::Op, ..error.about("the op's result does not fit its `outputs`") })
+        })
+    }
+}

@@ -1,0 +1,166 @@
+//! A workflow with every name resolved: tensors pass between its nodes through numbered slots.
+
+use std::ops::Range;
+
+use futures_util::future::try_join_all;
+use smallvec::SmallVec;
+
+use crate::{
+    base::{
+        error::{Result, list},
+        request::{Request, Response, Span, Urgency, epoch_micros},
+        tensor::{Name, Tensor},
+    },
+    graph::ops::{
+        Op, Visit,
+        pool::Share,
+        reader::{self, Intake},
+        response::Source,
+    },
+};
+
+pub struct Graph {
+    pub readers: Vec<(Name, Vec<Intake>)>,
+    /// The steps of one stage run at the same time.
+    pub stages: Vec<Vec<Step>>,
+    pub response: (Name, Vec<Source>),
+    pub slots: usize,
+}
+
+pub struct Step {
+    /// Whether its errors say which node they are of.
+    pub is_named: bool,
+    pub node: Name,
+    pub op: Box<dyn Op>,
+    pub inputs: Vec<Wire>,
+    pub outputs: Range<usize>,
+}
+
+pub struct Wire {
+    pub slot: usize,
+    /// The reader fills a slot for each input that it feeds, and has checked it; an op's output may feed many.
+    pub from_reader: bool,
+}
+
+/// One request's way through one graph.
+#[derive(Default)]
+pub struct Run {
+    slots: SmallVec<[Option<Tensor>; 2]>,
+    spans: Vec<Span>,
+}
+
+impl Graph {
+    /// Runs the readers, marking in `used` the feeds that they took.
+    pub fn read(&self, request: &Request, run: &mut Run, used: &mut [bool]) -> Result<()> {
+        (0..self.slots).for_each(|_| run.slots.push(None));
+        for (node, intakes) in &self.readers {
+            let start = clock(request);
+            for intake in intakes {
+                let (position, tensor) = intake.read(&request.feeds)?;
+                position.into_iter().for_each(|position| used[position] = true);
+                run.slots[intake.slot] = Some(tensor);
+            }
+            let made = intakes.iter().filter_map(|intake| Some((&intake.info.name, run.slots[intake.slot].as_ref()?)));
+            span(request, node, start, made).into_iter().for_each(|span| run.spans.push(span));
+        }
+        Ok(())
+    }
+
+    /// Runs the rest, and adds its outputs and spans to `response`.
+    pub async fn finish(&self, request: &Request, run: &mut Run, response: &mut Response) -> Result<()> {
+        let visit = Visit { urgency: request.urgency, log_id: request.log_id, share: &Share::default() };
+        for stage in &self.stages {
+            if let [step] = &stage[..] {
+                let inputs = step.inputs(run)?;
+                let (outputs, span) = step.run(inputs, request, visit).await?;
+                run.store(step, outputs, span);
+            } else {
+                // On the caller's one thread they would run in turn.
+                let visit = Visit { urgency: Urgency { lends_thread: false, ..request.urgency }, ..visit };
+                let runs = stage
+                    .iter()
+                    .map(|step| Ok(step.run(step.inputs(run)?, request, visit)))
+                    .collect::<Result<Vec<_>>>()?;
+                stage
+                    .iter()
+                    .zip(try_join_all(runs).await?)
+                    .for_each(|(step, (outputs, span))| run.store(step, outputs, span));
+            }
+        }
+        let (node, sources) = &self.response;
+        let start = clock(request);
+        let before = response.outputs.len();
+        response.outputs.reserve_exact(sources.len());
+        sources.iter().for_each(|source| source.respond(&request.fetches, &run.slots, &mut response.outputs));
+        if start.is_some() {
+            let sent = response.outputs[before..].iter().flat_map(|output| &output.tensors);
+            let own = span(request, node, start, sent.map(|fetched| (&fetched.alias, &fetched.tensor)));
+            response.spans.extend(run.spans.drain(..).chain(own));
+        }
+        Ok(())
+    }
+}
+
+impl Step {
+    fn inputs(&self, run: &mut Run) -> Result<Vec<Tensor>> {
+        let mut inputs = Vec::with_capacity(self.inputs.len());
+        for (wire, info) in self.inputs.iter().zip(&self.op.signature().inputs) {
+            let slot = &mut run.slots[wire.slot];
+            let tensor =
+                if wire.from_reader { slot.take() } else { slot.clone() }.expect("a step runs after its dependencies");
+            if !wire.from_reader {
+                let checked = reader::check_shape(info, tensor.shape()).and_then(|()| reader::check_lod(info, &tensor));
+                checked.map_err(|error| {
+                    error.about(format_args!("node {:?}: input {:?} from the node before", self.node, info.name))
+                })?;
+            }
+            inputs.push(tensor);
+        }
+        Ok(inputs)
+    }
+
+    async fn run(
+        &self,
+        inputs: Vec<Tensor>,
+        request: &Request,
+        visit: Visit<'_>,
+    ) -> Result<(Vec<Tensor>, Option<Span>)> {
+        let start = clock(request);
+        let outputs =
+            self.op.run(inputs, visit).await.map_err(|error| {
+                if self.is_named { error.about(format_args!("node {:?}", self.node)) } else { error }
+            })?;
+        let span =
+            span(request, &self.node, start, self.op.signature().outputs.iter().map(|info| &info.name).zip(&outputs));
+        Ok((outputs, span))
+    }
+}
+
+impl Run {
+    /// What the readers have read.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.slots.iter().flatten().filter(|tensor| !tensor.is_absent())
+    }
+
+    fn store(&mut self, step: &Step, outputs: Vec<Tensor>, span: Option<Span>) {
+        self.slots[step.outputs.clone()].iter_mut().zip(outputs).for_each(|(slot, output)| *slot = Some(output));
+        span.into_iter().for_each(|span| self.spans.push(span));
+    }
+}
+
+/// The time, if the request wants spans.
+fn clock(request: &Request) -> Option<i64> {
+    (request.profile || request.debug).then(epoch_micros)
+}
+
+fn span<'a>(
+    request: &Request,
+    node: &Name,
+    start: Option<i64>,
+    made: impl Iterator<Item = (&'a Name, &'a Tensor)>,
+) -> Option<Span> {
+    let start = start?;
+    let end = epoch_micros();
+    let describe = || list(made.map(|(name, tensor)| format!("{name} {} {:?}", tensor.dtype(), tensor.shape())));
+    Some(Span { node: node.clone(), start, end, description: request.debug.then(describe).unwrap_or_default() })
+}

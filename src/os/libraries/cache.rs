@@ -1,0 +1,166 @@
+//! The per-user cache. Every entry is a folder that appears whole or not at all, is checked before each use,
+//! and can be made again.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use super::checksums;
+use crate::base::error::{Error, Result, error};
+
+/// Changes whenever what an entry holds does, so that releases never read each other's entries.
+const LAYOUT: &str = "v1";
+/// The shelf of what is fetched.
+pub const LIBRARIES: &str = "libraries";
+const ADVICE: &str = "set --cache_dir or OARLOCK_CACHE to a folder that can be written";
+
+/// One kind of entry.
+pub struct Shelf(PathBuf);
+
+impl Shelf {
+    pub fn new(cache_dir: Option<&Path>, name: &str) -> Result<Self> {
+        let root = cache_dir.ok_or_else(|| error!(Config, "there is no home folder for the cache; {ADVICE}"))?;
+        Ok(Self(std::path::absolute(root).map_err(Error::file("use", root))?.join(LAYOUT).join(name)))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn create(&self) -> Result<()> {
+        fs::create_dir_all(&self.0).map_err(|cause| self.unwritable(cause))
+    }
+
+    fn unwritable(&self, cause: std::io::Error) -> Error {
+        error!(Config, "cannot write to the cache at {}: {cause}; {ADVICE}", self.0.display())
+    }
+
+    /// A folder for work in progress, removed when dropped.
+    pub fn scratch(&self) -> Result<TempDir> {
+        self.create()?;
+        TempDir::with_prefix_in("scratch-", &self.0).map_err(|cause| self.unwritable(cause))
+    }
+
+    /// The entry `name`. If it is missing or damaged, `fill` makes it, while other processes that want it wait.
+    pub fn entry(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let entry = self.0.join(name);
+        if entry.is_dir() {
+            if let Some(damage) = self.damage(&entry) {
+                tracing::warn!("the cache entry {} is made again, since {damage}", entry.display());
+                return self.make(name, fill);
+            }
+            // Marks it as used for `prune`; a read-only cache is never pruned, so a failure does not matter.
+            _ = File::open(&entry).and_then(|folder| folder.set_modified(SystemTime::now()));
+            return Ok(entry);
+        }
+        self.make(name, fill)
+    }
+
+    /// What is wrong with an entry that exists, if anything.
+    pub fn damage(&self, entry: &Path) -> Option<String> {
+        // Older releases listed no checksums, and their libraries may be on a machine that cannot fetch them again.
+        if self.0.ends_with(LIBRARIES) && !checksums::has_list(entry) {
+            _ = checksums::write_list(entry);
+            return None;
+        }
+        checksums::damage(entry)
+    }
+
+    fn make(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let entry = self.0.join(name);
+        self.create()?;
+        let lock = File::create(self.0.join(format!("{name}.lock"))).map_err(|cause| self.unwritable(cause))?;
+        if lock.try_lock().is_err() {
+            tracing::info!("waiting for another process to finish {}", entry.display());
+            lock.lock().map_err(|cause| self.unwritable(cause))?;
+        }
+        // Another process may have made it meanwhile.
+        if !entry.is_dir() || self.damage(&entry).is_some() {
+            let scratch = self.scratch()?;
+            let made = scratch.path().join("entry");
+            fs::create_dir(&made).map_err(|cause| self.unwritable(cause))?;
+            fill(&made)?;
+            checksums::write_list(&made).map_err(|cause| self.unwritable(cause))?;
+            if entry.is_dir() {
+                fs::rename(&entry, scratch.path().join("damaged")).map_err(|cause| self.unwritable(cause))?;
+            }
+            let publish = || {
+                for file in fs::read_dir(&made)? {
+                    File::open(file?.path())?.sync_all()?;
+                }
+                fs::rename(&made, &entry)
+            };
+            publish().or_else(|cause| if entry.is_dir() { Ok(()) } else { Err(self.unwritable(cause)) })?;
+        }
+        Ok(entry)
+    }
+
+    /// Removes the least recently used entries beyond `bytes`, and scratch folders that a killed process left.
+    pub fn prune(&self, bytes: u64) {
+        const IN_USE: Duration = Duration::from_secs(3600);
+        const LONGEST_WORK: Duration = Duration::from_secs(24 * 3600);
+        let folders = fs::read_dir(&self.0).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
+        let age = |entry: &fs::DirEntry| entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let mut folders: Vec<_> = folders.map(|entry| (age(&entry).unwrap_or_default(), entry)).collect();
+        folders.sort_by_key(|folder| folder.0);
+        let mut total = 0;
+        for (age, entry) in folders {
+            let files = fs::read_dir(entry.path()).into_iter().flatten().flatten();
+            total += files.filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>();
+            let is_scratch = entry.file_name().as_encoded_bytes().starts_with(b"scratch-");
+            if if is_scratch { age > LONGEST_WORK } else { age > IN_USE && total > bytes } {
+                _ = fs::remove_dir_all(entry.path());
+                _ = fs::remove_file(entry.path().with_added_extension("lock"));
+            }
+        }
+    }
+}
+
+/// The SHA-256 of the files' bytes, one after another, in hexadecimal.
+pub fn sha256<P: AsRef<Path>>(files: impl IntoIterator<Item = P>) -> Result<String> {
+    let mut hasher = Sha256::new();
+    let mut block = vec![0; 64 << 10];
+    for path in files {
+        let unreadable = Error::file("read", path.as_ref());
+        let mut file = File::open(&path).map_err(&unreadable)?;
+        while let length @ 1.. = std::io::Read::read(&mut file, &mut block).map_err(&unreadable)? {
+            hasher.update(&block[..length]);
+        }
+    }
+    Ok(hexadecimal(&hasher.finalize()))
+}
+
+pub fn sha256_of(text: String) -> String {
+    hexadecimal(&Sha256::digest(text))
+}
+
+fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pruning_removes_the_oldest_entries_and_spares_those_in_use() {
+        let root = TempDir::new().unwrap();
+        let shelf = Shelf::new(Some(root.path()), "things").unwrap();
+        let entries = [("fresh", 0), ("older", 2), ("oldest", 3)].map(|(name, hours)| {
+            let entry = shelf
+                .entry(name, |folder| fs::write(folder.join("file"), [0; 10]).map_err(Error::file("fill", folder)))
+                .unwrap();
+            File::open(&entry).unwrap().set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
+            entry
+        });
+        shelf.prune(2 * (10 + fs::metadata(entries[0].join("checksums.txt")).unwrap().len()));
+        assert_eq!(entries.each_ref().map(|entry| entry.exists()), [true, true, false]);
+        shelf.prune(0);
+        assert_eq!(entries.each_ref().map(|entry| entry.exists()), [true, false, false]);
+    }
+}

@@ -1,0 +1,153 @@
+//! Finds, or fetches, the engine libraries and tools.
+
+pub mod cache;
+pub mod catalog;
+mod checksums;
+pub mod child;
+mod fetch;
+mod python_tools;
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use self::{cache::Shelf, catalog::Package};
+use crate::{
+    base::{
+        error::{Error, Kind, Result, bail, error},
+        spec::ToolSpec,
+    },
+    os::process,
+};
+
+pub struct Libraries(ToolSpec);
+
+impl Libraries {
+    pub fn new(spec: ToolSpec) -> Self {
+        Self(spec)
+    }
+
+    pub fn shelf(&self, name: &str) -> Result<Shelf> {
+        Shelf::new(self.0.cache_dir.as_deref(), name)
+    }
+
+    pub fn python(&self) -> &Path {
+        self.0.python.as_deref().unwrap_or(Path::new("python3"))
+    }
+
+    /// Where the user said that the package is.
+    pub fn chosen(&self, package: &Package) -> Option<&Path> {
+        let ToolSpec { onnxruntime, paddle2onnx, paddle3, tensorrt, .. } = &self.0;
+        let paths =
+            [("onnxruntime", onnxruntime), ("paddle2onnx", paddle2onnx), ("paddle3", paddle3), ("tensorrt", tensorrt)];
+        paths.into_iter().find(|(flag, _)| *flag == package.flag)?.1.as_deref()
+    }
+
+    pub fn needs_cuda(&self) -> bool {
+        self.0.needs_cuda
+    }
+
+    /// The folder of the Python packages that change precision, fetched first if need be.
+    pub fn onnx_tools(&self) -> Result<PathBuf> {
+        if let Some(chosen) = &self.0.onnx_tools {
+            return Ok(chosen.clone());
+        }
+        let shelf = self.shelf(cache::LIBRARIES)?;
+        shelf.entry(&python_tools::entry_name(self.python(), &shelf)?, |into| {
+            self.may_fetch("onnx-tools", "onnx_tools")?;
+            python_tools::install(self.python(), &shelf, into)
+        })
+    }
+
+    fn may_fetch(&self, name: &str, flag: &str) -> Result<()> {
+        let Some(reason) = self.0.no_fetch else { return Ok(()) };
+        bail!(
+            MissingLibrary,
+            "{name} is not installed and {reason}; run `serving fetch {name}`, or point --{flag} at it"
+        )
+    }
+
+    /// The package's main library: where the user said, beside the program, its wheel or `liboarlock.so`, or in the cache.
+    pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
+        if let Some(chosen) = self.chosen(package) {
+            let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
+            let name = package.flag;
+            let variable = package.flag.to_uppercase();
+            let missing = || {
+                let chosen = chosen.display();
+                let library = package.library;
+                error!(
+                    MissingLibrary,
+                    "there is no {library}* at {chosen}; correct or unset --{name} or OARLOCK_{variable}"
+                )
+            };
+            return found.and_then(|path| std::path::absolute(path).ok()).map(Some).ok_or_else(missing);
+        }
+        let ours = [env::current_exe().ok(), process::file_at(library_in as *const _)];
+        let beside = ours
+            .iter()
+            .flatten()
+            .filter_map(|file| file.parent())
+            .flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
+        // The two converters' libraries have one name, so only their folders tell them apart.
+        let loose = package.name == catalog::ONNXRUNTIME.name;
+        let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();
+        let of_wheel = ours[0].as_deref().filter(|_| loose).and_then(engine_beside_wheel);
+        if let Some(found) = beside.chain(of_wheel).find_map(|folder| library_in(&folder, package)) {
+            return Ok(Some(found));
+        }
+        let Ok(shelf) = self.shelf(cache::LIBRARIES) else { return Ok(None) };
+        let entry = shelf.path().join(entry_name(package));
+        let Some(damage) = entry.is_dir().then(|| shelf.damage(&entry)).flatten() else {
+            return Ok(library_in(&entry, package));
+        };
+        let fetched = self.fetch(package).map(Some);
+        fetched.map_err(|error| error.about(format_args!("{} cannot be used, since {damage}", entry.display())))
+    }
+
+    /// The package's main library in the cache, fetched first if it is not there.
+    pub fn fetch(&self, package: &Package) -> Result<PathBuf> {
+        let Package { name, flag, .. } = package;
+        let wheels: Vec<_> = package.wheels.iter().filter(|wheel| wheel.arch == env::consts::ARCH).collect();
+        if wheels.is_empty() {
+            bail!(MissingLibrary, "{name} has no pinned build for {}; point --{flag} at your own", env::consts::ARCH);
+        }
+        self.may_fetch(name, flag)?;
+        let fetched = self.shelf(cache::LIBRARIES).and_then(|shelf| {
+            shelf.prune(u64::MAX);
+            shelf.entry(&entry_name(package), |into| {
+                wheels.iter().try_for_each(|wheel| fetch::unpack_wheel(wheel, self.python(), &shelf, into))
+            })
+        });
+        let folder = fetched.map_err(|error| Error { kind: Kind::MissingLibrary, ..error })?;
+        library_in(&folder, package).ok_or_else(|| {
+            error!(MissingLibrary, "{} has lost its library; delete that folder to fetch it again", folder.display())
+        })
+    }
+}
+
+/// Where pip put ONNX Runtime, if it was pip that installed `program`. Another Python's copy may be of any age.
+fn engine_beside_wheel(program: &Path) -> Option<PathBuf> {
+    let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_named =
+        |path: &PathBuf, start| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start));
+    let prefix = program.parent()?.parent()?;
+    let pythons =
+        ["lib", "lib64"].into_iter().flat_map(|lib| inside(prefix.join(lib))).filter(|path| is_named(path, "python"));
+    let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
+    let has_installed_us = |site: &PathBuf| {
+        let records = inside(site.clone()).filter(|path| is_named(path, "oarlock-"));
+        records.flat_map(|path| fs::read_to_string(path.join("RECORD"))).any(|files| files.contains("bin/serving,"))
+    };
+    sites.filter(has_installed_us).map(|site| site.join("onnxruntime/capi")).next()
+}
+
+fn entry_name(package: &Package) -> String {
+    format!("{}-{}-{}", package.name, package.version, env::consts::ARCH)
+}
+
+fn library_in(folder: &Path, package: &Package) -> Option<PathBuf> {
+    let files = fs::read_dir(folder).ok()?.flatten();
+    files.filter(|file| file.file_name().to_string_lossy().starts_with(package.library)).map(|file| file.path()).min()
+}

@@ -1,0 +1,12 @@
+//! What the operating system provides: threads, signals, `exit` and `fork`, child processes, libraries, and TLS streams.
+
+pub mod access;
+pub mod exit;
+pub mod fork;
+pub mod imports;
+pub mod libraries;
+pub mod mapping;
+pub mod process;
+pub mod reactor;
+pub mod threads;
+pub mod waiting;

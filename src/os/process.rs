@@ -1,0 +1,72 @@
+//! Settings of the whole process, which are ours to change only when there is no host: the heap, limits and libraries.
+
+use std::{
+    ffi::{CStr, CString, OsStr, c_void},
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+static OURS: AtomicBool = AtomicBool::new(false);
+
+/// Says that there is no host, so that the heap and the resource limits are ours to manage.
+pub fn claim() {
+    OURS.store(true, Relaxed);
+    // By default glibc hands a freed megabyte back to the kernel, and the next large request faults it in again.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes only numbers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
+    }
+}
+
+/// glibc would keep what loading and a freed model leave behind, and the process would stay at its peak size.
+/// A host's heap is left alone, since trimming a large one stalls its threads.
+pub fn return_memory() {
+    #[cfg(target_env = "gnu")]
+    if OURS.load(Relaxed) {
+        // SAFETY: `malloc_trim` may be called at any time from any thread.
+        unsafe { libc::malloc_trim(0) };
+    }
+}
+
+/// How many files may be open, after raising the limit towards `wanted` if it is ours to raise.
+pub fn open_files_limit(wanted: usize) -> usize {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each call gets a valid `rlimit`.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        let raised = libc::rlimit { rlim_cur: limit.rlim_cur.max(wanted as u64).min(limit.rlim_max), ..limit };
+        let is_raised = OURS.load(Relaxed) && libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0;
+        (if is_raised { raised } else { limit }).rlim_cur as usize
+    }
+}
+
+/// The path by which the shared library at `address` was loaded. `None` unless it is absolute, since a program's own
+/// entry has only the name that it was called by.
+pub fn file_at(address: *const c_void) -> Option<PathBuf> {
+    Some(PathBuf::from(OsStr::from_bytes(name_at(address)?.to_bytes()))).filter(|path| path.is_absolute())
+}
+
+/// Keeps the shared library at `address`, if there is one, loaded until `exit`. `dlclose` would run its destructors
+/// under the loader's lock, which our threads need in order to end, and then unmap code that we still point to.
+pub fn keep_loaded(address: *const c_void) {
+    let Some(name) = name_at(address) else { return };
+    // SAFETY: nothing new is loaded, and the handle is given back at once.
+    unsafe {
+        match libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) {
+            handle if handle.is_null() => _ = libc::dlerror(),
+            handle => _ = libc::dlclose(handle),
+        }
+    }
+}
+
+fn name_at(address: *const c_void) -> Option<CString> {
+    // SAFETY: all zeros is a valid `Dl_info`. `dladdr` only looks the address up, and the name is copied at once.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut found) != 0 && !found.dli_fname.is_null())
+            .then(|| CStr::from_ptr(found.dli_fname).into())
+    }
+}

@@ -1,0 +1,120 @@
+//! Starts threads that take none of the process's signals, and that log where their parent logs.
+
+use std::{
+    cell::Cell,
+    mem::MaybeUninit,
+    ptr,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use tracing::{Dispatch, dispatcher, subscriber::NoSubscriber};
+
+use crate::base::error::{Result, error};
+
+/// Signals that a thread causes itself, and the one that profilers need. Blocking a fault would end the process
+/// without the host's crash handler.
+const NEVER_BLOCKED: [libc::c_int; 8] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+    libc::SIGABRT,
+    libc::SIGPROF,
+];
+
+thread_local! {
+    static FAMILY: Cell<Option<Family>> = const { Cell::new(None) };
+}
+
+/// The threads of one embedded runtime.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Family(u64);
+
+/// Each family that has a thread waiting for another's end, with that other.
+static WAITS: Mutex<Vec<(Family, Family)>> = Mutex::new(Vec::new());
+
+impl Family {
+    /// The threads that `start` starts, and theirs, make a new family.
+    pub fn found<T>(start: impl FnOnce() -> T) -> (Self, T) {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let family = Self(COUNT.fetch_add(1, Relaxed));
+        let own = FAMILY.replace(Some(family));
+        let started = start();
+        FAMILY.set(own);
+        (family, started)
+    }
+
+    /// Calls `wait`, which waits for this family's end, unless that end waits for the calling thread.
+    pub fn unless_circular<T>(self, wait: impl FnOnce() -> T) -> Option<T> {
+        let Some(own) = FAMILY.get() else { return Some(wait()) };
+        let mut waits = WAITS.lock();
+        let mut awaited = vec![self];
+        while let Some(family) = awaited.pop() {
+            if family == own {
+                return None;
+            }
+            awaited.extend(waits.iter().filter(|wait| wait.0 == family).map(|wait| wait.1));
+        }
+        waits.push((own, self));
+        let outcome = MutexGuard::unlocked(&mut waits, wait);
+        waits.extract_if(.., |wait| *wait == (own, self)).next();
+        Some(outcome)
+    }
+}
+
+pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    let adopt = adopter();
+    let thread = without_signals(|| {
+        thread::Builder::new().name(name.into()).spawn(move || {
+            adopt();
+            work()
+        })
+    });
+    thread.map_err(|cause| error!(Config, "cannot start the thread {name}: {cause}; ask for fewer threads"))
+}
+
+/// The threads that `start` starts take no signals, and nor do theirs, an engine's among them.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        NEVER_BLOCKED.iter().for_each(|&signal| _ = libc::sigdelset(blocked.as_mut_ptr(), signal));
+        libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), before.as_mut_ptr());
+    }
+    let started = start();
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    started
+}
+
+/// A function for a new thread to call first. It then has this thread's family, and logs where this thread does now.
+pub fn adopter() -> impl Fn() + Send + Sync + 'static {
+    let log = Some(dispatcher::get_default(Dispatch::clone)).filter(|log| !log.is::<NoSubscriber>());
+    let family = FAMILY.get();
+    move || {
+        FAMILY.set(family);
+        // The setting lasts, and is freed, with the thread.
+        std::mem::forget(log.as_ref().map(dispatcher::set_default));
+    }
+}
+
+/// The kernel's number for this thread.
+pub fn id() -> libc::pid_t {
+    // SAFETY: the call takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t }
+}
+
+/// For a thread of this process that cannot be joined.
+pub fn wait_for_end(id: libc::pid_t, patience: Duration) {
+    let started = Instant::now();
+    // SAFETY: signal 0 is not sent; it only asks whether the thread is there.
+    while unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, 0) } == 0 && started.elapsed() < patience {
+        thread::sleep(Duration::from_micros(200));
+    }
+}

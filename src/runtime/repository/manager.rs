@@ -1,0 +1,409 @@
+//! Decides which of a repository's models should serve, and hands each change to the runtime as one transaction.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Order, volumes::Volumes};
+use crate::{
+    base::{
+        error::{Error, Kind, Result, bail, error, list, quote},
+        spec::{ModelSpec, Spec},
+        tensor::Name,
+    },
+    config::triton::{Entry, Mode, Source, Upload},
+    engine::prepare::{Fingerprint, PARTIAL_SETTLE},
+    runtime::{Failure, Runtime},
+};
+
+/// How long a model that failed waits for another try, while its files stay the same.
+const RETRY: Duration = Duration::from_secs(60);
+
+/// Keeps a settle time of 0 from making a busy loop of the wait for a model's other files.
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+
+pub const NO_MODELS: &str = "the repository has no model folders; a model's file goes at REPOSITORY/NAME/1/model.onnx";
+
+pub struct Manager {
+    source: Arc<Source>,
+    runtime: Arc<Runtime>,
+    /// The runtime's limits, with nothing to serve.
+    base: Spec,
+    gpus: u32,
+    live: BTreeMap<Name, Entry>,
+    /// Those that are live only because an ensemble needed them.
+    brought_along: BTreeSet<Name>,
+    /// Each folder's stamp at its last try, and when that was.
+    tried: BTreeMap<Name, (u64, Instant)>,
+    /// Each changed folder's stamp, and since when it has had it.
+    settling: BTreeMap<Name, (u64, Instant)>,
+    /// In poll mode, the files of each live model's versions as they were loaded.
+    loaded_files: BTreeMap<Name, Vec<Fingerprint>>,
+    volumes: Volumes,
+    is_starting: bool,
+}
+
+/// Loads that are asked for together, so that each model is read once and a member comes before its ensemble.
+#[derive(Default)]
+struct Round {
+    /// The members that may be read; `None` for any.
+    open: Option<BTreeSet<Name>>,
+    /// Whether files that have not changed are loaded again.
+    is_forced: bool,
+    done: BTreeMap<Name, Result<()>>,
+}
+
+struct Attempt {
+    name: Name,
+    stamp: u64,
+    /// The versions that were live, if any were.
+    before: Option<BTreeSet<u64>>,
+    /// Empty if the config could not be read.
+    wanted: BTreeSet<u64>,
+}
+
+impl Manager {
+    pub fn new(source: Arc<Source>, runtime: Arc<Runtime>, base: Spec, gpus: u32) -> Self {
+        let (live, brought_along, tried, settling) = Default::default();
+        let base = Spec { default_service: source.default_model.clone(), ..base };
+        Self {
+            source,
+            runtime,
+            base,
+            gpus,
+            live,
+            brought_along,
+            tried,
+            settling,
+            loaded_files: BTreeMap::new(),
+            volumes: Volumes::default(),
+            is_starting: true,
+        }
+    }
+
+    pub fn start(&mut self) -> Result<(), Vec<Error>> {
+        let listings = self.source.listings().map_err(|error| vec![error])?;
+        self.volumes.unreachable(&listings);
+        let all: BTreeSet<Name> = listings.into_iter().flat_map(|listing| listing.names).collect();
+        if let Some(name) = self.source.default_model.as_ref().filter(|name| !all.contains(*name)) {
+            return Err(vec![error!(
+                Config,
+                "--default_model {name:?} is not in the repository, which has {}",
+                list(&all)
+            )]);
+        }
+        if all.is_empty() {
+            tracing::warn!("{NO_MODELS}");
+        }
+        let mut round = Round::default();
+        for name in self.source.chosen.clone().unwrap_or_else(|| all.into_iter().collect()) {
+            _ = self.load(&name, &Upload::default(), &mut round);
+            self.brought_along.remove(&name);
+        }
+        let mut errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+        if !errors.is_empty() && self.source.exits_on_error {
+            if !self.live.is_empty() {
+                let sound = list(self.live.keys().take(50));
+                errors.push(error!(
+                    Config,
+                    "not every model loaded; to serve those that did ({sound}), add --exit-on-error=false"
+                ));
+            }
+            return Err(errors);
+        }
+        // Fixed now, so that a model that comes later cannot take over another's clients.
+        let mut tops = self.live.keys().filter(|name| self.live.values().all(|entry| !entry.members.contains(*name)));
+        let only = tops.next().filter(|_| tops.next().is_none() && errors.is_empty()).cloned();
+        self.base.default_service = self.base.default_service.take().or(only);
+        self.is_starting = false;
+        self.publish(self.live.clone()).map_err(|error| vec![error])
+    }
+
+    pub fn poll_interval(&self) -> Option<Duration> {
+        if let Mode::Poll(interval) = self.source.mode { Some(interval) } else { None }
+    }
+
+    /// Takes up the folders that have changed and then settled. Returns how long until the next look.
+    pub fn poll(&mut self) -> Result<Duration> {
+        let listings = self.source.listings()?;
+        let unreachable = self.volumes.unreachable(&listings);
+        let present: BTreeSet<Name> = listings.into_iter().flat_map(|listing| listing.names).collect();
+        let now = Instant::now();
+        let mut due = BTreeSet::new();
+        let before = std::mem::take(&mut self.settling);
+        for name in
+            present.iter().chain(self.tried.keys().filter(|name| !unreachable.contains(*name))).collect::<BTreeSet<_>>()
+        {
+            let stamp = self.source.stamp(name);
+            match self.tried.get(name).filter(|tried| tried.0 == stamp) {
+                Some((_, at)) => due.extend((now - *at >= RETRY && self.has_failed(name)).then(|| name.clone())),
+                None => {
+                    let since = before.get(name).filter(|seen| seen.0 == stamp).map_or(now, |seen| seen.1);
+                    if now - since >= self.source.settle && (now - since >= PARTIAL_SETTLE || !self.is_partly_new(name))
+                    {
+                        due.insert(name.clone());
+                    } else {
+                        self.settling.insert(name.clone(), (stamp, since));
+                    }
+                }
+            }
+        }
+        let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) = due.into_iter().partition(|name| present.contains(name));
+        let (updated, new): (BTreeSet<Name>, BTreeSet<Name>) =
+            kept.into_iter().partition(|name| self.live.contains_key(name));
+        let mut round = Round { open: Some(new.clone()), ..Round::default() };
+        new.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+        for name in &updated {
+            let linked = self.linked(name);
+            if linked.iter().any(|other| self.settling.contains_key(other) && !updated.contains(other)) {
+                self.settling.extend(before.get(name).map(|seen| (name.clone(), *seen)));
+            } else if !round.done.contains_key(name) {
+                // A change that was refused may have been waiting for this one.
+                let (due, rest): (Vec<Name>, Vec<Name>) = linked.into_iter().partition(|other| updated.contains(other));
+                let all = [due.clone(), rest.into_iter().filter(|other| self.has_failed(other)).collect()].concat();
+                if self.load_together(all.clone(), &Upload::default(), &mut round).is_err() && all != due {
+                    _ = self.load_together(due, &Upload::default(), &mut round);
+                }
+            }
+        }
+        if round.done.values().any(Result::is_ok) {
+            self.retry_ensembles();
+        }
+        self.unload(&gone)?;
+        self.tried.retain(|name, _| !gone.contains(name));
+        let interval = self.poll_interval().unwrap_or_default();
+        Ok(if self.settling.is_empty() { interval } else { interval.min(self.source.settle.max(SHORTEST_WAIT)) })
+    }
+
+    /// Whether a live version's graph has changed and its weights have not, or the reverse.
+    fn is_partly_new(&self, name: &Name) -> bool {
+        let now = self.live.get(name).map(|entry| fingerprints(&entry.models)).unwrap_or_default();
+        now.iter().zip(self.loaded_files.get(name).into_iter().flatten()).any(|(now, then)| now.is_partly_new(then))
+    }
+
+    /// The member that one of them waited for may have come.
+    fn retry_ensembles(&mut self) {
+        let is_ensemble = |name: &Name| {
+            self.source
+                .read(name, &Upload::default(), self.gpus, &mut Vec::new())
+                .is_ok_and(|entry| !entry.members.is_empty())
+        };
+        let waiting = self.tried.keys().filter(|name| self.has_failed(name) && !self.settling.contains_key(*name));
+        let waiting: BTreeSet<Name> = waiting.filter(|name| is_ensemble(name)).cloned().collect();
+        let mut round = Round { open: Some(waiting.clone()), ..Round::default() };
+        waiting.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+    }
+
+    /// `name`, and the models that live ensembles tie to it.
+    fn linked(&self, name: &Name) -> BTreeSet<Name> {
+        let mut linked = BTreeSet::from([name.clone()]);
+        loop {
+            let count = linked.len();
+            for (other, entry) in &self.live {
+                if linked.contains(other) || !entry.members.is_disjoint(&linked) {
+                    linked.extend(entry.members.iter().chain([other]).cloned());
+                }
+            }
+            if linked.len() == count {
+                return linked;
+            }
+        }
+    }
+
+    fn has_failed(&self, name: &str) -> bool {
+        self.runtime.ledger.get(name).failure.is_some()
+    }
+
+    pub fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Load(name, upload) => {
+                let is_broken = self
+                    .runtime
+                    .routes()
+                    .versions(&name)
+                    .any(|(_, each)| each.as_ref().is_ok_and(|each| each.readiness().is_err()));
+                let outcome = self.load(&name, &upload, &mut Round { is_forced: is_broken, ..Round::default() });
+                self.brought_along.remove(&name);
+                outcome.map_err(|error| Error {
+                    kind: Kind::Config,
+                    ..error.about(format_args!("failed to load '{name}'"))
+                })
+            }
+            Order::Unload(name, with_members) => self.unload(&self.falling_with(name, with_members)),
+            Order::Reload(name) => {
+                let known = self.source.names()?;
+                if let Some(name) = name.as_ref().filter(|name| !known.contains(*name)) {
+                    bail!(NotFound, "there is no model {}; the models are {}", quote(name), list(&known));
+                }
+                let mut round = Round { is_forced: true, ..Round::default() };
+                let own = self.live.iter().filter(|(_, entry)| !entry.is_uploaded).map(|(name, _)| name.clone());
+                let names: Vec<Name> = name.map_or_else(|| own.collect(), |name| vec![name]);
+                names.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+                let errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+                if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
+            }
+        }
+    }
+
+    /// `name`, the ensembles that need it and, if asked, the members that nothing else wants.
+    fn falling_with(&self, name: Name, with_members: bool) -> BTreeSet<Name> {
+        let mut falling = BTreeSet::from([name]);
+        loop {
+            let is_called_by = |name: &Name, has_fallen: bool| {
+                self.live
+                    .iter()
+                    .any(|(other, entry)| falling.contains(other) == has_fallen && entry.members.contains(name))
+            };
+            let is_spare = |name| {
+                with_members
+                    && self.brought_along.contains(name)
+                    && is_called_by(name, true)
+                    && !is_called_by(name, false)
+            };
+            let mut standing = self.live.iter().filter(|(name, _)| !falling.contains(*name));
+            match standing.find(|(name, entry)| !entry.members.is_disjoint(&falling) || is_spare(name)) {
+                Some((name, _)) => falling.insert(name.clone()),
+                None => return falling,
+            };
+        }
+    }
+
+    fn unload(&mut self, names: &BTreeSet<Name>) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        let (gone, kept): (BTreeMap<_, _>, _) =
+            self.live.clone().into_iter().partition(|(name, _)| names.contains(name));
+        if !gone.is_empty() {
+            self.publish(kept)?;
+        }
+        for name in names {
+            self.runtime.ledger.edit(name, |standing| {
+                standing.unloaded.extend(gone.get(name).map(versions).unwrap_or_default());
+                standing.failure = None;
+            });
+            self.brought_along.remove(name);
+            self.loaded_files.remove(name);
+        }
+        gone.keys().for_each(|model| tracing::info!(%model, "unloaded"));
+        Ok(())
+    }
+
+    fn load(&mut self, name: &Name, upload: &Upload, round: &mut Round) -> Result<()> {
+        round.done.get(name).cloned().unwrap_or_else(|| self.load_together(vec![name.clone()], upload, round))
+    }
+
+    /// All of `names` go live at one moment, or none does. `upload` is for the first.
+    fn load_together(&mut self, mut names: Vec<Name>, upload: &Upload, round: &mut Round) -> Result<()> {
+        let mut attempts = Vec::new();
+        let mut entries = Vec::new();
+        let mut errors = Vec::new();
+        while let Some(name) = names.get(attempts.len()).cloned() {
+            round.done.insert(name.clone(), Err(error!(Config, "it leads back to this ensemble; remove the circle")));
+            let stamp = self.source.stamp(&name);
+            let entry =
+                if attempts.is_empty() { self.read(&name, upload) } else { self.read(&name, &Upload::default()) };
+            // When an ensemble is asked for, so are its members, but for those that a client has sent.
+            let is_asked = |member: &&Name| {
+                let is_own = self.live.get(*member).is_some_and(|live| !live.is_uploaded);
+                is_own && round.open.is_none() && !round.done.contains_key(*member) && !names.contains(member)
+            };
+            names.extend(entry.iter().flat_map(|entry| &entry.members).filter(is_asked).cloned().collect::<Vec<_>>());
+            let wanted = entry.as_ref().map(versions).unwrap_or_default();
+            self.runtime.ledger.edit(&name, |standing| standing.loading = wanted.clone());
+            attempts.push(Attempt { before: self.live.get(&name).map(versions), wanted, stamp, name: name.clone() });
+            entry.map_or_else(|error| errors.push(error), |entry| entries.push((name, entry)));
+        }
+        let outcome = if errors.is_empty() { self.install(entries, round) } else { Err(Error::all(errors)) };
+        for attempt in attempts {
+            round.done.insert(attempt.name.clone(), outcome.clone());
+            self.record(attempt, outcome.as_ref().err());
+        }
+        outcome
+    }
+
+    fn read(&self, name: &Name, upload: &Upload) -> Result<Entry> {
+        let mut notices = Vec::new();
+        let entry = self.source.read(name, upload, self.gpus, &mut notices);
+        notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+        let had_config = self.poll_interval().is_some() && self.live.get(name).is_some_and(|live| live.has_config);
+        if had_config && entry.as_ref().is_ok_and(|entry| !entry.has_config) {
+            bail!(
+                Config,
+                "the config.pbtxt of {name:?} is gone or empty; put it back, or restart to serve without one"
+            );
+        }
+        entry
+    }
+
+    fn install(&mut self, mut entries: Vec<(Name, Entry)>, round: &mut Round) -> Result<()> {
+        for (name, entry) in &mut entries {
+            for member in &entry.members {
+                if self.live.contains_key(member) || round.open.as_ref().is_some_and(|open| !open.contains(member)) {
+                    continue;
+                }
+                if let Err(cause) = self.load(member, &Upload::default(), round) {
+                    let reason = cause.message.lines().next().unwrap_or_default();
+                    bail!(Config, "the ensemble {name:?} needs {member:?}, which did not load: {reason}");
+                }
+                self.brought_along.insert(member.clone());
+            }
+            entry.models.iter_mut().filter(|_| round.is_forced).for_each(|model| model.revision = fastrand::u64(..));
+        }
+        let mut all = self.live.clone();
+        all.extend(entries.iter().map(|(name, entry)| (name.clone(), Entry { _files: None, ..entry.clone() })));
+        let polled = entries.iter().filter(|_| self.poll_interval().is_some());
+        let files: Vec<_> = polled.map(|(name, entry)| (name.clone(), fingerprints(&entry.models))).collect();
+        self.publish(all)?;
+        self.loaded_files.extend(files);
+        entries.iter().try_for_each(|(name, _)| self.runtime.check_service(name))
+    }
+
+    fn record(&mut self, Attempt { name, stamp, before, wanted }: Attempt, error: Option<&Error>) {
+        // A name that a client made up leaves no trace.
+        if wanted.is_empty() && !self.is_starting && self.source.names().is_ok_and(|all| !all.contains(&name)) {
+            return;
+        }
+        self.tried.insert(name.clone(), (stamp, Instant::now()));
+        self.runtime.ledger.edit(&name, |standing| {
+            let was_grave = standing.failure.as_ref().is_some_and(|failure| failure.is_grave);
+            let is_grave = was_grave || (self.is_starting && self.source.has_strict_readiness);
+            standing.failure = error.cloned().map(|error| Failure { versions: wanted.clone(), error, is_grave });
+            standing.loading.clear();
+            if error.is_none() {
+                standing.unloaded.extend(before.iter().flatten());
+                standing.unloaded.retain(|version| !wanted.contains(version));
+            }
+        });
+        if let Some(error) = error.filter(|_| !(self.is_starting && self.source.exits_on_error)) {
+            let state = if before.is_some() { ", so it serves on as it was" } else { "" };
+            tracing::error!(model = %name, "did not load{state}: {error}");
+        }
+        if !self.is_starting {
+            self.runtime.announce(&name, error.cloned());
+        }
+    }
+
+    /// On an error nothing changes.
+    fn publish(&mut self, all: BTreeMap<Name, Entry>) -> Result<()> {
+        let mut spec = self.base.clone();
+        for entry in all.values() {
+            spec.models.extend_from_slice(&entry.models);
+            spec.services.extend(entry.services.iter().rev().cloned());
+        }
+        spec.services.sort_by_key(|service| Some(&service.name) != self.base.default_service.as_ref());
+        self.runtime.apply(spec).map_err(Error::all)?;
+        self.live = all;
+        Ok(())
+    }
+}
+
+fn fingerprints(models: &[ModelSpec]) -> Vec<Fingerprint> {
+    models.iter().filter_map(|model| Some(Fingerprint::of(model.path()?, model))).collect()
+}
+
+fn versions(entry: &Entry) -> BTreeSet<u64> {
+    entry.services.iter().map(|service| service.version).collect()
+}

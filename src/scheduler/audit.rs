@@ -1,0 +1,100 @@
+//! Checks live batches of a model whose rows are not proven independent, by running one member again alone.
+
+use std::{
+    sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    probe::{HARSH_SLACK, differs},
+    rows::{Rows, Work},
+};
+use crate::{
+    base::{
+        error::{Kind, catch_panic},
+        tensor::{Name, Tensor},
+    },
+    engine::Executor,
+};
+
+/// The engine runs this many times as long for requests as for audits.
+const RATIO: i64 = 100;
+
+pub struct Audit {
+    outputs: Vec<Name>,
+    is_rough: bool,
+    /// The nanoseconds of runs for requests that no audit has yet been set against.
+    credit: AtomicI64,
+    /// A member of a batch, with the answer that it got there.
+    sample: Mutex<Option<(Work, Vec<Tensor>)>>,
+    pub count: AtomicU64,
+}
+
+impl Audit {
+    pub fn new(outputs: Vec<Name>, is_rough: bool) -> Self {
+        Self { outputs, is_rough, credit: 0.into(), sample: Mutex::default(), count: 0.into() }
+    }
+
+    /// Counts a run for requests.
+    pub fn earn(&self, time: Duration) {
+        self.credit.fetch_add(time.as_nanos() as i64, Relaxed);
+    }
+
+    fn spend(&self, time: Duration) {
+        self.credit.fetch_sub(time.as_nanos() as i64 * RATIO, Relaxed);
+    }
+
+    /// Keeps a copy for [`run`](Self::run), if there is credit for a run that takes up to `time`.
+    pub fn offer(&self, work: &Work, answer: &[Tensor], time: Duration) {
+        if self.credit.load(Relaxed) / RATIO >= time.as_nanos() as i64 {
+            let started = Instant::now();
+            self.sample.lock().get_or_insert_with(|| (work.detached(), answer.iter().map(Tensor::detached).collect()));
+            self.spend(started.elapsed());
+        }
+    }
+
+    /// Runs the sample alone, if there is one. Returns why merging must stop, if it must.
+    pub fn run(&self, rows: &Rows, executor: &mut dyn Executor) -> Option<String> {
+        let (work, answer) = self.sample.lock().take()?;
+        let started = Instant::now();
+        let finding = match catch_panic(|| rows.run(executor, &[&work])) {
+            Ok(Some(alone)) => {
+                let mut pairs = answer.iter().zip(&alone[0]);
+                let output = pairs.position(|(together, alone)| differs(together, alone, self.is_rough, HARSH_SLACK));
+                output.map(|output| {
+                    format!("output {:?} of a live request was not what it gets alone", self.outputs[output])
+                })
+            }
+            Ok(None) => Some("the outputs of a live request have other sizes when it runs alone".into()),
+            Err(error) if matches!(error.kind, Kind::Unavailable | Kind::EngineBroken | Kind::Overloaded) => None,
+            Err(_) => Some("a live request that was answered in a batch fails alone".into()),
+        };
+        self.spend(started.elapsed());
+        self.count.fetch_add(1, Relaxed);
+        finding.map(|finding| format!("an audit found that {finding}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_is_taken_only_once_a_hundred_times_its_cost_has_gone_to_requests() {
+        let audit = Audit::new(Vec::new(), false);
+        let run = Duration::from_secs(1);
+        let takes_sample = || {
+            audit.offer(&Work::whole(Vec::new()), &[], run);
+            audit.sample.lock().take().is_some()
+        };
+        audit.earn(99 * run);
+        assert!(!takes_sample());
+        audit.earn(run);
+        assert!(takes_sample());
+        audit.spend(run);
+        audit.earn(99 * run);
+        assert!(!takes_sample());
+    }
+}

@@ -1,0 +1,180 @@
+//! Decides for a freshly loaded model whether its rows may share a batch, and shows that it runs.
+
+use std::time::Instant;
+
+use super::{
+    padding,
+    probe::{self, Probe},
+    proof::{self, Graph, Independence},
+    rows::{Cut, Rows},
+    sample::{Outline, REQUESTS, Sampler},
+};
+use crate::{
+    base::{
+        error::{Result, bail, error, list},
+        spec::BatchSpec,
+        tensor::{Name, Signature, Tensor, TensorInfo},
+    },
+    engine::Executor,
+};
+
+/// What a new version runs before it serves.
+#[derive(Default)]
+pub struct Rehearsal {
+    /// Requests that must succeed.
+    pub warmups: Vec<Vec<Tensor>>,
+    /// Used when there are no `warmups`.
+    pub recent: Vec<Outline>,
+    /// What the engine runs, if that is known.
+    pub graph: Option<Graph>,
+}
+
+pub struct Findings {
+    pub rows: Rows,
+    pub independence: Independence,
+    /// Why requests must run whole and alone, if they must.
+    pub unmerged: Option<String>,
+    /// The largest batch that the probe passed, if merging rests on the probe alone.
+    pub probed_items: Option<usize>,
+    /// An input that the engine ran, or why none could be made up.
+    pub trial: Result<Vec<Tensor>>,
+    /// How far padding moved the probe's answer, as a share of its largest value.
+    pub padding_deviation: Option<f64>,
+}
+
+/// Analyses the graph, probes if that leaves a doubt, and warms up with `warmups`, or else with the `recent` shapes.
+pub fn examine(
+    spec: &BatchSpec,
+    signature: &Signature,
+    executor: &mut dyn Executor,
+    Rehearsal { warmups, recent, graph }: Rehearsal,
+) -> Result<Findings> {
+    let mut rows = layout(spec, signature)?;
+    let started = Instant::now();
+    let analysis = proof::analyse(graph.as_ref(), signature, &rows);
+    let independence = analysis.independence.clone();
+    let mut unmerged = rule_out(spec, signature, &rows).or_else(|| independence.forbids(spec));
+    if unmerged.is_none() {
+        analysis.apply(&mut rows);
+    }
+    tracing::debug!("analysed the rows in {:.6} s", started.elapsed().as_secs_f64());
+    let mut warmed = Vec::new();
+    for inputs in warmups {
+        let inputs = rows.fit(inputs);
+        executor.run_whole(&inputs).map_err(|error| error.about("the `warmup` request failed"))?;
+        warmed.push(inputs);
+    }
+    let is_in_doubt = unmerged.is_none() && independence != Independence::Proven;
+    let pads = unmerged.is_none() && !spec.pad.is_empty();
+    let mut sampler = (is_in_doubt || pads || warmed.is_empty()).then(|| Sampler::find(signature, executor));
+    if let Some(Ok(sampler)) = sampler.as_mut().filter(|_| is_in_doubt || pads) {
+        sampler.vary(executor);
+    }
+
+    let mut probed_items = None;
+    let probe = Probe { signature, open: analysis.open_outputs(), is_rough: spec.is_rough };
+    match sampler.as_ref().filter(|_| is_in_doubt) {
+        None => {}
+        Some(sampler) if spec.independent == Some(true) => {
+            let mixed = analysis.mixed_outputs();
+            unmerged = probe.learn_declared(&mut rows, sampler.as_ref().ok(), warmed.first(), &mixed, executor).err();
+        }
+        Some(Ok(sampler)) => {
+            let limit = probe::largest_batch(spec, &rows, sampler);
+            unmerged = probe.compare(&mut rows, sampler, limit, executor).err();
+            probed_items = Some(limit).filter(|_| unmerged.is_none() && rows.most() > 1);
+        }
+        Some(Err(error)) => unmerged = Some(format!("it cannot be probed with made-up input ({error})")),
+    }
+    let padding_deviation = match sampler.as_ref().filter(|_| pads) {
+        Some(Err(error)) => bail!(Config, "`pad` needs a probe run, but the model refuses made-up input: {error}"),
+        Some(Ok(sampler)) if unmerged.is_none() => Some(padding::learn(&mut rows, signature, sampler, executor)?),
+        _ => None,
+    };
+    if let Some(Ok(sampler)) = sampler.as_ref().filter(|_| warmed.is_empty()) {
+        // Made-up values may not suit a real request's shape, so a failure here says nothing of the model.
+        for inputs in recent.iter().filter_map(|outline| sampler.fill(outline, 0).ok()) {
+            _ = executor.run_whole(&rows.fit(inputs));
+        }
+    }
+    let trial = match (warmed.into_iter().next(), sampler) {
+        (Some(inputs), _) => Ok(inputs),
+        (None, sampler) => {
+            sampler.expect("sought when there is no warm-up").and_then(|sampler| sampler.request(REQUESTS - 1))
+        }
+    };
+    Ok(Findings { rows, independence, unmerged, probed_items, trial, padding_deviation })
+}
+
+/// For an engine that must see nothing but real requests. It is held to the shapes that it declares.
+pub fn leave_alone(spec: &BatchSpec, signature: &Signature) -> Result<Findings> {
+    let reason = "it may have side effects";
+    let mut rows = layout(spec, signature)?;
+    for (cut, info) in rows.cuts.iter_mut().zip(&signature.outputs) {
+        if !info.has_variable_rows() && (rows.fixed.is_none() || info.fixed_rows() != rows.fixed) {
+            *cut = Cut::Whole;
+        }
+    }
+    Ok(Findings {
+        rows,
+        independence: Independence::Unknown(proof::NO_GRAPH.into()),
+        unmerged: (spec.independent != Some(true)).then(|| reason.into()),
+        probed_items: None,
+        trial: Err(error!(Config, "{reason}")),
+        padding_deviation: None,
+    })
+}
+
+/// What the signature and the config say, before anything has run.
+fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
+    let inputs = &signature.inputs;
+    let named = spec
+        .shared_inputs
+        .iter()
+        .map(|name| ("no_batch_inputs", name))
+        .chain(spec.pad.iter().map(|pad| ("pad", &pad.0)));
+    for (setting, name) in named {
+        if !inputs.iter().any(|info| info.name == *name) {
+            bail!(Config, "`{setting}` names {name:?}, but the model's inputs are {}", list(inputs));
+        }
+    }
+    let stated = |name: &Name| spec.shared_inputs.contains(name);
+    let batched = || inputs.iter().filter(|info| !stated(&info.name));
+    let candidates = [signature.outputs[0].fixed_rows(), batched().next().and_then(TensorInfo::fixed_rows)];
+    let fixed = candidates.into_iter().flatten().find(|&size| {
+        size > 0
+            && !batched().any(TensorInfo::has_variable_rows)
+            && batched().any(|info| info.fixed_rows() == Some(size))
+    });
+    let shared = inputs.iter().map(|info| {
+        stated(&info.name) || !(info.has_variable_rows() || (fixed.is_some() && info.fixed_rows() == fixed))
+    });
+    let cuts = signature.outputs.iter().map(|info| info.like.map_or(Cut::Items, Cut::Like));
+    let shared: Vec<bool> = shared.collect();
+    let counted =
+        inputs.iter().zip(&shared).filter(|(info, shared)| !**shared && info.lod_levels == 0 && fixed.is_none());
+    let ranges = counted.filter_map(|(info, _)| info.limits.first().cloned());
+    Ok(Rows {
+        range: ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end()).max(&1)),
+        shared,
+        ragged: inputs.iter().map(|info| info.is_ragged).collect(),
+        fixed,
+        cuts: cuts.collect(),
+        fills: inputs.iter().map(|info| padding::fill(info, spec)).collect::<Result<_>>()?,
+        buckets: padding::buckets(signature, spec),
+        crops: Vec::new(),
+        constants: Vec::new(),
+        proven_feeds: None,
+    })
+}
+
+fn rule_out(spec: &BatchSpec, signature: &Signature, rows: &Rows) -> Option<String> {
+    let unranked = signature.inputs.iter().find(|info| info.dims.is_none()).filter(|_| spec.independent.is_none());
+    Some(match unranked {
+        _ if spec.max_items.is_none() && rows.fixed.is_none() => "the model is synchronous".into(),
+        _ if spec.independent == Some(false) => "the config says that its rows depend on each other".into(),
+        _ if rows.shared.iter().all(|&shared| shared) => "no input has a batch dimension".into(),
+        Some(info) => format!("input {:?} has no declared rank, so its first dimension may not be a batch", info.name),
+        None => return None,
+    })
+}

@@ -1,0 +1,333 @@
+//! One model's bounded queue, from which every runtime thread pulls.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::{
+    job::{Job, Piece},
+    policy::{Decision, Policy, Queued, Takes},
+    rows::Rows,
+};
+use crate::base::{
+    error::{Result, bail, error},
+    metrics::{Dropped, ModelMetrics},
+    spec::{BatchSpec, Levels},
+};
+
+pub struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Wakes whoever watches the timeouts.
+    timer: Condvar,
+    /// The length, readable without the lock.
+    length: AtomicUsize,
+    /// How many executors nobody has a [`Turn`] on.
+    free: AtomicUsize,
+    policy: Policy,
+    bound: usize,
+    levels: Levels,
+    metrics: Arc<ModelMetrics>,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Waiting>,
+    closed: bool,
+    /// Whether a caller will run what is here, so that no runtime thread need be woken.
+    is_led: bool,
+    /// No waiting request expires before this.
+    next_expiry: Option<Instant>,
+    /// How long the last two batches took, since a thread was last idle.
+    recent_runs: [Duration; 2],
+}
+
+struct Waiting {
+    job: Arc<Job>,
+    /// Items that earlier batches took.
+    taken: usize,
+    /// Its level, and whether it has been demoted within that. The queue is in this order.
+    rank: (u32, bool),
+    expires: Option<Instant>,
+}
+
+impl Queued for Waiting {
+    fn items(&self) -> Option<usize> {
+        self.job.work.items.map(|items| items - self.taken)
+    }
+
+    fn since(&self) -> Instant {
+        self.job.since
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.job.urgency.deadline
+    }
+}
+
+impl Queue {
+    pub fn new(policy: Policy, spec: &BatchSpec, executors: usize, metrics: Arc<ModelMetrics>) -> Self {
+        Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            timer: Condvar::new(),
+            length: AtomicUsize::new(0),
+            free: AtomicUsize::new(executors),
+            policy,
+            bound: spec.max_queue,
+            levels: spec.levels.clone(),
+            metrics,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.length.load(Relaxed)
+    }
+
+    pub fn try_turn(&self) -> Option<Turn<'_>> {
+        self.free.fetch_update(SeqCst, SeqCst, |free| free.checked_sub(1)).ok().map(|_| Turn(self))
+    }
+
+    pub fn push(&self, job: Arc<Job>) -> Result<()> {
+        drop(self.insert(job)?);
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    /// Wakes nobody. The first caller gets the lead, and those that follow count on it.
+    pub fn push_quietly(&self, job: Arc<Job>) -> Result<Option<Lead<'_>>> {
+        let mut state = self.insert(job)?;
+        Ok((!std::mem::replace(&mut state.is_led, true)).then(|| Lead(self)))
+    }
+
+    fn insert(&self, job: Arc<Job>) -> Result<MutexGuard<'_, State>> {
+        let (level, rules) = self.levels.of(job.urgency.priority);
+        let own = Some(job.urgency.queue_micros).filter(|&micros| micros > 0 && rules.takes_own_timeout);
+        let timeout = own.map(|micros| Duration::from_micros(micros.into())).into_iter().chain(rules.timeout).min();
+        let expires = timeout.and_then(|timeout| job.since.checked_add(timeout));
+
+        let mut state = self.state.lock();
+        let before = |rank| state.waiting.partition_point(|other| other.rank < rank);
+        let of_level = || state.waiting.partition_point(|other| other.rank.0 <= level) - before((level, false));
+        let full = rules.max_queue.filter(|&most| of_level() >= most);
+        if let Some(most) = full.or((state.waiting.len() >= self.bound).then_some(self.bound)) {
+            drop(state);
+            self.metrics.dropped.count(Dropped::QueueFull);
+            bail!(
+                Overloaded,
+                "Exceeds maximum queue size: {most} requests are waiting, which is `max_queue_size`; retry shortly, or add capacity"
+            );
+        }
+        let position = before((level, true));
+        state.waiting.insert(position, Waiting { job, taken: 0, rank: (level, false), expires });
+        if expires.is_some_and(|expires| state.next_expiry.is_none_or(|next| expires < next)) {
+            state.next_expiry = expires;
+            self.timer.notify_one();
+        }
+        self.length.store(state.waiting.len(), SeqCst);
+        Ok(state)
+    }
+
+    /// Fails or demotes each request when it has waited for its timeout, until the queue is closed.
+    pub fn watch_timeouts(&self) {
+        let mut state = self.state.lock();
+        while !state.closed {
+            let now = Instant::now();
+            state.waiting.retain_mut(|waiting| self.outlives(waiting, now));
+            state.waiting.make_contiguous().sort_by_key(|waiting| waiting.rank);
+            self.length.store(state.waiting.len(), Relaxed);
+            self.changed.notify_one();
+            state.next_expiry = state.waiting.iter().filter_map(|waiting| waiting.expires).min();
+            match state.next_expiry {
+                // Expiries that are close together share one pass over the queue.
+                Some(time) => _ = self.timer.wait_until(&mut state, time.max(now + Duration::from_micros(200))),
+                None => self.timer.wait(&mut state),
+            }
+        }
+    }
+
+    fn outlives(&self, waiting: &mut Waiting, now: Instant) -> bool {
+        if waiting.expires.take_if(|expires| *expires <= now).is_none() || waiting.taken > 0 {
+            return true;
+        }
+        waiting.rank.1 = self.levels.of(waiting.job.urgency.priority).1.only_demotes;
+        if !waiting.rank.1 {
+            self.metrics.dropped.count(Dropped::Deadline);
+            let waited = (now - waiting.job.since).as_micros();
+            waiting.job.finish(Err(error!(
+                Overloaded,
+                "Request timeout expired: it waited {waited} microseconds in the queue; allow more time, or add capacity"
+            )));
+        }
+        waiting.rank.1
+    }
+
+    /// Takes out a job whose caller has left, so that it holds neither a place nor memory.
+    pub fn withdraw(&self, job: &Arc<Job>) {
+        if self.remove(job) {
+            self.metrics.dropped.count(if job.is_late(Instant::now()) {
+                Dropped::Deadline
+            } else {
+                Dropped::Cancelled
+            });
+        }
+    }
+
+    /// Returns whether it was there.
+    pub fn remove(&self, job: &Arc<Job>) -> bool {
+        let mut state = self.state.lock();
+        let position = state.waiting.iter().position(|waiting| Arc::ptr_eq(&waiting.job, job));
+        let was_there = position.and_then(|position| state.waiting.remove(position)).is_some();
+        self.length.store(state.waiting.len(), Relaxed);
+        was_there
+    }
+
+    /// Blocks until there is a batch to run; `None` once the queue is closed and empty.
+    /// `last_run` is how long this thread's last batch took.
+    pub fn next_batch(&self, rows: &Rows, last_run: Duration) -> Option<(Vec<Piece>, Turn<'_>)> {
+        let mut state = self.state.lock();
+        state.recent_runs = [last_run, state.recent_runs[0]];
+        loop {
+            let now = Instant::now();
+            match self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now) {
+                Decision::Idle if state.closed => return None,
+                Decision::Idle => {
+                    state.recent_runs = Default::default();
+                    self.changed.wait(&mut state);
+                }
+                Decision::WaitUntil(time) => _ = self.changed.wait_until(&mut state, time),
+                Decision::Run(takes, _) if self.drop_hopeless(&mut state, &takes, now) => {}
+                Decision::Run(takes, closed) => {
+                    // Until an executor is free the requests stay here, where they can still leave.
+                    let Some(turn) = self.try_turn() else {
+                        self.changed.wait(&mut state);
+                        continue;
+                    };
+                    self.metrics.closed.count(closed);
+                    let batch = self.take(&mut state, &takes, now);
+                    if !state.waiting.is_empty() {
+                        self.changed.notify_one();
+                    }
+                    return Some((batch, turn));
+                }
+            }
+        }
+    }
+
+    /// The next batch, if it is due, an executor is free, and all its requests are such as `suits` wants.
+    pub fn try_batch(&self, rows: &Rows, suits: impl Fn(&Job) -> bool) -> Option<(Vec<Piece>, Turn<'_>)> {
+        let mut state = self.state.lock();
+        let now = Instant::now();
+        let Decision::Run(takes, closed) =
+            self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now)
+        else {
+            return None;
+        };
+        let is_fit = |job: &Job| !job.is_late(now) && suits(job);
+        let turn = takes.iter().all(|take| is_fit(&state.waiting[take.0].job)).then(|| self.try_turn())??;
+        self.metrics.closed.count(closed);
+        Some((self.take(&mut state, &takes, now), turn))
+    }
+
+    /// Drops those of `takes` that nobody would hear from, and says whether there were any.
+    fn drop_hopeless(&self, state: &mut State, takes: &Takes, now: Instant) -> bool {
+        // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
+        // answers that come too late, so those that cannot finish give way to those that can.
+        // With more than a batch to take their place, they also need room for a slow run, which would lose them all.
+        let batches_behind = (state.waiting.len() - takes.len()).div_ceil(takes.len()).min(2);
+        let needed = state.recent_runs[0].min(state.recent_runs[1]) * batches_behind as u32;
+        let before = state.waiting.len();
+        for &(position, _) in takes.iter().rev() {
+            let job = &state.waiting[position].job;
+            // One that has not yet waited half its time is not of that backlog, and gets its chance.
+            if job.is_late(now + needed.min(now - job.since)) {
+                self.metrics.dropped.count(Dropped::Deadline);
+                job.finish(Err(error!(
+                    DeadlineExceeded,
+                    "the queue left no time to run before the deadline; allow more time, or add capacity"
+                )));
+            }
+            if !job.is_wanted() {
+                state.waiting.remove(position);
+            }
+        }
+        self.length.store(state.waiting.len(), Relaxed);
+        state.waiting.len() < before
+    }
+
+    fn take(&self, state: &mut State, takes: &Takes, now: Instant) -> Vec<Piece> {
+        let mut batch = Vec::with_capacity(takes.len());
+        let mut removed = 0;
+        for &(position, items) in takes {
+            let waiting = &mut state.waiting[position - removed];
+            let start = waiting.taken;
+            let last = waiting.items().is_none_or(|left| left == items);
+            if start == 0 {
+                self.metrics.queue_time.record_time(now - waiting.job.since);
+                _ = waiting.job.started.set(now);
+            }
+            waiting.taken += items;
+            waiting.job.has_rest.store(!last, Relaxed);
+            batch.push(Piece { job: waiting.job.clone(), items: (start > 0 || !last).then_some(start..start + items) });
+            if last {
+                state.waiting.remove(position - removed);
+                removed += 1;
+            }
+        }
+        self.length.store(state.waiting.len(), Relaxed);
+        batch
+    }
+
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+        self.changed.notify_all();
+        self.timer.notify_all();
+    }
+}
+
+/// The duty to run what is in the queue. Dropping it leaves the rest to the runtime threads.
+pub struct Lead<'a>(&'a Queue);
+
+impl Drop for Lead<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.is_led = false;
+        if !state.waiting.is_empty() {
+            self.0.changed.notify_one();
+        }
+    }
+}
+
+/// The right to one executor.
+pub struct Turn<'a>(&'a Queue);
+
+impl Turn<'_> {
+    /// For a runtime thread, which looks at the queue next and so need wake nobody.
+    pub fn end_quietly(self) {
+        self.0.free.fetch_add(1, SeqCst);
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.free.fetch_add(1, SeqCst);
+        if self.0.length.load(SeqCst) > 0 {
+            // Under the lock, no thread is about to wait.
+            let state = self.0.state.lock();
+            if !state.is_led {
+                self.0.changed.notify_one();
+            }
+        }
+    }
+}
