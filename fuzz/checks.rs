@@ -25,7 +25,7 @@ use crate::{
         self,
         flags::syntax::{self, Item},
     },
-    graph::ops::reader::Intake,
+    graph::ops::reader::InputBinding,
 };
 
 /// The frames are the same however the stream is cut, and every charged byte is given back.
@@ -194,9 +194,10 @@ fn echo(request: Result<Request>) {
     for feed in request.feeds {
         for dims in [None, Some(vec![None, Some(2)]), Some(vec![None, None, Some(3)])] {
             let info = TensorInfo::new(&feed.name, feed.dtype, dims);
-            let intake = Intake { alias: feed.alias.clone(), siblings: Vec::new(), fixed_batch: None, slot: 0, info };
-            let Ok((_, tensor)) = intake.read(std::slice::from_ref(&feed)) else { continue };
-            assert!(intake.info.fits(tensor.shape()));
+            let binding =
+                InputBinding { alias: feed.alias.clone(), siblings: Vec::new(), fixed_batch: None, slot: 0, info };
+            let Ok((_, tensor)) = binding.read(std::slice::from_ref(&feed)) else { continue };
+            assert!(binding.info.fits(tensor.shape()));
             if tensor.items() > 0 {
                 assert_eq!(tensor.slice_items(0..tensor.items()), tensor);
             }

@@ -1,6 +1,9 @@
 //! A request and its answer, whichever protocol carried them.
 
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+};
 
 use smallvec::SmallVec;
 
@@ -18,22 +21,27 @@ pub const MOST_OFFSETS: usize = 1 << 24;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub feeds: Vec<Feed>,
-    /// Aliases or names of the outputs wanted; none means all.
+    /// The aliases or names of the outputs wanted. An empty list means all.
     pub fetches: SmallVec<[Name; 2]>,
-    pub urgency: Urgency,
-    pub log_id: u64,
-    /// Asks for a [`Span`] for each node.
+    pub context: RequestContext,
+    /// Whether the response should have a [`Span`] for each node.
     pub profile: bool,
-    /// Asks for spans with descriptions, and passes by the cache and the request counters.
+    /// Whether spans should describe their tensors. Such a request bypasses the cache and the request counters.
     pub debug: bool,
 }
 
+/// What every step needs to know of a request. It is made once, where the request enters, and passed on to each op,
+/// ensemble member, queue and worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Urgency {
+pub struct RequestContext {
+    /// The client's own number for the request, which the log repeats. It is 0 if the client gave none.
+    pub log_id: u64,
+    /// The server's number for the request, which Python ops see. It is 0 until [`numbered`](Self::numbered) sets it.
+    pub data_id: u64,
     pub deadline: Option<Instant>,
-    /// 1 goes first in a queue; 0 is the queue's default.
+    /// Priority 1 goes first in a queue, and 0 means the queue's default.
     pub priority: u32,
-    /// The most microseconds to wait in a queue that lets requests say so; 0 is no wish.
+    /// The most microseconds to wait in a queue that lets requests choose. It is 0 if the request sets no limit.
     pub queue_micros: u32,
     /// Whether the caller's thread has nothing else to do, so that an engine may run on it for any length of time.
     pub lends_thread: bool,
@@ -46,7 +54,13 @@ impl Request {
     }
 }
 
-impl Urgency {
+impl RequestContext {
+    /// Returns it with a new `data_id`. Only requests that need one pay for the shared counter.
+    pub fn numbered(self) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self { data_id: COUNT.fetch_add(1, Relaxed), ..self }
+    }
+
     /// Whether `error` is of a time limit other than the request's own.
     pub fn may_retry(&self, error: &Error) -> bool {
         error.kind == Kind::DeadlineExceeded && self.deadline.is_none_or(|deadline| Instant::now() < deadline)

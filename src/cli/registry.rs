@@ -44,7 +44,7 @@ fn home() -> String {
 }
 
 pub fn register(libraries: &Libraries, ports: Vec<u16>, longest_stop: Duration) -> Result<Registration> {
-    let shelf = libraries.shelf("servers")?;
+    let shelf = libraries.cache_folder("servers")?;
     shelf.create()?;
     // Clears away the records of killed servers.
     drop(running(shelf.path()));
@@ -115,7 +115,7 @@ impl Running {
 
 /// Signals the server on `port`, or else all of this home, and waits until they have ended.
 pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Result<()> {
-    let all = running(libraries.shelf("servers")?.path());
+    let all = running(libraries.cache_folder("servers")?.path());
     let home = home();
     let (chosen, others): (Vec<_>, Vec<_>) = all
         .into_iter()

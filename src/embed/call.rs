@@ -28,11 +28,13 @@ impl Call {
     pub(super) fn admit(&self, open: &Open) -> Result<Admission> {
         let runtime = &open.serving.runtime;
         let request = &self.request;
-        runtime.admit(request.urgency.deadline).inspect_err(|error| runtime.record_failure(error, request.log_id))
+        runtime
+            .admit(request.context.deadline)
+            .inspect_err(|error| runtime.record_failure(error, request.context.log_id))
     }
 
     pub(super) fn run_here(&mut self, open: &Open) -> Result<Response> {
-        self.request.urgency.lends_thread = self.cancel.is_none();
+        self.request.context.lends_thread = self.cancel.is_none();
         let admission = self.admit(open)?;
         let alarm = Alarm::default();
         alarm.block_on(pin!(self.run(open, &admission, |deadline| alarm.sleep_until(deadline))))

@@ -32,7 +32,7 @@ use crate::{
     engine::user::OpTypes,
     os::{
         fork, process,
-        threads::{self, Family},
+        threads::{self, ThreadGroup},
         waiting::block_on,
     },
     runtime::{Runtime, model::OnReload, repository::Serving},
@@ -73,7 +73,7 @@ pub struct Options {
 pub struct Embedded {
     open: ArcSwapOption<Open>,
     stop: Arc<Flag>,
-    family: Family,
+    family: ThreadGroup,
     keeper: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
@@ -102,7 +102,7 @@ impl Embedded {
         };
         let stop = Arc::new(Flag::default());
         let (opened, outcome) = oneshot::channel();
-        let (family, thread) = Family::found(|| {
+        let (family, thread) = ThreadGroup::found(|| {
             let callback_thread = CallbackThread::start()?;
             let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks()));
             let keeper =

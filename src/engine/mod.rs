@@ -5,11 +5,11 @@ pub mod companion;
 pub mod cuda;
 pub mod identity;
 pub mod interface;
+pub mod multi_gpu;
 pub mod one_by_one;
 pub mod onnx;
 pub mod prepare;
 pub mod python;
-pub mod spread;
 pub mod tensorrt;
 pub mod user;
 

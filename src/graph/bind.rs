@@ -16,8 +16,8 @@ use crate::{
         Op, declared,
         image::{self, Neighbours},
         infer::Infer,
-        reader::Intake,
-        response::{Offer, Source},
+        reader::InputBinding,
+        response::{OutputBinding, Source},
         stage::{PythonNode, Stage},
     },
     scheduler::Version,
@@ -172,7 +172,7 @@ impl Binder<'_> {
             }
             (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
             (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
-                Some(edge) => return Some(self.intake(node, edge, signature, info)),
+                Some(edge) => return Some(self.binding(node, edge, signature, info)),
                 None => {
                     let given = node
                         .edges
@@ -191,12 +191,12 @@ impl Binder<'_> {
         None
     }
 
-    fn intake(&mut self, node: &NodeSpec, edge: &Edge, signature: &Signature, info: &TensorInfo) -> Wire {
+    fn binding(&mut self, node: &NodeSpec, edge: &Edge, signature: &Signature, info: &TensorInfo) -> Wire {
         let in_request = |name: &Name| name_before(edge, name).unwrap_or(name).clone();
         let name = in_request(&info.name);
         let own = node.op.model().map(self.version);
         let declared = own.iter().flat_map(|own| &own.spec.feeds).find(|feed| feed.name == name);
-        let intake = Intake {
+        let binding = InputBinding {
             alias: declared.map_or(&name, |feed| &feed.alias).clone(),
             siblings: signature
                 .inputs
@@ -211,9 +211,9 @@ impl Binder<'_> {
                 .filter(|_| info.has_variable_rows()),
             slot: self.take_slots(1),
         };
-        let wire = Wire { slot: intake.slot, from_reader: true };
+        let wire = Wire { slot: binding.slot, from_reader: true };
         // Readers are the first nodes, so a reader's index is the same in both lists.
-        self.graph.readers[edge.from].1.push(intake);
+        self.graph.readers[edge.from].1.push(binding);
         wire
     }
 
@@ -242,11 +242,11 @@ impl Binder<'_> {
         self.check_renames(node, edge, None);
         let Made { signature, first, model } = self.made[edge.from].as_ref()?;
         let fetches = model.as_ref().map_or(&[][..], |model| &model.spec.fetches);
-        let offer = |position: usize, alias: &Name, by_default, with_lod| {
+        let output = |position: usize, alias: &Name, by_default, with_lod| {
             let info = &signature.outputs[position];
             let alias =
                 edge.renames.iter().find(|rename| rename.0 == info.name).map_or(alias, |rename| &rename.1).clone();
-            Offer {
+            OutputBinding {
                 info: info.clone(),
                 alias,
                 slot: first + position,
@@ -255,19 +255,19 @@ impl Binder<'_> {
             }
         };
         let declared = fetches.iter().enumerate().filter_map(|(index, fetch)| {
-            Some(offer(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
+            Some(output(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
         });
-        let mut offers: Vec<Offer> = declared.collect();
+        let mut outputs: Vec<OutputBinding> = declared.collect();
         // Images on their way to a model are large, and no result.
         let feeds_images = matches!(&self.spec.nodes[edge.from].op, OpSpec::Image(op, _) if matches!(**op, ImageOpSpec::Input(_)))
             && !self.inputs_after(edge.from).is_empty();
         for (position, info) in signature.outputs.iter().enumerate() {
-            if !offers.iter().any(|offer| offer.info.name == info.name) {
+            if !outputs.iter().any(|output| output.info.name == info.name) {
                 let is_result = if feeds_images { position > 0 } else { model.is_some() || info.name != image::PIXELS };
-                offers.push(offer(position, &info.name, fetches.is_empty() && is_result, true));
+                outputs.push(output(position, &info.name, fetches.is_empty() && is_result, true));
             }
         }
-        Some(Source { node: self.spec.nodes[edge.from].name.clone(), offers })
+        Some(Source { node: self.spec.nodes[edge.from].name.clone(), outputs })
     }
 }
 

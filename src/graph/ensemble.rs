@@ -16,9 +16,9 @@ use crate::{
         tensor::{Name, Shape, Signature, Tensor, TensorInfo},
     },
     graph::ops::{
-        Op, Visit,
-        reader::Intake,
-        response::{Offer, Source},
+        Op, Scope,
+        reader::InputBinding,
+        response::{OutputBinding, Source},
     },
 };
 
@@ -46,24 +46,24 @@ pub fn graph(
     let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
     let is_batched = spec.max_batch > 0;
     let mut binder = Binder { graph, known: BTreeMap::new(), max_batch: spec.max_batch };
-    let mut intakes = Vec::new();
+    let mut input_bindings = Vec::new();
     for port in &spec.inputs {
         let info = port.info(is_batched);
         let alias = port.name.clone();
         let slot = binder.define(&port.name, info.clone(), None, is_batched);
-        intakes.push(Intake { info, alias, siblings: Vec::new(), fixed_batch: None, slot });
+        input_bindings.push(InputBinding { info, alias, siblings: Vec::new(), fixed_batch: None, slot });
         if let Some(to) = &port.reshape {
             binder.convert(port, (&port.dims, to), is_batched);
         }
     }
-    binder.graph.readers.push((name.clone(), intakes));
+    binder.graph.readers.push((name.clone(), input_bindings));
     for stage in &spec.stages {
         let bind =
             |step| member(step).and_then(|member| binder.step(step, member)).map_err(|cause| locate(step, cause));
         let steps = stage.iter().map(bind).collect::<Result<_>>()?;
         binder.graph.stages.push(steps);
     }
-    let (mut offers, mut labels) = (Vec::new(), Vec::new());
+    let (mut outputs, mut labels) = (Vec::new(), Vec::new());
     for port in &spec.outputs {
         let made = &binder.known[&port.name];
         let declared = port.info_with(port.engine_dims(), is_batched);
@@ -75,9 +75,9 @@ pub fn graph(
         let slot = binder.convert(port, (port.engine_dims(), &port.dims), is_batched);
         let alias = port.name.clone();
         let info = port.info(is_batched);
-        offers.push(Offer { alias, slot, info, by_default: true, with_lod: false });
+        outputs.push(OutputBinding { alias, slot, info, by_default: true, with_lod: false });
     }
-    binder.graph.response = (name.clone(), vec![Source { node: name.clone(), offers }]);
+    binder.graph.response = (name.clone(), vec![Source { node: name.clone(), outputs }]);
     Ok((binder.graph, labels))
 }
 
@@ -218,12 +218,12 @@ impl Op for Call {
         &self.signature
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, Visit { urgency, .. }: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, Scope { context, .. }: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         let present = inputs.into_iter().zip(&self.taken).filter(|(tensor, _)| !tensor.is_absent());
         let feeds = present.map(|(tensor, (info, axis))| Feed::of(&info.name, &fitted(tensor, info, *axis))).collect();
         let fetches = self.signature.outputs.iter().map(|info| info.name.clone()).collect();
         Box::pin(async move {
-            let request = Request { feeds, fetches, urgency, ..Request::default() };
+            let request = Request { feeds, fetches, context, ..Request::default() };
             let response = self.member.answer_member(&request).await?;
             let all = || response.outputs.iter().flat_map(|output| &output.tensors);
             let pick = |name: &Name| {
@@ -248,7 +248,7 @@ impl Op for Convert {
         &self.signature
     }
 
-    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, _: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, _: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         let tensor = fitted(inputs.swap_remove(0), &self.before, self.spare_axis);
         let [from, to] = &self.dims;
         let converted = match reshaped(tensor.shape(), self.batch, from, to) {

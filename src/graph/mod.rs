@@ -25,7 +25,7 @@ use crate::{
         spec::{Labels, ModelKey, ServiceSpec, Spec, StepSpec},
         tensor::{Name, Signature, TensorInfo},
     },
-    graph::ops::{call::tensor_for, pool::Pool, reader::Intake, remote::Remote, response::Source},
+    graph::ops::{call::tensor_for, pool::Pool, reader::InputBinding, remote::Remote, response::Source},
     os::reactor::Reactor,
     scheduler::Version,
 };
@@ -102,13 +102,13 @@ impl Service {
         }
         let named = |alias: &Name, info: &TensorInfo| TensorInfo { name: alias.clone(), ..info.clone() };
         let mut inputs: Vec<TensorInfo> = Vec::new();
-        for intake in self.intakes() {
-            if inputs.iter().all(|input| input.name != intake.alias) {
-                inputs.push(named(&intake.alias, &intake.info));
+        for binding in self.input_bindings() {
+            if inputs.iter().all(|input| input.name != binding.alias) {
+                inputs.push(named(&binding.alias, &binding.info));
             }
         }
-        let offers = self.sources().flat_map(|source| &source.offers);
-        Signature { inputs, outputs: offers.map(|offer| named(&offer.alias, &offer.info)).collect() }
+        let outputs = self.sources().flat_map(|source| &source.outputs);
+        Signature { inputs, outputs: outputs.map(|output| named(&output.alias, &output.info)).collect() }
     }
 
     pub fn spec(&self) -> &ServiceSpec {
@@ -124,21 +124,23 @@ impl Service {
     }
 
     /// The tensors that a request must supply. One that feeds several models is listed for each.
-    pub fn intakes(&self) -> impl Iterator<Item = &Intake> {
-        self.graphs.iter().flat_map(|graph| &graph.readers).flat_map(|(_, intakes)| intakes)
+    pub fn input_bindings(&self) -> impl Iterator<Item = &InputBinding> {
+        self.graphs.iter().flat_map(|graph| &graph.readers).flat_map(|(_, input_bindings)| input_bindings)
     }
 
     /// Whether it takes only tensors that fit its signature. A pipeline and a relay take whatever comes.
-    pub fn has_typed_intakes(&self) -> bool {
+    pub fn has_typed_inputs(&self) -> bool {
         !self.graphs.is_empty()
     }
 
     /// The feeds, with those that are inputs read from text or converted to their types.
     pub fn parse_texts(&self, feeds: &[Feed]) -> Result<Vec<Feed>> {
         let record = Record::of_feeds(feeds)?;
-        let typed = |name: &Name| match self.intakes().find(|intake| intake.alias == *name || intake.info.name == *name)
+        let typed = |name: &Name| match self
+            .input_bindings()
+            .find(|binding| binding.alias == *name || binding.info.name == *name)
         {
-            Some(intake) => tensor_for(&record, name, &intake.info),
+            Some(binding) => tensor_for(&record, name, &binding.info),
             None => record.fetch(name).map(|fetched| fetched.tensor),
         };
         record.names().map(|name| Ok(Feed::of(name, &typed(name)?))).collect()
@@ -172,8 +174,8 @@ impl Service {
     }
 
     /// Starts counting one request, which began at `started`.
-    pub fn tally(&self, started: Instant) -> Tally<'_> {
-        Tally { metrics: &self.metrics, started }
+    pub fn count(&self, started: Instant) -> RequestCount<'_> {
+        RequestCount { metrics: &self.metrics, started }
     }
 
     pub async fn answer(&self, request: &Request) -> Result<Response> {
@@ -210,9 +212,9 @@ impl Service {
     }
 
     async fn answer_member(&self, request: &Request) -> Result<Response> {
-        let tally = self.tally(Instant::now());
+        let count = self.count(Instant::now());
         let outcome = self.answer(request).await;
-        tally.end(&outcome, Instant::now());
+        count.end(&outcome, Instant::now());
         outcome
     }
 
@@ -255,14 +257,15 @@ impl Service {
             let name = request.feeds[position].label();
             let twice = request.feeds.iter().filter(|feed| feed.label() == name).count() > 1;
             let problem = if twice { "came twice" } else { "is not an input" };
-            bail!(InvalidInput, "tensor {} {problem}; the inputs are {}", quote(name), list(self.intakes()));
+            bail!(InvalidInput, "tensor {} {problem}; the inputs are {}", quote(name), list(self.input_bindings()));
         }
         for (position, fetch) in request.fetches.iter().enumerate() {
             if request.fetches[..position].contains(fetch) {
                 bail!(InvalidInput, "fetch {} is named twice; name it once", quote(fetch));
             }
-            if self.sources().all(|source| source.offer(fetch).is_none()) {
-                let known = self.sources().flat_map(|source| &source.offers).map(|offer| format!("{:?}", offer.alias));
+            if self.sources().all(|source| source.output(fetch).is_none()) {
+                let known =
+                    self.sources().flat_map(|source| &source.outputs).map(|output| format!("{:?}", output.alias));
                 bail!(InvalidInput, "there is no output {} to fetch; the outputs are {}", quote(fetch), list(known));
             }
         }
@@ -271,12 +274,12 @@ impl Service {
 }
 
 /// A request in a service's figures. One that is dropped before its end counts as cancelled.
-pub struct Tally<'a> {
+pub struct RequestCount<'a> {
     metrics: &'a ServiceMetrics,
     started: Instant,
 }
 
-impl Tally<'_> {
+impl RequestCount<'_> {
     pub fn end(self, outcome: &Result<Response>, now: Instant) {
         match outcome {
             Ok(_) => self.metrics.succeeded(self.started, now),
@@ -286,7 +289,7 @@ impl Tally<'_> {
     }
 }
 
-impl Drop for Tally<'_> {
+impl Drop for RequestCount<'_> {
     fn drop(&mut self) {
         self.metrics.failed(Kind::Cancelled, self.started.elapsed());
     }

@@ -8,19 +8,19 @@ use smallvec::SmallVec;
 use crate::{
     base::{
         error::{Result, list},
-        request::{Request, Response, Span, Urgency, epoch_micros},
+        request::{Request, RequestContext, Response, Span, epoch_micros},
         tensor::{Name, Tensor},
     },
     graph::ops::{
-        Op, Visit,
+        Op, Scope,
         pool::Share,
-        reader::{self, Intake},
+        reader::{self, InputBinding},
         response::Source,
     },
 };
 
 pub struct Graph {
-    pub readers: Vec<(Name, Vec<Intake>)>,
+    pub readers: Vec<(Name, Vec<InputBinding>)>,
     /// The steps of one stage run at the same time.
     pub stages: Vec<Vec<Step>>,
     pub response: (Name, Vec<Source>),
@@ -53,14 +53,16 @@ impl Graph {
     /// Runs the readers, marking in `used` the feeds that they took.
     pub fn read(&self, request: &Request, run: &mut Run, used: &mut [bool]) -> Result<()> {
         (0..self.slots).for_each(|_| run.slots.push(None));
-        for (node, intakes) in &self.readers {
+        for (node, input_bindings) in &self.readers {
             let start = clock(request);
-            for intake in intakes {
-                let (position, tensor) = intake.read(&request.feeds)?;
+            for binding in input_bindings {
+                let (position, tensor) = binding.read(&request.feeds)?;
                 position.into_iter().for_each(|position| used[position] = true);
-                run.slots[intake.slot] = Some(tensor);
+                run.slots[binding.slot] = Some(tensor);
             }
-            let made = intakes.iter().filter_map(|intake| Some((&intake.info.name, run.slots[intake.slot].as_ref()?)));
+            let made = input_bindings
+                .iter()
+                .filter_map(|binding| Some((&binding.info.name, run.slots[binding.slot].as_ref()?)));
             span(request, node, start, made).into_iter().for_each(|span| run.spans.push(span));
         }
         Ok(())
@@ -68,18 +70,18 @@ impl Graph {
 
     /// Runs the rest, and adds its outputs and spans to `response`.
     pub async fn finish(&self, request: &Request, run: &mut Run, response: &mut Response) -> Result<()> {
-        let visit = Visit { urgency: request.urgency, log_id: request.log_id, share: &Share::default() };
+        let scope = Scope { context: request.context, share: &Share::default() };
         for stage in &self.stages {
             if let [step] = &stage[..] {
                 let inputs = step.inputs(run)?;
-                let (outputs, span) = step.run(inputs, request, visit).await?;
+                let (outputs, span) = step.run(inputs, request, scope).await?;
                 run.store(step, outputs, span);
             } else {
                 // On the caller's one thread they would run in turn.
-                let visit = Visit { urgency: Urgency { lends_thread: false, ..request.urgency }, ..visit };
+                let scope = Scope { context: RequestContext { lends_thread: false, ..request.context }, ..scope };
                 let runs = stage
                     .iter()
-                    .map(|step| Ok(step.run(step.inputs(run)?, request, visit)))
+                    .map(|step| Ok(step.run(step.inputs(run)?, request, scope)))
                     .collect::<Result<Vec<_>>>()?;
                 stage
                     .iter()
@@ -123,11 +125,11 @@ impl Step {
         &self,
         inputs: Vec<Tensor>,
         request: &Request,
-        visit: Visit<'_>,
+        scope: Scope<'_>,
     ) -> Result<(Vec<Tensor>, Option<Span>)> {
         let start = clock(request);
         let outputs =
-            self.op.run(inputs, visit).await.map_err(|error| {
+            self.op.run(inputs, scope).await.map_err(|error| {
                 if self.is_named { error.about(format_args!("node {:?}", self.node)) } else { error }
             })?;
         let span =

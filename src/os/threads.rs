@@ -28,30 +28,30 @@ const NEVER_BLOCKED: [libc::c_int; 8] = [
 ];
 
 thread_local! {
-    static FAMILY: Cell<Option<Family>> = const { Cell::new(None) };
+    static GROUP: Cell<Option<ThreadGroup>> = const { Cell::new(None) };
 }
 
 /// The threads of one embedded runtime.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Family(u64);
+pub struct ThreadGroup(u64);
 
 /// Each family that has a thread waiting for another's end, with that other.
-static WAITS: Mutex<Vec<(Family, Family)>> = Mutex::new(Vec::new());
+static WAITS: Mutex<Vec<(ThreadGroup, ThreadGroup)>> = Mutex::new(Vec::new());
 
-impl Family {
+impl ThreadGroup {
     /// The threads that `start` starts, and theirs, make a new family.
     pub fn found<T>(start: impl FnOnce() -> T) -> (Self, T) {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let family = Self(COUNT.fetch_add(1, Relaxed));
-        let own = FAMILY.replace(Some(family));
+        let own = GROUP.replace(Some(family));
         let started = start();
-        FAMILY.set(own);
+        GROUP.set(own);
         (family, started)
     }
 
     /// Calls `wait`, which waits for this family's end, unless that end waits for the calling thread.
     pub fn unless_circular<T>(self, wait: impl FnOnce() -> T) -> Option<T> {
-        let Some(own) = FAMILY.get() else { return Some(wait()) };
+        let Some(own) = GROUP.get() else { return Some(wait()) };
         let mut waits = WAITS.lock();
         let mut awaited = vec![self];
         while let Some(family) = awaited.pop() {
@@ -96,9 +96,9 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
 /// A function for a new thread to call first. It then has this thread's family, and logs where this thread does now.
 pub fn adopter() -> impl Fn() + Send + Sync + 'static {
     let log = Some(dispatcher::get_default(Dispatch::clone)).filter(|log| !log.is::<NoSubscriber>());
-    let family = FAMILY.get();
+    let family = GROUP.get();
     move || {
-        FAMILY.set(family);
+        GROUP.set(family);
         // The setting lasts, and is freed, with the thread.
         std::mem::forget(log.as_ref().map(dispatcher::set_default));
     }

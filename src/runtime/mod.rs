@@ -3,7 +3,7 @@
 mod catalog;
 mod failures;
 mod graphs;
-mod ledger;
+mod load_states;
 pub mod model;
 pub mod repository;
 mod requests;
@@ -23,11 +23,11 @@ use parking_lot::Mutex;
 
 pub use self::{
     catalog::Entry,
-    ledger::Failure,
+    load_states::Failure,
     requests::{Admission, Target},
     routes::{DEFAULT_SERVICE, Routes},
 };
-use self::{failures::FailureLog, ledger::Ledger, routes::Loaded};
+use self::{failures::FailureLog, load_states::LoadStates, routes::Loaded};
 use crate::{
     base::{
         error::{Error, Kind, Report, Result, bail, list, quote},
@@ -40,18 +40,18 @@ use crate::{
     },
     engine::user::OpTypes,
     os::libraries::Libraries,
-    runtime::model::{FirstLoad, OnReload, ReloadEvent, Reloader, Surroundings},
+    runtime::model::{FirstLoad, OnReload, ReloadEvent, Reloader, SharedResources},
     scheduler::Version,
 };
 
 pub struct Runtime {
-    pub ledger: Ledger,
-    switch: Arc<Switch>,
+    pub load_states: LoadStates,
+    live_routes: Arc<LiveRoutes>,
     /// Locked for the whole of [`apply`](Self::apply).
     reloaders: Mutex<BTreeMap<ModelKey, Reloader>>,
     /// Those of replaced models. Each frees its model after its last request, which `apply` does not wait for.
     ended: Mutex<Vec<Reloader>>,
-    surroundings: Surroundings,
+    resources: SharedResources,
     op_types: OpTypes,
     metrics: RequestMetrics,
     failures: FailureLog,
@@ -59,7 +59,7 @@ pub struct Runtime {
 }
 
 /// The live routes. Requests only load them; whoever replaces them holds `noticed`.
-struct Switch {
+struct LiveRoutes {
     routes: ArcSwap<Routes>,
     /// Notices already logged, which binding the workflows again would repeat.
     noticed: Mutex<BTreeSet<String>>,
@@ -69,11 +69,14 @@ impl Runtime {
     /// A runtime that serves nothing and has no threads yet.
     pub fn new(tools: ToolSpec, op_types: OpTypes, on_reload: Option<Arc<OnReload>>) -> Self {
         Self {
-            ledger: Ledger::default(),
-            switch: Arc::new(Switch { routes: ArcSwap::from_pointee(Routes::empty()), noticed: Mutex::default() }),
+            load_states: LoadStates::default(),
+            live_routes: Arc::new(LiveRoutes {
+                routes: ArcSwap::from_pointee(Routes::empty()),
+                noticed: Mutex::default(),
+            }),
             reloaders: Mutex::default(),
             ended: Mutex::default(),
-            surroundings: Surroundings {
+            resources: SharedResources {
                 libraries: Arc::new(Libraries::new(tools)),
                 notifier: Arc::default(),
                 on_reload,
@@ -90,13 +93,13 @@ impl Runtime {
     pub fn apply(&self, spec: Spec) -> Result<(), Vec<Error>> {
         let mut reloaders = self.reloaders.lock();
         let is_live = |model: &ModelSpec| {
-            self.switch.routes.load().models.get(&model.key).is_some_and(|known| *known.model.spec == *model)
+            self.live_routes.routes.load().models.get(&model.key).is_some_and(|known| *known.model.spec == *model)
         };
         let loads: Vec<FirstLoad> =
             spec.models.iter().filter(|model| !is_live(model)).map(|model| self.load(model)).collect();
 
-        let mut noticed = self.switch.noticed.lock();
-        let live = self.switch.routes.load_full();
+        let mut noticed = self.live_routes.noticed.lock();
+        let live = self.live_routes.routes.load_full();
         let mut models = live.models.clone();
         let kept = spec.models.iter().map(|model| model.key.clone());
         let kept: BTreeSet<ModelKey> = kept.collect();
@@ -127,7 +130,7 @@ impl Runtime {
         }
         drop(live);
         loads.iter().for_each(|load| load.record(report.errors.first()));
-        self.switch.publish(routes, report, &mut noticed)?;
+        self.live_routes.publish(routes, report, &mut noticed)?;
         drop(noticed);
         loads.iter().flat_map(|load| &load.version).for_each(|version| version.log_live());
 
@@ -135,9 +138,9 @@ impl Runtime {
         ended.retain(|reloader| !reloader.has_ended());
         ended.extend(reloaders.extract_if(.., |key, _| !kept.contains(key)).map(|(_, reloader)| reloader));
         for load in loads {
-            let switch = self.switch.clone();
+            let live_routes = self.live_routes.clone();
             let key = load.model.spec.key.clone();
-            let reloader = Reloader::start(load, self.surroundings.clone(), move |version| switch.swap(version));
+            let reloader = Reloader::start(load, self.resources.clone(), move |version| live_routes.swap(version));
             ended.extend(reloaders.remove(&key));
             reloaders.extend(reloader.map_err(|error| vec![error])?.map(|reloader| (key, reloader)));
         }
@@ -148,22 +151,22 @@ impl Runtime {
     /// It takes over from the live model of its key or, failing that, from the highest version of its name.
     fn load(&self, spec: &ModelSpec) -> FirstLoad {
         let live = {
-            let models = &self.switch.routes.load().models;
+            let models = &self.live_routes.routes.load().models;
             models
                 .get(&spec.key)
                 .or_else(|| models.values().rfind(|each| each.model.spec.key.name == spec.key.name))
                 .cloned()
         };
         let live = live.as_ref().and_then(|live| Some((&*live.model, &**live.version.as_ref().ok()?)));
-        FirstLoad::run(spec.clone(), live, &self.surroundings.libraries, &self.op_types)
+        FirstLoad::run(spec.clone(), live, &self.resources.libraries, &self.op_types)
     }
 
     /// Tells the host of a try to replace a model through [`apply`](Self::apply).
     pub fn announce(&self, name: &Name, error: Option<Error>) {
-        let routes = self.switch.routes.load();
+        let routes = self.live_routes.routes.load();
         let live = routes.models.values().rfind(|each| each.model.spec.key.name == *name);
         let generation = live.and_then(|live| live.version.as_ref().ok()).map_or(0, |version| version.generation);
-        if let Some(on_reload) = &self.surroundings.on_reload {
+        if let Some(on_reload) = &self.resources.on_reload {
             on_reload(ReloadEvent { model: name.clone(), generation, error });
         }
     }
@@ -185,7 +188,7 @@ impl Runtime {
 
     /// The models that are not loaded, each with its reason.
     pub fn unavailable(&self) -> Vec<Error> {
-        let routes = self.switch.routes.load();
+        let routes = self.live_routes.routes.load();
         routes
             .models
             .values()
@@ -195,7 +198,7 @@ impl Runtime {
 
     /// What serves at this moment. Holding it keeps replaced models from being freed.
     pub fn routes(&self) -> Arc<Routes> {
-        self.switch.routes.load_full()
+        self.live_routes.routes.load_full()
     }
 
     /// Counts and logs a failed request. A front end calls it for those that it refuses itself.
@@ -206,7 +209,7 @@ impl Runtime {
 
     /// An error unless the service exists and can answer.
     pub fn check_service(&self, name: &str) -> Result<()> {
-        self.service(&self.switch.routes.load(), name).map(|_| ())
+        self.service(&self.live_routes.routes.load(), name).map(|_| ())
     }
 
     /// For a process that ends without dropping this, so that Python's exit handlers still run.
@@ -217,30 +220,31 @@ impl Runtime {
     }
 
     pub fn readiness(&self) -> Result<()> {
-        match self.ledger.failures().into_iter().find(|(_, failure)| failure.is_grave) {
+        match self.load_states.failures().into_iter().find(|(_, failure)| failure.makes_unready) {
             Some((name, failure)) => bail!(Unavailable, "model {name:?} did not load: {}", failure.error),
-            None => self.switch.routes.load().readiness(),
+            None => self.live_routes.routes.load().readiness(),
         }
     }
 
     /// The name and the inputs of the first service that can answer.
     pub fn example(&self) -> Option<(String, Vec<TensorInfo>)> {
-        let routes = self.switch.routes.load();
+        let routes = self.live_routes.routes.load();
         let (spec, service) = routes.all().find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
-        let inputs: BTreeMap<_, _> = service.intakes().map(|intake| (&intake.info.name, intake.info.clone())).collect();
+        let inputs: BTreeMap<_, _> =
+            service.input_bindings().map(|binding| (&binding.info.name, binding.info.clone())).collect();
         Some((spec.name.to_string(), inputs.into_values().collect()))
     }
 
     /// The name of its pipeline, and the values that this is known to take.
     pub fn pipeline(&self) -> Option<(Name, Vec<TensorInfo>)> {
-        let routes = self.switch.routes.load();
+        let routes = self.live_routes.routes.load();
         let service = routes.services.iter().flatten().find(|service| service.pipeline.is_some())?;
         Some((service.spec().name.clone(), service.signature.inputs.clone()))
     }
 
     /// The name of the first service that takes an encoded image.
     pub fn image_service(&self) -> Option<Name> {
-        let routes = self.switch.routes.load();
+        let routes = self.live_routes.routes.load();
         let reads_images = |node: &NodeSpec| node.stage == 1 && matches!(node.op, OpSpec::Image(..));
         let mut services = routes.spec.services.iter();
         services
@@ -249,7 +253,7 @@ impl Runtime {
     }
 
     pub fn models(&self) -> Vec<Entry> {
-        catalog::models(&self.switch.routes.load())
+        catalog::models(&self.live_routes.routes.load())
     }
 
     /// For each loaded model, its name and what is known of its rows.
@@ -258,15 +262,15 @@ impl Runtime {
     }
 
     pub fn services(&self) -> Vec<Entry> {
-        catalog::services(&self.switch.routes.load())
+        catalog::services(&self.live_routes.routes.load())
     }
 
     pub fn status(&self) -> serde_json::Value {
-        status::describe(&self.switch.routes.load(), &self.ledger, &self.metrics)
+        status::describe(&self.live_routes.routes.load(), &self.load_states, &self.metrics)
     }
 
     pub fn prometheus(&self) -> String {
-        let routes = self.switch.routes.load();
+        let routes = self.live_routes.routes.load();
         let models: Vec<_> = routes.models.iter().map(|(key, loaded)| (key, &*loaded.model.metrics)).collect();
         let services = routes.services.iter().flatten().map(|service| ServiceFigures {
             spec: service.spec(),
@@ -281,12 +285,12 @@ impl Runtime {
 impl Drop for Runtime {
     /// The routes go first, because each reloader waits until nothing else holds its model.
     fn drop(&mut self) {
-        let _replacing = self.switch.noticed.lock();
-        self.switch.routes.store(Arc::new(Routes::empty()));
+        let _replacing = self.live_routes.noticed.lock();
+        self.live_routes.routes.store(Arc::new(Routes::empty()));
     }
 }
 
-impl Switch {
+impl LiveRoutes {
     /// Puts a reloaded version in service, if every workflow can use it.
     fn swap(&self, version: Arc<Version>) -> Result<()> {
         let mut noticed = self.noticed.lock();

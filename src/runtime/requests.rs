@@ -34,7 +34,7 @@ impl Runtime {
     /// Takes a place under `max_concurrency` and starts the clock, before a front end spends anything on decoding.
     pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission> {
         let started = Instant::now();
-        let routes = self.switch.routes.load_full();
+        let routes = self.live_routes.routes.load_full();
         let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
         let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
         Ok(Admission { deadline, started, routes: Some(routes), place })
@@ -59,9 +59,9 @@ impl Runtime {
             }
             Target::Found(service) => Ok(service),
         };
-        let service = service.inspect_err(|error| self.record_failure(error, request.log_id))?;
-        let tally = (!request.debug).then(|| service.tally(started));
-        request.urgency.deadline = deadline;
+        let service = service.inspect_err(|error| self.record_failure(error, request.context.log_id))?;
+        let count = (!request.debug).then(|| service.count(started));
+        request.context.deadline = deadline;
         let work = pin!(service.answer(request));
         let work = AssertUnwindSafe(work).catch_unwind();
         let outcome = match deadline {
@@ -81,8 +81,8 @@ impl Runtime {
                 started.elapsed().as_millis()
             )),
         };
-        let (Some(tally), now) = (tally, Instant::now()) else { return outcome };
-        tally.end(&outcome, now);
+        let (Some(count), now) = (count, Instant::now()) else { return outcome };
+        count.end(&outcome, now);
         match &outcome {
             Ok(response) => {
                 self.metrics.successes.add(1);
@@ -90,7 +90,7 @@ impl Runtime {
                     self.metrics.cache_hits.add(1);
                 }
             }
-            Err(error) => self.record_failure(error, request.log_id),
+            Err(error) => self.record_failure(error, request.context.log_id),
         }
         self.metrics.nanos.add_time(now - started);
         outcome
@@ -100,7 +100,8 @@ impl Runtime {
     pub fn service<'a>(&self, routes: &'a Routes, title: &str) -> Result<&'a Arc<Service>> {
         routes.service(title).map_err(|error| {
             let default = routes.spec.default_service.as_deref().filter(|_| title.ends_with(DEFAULT_SERVICE));
-            let failure = self.ledger.get(default.unwrap_or(title)).failure.filter(|_| error.kind == Kind::NoService);
+            let failure =
+                self.load_states.get(default.unwrap_or(title)).failure.filter(|_| error.kind == Kind::NoService);
             failure.map_or(error, |failure| error!(Unavailable, "service {title:?} did not load: {}", failure.error))
         })
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     graphs,
-    ledger::Ledger,
+    load_states::LoadStates,
     routes::{Loaded, Routes},
 };
 use crate::{
@@ -12,10 +12,10 @@ use crate::{
     runtime::model::Attempt,
 };
 
-pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> Value {
+pub fn describe(routes: &Routes, load_states: &LoadStates, requests: &RequestMetrics) -> Value {
     let services = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| {
         let bound = || service.iter();
-        let taken = bound().flat_map(|service| service.intakes()).map(|intake| (&intake.info, &intake.alias));
+        let taken = bound().flat_map(|service| service.input_bindings()).map(|binding| (&binding.info, &binding.alias));
         let of_pipeline = bound().filter(|_| spec.pipeline.is_some()).flat_map(|service| &service.signature.inputs);
         let feeds = taken.chain(of_pipeline.map(|info| (info, &info.name))).map(|(info, alias)| {
             let mut feed = tensor(info);
@@ -24,9 +24,9 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
         });
         let fetches = bound().flat_map(|service| service.sources()).flat_map(|source| {
             source
-                .offers
+                .outputs
                 .iter()
-                .map(|offer| json!({"node": &*source.node, "name": &*offer.info.name, "alias": &*offer.alias}))
+                .map(|output| json!({"node": &*source.node, "name": &*output.info.name, "alias": &*output.alias}))
         });
         json!({
             "name": &*spec.name,
@@ -39,8 +39,10 @@ pub fn describe(routes: &Routes, ledger: &Ledger, requests: &RequestMetrics) -> 
             "fetches": fetches.collect::<Vec<_>>(),
         })
     });
-    let failures =
-        ledger.failures().into_iter().map(|(name, failure)| json!({"name": &*name, "error": failure.error.message}));
+    let failures = load_states
+        .failures()
+        .into_iter()
+        .map(|(name, failure)| json!({"name": &*name, "error": failure.error.message}));
     json!({
         "failed_loads": failures.collect::<Vec<_>>(),
         "version": env!("CARGO_PKG_VERSION"),

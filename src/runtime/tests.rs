@@ -35,7 +35,7 @@ fn models_come_and_go_in_one_runtime_while_another_serves() {
 
     changing.apply(spec.clone()).unwrap();
     let version = |runtime: &Runtime| {
-        Arc::downgrade(runtime.switch.routes.load().models.values().next().unwrap().version.as_ref().unwrap())
+        Arc::downgrade(runtime.live_routes.routes.load().models.values().next().unwrap().version.as_ref().unwrap())
     };
     let first = version(&changing);
     changing.apply(spec.clone()).unwrap();

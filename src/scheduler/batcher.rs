@@ -11,10 +11,11 @@ use std::{
 };
 
 use super::{
-    audit::Audit, executors::Executors, job::Job, policy::Policy, queue::Queue, quick::Crowd, rows::Cut, runner::Runner,
+    audit::Audit, executors::Executors, in_place::Crowd, job::Job, policy::Policy, queue::Queue, rows::Cut,
+    runner::Runner,
 };
 use super::{
-    examine::{self, Rehearsal},
+    examine::{self, TrialPlan},
     proof::Independence,
     sample::Outline,
 };
@@ -22,7 +23,7 @@ use crate::{
     base::{
         error::{Error, Result, bail, error},
         metrics::{ModelMetrics, Spent},
-        request::Urgency,
+        request::RequestContext,
         spec::BatchSpec,
         tensor::{Name, Signature, Tensor},
     },
@@ -66,16 +67,16 @@ impl Batcher {
         model: &Name,
         engine: Arc<dyn Engine>,
         spec: &BatchSpec,
-        rehearsal: Rehearsal,
+        trial_plan: TrialPlan,
         metrics: Arc<ModelMetrics>,
     ) -> Result<Self> {
         let traits = engine.traits();
         let mut signature = engine.signature().clone();
         let slots = 0..spec.threads * traits.lanes;
         let mut executors = slots.clone().map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
-        let warmups = if traits.is_on_gpu { rehearsal.warmups.clone() } else { Vec::new() };
+        let warmups = if traits.is_on_gpu { trial_plan.warmups.clone() } else { Vec::new() };
         let findings = match traits.has_side_effects {
-            false => examine::examine(spec, &signature, &mut *executors[0], rehearsal)?,
+            false => examine::examine(spec, &signature, &mut *executors[0], trial_plan)?,
             true => examine::leave_alone(spec, &signature)?,
         };
         if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {
@@ -161,14 +162,14 @@ impl Batcher {
     }
 
     /// `inputs` are in the signature's order. Dropping the future takes the request out of the queue.
-    pub async fn infer(&self, inputs: Vec<Tensor>, urgency: Urgency, spent: &Spent) -> Result<Vec<Tensor>> {
+    pub async fn infer(&self, inputs: Vec<Tensor>, context: RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
         let Shared { queue, runner, policy, metrics, .. } = &*self.shared;
         let work = runner.classify(inputs);
         let since = Instant::now();
         // A run in place cannot be left at a deadline, so with one it has to be quick.
-        let is_lent = self.may_borrow_threads && urgency.lends_thread && urgency.deadline.is_none();
+        let is_lent = self.may_borrow_threads && context.lends_thread && context.deadline.is_none();
         let may_stay = (is_lent || self.may_run_in_place)
-            && urgency.deadline.is_none_or(|deadline| since < deadline)
+            && context.deadline.is_none_or(|deadline| since < deadline)
             && runner.runs_as_is(&work)
             && work.items.is_none_or(|items| items <= policy.max_items)
             && (is_lent || runner.quick.contains(&work.inputs));
@@ -190,7 +191,7 @@ impl Batcher {
                 "{rows} rows are more than {MOST_PIECES} batches of {size}; send fewer, or raise `batch_infer_size`"
             );
         }
-        let (job, answer) = Job::new(work, urgency, since);
+        let (job, answer) = Job::new(work, context, since);
         let lead = if gathers { queue.push_quietly(job.clone())? } else { queue.push(job.clone()).map(|()| None)? };
         let mut ticket = Ticket { queue, job: Some(job) };
         if let Some(_lead) = lead {

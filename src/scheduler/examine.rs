@@ -20,7 +20,7 @@ use crate::{
 
 /// What a new version runs before it serves.
 #[derive(Default)]
-pub struct Rehearsal {
+pub struct TrialPlan {
     /// Requests that must succeed.
     pub warmups: Vec<Vec<Tensor>>,
     /// Used when there are no `warmups`.
@@ -47,7 +47,7 @@ pub fn examine(
     spec: &BatchSpec,
     signature: &Signature,
     executor: &mut dyn Executor,
-    Rehearsal { warmups, recent, graph }: Rehearsal,
+    TrialPlan { warmups, recent, graph }: TrialPlan,
 ) -> Result<Findings> {
     let mut rows = layout(spec, signature)?;
     let started = Instant::now();

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::rows::Work;
-use crate::base::{error::Result, request::Urgency, tensor::Tensor};
+use crate::base::{error::Result, request::RequestContext, tensor::Tensor};
 
 pub type Answer = Result<Vec<Tensor>>;
 
 pub struct Job {
     pub work: Work,
-    pub urgency: Urgency,
+    pub context: RequestContext,
     pub since: Instant,
     /// When a batch first took of it.
     pub started: OnceLock<Instant>,
@@ -40,10 +40,10 @@ pub struct Piece {
 }
 
 impl Job {
-    pub fn new(work: Work, urgency: Urgency, since: Instant) -> (Arc<Self>, oneshot::Receiver<Answer>) {
+    pub fn new(work: Work, context: RequestContext, since: Instant) -> (Arc<Self>, oneshot::Receiver<Answer>) {
         let (reply, answer) = oneshot::channel();
         let progress = Mutex::new(Progress { reply: Some(reply), pieces: Vec::new(), items_done: 0 });
-        (Arc::new(Self { work, urgency, since, started: OnceLock::new(), has_rest: false.into(), progress }), answer)
+        (Arc::new(Self { work, context, since, started: OnceLock::new(), has_rest: false.into(), progress }), answer)
     }
 
     pub fn waited(&self) -> Duration {
@@ -56,7 +56,7 @@ impl Job {
     }
 
     pub fn is_late(&self, at: Instant) -> bool {
-        self.urgency.deadline.is_some_and(|deadline| deadline <= at)
+        self.context.deadline.is_some_and(|deadline| deadline <= at)
     }
 
     pub fn finish(&self, answer: Answer) {

@@ -71,7 +71,7 @@ impl Queued for Waiting {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.job.urgency.deadline
+        self.job.context.deadline
     }
 }
 
@@ -111,8 +111,8 @@ impl Queue {
     }
 
     fn insert(&self, job: Arc<Job>) -> Result<MutexGuard<'_, State>> {
-        let (level, rules) = self.levels.of(job.urgency.priority);
-        let own = Some(job.urgency.queue_micros).filter(|&micros| micros > 0 && rules.takes_own_timeout);
+        let (level, rules) = self.levels.of(job.context.priority);
+        let own = Some(job.context.queue_micros).filter(|&micros| micros > 0 && rules.takes_own_timeout);
         let timeout = own.map(|micros| Duration::from_micros(micros.into())).into_iter().chain(rules.timeout).min();
         let expires = timeout.and_then(|timeout| job.since.checked_add(timeout));
 
@@ -160,7 +160,7 @@ impl Queue {
         if waiting.expires.take_if(|expires| *expires <= now).is_none() || waiting.taken > 0 {
             return true;
         }
-        waiting.rank.1 = self.levels.of(waiting.job.urgency.priority).1.only_demotes;
+        waiting.rank.1 = self.levels.of(waiting.job.context.priority).1.only_demotes;
         if !waiting.rank.1 {
             self.metrics.dropped.count(Dropped::Deadline);
             let waited = (now - waiting.job.since).as_micros();

@@ -15,8 +15,8 @@ use smallvec::SmallVec;
 use super::{
     audit::Audit,
     examine::Findings,
+    in_place::QuickShapes,
     job::{Answer, Piece},
-    quick::QuickShapes,
     rows::{Rows, Work},
     sample::Outline,
 };

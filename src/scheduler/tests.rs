@@ -18,13 +18,13 @@ use parking_lot::Mutex;
 
 use super::{
     batcher::{Batcher, Shared},
-    examine::Rehearsal,
+    examine::TrialPlan,
 };
 use crate::{
     base::{
         error::{Kind, Result, bail},
         metrics::{ModelMetrics, Spent},
-        request::Urgency,
+        request::RequestContext,
         spec::BatchSpec,
         tensor::{DType, Gather, Lod, Signature, Tensor, TensorInfo},
     },
@@ -156,7 +156,7 @@ fn spec() -> BatchSpec {
 
 fn start(engine: &Arc<Double>, spec: &BatchSpec) -> (Batcher, Arc<ModelMetrics>) {
     let metrics = Arc::<ModelMetrics>::default();
-    (Batcher::start(&"test".into(), engine.clone(), spec, Rehearsal::default(), metrics.clone()).unwrap(), metrics)
+    (Batcher::start(&"test".into(), engine.clone(), spec, TrialPlan::default(), metrics.clone()).unwrap(), metrics)
 }
 
 fn block_on<F: Future>(future: F) -> F::Output {
@@ -219,7 +219,7 @@ fn every_answer_equals_the_solo_answer() {
             let inputs = random_request(&mut random, lod_levels, specials);
             let cancels = random.u8(..8) == 0;
             let expected = crate::base::error::catch_panic(|| compute(&inputs));
-            let answer = batcher.infer(inputs, Urgency::default(), &SPENT);
+            let answer = batcher.infer(inputs, RequestContext::default(), &SPENT);
             async move {
                 if let Some(answer) = if cancels { answer.now_or_never() } else { Some(answer.await) } {
                     assert_eq!(answer, expected, "seed {seed}");
@@ -240,8 +240,8 @@ fn row(value: f64) -> Vec<Tensor> {
 }
 
 /// Polls once, which queues the request.
-fn queued(batcher: &Batcher, value: f64, urgency: Urgency) -> impl Future<Output = Result<Vec<Tensor>>> {
-    let answer = batcher.infer(row(value), urgency, &SPENT).shared();
+fn queued(batcher: &Batcher, value: f64, context: RequestContext) -> impl Future<Output = Result<Vec<Tensor>>> {
+    let answer = batcher.infer(row(value), context, &SPENT).shared();
     _ = answer.clone().now_or_never();
     answer
 }
@@ -252,7 +252,8 @@ fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
     let (batcher, _) = start(&engine, &BatchSpec { delay: Duration::from_secs(30), ..spec() });
     engine.broken.store(true, Relaxed);
     engine.runs.store(0, Relaxed);
-    let answers = block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), Urgency::default(), &SPENT))));
+    let answers =
+        block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), RequestContext::default(), &SPENT))));
     assert!(answers.iter().all(|answer| answer.as_ref().is_err_and(|error| error.kind == Kind::EngineBroken)));
     assert_eq!((engine.runs.load(Relaxed), batcher.is_broken()), (2, true));
     engine.broken.store(false, Relaxed);
@@ -267,15 +268,16 @@ fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_t
     engine.seen.lock().clear();
     engine.runs.store(0, Relaxed);
     let gate = engine.gate.lock();
-    let running = queued(&batcher, 1.0, Urgency::default());
+    let running = queued(&batcher, 1.0, RequestContext::default());
     while engine.runs.load(Relaxed) == 0 {
         thread::yield_now();
     }
-    drop(queued(&batcher, 2.0, Urgency::default()));
-    let plain = queued(&batcher, 3.0, Urgency::default());
-    let late = queued(&batcher, 4.0, Urgency { deadline: Some(Instant::now()), ..Urgency::default() });
-    let urgent = [5.0, 6.0].map(|value| queued(&batcher, value, Urgency { priority: 1, ..Urgency::default() }));
-    let refused = queued(&batcher, 7.0, Urgency::default());
+    drop(queued(&batcher, 2.0, RequestContext::default()));
+    let plain = queued(&batcher, 3.0, RequestContext::default());
+    let late = queued(&batcher, 4.0, RequestContext { deadline: Some(Instant::now()), ..RequestContext::default() });
+    let urgent =
+        [5.0, 6.0].map(|value| queued(&batcher, value, RequestContext { priority: 1, ..RequestContext::default() }));
+    let refused = queued(&batcher, 7.0, RequestContext::default());
     drop(gate);
     let answers = block_on(join_all([running, plain, late, refused].into_iter().chain(urgent)));
     let kinds: Vec<_> = answers.into_iter().map(|answer| answer.err().map(|error| error.kind)).collect();
@@ -287,11 +289,11 @@ fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_t
 fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_values() {
     let (live, _) = start(&double(None, 0), &spec());
     let request = vec![Tensor::from_values(DType::F32, &[3, 11], [77.0; 33]), row(0.0).remove(1)];
-    block_on(live.infer(request, Urgency::default(), &SPENT)).unwrap();
+    block_on(live.infer(request, RequestContext::default(), &SPENT)).unwrap();
 
     let next = double(None, 0);
-    let rehearsal = Rehearsal { recent: live.recent_shapes(), ..Rehearsal::default() };
-    Batcher::start(&"test".into(), next.clone(), &spec(), rehearsal, Arc::default()).unwrap();
+    let trial_plan = TrialPlan { recent: live.recent_shapes(), ..TrialPlan::default() };
+    Batcher::start(&"test".into(), next.clone(), &spec(), trial_plan, Arc::default()).unwrap();
     let last = next.seen.lock().pop().unwrap();
     assert!(last.shape() == [3, 11] && last.values().all(|value| value != 77.0));
 }
@@ -311,7 +313,7 @@ fn an_executor_is_idle_again_before_its_answer_leaves() {
     let (sender, was_idle) = mpsc::channel();
     let waker = Waker::from(Arc::new(Witness(batcher.shared.clone(), sender)));
     let gate = engine.gate.lock();
-    let mut answer = pin!(batcher.infer(row(1.0), Urgency::default(), &SPENT));
+    let mut answer = pin!(batcher.infer(row(1.0), RequestContext::default(), &SPENT));
     assert!(answer.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
     drop(gate);
     assert_eq!(was_idle.recv_timeout(Duration::from_secs(60)), Ok(true));

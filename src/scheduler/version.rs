@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc, time::Instant};
 use super::{
     batcher::Batcher,
     drift,
-    examine::Rehearsal,
+    examine::TrialPlan,
     proof::{Graph, Independence},
     warmup,
 };
@@ -19,9 +19,8 @@ use crate::{
     engine::{
         Engine, analysis, interface,
         prepare::{
-            self, Fingerprint,
+            self, Fingerprint, labels,
             scores::{self, ScoreKinds},
-            words,
         },
     },
     os::libraries::Libraries,
@@ -37,7 +36,7 @@ pub struct Version {
     /// The spec's, as the model completed it.
     pub interface: Option<InterfaceSpec>,
     /// One for each of the spec's.
-    word_lists: Vec<Labels>,
+    label_files: Vec<Labels>,
     /// Empty unless the spec needs them.
     pub score_kinds: ScoreKinds,
     batch_spec: BatchSpec,
@@ -59,14 +58,14 @@ impl Version {
             // A model in ONNX Runtime's own format does not parse, and so has no graph to analyse.
             let model = graph.as_ref().and_then(|graph| analysis::Model::read(&graph.onnx.file).ok());
             tracing::debug!(model = %spec.key.name, "read the graph in {:.6} s", started.elapsed().as_secs_f64());
-            let word_lists = read_words(spec)?;
+            let label_files = read_labels(spec)?;
             let score_kinds = scores::read(graph.as_ref().filter(|_| spec.needs_score_kinds));
             if Fingerprint::of(path, spec) != *files {
                 bail!(Config, "its files changed while they were loaded; finish copying them first");
             }
             let original = graph.and_then(|graph| graph.original).map(|original| original.load(spec, None, libraries));
             let drift = original.map(|original| describe_drift(spec, original, Ok(engine.clone())));
-            Ok(Self { drift, word_lists, score_kinds, ..Self::rehearse(spec, engine, model, live, metrics)? })
+            Ok(Self { drift, label_files, score_kinds, ..Self::start_scheduler(spec, engine, model, live, metrics)? })
         })
     }
 
@@ -77,10 +76,10 @@ impl Version {
         live: Option<&Self>,
         metrics: &Arc<ModelMetrics>,
     ) -> Result<Self> {
-        Ok(Self { word_lists: read_words(spec)?, ..Self::rehearse(spec, engine, None, live, metrics)? })
+        Ok(Self { label_files: read_labels(spec)?, ..Self::start_scheduler(spec, engine, None, live, metrics)? })
     }
 
-    fn rehearse(
+    fn start_scheduler(
         spec: &Arc<ModelSpec>,
         engine: Arc<dyn Engine>,
         model: Option<analysis::Model>,
@@ -91,7 +90,7 @@ impl Version {
         let (engine, interface) = fronted(engine, spec)?;
         let batch_spec = batch_spec(spec, interface.as_ref());
         let alike = live.filter(|live| live.signature().inputs.len() == engine.signature().inputs.len());
-        let rehearsal = Rehearsal {
+        let trial_plan = TrialPlan {
             warmups: warmup::requests(&spec.warmups, engine.signature(), interface.as_ref())?,
             recent: alike.map_or(Vec::new(), |live| live.batcher.recent_shapes()),
             graph: model.and_then(|model| graph(model, &real, engine.signature(), interface.as_ref())),
@@ -101,9 +100,9 @@ impl Version {
             generation: live.map_or(1, |live| live.generation + 1),
             engine: engine.describe(),
             drift: None,
-            batcher: Batcher::start(&spec.key.name, engine, &batch_spec, rehearsal, metrics.clone())?,
+            batcher: Batcher::start(&spec.key.name, engine, &batch_spec, trial_plan, metrics.clone())?,
             interface,
-            word_lists: Vec::new(),
+            label_files: Vec::new(),
             score_kinds: ScoreKinds::new(),
             batch_spec,
         };
@@ -145,9 +144,9 @@ impl Version {
     }
 
     /// `path` is one of the spec's word lists.
-    pub fn words(&self, path: &Path) -> Labels {
-        let position = self.spec.word_lists.iter().position(|each| each == path);
-        self.word_lists[position.expect("the config attaches an op's words to its model")].clone()
+    pub fn labels(&self, path: &Path) -> Labels {
+        let position = self.spec.label_files.iter().position(|each| each == path);
+        self.label_files[position.expect("the config attaches an op's words to its model")].clone()
     }
 
     /// An error if its engine is broken.
@@ -266,8 +265,8 @@ impl Version {
     }
 }
 
-fn read_words(spec: &ModelSpec) -> Result<Vec<Labels>> {
-    spec.word_lists.iter().map(|path| words::read(path)).collect()
+fn read_labels(spec: &ModelSpec) -> Result<Vec<Labels>> {
+    spec.label_files.iter().map(|path| labels::read(path)).collect()
 }
 
 fn fronted(engine: Arc<dyn Engine>, spec: &ModelSpec) -> Result<(Arc<dyn Engine>, Option<InterfaceSpec>)> {

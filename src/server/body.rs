@@ -12,7 +12,7 @@ use http::HeaderMap;
 use hyper::body::Body;
 use tokio::sync::mpsc;
 
-use super::{context::Context, work};
+use super::{state::ServerState, work};
 use crate::{
     base::{
         error::{Result, error},
@@ -71,15 +71,15 @@ impl RequestBody {
         is_grpc: bool,
         declared: impl FnOnce() -> usize,
         deadline: Option<Instant>,
-        context: &Context,
+        server: &ServerState,
     ) -> Result<(Bytes, Charge)> {
         let read = match self {
             Self::Whole(body) => {
-                let mut charge = context.budget.charge();
-                context.budget.check_body(body.len(), "").and_then(|()| charge.raise_to(body.len()))?;
+                let mut charge = server.budget.charge();
+                server.budget.check_body(body.len(), "").and_then(|()| charge.raise_to(body.len()))?;
                 (std::mem::take(body), charge)
             }
-            Self::Coming(body) => gather(body, is_grpc, declared(), deadline, context).await?,
+            Self::Coming(body) => gather(body, is_grpc, declared(), deadline, server).await?,
             Self::Taken => unreachable!("a body is read once"),
         };
         *self = Self::Taken;
@@ -87,7 +87,7 @@ impl RequestBody {
     }
 
     /// Waits for its end, or for `most` bytes, and keeps none of it.
-    pub async fn skip(&mut self, most: usize, patience: Duration) {
+    pub async fn skip(&mut self, most: usize, limit: Duration) {
         let (Self::Coming(body), mut left) = (self, most) else { return };
         let skip = async {
             while left > 0
@@ -96,7 +96,7 @@ impl RequestBody {
                 left = left.saturating_sub(piece.len().max(1));
             }
         };
-        _ = tokio::time::timeout(patience, skip).await;
+        _ = tokio::time::timeout(limit, skip).await;
     }
 }
 
@@ -109,10 +109,10 @@ async fn gather(
     is_grpc: bool,
     mut declared: usize,
     deadline: Option<Instant>,
-    context: &Context,
+    server: &ServerState,
 ) -> Result<(Bytes, Charge)> {
     let mut allowed = None;
-    let budget = &context.budget;
+    let budget = &server.budget;
     let prefix = if is_grpc { grpc::PREFIX } else { 0 };
     budget.check_body(declared.saturating_sub(prefix), "")?;
     // A body that comes in one piece stays where the connection read it.
@@ -125,10 +125,10 @@ async fn gather(
         let frame = match poll_fn(|cx| Poll::Ready(body.poll_next(cx))).await {
             Poll::Ready(frame) => frame,
             Poll::Pending => {
-                let allowed = *allowed.get_or_insert_with(|| Instant::now() + context.spec.read_timeout);
+                let allowed = *allowed.get_or_insert_with(|| Instant::now() + server.spec.read_timeout);
                 let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
                 let frame = Box::pin(tokio::time::timeout_at(until.into(), body.next())).await;
-                frame.map_err(|_| if until < allowed { work::late() } else { context.too_slow() })?
+                frame.map_err(|_| if until < allowed { work::late() } else { server.too_slow() })?
             }
         };
         let Some(frame) = frame else { break };
@@ -147,7 +147,7 @@ async fn gather(
             first = data;
         } else {
             let now = Instant::now();
-            allowed = allowed.map(|time| now + context.patience(time.saturating_duration_since(now), data.len()));
+            allowed = allowed.map(|time| now + server.time_left(time.saturating_duration_since(now), data.len()));
             if !first.is_empty() {
                 // A raw tensor is usually last in its message.
                 joined = Buffer::aligned_at(declared);

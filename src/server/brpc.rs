@@ -13,10 +13,10 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{
-    alarms::{Alarm, Alarms},
     call::{self, Call, Format},
-    context::{Context, stopping},
     guard::Peer,
+    state::{ServerState, stopping},
+    timers::{Timer, Timers},
 };
 use crate::{
     base::error::Result,
@@ -32,7 +32,7 @@ use crate::{
 const MOST_IN_FLIGHT: usize = 4096;
 const MOST_UNSENT: usize = 16 << 20;
 
-pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context, peer: Peer) {
+pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerState, peer: Peer) {
     // brpc sends its credential with a connection's first call alone. It is checked at each, since it may be revoked.
     let mut credential = None;
     let over_limit = peer.over_limit;
@@ -40,15 +40,15 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
         if !shown.is_empty() {
             credential = Some(Digest::of(shown));
         }
-        context.guard.role(peer, || credential, "authentication_data").map(drop)
+        server.guard.role(peer, || credential, "authentication_data").map(drop)
     };
-    let mut decoder = Decoder::new(first_bytes, context.budget.clone());
+    let mut decoder = Decoder::new(first_bytes, server.budget.clone());
     let mut calls = FuturesUnordered::new();
     let mut out = Chunks::default();
-    let mut alarms = Alarms::new(context).await;
-    // Counted in patrols, so that a request reads no clock for them.
+    let mut timers = Timers::new(server).await;
+    // Counted in idle checks, so that a request reads no clock for them.
     let mut quiet_for = Duration::ZERO;
-    // For an unfinished frame: the time that it has left, and its bytes at the last patrol.
+    // For an unfinished frame: the time that it has left, and its bytes at the last idle check.
     let mut arriving: Option<(Duration, usize)> = None;
     let mut told_of_drain = false;
     let mut is_flushed = true;
@@ -59,19 +59,19 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
     loop {
         while open && fresh_bytes {
             // Read once for a call, so that a drain cannot begin between the choices below and its refusal.
-            let is_draining = context.is_draining();
+            let is_draining = server.is_draining();
             match decoder.next_frame(&mut admit) {
                 // After 2003 brpc shuns the address, which may be a balancer's. After a close it connects again.
-                Ok(Some(_)) if context.spec.closes_brpc && is_draining => open = false,
+                Ok(Some(_)) if server.spec.closes_brpc && is_draining => open = false,
                 Ok(Some(frame)) => {
-                    calls.push(answer(context, frame, over_limit, is_draining));
+                    calls.push(answer(server, frame, over_limit, is_draining));
                     arriving = None;
                     closing = closing || over_limit;
                     told_of_drain = is_draining;
                 }
                 Ok(None) => fresh_bytes = false,
                 Err(error) => {
-                    tracing::warn!("closing a brpc connection: {}", context.refused(error, 0));
+                    tracing::warn!("closing a brpc connection: {}", server.refused(error, 0));
                     open = false;
                 }
             }
@@ -83,7 +83,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
         let reads = open && calls.len() < MOST_IN_FLIGHT && out.remaining() < MOST_UNSENT;
         let mut space = decoder.space();
         // In this order, every reply that is ready joins the buffer before it is written.
-        let alarm = tokio::select! {
+        let timer = tokio::select! {
             biased;
             Some((id, reply)) = calls.next() => {
                 just_answered |= reply.is_ok();
@@ -104,35 +104,36 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Context
                 }
                 continue;
             }
-            alarm = alarms.next() => alarm,
+            timer = timers.next() => timer,
         };
-        match alarm {
-            Alarm::LastCall if closing => {}
+        match timer {
+            Timer::DrainCheck if closing => {}
             // brpc has no goodbye. A client that was just answered gets time to call again, and to be told why not.
-            Alarm::LastCall => {
+            Timer::DrainCheck => {
                 let uploading = decoder.unfinished().is_some() && !told_of_drain;
                 closing = calls.is_empty() && is_sent && !uploading && !std::mem::take(&mut just_answered);
             }
-            Alarm::Patrol => {
+            Timer::IdleCheck => {
                 let unfinished = decoder.unfinished().filter(|_| reads);
                 arriving = unfinished.map(|(bytes, _)| match arriving {
-                    None => (context.spec.read_timeout, bytes),
-                    Some((left, seen)) => {
-                        (context.patience(left.saturating_sub(context.patrol()), bytes.saturating_sub(seen)), bytes)
-                    }
+                    None => (server.spec.read_timeout, bytes),
+                    Some((left, seen)) => (
+                        server.time_left(left.saturating_sub(server.check_interval()), bytes.saturating_sub(seen)),
+                        bytes,
+                    ),
                 });
                 if let Some((_, id)) = unfinished
-                    && arriving.is_some_and(|(left, _)| left < context.patrol() / 2)
+                    && arriving.is_some_and(|(left, _)| left < server.check_interval() / 2)
                 {
-                    let error = context.refused(context.too_slow(), 0);
+                    let error = server.refused(server.too_slow(), 0);
                     id.into_iter().for_each(|id| brpc::write_reply(&mut out, id, Err(error.clone())));
                     open = false;
                 }
-                if context.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
+                if server.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
                     return;
                 }
                 quiet_for = if calls.is_empty() && unfinished.is_none() {
-                    quiet_for + context.patrol()
+                    quiet_for + server.check_interval()
                 } else {
                     Duration::ZERO
                 };
@@ -165,20 +166,20 @@ fn poll_send(
 
 /// The call's id, and its payload with its attachment.
 async fn answer(
-    context: &Context,
+    server: &ServerState,
     frame: Frame,
     over_limit: bool,
     is_draining: bool,
 ) -> (i64, Result<(Chunks, String)>) {
     let reply = async {
-        let brpc::Call { head, payload, charge } = frame.call.map_err(|error| context.refused(error, 0))?;
+        let brpc::Call { head, payload, charge } = frame.call.map_err(|error| server.refused(error, 0))?;
         let service = text(&head.service);
         let method = text(&head.method);
-        let admitted = if is_draining { Err(stopping()) } else { context.admit(over_limit) };
-        let debug = admitted.and_then(|()| call::is_debug(context, service, method));
+        let admitted = if is_draining { Err(stopping()) } else { server.admit(over_limit) };
+        let debug = admitted.and_then(|()| call::is_debug(server, service, method));
         let call = Call {
             service,
-            debug: debug.map_err(|error| context.refused(error, head.log_id))?,
+            debug: debug.map_err(|error| server.refused(error, head.log_id))?,
             format: Format::Protobuf,
             compression: head.compression,
             accepted: Compression::None,
@@ -187,7 +188,7 @@ async fn answer(
             body: payload,
             charge,
         };
-        call::serve(context, call).await.map(|reply| (reply.body, reply.trace))
+        call::serve(server, call).await.map(|reply| (reply.body, reply.trace))
     };
     (frame.id, reply.await)
 }

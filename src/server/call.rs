@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::{context::Context, work};
+use super::{state::ServerState, work};
 use crate::{
     base::{
         error::{Error, Result, bail, quote},
@@ -47,16 +47,16 @@ pub struct Reply {
 }
 
 /// Whether `method` is `debug` rather than `inference`.
-pub fn is_debug(context: &Context, service: &str, method: &str) -> Result<bool> {
+pub fn is_debug(server: &ServerState, service: &str, method: &str) -> Result<bool> {
     if !matches!(method, "inference" | "debug") {
-        context.runtime.check_service(service)?;
+        server.runtime.check_service(service)?;
         bail!(NoMethod, "there is no method {}; the methods are inference and debug", quote(method));
     }
     Ok(method == "debug")
 }
 
 /// Every failure is counted and logged by the time this returns.
-pub async fn serve(context: &Context, call: Call<'_>) -> Result<Reply> {
+pub async fn serve(server: &ServerState, call: Call<'_>) -> Result<Reply> {
     let Call { service, debug, format, compression, accepted, deadline, log_id, body, mut charge } = call;
     let start = epoch_micros();
     let heavy = work::is_heavy_to_read(body.len(), format == Format::Json, compression);
@@ -65,15 +65,15 @@ pub async fn serve(context: &Context, call: Call<'_>) -> Result<Reply> {
         let body = compression.inflate(body, &mut charge)?;
         Ok((read(&body, &mut charge)?, charge))
     };
-    let refuse = |error: Error| context.refused(context.runtime.check_service(service).err().unwrap_or(error), log_id);
-    let admission = context.runtime.admit(deadline).map_err(refuse)?;
+    let refuse = |error: Error| server.refused(server.runtime.check_service(service).err().unwrap_or(error), log_id);
+    let admission = server.runtime.admit(deadline).map_err(refuse)?;
     let (mut request, charge): (Request, Charge) =
         work::run(heavy, admission.deadline, decode).await.map_err(refuse)?;
     request.debug = debug;
-    let log_id = if request.log_id == 0 { log_id } else { request.log_id };
-    request.log_id = log_id;
+    let log_id = if request.context.log_id == 0 { log_id } else { request.context.log_id };
+    request.context.log_id = log_id;
 
-    let response = context.runtime.infer(&admission, Target::Titled(service), &mut request).await?;
+    let response = server.runtime.infer(&admission, Target::Titled(service), &mut request).await?;
     let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
     let bytes = tensors.map(|fetched| fetched.tensor.data().memory()).sum();
     let heavy = work::is_heavy_to_write(bytes, format == Format::Json, accepted);
@@ -88,7 +88,7 @@ pub async fn serve(context: &Context, call: Call<'_>) -> Result<Reply> {
         let (body, compression) = work::seal(body, accepted, charge);
         Ok(Reply { body, compression, trace: if debug { trace(&response) } else { String::new() } })
     };
-    work::run(heavy, admission.deadline, encode).await.map_err(|error| context.refused(error, log_id))
+    work::run(heavy, admission.deadline, encode).await.map_err(|error| server.refused(error, log_id))
 }
 
 fn trace(response: &Response) -> String {

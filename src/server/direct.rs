@@ -111,7 +111,7 @@ pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
         };
         let in_flight = InFlight::new(state);
         let mut reply = {
-            let mut answer = pin!(routes::route(&state.context, peer, &head, body));
+            let mut answer = pin!(routes::route(&state.server, peer, &head, body));
             // If the client leaves, dropping the future cancels its request.
             let answered = poll_fn(|cx| match answer.as_mut().poll(cx) {
                 Poll::Pending if bytes.len() == length && socket.stream.has_left(cx) => Poll::Ready(None),
@@ -122,7 +122,7 @@ pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
         };
         let _unsent = state.unsent.clone();
         drop(in_flight);
-        let is_last = state.is_closing.load(Relaxed) || state.context.is_draining();
+        let is_last = state.is_closing.load(Relaxed) || state.server.is_draining();
         if is_last {
             reply.set(CONNECTION, http::HeaderValue::from_static("close"));
         }

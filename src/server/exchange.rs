@@ -10,8 +10,8 @@ use http::{
 
 use super::{
     body::{ReplyBody, RequestBody},
-    context::Context,
     head::{Head, Reply},
+    state::ServerState,
 };
 use crate::{
     base::error::{Error, Kind, Result, bail, error, quote},
@@ -27,7 +27,7 @@ const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
 /// A request whose body has yet to be read.
 pub struct Exchange<'a> {
-    pub context: &'a Context,
+    pub server: &'a ServerState,
     pub head: &'a Head<'a>,
     pub is_grpc: bool,
     /// Whether the connection is kept only to be refused.
@@ -51,8 +51,8 @@ impl<'a> Exchange<'a> {
 
     /// The reason names models and files, so a stranger does not get it.
     pub fn readiness(&self) -> Result<()> {
-        self.context.readiness().map_err(|error| match self.role {
-            Role::Stranger if !self.context.is_stopping() => {
+        self.server.readiness().map_err(|error| match self.role {
+            Role::Anonymous if !self.server.is_stopping() => {
                 error!(Unavailable, "the server is not ready; its log says why")
             }
             _ => error,
@@ -97,11 +97,11 @@ impl<'a> Exchange<'a> {
     }
 
     pub async fn read(&mut self) -> Result<Message> {
-        self.context.admit(self.over_limit)?;
+        self.server.admit(self.over_limit)?;
         let deadline = self.deadline()?;
         let compression = self.encoding()?;
         let declared = || self.head.header("content-length").and_then(|text| text.parse().ok()).unwrap_or(0);
-        let (body, charge) = self.body.read(self.is_grpc, declared, deadline, self.context).await?;
+        let (body, charge) = self.body.read(self.is_grpc, declared, deadline, self.server).await?;
         if !self.is_grpc {
             return Ok(Message { body, compression, deadline, charge });
         }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// What a port asks of a connection.
-pub struct Door {
+pub struct PortAccess {
     pub speaks: Speaks,
     pub tls: Option<Live<ServerConfig>>,
     pub wants_certificate: bool,
@@ -25,18 +25,18 @@ pub struct Peer {
     pub speaks: Speaks,
     /// Whether the connection is kept only to be told that there are too many.
     pub over_limit: bool,
-    pub lacks: Option<Lack>,
+    pub missing: Option<Missing>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Lack {
+pub enum Missing {
     Tls,
     Certificate,
 }
 
 pub struct Guard(Option<Live<Tokens>>);
 
-impl Door {
+impl PortAccess {
     fn new(plan: &PortPlan) -> Result<Arc<Self>> {
         // A kubelet has no certificate to show, so the metrics port lets it ask for health.
         let speaks = plan.speaks;
@@ -51,26 +51,26 @@ impl Door {
 }
 
 impl Guard {
-    /// With a door for each port.
-    pub fn new(spec: &ServerSpec) -> Result<(Self, Vec<Arc<Door>>)> {
-        let doors = spec.ports.iter().map(Door::new).collect::<Result<_>>()?;
+    /// With a port for each port.
+    pub fn new(spec: &ServerSpec) -> Result<(Self, Vec<Arc<PortAccess>>)> {
+        let ports = spec.ports.iter().map(PortAccess::new).collect::<Result<_>>()?;
         let TokenSpec { client, admin } = &spec.tokens;
         let tokens = spec.tokens.clone();
         let files: Vec<_> = client.iter().chain(admin).map(|file| file.path.clone()).collect();
         let tokens = (!files.is_empty()).then(|| Live::follow(files, move || Tokens::read(&tokens)));
-        Ok((Self(tokens.transpose()?), doors))
+        Ok((Self(tokens.transpose()?), ports))
     }
 
     /// The error is why the sender is a stranger. `place` is where its protocol carries a token.
     #[inline]
     pub fn role(&self, peer: Peer, shown: impl FnOnce() -> Option<Digest>, place: &str) -> Result<Role> {
-        match (peer.lacks, &self.0) {
+        match (peer.missing, &self.0) {
             (None, None) => Ok(Role::Admin),
             (None, Some(tokens)) => tokens.get().role(shown(), place),
-            (Some(Lack::Tls), _) => {
+            (Some(Missing::Tls), _) => {
                 bail!(Unsecured, "this port speaks only TLS; use https://, or turn on the client's TLS")
             }
-            (Some(Lack::Certificate), _) => {
+            (Some(Missing::Certificate), _) => {
                 bail!(
                     Forbidden,
                     "only /health and /ready need no certificate; show one that --tls_client_ca has signed"

@@ -18,23 +18,23 @@ use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 
 use super::{
-    alarms::{Alarm, Alarms},
     body::{Incoming, RequestBody},
-    context::Context,
     direct::{self, Ending},
     guard::Peer,
     head::{Head, Headers},
     http2, routes,
+    state::ServerState,
+    timers::{Timer, Timers},
     watched::{Connection, InFlight, Watched},
 };
 use crate::os::access::Stream;
 
 /// How many last calls of a drain a connection with no work is kept for.
-const SPARE_CALLS: u32 = 15;
+const IDLE_DRAIN_CHECKS: u32 = 15;
 
-pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Arc<Context>, peer: Peer) {
+pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<ServerState>, peer: Peer) {
     let state = Arc::new(Connection {
-        context: context.clone(),
+        server: server.clone(),
         in_flight: AtomicUsize::new(0),
         active: AtomicBool::new(true),
         unfinished_head: AtomicBool::new(false),
@@ -59,8 +59,8 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Arc<Con
         Box::pin(async move {
             let (parts, body) = request.into_parts();
             let body = RequestBody::Coming(Incoming::Http1(body));
-            let mut reply = routes::route(context, peer, &Head::of(&parts, &mut Headers::new()), body).await;
-            if peer.over_limit || context.is_draining() {
+            let mut reply = routes::route(server, peer, &Head::of(&parts, &mut Headers::new()), body).await;
+            if peer.over_limit || server.is_draining() {
                 reply.set(CONNECTION, HeaderValue::from_static("close"));
             }
             let (response, body) = reply.into_parts();
@@ -71,12 +71,12 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, context: &Arc<Con
     });
     let connection = http1::Builder::new().serve_connection(TokioIo::new(socket), service);
     if let Err(Cut::SlowHead) = drive(connection, http1::Connection::graceful_shutdown, &state, true).await {
-        let text = routes::failure_text(&context.refused(context.too_slow(), 0));
+        let text = routes::failure_text(&server.refused(server.too_slow(), 0));
         let reply = format!(
             "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{text}",
             text.len()
         );
-        _ = tokio::time::timeout(context.patrol(), stream.write_all(reply.as_bytes())).await;
+        _ = tokio::time::timeout(server.check_interval(), stream.write_all(reply.as_bytes())).await;
     }
 }
 
@@ -94,44 +94,45 @@ async fn drive<C: Future>(
     state: &Connection,
     watches_head: bool,
 ) -> Result<C::Output, Cut> {
-    let context = &state.context;
+    let server = &state.server;
     let mut connection = Box::pin(connection);
-    let mut alarms = Alarms::new(context).await;
+    let mut timers = Timers::new(server).await;
     let mut quiet_for = Duration::ZERO;
     let mut head_for = None;
     let mut closing = false;
-    let mut spare_calls = SPARE_CALLS;
+    let mut checks_left = IDLE_DRAIN_CHECKS;
     let shut_down = |connection: Pin<&mut C>| {
         state.is_closing.store(true, Relaxed);
         shut_down(connection);
     };
     loop {
-        let alarm = tokio::select! {
+        let timer = tokio::select! {
             biased;
             outcome = &mut connection => return Ok(outcome),
-            alarm = alarms.next() => alarm,
+            timer = timers.next() => timer,
         };
-        match alarm {
-            Alarm::LastCall => {
+        match timer {
+            Timer::DrainCheck => {
                 if !std::mem::replace(&mut closing, true) {
                     shut_down(connection.as_mut());
                 }
                 // A polite HTTP/2 close waits for the client to answer a ping, which one that is not reading never does.
                 let busy = state.in_flight.load(Relaxed) > 0 || Arc::strong_count(&state.unsent) > 1;
-                spare_calls = if busy { SPARE_CALLS } else { spare_calls - 1 };
-                if spare_calls == 0 {
+                checks_left = if busy { IDLE_DRAIN_CHECKS } else { checks_left - 1 };
+                if checks_left == 0 {
                     return Err(Cut::Unwanted);
                 }
             }
-            Alarm::Patrol => {
+            Timer::IdleCheck => {
                 let active = state.active.swap(false, Relaxed) || state.in_flight.load(Relaxed) > 0;
                 let waits_for_head = watches_head && !active && state.unfinished_head.load(Relaxed);
-                quiet_for = if active { Duration::ZERO } else { quiet_for + context.patrol() };
-                head_for = waits_for_head.then(|| head_for.map_or(Duration::ZERO, |time| time + context.patrol()));
-                if head_for >= Some(context.spec.read_timeout) {
+                quiet_for = if active { Duration::ZERO } else { quiet_for + server.check_interval() };
+                head_for =
+                    waits_for_head.then(|| head_for.map_or(Duration::ZERO, |time| time + server.check_interval()));
+                if head_for >= Some(server.spec.read_timeout) {
                     return Err(Cut::SlowHead);
                 }
-                if context.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
+                if server.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
                     // First politely, so that an HTTP/2 client hears of it.
                     if std::mem::replace(&mut closing, true) {
                         return Err(Cut::Unwanted);

@@ -37,14 +37,14 @@ const MOST_SKIPPED: usize = 16 << 20;
 const TIME_TO_SKIP: Duration = Duration::from_secs(1);
 
 /// A reply wakes its connection to be sent. That is needless while the connection is about to be polled anyway.
-struct Bell {
-    is_muted: AtomicBool,
+struct PausableWaker {
+    is_paused: AtomicBool,
     task: Waker,
 }
 
-impl Wake for Bell {
+impl Wake for PausableWaker {
     fn wake(self: Arc<Self>) {
-        if !self.is_muted.load(SeqCst) {
+        if !self.is_paused.load(SeqCst) {
             self.task.wake_by_ref();
         }
     }
@@ -59,8 +59,8 @@ pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, peer: Peer) {
     let Ok(mut connection) = builder.handshake(socket).await else { return };
     let mut has_said_goodbye = false;
     let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let bell = Arc::new(Bell { is_muted: AtomicBool::new(false), task });
-    let waker = Waker::from(bell.clone());
+    let pausable = Arc::new(PausableWaker { is_paused: AtomicBool::new(false), task });
+    let waker = Waker::from(pausable.clone());
     poll_fn(|_| {
         if state.is_closing.load(Relaxed) && !std::mem::replace(&mut has_said_goodbye, true) {
             connection.graceful_shutdown();
@@ -68,12 +68,12 @@ pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, peer: Peer) {
         while let Some(Ok((request, respond))) =
             task::ready!(connection.poll_accept(&mut task::Context::from_waker(&waker)))
         {
-            bell.is_muted.store(true, SeqCst);
+            pausable.is_paused.store(true, SeqCst);
             let mut stream = Box::pin(answer(InFlight::new(state.clone()), peer, request, respond));
             if stream.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
                 tokio::spawn(stream);
             }
-            bell.is_muted.store(false, SeqCst);
+            pausable.is_paused.store(false, SeqCst);
         }
         Poll::Ready(())
     })
@@ -91,7 +91,7 @@ async fn answer(
     let (parts, body) = request.into_parts();
     let mut headers = Headers::new();
     let head = Head::of(&parts, &mut headers);
-    let mut work = pin!(routes::route(&state.context, peer, &head, RequestBody::Coming(Incoming::Http2(body))));
+    let mut work = pin!(routes::route(&state.server, peer, &head, RequestBody::Coming(Incoming::Http2(body))));
     let reply = poll_fn(|cx| match work.as_mut().poll(cx) {
         Poll::Pending => respond.poll_reset(cx).map(|_| None),
         answered => answered.map(Some),

@@ -1,11 +1,9 @@
 //! Listeners: ports for brpc, HTTP and gRPC, and for metrics.
 
-mod alarms;
 mod body;
 mod brpc;
 mod call;
 mod connection;
-mod context;
 mod direct;
 mod exchange;
 mod guard;
@@ -16,7 +14,9 @@ mod kserve;
 mod pipeline;
 mod plain;
 mod routes;
+mod state;
 mod status_page;
+mod timers;
 mod watched;
 mod work;
 
@@ -35,8 +35,8 @@ use tokio::{
 };
 
 use self::{
-    context::Context,
-    guard::{Door, Guard},
+    guard::{Guard, PortAccess},
+    state::ServerState,
 };
 use crate::{
     base::{
@@ -57,27 +57,27 @@ pub struct Bound {
     spec: ServerSpec,
     /// One for each of the spec's ports.
     sockets: Vec<TcpSocket>,
-    doors: Vec<Arc<Door>>,
+    ports: Vec<Arc<PortAccess>>,
     guard: Guard,
     pub addresses: Vec<(SocketAddr, Speaks)>,
 }
 
 pub struct Server {
-    context: Arc<Context>,
-    listeners: Vec<(TcpListener, Arc<Door>)>,
+    server: Arc<ServerState>,
+    listeners: Vec<(TcpListener, Arc<PortAccess>)>,
 }
 
 impl Bound {
     pub fn new(mut spec: ServerSpec) -> Result<Self> {
         fit_descriptors(&mut spec);
-        let (guard, doors) = Guard::new(&spec)?;
+        let (guard, ports) = Guard::new(&spec)?;
         let bound = addresses(&spec)?.into_iter().zip(&spec.ports).map(|(address, plan)| {
             bind(address)
                 .map(|(socket, bound)| (socket, (bound, plan.speaks)))
                 .map_err(|cause| cannot_listen(address, &cause, plan))
         });
         let (sockets, addresses) = bound.collect::<Result<_>>()?;
-        Ok(Self { spec, sockets, doors, guard, addresses })
+        Ok(Self { spec, sockets, ports, guard, addresses })
     }
 
     /// Needs a Tokio runtime.
@@ -86,8 +86,8 @@ impl Bound {
             self.sockets.into_iter().zip(self.addresses).zip(&self.spec.ports).map(|((socket, (address, _)), plan)| {
                 socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause, plan))
             });
-        let listeners = listeners.collect::<Result<Vec<_>>>()?.into_iter().zip(self.doors).collect();
-        Ok(Server { listeners, context: Arc::new(Context::new(serving, self.spec, self.guard)) })
+        let listeners = listeners.collect::<Result<Vec<_>>>()?.into_iter().zip(self.ports).collect();
+        Ok(Server { listeners, server: Arc::new(ServerState::new(serving, self.spec, self.guard)) })
     }
 }
 
@@ -164,19 +164,19 @@ fn cannot_listen(address: SocketAddr, cause: &io::Error, plan: &PortPlan) -> Err
 impl Server {
     /// Serves until `stop`; then drops readiness, serves through the grace time, and lets accepted requests finish.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let context = &self.context;
+        let server = &self.server;
         let wind_down = async {
             stop.await;
-            context.unready.store(true, Relaxed);
-            tracing::info!("stopping: unready now, draining in {} s", context.spec.shutdown_grace.as_secs());
-            tokio::time::sleep(context.spec.shutdown_grace).await;
-            context.start_draining();
+            server.unready.store(true, Relaxed);
+            tracing::info!("stopping: unready now, draining in {} s", server.spec.shutdown_grace.as_secs());
+            tokio::time::sleep(server.spec.shutdown_grace).await;
+            server.start_draining();
         };
-        let accepting = self.listeners.into_iter().map(|(listener, door)| async move {
-            Some(accept(listener, context, &door).await).filter(|_| door.speaks != Speaks::METRICS)
+        let accepting = self.listeners.into_iter().map(|(listener, port)| async move {
+            Some(accept(listener, server, &port).await).filter(|_| port.speaks != Speaks::METRICS)
         });
         let ((), open) = tokio::join!(wind_down, join_all(accepting));
-        let limit = context.spec.shutdown_timeout;
+        let limit = server.spec.shutdown_timeout;
         let mut open: Vec<_> = open.into_iter().flatten().collect();
         let ending = open.iter_mut().map(|connections| async { while connections.join_next().await.is_some() {} });
         let drained = tokio::time::timeout(limit, join_all(ending)).await.map(drop);
@@ -192,16 +192,16 @@ impl Server {
 }
 
 /// Accepts until the last call of a drain, and returns the connections that are still open.
-async fn accept(listener: TcpListener, context: &Arc<Context>, door: &Arc<Door>) -> JoinSet<()> {
+async fn accept(listener: TcpListener, server: &Arc<ServerState>, port: &Arc<PortAccess>) -> JoinSet<()> {
     let mut connections = JoinSet::new();
-    let mut last_call = std::pin::pin!(context.last_call());
+    let mut drain_grace_over = std::pin::pin!(server.drain_grace_over());
     loop {
         tokio::select! {
             biased;
-            () = &mut last_call => break,
+            () = &mut drain_grace_over => break,
             Some(_) = connections.join_next() => {}
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => let_in(stream, &mut connections, context, door),
+                Ok((stream, _)) => spawn_connection(stream, &mut connections, server, port),
                 Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(cause) => {
                     tracing::error!("cannot accept a connection: {cause}; if files ran out, raise `ulimit -n`");
@@ -211,7 +211,7 @@ async fn accept(listener: TcpListener, context: &Arc<Context>, door: &Arc<Door>)
         }
     }
     match close(listener) {
-        Ok(waiting) => waiting.into_iter().for_each(|stream| let_in(stream, &mut connections, context, door)),
+        Ok(waiting) => waiting.into_iter().for_each(|stream| spawn_connection(stream, &mut connections, server, port)),
         Err(cause) => tracing::error!("cannot accept the last connections: {cause}"),
     }
     connections
@@ -228,30 +228,35 @@ fn close(listener: TcpListener) -> io::Result<Vec<TcpStream>> {
     waiting.into_iter().map(|stream| stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))).collect()
 }
 
-fn let_in(stream: TcpStream, connections: &mut JoinSet<()>, context: &Arc<Context>, door: &Arc<Door>) {
-    if connections.len() >= context.spec.max_connections + REFUSED_AT_ONCE {
-        _ = context.admit(true).map_err(|error| context.refused(error, 0));
+fn spawn_connection(
+    stream: TcpStream,
+    connections: &mut JoinSet<()>,
+    server: &Arc<ServerState>,
+    port: &Arc<PortAccess>,
+) {
+    if connections.len() >= server.spec.max_connections + REFUSED_AT_ONCE {
+        _ = server.admit(true).map_err(|error| server.refused(error, 0));
         return;
     }
     // Metrics are not counted, so that they can be read while the main port is full.
-    let counted = door.speaks != Speaks::METRICS;
-    let over_limit = counted && context.connections.load(Relaxed) >= context.spec.max_connections;
-    let place = (counted && !over_limit).then(|| Place::take(context));
-    let context = context.clone();
-    let door = door.clone();
+    let counted = port.speaks != Speaks::METRICS;
+    let over_limit = counted && server.connections.load(Relaxed) >= server.spec.max_connections;
+    let place = (counted && !over_limit).then(|| Place::take(server));
+    let server = server.clone();
+    let port = port.clone();
     connections.spawn(async move {
-        connection::serve(stream, &context, &door, over_limit).await;
+        connection::serve(stream, &server, &port, over_limit).await;
         drop(place);
     });
 }
 
 /// One place under `max_connections`.
-struct Place(Arc<Context>);
+struct Place(Arc<ServerState>);
 
 impl Place {
-    fn take(context: &Arc<Context>) -> Self {
-        context.connections.fetch_add(1, Relaxed);
-        Self(context.clone())
+    fn take(server: &Arc<ServerState>) -> Self {
+        server.connections.fetch_add(1, Relaxed);
+        Self(server.clone())
     }
 }
 

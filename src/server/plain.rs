@@ -7,9 +7,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::{
-    context::Context,
     exchange::{Exchange, JSON, Message, page, reply, set_status},
     head::Reply,
+    state::ServerState,
     work,
 };
 use crate::{
@@ -34,9 +34,9 @@ use crate::{
 const ROOT: &str = "/predict";
 
 /// A service of Paddle's may be called predict too, and then keeps its methods.
-pub fn has(context: &Context, path: &str) -> bool {
+pub fn has(server: &ServerState, path: &str) -> bool {
     match path.strip_prefix(ROOT).map(|rest| rest.trim_end_matches('/')) {
-        Some("/inference" | "/debug" | "/prediction") => context.runtime.routes().versions(&ROOT[1..]).next().is_none(),
+        Some("/inference" | "/debug" | "/prediction") => server.runtime.routes().versions(&ROOT[1..]).next().is_none(),
         Some(rest) => rest.is_empty() || rest.starts_with('/'),
         None => false,
     }
@@ -62,13 +62,13 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
 
 /// Every failure is counted and logged by the time this returns.
 async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, format: Format) -> Result<Reply> {
-    let context = exchange.context;
+    let server = exchange.server;
     let accepted = exchange.accepted_encoding();
-    let refuse = |error| context.refused(error, 0);
+    let refuse = |error| server.refused(error, 0);
     // The body is read first, since a client that is still sending it may never see a refusal.
     let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
-    let mut admission = context.runtime.admit(deadline).map_err(refuse)?;
-    let service = find(context, &admission.take_routes(), title).map_err(refuse)?;
+    let mut admission = server.runtime.admit(deadline).map_err(refuse)?;
+    let service = find(server, &admission.take_routes(), title).map_err(refuse)?;
 
     let decoded = async {
         let query = query(exchange)?;
@@ -79,7 +79,7 @@ async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, f
             let body = compression.inflate(body, &mut charge)?;
             let inputs = Inputs {
                 all: &service.signature.inputs,
-                is_open: !service.has_typed_intakes(),
+                is_open: !service.has_typed_inputs(),
                 find: &|name| input(&service, name),
             };
             Ok((request::read(&body, &kind, inputs, &mut charge)?, query, charge))
@@ -93,7 +93,7 @@ async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, f
     let picks = Picks::of(&service, &fetches);
     let mut request = Request { feeds, fetches, ..Request::default() };
     let asked = picks.widen(&mut request);
-    let mut response = context.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
+    let mut response = server.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
     picks.narrow(&mut response.outputs, &asked);
     let answer = reply::Reply::new(response, &request.fetches, is_raw).map_err(refuse)?;
     drop((request, service));
@@ -110,11 +110,11 @@ struct Picks(Vec<[Name; 3]>);
 impl Picks {
     fn of(service: &Service, fetches: &[Name]) -> Self {
         let is_unknown =
-            |fetch: &&Name| fetch.contains('/') && service.sources().all(|source| source.offer(fetch).is_none());
+            |fetch: &&Name| fetch.contains('/') && service.sources().all(|source| source.output(fetch).is_none());
         let pick = |fetch: &Name| {
             service.sources().find_map(|source| {
-                let offer = source.offer(fetch.strip_prefix(&*source.node)?.strip_prefix('/')?)?;
-                Some([fetch, &source.node, &offer.alias].map(Name::clone))
+                let output = source.output(fetch.strip_prefix(&*source.node)?.strip_prefix('/')?)?;
+                Some([fetch, &source.node, &output.alias].map(Name::clone))
             })
         };
         Self(fetches.iter().filter(is_unknown).filter_map(pick).collect())
@@ -152,12 +152,12 @@ fn query(exchange: &Exchange) -> Result<Query> {
 
 /// As in the reader, a name wins over an alias.
 fn input<'a>(service: &'a Service, name: &str) -> Option<&'a TensorInfo> {
-    let named = service.intakes().map(|intake| &intake.info).find(|info| info.name == name);
+    let named = service.input_bindings().map(|binding| &binding.info).find(|info| info.name == name);
     named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name))
 }
 
 /// An empty title means the default service, or the only one.
-fn find(context: &Context, routes: &Routes, title: &str) -> Result<Arc<Service>> {
+fn find(server: &ServerState, routes: &Routes, title: &str) -> Result<Arc<Service>> {
     let title = match &routes.spec.default_service {
         _ if !title.is_empty() => title,
         Some(default) => default,
@@ -175,13 +175,13 @@ fn find(context: &Context, routes: &Routes, title: &str) -> Result<Arc<Service>>
             only
         }
     };
-    context.runtime.service(routes, title).cloned()
+    server.runtime.service(routes, title).cloned()
 }
 
 fn describe(exchange: &Exchange, title: &str) -> Result<Reply> {
-    let context = exchange.context;
-    context.admit(exchange.over_limit)?;
-    let service = find(context, &context.runtime.routes(), title)?;
+    let server = exchange.server;
+    server.admit(exchange.over_limit)?;
+    let service = find(server, &server.runtime.routes(), title)?;
     query(exchange)?;
     let tensor = |info: &TensorInfo| {
         let mut entry = json!({"name": &*info.name, "type": info.dtype.numpy_name(), "shape": info.signed_dims()});
@@ -195,10 +195,11 @@ fn describe(exchange: &Exchange, title: &str) -> Result<Reply> {
     };
     let [feeds, mut fetches]: [Value; 2] =
         [&service.signature.inputs, &service.signature.outputs].map(|side| side.iter().map(tensor).collect());
-    // The signature's outputs are the offers, in their order.
-    let offers = || service.sources().flat_map(|source| source.offers.iter().map(|offer| (&source.node, &offer.alias)));
-    for (index, (node, alias)) in offers().enumerate() {
-        if offers().any(|other| other.1 == alias && other.0 != node) {
+    // The signature's outputs are the outputs, in their order.
+    let outputs =
+        || service.sources().flat_map(|source| source.outputs.iter().map(|output| (&source.node, &output.alias)));
+    for (index, (node, alias)) in outputs().enumerate() {
+        if outputs().any(|other| other.1 == alias && other.0 != node) {
             fetches[index]["name"] = format!("{node}/{alias}").into();
         }
     }

@@ -7,11 +7,12 @@ use http::{HeaderName, HeaderValue, StatusCode, header::WWW_AUTHENTICATE};
 use super::{
     body::RequestBody,
     call::{self, Call, Format},
-    context::Context,
     exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
-    guard::{Lack, Peer},
+    guard::{Missing, Peer},
     head::{Head, Reply},
-    kserve, pipeline, plain, status_page,
+    kserve, pipeline, plain,
+    state::ServerState,
+    status_page,
 };
 use crate::{
     base::{
@@ -22,17 +23,17 @@ use crate::{
     os::access::{Digest, Role},
 };
 
-pub async fn route(context: &Arc<Context>, peer: Peer, head: &Head<'_>, body: RequestBody) -> Reply {
+pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body: RequestBody) -> Reply {
     let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
     let speaks = peer.speaks;
     let over_limit = peer.over_limit;
-    let mut exchange = Exchange { context, head, is_grpc, over_limit, role: Role::Stranger, body };
+    let mut exchange = Exchange { server, head, is_grpc, over_limit, role: Role::Anonymous, body };
     let shown = || head.header("authorization").map(|credential| Digest::of(credential.as_bytes()));
-    match context.guard.role(peer, shown, "`Authorization: Bearer TOKEN`") {
+    match server.guard.role(peer, shown, "`Authorization: Bearer TOKEN`") {
         Ok(role) => exchange.role = role,
-        Err(_) if peer.lacks != Some(Lack::Tls) && is_health(head.path, is_grpc) => {}
+        Err(_) if peer.missing != Some(Missing::Tls) && is_health(head.path, is_grpc) => {}
         Err(error) => {
-            let refusal = turn_away(&exchange, speaks, context.refused(error, 0));
+            let refusal = refuse(&exchange, speaks, server.refused(error, 0));
             return exchange.finish(refusal);
         }
     }
@@ -40,12 +41,12 @@ pub async fn route(context: &Arc<Context>, peer: Peer, head: &Head<'_>, body: Re
         _ if speaks == Speaks::METRICS || !(if is_grpc { speaks.grpc } else { speaks.http }) => {
             own_page(&exchange, speaks)
         }
-        path if is_grpc && kserve::grpc::has(path) => kserve::grpc::route(context, &mut exchange).await,
+        path if is_grpc && kserve::grpc::has(path) => kserve::grpc::route(server, &mut exchange).await,
         path if !is_grpc && kserve::http::has(path) => kserve::http::route(&mut exchange).await,
         "/health" | "/ready" | "/status" | "/metrics" => own_page(&exchange, speaks),
         _ if status_page::is_asked_for(head) => status_page::reply(),
-        path if !is_grpc && plain::has(context, path) => Box::pin(plain::route(&mut exchange)).await,
-        path if pipeline::has(context, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
+        path if !is_grpc && plain::has(server, path) => Box::pin(plain::route(&mut exchange)).await,
+        path if pipeline::has(server, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
         _ => paddle(&mut exchange).await.unwrap_or_else(|error| failure(&error, is_grpc)),
     };
     exchange.finish(reply)
@@ -61,7 +62,7 @@ fn is_health(path: &str, is_grpc: bool) -> bool {
 
 /// The refusal, in the form of the route's other failures. It is the same whatever is being served.
 #[cold]
-fn turn_away(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
+fn refuse(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
     let head = exchange.head;
     let wants_token = error.kind == Kind::Unauthenticated;
     let mut reply = match head.path {
@@ -81,13 +82,13 @@ fn turn_away(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
 }
 
 /// Or why this port does not serve the request.
-fn own_page(exchange @ &Exchange { context, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
+fn own_page(exchange @ &Exchange { server, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
     let outcome = match head.path {
         "/health" => Ok(page(TEXT, "OK\n".into())),
         "/ready" => exchange.readiness().map(|()| page(TEXT, "OK\n".into())),
-        "/status" => Ok(page(JSON, format!("{:#}\n", status_json(context)))),
+        "/status" => Ok(page(JSON, format!("{:#}\n", status_json(server)))),
         "/metrics" | "/metrics/" if speaks == Speaks::METRICS => {
-            Ok(page(HeaderValue::from_static("text/plain; version=0.0.4"), context.runtime.prometheus()))
+            Ok(page(HeaderValue::from_static("text/plain; version=0.0.4"), server.runtime.prometheus()))
         }
         _ if speaks == Speaks::METRICS => {
             Err(error!(NoService, "this port serves /metrics, /health, /ready and /status"))
@@ -105,20 +106,20 @@ fn failure(error: &Error, is_grpc: bool) -> Reply {
     if is_grpc { grpc_failure(error, status::of(error.kind).grpc) } else { http_failure(error) }
 }
 
-fn status_json(context: &Context) -> serde_json::Value {
-    let mut status = context.runtime.status();
-    status["ready"] = context.readiness().is_ok().into();
-    status["connections"] = context.connections.load(Relaxed).into();
-    status["buffered_bytes"] = context.budget.held().into();
+fn status_json(server: &ServerState) -> serde_json::Value {
+    let mut status = server.runtime.status();
+    status["ready"] = server.readiness().is_ok().into();
+    status["connections"] = server.connections.load(Relaxed).into();
+    status["buffered_bytes"] = server.budget.held().into();
     status
 }
 
 async fn paddle(exchange: &mut Exchange<'_>) -> Result<Reply> {
     let log_id = exchange.header("log-id").and_then(|text| text.parse().ok()).unwrap_or(0);
-    let call = read_call(exchange, log_id).await.map_err(|error| exchange.context.refused(error, log_id))?;
+    let call = read_call(exchange, log_id).await.map_err(|error| exchange.server.refused(error, log_id))?;
     let debug = call.debug;
     let format = call.format;
-    let answer = call::serve(exchange.context, call).await?;
+    let answer = call::serve(exchange.server, call).await?;
     Ok(match () {
         _ if exchange.is_grpc => grpc_reply(answer.body, answer.compression),
         _ if debug => page(TEXT, answer.trace),
@@ -131,7 +132,7 @@ async fn paddle(exchange: &mut Exchange<'_>) -> Result<Reply> {
 }
 
 async fn read_call<'a>(exchange: &mut Exchange<'a>, log_id: u64) -> Result<Call<'a>> {
-    exchange.context.admit(exchange.over_limit)?;
+    exchange.server.admit(exchange.over_limit)?;
     let path = exchange.head.path;
     let Some((service, method)) = path.trim_matches('/').split_once('/') else {
         bail!(
@@ -140,7 +141,7 @@ async fn read_call<'a>(exchange: &mut Exchange<'a>, log_id: u64) -> Result<Call<
             quote(path)
         );
     };
-    let debug = call::is_debug(exchange.context, service, method)?;
+    let debug = call::is_debug(exchange.server, service, method)?;
     let Message { body, compression, deadline, charge } = exchange.read().await?;
     let format = if exchange.is_grpc { Format::Protobuf } else { format(exchange) };
     // Paddle's clients read gzip alone.

@@ -1,4 +1,4 @@
-//! An HTTP connection's socket, and the signs of life that its patrols go by.
+//! An HTTP connection's socket, and the signs of life that its idle checks go by.
 
 use std::{
     io::{self, IoSlice},
@@ -14,13 +14,13 @@ use std::{
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::context::Context;
+use super::state::ServerState;
 use crate::os::access::Stream;
 
 pub struct Connection {
-    pub context: Arc<Context>,
+    pub server: Arc<ServerState>,
     pub in_flight: AtomicUsize,
-    /// Set by requests and by replies leaving; cleared by each patrol.
+    /// Set by requests and by replies leaving; cleared by each idle check.
     pub active: AtomicBool,
     /// Whether bytes have come that are no request yet.
     pub unfinished_head: AtomicBool,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bytes::Buf;
 
-use super::context::stopping;
+use super::state::stopping;
 use crate::{
     base::error::{Error, Result, catch_panic, error},
     codec::{budget::Charge, chunks::Chunks, compression::Compression},

@@ -96,7 +96,7 @@ pub struct ModelSpec {
     pub fetches: Vec<Declared>,
     pub warmups: Vec<Warmup>,
     /// Labels and dictionaries, which are read with each version.
-    pub word_lists: Vec<PathBuf>,
+    pub label_files: Vec<PathBuf>,
     /// Whether an op must know which of its outputs are logits.
     pub needs_score_kinds: bool,
     /// The dialect's own config, opaque to everything but a status reader.
@@ -229,7 +229,7 @@ impl ModelSpec {
             feeds: Vec::new(),
             fetches: Vec::new(),
             warmups: Vec::new(),
-            word_lists: Vec::new(),
+            label_files: Vec::new(),
             needs_score_kinds: false,
             config: config.into(),
             origin,

@@ -26,7 +26,7 @@ pub fn request(scanner: &mut Scanner, body: &Bytes, mut binary: &[u8]) -> Option
         "parameters" => once(&mut own, parameters(scanner).map(|own| infer.take_parameters(&own))),
         _ => None,
     })?;
-    let count = infer.request.feeds.len().max(infer.wishes.len());
+    let count = infer.request.feeds.len().max(infer.output_options.len());
     (inputs.is_some() && binary.is_empty() && count <= MOST_TENSORS).then_some(infer)
 }
 

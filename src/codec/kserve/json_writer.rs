@@ -17,7 +17,7 @@ use crate::{
 
 /// The body and, if binary tensors follow it, the length of its JSON.
 pub fn write(reply: &Reply) -> Result<(Chunks, Option<usize>)> {
-    let in_json = reply.outputs.iter().filter(|output| !output.wish.is_binary && output.wish.span.is_none());
+    let in_json = reply.outputs.iter().filter(|output| !output.options.is_binary && output.options.span.is_none());
     let mut out = Buffer::with_capacity(256 + in_json.map(|output| output.tensor.bytes().len() * 5).sum::<usize>());
     let mut blocks: SmallVec<[Bytes; 2]> = SmallVec::new();
     out.push(b'{');
@@ -32,14 +32,14 @@ pub fn write(reply: &Reply) -> Result<(Chunks, Option<usize>)> {
         text_member(&mut out, "name", &output.name);
         text_member(&mut out, "datatype", output.tensor.dtype().kserve_name());
         array_member(&mut out, "shape", output.tensor.shape().iter().copied(), integer);
-        if output.wish.is_binary {
+        if output.options.is_binary {
             let block = output.tensor.data().packed();
             out.extend_from_slice(b"\"parameters\":{");
             key(&mut out, "binary_data_size");
             integer(&mut out, block.len());
             out.push(b'}');
             blocks.extend((!block.is_empty()).then_some(block));
-        } else if output.wish.span.is_none() {
+        } else if output.options.span.is_none() {
             data(&mut out, output)?;
         }
         close(&mut out, b"},");

@@ -30,14 +30,14 @@ pub struct Infer {
     /// The feeds whose data is in shared memory, by their positions.
     pub shared_feeds: Vec<(usize, Span)>,
     /// One for each of the request's fetches.
-    pub wishes: SmallVec<[Wish; 2]>,
+    pub output_options: SmallVec<[OutputOptions; 2]>,
     /// For the outputs of a request that names none.
     pub is_binary: bool,
 }
 
 /// How an output is wanted.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wish {
+pub struct OutputOptions {
     pub is_binary: bool,
     /// Above 0, its top classes take its place.
     pub classes: usize,
@@ -62,7 +62,7 @@ pub struct Reply {
 pub struct Output {
     pub name: Name,
     pub tensor: Tensor,
-    pub wish: Wish,
+    pub options: OutputOptions,
 }
 
 #[derive(Clone, Copy)]
@@ -130,7 +130,7 @@ impl Parameters {
 impl Infer {
     fn take_parameters(&mut self, parameters: &Parameters) {
         let narrow = |number: Option<u64>| number.unwrap_or(0).min(u32::MAX.into()) as u32;
-        (self.request.urgency.priority, self.request.urgency.queue_micros) =
+        (self.request.context.priority, self.request.context.queue_micros) =
             (narrow(parameters.priority), narrow(parameters.timeout));
         self.is_binary = parameters.binary_data_output == Some(true);
     }
@@ -165,19 +165,19 @@ impl Infer {
     fn add_output(&mut self, own_name: &str, parameters: &Parameters) -> Result<()> {
         let name = name(own_name)?;
         let span = parameters.span().map_err(|error| error.about(format_args!("output '{name}'")))?.map(Box::new);
-        let wish = Wish {
+        let options = OutputOptions {
             is_binary: parameters.binary_data == Some(true),
             classes: parameters.classification.unwrap_or(0) as usize,
             span,
         };
-        if wish.span.is_some() && (wish.is_binary || wish.classes > 0) {
+        if options.span.is_some() && (options.is_binary || options.classes > 0) {
             bail!(
                 InvalidInput,
                 "output '{name}' can't set both 'shared_memory_region' and 'binary_data' or 'classification'"
             );
         }
         self.request.fetches.push(name);
-        self.wishes.push(wish);
+        self.output_options.push(options);
         Ok(())
     }
 }

@@ -41,7 +41,7 @@ pub fn read(body: &Bytes, infer: &mut Infer, charge: &mut Charge) -> Result<()> 
             2 => infer.version = value.name("model_version")?,
             3 => infer.id = value.text("id")?.into(),
             4 => parameter(value.bytes("parameters")?, &mut parameters)?,
-            5..=7 if infer.request.feeds.len().max(infer.wishes.len()).max(raws.len()) > MOST_TENSORS => {
+            5..=7 if infer.request.feeds.len().max(infer.output_options.len()).max(raws.len()) > MOST_TENSORS => {
                 return Err(too_many("tensors", MOST_TENSORS));
             }
             5 => match (infer.request.feeds.len(), input(body, value.bytes("inputs")?, infer, charge)?) {

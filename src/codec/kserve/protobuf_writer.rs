@@ -37,7 +37,7 @@ pub fn write(reply: &Reply, is_streamed: bool) -> Result<Chunks> {
         text(out.tail(), 5, &tensor);
     }
     for output in &reply.outputs {
-        let bytes = if output.wish.span.is_some() { Default::default() } else { output.tensor.data().packed() };
+        let bytes = if output.options.span.is_some() { Default::default() } else { output.tensor.data().packed() };
         open(out.tail(), 6, bytes.len());
         out.push(bytes);
     }

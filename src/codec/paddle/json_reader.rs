@@ -66,7 +66,7 @@ impl<'de> Visitor<'de> for RequestReader<'_, '_> {
                 }),
                 "profile_server" => entry.set("true or false", &mut request.profile, |value| value.boolean().map(Ok)),
                 "log_id" => {
-                    entry.set("a whole number of 0 or more", &mut request.log_id, |value| value.whole().map(Ok))
+                    entry.set("a whole number of 0 or more", &mut request.context.log_id, |value| value.whole().map(Ok))
                 }
                 _ => return entry.skip().map(|()| false),
             }

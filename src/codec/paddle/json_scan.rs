@@ -28,7 +28,7 @@ pub fn request(scanner: &mut Scanner) -> Option<Request> {
         "log_id" => once(&mut log_id, scanner.integer()?.try_into().ok()),
         _ => None,
     })?;
-    request.log_id = log_id.unwrap_or(0);
+    request.context.log_id = log_id.unwrap_or(0);
     (request.feeds.len().max(request.fetches.len()) <= MOST_TENSORS).then_some(request)
 }
 

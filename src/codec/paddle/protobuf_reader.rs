@@ -29,7 +29,7 @@ pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
             2 if request.fetches.len() == MOST_TENSORS => return Err(too_many("fetch names", MOST_TENSORS)),
             2 => request.fetches.push(value.name("fetch_var_names")?),
             3 => request.profile = value.varint("profile_server")? != 0,
-            4 => request.log_id = value.varint("log_id")?,
+            4 => request.context.log_id = value.varint("log_id")?,
             _ => {}
         }
     }

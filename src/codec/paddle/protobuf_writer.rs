@@ -48,7 +48,7 @@ pub fn write_request(request: &Request) -> Result<Vec<Bytes>> {
     }
     request.fetches.iter().for_each(|name| text(&mut rest, 2, name.as_bytes()));
     encode_key(4, WireType::Varint, &mut rest);
-    encode_varint(request.log_id, &mut rest);
+    encode_varint(request.context.log_id, &mut rest);
     pieces.push(rest.into());
     if pieces.iter().map(Bytes::len).sum::<usize>() > i32::MAX as usize {
         bail!(TooLarge, "the request to the next server would be over protobuf's limit of 2 GiB; send less at once");

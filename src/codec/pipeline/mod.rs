@@ -77,7 +77,8 @@ impl Draft {
         };
         let profile = asks(PROFILE);
         let wants_tensors = asks(TENSORS);
-        let request = Request { feeds, profile, log_id: self.log_id, ..Request::default() };
+        let mut request = Request { feeds, profile, ..Request::default() };
+        request.context.log_id = self.log_id;
         Ok(Call { service: self.name, request, wants_tensors })
     }
 }

@@ -56,7 +56,7 @@ pub fn model(
         feeds: Vec::new(),
         fetches: Vec::new(),
         warmups: block.warmups(&desc),
-        word_lists: Vec::new(),
+        label_files: Vec::new(),
         needs_score_kinds: false,
         config: as_json(&desc).into(),
         origin: block.at("model_dir"),

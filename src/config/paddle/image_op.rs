@@ -168,7 +168,7 @@ pub fn attach_needs(Spec { services, models, .. }: &mut Spec) {
             };
             for model in models.iter_mut().filter(|model| keys.contains(&&model.key)) {
                 let path = file.cloned().or(model.path().map(Into::into));
-                model.word_lists.extend(path.filter(|path| !model.word_lists.contains(path)));
+                model.label_files.extend(path.filter(|path| !model.label_files.contains(path)));
             }
         }
     }

@@ -202,7 +202,7 @@ impl Reader<'_> {
         }
         parameters.report_rest(self);
         ModelSpec {
-            word_lists: Vec::new(),
+            label_files: Vec::new(),
             needs_score_kinds: false,
             key: ModelKey::unversioned(""),
             source: Source::Identity(Duration::from_millis(delay.into())),

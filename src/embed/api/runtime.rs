@@ -144,7 +144,7 @@ impl Request {
 
     fn start(self) -> Call {
         let Self { service, mut request, timeout } = self;
-        request.urgency.deadline = timeout.map(request::deadline_after);
+        request.context.deadline = timeout.map(request::deadline_after);
         Call { service, request, ..Call::default() }
     }
 }

@@ -78,12 +78,12 @@ unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
         let Call { service, request, loans, cancel } = call;
         *service = pointers::optional_text(given.service, "request.service")?.map(Name::from);
         if given.timeout_us > 0 {
-            request.urgency.deadline = Some(deadline_after(Duration::from_micros(given.timeout_us)));
+            request.context.deadline = Some(deadline_after(Duration::from_micros(given.timeout_us)));
         }
         if !given.cancel.is_null() {
             *cancel = Some(pointers::borrow(given.cancel, "request.cancel")?.0.clone());
         }
-        request.log_id = given.log_id;
+        request.context.log_id = given.log_id;
         let inputs = pointers::array(given.inputs, given.input_count, MOST_TENSORS, "request.inputs")?;
         request.feeds.reserve_exact(inputs.len());
         for input in inputs {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{layout::Contents, words};
+use super::{labels, layout::Contents};
 use crate::base::spec::ModelSpec;
 
 /// How long files must stay unchanged when only some of a model's have changed, and no marker says that the copy is
@@ -45,8 +45,8 @@ impl Fingerprint {
     pub fn of(path: &Path, spec: &ModelSpec) -> Self {
         match Contents::of(path, spec).and_then(|contents| Ok((contents.source_files()?, contents.plans))) {
             Ok((parts, plans)) => {
-                let word_lists = spec.word_lists.iter().filter_map(|path| words::find(path).ok());
-                let others = plans.into_iter().chain(word_lists).map(Stamp::of).collect();
+                let label_files = spec.label_files.iter().filter_map(|path| labels::find(path).ok());
+                let others = plans.into_iter().chain(label_files).map(Stamp::of).collect();
                 Self::Files { parts: parts.into_iter().map(Stamp::of).collect(), others }
             }
             Err(error) => Self::Unusable(error.message),

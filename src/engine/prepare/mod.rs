@@ -2,6 +2,7 @@
 
 mod edits;
 mod fingerprint;
+pub mod labels;
 mod layout;
 mod onnx_file;
 mod paddle;
@@ -12,7 +13,6 @@ mod precision;
 mod predictor;
 mod profile;
 pub mod scores;
-pub mod words;
 
 use std::{
     collections::BTreeMap,
@@ -43,9 +43,9 @@ use crate::{
     },
     engine::{
         Engine, Traits, companion, cuda,
+        multi_gpu::MultiGpu,
         one_by_one::OneByOne,
         onnx::{Model, OnnxEngine},
-        spread::Spread,
         tensorrt::Library,
     },
     os::libraries::{Libraries, cache},
@@ -121,7 +121,7 @@ impl Onnx {
         }
         // The engine maps external weights instead of reading them, so overwriting the user's files would change
         // live answers. It gets private copies, which stay mapped after their names are gone.
-        let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch());
+        let copy = tempfile::tempdir().or_else(|_| libraries.cache_folder("converted")?.scratch());
         match copy.and_then(|folder| Ok((self.copy_to(folder.path())?, folder))) {
             Ok((file, _folder)) => open(Model::File(&file)),
             Err(_) => {
@@ -244,7 +244,7 @@ fn load_graph(
                     place.insert(graph.onnx.load(spec, Some(id), libraries)?);
                 }
             }
-            Ok((Arc::new(Spread(gpu.ids.iter().map(|id| sessions[id].clone()).collect())), Some(graph)))
+            Ok((Arc::new(MultiGpu(gpu.ids.iter().map(|id| sessions[id].clone()).collect())), Some(graph)))
         }
         Backend::TensorRt(gpu, plan) => {
             let source = || contents.source()?.map(|layout| Graph::of(layout, spec, libraries)).transpose();

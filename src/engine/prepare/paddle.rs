@@ -41,7 +41,7 @@ pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
     }
     let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
     let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
-    let shelf = libraries.shelf("converted")?;
+    let shelf = libraries.cache_folder("converted")?;
     let key = cache::sha256_of(format!("{digest} {SCRIPT}"));
     let entry = shelf.entry(&format!("{}-{}-{key}", package.name, package.version), |into| {
         shelf.prune(CACHED_BYTES);

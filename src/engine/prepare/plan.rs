@@ -46,7 +46,7 @@ impl Source {
     /// The plan for `device`, from the cache if it was ever built.
     fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<PathBuf> {
         let target = library.target(device);
-        let shelf = libraries.shelf("plans")?;
+        let shelf = libraries.cache_folder("plans")?;
         let mut is_new = false;
         let range = |range: &ShapeRange| {
             format!("{:?} from {:?} to {:?}, best at {:?}", range.name, range.least, range.most, range.usual)

@@ -36,7 +36,7 @@ pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<O
     };
     let digest = || Ok::<_, Error>(format!("{} {}", onnx.digest()?, cache::sha256(&samples)?));
     let before = digest()?;
-    let shelf = libraries.shelf("precision")?;
+    let shelf = libraries.cache_folder("precision")?;
     let key = cache::sha256_of(format!("{before} {mode} {:?} {SCRIPT}", catalog::ONNX_TOOLS));
     let entry = shelf.entry(&format!("{mode}-{key}"), |into| {
         shelf.prune(CACHED_BYTES);

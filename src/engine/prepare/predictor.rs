@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub fn load(files: &PaddleFiles, spec: &ModelSpec, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-    let copy = tempfile::tempdir().or_else(|_| libraries.shelf("converted")?.scratch())?;
+    let copy = tempfile::tempdir().or_else(|_| libraries.cache_folder("converted")?.scratch())?;
     let copies = paddle::copy(files, copy.path())?;
     let bytes = fs::read(&copies[0]).map_err(Error::file("read", &copies[0]))?;
     let block =

@@ -33,7 +33,7 @@ const PACKAGE: &[(&str, &str)] = package!(
 fn own_command(role: &str, libraries: &Libraries) -> Result<Vec<String>> {
     const MAIN: &str = "import runpy, sys; sys.path[0] = sys.argv.pop(1); runpy.run_module('oarlock')";
     let digest = cache::sha256_of(PACKAGE.iter().map(|file| file.1).collect());
-    let folder: PathBuf = libraries.shelf("python")?.entry(&digest[..16], |into| {
+    let folder: PathBuf = libraries.cache_folder("python")?.entry(&digest[..16], |into| {
         let folder = into.join("oarlock");
         let written = fs::create_dir(&folder)
             .and_then(|()| PACKAGE.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text)));

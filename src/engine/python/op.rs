@@ -23,7 +23,7 @@ use crate::{
     base::{
         error::{Error, Kind, Result, error},
         record::Record,
-        request::Urgency,
+        request::RequestContext,
         spec::PythonOpSpec,
         tensor::{DType, Data, Name, Signature, Tensor, TensorInfo, buffer::copy_of},
     },
@@ -39,22 +39,14 @@ const QUIET: Duration = Duration::from_secs(1);
 /// What an op's code calls between its two halves.
 pub trait Model: Send + Sync {
     /// No `fetch` means the op's own list.
-    fn call<'a>(
-        &'a self,
-        feed: Record,
-        fetch: Vec<Name>,
-        urgency: Urgency,
-        log_id: u64,
-    ) -> BoxFuture<'a, Result<Record>>;
+    fn call<'a>(&'a self, feed: Record, fetch: Vec<Name>, context: RequestContext) -> BoxFuture<'a, Result<Record>>;
 }
 
 /// One request's work.
 pub struct Errand {
     /// One for each of the op's sources.
     pub inputs: Vec<Record>,
-    pub data_id: u64,
-    pub log_id: u64,
-    pub urgency: Urgency,
+    pub context: RequestContext,
     /// The version that the request began with.
     pub model: Option<Arc<dyn Model>>,
 }
@@ -169,7 +161,7 @@ impl PythonOp {
     }
 
     fn converse(&self, errands: &[Errand]) -> Result<Vec<Result<Record>>> {
-        let ids: Vec<_> = errands.iter().map(|errand| (errand.data_id, errand.log_id)).collect();
+        let ids: Vec<_> = errands.iter().map(|errand| (errand.context.data_id, errand.context.log_id)).collect();
         let (mut session, mut answer) = self.workers.begin(&ids, errands.iter().flat_map(|errand| &errand.inputs))?;
         // What the model's calls failed with, so that one that the op passes on keeps its kind.
         let mut passed = Vec::new();
@@ -184,7 +176,7 @@ impl PythonOp {
                 (Message::Done(failures), results) if failures.len() == ids.len() && results.len() == ids.len() => {
                     session.finish();
                     let outcome = |((failure, result), errand): ((Option<Failure>, _), &Errand)| {
-                        failure.map_or(Ok(result), |failure| Err(self.error(failure, errand.log_id, &passed)))
+                        failure.map_or(Ok(result), |failure| Err(self.error(failure, errand.context.log_id, &passed)))
                     };
                     return Ok(failures.into_iter().zip(results).zip(errands).map(outcome).collect());
                 }
@@ -216,10 +208,10 @@ fn call_models(
 ) -> Result<()> {
     let lends_thread = calls.len() == 1;
     let call = |((position, fetch), feed): ((usize, Vec<String>), Record)| async move {
-        let Errand { model, urgency, log_id, .. } = &errands[position];
+        let Errand { model, context, .. } = &errands[position];
         let none = || error!(Op, "the op has no model to call; give it a `local_service_conf` or `server_endpoints`");
         let fetch = fetch.into_iter().map(Into::into).collect();
-        model.as_ref().ok_or_else(none)?.call(feed, fetch, Urgency { lends_thread, ..*urgency }, *log_id).await
+        model.as_ref().ok_or_else(none)?.call(feed, fetch, RequestContext { lends_thread, ..*context }).await
     };
     let mut calls = calls.map(call);
     let outcomes: Vec<Result<Record>> = match lends_thread {

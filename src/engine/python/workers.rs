@@ -257,7 +257,7 @@ impl Shared {
         })?;
         let process = child.id();
         let mut settings = self.launch.settings.clone();
-        let _leash = child::leash(process);
+        let _kill_at_exit = child::kill_at_exit(process);
         settings["version"] = VERSION.into();
         settings["index"] = place.into();
         let greeting = channel.set_patience(TIME_TO_START).and_then(|()| {

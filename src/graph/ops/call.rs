@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::{
-    Op, Visit,
+    Op, Scope,
     declared::output_of,
     infer::Infer,
     pool::Share,
@@ -16,7 +16,7 @@ use crate::{
     base::{
         error::{Error, Kind, Result, bail, error, list, quote},
         record::{Record, Value, lod_of},
-        request::{Feed, Request, Urgency, deadline_after},
+        request::{Feed, Request, RequestContext, deadline_after},
         spec::{CallSpec, Callee, Declared},
         tensor::{DType, Name, Signature, Tensor, TensorInfo},
     },
@@ -92,7 +92,7 @@ impl Call {
         names: &[(Name, usize)],
         feed: &Record,
         fetch: &[Name],
-        urgency: Urgency,
+        context: RequestContext,
     ) -> Result<Record> {
         let wanted = self.signature.iter().flat_map(|signature| &signature.inputs).zip(&model.signature().inputs);
         let input = |(info, own): (&TensorInfo, &TensorInfo)| {
@@ -105,20 +105,20 @@ impl Call {
         let inputs = wanted.map(input).collect::<Result<_>>()?;
         let share = &Share::default();
         let outputs = match self.spec.timeout {
-            None => model.run(inputs, Visit { urgency, log_id: 0, share }).await,
+            None => model.run(inputs, Scope { context, share }).await,
             Some(timeout) => {
                 let own = deadline_after(timeout);
-                let urgency =
-                    Urgency { deadline: Some(urgency.deadline.map_or(own, |deadline| deadline.min(own))), ..urgency };
-                self.reactor.before(own, model.run(inputs, Visit { urgency, log_id: 0, share })).await.unwrap_or_else(
-                    || {
-                        Err(error!(
-                            DeadlineExceeded,
-                            "its model took over its `timeout` of {} ms; raise that, or add capacity",
-                            timeout.as_millis()
-                        ))
-                    },
-                )
+                let context = RequestContext {
+                    deadline: Some(context.deadline.map_or(own, |deadline| deadline.min(own))),
+                    ..context
+                };
+                self.reactor.before(own, model.run(inputs, Scope { context, share })).await.unwrap_or_else(|| {
+                    Err(error!(
+                        DeadlineExceeded,
+                        "its model took over its `timeout` of {} ms; raise that, or add capacity",
+                        timeout.as_millis()
+                    ))
+                })
             }
         }?;
         let mut record = Record::default();
@@ -134,7 +134,7 @@ impl Call {
         declared: &[Declared],
         feed: &Record,
         fetch: &[Name],
-        visit: (Urgency, u64),
+        context: RequestContext,
     ) -> Result<Record> {
         let value_name = |alias: &Name| self.spec.feed_names.get(alias).unwrap_or(alias).clone();
         let typed = |own: &Declared| {
@@ -157,8 +157,7 @@ impl Call {
         } else {
             declared.iter().map(typed).collect::<Result<_>>()
         };
-        let request =
-            Request { feeds: feeds?, fetches: fetch.into(), urgency: visit.0, log_id: visit.1, ..Request::default() };
+        let request = Request { feeds: feeds?, fetches: fetch.into(), context, ..Request::default() };
         let response = remote.call(&request).await.map_err(|error| match error.kind {
             Kind::DeadlineExceeded | Kind::InvalidInput => error,
             _ => Error { kind: Kind::REMOTE, ..error },
@@ -174,25 +173,19 @@ impl Call {
 }
 
 impl Model for Call {
-    fn call<'a>(
-        &'a self,
-        feed: Record,
-        fetch: Vec<Name>,
-        urgency: Urgency,
-        log_id: u64,
-    ) -> BoxFuture<'a, Result<Record>> {
+    fn call<'a>(&'a self, feed: Record, fetch: Vec<Name>, context: RequestContext) -> BoxFuture<'a, Result<Record>> {
         Box::pin(async move {
             let fetch = if fetch.is_empty() { &self.spec.fetch_list } else { &fetch };
             let mut tries = self.spec.tries;
             loop {
                 let outcome = match &self.target {
-                    Target::Here(model, names) => self.here(model, names, &feed, fetch, urgency).await,
+                    Target::Here(model, names) => self.here(model, names, &feed, fetch, context).await,
                     Target::Remote(remote, declared) => {
-                        Box::pin(self.elsewhere(remote, declared, &feed, fetch, (urgency, log_id))).await
+                        Box::pin(self.elsewhere(remote, declared, &feed, fetch, context)).await
                     }
                 };
                 tries -= 1;
-                if tries == 0 || !outcome.as_ref().is_err_and(|error| urgency.may_retry(error)) {
+                if tries == 0 || !outcome.as_ref().is_err_and(|error| context.may_retry(error)) {
                     return outcome;
                 }
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use super::{Op, Visit};
+use super::{Op, Scope};
 use crate::{
     base::{
         error::Result,
@@ -22,7 +22,7 @@ impl Op for Infer {
         self.0.signature()
     }
 
-    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             // As in Paddle, an output that keeps an input's rows keeps its sequences, whether or not the engine saw them.
             let mut sequences: Vec<(usize, Lod)> = Vec::new();
@@ -32,7 +32,7 @@ impl Op for Infer {
                 sequences
                     .push((input.rows(), if info.lod_levels == 0 { input.take_lod() } else { input.lod().clone() }));
             }
-            let outputs = self.0.batcher.infer(inputs, visit.urgency, &self.1.spent).await?;
+            let outputs = self.0.batcher.infer(inputs, scope.context, &self.1.spent).await?;
             if sequences.is_empty() {
                 return Ok(outputs);
             }

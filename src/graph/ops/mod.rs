@@ -2,9 +2,9 @@
 
 pub mod call;
 pub mod declared;
-pub mod gate;
 pub mod image;
 pub mod infer;
+pub mod limiter;
 pub mod pool;
 pub mod reader;
 pub mod remote;
@@ -15,15 +15,14 @@ use futures_util::future::BoxFuture;
 
 use crate::base::{
     error::Result,
-    request::Urgency,
+    request::RequestContext,
     tensor::{Signature, Tensor},
 };
 
 /// What an op knows of the request that it runs for.
 #[derive(Clone, Copy)]
-pub struct Visit<'a> {
-    pub urgency: Urgency,
-    pub log_id: u64,
+pub struct Scope<'a> {
+    pub context: RequestContext,
     pub share: &'a pool::Share,
 }
 
@@ -32,5 +31,5 @@ pub trait Op: Send + Sync {
     fn signature(&self) -> &Signature;
 
     /// Both lists are in the signature's order, and the inputs fit it. Dropping the future cancels the work.
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>>;
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>>;
 }

@@ -12,7 +12,7 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, oneshot};
 
-use super::{Visit, gate::Gate};
+use super::{Scope, limiter::Limiter};
 use crate::{
     base::{
         error::{Result, catch_panic, error},
@@ -28,7 +28,7 @@ pub struct Pool {
     shared: Arc<Shared>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// In KiB.
-    memory: Gate,
+    memory: Limiter,
     numbers: AtomicU64,
 }
 
@@ -68,7 +68,7 @@ impl Pool {
             spec,
             shared: Arc::default(),
             threads: Mutex::default(),
-            memory: Gate::new(spec.bytes.div_ceil(KIB), "--max_image_bytes"),
+            memory: Limiter::new(spec.bytes.div_ceil(KIB), "--max_image_bytes"),
             numbers: AtomicU64::new(0),
         }
     }
@@ -84,15 +84,15 @@ impl Pool {
 
     /// Waits until the request may use `bytes`; one that needs more than there is runs alone. Only a request's first
     /// claim counts, since two that each held one and waited for another would wait for ever.
-    pub async fn claim(&self, visit: Visit<'_>, bytes: usize) -> Result<()> {
+    pub async fn claim(&self, scope: Scope<'_>, bytes: usize) -> Result<()> {
         let enter = || async { self.memory.enter(bytes.div_ceil(KIB)).await.map(Arc::new) };
-        visit.share.memory.get_or_try_init(enter).await.map(drop)
+        scope.share.memory.get_or_try_init(enter).await.map(drop)
     }
 
     /// Dropping the future takes `work` out of the queue, unless it has begun. So it should be one image's at most.
     pub async fn run<T: Send + 'static>(
         &self,
-        visit: Visit<'_>,
+        scope: Scope<'_>,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         struct Queued<'a>(&'a Shared, Rank);
@@ -106,8 +106,8 @@ impl Pool {
         let number = self.numbers.fetch_add(1, Relaxed);
         let (reply, outcome) = oneshot::channel();
         // Priority 0, which is none, goes last.
-        let rank = (visit.urgency.priority.wrapping_sub(1), *visit.share.number.lock().get_or_insert(number), number);
-        let memory = visit.share.memory.get().cloned();
+        let rank = (scope.context.priority.wrapping_sub(1), *scope.share.number.lock().get_or_insert(number), number);
+        let memory = scope.share.memory.get().cloned();
         let work = move || {
             let _held = memory;
             work()

@@ -7,7 +7,7 @@ use crate::base::{
 };
 
 /// One input of one op that the request must supply.
-pub struct Intake {
+pub struct InputBinding {
     /// The op's input, under the name that a request gives it.
     pub info: TensorInfo,
     pub alias: Name,
@@ -18,7 +18,7 @@ pub struct Intake {
     pub slot: usize,
 }
 
-impl Intake {
+impl InputBinding {
     /// The position of this input's feed in `feeds`, unless it is absent, and its tensor.
     pub fn read(&self, feeds: &[Feed]) -> Result<(Option<usize>, Tensor)> {
         let by_alias = |feed: &Feed| {
@@ -74,7 +74,7 @@ impl Intake {
     }
 }
 
-impl std::fmt::Display for Intake {
+impl std::fmt::Display for InputBinding {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} {} {}", self.names(), self.info.dtype, self.info.shape_text())
     }
@@ -122,14 +122,14 @@ pub fn check_lod(info: &TensorInfo, tensor: &Tensor) -> Result<()> {
 
 /// For byte types Paddle's client sends its config's shape, which has no batch dimension and may have lost, or kept
 /// as -1, a variable one. Finds the shape that the data fills, where only one dimension is left to work out.
-fn complete(feed: &Feed, as_sent: Option<&Shape>, intake: &Intake) -> Option<Shape> {
-    let info = &intake.info;
+fn complete(feed: &Feed, as_sent: Option<&Shape>, binding: &InputBinding) -> Option<Shape> {
+    let info = &binding.info;
     let count = feed.data.elements(feed.dtype);
     if as_sent.is_some_and(|shape| info.fits(shape) && element_count(shape) == Some(count)) {
         return None;
     }
     let mut exported = info.signed_dims();
-    if let Some((first, size)) = exported.as_mut().and_then(|dims| dims.first_mut()).zip(intake.fixed_batch) {
+    if let Some((first, size)) = exported.as_mut().and_then(|dims| dims.first_mut()).zip(binding.fixed_batch) {
         *first = size as i64;
     }
     let restored = exported.filter(|dims| dims.iter().filter(|&&size| size >= 0).eq(&feed.shape));

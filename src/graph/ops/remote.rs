@@ -74,9 +74,9 @@ impl Remote {
         for index in order {
             let started = Instant::now();
             let own = deadline_after(self.spec.timeout);
-            let deadline = request.urgency.deadline.map_or(own, |deadline| deadline.min(own));
+            let deadline = request.context.deadline.map_or(own, |deadline| deadline.min(own));
             let time = deadline.saturating_duration_since(started);
-            let frame = |token| brpc::write_call(&self.spec.service, request.log_id, time, token, &payload);
+            let frame = |token| brpc::write_call(&self.spec.service, request.context.log_id, time, token, &payload);
             let outcome = self.reactor.before(deadline, self.ask(index, frame)).await;
             let outcome =
                 outcome.unwrap_or_else(|| Err(error!(DeadlineExceeded, "no answer came in {} ms", time.as_millis())));

@@ -8,10 +8,10 @@ use crate::base::{
 /// What one predecessor of the response has to give.
 pub struct Source {
     pub node: Name,
-    pub offers: Vec<Offer>,
+    pub outputs: Vec<OutputBinding>,
 }
 
-pub struct Offer {
+pub struct OutputBinding {
     pub alias: Name,
     pub slot: usize,
     pub info: TensorInfo,
@@ -22,26 +22,26 @@ pub struct Offer {
 
 impl Source {
     /// An alias wins over a name.
-    pub fn offer(&self, fetch: &str) -> Option<&Offer> {
-        self.offers
+    pub fn output(&self, fetch: &str) -> Option<&OutputBinding> {
+        self.outputs
             .iter()
-            .find(|offer| offer.alias == fetch)
-            .or_else(|| self.offers.iter().find(|offer| offer.info.name == fetch))
+            .find(|binding| binding.alias == fetch)
+            .or_else(|| self.outputs.iter().find(|binding| binding.info.name == fetch))
     }
 
     /// Adds nothing to `outputs` if it has nothing that was asked for.
     pub fn respond(&self, fetches: &[Name], slots: &[Option<Tensor>], outputs: &mut Vec<NodeOutput>) {
-        let mut tensors = Vec::with_capacity(if fetches.is_empty() { self.offers.len() } else { fetches.len() });
-        let defaults = self.offers.iter().filter(|offer| fetches.is_empty() && offer.by_default);
-        defaults.chain(fetches.iter().filter_map(|fetch| self.offer(fetch))).for_each(|offer| {
-            let mut tensor = slots[offer.slot].clone().expect("the response runs after its dependencies");
+        let mut tensors = Vec::with_capacity(if fetches.is_empty() { self.outputs.len() } else { fetches.len() });
+        let defaults = self.outputs.iter().filter(|binding| fetches.is_empty() && binding.by_default);
+        defaults.chain(fetches.iter().filter_map(|fetch| self.output(fetch))).for_each(|binding| {
+            let mut tensor = slots[binding.slot].clone().expect("the response runs after its dependencies");
             if tensor.is_absent() {
                 return;
             }
-            if !offer.with_lod {
+            if !binding.with_lod {
                 tensor.take_lod();
             }
-            tensors.push(Fetched { name: offer.info.name.clone(), alias: offer.alias.clone(), tensor });
+            tensors.push(Fetched { name: binding.info.name.clone(), alias: binding.alias.clone(), tensor });
         });
         if !tensors.is_empty() {
             outputs.push(NodeOutput { node: self.node.clone(), tensors });

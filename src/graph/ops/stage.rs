@@ -1,14 +1,11 @@
 //! One op of a pipeline: Python code, a model, or the one around the other. It is also a workflow's PythonOp.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
 use super::{
-    Op, Visit,
+    Op, Scope,
     call::{Call, tensor_for},
     infer::Infer,
     reader::check_shape,
@@ -18,7 +15,7 @@ use crate::{
         error::{Error, Kind, Result, bail},
         metrics::ServiceMetrics,
         record::Record,
-        request::Urgency,
+        request::RequestContext,
         spec::{ModelKey, StageSpec},
         tensor::{Signature, Tensor, TensorInfo},
     },
@@ -30,20 +27,6 @@ use crate::{
 pub struct Stage {
     workers: Option<Infer>,
     call: Option<Arc<Call>>,
-}
-
-/// What a request is known by, in the ops' code and in the log.
-#[derive(Clone, Copy)]
-pub struct Ids {
-    pub data_id: u64,
-    pub log_id: u64,
-}
-
-impl Ids {
-    pub fn new(log_id: u64) -> Self {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        Self { data_id: COUNT.fetch_add(1, Relaxed), log_id }
-    }
 }
 
 impl Stage {
@@ -68,15 +51,15 @@ impl Stage {
     }
 
     /// `inputs` has a record for each source.
-    pub async fn run(&self, inputs: Vec<Record>, Ids { data_id, log_id }: Ids, urgency: Urgency) -> Result<Record> {
+    pub async fn run(&self, inputs: Vec<Record>, context: RequestContext) -> Result<Record> {
         let Some((Infer(version, metrics), desk)) = self.workers.as_ref().zip(self.desk()) else {
             let joined = join(inputs, self.signature())?;
             let Some(call) = &self.call else { return Ok(joined) };
-            return call.call(joined, Vec::new(), urgency, log_id).await;
+            return call.call(joined, Vec::new(), context).await;
         };
         let model = self.call.clone().map(|call| call as Arc<dyn Model>);
-        let ticket = desk.hand_in(Errand { inputs, data_id, log_id, urgency, model });
-        version.batcher.infer(vec![ticket.tensor()], urgency, &metrics.spent).await?;
+        let ticket = desk.hand_in(Errand { inputs, context, model });
+        version.batcher.infer(vec![ticket.tensor()], context, &metrics.spent).await?;
         ticket.outcome()
     }
 }
@@ -104,12 +87,12 @@ impl Op for PythonNode {
         &self.0.desk().expect("such a node has code").declared
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             let Signature { inputs: infos, outputs } = self.signature();
             let mut record = Record::default();
             infos.iter().zip(inputs).for_each(|(info, tensor)| record.push(info.name.clone(), tensor));
-            let result = self.0.run(vec![record], Ids::new(visit.log_id), visit.urgency).await?;
+            let result = self.0.run(vec![record], scope.context.numbered()).await?;
             let output = |info: &TensorInfo| {
                 let tensor = tensor_for(&result, &info.name, info)?;
                 check_shape(info, tensor.shape())

@@ -12,14 +12,11 @@ use crate::{
     base::{
         error::{Error, Report, Result, bail, error, list, quote},
         record::Record,
-        request::{NodeOutput, Request, Response, Span, Urgency, epoch_micros},
+        request::{NodeOutput, Request, RequestContext, Response, Span, epoch_micros},
         spec::{PipelineSpec, StageSpec},
         tensor::{Signature, TensorInfo},
     },
-    graph::ops::{
-        gate::Gate,
-        stage::{Ids, Stage},
-    },
+    graph::ops::{limiter::Limiter, stage::Stage},
 };
 
 pub struct Pipeline {
@@ -30,7 +27,7 @@ pub struct Pipeline {
 
 /// What a reload leaves as it is.
 struct Lasting {
-    gate: Gate,
+    limiter: Limiter,
     recorder: Option<Recorder>,
 }
 
@@ -46,7 +43,7 @@ impl Pipeline {
         let lasting = match before {
             Some(before) => before.lasting.clone(),
             None => Arc::new(Lasting {
-                gate: Gate::new(spec.width, "the pipeline's `worker_num`"),
+                limiter: Limiter::new(spec.width, "the pipeline's `worker_num`"),
                 recorder: report.keep(Recorder::start(spec))?,
             }),
         };
@@ -99,36 +96,30 @@ impl Pipeline {
     }
 
     pub async fn answer(&self, request: &Request) -> Result<Response> {
-        let Lasting { gate, recorder } = &*self.lasting;
+        let Lasting { limiter, recorder } = &*self.lasting;
         let sent = Record::of_feeds(&request.feeds)?;
         let start = epoch_micros();
-        let ids = Ids::new(request.log_id);
-        let _place = gate.enter(1).await?;
+        let context = request.context.numbered();
+        let _place = limiter.enter(1).await?;
         let mut spans = Vec::new();
         let mut tries = self.spec.tries;
         let outcome = loop {
-            let outcome = self.run(&sent, ids, request.urgency, &mut spans).await;
+            let outcome = self.run(&sent, context, &mut spans).await;
             tries -= 1;
-            if tries == 0 || !outcome.as_ref().is_err_and(|error| request.urgency.may_retry(error)) {
+            if tries == 0 || !outcome.as_ref().is_err_and(|error| request.context.may_retry(error)) {
                 break outcome;
             }
         };
-        recorder.iter().for_each(|recorder| recorder.note(ids, start, &spans, outcome.is_ok()));
+        recorder.iter().for_each(|recorder| recorder.note(context, start, &spans, outcome.is_ok()));
         let spans = if request.profile || request.debug { spans } else { Vec::new() };
         Ok(Response { outputs: self.respond(request, outcome?)?, spans, is_from_cache: false })
     }
 
     /// Returns each stage's result.
-    async fn run(
-        &self,
-        sent: &Record,
-        ids: Ids,
-        urgency: Urgency,
-        spans: &mut Vec<Span>,
-    ) -> Result<Vec<Option<Record>>> {
+    async fn run(&self, sent: &Record, context: RequestContext, spans: &mut Vec<Span>) -> Result<Vec<Option<Record>>> {
         let specs = &self.spec.stages;
         // On the caller's one thread, stages would run in turn.
-        let urgency = Urgency { lends_thread: urgency.lends_thread && specs.len() == 1, ..urgency };
+        let context = RequestContext { lends_thread: context.lends_thread && specs.len() == 1, ..context };
         let mut results = vec![None::<Record>; specs.len()];
         let mut running = FuturesUnordered::new();
         let mut ended = None;
@@ -143,7 +134,7 @@ impl Pipeline {
                         .iter()
                         .filter_map(|source| source.map_or(Some(sent), |source| results[source].as_ref()));
                     let start = epoch_micros();
-                    let run = self.stages[index].run(inputs.cloned().collect(), ids, urgency);
+                    let run = self.stages[index].run(inputs.cloned().collect(), context);
                     running.push(async move { (index, start, run.await) });
                 }
             }
@@ -177,8 +168,8 @@ impl Pipeline {
     pub fn status(&self) -> serde_json::Value {
         let source = |source: &Option<usize>| source.map_or("request", |index| &self.spec.stages[index].name);
         let stage = |spec: &StageSpec| serde_json::json!({"name": &*spec.name, "input_ops": spec.sources.iter().map(source).collect::<Vec<_>>()});
-        let gate = &self.lasting.gate;
+        let limiter = &self.lasting.limiter;
         let stages = self.spec.stages.iter().map(stage).collect::<Vec<_>>();
-        serde_json::json!({"ops": stages, "inside": gate.taken(), "waiting": gate.waiting()})
+        serde_json::json!({"ops": stages, "inside": limiter.taken(), "waiting": limiter.waiting()})
     }
 }

@@ -20,11 +20,10 @@ use serde_json::json;
 use crate::{
     base::{
         error::{Result, list},
-        request::{Span, epoch_micros},
+        request::{RequestContext, Span, epoch_micros},
         spec::PipelineSpec,
         tensor::Name,
     },
-    graph::ops::stage::Ids,
     os::threads,
 };
 
@@ -46,7 +45,7 @@ struct Notes {
     requests: Times,
     failures: u64,
     ops: BTreeMap<Name, Times>,
-    unwritten: Vec<(Ids, Vec<Span>)>,
+    unwritten: Vec<(RequestContext, Vec<Span>)>,
 }
 
 /// In microseconds.
@@ -99,7 +98,7 @@ impl Recorder {
         Ok(Some(Self { notes, keeps_spans, thread: Some((stop, threads::spawn("recorder", work)?)) }))
     }
 
-    pub fn note(&self, ids: Ids, start: i64, spans: &[Span], is_success: bool) {
+    pub fn note(&self, context: RequestContext, start: i64, spans: &[Span], is_success: bool) {
         let end = epoch_micros();
         let mut notes = self.notes.lock();
         notes.requests.add(end - start);
@@ -107,7 +106,9 @@ impl Recorder {
         spans.iter().for_each(|span| notes.ops.entry(span.node.clone()).or_default().add(span.end - span.start));
         if self.keeps_spans && notes.unwritten.len() < MOST_UNWRITTEN {
             let description = if is_success { String::new() } else { "failed".into() };
-            notes.unwritten.push((ids, [&[Span { node: "request".into(), start, end, description }], spans].concat()));
+            notes
+                .unwritten
+                .push((context, [&[Span { node: "request".into(), start, end, description }], spans].concat()));
         }
     }
 }
@@ -143,7 +144,7 @@ struct Trace {
 
 impl Trace {
     /// Each request is a track of its own. The file is whole JSON after every write.
-    fn write(&mut self, requests: &[(Ids, Vec<Span>)]) -> io::Result<()> {
+    fn write(&mut self, requests: &[(RequestContext, Vec<Span>)]) -> io::Result<()> {
         if requests.is_empty() {
             return Ok(());
         }
@@ -156,10 +157,12 @@ impl Trace {
             }
         };
         let mut text = String::new();
-        for (ids, span) in requests.iter().flat_map(|(ids, spans)| spans.iter().map(move |span| (ids, span))) {
+        for (context, span) in
+            requests.iter().flat_map(|(context, spans)| spans.iter().map(move |span| (context, span)))
+        {
             let event = json!({
                 "name": &*span.node, "ph": "X", "ts": span.start, "dur": span.end - span.start,
-                "pid": std::process::id(), "tid": ids.data_id, "args": {"log_id": ids.log_id, "note": span.description},
+                "pid": std::process::id(), "tid": context.data_id, "args": {"log_id": context.log_id, "note": span.description},
             });
             text += &format!("{}\n{event}", if *end == 0 && text.is_empty() { '[' } else { ',' });
         }

@@ -33,7 +33,7 @@ impl Digest {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     /// May ask only for health.
-    Stranger,
+    Anonymous,
     Client,
     /// May also load, unload and use shared memory.
     Admin,

@@ -20,9 +20,9 @@ pub const LIBRARIES: &str = "libraries";
 const ADVICE: &str = "set --cache_dir or OARLOCK_CACHE to a folder that can be written";
 
 /// One kind of entry.
-pub struct Shelf(PathBuf);
+pub struct CacheFolder(PathBuf);
 
-impl Shelf {
+impl CacheFolder {
     pub fn new(cache_dir: Option<&Path>, name: &str) -> Result<Self> {
         let root = cache_dir.ok_or_else(|| error!(Config, "there is no home folder for the cache; {ADVICE}"))?;
         Ok(Self(std::path::absolute(root).map_err(Error::file("use", root))?.join(LAYOUT).join(name)))
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn pruning_removes_the_oldest_entries_and_spares_those_in_use() {
         let root = TempDir::new().unwrap();
-        let shelf = Shelf::new(Some(root.path()), "things").unwrap();
+        let shelf = CacheFolder::new(Some(root.path()), "things").unwrap();
         let entries = [("fresh", 0), ("older", 2), ("oldest", 3)].map(|(name, hours)| {
             let entry = shelf
                 .entry(name, |folder| fs::write(folder.join("file"), [0; 10]).map_err(Error::file("fill", folder)))

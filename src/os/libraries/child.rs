@@ -88,7 +88,7 @@ pub fn run(
 
 /// When these are closed, as they are however this process ends, the kernel kills every process of that group.
 /// Each end of a pipe is told of the other's closing by a signal, and here that signal is SIGKILL.
-pub fn leash(group: u32) -> io::Result<[OwnedFd; 2]> {
+pub fn kill_at_exit(group: u32) -> io::Result<[OwnedFd; 2]> {
     const F_SETSIG: libc::c_int = 10;
     let ends: [OwnedFd; 2] = io::pipe().map(|(reader, writer)| [reader.into(), writer.into()])?;
     let settings = [(libc::F_SETOWN, -(group as i32)), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)];

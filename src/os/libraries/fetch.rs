@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    cache::{self, Shelf},
+    cache::{self, CacheFolder},
     catalog::{self, Wheel},
     child,
 };
@@ -17,7 +17,7 @@ use crate::base::error::{Result, bail, error};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
-pub fn unpack_wheel(wheel: &Wheel, python: &Path, shelf: &Shelf, into: &Path) -> Result<()> {
+pub fn unpack_wheel(wheel: &Wheel, python: &Path, shelf: &CacheFolder, into: &Path) -> Result<()> {
     let scratch = shelf.scratch()?;
     let file = download(wheel, python, scratch.path())?;
     let digest = cache::sha256([&file])?;

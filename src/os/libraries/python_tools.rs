@@ -6,14 +6,14 @@ use std::{
     time::Duration,
 };
 
-use super::{cache::Shelf, catalog::ONNX_TOOLS, child};
+use super::{cache::CacheFolder, catalog::ONNX_TOOLS, child};
 use crate::base::error::{Result, bail, error};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const LEAST_PYTHON: u32 = 11;
 
 /// The cache entry's name for the packages of this Python.
-pub fn entry_name(python: &Path, shelf: &Shelf) -> Result<String> {
+pub fn entry_name(python: &Path, shelf: &CacheFolder) -> Result<String> {
     let mut ask = Command::new(python);
     ask.args(["-I", "-S", "-c", "import sys; print(sys.version_info.minor)"]);
     let minor: u32 = run(&mut ask, shelf)?.output.trim().parse().unwrap_or(0);
@@ -28,7 +28,7 @@ pub fn entry_name(python: &Path, shelf: &Shelf) -> Result<String> {
     Ok(format!("onnx-tools-{}-py3.{minor}-{}", &pins[..8], std::env::consts::ARCH))
 }
 
-pub fn install(python: &Path, shelf: &Shelf, into: &Path) -> Result<()> {
+pub fn install(python: &Path, shelf: &CacheFolder, into: &Path) -> Result<()> {
     let mut pip = Command::new(python);
     pip.args(["-m", "pip", "install", "--no-deps", "--only-binary=:all:", "--disable-pip-version-check", "--no-input"]);
     pip.args(["--no-user", "--no-compile", "--target"]).arg(into).args(ONNX_TOOLS);
@@ -44,7 +44,7 @@ pub fn install(python: &Path, shelf: &Shelf, into: &Path) -> Result<()> {
     Ok(())
 }
 
-fn run(python: &mut Command, shelf: &Shelf) -> Result<child::Finished> {
+fn run(python: &mut Command, shelf: &CacheFolder) -> Result<child::Finished> {
     let name = PathBuf::from(python.get_program());
     let progress = |time: Duration| tracing::info!("onnx-tools: still fetching after {} s", time.as_secs());
     child::run(python, shelf.scratch()?.path(), TIME_LIMIT, progress).map_err(|cause| {

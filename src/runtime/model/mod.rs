@@ -8,5 +8,5 @@ mod reloader;
 
 pub use self::{
     history::Attempt,
-    reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, Surroundings},
+    reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, SharedResources},
 };

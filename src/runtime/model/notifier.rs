@@ -39,9 +39,9 @@ pub struct Notifier {
 struct WatcherThread(Mutex<Option<Receiver<libc::pid_t>>>);
 
 /// Says which thread drops it.
-struct Farewell(Sender<libc::pid_t>);
+struct ExitNotice(Sender<libc::pid_t>);
 
-impl Drop for Farewell {
+impl Drop for ExitNotice {
     fn drop(&mut self) {
         _ = self.0.send(threads::id());
     }
@@ -50,7 +50,7 @@ impl Drop for Farewell {
 impl Drop for WatcherThread {
     fn drop(&mut self) {
         const PATIENCE: Duration = Duration::from_secs(5);
-        if let Some(id) = self.0.get_mut().take().and_then(|farewell| farewell.recv_timeout(PATIENCE).ok()) {
+        if let Some(id) = self.0.get_mut().take().and_then(|notice| notice.recv_timeout(PATIENCE).ok()) {
             threads::wait_for_end(id, PATIENCE);
         }
     }
@@ -104,10 +104,10 @@ impl Notifier {
 
     fn start(&self) -> Option<RecommendedWatcher> {
         let subscribers = self.subscribers.clone();
-        let (farewell, heard) = mpsc::channel();
-        let farewell = Farewell(farewell);
+        let (notice, heard) = mpsc::channel();
+        let notice = ExitNotice(notice);
         let handle = move |event: notify::Result<Event>| {
-            let _dropped_by_the_watchers_thread = &farewell;
+            let _dropped_by_the_watchers_thread = &notice;
             // Reading a file is an event too, and the reloader reads.
             let changes = |event: &Event| {
                 !event.kind.is_access() || event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))

@@ -112,7 +112,7 @@ pub type OnReload = dyn Fn(ReloadEvent) + Send + Sync;
 
 /// What the reloaders of one runtime share.
 #[derive(Clone)]
-pub struct Surroundings {
+pub struct SharedResources {
     pub libraries: Arc<Libraries>,
     pub notifier: Arc<Notifier>,
     /// Called on a reloader's thread, so it must not wait for a reload.
@@ -136,7 +136,7 @@ impl Reloader {
     /// `publish` puts a version in service, or says why the workflows cannot use it. `None` without files to reload.
     pub fn start(
         first: FirstLoad,
-        surroundings: Surroundings,
+        resources: SharedResources,
         publish: impl Fn(Arc<Version>) -> Result<()> + Send + 'static,
     ) -> Result<Option<Self>> {
         let Some(path) = first.model.spec.path().map(PathBuf::from) else { return Ok(None) };
@@ -148,8 +148,7 @@ impl Reloader {
         let model = first.model;
         let publish = Box::new(publish);
         let own_inbox = inbox.clone();
-        let mut work =
-            Work { model, path, live, parts: Vec::new(), retired: Vec::new(), policy, surroundings, publish };
+        let mut work = Work { model, path, live, parts: Vec::new(), retired: Vec::new(), policy, resources, publish };
         if let Some(files) = first.files.filter(|_| work.live.is_some()) {
             work.follow(&files);
         }
@@ -191,7 +190,7 @@ struct Work {
     /// Replaced versions, held until their last request is done, so that no request pays for freeing one.
     retired: Vec<Arc<Version>>,
     policy: Policy,
-    surroundings: Surroundings,
+    resources: SharedResources,
     publish: Box<dyn Fn(Arc<Version>) -> Result<()> + Send>,
 }
 
@@ -199,7 +198,7 @@ impl Work {
     fn run(mut self, inbox: &Inbox, woken: &Receiver<()>) {
         let spec = self.model.spec.clone();
         let subscriber = Arc::as_ptr(&self.model).addr();
-        let notifier = self.surroundings.notifier.clone();
+        let notifier = self.resources.notifier.clone();
         let mut had_marker = false;
         while !inbox.stop.load(Relaxed) {
             if spec.reload.trigger != Trigger::Never {
@@ -264,7 +263,7 @@ impl Work {
     fn reload(&mut self, files: &Fingerprint) -> Result<()> {
         let Model { spec, metrics, history } = &*self.model;
         let started = Instant::now();
-        let libraries = &self.surroundings.libraries;
+        let libraries = &self.resources.libraries;
         let loaded = Version::load(spec, (&self.path, files), self.live.as_deref(), libraries, metrics).map(Arc::new);
         let outcome = loaded.and_then(|version| (self.publish)(version.clone()).map(|()| version));
         history.add(Attempt::now(spec, true, started.elapsed(), outcome.as_ref().map(|version| version.generation)));
@@ -294,7 +293,7 @@ impl Work {
                 if self.live.is_some() { "the old version keeps serving" } else { "the model stays unavailable" };
             tracing::error!(%model, "reload failed; {state}{retry}: {error}");
         }
-        if let Some(on_reload) = &self.surroundings.on_reload {
+        if let Some(on_reload) = &self.resources.on_reload {
             on_reload(ReloadEvent { model, generation: self.live.as_ref().map_or(0, |live| live.generation), error });
         }
     }

@@ -213,7 +213,7 @@ impl Manager {
     }
 
     fn has_failed(&self, name: &str) -> bool {
-        self.runtime.ledger.get(name).failure.is_some()
+        self.runtime.load_states.get(name).failure.is_some()
     }
 
     pub fn obey(&mut self, order: Order) -> Result<()> {
@@ -262,8 +262,8 @@ impl Manager {
                     && is_called_by(name, true)
                     && !is_called_by(name, false)
             };
-            let mut standing = self.live.iter().filter(|(name, _)| !falling.contains(*name));
-            match standing.find(|(name, entry)| !entry.members.is_disjoint(&falling) || is_spare(name)) {
+            let mut state = self.live.iter().filter(|(name, _)| !falling.contains(*name));
+            match state.find(|(name, entry)| !entry.members.is_disjoint(&falling) || is_spare(name)) {
                 Some((name, _)) => falling.insert(name.clone()),
                 None => return falling,
             };
@@ -280,9 +280,9 @@ impl Manager {
             self.publish(kept)?;
         }
         for name in names {
-            self.runtime.ledger.edit(name, |standing| {
-                standing.unloaded.extend(gone.get(name).map(versions).unwrap_or_default());
-                standing.failure = None;
+            self.runtime.load_states.edit(name, |state| {
+                state.unloaded.extend(gone.get(name).map(versions).unwrap_or_default());
+                state.failure = None;
             });
             self.brought_along.remove(name);
             self.loaded_files.remove(name);
@@ -312,7 +312,7 @@ impl Manager {
             };
             names.extend(entry.iter().flat_map(|entry| &entry.members).filter(is_asked).cloned().collect::<Vec<_>>());
             let wanted = entry.as_ref().map(versions).unwrap_or_default();
-            self.runtime.ledger.edit(&name, |standing| standing.loading = wanted.clone());
+            self.runtime.load_states.edit(&name, |state| state.loading = wanted.clone());
             attempts.push(Attempt { before: self.live.get(&name).map(versions), wanted, stamp, name: name.clone() });
             entry.map_or_else(|error| errors.push(error), |entry| entries.push((name, entry)));
         }
@@ -367,14 +367,14 @@ impl Manager {
             return;
         }
         self.tried.insert(name.clone(), (stamp, Instant::now()));
-        self.runtime.ledger.edit(&name, |standing| {
-            let was_grave = standing.failure.as_ref().is_some_and(|failure| failure.is_grave);
-            let is_grave = was_grave || (self.is_starting && self.source.has_strict_readiness);
-            standing.failure = error.cloned().map(|error| Failure { versions: wanted.clone(), error, is_grave });
-            standing.loading.clear();
+        self.runtime.load_states.edit(&name, |state| {
+            let made_unready = state.failure.as_ref().is_some_and(|failure| failure.makes_unready);
+            let makes_unready = made_unready || (self.is_starting && self.source.has_strict_readiness);
+            state.failure = error.cloned().map(|error| Failure { versions: wanted.clone(), error, makes_unready });
+            state.loading.clear();
             if error.is_none() {
-                standing.unloaded.extend(before.iter().flatten());
-                standing.unloaded.retain(|version| !wanted.contains(version));
+                state.unloaded.extend(before.iter().flatten());
+                state.unloaded.retain(|version| !wanted.contains(version));
             }
         });
         if let Some(error) = error.filter(|_| !(self.is_starting && self.source.exits_on_error)) {

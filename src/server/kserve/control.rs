@@ -14,8 +14,8 @@ use crate::{
     os::access::Role,
     runtime::repository::{Order, Repository},
     server::{
-        context::Context,
         exchange::{Exchange, Message},
+        state::ServerState,
         work,
     },
 };
@@ -60,8 +60,8 @@ pub async fn read(
     ask: Ask,
     parse: impl FnOnce(Bytes, &mut Charge) -> Result<Value> + Send + 'static,
 ) -> Result<(Value, Charge)> {
-    authorise(exchange.role, ask).map_err(|error| exchange.context.refused(error, 0))?;
-    permit(exchange.context, ask)?;
+    authorise(exchange.role, ask).map_err(|error| exchange.server.refused(error, 0))?;
+    permit(exchange.server, ask)?;
     let Message { body, compression, mut charge, .. } = exchange.read().await?;
     let heavy = work::is_heavy_to_read(body.len(), true, compression);
     let decode = move || {
@@ -94,10 +94,10 @@ fn authorise(role: Role, ask: Ask) -> Result<()> {
 }
 
 /// Refuses what is not allowed before its body is read.
-fn permit(context: &Context, ask: Ask) -> Result<()> {
+fn permit(server: &ServerState, ask: Ask) -> Result<()> {
     match ask {
-        Ask::Load | Ask::Unload => repository(context)?.check_explicit(),
-        Ask::Register | Ask::Unregister | Ask::CudaUnregister if !context.spec.allows_shared_memory => {
+        Ask::Load | Ask::Unload => repository(server)?.check_explicit(),
+        Ask::Register | Ask::Unregister | Ask::CudaUnregister if !server.spec.allows_shared_memory => {
             bail!(
                 Unsupported,
                 "Client shared memory is disabled. Start the server with '--allow-client-shm=true' to enable."
@@ -112,16 +112,16 @@ fn permit(context: &Context, ask: Ask) -> Result<()> {
     }
 }
 
-fn repository(context: &Context) -> Result<&Repository> {
+fn repository(server: &ServerState) -> Result<&Repository> {
     let needs = "start with --model-repository and --model-control-mode=explicit";
-    context
+    server
         .repository
         .as_deref()
         .ok_or_else(|| error!(Unavailable, "explicit model load / unload is not allowed; {needs}"))
 }
 
 /// `name` is of the model or the region, and empty for all. Null is a success with nothing to say.
-pub async fn answer(context: &Context, ask: Ask, [name, version]: [&str; 2], body: Value) -> Result<Value> {
+pub async fn answer(server: &ServerState, ask: Ask, [name, version]: [&str; 2], body: Value) -> Result<Value> {
     let order = match ask {
         Ask::Load => Order::Load(name.into(), work::run(true, None, move || upload(&body)).await?),
         Ask::Unload => {
@@ -130,23 +130,23 @@ pub async fn answer(context: &Context, ask: Ask, [name, version]: [&str; 2], bod
         }
         Ask::Index => {
             let only_ready = field(&body, "ready", "true or false", Value::as_bool)?.unwrap_or(false);
-            let repository = context.repository.clone();
+            let repository = server.repository.clone();
             let names = work::run(true, None, move || repository.map(|each| each.names()).transpose()).await?;
             return Ok(describe::index(
-                &context.runtime,
-                &context.runtime.routes(),
+                &server.runtime,
+                &server.runtime.routes(),
                 names.unwrap_or_default(),
                 only_ready,
             ));
         }
-        _ => return answer_now(context, ask, [name, version], &body),
+        _ => return answer_now(server, ask, [name, version], &body),
     };
-    repository(context)?.order(order).await.map(|()| Value::Null)
+    repository(server)?.order(order).await.map(|()| Value::Null)
 }
 
-fn answer_now(context: &Context, ask: Ask, [name, version]: [&str; 2], body: &Value) -> Result<Value> {
-    let routes = context.runtime.routes();
-    let service = || find(&context.runtime, &routes, name, version);
+fn answer_now(server: &ServerState, ask: Ask, [name, version]: [&str; 2], body: &Value) -> Result<Value> {
+    let routes = server.runtime.routes();
+    let service = || find(&server.runtime, &routes, name, version);
     let chosen = || {
         let first = service()?.spec().version;
         let all = routes.versions(name).filter(|(spec, _)| version.is_empty() || spec.version == first);
@@ -154,7 +154,7 @@ fn answer_now(context: &Context, ask: Ask, [name, version]: [&str; 2], body: &Va
     };
     Ok(match ask {
         Ask::ServerMetadata => {
-            json!({"name": context.spec.name, "version": env!("CARGO_PKG_VERSION"), "extensions": EXTENSIONS})
+            json!({"name": server.spec.name, "version": env!("CARGO_PKG_VERSION"), "extensions": EXTENSIONS})
         }
         Ask::ModelReady => service()?.readiness().map(|()| Value::Null)?,
         Ask::ModelMetadata => {
@@ -168,16 +168,16 @@ fn answer_now(context: &Context, ask: Ask, [name, version]: [&str; 2], body: &Va
             bail!(InvalidInput, "requested model '{name}' is not available; /v2/repository/index lists the models")
         }
         Ask::Statistics => json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()}),
-        Ask::RegionStatus => context.regions.status(name)?,
+        Ask::RegionStatus => server.regions.status(name)?,
         Ask::Register => {
             let number = |key| field(body, key, "a whole number of 0 or more", Value::as_u64);
             let (Some(key), Some(size)) = (field(body, "key", "a string", Value::as_str)?, number("byte_size")?) else {
                 bail!(InvalidInput, "a region needs its 'key' and its 'byte_size'");
             };
-            context.regions.register(name, key, number("offset")?.unwrap_or(0), size).map(|()| Value::Null)?
+            server.regions.register(name, key, number("offset")?.unwrap_or(0), size).map(|()| Value::Null)?
         }
         Ask::Unregister => {
-            context.regions.unregister(name);
+            server.regions.unregister(name);
             Value::Null
         }
         Ask::CudaStatus if name.is_empty() => json!([]),

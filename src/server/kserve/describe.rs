@@ -136,11 +136,11 @@ pub fn statistics(service: &Service) -> Value {
 
 /// `names` are those of the repository's folders.
 pub fn index(runtime: &Runtime, routes: &Routes, mut names: BTreeSet<Name>, only_ready: bool) -> Value {
-    names.extend(routes.all().map(|(spec, _)| spec.name.clone()).chain(runtime.ledger.names()));
+    names.extend(routes.all().map(|(spec, _)| spec.name.clone()).chain(runtime.load_states.names()));
     let mut all = Vec::new();
     for name in names {
-        let standing = runtime.ledger.get(&name);
-        let failure = standing.failure.iter().flat_map(|failure| {
+        let state = runtime.load_states.get(&name);
+        let failure = state.failure.iter().flat_map(|failure| {
             let versions =
                 failure.versions.iter().copied().map(Some).chain(failure.versions.is_empty().then_some(None));
             versions.map(|version| (version, "UNAVAILABLE", Some(failure.error.message.clone())))
@@ -151,8 +151,8 @@ pub fn index(runtime: &Runtime, routes: &Routes, mut names: BTreeSet<Name>, only
                 Err(error) => (Some(spec.version), "UNAVAILABLE", Some(error.message)),
             }
         });
-        let loading = standing.loading.iter().map(|&version| (Some(version), "LOADING", None));
-        let unloaded = standing.unloaded.iter().map(|&version| (Some(version), "UNAVAILABLE", Some("unloaded".into())));
+        let loading = state.loading.iter().map(|&version| (Some(version), "LOADING", None));
+        let unloaded = state.unloaded.iter().map(|&version| (Some(version), "UNAVAILABLE", Some("unloaded".into())));
         // Of a version's states, the first here is the one that counts.
         let mut states: Vec<_> = live.chain(loading).chain(failure).chain(unloaded).collect();
         states.sort_by_key(|state| state.0);

@@ -24,9 +24,9 @@ use crate::{
     },
     os::access::Role,
     server::{
-        context::Context,
         exchange::{Exchange, Message, grpc_failure, grpc_reply},
         head::Reply,
+        state::ServerState,
         work,
     },
 };
@@ -62,11 +62,11 @@ pub fn is_probe(path: &str) -> bool {
         || path.strip_prefix(HEALTH) == Some("Check")
 }
 
-pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Reply {
+pub async fn route(server: &Arc<ServerState>, exchange: &mut Exchange<'_>) -> Reply {
     let path = exchange.head.path;
     let outcome = match path.strip_prefix(INFERENCE) {
         Some("ModelInfer") => unary(exchange).await,
-        Some("ModelStreamInfer") => stream::open(context, exchange),
+        Some("ModelStreamInfer") => stream::open(server, exchange),
         method => Box::pin(other(exchange, method.unwrap_or(path)))
             .await
             .map(|bytes| grpc_reply(bytes.into(), Compression::None)),
@@ -75,9 +75,9 @@ pub async fn route(context: &Arc<Context>, exchange: &mut Exchange<'_>) -> Reply
 }
 
 async fn unary(exchange: &mut Exchange<'_>) -> Result<Reply> {
-    let message = exchange.read().await.map_err(|error| exchange.context.refused(error, 0))?;
+    let message = exchange.read().await.map_err(|error| exchange.server.refused(error, 0))?;
     let encoded = infer(
-        exchange.context,
+        exchange.server,
         exchange.role,
         message,
         &mut Infer::default(),
@@ -89,7 +89,7 @@ async fn unary(exchange: &mut Exchange<'_>) -> Result<Reply> {
 
 /// After an error `infer` has what could be read of the request's id and names.
 pub async fn infer(
-    context: &Context,
+    server: &ServerState,
     role: Role,
     message: Message,
     infer: &mut Infer,
@@ -102,7 +102,7 @@ pub async fn infer(
         protobuf_reader::read(&body, infer, &mut charge).map(|()| charge)
     };
     // A stream's refusal must still carry its request's id.
-    let admission = context.runtime.admit(deadline);
+    let admission = server.runtime.admit(deadline);
     let charge = match &admission {
         Err(error) if reply.0 != Form::Streamed => Err(error.clone()),
         _ if !heavy => catch_panic(|| decode(infer)),
@@ -119,22 +119,22 @@ pub async fn infer(
         }
     };
     let both = charge.and_then(|charge| Ok((admission?, charge)));
-    let (admission, charge) = both.map_err(|error| context.refused(error, 0))?;
-    infer::serve(context, role, admission, infer, reply, charge).await
+    let (admission, charge) = both.map_err(|error| server.refused(error, 0))?;
+    infer::serve(server, role, admission, infer, reply, charge).await
 }
 
 /// The reply's bytes.
 async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
-    let context = exchange.context;
+    let server = exchange.server;
     let encode = |json| describe::message(&format!("{method}Response"), json).map(|message| message.encode_to_vec());
     // Probes are answered even on a connection past the limit.
     if is_probe(exchange.head.path) {
-        exchange.body.skip(4096, context.spec.read_timeout).await;
+        exchange.body.skip(4096, server.spec.read_timeout).await;
         return match method {
             "ServerLive" => encode(json!({"live": true})),
-            "ServerReady" => encode(json!({"ready": context.readiness().is_ok()})),
+            "ServerReady" => encode(json!({"ready": server.readiness().is_ok()})),
             // `status`, as SERVING or NOT_SERVING.
-            _ => Ok(vec![0x08, if context.readiness().is_ok() { 1 } else { 2 }]),
+            _ => Ok(vec![0x08, if server.readiness().is_ok() { 1 } else { 2 }]),
         };
     }
     let Some(&(name, ask)) = ASKS.iter().find(|each| each.0 == method) else {
@@ -155,7 +155,7 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let text = |key: &str| request[key].as_str().unwrap_or_default().to_owned();
     let name = text("name") + &text("model_name");
     let version = text("version");
-    encode(match (ask, control::answer(context, ask, [&name, &version], request).await) {
+    encode(match (ask, control::answer(server, ask, [&name, &version], request).await) {
         (Ask::ModelReady, Err(error)) if error.kind == Kind::InvalidInput => return Err(error),
         (Ask::ModelReady, outcome) => json!({"ready": outcome.is_ok()}),
         (_, Err(error)) => return Err(error),

@@ -93,7 +93,7 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
 
 async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
     let head = exchange.head;
-    let context = exchange.context;
+    let server = exchange.server;
     let decoded = head
         .path
         .trim_end_matches('/')
@@ -120,7 +120,7 @@ async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
     match route {
         Route::Live => empty(),
         Route::Ready => {
-            let status = Some(StatusCode::BAD_REQUEST).filter(|_| !context.is_stopping());
+            let status = Some(StatusCode::BAD_REQUEST).filter(|_| !server.is_stopping());
             exchange.readiness().map_or_else(|error| failure(&error, status), |()| empty())
         }
         Route::Infer => infer(exchange, names).await.unwrap_or_else(|error| failure(&error, None)),
@@ -139,19 +139,19 @@ async fn control(exchange: &mut Exchange<'_>, ask: Ask, names: [&str; 2]) -> Res
         parsed.map_err(|cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}"))
     })
     .await?;
-    control::answer(exchange.context, ask, names, body).await
+    control::answer(exchange.server, ask, names, body).await
 }
 
 async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Result<Reply> {
-    let context = exchange.context;
+    let server = exchange.server;
     let decoded = async {
         let Message { body, compression, deadline, mut charge } = exchange.read().await?;
-        let admission = context.runtime.admit(deadline)?;
+        let admission = server.runtime.admit(deadline)?;
         let wrong = |text| error!(Malformed, "inference header size should be a number of bytes, got: {}", quote(text));
         let json_length =
             exchange.header(JSON_LENGTH).map(|text| text.parse::<usize>().map_err(|_| wrong(text))).transpose()?;
         let routes = admission.routes.as_deref().filter(|_| json_length == Some(0));
-        let raw_for = routes.map(|routes| super::find(&context.runtime, routes, name, version).cloned()).transpose()?;
+        let raw_for = routes.map(|routes| super::find(&server.runtime, routes, name, version).cloned()).transpose()?;
         let heavy = match json_length {
             // Binary tensors are only looked at if they are strings.
             Some(length) => {
@@ -170,11 +170,11 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
         };
         Ok((work::run(heavy, admission.deadline, decode).await?, admission))
     };
-    let ((mut infer, charge), admission) = decoded.await.map_err(|error| context.refused(error, 0))?;
+    let ((mut infer, charge), admission) = decoded.await.map_err(|error| server.refused(error, 0))?;
     infer.model = name.into();
     infer.version = version.into();
     let encoded =
-        infer::serve(context, exchange.role, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge)
+        infer::serve(server, exchange.role, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge)
             .await?;
     let Encoded { body, compression, json_length } = encoded;
     let mut response = reply(if json_length.is_some() { BINARY } else { JSON }, body, compression);

@@ -34,23 +34,23 @@ fn find<'a>(runtime: &Runtime, routes: &'a Routes, name: &str, version_text: &st
     const UNKNOWN: &str = "Request for unknown model";
     let wanted = version(version_text)?;
     let found = routes.versions(name).find(|(spec, _)| wanted.is_none_or(|wanted| spec.version == wanted));
-    let standing = match found {
+    let state = match found {
         Some((_, Ok(service))) => return Ok(service),
         Some((spec, Err(cause))) => {
             bail!(Unavailable, "{UNKNOWN}: '{name}' version {} is not at ready state: {cause}", spec.version)
         }
-        None => runtime.ledger.get(name),
+        None => runtime.load_states.get(name),
     };
     let live = list(routes.versions(name).map(|(spec, _)| spec.version));
-    let failed = standing.failure.as_ref();
+    let failed = state.failure.as_ref();
     let reason = |version: Option<u64>| match failed
         .filter(|failure| version.is_none_or(|each| failure.versions.contains(&each)))
     {
-        _ if standing.loading.iter().any(|&each| version.is_none_or(|version| each == version)) => {
+        _ if state.loading.iter().any(|&each| version.is_none_or(|version| each == version)) => {
             Some("it is loading".into())
         }
         Some(failure) => Some(failure.error.message.clone()),
-        None => standing
+        None => state
             .unloaded
             .iter()
             .any(|&each| version.is_none_or(|version| each == version))

@@ -24,24 +24,24 @@ use crate::{
     os::access::Role,
     server::{
         body::{Incoming, ReplyBody, RequestBody, Streamed},
-        context::{Context, stopping},
         exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
         head::Reply,
+        state::{ServerState, stopping},
     },
 };
 
 /// Past this, or past half of the server's budget, the stream is not read, so the client waits instead of the server growing.
 const MOST_IN_FLIGHT: usize = 1024;
 
-pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
-    context.admit(exchange.over_limit).map_err(|error| context.refused(error, 0))?;
+pub fn open(server: &Arc<ServerState>, exchange: &mut Exchange) -> Result<Reply> {
+    server.admit(exchange.over_limit).map_err(|error| server.refused(error, 0))?;
     let (compression, deadline) = (exchange.encoding()?, exchange.deadline()?);
     let is_strict = exchange.header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let RequestBody::Coming(body) = std::mem::replace(&mut exchange.body, RequestBody::Taken) else {
         unreachable!("gRPC comes over HTTP/2")
     };
     let reader =
-        Reader { context: context.clone(), role: exchange.role, body, rest: Bytes::new(), compression, deadline };
+        Reader { server: server.clone(), role: exchange.role, body, rest: Bytes::new(), compression, deadline };
     let (sender, frames) = mpsc::channel(16);
     tokio::spawn(async move {
         // When the client has gone, dropping its calls cancels them.
@@ -58,12 +58,12 @@ pub fn open(context: &Arc<Context>, exchange: &mut Exchange) -> Result<Reply> {
 
 /// Returns the trailers. If it `is_strict`, the first request that fails ends the stream.
 async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) -> HeaderMap {
-    let context = &reader.context.clone();
+    let server = &reader.server.clone();
     let role = reader.role;
     let accepted = reader.compression;
     let call = |message| async move {
         let mut infer = Infer::default();
-        match grpc::infer(context, role, message, &mut infer, (Form::Streamed, accepted)).await {
+        match grpc::infer(server, role, message, &mut infer, (Form::Streamed, accepted)).await {
             Ok(encoded) => Ok(frame(encoded.body, encoded.compression != Compression::None)),
             Err(error) if is_strict => Err(error),
             Err(error) => Ok(frame(protobuf_writer::failure(&infer, &error), false)),
@@ -73,7 +73,7 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
     let mut messages =
         pin!(futures_util::stream::unfold(reader, async |mut reader| Some((reader.next().await.transpose()?, reader))));
     let mut calls = FuturesOrdered::new();
-    let mut last_call = pin!(context.last_call());
+    let mut drain_grace_over = pin!(server.drain_grace_over());
     let mut end = None;
     let mut unsent = VecDeque::new();
     let mut is_reading = false;
@@ -83,7 +83,7 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
             return trailers;
         }
         // A message that has been begun is read to its end, since its time is running.
-        is_reading |= in_flight == 0 || (in_flight < MOST_IN_FLIGHT && !context.budget.is_half_spent());
+        is_reading |= in_flight == 0 || (in_flight < MOST_IN_FLIGHT && !server.budget.is_half_spent());
         tokio::select! {
             biased;
             Ok(place) = out.reserve(), if !unsent.is_empty() => {
@@ -93,12 +93,12 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
                 Ok(data) => unsent.push_back(data),
                 Err(error) => (end, calls) = (Some(failed(error)), FuturesOrdered::new()),
             },
-            () = &mut last_call, if end.is_none() => end = Some(failed(stopping())),
+            () = &mut drain_grace_over, if end.is_none() => end = Some(failed(stopping())),
             message = messages.next(), if end.is_none() && is_reading => {
                 is_reading = false;
                 match message {
                     Some(Ok(message)) => calls.push_back(call(message)),
-                    Some(Err(error)) => end = Some(failed(context.refused(error, 0))),
+                    Some(Err(error)) => end = Some(failed(server.refused(error, 0))),
                     None => end = Some(grpc_success()),
                 }
             }
@@ -108,7 +108,7 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
 }
 
 struct Reader {
-    context: Arc<Context>,
+    server: Arc<ServerState>,
     role: Role,
     body: Incoming,
     /// Of the last frame.
@@ -123,15 +123,15 @@ impl Reader {
         if self.rest.is_empty() && !self.refill().await? {
             return Ok(None);
         }
-        let mut charge = self.context.budget.charge();
-        let mut allowed = Instant::now() + self.context.spec.read_timeout;
+        let mut charge = self.server.budget.charge();
+        let mut allowed = Instant::now() + self.server.spec.read_timeout;
         let mut prefix = self.take(PREFIX, &mut charge, &mut allowed).await?;
         let flag = prefix.get_u8();
         let length = prefix.get_u32() as usize;
         if flag > 1 {
             bail!(Malformed, "the stream has bytes that are no gRPC message");
         }
-        self.context.budget.check_body(length, "")?;
+        self.server.budget.check_body(length, "")?;
         let compression = of_message(flag == 1, self.compression)?;
         let body = self.take(length, &mut charge, &mut allowed).await?;
         Ok(Some(Message { body, compression, deadline: self.deadline, charge }))
@@ -151,9 +151,9 @@ impl Reader {
                 return Ok(joined.freeze());
             }
             let now = Instant::now();
-            *allowed = now + self.context.patience(allowed.saturating_duration_since(now), part.len());
+            *allowed = now + self.server.time_left(allowed.saturating_duration_since(now), part.len());
             let has_more = tokio::time::timeout_at((*allowed).into(), self.refill()).await;
-            if !has_more.map_err(|_| self.context.too_slow())?? {
+            if !has_more.map_err(|_| self.server.too_slow())?? {
                 bail!(Malformed, "the stream ended inside a message");
             }
         }

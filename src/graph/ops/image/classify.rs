@@ -12,7 +12,7 @@ use crate::{
         tensor::{DType, Signature, Tensor, TensorInfo},
     },
     engine::prepare::scores::ScoreKind,
-    graph::ops::{Op, Visit, pool::Pool},
+    graph::ops::{Op, Scope, pool::Pool},
     scheduler::Version,
 };
 
@@ -64,7 +64,7 @@ impl Classify {
             Some(is_asked) => is_asked,
             None => classes != Some(1) && gives_logits(model, output)?,
         };
-        let labels = spec.labels.as_ref().map(|path| model.words(path));
+        let labels = spec.labels.as_ref().map(|path| model.labels(path));
         let ranking = Ranking { spec: spec.clone(), labels, are_logits };
         classes.into_iter().try_for_each(|classes| ranking.check_classes(classes))?;
         let dims = [-1, classes.map_or(-1, |classes| classes.min(spec.top_k) as i64)];
@@ -96,13 +96,13 @@ impl Op for Classify {
         &self.signature
     }
 
-    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, mut inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         let scores = inputs.swap_remove(0);
         let ranking = self.ranking.clone();
         Box::pin(async move {
             match scores.data().elements(scores.dtype()) {
                 ..FEW_SCORES => ranking.rank(&scores),
-                _ => self.pool.run(visit, move || ranking.rank(&scores)).await,
+                _ => self.pool.run(scope, move || ranking.rank(&scores)).await,
             }
         })
     }

@@ -21,7 +21,7 @@ use crate::{
         geometry::Quad,
         regions::{self, Map, Region},
     },
-    graph::ops::{Op, Visit, infer::Infer, pool::Pool},
+    graph::ops::{Op, Scope, infer::Infer, pool::Pool},
 };
 
 pub struct Detector {
@@ -42,13 +42,13 @@ impl Detector {
         })
     }
 
-    pub async fn detect(&self, sent: &Tensor, visit: Visit<'_>) -> Result<(Picture, Vec<Region>)> {
+    pub async fn detect(&self, sent: &Tensor, scope: Scope<'_>) -> Result<(Picture, Vec<Region>)> {
         if sent.strings().len() != 1 {
             bail!(InvalidInput, "{} images came; send one in each request", sent.strings().len());
         }
         let Prepared { tensor, placements, picture } =
-            self.preparer.prepare(sent.strings(), check_sides, &self.pool, visit).await?;
-        let output = self.network.run(tensor, 4, visit).await?;
+            self.preparer.prepare(sent.strings(), check_sides, &self.pool, scope).await?;
+        let output = self.network.run(tensor, 4, scope).await?;
         let spec = self.regions;
         let (image, placement) = placements[0];
         let find = move || {
@@ -59,7 +59,7 @@ impl Detector {
             };
             regions::find(&Map { size, values: &vision::floats(&output)[..size.area()] }, &spec, &placement, image)
         };
-        Ok((picture, self.pool.run(visit, find).await?))
+        Ok((picture, self.pool.run(scope, find).await?))
     }
 }
 
@@ -98,9 +98,9 @@ impl Op for TextDetection {
         &self.signature
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
-            let (Picture { size, pixels }, regions) = self.detector.detect(&inputs[0], visit).await?;
+            let (Picture { size, pixels }, regions) = self.detector.detect(&inputs[0], scope).await?;
             Ok(vec![
                 boxes_tensor(regions.iter().map(|region| region.corners)),
                 tensor(DType::F32, &[regions.len()], regions.iter().map(|region| region.score.to_le_bytes())),

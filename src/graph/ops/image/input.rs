@@ -17,7 +17,7 @@ use crate::{
         fit::Placement,
         normalise::{Form, Sheet},
     },
-    graph::ops::{Op, Visit, pool::Pool},
+    graph::ops::{Op, Scope, pool::Pool},
 };
 
 /// Outputs beside the images, each with a height and a width for each. PaddleDetection's models take the first two.
@@ -120,17 +120,17 @@ impl Preparer {
         sent: &[Bytes],
         check: fn(Size) -> Result<()>,
         pool: &Pool,
-        visit: Visit<'_>,
+        scope: Scope<'_>,
     ) -> Result<Prepared> {
         let this = self.clone();
         let sent = sent.to_vec();
-        let surveyed = pool.run(visit, move || this.survey(sent, check)).await?;
+        let surveyed = pool.run(scope, move || this.survey(sent, check)).await?;
         // One image is decoded at a time, and a model's output may be as large as its input.
         let memory =
             |(image, at): &(Encoded, Placement)| image.memory + 3 * at.halfway(image.size, &self.spec.fit).area();
         let count = surveyed.len();
         let canvas = surveyed[0].1.canvas;
-        pool.claim(visit, surveyed.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
+        pool.claim(scope, surveyed.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
         let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
         // A job for each image lets a request stop between them, and lets other requests in.
         let mut begun = None;
@@ -144,11 +144,11 @@ impl Preparer {
                 sheet.paint(row, &placement.render(&picture, fit.filter, fit.antialias)?, &placement, Some(fit.pad));
                 Ok((sheet, (row + 1 == count).then_some(picture)))
             };
-            match pool.run(visit, paint).await? {
+            match pool.run(scope, paint).await? {
                 (sheet, Some(picture)) => return Ok(Prepared { tensor: sheet.finish(), placements, picture }),
                 (sheet, None) => begun = Some(sheet),
             }
-            visit.share.give_way();
+            scope.share.give_way();
         }
         unreachable!("there is a last image")
     }
@@ -233,10 +233,10 @@ impl Op for ImageInput {
         &self.signature
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             let Prepared { tensor: images, placements, .. } =
-                self.preparer.prepare(inputs[0].strings(), |_| Ok(()), &self.pool, visit).await?;
+                self.preparer.prepare(inputs[0].strings(), |_| Ok(()), &self.pool, scope).await?;
             let pairs = |pair: fn(Size, Placement) -> [f32; 2]| {
                 let values = placements.iter().flat_map(|&(own, placement)| pair(own, placement));
                 tensor(DType::F32, &[placements.len(), 2], values.map(f32::to_le_bytes))

@@ -8,7 +8,7 @@ mod recognise;
 
 use std::sync::Arc;
 
-use super::{Op, Visit, infer::Infer, pool::Pool, reader};
+use super::{Op, Scope, infer::Infer, pool::Pool, reader};
 use crate::{
     base::{
         error::{Result, bail, list},
@@ -81,10 +81,10 @@ impl Network {
     }
 
     /// The first output, which has a row for each image and `rank` dimensions, none of them empty.
-    async fn run(&self, images: Tensor, rank: usize, visit: Visit<'_>) -> Result<Tensor> {
+    async fn run(&self, images: Tensor, rank: usize, scope: Scope<'_>) -> Result<Tensor> {
         reader::check_shape(self.input(), images.shape()).map_err(|error| error.about("the resized image"))?;
         let rows = images.rows();
-        let output = self.0.run(vec![images], visit).await?.swap_remove(0);
+        let output = self.0.run(vec![images], scope).await?.swap_remove(0);
         if output.shape().len() != rank || output.rows() != rows || output.shape().contains(&0) {
             bail!(Engine, "the model gave the shape {:?} for {rows} image(s); check `model_dir`", output.shape());
         }

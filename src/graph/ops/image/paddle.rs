@@ -23,7 +23,7 @@ use crate::{
         lines::Line,
         normalise::{Form, Sheet},
     },
-    graph::ops::{Op, Visit, infer::Infer, pool::Pool},
+    graph::ops::{Op, Scope, infer::Infer, pool::Pool},
 };
 
 /// All of an image's lines make one tensor. PP-OCRv4 answers with 3.3 KB a column, so this is a reply of 870 MB.
@@ -63,9 +63,9 @@ impl Op for Detection {
         &self.signature
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
-            let (picture, regions) = self.detector.detect(&inputs[0], visit).await?;
+            let (picture, regions) = self.detector.detect(&inputs[0], scope).await?;
             let lines: Vec<Line> =
                 regions.iter().map(|region| Line { corners: region.corners, is_upside_down: false }).collect();
             let height = self.height;
@@ -87,7 +87,7 @@ impl Op for Detection {
                 true => Ok(Sheet::new(&form, 1, canvas).finish()),
                 false => paint_lines(&picture, &lines, &form, canvas),
             };
-            Ok(vec![self.detector.pool.run(visit, paint).await?])
+            Ok(vec![self.detector.pool.run(scope, paint).await?])
         })
     }
 }
@@ -115,12 +115,12 @@ impl Op for Recognition {
         &self.signature
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
-            let mut outputs = self.model.run(inputs, visit).await?;
+            let mut outputs = self.model.run(inputs, scope).await?;
             if self.has_steps {
                 let steps = outputs[1].clone();
-                outputs[1] = self.pool.run(visit, move || Ok(line_scores(&steps))).await?;
+                outputs[1] = self.pool.run(scope, move || Ok(line_scores(&steps))).await?;
             }
             Ok(outputs)
         })

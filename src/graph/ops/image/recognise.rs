@@ -24,7 +24,7 @@ use crate::{
         lines::Line,
         normalise::{Form, Sheet},
     },
-    graph::ops::{Op, Visit, pool::Pool},
+    graph::ops::{Op, Scope, pool::Pool},
     scheduler::Version,
 };
 
@@ -107,7 +107,7 @@ impl LineReader {
         page: &Page,
         widths: Vec<usize>,
         interpret: impl Fn(&[[u8; 4]], usize) -> Result<T> + Clone + Send + Sync + 'static,
-        visit: Visit<'_>,
+        scope: Scope<'_>,
     ) -> Result<Vec<T>> {
         let mut by_width: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         widths.into_iter().enumerate().for_each(|(index, width)| by_width.entry(width).or_default().push(index));
@@ -124,15 +124,15 @@ impl LineReader {
             let interpret = interpret.clone();
             let canvas = Size { width, height: self.height };
             async move {
-                let images = self.pool.run(visit, move || paint_lines(&picture, &lines, &form, canvas)).await?;
-                let scores = self.network.run(images, self.rank, visit).await?;
+                let images = self.pool.run(scope, move || paint_lines(&picture, &lines, &form, canvas)).await?;
+                let scores = self.network.run(images, self.rank, scope).await?;
                 let finish = move || {
                     let values = vision::floats(&scores);
                     let classes = scores.shape()[scores.shape().len() - 1];
                     let rows = values.chunks(values.len() / bundle.len()).map(|row| interpret(row, classes));
                     bundle.into_iter().zip(rows).map(|(index, answer)| Ok((index, answer?))).collect::<Result<Vec<_>>>()
                 };
-                self.pool.run(visit, finish).await
+                self.pool.run(scope, finish).await
             }
         };
         let mut answers: Vec<T> = page.lines.iter().map(|_| T::default()).collect();
@@ -172,13 +172,13 @@ impl Op for TextDirection {
         &self.signature
     }
 
-    fn run<'a>(&'a self, mut tensors: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, mut tensors: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             let page = Page::read(&tensors)?;
             let threshold = self.threshold;
             let is_turned =
                 move |scores: &[[u8; 4]], _| Ok(matches!(ctc::best(scores), (1, score) if score > threshold));
-            let turned = self.reader.read(&page, vec![self.width; page.lines.len()], is_turned, visit).await?;
+            let turned = self.reader.read(&page, vec![self.width; page.lines.len()], is_turned, scope).await?;
             tensors.push(tensor(DType::Bool, &[turned.len()], turned.iter().map(|&turned| [turned.into()])));
             Ok(tensors)
         })
@@ -197,7 +197,7 @@ impl TextRecognition {
         let network = Network::new(own, "CTC text recogniser", 3, "[N, steps, classes]")?;
         let model = &network.0.0;
         let mut spec = spec.clone();
-        let characters = model.words(spec.dictionary.as_deref().or(model.spec.path()).expect("an engine has files"));
+        let characters = model.labels(spec.dictionary.as_deref().or(model.spec.path()).expect("an engine has files"));
         if let Some(&[.., Some(classes)]) = network.output().dims.as_deref() {
             check_dictionary(&characters, classes)?;
         }
@@ -265,7 +265,7 @@ impl Op for TextRecognition {
         &self.signature
     }
 
-    fn run<'a>(&'a self, inputs: Vec<Tensor>, visit: Visit<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
+    fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             let page = Page::read(&inputs)?;
             let spec = &self.spec;
@@ -273,7 +273,7 @@ impl Op for TextRecognition {
             let decode = move |steps: &[[u8; 4]], classes| {
                 check_dictionary(&characters, classes).map(|()| ctc::decode(steps, classes, &characters))
             };
-            let read = self.reader.read(&page, self.widths(&page.lines), decode, visit).await?;
+            let read = self.reader.read(&page, self.widths(&page.lines), decode, scope).await?;
             let kept: Vec<_> =
                 page.lines.iter().zip(read).filter(|(_, (_, score))| *score >= spec.min_score as f32).collect();
             let boxes = boxes_tensor(kept.iter().map(|(line, _)| line.corners));

@@ -27,9 +27,9 @@ use crate::{
 const BYTES_A_SECOND: f64 = 65536.0;
 
 /// How long a quiet connection stays open once the server is draining, for requests that are already on their way.
-pub const LAST_CALL: Duration = Duration::from_millis(100);
+pub const DRAIN_GRACE: Duration = Duration::from_millis(100);
 
-pub struct Context {
+pub struct ServerState {
     pub repository: Option<Arc<Repository>>,
     pub runtime: Arc<Runtime>,
     pub has_pipeline: bool,
@@ -44,7 +44,7 @@ pub struct Context {
     drain: watch::Sender<bool>,
 }
 
-impl Context {
+impl ServerState {
     pub fn new(Serving { repository, runtime }: Serving, spec: ServerSpec, guard: Guard) -> Self {
         Self {
             has_pipeline: runtime.pipeline().is_some(),
@@ -70,10 +70,10 @@ impl Context {
         self.draining.load(Relaxed)
     }
 
-    /// Ends [`LAST_CALL`] after draining starts, or after now if it has.
-    pub async fn last_call(&self) {
+    /// Ends [`DRAIN_GRACE`] after draining starts, or after now if it has.
+    pub async fn drain_grace_over(&self) {
         _ = self.drain.subscribe().wait_for(|draining| *draining).await;
-        tokio::time::sleep(LAST_CALL).await;
+        tokio::time::sleep(DRAIN_GRACE).await;
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -89,12 +89,12 @@ impl Context {
 
     /// How long a request that had `left` may still take to arrive, now that `bytes` more have come.
     /// Never more than `read_timeout`, so that a fast start cannot pay for a long silence.
-    pub fn patience(&self, left: Duration, bytes: usize) -> Duration {
+    pub fn time_left(&self, left: Duration, bytes: usize) -> Duration {
         (left + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)).min(self.spec.read_timeout)
     }
 
     /// How often a connection is checked for being idle or too slow.
-    pub fn patrol(&self) -> Duration {
+    pub fn check_interval(&self) -> Duration {
         self.spec.read_timeout.min(self.spec.idle_timeout.unwrap_or(Duration::MAX)) / 4
     }
 

@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 use crate::base::{error::Error, tensor::Name};
 
 #[derive(Default)]
-pub struct Ledger(Mutex<BTreeMap<Name, Standing>>);
+pub struct LoadStates(Mutex<BTreeMap<Name, LoadState>>);
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Standing {
+pub struct LoadState {
     /// Of the last try. An older form of the model may still serve.
     pub failure: Option<Failure>,
     pub loading: BTreeSet<u64>,
@@ -23,17 +23,17 @@ pub struct Failure {
     pub versions: BTreeSet<u64>,
     pub error: Error,
     /// Whether the server is unready for it.
-    pub is_grave: bool,
+    pub makes_unready: bool,
 }
 
-impl Ledger {
-    pub fn edit(&self, name: &Name, edit: impl FnOnce(&mut Standing)) {
+impl LoadStates {
+    pub fn edit(&self, name: &Name, edit: impl FnOnce(&mut LoadState)) {
         let mut all = self.0.lock();
         edit(all.entry(name.clone()).or_default());
-        all.retain(|_, standing| *standing != Standing::default());
+        all.retain(|_, state| *state != LoadState::default());
     }
 
-    pub fn get(&self, name: &str) -> Standing {
+    pub fn get(&self, name: &str) -> LoadState {
         self.0.lock().get(name).cloned().unwrap_or_default()
     }
 
@@ -42,6 +42,6 @@ impl Ledger {
     }
 
     pub fn failures(&self) -> Vec<(Name, Failure)> {
-        self.0.lock().iter().filter_map(|(name, standing)| Some((name.clone(), standing.failure.clone()?))).collect()
+        self.0.lock().iter().filter_map(|(name, state)| Some((name.clone(), state.failure.clone()?))).collect()
     }
 }

@@ -9,9 +9,9 @@ use crate::base::{
 };
 
 /// The engines are of one model, and there is at least one.
-pub struct Spread(pub Vec<Arc<dyn Engine>>);
+pub struct MultiGpu(pub Vec<Arc<dyn Engine>>);
 
-impl Engine for Spread {
+impl Engine for MultiGpu {
     fn describe(&self) -> String {
         list(self.0.iter().map(|engine| engine.describe()))
     }

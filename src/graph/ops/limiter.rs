@@ -11,7 +11,7 @@ use crate::base::error::{Result, bail};
 
 const MOST_WAITING: usize = 1024;
 
-pub struct Gate {
+pub struct Limiter {
     room: Arc<Semaphore>,
     capacity: u32,
     waiting: AtomicUsize,
@@ -19,7 +19,7 @@ pub struct Gate {
     setting: &'static str,
 }
 
-impl Gate {
+impl Limiter {
     pub fn new(capacity: usize, setting: &'static str) -> Self {
         let capacity = capacity.try_into().unwrap_or(u32::MAX);
         Self { room: Arc::new(Semaphore::new(capacity as usize)), capacity, waiting: AtomicUsize::new(0), setting }

@@ -1,0 +1,77 @@
+//! A connection's two timers. Its task wakes for every request, so they are polled only after one of them has woken it.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{self, Poll, Wake, Waker},
+};
+
+use tokio::time::{Interval, MissedTickBehavior};
+
+use super::state::ServerState;
+
+pub enum Timer {
+    /// Comes again and again while the server drains.
+    DrainCheck,
+    /// Time to check for being idle or too slow.
+    IdleCheck,
+}
+
+/// It belongs to one task.
+pub struct Timers<'a> {
+    server: &'a ServerState,
+    drain_grace_over: Pin<Box<dyn Future<Output = ()> + Send + 'a>>,
+    idle_checks: Interval,
+    mutable: Arc<MutableWaker>,
+}
+
+struct MutableWaker {
+    has_rung: AtomicBool,
+    task: Waker,
+}
+
+impl Wake for MutableWaker {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, SeqCst);
+        self.task.wake_by_ref();
+    }
+}
+
+impl<'a> Timers<'a> {
+    pub async fn new(server: &'a ServerState) -> Self {
+        let task = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        let mut idle_checks = tokio::time::interval(server.check_interval());
+        // Each tick counts as time that has passed, so missed ones are not made up.
+        idle_checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self {
+            server,
+            drain_grace_over: Box::pin(server.drain_grace_over()),
+            idle_checks,
+            mutable: Arc::new(MutableWaker { has_rung: true.into(), task }),
+        }
+    }
+
+    pub async fn next(&mut self) -> Timer {
+        std::future::poll_fn(|_| if self.mutable.has_rung.load(SeqCst) { self.poll() } else { Poll::Pending }).await
+    }
+
+    #[cold]
+    fn poll(&mut self) -> Poll<Timer> {
+        self.mutable.has_rung.store(false, SeqCst);
+        let waker = self.mutable.clone().into();
+        let cx = &mut task::Context::from_waker(&waker);
+        let timer = if self.drain_grace_over.as_mut().poll(cx).is_ready() {
+            self.drain_grace_over = Box::pin(self.server.drain_grace_over());
+            Timer::DrainCheck
+        } else {
+            task::ready!(self.idle_checks.poll_tick(cx));
+            Timer::IdleCheck
+        };
+        // The timers have yet to be set again.
+        self.mutable.has_rung.store(true, SeqCst);
+        Poll::Ready(timer)
+    }
+}
