@@ -1,4 +1,4 @@
-"""A worker's end of its line to the server. src/engine/python/channel.rs has the format."""
+"""A worker's end of its line to the server. src/os/workers/channel.rs has the format."""
 
 from __future__ import annotations
 

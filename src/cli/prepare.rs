@@ -12,7 +12,11 @@ use crate::{
         spec::ModelSpec,
     },
     config::Config,
-    engine::prepare::{self, Graph, folder_of},
+    engine::{
+        onnx,
+        prepare::{Graph, folder_of},
+        tensorrt,
+    },
     os::libraries::Libraries,
     scheduler,
 };
@@ -30,9 +34,9 @@ pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
         });
         let prepared = catch_panic(|| {
             folder.iter().try_for_each(|folder| check_unused(folder))?;
-            let (graph, plans) = prepare::ahead(path, spec, &libraries)?;
+            let (graph, plans) = tensorrt::build_ahead(path, spec, &libraries)?;
             if let Some(original) = &graph.original {
-                let [original, lowered] = [original, &graph.onnx].map(|onnx| onnx.load(spec, None, &libraries));
+                let [original, lowered] = [original, &graph.onnx].map(|each| onnx::open_on_cpu(each, spec, &libraries));
                 tracing::info!(model = %spec.key.name, "on the CPU, {}", scheduler::describe_drift(spec, original, lowered));
             }
             match &folder {
@@ -69,7 +73,7 @@ fn write(folder: &Path, graph: &Graph, plans: &[PathBuf], source: &Path) -> Resu
         fs::rename(&copy, copy.with_added_extension(graph.onnx.extension())).map_err(&unwritable)?;
     }
     if !plans.is_empty() {
-        prepare::record_source(&made, graph, plans)?;
+        tensorrt::record_source(&made, graph, plans)?;
     }
     let numbered = |index: usize| if plans.len() == 1 { "model.plan".into() } else { format!("model-{index}.plan") };
     let plans = plans.iter().enumerate().map(|(index, plan)| (plan.clone(), numbered(index)));

@@ -94,7 +94,7 @@ struct OffsetExecutor {
 }
 
 impl Executor for OffsetExecutor {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
         let mut offsets = Vec::new();
         for (role, info) in self.engine.inputs.iter().zip(&self.engine.inner.signature().inputs) {
             let Some(level) = role.level else { continue };
@@ -108,14 +108,12 @@ impl Executor for OffsetExecutor {
         let mut offsets: VecDeque<Gather> = offsets.iter().map(Gather::single).collect();
         let pick =
             |role: &Role| if role.level.is_some() { offsets.pop_front() } else { Some(inputs[role.visible].view()) };
-        self.inner.submit(&self.engine.inputs.iter().filter_map(pick).collect::<Vec<_>>())
-    }
+        let results = self.inner.run(&self.engine.inputs.iter().filter_map(pick).collect::<Vec<_>>())?;
 
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
         let outputs = &self.engine.signature.outputs;
         let mut levels: Vec<_> = outputs.iter().map(|info| vec![Vec::new(); info.lod_levels]).collect();
         let mut tensors = Vec::new();
-        for (role, tensor) in self.engine.outputs.iter().zip(self.inner.wait()?) {
+        for (role, tensor) in self.engine.outputs.iter().zip(results) {
             match role.level {
                 // A negative offset wraps to a huge one, which the check below refuses.
                 Some(level) => {

@@ -1,15 +1,21 @@
 //! An engine with no model: each output is an input. It shows what everything around an engine costs.
 
-use std::{collections::VecDeque, sync::Arc, thread, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
-use super::{Engine, Executor, Traits};
+use super::{Engine, Executor, Load, Loaded, Traits};
 use crate::base::{
     error::{Result, bail, list},
-    spec::{InterfaceSpec, PortSpec},
-    tensor::{Gather, Signature, Tensor, TensorInfo},
+    spec::{InterfaceSpec, PortSpec, Source},
+    tensor::{Gather, Signature, TensorInfo},
 };
 
-pub struct Identity {
+pub fn load(Load { spec, .. }: &Load) -> Result<Option<Loaded>> {
+    let Source::Identity(delay) = spec.source else { return Ok(None) };
+    let engine = Identity::new(&spec.interface.clone().unwrap_or_default(), delay)?;
+    Ok(Some(Loaded::Tensors(Arc::new(engine), None)))
+}
+
+struct Identity {
     signature: Signature,
     /// For each output, its input.
     sources: Vec<usize>,
@@ -18,7 +24,7 @@ pub struct Identity {
 
 impl Identity {
     /// `OUTPUTn` is `INPUTn` if there is one, and otherwise the input in the same position.
-    pub fn new(interface: &InterfaceSpec, delay: Duration) -> Result<Self> {
+    fn new(interface: &InterfaceSpec, delay: Duration) -> Result<Self> {
         let info = |port: &PortSpec| match port.is_ragged {
             true => port.info_with(&[-1], false),
             false => port.info_with(port.engine_dims(), interface.max_batch > 0),
@@ -53,23 +59,9 @@ impl Engine for Identity {
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(Repeater { engine: self, submitted: VecDeque::new() }))
-    }
-}
-
-struct Repeater {
-    engine: Arc<Identity>,
-    submitted: VecDeque<Vec<Tensor>>,
-}
-
-impl Executor for Repeater {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        self.submitted.push_back(self.engine.sources.iter().map(|&source| inputs[source].to_view()).collect());
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
-        thread::sleep(self.engine.delay);
-        Ok(self.submitted.pop_front().expect("a run is submitted before it is waited for"))
+        Ok(Box::new(move |inputs: &[Gather]| {
+            thread::sleep(self.delay);
+            Ok(self.sources.iter().map(|&source| inputs[source].to_view()).collect())
+        }))
     }
 }

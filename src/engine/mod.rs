@@ -1,62 +1,90 @@
-//! What runs a model. Nothing in here is async, and nothing knows of batches or requests.
+//! What runs a model. Nothing here is async, and nothing here decides which requests run together.
+//!
+//! There are two kinds of engine. An [`Engine`] takes joined tensors and gives one result for all of them. A
+//! [`RequestEngine`] takes a list of requests and gives each its own outcome. A [`Loader`] makes either from a spec.
 
 pub mod analysis;
-pub mod companion;
+mod companion;
 pub mod cuda;
-pub mod identity;
+mod identity;
 pub mod interface;
-pub mod multi_gpu;
-pub mod one_by_one;
+pub mod loaders;
+mod multi_gpu;
+mod one_by_one;
 pub mod onnx;
 pub mod prepare;
-pub mod python;
+mod python;
 pub mod tensorrt;
 pub mod user;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use smallvec::SmallVec;
 
-use crate::base::{
-    error::{Error, Result},
-    tensor::{Gather, Signature, Tensor},
+use self::{
+    prepare::{Contents, Graph},
+    user::OpTypes,
 };
+use crate::{
+    base::{
+        error::{Error, Result},
+        record::Record,
+        request::RequestContext,
+        spec::ModelSpec,
+        tensor::{Gather, Name, Signature, Tensor},
+    },
+    os::{libraries::Libraries, workers::Workers},
+};
+
+/// Loads a model on one engine. It returns `None` for a model that is another engine's, and an error of the kind
+/// `Unsupported` for one of its own that a later loader may take instead.
+pub type Loader = fn(&Load) -> Result<Option<Loaded>>;
+
+/// What a [`Loader`] is asked to load.
+pub struct Load<'a> {
+    pub spec: &'a ModelSpec,
+    /// The files at the spec's path, or `None` for a model without files.
+    pub contents: Option<Contents>,
+    /// Why an earlier loader could not take the model, if one tried.
+    pub unsupported: Option<Error>,
+    pub libraries: &'a Libraries,
+    pub op_types: &'a OpTypes,
+}
+
+pub enum Loaded {
+    /// The graph is the one that the engine was made from, if that is known.
+    Tensors(Arc<dyn Engine>, Option<Box<Graph>>),
+    Requests(Arc<dyn RequestEngine>),
+}
 
 /// What decides how an engine may be run.
 #[derive(Clone, Copy)]
 pub struct Traits {
     /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
     pub time_follows_shape: bool,
-    /// Whether a float input that changes during a run can spoil nothing but that run's numbers.
-    pub bears_changing_floats: bool,
-    /// If so, it gets nothing but real requests, and only on runtime threads.
+    /// An engine with side effects is never probed or warmed up, and never runs on a network thread.
     pub has_side_effects: bool,
-    /// If so, it runs only on runtime threads, and each executor's first run is slow.
+    /// An engine on a GPU runs only on runtime threads, and each of its executors is warmed up.
     pub is_on_gpu: bool,
-    /// How many batches a runtime thread has in hand at once, so that one is copied while another runs.
-    pub lanes: usize,
+    /// How many batches each runtime thread has in flight. With two, one is copied while the other runs.
+    pub batches_in_flight: usize,
 }
 
 impl Default for Traits {
     fn default() -> Self {
-        Self {
-            time_follows_shape: false,
-            bears_changing_floats: false,
-            has_side_effects: false,
-            is_on_gpu: false,
-            lanes: 1,
-        }
+        Self { time_follows_shape: false, has_side_effects: false, is_on_gpu: false, batches_in_flight: 1 }
     }
 }
 
-/// A loaded model. It holds the weights once, however many executors it makes.
+/// A loaded model that takes joined tensors. It holds the weights once, however many executors it makes.
 pub trait Engine: Send + Sync {
-    /// Its name and version, for logs and status.
+    /// Returns the engine's name and version, for the log and the status.
     fn describe(&self) -> String;
 
     fn signature(&self) -> &Signature;
 
-    /// The engine that this one wraps, if any. That one then answers for the four methods below.
+    /// Returns the engine that this one wraps, if any. The next three methods then default to that engine's.
     fn inner(&self) -> Option<&dyn Engine> {
         None
     }
@@ -65,42 +93,25 @@ pub trait Engine: Send + Sync {
         self.inner().map(Engine::traits).unwrap_or_default()
     }
 
-    /// Why it can do nothing, for as long as that is so.
+    /// Returns why the engine can run nothing, for as long as that is so.
     fn fault(&self) -> Option<Error> {
-        self.inner()?.fault()
+        self.inner().map_or_else(|| self.workers()?.fault(), Engine::fault)
     }
 
-    /// The state of its child processes, if it has any.
-    fn workers(&self) -> Option<serde_json::Value> {
+    /// Returns the child processes that do its work, if it has any.
+    fn workers(&self) -> Option<&Workers> {
         self.inner()?.workers()
     }
 
-    /// Lets its child processes end in order. It can run nothing afterwards.
-    fn dismiss_workers(&self) {
-        self.inner().into_iter().for_each(Engine::dismiss_workers);
-    }
-
-    /// Where a Python op takes its requests.
-    fn desk(&self) -> Option<&python::op::Desk> {
-        None
-    }
-
-    /// One for each lane of each runtime thread. `slot` counts from 0, through every thread's first lane first.
+    /// Makes the executor for one batch in flight. Slots count from 0, and `slot % threads` is the runtime thread.
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>>;
 }
 
+/// Runs an [`Engine`], one batch at a time.
 pub trait Executor: Send {
-    /// Takes one run's inputs, in the signature's order. They are not yet joined, so an executor that needs them
-    /// in its own memory has them written there directly.
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()>;
-
-    /// The outputs of the oldest submitted run, in the signature's order.
-    fn wait(&mut self) -> Result<Vec<Tensor>>;
-
-    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
-        self.submit(inputs)?;
-        self.wait()
-    }
+    /// Both lists are in the signature's order. The inputs are not yet joined, so an executor that needs them in its
+    /// own memory can have them written there directly.
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>>;
 
     /// Runs tensors that need no joining.
     fn run_whole(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -110,20 +121,44 @@ pub trait Executor: Send {
     }
 }
 
-/// An executor that does all its work when it is waited for.
-pub fn deferred(run: impl FnMut(Vec<Tensor>) -> Result<Vec<Tensor>> + Send + 'static) -> Box<dyn Executor> {
-    struct Deferred<F>(F, VecDeque<Vec<Tensor>>);
-
-    impl<F: FnMut(Vec<Tensor>) -> Result<Vec<Tensor>> + Send> Executor for Deferred<F> {
-        fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-            self.1.push_back(inputs.iter().map(Gather::to_tensor).collect());
-            Ok(())
-        }
-
-        fn wait(&mut self) -> Result<Vec<Tensor>> {
-            self.0(self.1.pop_front().expect("a run is submitted before it is waited for"))
-        }
+impl<F: FnMut(&[Gather]) -> Result<Vec<Tensor>> + Send> Executor for F {
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
+        self(inputs)
     }
+}
 
-    Box::new(Deferred(run, VecDeque::new()))
+/// Joins each input of a run into one tensor.
+fn joined(inputs: &[Gather]) -> Vec<Tensor> {
+    inputs.iter().map(Gather::to_tensor).collect()
+}
+
+/// Loaded code that takes requests as they are. It sees only real requests, and never sees one twice.
+pub trait RequestEngine: Send + Sync {
+    /// Returns the engine's name, for the log and the status.
+    fn describe(&self) -> String;
+
+    /// Returns the tensors that the code says it takes and gives. It may declare none.
+    fn signature(&self) -> &Signature;
+
+    /// Returns the child processes that do its work, if it has any.
+    fn workers(&self) -> Option<&Workers>;
+
+    /// Gives `sink` each request's outcome, with the request's position. An error of the whole run goes to every
+    /// request that has no outcome yet. Several runtime threads may call this at once.
+    fn run(&self, requests: &[&Invocation], sink: &mut dyn FnMut(usize, Result<Record>)) -> Result<()>;
+}
+
+/// One request to a [`RequestEngine`].
+pub struct Invocation {
+    /// There is one record for each of the op's sources.
+    pub inputs: Vec<Record>,
+    pub context: RequestContext,
+    /// The model that the code may call, in the version that the request began with.
+    pub model: Option<Arc<dyn Callee>>,
+}
+
+/// A model that an engine's code calls while it handles a request.
+pub trait Callee: Send + Sync {
+    /// An empty `fetch` means the op's own fetch list.
+    fn call(&self, feed: Record, fetch: Vec<Name>, context: RequestContext) -> BoxFuture<'_, Result<Record>>;
 }

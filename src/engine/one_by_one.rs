@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Engine, Executor, deferred};
+use super::{Engine, Executor, joined};
 use crate::base::{
     error::{Result, bail},
     tensor::{Gather, Signature, Tensor},
@@ -54,6 +54,6 @@ impl Engine for OneByOne {
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
         let mut inner = self.inner.clone().executor(slot)?;
-        Ok(deferred(move |inputs| run(&mut *inner, &inputs)))
+        Ok(Box::new(move |inputs: &[Gather]| run(&mut *inner, &joined(inputs))))
     }
 }

@@ -6,11 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use super::{Engine, Executor, Traits, deferred};
+use super::{Engine, Executor, Load, Loaded, Traits, joined};
 use crate::base::{
     error::{Error, Kind, Result, bail, error, list, panic_text},
-    spec::UserOpSpec,
-    tensor::{Name, Signature, Tensor, TensorInfo},
+    spec::{Source, UserOpSpec},
+    tensor::{Gather, Name, Signature, Tensor, TensorInfo},
 };
 
 /// The kinds that an op's error keeps, since they tell a client to mend the request or to retry. Any other would
@@ -21,6 +21,11 @@ pub const KINDS_FOR_OPS: [Kind; 5] =
 /// One node's instance. Several threads may run it at once.
 pub type Run = Box<dyn Fn(&mut Call) -> Result<()> + Send + Sync>;
 pub type Create = Box<dyn Fn(&mut Setup) -> Result<Run> + Send + Sync>;
+
+pub fn load(load: &Load) -> Result<Option<Loaded>> {
+    let Source::Op(op) = &load.spec.source else { return Ok(None) };
+    Ok(Some(Loaded::Tensors(load.op_types.create(op)?, None)))
+}
 
 /// The op types that a workflow may name.
 #[derive(Default)]
@@ -41,7 +46,7 @@ impl OpTypes {
         self.0.keys().map(Name::as_str).collect()
     }
 
-    pub fn create(&self, spec: &UserOpSpec) -> Result<Arc<dyn Engine>> {
+    fn create(&self, spec: &UserOpSpec) -> Result<Arc<dyn Engine>> {
         let create = self.0.get(&spec.kind).ok_or_else(|| error!(Config, "its type is not registered"))?;
         let mut setup = Setup { spec: spec.clone(), asked: Vec::new(), signature: Signature::default() };
         let run = users_code(|| create(&mut setup)).map_err(|error| Error { kind: Kind::Config, ..error })?;
@@ -160,6 +165,6 @@ impl Engine for UserEngine {
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(deferred(move |inputs| self.run(inputs)))
+        Ok(Box::new(move |inputs: &[Gather]| self.run(joined(inputs))))
     }
 }

@@ -207,7 +207,7 @@ impl Binder<'_> {
             info: TensorInfo { name, ..info.clone() },
             fixed_batch: self
                 .bare_model(node)
-                .and_then(|model| model.batcher.fixed_batch())
+                .and_then(|model| model.batcher()?.fixed_batch())
                 .filter(|_| info.has_variable_rows()),
             slot: self.take_slots(1),
         };

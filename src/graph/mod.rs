@@ -116,7 +116,9 @@ impl Service {
     }
 
     fn splits(&self) -> bool {
-        self.versions.iter().any(|version| version.spec.batching.split && version.batcher.unmerged().is_none())
+        self.versions.iter().any(|version| {
+            version.spec.batching.split && version.batcher().is_some_and(|batcher| batcher.unmerged().is_none())
+        })
     }
 
     pub fn labels(&self, output: &str) -> Option<&Labels> {
@@ -159,18 +161,8 @@ impl Service {
     pub fn runs(&self) -> u64 {
         match self.spec().ensemble {
             Some(_) => self.metrics.success.count.get().saturating_sub(self.metrics.cache_hit.count.get()),
-            None => self.versions.iter().map(|version| version.batcher.metrics().runs.count.get()).sum(),
+            None => self.versions.iter().map(|version| version.metrics.runs.count.get()).sum(),
         }
-    }
-
-    /// Whether a client that changes a float input during its run can harm only its own answer: this is one model that
-    /// bears that, and neither merges requests nor remembers them.
-    pub fn bears_changing_floats(&self) -> bool {
-        let bears = |only: &Version| only.batcher.engine().traits().bears_changing_floats && !only.batcher.merges();
-        let is_one_step = self.spec().ensemble.is_none()
-            && matches!(&self.graphs[..], [only] if only.stages.iter().flatten().count() == 1);
-        let is_alone = is_one_step && matches!(&self.versions[..], [only] if bears(only));
-        is_alone && self.cache.as_ref().is_none_or(|cache| cache.capacity == 0)
     }
 
     /// Starts counting one request, which began at `started`.

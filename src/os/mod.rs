@@ -10,3 +10,4 @@ pub mod process;
 pub mod reactor;
 pub mod threads;
 pub mod waiting;
+pub mod workers;

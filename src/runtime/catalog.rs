@@ -27,7 +27,9 @@ pub fn models(routes: &Routes) -> Vec<Entry> {
 pub fn rows(routes: &Routes) -> Vec<(Name, String)> {
     let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
     let models = live.filter(|version| !version.spec.is_op());
-    models.map(|version| (routes.title(&version.spec.key.name, version.spec.key.version), version.rows())).collect()
+    models
+        .filter_map(|version| Some((routes.title(&version.spec.key.name, version.spec.key.version), version.rows()?)))
+        .collect()
 }
 
 pub fn services(routes: &Routes) -> Vec<Entry> {

@@ -3,6 +3,7 @@
 mod catalog;
 mod failures;
 mod graphs;
+mod lifecycle;
 mod load_states;
 pub mod model;
 pub mod repository;
@@ -52,7 +53,6 @@ pub struct Runtime {
     /// Those of replaced models. Each frees its model after its last request, which `apply` does not wait for.
     ended: Mutex<Vec<Reloader>>,
     resources: SharedResources,
-    op_types: OpTypes,
     metrics: RequestMetrics,
     failures: FailureLog,
     in_progress: Arc<AtomicUsize>,
@@ -78,10 +78,10 @@ impl Runtime {
             ended: Mutex::default(),
             resources: SharedResources {
                 libraries: Arc::new(Libraries::new(tools)),
+                op_types: Arc::new(op_types),
                 notifier: Arc::default(),
                 on_reload,
             },
-            op_types,
             metrics: RequestMetrics::default(),
             failures: FailureLog::default(),
             in_progress: Arc::default(),
@@ -140,7 +140,7 @@ impl Runtime {
         for load in loads {
             let live_routes = self.live_routes.clone();
             let key = load.model.spec.key.clone();
-            let reloader = Reloader::start(load, self.resources.clone(), move |version| live_routes.swap(version));
+            let reloader = load.watch(self.resources.clone(), move |version| live_routes.swap(version));
             ended.extend(reloaders.remove(&key));
             reloaders.extend(reloader.map_err(|error| vec![error])?.map(|reloader| (key, reloader)));
         }
@@ -158,7 +158,7 @@ impl Runtime {
                 .cloned()
         };
         let live = live.as_ref().and_then(|live| Some((&*live.model, &**live.version.as_ref().ok()?)));
-        FirstLoad::run(spec.clone(), live, &self.resources.libraries, &self.op_types)
+        FirstLoad::run(spec.clone(), live, &self.resources)
     }
 
     /// Tells the host of a try to replace a model through [`apply`](Self::apply).
@@ -180,7 +180,7 @@ impl Runtime {
                 bail!(NotFound, "there is no model {}; the models are {known}", quote(name));
             }
             let chosen = reloaders.iter().filter(|(key, _)| name.is_none_or(|name| key.name == name));
-            chosen.map(|(_, reloader)| reloader.order()).collect()
+            chosen.map(|(_, reloader)| reloader.order(())).collect()
         };
         let errors: Vec<Error> = join_all(orders).await.into_iter().filter_map(Result::err).collect();
         if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
@@ -216,7 +216,7 @@ impl Runtime {
     pub fn dismiss_workers(&self) {
         let routes = self.routes();
         let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
-        live.for_each(|version| version.batcher.engine().dismiss_workers());
+        live.filter_map(|version| version.workers()).for_each(|workers| workers.stop());
     }
 
     pub fn readiness(&self) -> Result<()> {
@@ -276,7 +276,7 @@ impl Runtime {
             spec: service.spec(),
             metrics: &service.metrics,
             runs: service.runs(),
-            queued: service.versions.iter().map(|version| version.batcher.queued()).sum(),
+            queued: service.versions.iter().map(|version| version.queued()).sum(),
         });
         prometheus::render(&self.metrics, &models, &services.collect::<Vec<_>>())
     }

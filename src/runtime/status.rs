@@ -57,28 +57,28 @@ pub fn describe(routes: &Routes, load_states: &LoadStates, requests: &RequestMet
 fn model(loaded: &Loaded) -> Value {
     let spec = &loaded.model.spec;
     let live = loaded.version.as_ref().ok();
-    let signature = live.map(|live| live.batcher.engine().desk().map_or(live.signature(), |desk| &desk.declared));
+    let signature = live.map(|live| live.signature());
     let history = loaded.model.history.read();
     json!({
         "name": &*spec.key.name,
         "version": spec.key.version,
         "generation": live.map(|live| live.generation),
-        "state": live.map_or("unavailable", |live| if live.batcher.is_broken() { "broken" } else { "ready" }),
+        "state": live.map_or("unavailable", |live| if live.readiness().is_err() { "broken" } else { "ready" }),
         "error": loaded.version.as_ref().err().map(|error| &error.message),
         "path": spec.path().map(|path| path.to_string_lossy()),
         "watched_file": (spec.reload.trigger != Trigger::Never).then(|| spec.reload.marker.to_string_lossy()),
         "last_reload": history.last().filter(|last| last.is_reload).map(attempt),
         "history": history.iter().map(attempt).collect::<Vec<_>>(),
-        "engine": live.map(|live| &live.engine),
-        "workers": live.and_then(|live| live.batcher.engine().workers()),
+        "engine": live.map(|live| live.engine()),
+        "workers": live.and_then(|live| Some(live.workers()?.status())),
         "precision": live.and_then(|live| live.drift.as_ref()),
         "inputs": signature.map(|signature| signature.inputs.iter().map(tensor).collect::<Vec<_>>()),
         "outputs": signature.map(|signature| signature.outputs.iter().map(tensor).collect::<Vec<_>>()),
-        "merges": live.map(|live| live.batcher.merges()),
-        "rows": live.map(|live| live.rows()),
-        "audits": live.and_then(|live| live.batcher.audits()),
+        "merges": live.map(|live| live.merges()),
+        "rows": live.and_then(|live| live.rows()),
+        "audits": live.and_then(|live| live.batcher()?.audits()),
         "batching": live.map(|live| live.batching()),
-        "queued": live.map(|live| live.batcher.queued()),
+        "queued": live.map(|live| live.queued()),
         "metrics": loaded.model.metrics.to_json(),
         "config": spec.config,
     })

@@ -9,38 +9,47 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::rows::Work;
-use crate::base::{error::Result, request::RequestContext, tensor::Tensor};
+use crate::base::{error::Result, request::RequestContext};
 
-pub type Answer = Result<Vec<Tensor>>;
+/// The inputs of one request, in the form that its scheduler takes.
+pub trait Payload: Send + Sync + 'static {
+    type Answer: Send;
 
-pub struct Job {
-    pub work: Work,
-    pub context: RequestContext,
-    pub since: Instant,
-    /// When a batch first took of it.
-    pub started: OnceLock<Instant>,
-    /// Whether the queue holds a rest of it that no batch has taken.
-    pub has_rest: AtomicBool,
-    progress: Mutex<Progress>,
+    /// Returns how much of a batch it fills, or `None` if it must run whole and alone.
+    fn items(&self) -> Option<usize>;
 }
 
-struct Progress {
-    reply: Option<oneshot::Sender<Answer>>,
-    /// The outputs of the pieces that have run, each with its first item.
-    pieces: Vec<(usize, Vec<Tensor>)>,
+/// The caller's end of a job. Dropping it tells the scheduler that the answer is no longer wanted.
+pub type Receiver<P> = oneshot::Receiver<Result<<P as Payload>::Answer>>;
+
+pub struct Job<P: Payload> {
+    pub work: P,
+    pub context: RequestContext,
+    /// When the request reached the scheduler.
+    pub since: Instant,
+    /// When a batch first took some of it.
+    pub started: OnceLock<Instant>,
+    /// Whether the queue still holds a part of it that no batch has taken.
+    pub has_rest: AtomicBool,
+    progress: Mutex<Progress<P::Answer>>,
+}
+
+struct Progress<A> {
+    reply: Option<oneshot::Sender<Result<A>>>,
+    /// The answers of the pieces that have run, each with the position of its first item.
+    pieces: Vec<(usize, A)>,
     items_done: usize,
 }
 
 /// What one batch takes of a job.
-pub struct Piece {
-    pub job: Arc<Job>,
-    /// `None` for all of it.
+pub struct Piece<P: Payload> {
+    pub job: Arc<Job<P>>,
+    /// The items that it takes, or `None` if it takes the whole job.
     pub items: Option<Range<usize>>,
 }
 
-impl Job {
-    pub fn new(work: Work, context: RequestContext, since: Instant) -> (Arc<Self>, oneshot::Receiver<Answer>) {
+impl<P: Payload> Job<P> {
+    pub fn new(work: P, context: RequestContext, since: Instant) -> (Arc<Self>, Receiver<P>) {
         let (reply, answer) = oneshot::channel();
         let progress = Mutex::new(Progress { reply: Some(reply), pieces: Vec::new(), items_done: 0 });
         (Arc::new(Self { work, context, since, started: OnceLock::new(), has_rest: false.into(), progress }), answer)
@@ -59,18 +68,19 @@ impl Job {
         self.context.deadline.is_some_and(|deadline| deadline <= at)
     }
 
-    pub fn finish(&self, answer: Answer) {
+    /// Sends the answer, unless one was sent before.
+    pub fn finish(&self, answer: Result<P::Answer>) {
         let reply = self.progress.lock().reply.take();
         // The caller may have left, which is no error.
         _ = reply.map(|reply| reply.send(answer));
     }
 
-    /// Keeps one piece's outputs. For the last piece, returns those of all pieces in order.
-    pub fn collect(&self, items: Range<usize>, outputs: Vec<Tensor>) -> Option<Vec<Vec<Tensor>>> {
+    /// Keeps one piece's answer. For the last piece, it returns the answers of all pieces in order.
+    pub fn collect(&self, items: Range<usize>, answer: P::Answer) -> Option<Vec<P::Answer>> {
         let mut progress = self.progress.lock();
         progress.items_done += items.len();
-        progress.pieces.push((items.start, outputs));
-        (Some(progress.items_done) == self.work.items).then(|| {
+        progress.pieces.push((items.start, answer));
+        (Some(progress.items_done) == self.work.items()).then(|| {
             progress.pieces.sort_unstable_by_key(|piece| piece.0);
             progress.pieces.drain(..).map(|piece| piece.1).collect()
         })

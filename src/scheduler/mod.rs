@@ -1,23 +1,33 @@
-//! Which requests run together, and on which thread. A [`Version`] is a loaded engine with its scheduler.
+//! Which requests run together, and on which thread.
+//!
+//! Every model has one bounded queue, from which its runtime threads pull batches by one pure policy. A [`Scheduler`]
+//! says which requests may share a batch, and runs it: `merged` joins the rows of tensors, and `whole` hands an engine
+//! a list of requests. A [`Version`] is a loaded engine with its scheduler.
 
-mod audit;
-mod batcher;
-mod drift;
-mod examine;
-mod executors;
-mod in_place;
+mod dispatcher;
 mod job;
-mod padding;
+mod merged;
 mod policy;
-mod probe;
-mod proof;
 mod queue;
-mod rows;
-mod runner;
-mod sample;
-#[cfg(test)]
-mod tests;
 mod version;
-mod warmup;
+mod whole;
+
+use std::time::Duration;
 
 pub use self::version::{Version, describe_drift};
+use self::{
+    job::{Payload, Piece},
+    queue::Permit,
+};
+
+/// One way of running a model's requests.
+trait Scheduler: Send + Sync + 'static {
+    /// What a request brings to the queue.
+    type Payload: Payload;
+
+    /// Whether `other` may run in the batch that `first` leads. It is called under the queue's lock.
+    fn joins(&self, first: &Self::Payload, other: &Self::Payload) -> bool;
+
+    /// Runs a batch on the runtime thread of `slot`, and answers each piece's job. Returns how long the engine took.
+    fn run(&self, batch: Vec<Piece<Self::Payload>>, slot: usize, permit: &Permit<Self::Payload>) -> Duration;
+}

@@ -15,9 +15,8 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    job::{Job, Piece},
+    job::{Job, Payload, Piece},
     policy::{Decision, Policy, Queued, Takes},
-    rows::Rows,
 };
 use crate::base::{
     error::{Result, bail, error},
@@ -25,45 +24,44 @@ use crate::base::{
     spec::{BatchSpec, Levels},
 };
 
-pub struct Queue {
-    state: Mutex<State>,
+pub struct Queue<P: Payload> {
+    state: Mutex<State<P>>,
     changed: Condvar,
-    /// Wakes whoever watches the timeouts.
+    /// This wakes the thread that watches the timeouts.
     timer: Condvar,
-    /// The length, readable without the lock.
+    /// The number of waiting requests, which can be read without the lock.
     length: AtomicUsize,
-    /// How many executors nobody has a [`Turn`] on.
+    /// How many executors nobody has a [`Permit`] on.
     free: AtomicUsize,
-    policy: Policy,
+    pub policy: Policy,
     bound: usize,
     levels: Levels,
-    metrics: Arc<ModelMetrics>,
+    pub metrics: Arc<ModelMetrics>,
 }
 
-#[derive(Default)]
-struct State {
-    waiting: VecDeque<Waiting>,
+struct State<P: Payload> {
+    waiting: VecDeque<Waiting<P>>,
     closed: bool,
     /// Whether a caller will run what is here, so that no runtime thread need be woken.
-    is_led: bool,
+    has_runner: bool,
     /// No waiting request expires before this.
     next_expiry: Option<Instant>,
     /// How long the last two batches took, since a thread was last idle.
     recent_runs: [Duration; 2],
 }
 
-struct Waiting {
-    job: Arc<Job>,
-    /// Items that earlier batches took.
+struct Waiting<P: Payload> {
+    job: Arc<Job<P>>,
+    /// How many of its items earlier batches took.
     taken: usize,
     /// Its level, and whether it has been demoted within that. The queue is in this order.
     rank: (u32, bool),
     expires: Option<Instant>,
 }
 
-impl Queued for Waiting {
+impl<P: Payload> Queued for Waiting<P> {
     fn items(&self) -> Option<usize> {
-        self.job.work.items.map(|items| items - self.taken)
+        self.job.work.items().map(|items| items - self.taken)
     }
 
     fn since(&self) -> Instant {
@@ -75,10 +73,16 @@ impl Queued for Waiting {
     }
 }
 
-impl Queue {
+impl<P: Payload> Queue<P> {
     pub fn new(policy: Policy, spec: &BatchSpec, executors: usize, metrics: Arc<ModelMetrics>) -> Self {
         Self {
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                waiting: VecDeque::new(),
+                closed: false,
+                has_runner: false,
+                next_expiry: None,
+                recent_runs: Default::default(),
+            }),
             changed: Condvar::new(),
             timer: Condvar::new(),
             length: AtomicUsize::new(0),
@@ -94,23 +98,24 @@ impl Queue {
         self.length.load(Relaxed)
     }
 
-    pub fn try_turn(&self) -> Option<Turn<'_>> {
-        self.free.fetch_update(SeqCst, SeqCst, |free| free.checked_sub(1)).ok().map(|_| Turn(self))
+    pub fn try_permit(&self) -> Option<Permit<'_, P>> {
+        self.free.fetch_update(SeqCst, SeqCst, |free| free.checked_sub(1)).ok().map(|_| Permit(self))
     }
 
-    pub fn push(&self, job: Arc<Job>) -> Result<()> {
+    pub fn push(&self, job: Arc<Job<P>>) -> Result<()> {
         drop(self.insert(job)?);
         self.changed.notify_one();
         Ok(())
     }
 
-    /// Wakes nobody. The first caller gets the lead, and those that follow count on it.
-    pub fn push_quietly(&self, job: Arc<Job>) -> Result<Option<Lead<'_>>> {
+    /// Queues the job without waking a runtime thread. Returns a guard to the first such caller, which must then run
+    /// the queue.
+    pub fn push_without_waking(&self, job: Arc<Job<P>>) -> Result<Option<RunDuty<'_, P>>> {
         let mut state = self.insert(job)?;
-        Ok((!std::mem::replace(&mut state.is_led, true)).then(|| Lead(self)))
+        Ok((!std::mem::replace(&mut state.has_runner, true)).then(|| RunDuty(self)))
     }
 
-    fn insert(&self, job: Arc<Job>) -> Result<MutexGuard<'_, State>> {
+    fn insert(&self, job: Arc<Job<P>>) -> Result<MutexGuard<'_, State<P>>> {
         let (level, rules) = self.levels.of(job.context.priority);
         let own = Some(job.context.queue_micros).filter(|&micros| micros > 0 && rules.takes_own_timeout);
         let timeout = own.map(|micros| Duration::from_micros(micros.into())).into_iter().chain(rules.timeout).min();
@@ -143,7 +148,7 @@ impl Queue {
         let mut state = self.state.lock();
         while !state.closed {
             let now = Instant::now();
-            state.waiting.retain_mut(|waiting| self.outlives(waiting, now));
+            state.waiting.retain_mut(|waiting| self.keeps_waiting(waiting, now));
             state.waiting.make_contiguous().sort_by_key(|waiting| waiting.rank);
             self.length.store(state.waiting.len(), Relaxed);
             self.changed.notify_one();
@@ -156,7 +161,8 @@ impl Queue {
         }
     }
 
-    fn outlives(&self, waiting: &mut Waiting, now: Instant) -> bool {
+    /// Fails or demotes a request that has waited for its timeout. Returns whether it stays in the queue.
+    fn keeps_waiting(&self, waiting: &mut Waiting<P>, now: Instant) -> bool {
         if waiting.expires.take_if(|expires| *expires <= now).is_none() || waiting.taken > 0 {
             return true;
         }
@@ -173,7 +179,7 @@ impl Queue {
     }
 
     /// Takes out a job whose caller has left, so that it holds neither a place nor memory.
-    pub fn withdraw(&self, job: &Arc<Job>) {
+    pub fn withdraw(&self, job: &Arc<Job<P>>) {
         if self.remove(job) {
             self.metrics.dropped.count(if job.is_late(Instant::now()) {
                 Dropped::Deadline
@@ -183,8 +189,8 @@ impl Queue {
         }
     }
 
-    /// Returns whether it was there.
-    pub fn remove(&self, job: &Arc<Job>) -> bool {
+    /// Takes a job out of the queue, and returns whether it was there.
+    pub fn remove(&self, job: &Arc<Job<P>>) -> bool {
         let mut state = self.state.lock();
         let position = state.waiting.iter().position(|waiting| Arc::ptr_eq(&waiting.job, job));
         let was_there = position.and_then(|position| state.waiting.remove(position)).is_some();
@@ -192,24 +198,28 @@ impl Queue {
         was_there
     }
 
-    /// Blocks until there is a batch to run; `None` once the queue is closed and empty.
+    /// Blocks until there is a batch to run. Returns `None` once the queue is closed and empty.
     /// `last_run` is how long this thread's last batch took.
-    pub fn next_batch(&self, rows: &Rows, last_run: Duration) -> Option<(Vec<Piece>, Turn<'_>)> {
+    pub fn next_batch(
+        &self,
+        joins: impl Fn(&P, &P) -> bool,
+        last_run: Duration,
+    ) -> Option<(Vec<Piece<P>>, Permit<'_, P>)> {
         let mut state = self.state.lock();
         state.recent_runs = [last_run, state.recent_runs[0]];
         loop {
             let now = Instant::now();
-            match self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now) {
+            match self.policy.decide(&state.waiting, |a, b| joins(&a.job.work, &b.job.work), now) {
                 Decision::Idle if state.closed => return None,
                 Decision::Idle => {
                     state.recent_runs = Default::default();
                     self.changed.wait(&mut state);
                 }
                 Decision::WaitUntil(time) => _ = self.changed.wait_until(&mut state, time),
-                Decision::Run(takes, _) if self.drop_hopeless(&mut state, &takes, now) => {}
+                Decision::Run(takes, _) if self.drop_too_late(&mut state, &takes, now) => {}
                 Decision::Run(takes, closed) => {
                     // Until an executor is free the requests stay here, where they can still leave.
-                    let Some(turn) = self.try_turn() else {
+                    let Some(permit) = self.try_permit() else {
                         self.changed.wait(&mut state);
                         continue;
                     };
@@ -218,29 +228,33 @@ impl Queue {
                     if !state.waiting.is_empty() {
                         self.changed.notify_one();
                     }
-                    return Some((batch, turn));
+                    return Some((batch, permit));
                 }
             }
         }
     }
 
-    /// The next batch, if it is due, an executor is free, and all its requests are such as `suits` wants.
-    pub fn try_batch(&self, rows: &Rows, suits: impl Fn(&Job) -> bool) -> Option<(Vec<Piece>, Turn<'_>)> {
+    /// Returns the next batch if it is due, an executor is free, and `suits` accepts each of its requests.
+    pub fn try_batch(
+        &self,
+        joins: impl Fn(&P, &P) -> bool,
+        suits: impl Fn(&Job<P>) -> bool,
+    ) -> Option<(Vec<Piece<P>>, Permit<'_, P>)> {
         let mut state = self.state.lock();
         let now = Instant::now();
         let Decision::Run(takes, closed) =
-            self.policy.decide(&state.waiting, |a, b| rows.joins(&a.job.work, &b.job.work), now)
+            self.policy.decide(&state.waiting, |a, b| joins(&a.job.work, &b.job.work), now)
         else {
             return None;
         };
-        let is_fit = |job: &Job| !job.is_late(now) && suits(job);
-        let turn = takes.iter().all(|take| is_fit(&state.waiting[take.0].job)).then(|| self.try_turn())??;
+        let is_fit = |job: &Job<P>| !job.is_late(now) && suits(job);
+        let permit = takes.iter().all(|take| is_fit(&state.waiting[take.0].job)).then(|| self.try_permit())??;
         self.metrics.closed.count(closed);
-        Some((self.take(&mut state, &takes, now), turn))
+        Some((self.take(&mut state, &takes, now), permit))
     }
 
-    /// Drops those of `takes` that nobody would hear from, and says whether there were any.
-    fn drop_hopeless(&self, state: &mut State, takes: &Takes, now: Instant) -> bool {
+    /// Drops the requests of `takes` whose answers would come too late or go unheard. Returns whether there were any.
+    fn drop_too_late(&self, state: &mut State<P>, takes: &Takes, now: Instant) -> bool {
         // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
         // answers that come too late, so those that cannot finish give way to those that can.
         // With more than a batch to take their place, they also need room for a slow run, which would lose them all.
@@ -265,7 +279,7 @@ impl Queue {
         state.waiting.len() < before
     }
 
-    fn take(&self, state: &mut State, takes: &Takes, now: Instant) -> Vec<Piece> {
+    fn take(&self, state: &mut State<P>, takes: &Takes, now: Instant) -> Vec<Piece<P>> {
         let mut batch = Vec::with_capacity(takes.len());
         let mut removed = 0;
         for &(position, items) in takes {
@@ -295,37 +309,37 @@ impl Queue {
     }
 }
 
-/// The duty to run what is in the queue. Dropping it leaves the rest to the runtime threads.
-pub struct Lead<'a>(&'a Queue);
+/// A caller's duty to run what is in the queue. Dropping it leaves the rest to the runtime threads.
+pub struct RunDuty<'a, P: Payload>(&'a Queue<P>);
 
-impl Drop for Lead<'_> {
+impl<P: Payload> Drop for RunDuty<'_, P> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        state.is_led = false;
+        state.has_runner = false;
         if !state.waiting.is_empty() {
             self.0.changed.notify_one();
         }
     }
 }
 
-/// The right to one executor.
-pub struct Turn<'a>(&'a Queue);
+/// The right to use one executor. Dropping it wakes a runtime thread if requests wait.
+pub struct Permit<'a, P: Payload>(&'a Queue<P>);
 
-impl Turn<'_> {
-    /// For a runtime thread, which looks at the queue next and so need wake nobody.
-    pub fn end_quietly(self) {
+impl<P: Payload> Permit<'_, P> {
+    /// A runtime thread releases its permit this way, because it looks at the queue next by itself.
+    pub fn release_without_waking(self) {
         self.0.free.fetch_add(1, SeqCst);
         std::mem::forget(self);
     }
 }
 
-impl Drop for Turn<'_> {
+impl<P: Payload> Drop for Permit<'_, P> {
     fn drop(&mut self) {
         self.0.free.fetch_add(1, SeqCst);
         if self.0.length.load(SeqCst) > 0 {
             // Under the lock, no thread is about to wait.
             let state = self.0.state.lock();
-            if !state.is_led {
+            if !state.has_runner {
                 self.0.changed.notify_one();
             }
         }

@@ -4,6 +4,7 @@
 //! One pass follows each tensor's shape in symbols, and which of its axes has the rows. It is an allow-list: only the
 //! operators in [`rules`] let the rows through. The proof holds for every run in which no input is empty.
 
+mod cost;
 mod declared;
 #[cfg(test)]
 mod notation;

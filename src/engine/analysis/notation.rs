@@ -186,7 +186,8 @@ impl Case {
         let outputs = parser.statements(&mut graph.nodes);
         graph.outputs = outputs.iter().map(|name| port(name.clone(), None)).collect();
         assert_eq!(parser.tokens, [""; 0], "{text}");
-        Self { model: Model { graph: Some(graph), opsets: opsets(), functions }, inputs, fixed_rows, outputs }
+        let model = Model { format_version: 10, graph: Some(graph), opsets: opsets(), functions };
+        Self { model, inputs, fixed_rows, outputs }
     }
 
     pub fn follow<T>(&self, follow: impl Fn(&Model, &[Input], Option<usize>, &[&str]) -> T) -> T {

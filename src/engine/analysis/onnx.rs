@@ -19,6 +19,8 @@ pub const MOST_ENTRIES: usize = 4096;
 
 #[derive(Message)]
 pub struct Model {
+    #[prost(int64, tag = "1")]
+    pub format_version: i64,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]

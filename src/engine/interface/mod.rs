@@ -3,7 +3,7 @@
 
 mod agreement;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -69,12 +69,14 @@ impl Engine for Fronted {
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
-        let inner = self.inner.clone().executor(slot)?;
-        Ok(if self.changes_nothing() {
-            inner
-        } else {
-            Box::new(FrontExecutor { inner, engine: self, lone: VecDeque::new() })
-        })
+        let mut inner = self.inner.clone().executor(slot)?;
+        if self.changes_nothing() {
+            return Ok(inner);
+        }
+        Ok(Box::new(move |inputs: &[Gather]| {
+            let outputs = self.with_inner_inputs(inputs, |inputs| inner.run(inputs))?;
+            self.visible_outputs(&outputs, &self.lone_shapes(inputs))
+        }))
     }
 }
 
@@ -193,29 +195,4 @@ fn measure(made: &MadeInput, source: &Gather) -> Tensor {
         _ => smallvec![values.len()],
     };
     Tensor::from_values(made.dtype, &shape, values.into_iter().map(|value| value as f64))
-}
-
-struct FrontExecutor {
-    inner: Box<dyn Executor>,
-    engine: Arc<Fronted>,
-    /// Of each submitted run.
-    lone: VecDeque<LoneShapes>,
-}
-
-impl Executor for FrontExecutor {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        self.engine.with_inner_inputs(inputs, |inner| self.inner.submit(inner))?;
-        self.lone.push_back(self.engine.lone_shapes(inputs));
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
-        let lone = self.lone.pop_front().expect("a run is submitted before it is waited for");
-        self.engine.visible_outputs(&self.inner.wait()?, &lone)
-    }
-
-    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
-        let outputs = self.engine.with_inner_inputs(inputs, |inner| self.inner.run(inner))?;
-        self.engine.visible_outputs(&outputs, &self.engine.lone_shapes(inputs))
-    }
 }

@@ -1,12 +1,12 @@
 //! ONNX Runtime on the CPU or on one GPU: one session, run by every executor at once.
 
 mod api;
+mod load;
 mod op_libraries;
 mod telemetry;
 mod value;
 
 use std::{
-    collections::VecDeque,
     ffi::{CStr, CString, c_char},
     os::unix::ffi::OsStrExt,
     path::Path,
@@ -18,6 +18,7 @@ use bytes::Bytes;
 use ort_sys as sys;
 use smallvec::SmallVec;
 
+pub use self::load::{load, open_on_cpu};
 use self::{
     api::{Ort, Owned, call, create},
     value::Input,
@@ -367,40 +368,15 @@ impl Engine for OnnxEngine {
     }
 
     fn traits(&self) -> Traits {
-        let is_on_gpu = self.gpu.is_some();
-        Traits { time_follows_shape: self.traits.time_follows_shape && !is_on_gpu, is_on_gpu, ..self.traits }
+        self.traits
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(OnnxExecutor { engine: self, submitted: VecDeque::new() }))
-    }
-}
-
-/// The CPU has no copy to overlap, so a run happens when it is waited for.
-struct OnnxExecutor {
-    submitted: VecDeque<Few<Input>>,
-    engine: Arc<OnnxEngine>,
-}
-
-impl Executor for OnnxExecutor {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        let _pass = exit::enter()?;
-        let mut prepared = Few::new();
-        self.engine.prepare(inputs, &mut prepared)?;
-        self.submitted.push_back(prepared);
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
-        let prepared = self.submitted.pop_front().expect("a run is submitted before it is waited for");
-        let _pass = exit::enter()?;
-        self.engine.run(&prepared)
-    }
-
-    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
-        let _pass = exit::enter()?;
-        let mut prepared = Few::new();
-        self.engine.prepare(inputs, &mut prepared)?;
-        self.engine.run(&prepared)
+        Ok(Box::new(move |inputs: &[Gather]| {
+            let _pass = exit::enter()?;
+            let mut prepared = Few::new();
+            self.prepare(inputs, &mut prepared)?;
+            self.run(&prepared)
+        }))
     }
 }

@@ -1,7 +1,8 @@
-//! Keeps ONNX Runtime's telemetry off without changing the environment, which is unsafe while a host's threads run.
+//! Keeps ONNX Runtime's telemetry off.
 //!
-//! The library decides as it makes its environment object, by a variable alone; the switch in its API comes too late.
-//! So its own calls of `getenv`, and nobody else's, are answered here.
+//! The library decides by one environment variable as it starts, and the switch in its API comes too late. `serving`
+//! sets that variable before it has threads. In a host's process that would be unsafe, so there the library's own calls
+//! of `getenv`, and nobody else's, are answered here.
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -15,9 +16,11 @@ const SWITCH: &CStr = c"ORT_DISABLE_TELEMETRY";
 /// # Safety
 /// `address` lies in an ONNX Runtime that is never unloaded.
 pub unsafe fn turn_off(address: *const c_void) -> Result<()> {
+    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_some_and(|value| value == "1") {
+        return Ok(());
+    }
     // SAFETY: the replacement has `getenv`'s type and contract.
-    let redirected = unsafe { imports::redirect(address, c"getenv", getenv as *const c_void) };
-    if !redirected && std::env::var_os("ORT_DISABLE_TELEMETRY").is_none_or(|value| value != "1") {
+    if !unsafe { imports::redirect(address, c"getenv", getenv as *const c_void) } {
         bail!(
             MissingLibrary,
             "cannot turn off this ONNX Runtime's telemetry from inside the process; start it with ORT_DISABLE_TELEMETRY=1"

@@ -12,7 +12,7 @@ use crate::base::spec::ModelSpec;
 
 /// How long files must stay unchanged when only some of a model's have changed, and no marker says that the copy is
 /// done. A new graph must not go live on the old weights while those are still on their way.
-pub const PARTIAL_SETTLE: Duration = Duration::from_secs(10);
+const PARTIAL_SETTLE: Duration = Duration::from_secs(10);
 
 /// Differs whenever a file of the model has been written, replaced, added or removed.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,9 +57,26 @@ impl Fingerprint {
         if let Self::Files { parts, .. } = self { parts } else { &[] }
     }
 
-    /// Whether some of the model's parts are as they were `before`, and others are not.
-    pub fn is_partly_new(&self, before: &Self) -> bool {
-        let kept = self.parts().iter().filter(|part| before.parts().contains(part)).count();
-        (1..self.parts().len()).contains(&kept)
+    /// Returns how long the files must stay as they are: `usual`, or longer if only some parts differ from the `live` ones.
+    pub fn settle_time(&self, live: Option<&Self>, usual: Duration) -> Duration {
+        let kept = self.parts().iter().filter(|part| live.is_some_and(|live| live.parts().contains(part))).count();
+        if (1..self.parts().len()).contains(&kept) { usual.max(PARTIAL_SETTLE) } else { usual }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_graph_waits_for_its_weights_and_weights_for_their_graph() {
+        let files = |sizes: [u64; 2]| {
+            let stamp = |(size, inode)| Stamp { file: "part".into(), state: Some((inode, size, 0, 0)) };
+            Fingerprint::Files { parts: sizes.into_iter().zip(0..).map(stamp).collect(), others: Vec::new() }
+        };
+        let usual = Duration::from_millis(100);
+        let times = [[1, 1], [2, 1], [1, 2], [2, 2]].map(|sizes| files(sizes).settle_time(Some(&files([1, 1])), usual));
+        assert_eq!(times, [usual, PARTIAL_SETTLE, PARTIAL_SETTLE, usual]);
+        assert_eq!(files([2, 1]).settle_time(None, usual), usual);
     }
 }

@@ -58,7 +58,13 @@ impl Contents {
         self.source.as_ref().map(|source| source.as_ref().map_err(Clone::clone)).transpose()
     }
 
-    /// All but the plans.
+    /// Whether the model is a Paddle detector whose converted form is right only for one image a run.
+    pub fn takes_one_image(&self) -> bool {
+        let is_nms = |name: &String| name.starts_with("multiclass_nms");
+        matches!(&self.source, Some(Ok(Layout::Paddle(files))) if files.operators.iter().any(is_nms))
+    }
+
+    /// Returns the model's files, without the plans.
     pub fn source_files(&self) -> Result<Vec<PathBuf>> {
         Ok(self.source()?.map(Layout::files).unwrap_or_default())
     }

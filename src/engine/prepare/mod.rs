@@ -1,21 +1,18 @@
-//! From a user's model files, which are only ever read, to a loaded engine: convert, change precision, build a plan.
+//! From a user's model files, which are only ever read, to an ONNX graph that an engine can load.
 
-mod edits;
+pub mod edits;
 mod fingerprint;
 pub mod labels;
 mod layout;
-mod onnx_file;
-mod paddle;
+pub mod onnx_file;
+pub mod paddle;
 mod paddle_operators;
 mod paddle_parameters;
-mod plan;
+pub mod paddle_signature;
 mod precision;
-mod predictor;
-mod profile;
 pub mod scores;
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File, Permissions},
     io::{self, Write},
     os::{
@@ -23,30 +20,19 @@ use std::{
         unix::fs::PermissionsExt,
     },
     path::{Path, PathBuf},
-    sync::Arc,
+    time::Instant,
 };
 
-use self::{
-    edits::InMemory,
-    layout::{Contents, Layout, PaddleFiles},
-    onnx_file::Survey,
-};
+use self::onnx_file::Survey;
 pub use self::{
-    fingerprint::{Fingerprint, PARTIAL_SETTLE, Stamp},
-    layout::folder_of,
-    plan::record_source,
+    fingerprint::{Fingerprint, Stamp},
+    layout::{Contents, Layout, PaddleFiles, folder_of},
 };
+use super::analysis;
 use crate::{
     base::{
-        error::{Error, Kind, Result, bail},
+        error::{Error, Result, bail},
         spec::{Backend, ModelSpec, Precision},
-    },
-    engine::{
-        Engine, Traits, companion, cuda,
-        multi_gpu::MultiGpu,
-        one_by_one::OneByOne,
-        onnx::{Model, OnnxEngine},
-        tensorrt::Library,
     },
     os::libraries::{Libraries, cache},
 };
@@ -57,8 +43,9 @@ pub struct Onnx {
     pub file: PathBuf,
     /// The file on disk, beside which its external weights are.
     pub source: PathBuf,
-    edited: Option<File>,
-    survey: Survey,
+    /// The file in memory, if the graph was edited.
+    pub edited: Option<File>,
+    pub survey: Survey,
 }
 
 impl Onnx {
@@ -67,7 +54,7 @@ impl Onnx {
     }
 
     /// The file with the [`edits`] that it needs.
-    fn read_edited(file: PathBuf) -> Result<Self> {
+    pub fn read_edited(file: PathBuf) -> Result<Self> {
         let onnx = Self::read(file)?;
         let Some(bytes) = edits::apply(&onnx)? else { return Ok(onnx) };
         let edited = file_in_memory(&bytes).map_err(Error::file("hold an edited copy of", &onnx.source))?;
@@ -87,7 +74,7 @@ impl Onnx {
         [self.file.clone()].into_iter().chain(weights).collect()
     }
 
-    fn digest(&self) -> Result<String> {
+    pub fn digest(&self) -> Result<String> {
         cache::sha256(self.files())
     }
 
@@ -105,34 +92,6 @@ impl Onnx {
                 .map_err(Error::file("copy", &from))?;
         }
         Ok(folder.join(self.source.file_name().unwrap_or_default()))
-    }
-
-    /// On the CPU, or on one GPU.
-    pub fn load(&self, spec: &ModelSpec, gpu: Option<u32>, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-        let Survey { open_ended, needs_still_floats, is_ort_format, .. } = self.survey;
-        let traits = Traits {
-            time_follows_shape: !open_ended && spec.session.op_libraries.is_empty(),
-            bears_changing_floats: !needs_still_floats,
-            ..Traits::default()
-        };
-        let open = |model: Model| companion::wrap(Arc::new(OnnxEngine::load(libraries, model, spec, gpu, traits)?));
-        if self.survey.external.is_empty() {
-            return open(if is_ort_format { Model::OrtFile(&self.file) } else { Model::File(&self.file) });
-        }
-        // The engine maps external weights instead of reading them, so overwriting the user's files would change
-        // live answers. It gets private copies, which stay mapped after their names are gone.
-        let copy = tempfile::tempdir().or_else(|_| libraries.cache_folder("converted")?.scratch());
-        match copy.and_then(|folder| Ok((self.copy_to(folder.path())?, folder))) {
-            Ok((file, _folder)) => open(Model::File(&file)),
-            Err(_) => {
-                let InMemory { graph, weights } = edits::read_with_weights(self)?;
-                tracing::info!(
-                    "no copy of {} can be written, so its weights are held in memory",
-                    self.source.display()
-                );
-                open(Model::Memory { graph: &graph, weights: &weights })
-            }
-        }
     }
 }
 
@@ -154,10 +113,23 @@ pub struct Graph {
     pub onnx: Onnx,
     /// What it was rewritten from, if it was.
     pub original: Option<Onnx>,
+    /// The graph's nodes, for the analysis. A model in ONNX Runtime's own format does not parse, and has `None`.
+    pub model: Option<analysis::Model>,
+    /// Whether the analysis shows that only the inputs' shapes, and not their values, decide a run's cost.
+    pub cost_follows_shapes: bool,
 }
 
 impl Graph {
-    fn of(layout: &Layout, spec: &ModelSpec, libraries: &Libraries) -> Result<Self> {
+    pub fn new(onnx: Onnx, original: Option<Onnx>) -> Self {
+        let started = Instant::now();
+        let model = analysis::Model::read(&onnx.file).ok();
+        let cost_follows_shapes = model.as_ref().is_some_and(analysis::Model::cost_follows_shapes);
+        tracing::debug!("read the graph in {:.6} s", started.elapsed().as_secs_f64());
+        Self { onnx, original, model, cost_follows_shapes }
+    }
+
+    /// Converts the model if it is Paddle's, and rewrites it in the spec's precision.
+    pub fn of(layout: &Layout, spec: &ModelSpec, libraries: &Libraries) -> Result<Self> {
         let onnx = Onnx::read_edited(match layout {
             Layout::Onnx(onnx) => onnx.file.clone(),
             Layout::Paddle(files) => paddle::to_onnx(files, libraries)?,
@@ -169,12 +141,13 @@ impl Graph {
             bail!(Config, "{} {problem}; serve the .onnx file that it was made from", onnx.source.display());
         }
         Ok(match precision::rewrite(&onnx, spec, libraries)? {
-            Some(rewritten) => Self { onnx: rewritten, original: Some(onnx) },
-            None => Self { onnx, original: None },
+            Some(rewritten) => Self::new(rewritten, Some(onnx)),
+            None => Self::new(onnx, None),
         })
     }
 
-    fn required(contents: &Contents, spec: &ModelSpec, libraries: &Libraries) -> Result<Self> {
+    /// Does what [`of`](Self::of) does, and refuses a folder that has only a plan.
+    pub fn required(contents: &Contents, spec: &ModelSpec, libraries: &Libraries) -> Result<Self> {
         let Some(layout) = contents.source()? else {
             let advice = match spec.backend {
                 Backend::TensorRt(..) => "there is nothing to prepare",
@@ -188,78 +161,4 @@ impl Graph {
         };
         Self::of(layout, spec, libraries)
     }
-}
-
-/// The engine, and the graph that it was made from, unless it was made from none.
-pub fn load(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Arc<dyn Engine>, Option<Graph>)> {
-    let contents = Contents::of(path, spec)?;
-    let unconverted = match load_graph(&contents, spec, libraries) {
-        Err(error) if error.kind == Kind::Unsupported => Error { kind: Kind::Config, ..error },
-        Ok((engine, Some(graph))) if contents.source()?.is_some_and(takes_one_image) => {
-            return Ok((Arc::new(OneByOne::new(engine)), Some(graph)));
-        }
-        loaded => return loaded,
-    };
-    let Some(Layout::Paddle(files @ PaddleFiles { is_json: false, .. })) = contents.source()? else {
-        return Err(unconverted);
-    };
-    let reason = unconverted.message.split(';').next().unwrap_or("");
-    if spec.backend != Backend::Cpu || spec.precision != Precision::Own {
-        bail!(
-            Config,
-            "{reason}, and Paddle's own predictor runs here only on the CPU and in the model's precision; ask for those"
-        );
-    }
-    tracing::info!("{reason}, so Paddle's own predictor runs it");
-    Ok((predictor::load(files, spec, libraries).map_err(|error| error.about(reason))?, None))
-}
-
-fn takes_one_image(layout: &Layout) -> bool {
-    matches!(layout, Layout::Paddle(files) if files.operators.iter().any(|name| name.starts_with("multiclass_nms")))
-}
-
-fn load_graph(
-    contents: &Contents,
-    spec: &ModelSpec,
-    libraries: &Libraries,
-) -> Result<(Arc<dyn Engine>, Option<Graph>)> {
-    match &spec.backend {
-        Backend::Cpu => {
-            let graph = Graph::required(contents, spec, libraries)?;
-            Ok((graph.onnx.load(spec, None, libraries)?, Some(graph)))
-        }
-        Backend::Cuda(gpu) => {
-            let needs = |cause: Error| Error {
-                message: format!(
-                    "{} asks for a GPU, but {cause}; to run on the CPU instead, {}",
-                    gpu.asked_by, gpu.cpu_edit
-                ),
-                ..cause
-            };
-            gpu.ids.iter().try_for_each(|&id| cuda::check_id(id)).map_err(needs)?;
-            let graph = Graph::required(contents, spec, libraries)?;
-            let mut sessions = BTreeMap::new();
-            for &id in &gpu.ids {
-                if let std::collections::btree_map::Entry::Vacant(place) = sessions.entry(id) {
-                    place.insert(graph.onnx.load(spec, Some(id), libraries)?);
-                }
-            }
-            Ok((Arc::new(MultiGpu(gpu.ids.iter().map(|id| sessions[id].clone()).collect())), Some(graph)))
-        }
-        Backend::TensorRt(gpu, plan) => {
-            let source = || contents.source()?.map(|layout| Graph::of(layout, spec, libraries)).transpose();
-            let (engine, graph) = plan::load(plan::current(contents)?, source, (gpu, plan), spec, libraries)?;
-            Ok((companion::wrap(Arc::new(engine))?, graph))
-        }
-    }
-}
-
-/// Does what [`load`] would cache, and returns the graph and its plans.
-pub fn ahead(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Graph, Vec<PathBuf>)> {
-    let graph = || Graph::required(&Contents::of(path, spec)?, spec, libraries);
-    let Backend::TensorRt(gpu, plan) = &spec.backend else { return Ok((graph()?, Vec::new())) };
-    let library = Library::find(libraries)?;
-    let source = plan::Source::new(graph()?, plan, spec)?;
-    let plans = source.build_ahead(library, gpu, libraries)?;
-    Ok((source.graph, plans))
 }

@@ -19,25 +19,11 @@ const LONGEST_ENTRY: u64 = 4096;
 const LONGEST_METADATA: u64 = 1 << 20;
 /// `dim { dim_param: "?" }`.
 const PLACEHOLDER: &[u8] = b"\x0a\x03\x12\x01?";
-/// Operators whose work can be set by a tensor's values.
-const OPEN_ENDED: &str = "Loop Scan If SequenceMap NonMaxSuppression Range Expand Tile ConstantOfShape Resize Upsample Pad \
-    OneHot MaxUnpool Col2Im CenterCropPad AffineGrid RoiAlign DFT STFT BlackmanWindow HammingWindow HannWindow \
-    MelWeightMatrix BeamSearch GreedySearch Sampling";
-
-/// Operators that never choose an address by the value of a float.
-const BLIND_TO_FLOATS: &str = "Abs Add AveragePool BatchNormalization Cast Clip Concat Constant Conv ConvTranspose Div \
-    Dropout Erf Exp Flatten Gather Gemm GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity LayerNormalization \
-    LeakyRelu MatMul MaxPool Mul Neg Pow PRelu ReduceMax ReduceMean ReduceSum Relu Reshape Shape Sigmoid Slice Softmax \
-    Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze";
 
 #[derive(Default)]
 pub struct Survey {
     /// The files that hold external weights, relative to the model's folder.
     pub external: BTreeSet<PathBuf>,
-    /// Whether a request's values, and not only its shapes, may decide how long it runs.
-    pub open_ended: bool,
-    /// Whether an operator, such as one that sorts, might be led astray by floats that change under it.
-    pub needs_still_floats: bool,
     pub is_quantised: bool,
     /// Whether it has an operator that [`edits`] may change.
     pub may_need_edits: bool,
@@ -129,7 +115,7 @@ pub fn survey(path: &Path) -> Result<Survey> {
     let length = file.metadata().map_err(Error::file("read", path))?.len();
     let mut identifier = [0; 4];
     if file.read_exact_at(&mut identifier, 4).is_ok() && identifier == *b"ORTM" {
-        return Ok(Survey { is_ort_format: true, open_ended: true, needs_still_floats: true, ..Survey::default() });
+        return Ok(Survey { is_ort_format: true, ..Survey::default() });
     }
     let mut walk =
         Walk { reader: BufReader::new(file), position: 0, found: Survey::default(), weights: BTreeSet::new() };
@@ -183,8 +169,6 @@ impl Walk {
                 }
                 Some(Message::OperatorType) => {
                     let name = self.short_bytes(length)?;
-                    self.found.open_ended |= OPEN_ENDED.split(' ').any(|known| known.as_bytes() == name);
-                    self.found.needs_still_floats |= BLIND_TO_FLOATS.split(' ').all(|known| known.as_bytes() != name);
                     self.found.is_quantised |= name.ends_with(b"uantizeLinear");
                     self.found.may_need_edits |= edits::OPERATORS.iter().any(|known| known.as_bytes() == name);
                 }

@@ -1,15 +1,19 @@
 //! Engines whose work is done by Python child processes: a user's ops, and Paddle's own predictor.
 
-mod channel;
 pub mod op;
 pub mod paddle;
-mod workers;
 
 use std::{fs, path::PathBuf};
 
 use crate::{
-    base::error::{Error, Result},
-    os::libraries::{Libraries, cache},
+    base::{
+        error::{Error, Result},
+        tensor::Name,
+    },
+    os::{
+        libraries::{Libraries, cache},
+        workers::Launch,
+    },
 };
 
 macro_rules! package {
@@ -29,7 +33,21 @@ const PACKAGE: &[(&str, &str)] = package!(
     "_worker.py"
 );
 
-/// Runs that package under `--python`.
+/// Describes Python workers that run `command` in the server's folder, with no timeout.
+fn launch(name: &Name, command: Vec<String>, settings: serde_json::Value) -> Launch {
+    Launch {
+        name: name.clone(),
+        language: "Python",
+        advice: "install Python 3 with NumPy, or set --python",
+        environment: &[("PYTHONUNBUFFERED", "1")],
+        command,
+        folder: None,
+        settings,
+        timeout: None,
+    }
+}
+
+/// Returns the command that runs our own package under `--python`.
 fn own_command(role: &str, libraries: &Libraries) -> Result<Vec<String>> {
     const MAIN: &str = "import runpy, sys; sys.path[0] = sys.argv.pop(1); runpy.run_module('oarlock')";
     let digest = cache::sha256_of(PACKAGE.iter().map(|file| file.1).collect());

@@ -1,30 +1,33 @@
 //! Paddle's own predictor, in workers, for the models that cannot be converted to ONNX.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{
-    own_command,
-    workers::{Failure, Launch, Workers},
-};
+use super::{launch, own_command};
 use crate::{
     base::{
         error::{Error, Kind, Result, bail, error},
         record::{Record, Value},
-        spec::ModelSpec,
-        tensor::{Lod, Signature, Tensor},
+        spec::{Backend, ModelSpec, Precision},
+        tensor::{Gather, Lod, Signature, Tensor},
     },
-    engine::{Engine, Executor, Traits, deferred},
-    os::libraries::Libraries,
+    engine::{
+        Engine, Executor, Load, Loaded, joined,
+        prepare::{Layout, PaddleFiles, paddle, paddle_signature},
+    },
+    os::{
+        libraries::Libraries,
+        workers::{Failure, Workers},
+    },
 };
 
 /// What a worker fails with when it cannot import Paddle.
 const NO_PADDLE: Kind = Kind::Coded(3000);
 
-pub struct PaddleEngine {
+struct PaddleEngine {
     workers: Workers,
     signature: Signature,
     /// A worker that is replaced must load this version, whatever has become of the user's files.
@@ -34,24 +37,35 @@ pub struct PaddleEngine {
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Message {
-    /// The offsets of each output.
+    /// The run succeeded, and these are the offsets of each output.
     Done(Vec<Vec<Vec<usize>>>),
     Failed(Failure),
 }
 
+/// Takes a Paddle 2 model that the converter has refused.
+pub fn load(Load { spec, contents, unsupported, libraries, .. }: &Load) -> Result<Option<Loaded>> {
+    let (Some(contents), Some(unconverted)) = (contents, unsupported) else { return Ok(None) };
+    let Some(Layout::Paddle(files @ PaddleFiles { is_json: false, .. })) = contents.source()? else { return Ok(None) };
+    let reason = unconverted.message.split(';').next().unwrap_or("");
+    if spec.backend != Backend::Cpu || spec.precision != Precision::Own {
+        bail!(
+            Config,
+            "{reason}, and Paddle's own predictor runs here only on the CPU and in the model's precision; ask for those"
+        );
+    }
+    tracing::info!("{reason}, so Paddle's own predictor runs it");
+    let engine = PaddleEngine::start(files, spec, libraries).map_err(|error| error.about(reason))?;
+    Ok(Some(Loaded::Tensors(Arc::new(engine), None)))
+}
+
 impl PaddleEngine {
-    /// `files` are the program and its combined parameters, in `copy`.
-    pub fn start(
-        files: [PathBuf; 2],
-        copy: TempDir,
-        signature: Signature,
-        spec: &ModelSpec,
-        libraries: &Libraries,
-    ) -> Result<Self> {
+    fn start(files: &PaddleFiles, spec: &ModelSpec, libraries: &Libraries) -> Result<Self> {
+        let copy = tempfile::tempdir().or_else(|_| libraries.cache_folder("converted")?.scratch())?;
+        let files = paddle::copy(files, copy.path())?;
+        let signature = paddle_signature::read(&files[0])?;
         let outputs: Vec<&str> = signature.outputs.iter().map(|info| &*info.name).collect();
         let settings = json!({"files": files, "threads": spec.session.intra_op_threads, "outputs": outputs});
-        let command = own_command("predictor", libraries)?;
-        let launch = Launch { name: spec.key.name.clone(), command, folder: None, settings, timeout: None };
+        let launch = launch(&spec.key.name, own_command("predictor", libraries)?, settings);
         // Each holds all of Paddle, so there are no more of them than can run at once.
         let count = spec.batching.threads.min(std::thread::available_parallelism().map_or(1, usize::from));
         let workers = Workers::start(launch, count).map_err(|error| match error.kind {
@@ -103,26 +117,18 @@ fn summary(message: &str) -> String {
 
 impl Engine for PaddleEngine {
     fn describe(&self) -> String {
-        format!("Paddle Inference {} (CPU, in Python workers)", self.workers.greeting.as_str().unwrap_or(""))
+        format!("Paddle Inference {} (CPU, in Python workers)", self.workers.handshake.as_str().unwrap_or(""))
     }
 
     fn signature(&self) -> &Signature {
         &self.signature
     }
 
-    fn traits(&self) -> Traits {
-        Traits::default()
-    }
-
-    fn fault(&self) -> Option<Error> {
-        self.workers.fault()
-    }
-
-    fn workers(&self) -> Option<serde_json::Value> {
-        Some(self.workers.status())
+    fn workers(&self) -> Option<&Workers> {
+        Some(&self.workers)
     }
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(deferred(move |inputs| self.run(&inputs)))
+        Ok(Box::new(move |inputs: &[Gather]| self.run(&joined(inputs))))
     }
 }

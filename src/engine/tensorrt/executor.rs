@@ -1,6 +1,6 @@
 //! One batch at a time through a context: gather into pinned memory, copy in, run, copy out.
 //!
-//! Copies have a stream of their own, tied to the context's by events, so they overlap the other lane's run.
+//! Copies have a stream of their own, tied to the context's by events, so they overlap the run of the thread's other executor.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-pub struct Lane {
+pub struct PlanExecutor {
     inputs: Vec<Mirror>,
     outputs: Outputs,
     copies: Stream,
@@ -73,7 +73,7 @@ impl Outputs {
     }
 }
 
-impl Lane {
+impl PlanExecutor {
     pub(super) fn new(worker: Arc<Worker>) -> Result<Self> {
         let device = worker.loaded.device;
         let signature = &worker.loaded.signature;
@@ -133,8 +133,8 @@ impl Lane {
     }
 }
 
-impl Executor for Lane {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
+impl Executor for PlanExecutor {
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
         let signature = &self.worker.loaded.signature;
         assert_eq!(inputs.len(), signature.inputs.len(), "one tensor for each input");
         if let Some((input, info)) =
@@ -148,13 +148,7 @@ impl Executor for Lane {
             self.recover(error!(Engine, "a run was abandoned"));
         }
         self.is_busy = true;
-        self.start(inputs).map_err(|error| self.recover(error))
-    }
-
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
-        assert!(self.is_busy, "a run is submitted before it is waited for");
-        let _pass = self.worker.loaded.device.enter()?;
-        self.copies.finish(&mut self.event).map_err(|error| self.recover(error))?;
+        self.start(inputs).and_then(|()| self.copies.finish(&mut self.event)).map_err(|error| self.recover(error))?;
         self.is_busy = false;
         self.outputs.outgrown.clear();
         // Copied, so that no answer holds on to pinned memory, of which there is little.

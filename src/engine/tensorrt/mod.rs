@@ -3,6 +3,8 @@
 mod bridge;
 mod executor;
 mod library;
+mod plan;
+mod profile;
 
 use std::{
     collections::BTreeMap,
@@ -12,10 +14,11 @@ use std::{
 use cxx::{UniquePtr, memory::UniquePtrTarget};
 use parking_lot::Mutex;
 
-pub use self::library::Library;
+use self::library::Library;
+pub use self::plan::{build_ahead, load, record_source};
 use self::{
     bridge::ffi::{self, Port},
-    executor::Lane,
+    executor::PlanExecutor,
 };
 use super::{
     Engine, Executor, Traits,
@@ -51,7 +54,7 @@ impl<T: UniquePtrTarget> Drop for OnDevice<T> {
 }
 
 /// A plan on one GPU, which holds its weights once.
-pub struct Loaded {
+pub struct Plan {
     plan: Mutex<OnDevice<ffi::Plan>>,
     /// Where every context runs, unless each has a stream of its own.
     stream: Arc<Stream>,
@@ -60,7 +63,7 @@ pub struct Loaded {
     signature: Signature,
 }
 
-impl Loaded {
+impl Plan {
     pub fn new(library: &'static Library, device: &'static Device, plan: &[u8]) -> Result<Self> {
         let _pass = device.enter()?;
         let plan = OnDevice(library.load(plan, device)?, device);
@@ -94,21 +97,21 @@ fn info(port: &Port) -> Result<TensorInfo> {
     Err(error!(Config, "the plan's tensor {:?} {problem}", port.name))
 }
 
-/// One runtime thread's context. Its lanes take turns to give it work.
+/// One runtime thread's context. The thread's executors take turns to give it work.
 struct Worker {
     context: Mutex<OnDevice<ffi::Context>>,
     stream: Arc<Stream>,
     /// Last, since a context must go before its plan.
-    loaded: Arc<Loaded>,
+    loaded: Arc<Plan>,
 }
 
 pub struct TensorRtEngine {
     /// One for each of `gpu_ids`, which may repeat.
-    gpus: Vec<Arc<Loaded>>,
+    gpus: Vec<Arc<Plan>>,
     workers: Mutex<BTreeMap<usize, Weak<Worker>>>,
     threads: usize,
     multi_stream: bool,
-    lanes: usize,
+    batches_in_flight: usize,
 }
 
 impl TensorRtEngine {
@@ -116,9 +119,9 @@ impl TensorRtEngine {
     pub fn new(
         gpu: &GpuSpec,
         batching: &BatchSpec,
-        mut load: impl FnMut(&'static Device) -> Result<Loaded>,
+        mut load: impl FnMut(&'static Device) -> Result<Plan>,
     ) -> Result<Self> {
-        let mut gpus: Vec<Arc<Loaded>> = Vec::new();
+        let mut gpus: Vec<Arc<Plan>> = Vec::new();
         for &id in &gpu.ids {
             let known = gpus.iter().find(|loaded| loaded.device.id == id).cloned();
             gpus.push(known.map_or_else(|| load(Device::open(id)?).map(Arc::new), Ok)?);
@@ -132,8 +135,14 @@ impl TensorRtEngine {
             );
         }
         // While one lane's batch runs, the other's is gathered and copied.
-        let lanes = if batching.max_items.is_some() { 2 } else { 1 };
-        Ok(Self { gpus, workers: Mutex::default(), threads: batching.threads, multi_stream: gpu.multi_stream, lanes })
+        let batches_in_flight = if batching.max_items.is_some() { 2 } else { 1 };
+        Ok(Self {
+            gpus,
+            workers: Mutex::default(),
+            threads: batching.threads,
+            multi_stream: gpu.multi_stream,
+            batches_in_flight,
+        })
     }
 
     fn worker(&self, thread: usize) -> Result<Arc<Worker>> {
@@ -167,7 +176,7 @@ impl Engine for TensorRtEngine {
     }
 
     fn traits(&self) -> Traits {
-        Traits { is_on_gpu: true, lanes: self.lanes, ..Traits::default() }
+        Traits { is_on_gpu: true, batches_in_flight: self.batches_in_flight, ..Traits::default() }
     }
 
     fn fault(&self) -> Option<Error> {
@@ -175,6 +184,6 @@ impl Engine for TensorRtEngine {
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(Lane::new(self.worker(slot % self.threads)?)?))
+        Ok(Box::new(PlanExecutor::new(self.worker(slot % self.threads)?)?))
     }
 }

@@ -21,7 +21,7 @@ use crate::{
         tensor::{DType, Name, Signature, Tensor, TensorInfo},
     },
     codec::{budget::Charge, pipeline::text, plain},
-    engine::python::op::Model,
+    engine,
     os::reactor::Reactor,
 };
 
@@ -172,7 +172,7 @@ impl Call {
     }
 }
 
-impl Model for Call {
+impl engine::Callee for Call {
     fn call<'a>(&'a self, feed: Record, fetch: Vec<Name>, context: RequestContext) -> BoxFuture<'a, Result<Record>> {
         Box::pin(async move {
             let fetch = if fetch.is_empty() { &self.spec.fetch_list } else { &fetch };

@@ -32,7 +32,7 @@ impl Op for Infer {
                 sequences
                     .push((input.rows(), if info.lod_levels == 0 { input.take_lod() } else { input.lod().clone() }));
             }
-            let outputs = self.0.batcher.infer(inputs, scope.context, &self.1.spent).await?;
+            let outputs = self.0.infer(inputs, scope.context, &self.1.spent).await?;
             if sequences.is_empty() {
                 return Ok(outputs);
             }

@@ -19,7 +19,7 @@ use crate::{
         spec::{ModelKey, StageSpec},
         tensor::{Signature, Tensor, TensorInfo},
     },
-    engine::python::op::{Desk, Errand, Model},
+    engine::{Callee, Invocation},
     os::reactor::Reactor,
     scheduler::Version,
 };
@@ -46,21 +46,15 @@ impl Stage {
         self.call.as_ref().filter(|_| self.workers.is_none())?.signature.as_ref()
     }
 
-    fn desk(&self) -> Option<&Desk> {
-        self.workers.as_ref()?.0.batcher.engine().desk()
-    }
-
     /// `inputs` has a record for each source.
     pub async fn run(&self, inputs: Vec<Record>, context: RequestContext) -> Result<Record> {
-        let Some((Infer(version, metrics), desk)) = self.workers.as_ref().zip(self.desk()) else {
+        let Some(Infer(version, metrics)) = &self.workers else {
             let joined = join(inputs, self.signature())?;
             let Some(call) = &self.call else { return Ok(joined) };
             return call.call(joined, Vec::new(), context).await;
         };
-        let model = self.call.clone().map(|call| call as Arc<dyn Model>);
-        let ticket = desk.hand_in(Errand { inputs, context, model });
-        version.batcher.infer(vec![ticket.tensor()], context, &metrics.spent).await?;
-        ticket.outcome()
+        let model = self.call.clone().map(|call| call as Arc<dyn Callee>);
+        version.invoke(Invocation { inputs, context, model }, &metrics.spent).await
     }
 }
 
@@ -84,7 +78,7 @@ pub struct PythonNode(pub Stage);
 
 impl Op for PythonNode {
     fn signature(&self) -> &Signature {
-        &self.0.desk().expect("such a node has code").declared
+        self.0.workers.as_ref().expect("such a node has code").signature()
     }
 
     fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {

@@ -43,3 +43,19 @@ impl Mark {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn any_other_time_asks_for_a_reload_unless_it_must_be_later() {
+        let mark = |seconds| Mark::Time(UNIX_EPOCH + Duration::from_secs(seconds));
+        let asks = |trigger| [4, 5, 6].map(|now| mark(now).supersedes(Some(&mark(5)), trigger));
+        assert_eq!(asks(Trigger::TimeDiffers), [true, false, true]);
+        assert_eq!(asks(Trigger::TimeLater), [false, false, true]);
+        assert!(mark(4).supersedes(None, Trigger::TimeLater));
+    }
+}

@@ -1,12 +1,97 @@
-//! A model through its life: the first load, and a thread that swaps in each later version or keeps the old one.
+//! One model of the runtime: its first load, its history, and the source that follows its marker file.
 
 mod history;
 mod marker;
 mod notifier;
-mod policy;
-mod reloader;
+mod source;
 
-pub use self::{
-    history::Attempt,
-    reloader::{FirstLoad, Model, OnReload, ReloadEvent, Reloader, SharedResources},
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
 };
+
+pub use self::{history::Attempt, source::Reloader};
+use self::{history::History, marker::Mark, notifier::Notifier};
+use crate::{
+    base::{
+        error::{Error, Result},
+        metrics::ModelMetrics,
+        spec::{ModelSpec, Source},
+        tensor::Name,
+    },
+    engine::{prepare::Fingerprint, user::OpTypes},
+    os::{libraries::Libraries, process::return_memory},
+    scheduler::Version,
+};
+
+/// What outlives a model's versions.
+pub struct Model {
+    pub spec: Arc<ModelSpec>,
+    pub metrics: Arc<ModelMetrics>,
+    /// All the models that have followed one another under this name share it.
+    pub history: Arc<History>,
+}
+
+/// A model that has been loaded for a new spec, and does not serve yet.
+pub struct FirstLoad {
+    pub model: Arc<Model>,
+    pub version: Result<Arc<Version>>,
+    /// The marker is read before the files, so that a touch during the load is not missed.
+    mark: Option<Mark>,
+    /// This is `None` for a model without files.
+    files: Option<Fingerprint>,
+    took: Duration,
+    replaces: bool,
+}
+
+impl FirstLoad {
+    /// `live` is the version that it is to replace, with that one's model.
+    pub fn run(spec: ModelSpec, live: Option<(&Model, &Version)>, resources: &SharedResources) -> Self {
+        let same = live.filter(|(model, _)| model.spec.key == spec.key);
+        let metrics = same.map_or_else(Arc::default, |(model, _)| model.metrics.clone());
+        let history = live.map_or_else(Arc::default, |(model, _)| model.history.clone());
+        let started = Instant::now();
+        let model = Arc::new(Model { spec: Arc::new(spec), metrics, history });
+        let Model { spec, metrics, .. } = &*model;
+        let live = live.map(|(_, version)| version);
+        let mark = Mark::read(&spec.reload);
+        let files = spec.path().map(|path| Fingerprint::of(path, spec));
+        // An op is made anew, and need not be like the one before it.
+        let predecessor = live.filter(|_| !spec.is_op());
+        let loaded =
+            Version::load(spec, files.as_ref(), predecessor, &resources.libraries, &resources.op_types, metrics);
+        let version = loaded.map_err(|error| match &spec.source {
+            Source::Python(op) => error.about(format_args!("op {:?}", op.name)),
+            Source::Op(op) => error.about(format_args!("op {} of node {:?}", op.kind, op.node)),
+            _ => error.about(&spec.key),
+        });
+        return_memory();
+        Self { version: version.map(Arc::new), took: started.elapsed(), replaces: live.is_some(), model, mark, files }
+    }
+
+    /// Adds it to the model's history. `refusal` is why the spec that it belongs to was not applied.
+    pub fn record(&self, refusal: Option<&Error>) {
+        let outcome = self.version.as_ref().and_then(|version| refusal.map_or(Ok(version.generation), Err));
+        self.model.history.add(Attempt::now(&self.model.spec, self.replaces, self.took, outcome));
+    }
+}
+
+/// One try at a reload.
+pub struct ReloadEvent {
+    pub model: Name,
+    /// The generation of the version that serves now, or 0 if there is none.
+    pub generation: u64,
+    pub error: Option<Error>,
+}
+
+pub type OnReload = dyn Fn(ReloadEvent) + Send + Sync;
+
+/// What all loads of one runtime share.
+#[derive(Clone)]
+pub struct SharedResources {
+    pub libraries: Arc<Libraries>,
+    pub op_types: Arc<OpTypes>,
+    pub notifier: Arc<Notifier>,
+    /// This is called on a reloader's thread, so it must not wait for a reload.
+    pub on_reload: Option<Arc<OnReload>>,
+}

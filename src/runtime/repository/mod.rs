@@ -1,43 +1,34 @@
 //! A runtime with what keeps it in step with its configs: nothing for a fixed spec, and a thread for a repository.
 
-mod manager;
+mod source;
 mod volumes;
 
-use std::{
-    collections::BTreeSet,
-    sync::{
-        Arc,
-        mpsc::{self, Receiver, RecvTimeoutError, Sender},
-    },
-    thread::JoinHandle,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, sync::Arc};
 
-use tokio::sync::oneshot;
-
-use self::manager::Manager;
-pub use self::manager::NO_MODELS;
+pub use self::source::NO_MODELS;
+use self::source::RepositorySource;
+use super::lifecycle::Manager;
 use crate::{
     base::{
-        error::{Error, Report, Result, bail, catch_panic, error},
+        error::{Error, Report, Result, bail},
         spec::{Backend, ModelSpec, Spec, ToolSpec},
         tensor::Name,
     },
     config::triton::{Mode, Source, Upload},
     engine::{cuda, user::OpTypes},
-    os::threads,
     runtime::{Runtime, model::OnReload},
 };
 
+/// A runtime, and the repository that it serves if there is one.
 #[derive(Clone)]
 pub struct Serving {
-    /// First, so that its thread lets go of the runtime before this does.
+    /// This field comes first, so that its thread lets go of the runtime before this does.
     pub repository: Option<Arc<Repository>>,
     pub runtime: Arc<Runtime>,
 }
 
 impl Serving {
-    /// Returns when everything that loads at start has.
+    /// Returns when all the models that load at start have loaded.
     pub fn start(
         (spec, source): (Spec, Option<Source>),
         mut tools: ToolSpec,
@@ -51,14 +42,10 @@ impl Serving {
         let Some(source) = source else { return runtime.apply(spec).map(|()| Self { repository: None, runtime }) };
 
         let source = Arc::new(source);
-        let (orders, inbox) = mpsc::channel();
-        let mut manager = Manager::new(source.clone(), runtime.clone(), spec, gpus());
-        manager.start()?;
-        let thread = threads::spawn("repository", move || obey(manager, &inbox)).map_err(|error| vec![error])?;
-        Ok(Self {
-            repository: Some(Arc::new(Repository { source, orders: Some(orders), thread: Some(thread) })),
-            runtime,
-        })
+        let mut models = RepositorySource::new(source.clone(), runtime.clone(), spec, gpus());
+        models.start()?;
+        let manager = Manager::start("repository", |_| models).map_err(|error| vec![error])?;
+        Ok(Self { repository: Some(Arc::new(Repository { source, manager })), runtime })
     }
 
     /// Loads the files of the model of this name, or of every model, whether or not they have changed.
@@ -74,7 +61,7 @@ fn gpus() -> u32 {
     cuda::device_count().unwrap_or(0)
 }
 
-/// The models of every config that is sound, without loading any.
+/// Returns the models of every config that is sound, without loading any.
 pub fn survey(source: &Source, report: &mut Report) -> Vec<ModelSpec> {
     let mut models = Vec::new();
     for name in report.keep(source.names()).unwrap_or_default() {
@@ -87,13 +74,13 @@ pub fn survey(source: &Source, report: &mut Report) -> Vec<ModelSpec> {
 /// Dropping it waits for a load in progress.
 pub struct Repository {
     source: Arc<Source>,
-    orders: Option<Sender<(Order, oneshot::Sender<Result<()>>)>>,
-    thread: Option<JoinHandle<()>>,
+    manager: Manager<Order>,
 }
 
+/// What a client or a host asks of a repository.
 pub enum Order {
     Load(Name, Upload),
-    /// With whether the members that were loaded for it go too.
+    /// The flag says whether the members that were loaded only for this ensemble go too.
     Unload(Name, bool),
     Reload(Option<Name>),
 }
@@ -110,36 +97,7 @@ impl Repository {
         Ok(())
     }
 
-    /// Orders are carried out one at a time. One whose caller has left before its turn is skipped.
     pub async fn order(&self, order: Order) -> Result<()> {
-        let (reply, outcome) = oneshot::channel();
-        _ = self.orders.as_ref().map(|orders| orders.send((order, reply)));
-        outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "the repository is closed")))
-    }
-}
-
-impl Drop for Repository {
-    fn drop(&mut self) {
-        self.orders = None;
-        _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
-fn obey(mut manager: Manager, inbox: &Receiver<(Order, oneshot::Sender<Result<()>>)>) {
-    let mut next_poll = manager.poll_interval().map(|interval| Instant::now() + interval);
-    loop {
-        match inbox.recv_timeout(next_poll.map_or(Duration::MAX, |time| time.saturating_duration_since(Instant::now())))
-        {
-            Ok((_, reply)) if reply.is_closed() => {}
-            Ok((order, reply)) => drop(reply.send(catch_panic(|| manager.obey(order)))),
-            Err(RecvTimeoutError::Disconnected) => return,
-            Err(RecvTimeoutError::Timeout) => {
-                let wait = catch_panic(|| manager.poll()).unwrap_or_else(|error| {
-                    tracing::error!("the repository was not polled, so its models stay as they are: {error}");
-                    manager.poll_interval().unwrap_or_default()
-                });
-                next_poll = Some(Instant::now() + wait);
-            }
-        }
+        self.manager.order(order).await
     }
 }

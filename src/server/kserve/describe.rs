@@ -100,7 +100,7 @@ pub fn statistics(service: &Service) -> Value {
 
     let mut sizes: Vec<(usize, u64, u64)> = Vec::new();
     if let [version] = &service.versions[..] {
-        let runs = version.batcher.metrics();
+        let runs = &version.metrics;
         // Without a batch dimension every run counts as one item.
         if version.interface.as_ref().is_some_and(|interface| interface.max_batch == 0 && !interface.fills) {
             sizes.extend(Some((1, runs.runs.count.get(), runs.runs.nanos.get())).filter(|all| all.1 > 0));

@@ -1,9 +1,9 @@
-//! Decides which of a repository's models should serve, and hands each change to the runtime as one transaction.
+//! The source of a Triton repository's models. It decides which should serve, and hands each change to the runtime as one transaction.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use super::{Order, volumes::Volumes};
@@ -14,31 +14,31 @@ use crate::{
         tensor::Name,
     },
     config::triton::{Entry, Mode, Source, Upload},
-    engine::prepare::{Fingerprint, PARTIAL_SETTLE},
-    runtime::{Failure, Runtime},
+    engine::prepare::Fingerprint,
+    runtime::{
+        Failure, Runtime,
+        lifecycle::{Change, Due, ModelSource},
+    },
 };
-
-/// How long a model that failed waits for another try, while its files stay the same.
-const RETRY: Duration = Duration::from_secs(60);
 
 /// Keeps a settle time of 0 from making a busy loop of the wait for a model's other files.
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 
 pub const NO_MODELS: &str = "the repository has no model folders; a model's file goes at REPOSITORY/NAME/1/model.onnx";
 
-pub struct Manager {
+pub struct RepositorySource {
     source: Arc<Source>,
     runtime: Arc<Runtime>,
     /// The runtime's limits, with nothing to serve.
     base: Spec,
     gpus: u32,
     live: BTreeMap<Name, Entry>,
-    /// Those that are live only because an ensemble needed them.
-    brought_along: BTreeSet<Name>,
-    /// Each folder's stamp at its last try, and when that was.
-    tried: BTreeMap<Name, (u64, Instant)>,
-    /// Each changed folder's stamp, and since when it has had it.
-    settling: BTreeMap<Name, (u64, Instant)>,
+    /// The models that are live only because an ensemble needed them.
+    dependencies: BTreeSet<Name>,
+    /// Each folder's stamp at its last try.
+    tried: BTreeMap<Name, u64>,
+    /// The model folders that were there at the last look.
+    present: BTreeSet<Name>,
     /// In poll mode, the files of each live model's versions as they were loaded.
     loaded_files: BTreeMap<Name, Vec<Fingerprint>>,
     volumes: Volumes,
@@ -48,7 +48,7 @@ pub struct Manager {
 /// Loads that are asked for together, so that each model is read once and a member comes before its ensemble.
 #[derive(Default)]
 struct Round {
-    /// The members that may be read; `None` for any.
+    /// The members that may be read, or `None` if any may.
     open: Option<BTreeSet<Name>>,
     /// Whether files that have not changed are loaded again.
     is_forced: bool,
@@ -60,29 +60,124 @@ struct Attempt {
     stamp: u64,
     /// The versions that were live, if any were.
     before: Option<BTreeSet<u64>>,
-    /// Empty if the config could not be read.
+    /// The versions that the config asks for. There are none if it could not be read.
     wanted: BTreeSet<u64>,
 }
 
-impl Manager {
+impl ModelSource for RepositorySource {
+    type Key = Name;
+    type Stamp = u64;
+    type Order = Order;
+
+    const ORDERS_ARE_ALIKE: bool = false;
+
+    /// Lists the folders that are new, changed or gone since their last try, and those whose last try failed.
+    fn changes(&mut self) -> Result<Vec<(Name, Change<u64>)>> {
+        if self.poll_interval().is_none() {
+            return Ok(Vec::new());
+        }
+        let listings = self.source.listings()?;
+        let unreachable = self.volumes.unreachable(&listings);
+        self.present = listings.into_iter().flat_map(|listing| listing.names).collect();
+        let known = self.tried.keys().filter(|name| !unreachable.contains(*name));
+        let change = |name: &Name| {
+            let stamp = self.source.stamp(name);
+            let is_tried = self.tried.get(name) == Some(&stamp);
+            let change = || Change { stamp, settle: self.settle_time(name), has_failed: is_tried };
+            (!is_tried || self.has_failed(name)).then(|| (name.clone(), change()))
+        };
+        Ok(self.present.iter().chain(known).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect())
+    }
+
+    /// Models that an ensemble ties together change at one moment, so each waits until all of them have settled.
+    fn load(&mut self, due: BTreeMap<Name, Due<u64>>, mut settling: BTreeSet<Name>) -> Vec<(Name, bool)> {
+        let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) =
+            due.into_keys().partition(|name| self.present.contains(name));
+        let (updated, new): (BTreeSet<Name>, BTreeSet<Name>) =
+            kept.into_iter().partition(|name| self.live.contains_key(name));
+        let mut round = Round { open: Some(new.clone()), ..Round::default() };
+        new.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut round));
+        for name in &updated {
+            let linked = self.linked(name);
+            if linked.iter().any(|other| settling.contains(other) && !updated.contains(other)) {
+                settling.insert(name.clone());
+            } else if !round.done.contains_key(name) {
+                // A change that was refused may have been waiting for this one.
+                let (due, rest): (Vec<Name>, Vec<Name>) = linked.into_iter().partition(|other| updated.contains(other));
+                let all = [due.clone(), rest.into_iter().filter(|other| self.has_failed(other)).collect()].concat();
+                if self.load_together(all.clone(), &Upload::default(), &mut round).is_err() && all != due {
+                    _ = self.load_together(due, &Upload::default(), &mut round);
+                }
+            }
+        }
+        if round.done.values().any(Result::is_ok) {
+            self.retry_ensembles(&settling);
+        }
+        let unloaded = self.unload(&gone);
+        match &unloaded {
+            Ok(()) => self.tried.retain(|name, _| !gone.contains(name)),
+            Err(error) => tracing::error!("{} stayed loaded: {error}", list(&gone)),
+        }
+        let loads = round.done.into_iter().map(|(name, outcome)| (name, outcome.is_ok()));
+        loads.chain(gone.into_iter().map(|name| (name, unloaded.is_ok()))).collect()
+    }
+
+    fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Load(name, upload) => {
+                let is_broken = self
+                    .runtime
+                    .routes()
+                    .versions(&name)
+                    .any(|(_, each)| each.as_ref().is_ok_and(|each| each.readiness().is_err()));
+                let outcome = self.load_one(&name, &upload, &mut Round { is_forced: is_broken, ..Round::default() });
+                self.dependencies.remove(&name);
+                outcome.map_err(|error| Error {
+                    kind: Kind::Config,
+                    ..error.about(format_args!("failed to load '{name}'"))
+                })
+            }
+            Order::Unload(name, with_members) => self.unload(&self.unloaded_with(name, with_members)),
+            Order::Reload(name) => {
+                let known = self.source.names()?;
+                if let Some(name) = name.as_ref().filter(|name| !known.contains(*name)) {
+                    bail!(NotFound, "there is no model {}; the models are {}", quote(name), list(&known));
+                }
+                let mut round = Round { is_forced: true, ..Round::default() };
+                let own = self.live.iter().filter(|(_, entry)| !entry.is_uploaded).map(|(name, _)| name.clone());
+                let names: Vec<Name> = name.map_or_else(|| own.collect(), |name| vec![name]);
+                names.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut round));
+                let errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+                if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
+            }
+        }
+    }
+
+    fn rest(&mut self, is_settling: bool) -> Duration {
+        let interval = self.poll_interval().unwrap_or(Duration::MAX);
+        if is_settling { interval.min(self.source.settle.max(SHORTEST_WAIT)) } else { interval }
+    }
+}
+
+impl RepositorySource {
     pub fn new(source: Arc<Source>, runtime: Arc<Runtime>, base: Spec, gpus: u32) -> Self {
-        let (live, brought_along, tried, settling) = Default::default();
         let base = Spec { default_service: source.default_model.clone(), ..base };
         Self {
             source,
             runtime,
             base,
             gpus,
-            live,
-            brought_along,
-            tried,
-            settling,
+            live: BTreeMap::new(),
+            dependencies: BTreeSet::new(),
+            tried: BTreeMap::new(),
+            present: BTreeSet::new(),
             loaded_files: BTreeMap::new(),
             volumes: Volumes::default(),
             is_starting: true,
         }
     }
 
+    /// Loads the models that serve from the start.
     pub fn start(&mut self) -> Result<(), Vec<Error>> {
         let listings = self.source.listings().map_err(|error| vec![error])?;
         self.volumes.unreachable(&listings);
@@ -99,8 +194,8 @@ impl Manager {
         }
         let mut round = Round::default();
         for name in self.source.chosen.clone().unwrap_or_else(|| all.into_iter().collect()) {
-            _ = self.load(&name, &Upload::default(), &mut round);
-            self.brought_along.remove(&name);
+            _ = self.load_one(&name, &Upload::default(), &mut round);
+            self.dependencies.remove(&name);
         }
         let mut errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
         if !errors.is_empty() && self.source.exits_on_error {
@@ -113,7 +208,7 @@ impl Manager {
             }
             return Err(errors);
         }
-        // Fixed now, so that a model that comes later cannot take over another's clients.
+        // The default service is fixed now, so that a model that comes later cannot take over another's clients.
         let mut tops = self.live.keys().filter(|name| self.live.values().all(|entry| !entry.members.contains(*name)));
         let only = tops.next().filter(|_| tops.next().is_none() && errors.is_empty()).cloned();
         self.base.default_service = self.base.default_service.take().or(only);
@@ -121,82 +216,31 @@ impl Manager {
         self.publish(self.live.clone()).map_err(|error| vec![error])
     }
 
-    pub fn poll_interval(&self) -> Option<Duration> {
+    fn poll_interval(&self) -> Option<Duration> {
         if let Mode::Poll(interval) = self.source.mode { Some(interval) } else { None }
     }
 
-    /// Takes up the folders that have changed and then settled. Returns how long until the next look.
-    pub fn poll(&mut self) -> Result<Duration> {
-        let listings = self.source.listings()?;
-        let unreachable = self.volumes.unreachable(&listings);
-        let present: BTreeSet<Name> = listings.into_iter().flat_map(|listing| listing.names).collect();
-        let now = Instant::now();
-        let mut due = BTreeSet::new();
-        let before = std::mem::take(&mut self.settling);
-        for name in
-            present.iter().chain(self.tried.keys().filter(|name| !unreachable.contains(*name))).collect::<BTreeSet<_>>()
-        {
-            let stamp = self.source.stamp(name);
-            match self.tried.get(name).filter(|tried| tried.0 == stamp) {
-                Some((_, at)) => due.extend((now - *at >= RETRY && self.has_failed(name)).then(|| name.clone())),
-                None => {
-                    let since = before.get(name).filter(|seen| seen.0 == stamp).map_or(now, |seen| seen.1);
-                    if now - since >= self.source.settle && (now - since >= PARTIAL_SETTLE || !self.is_partly_new(name))
-                    {
-                        due.insert(name.clone());
-                    } else {
-                        self.settling.insert(name.clone(), (stamp, since));
-                    }
-                }
-            }
-        }
-        let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) = due.into_iter().partition(|name| present.contains(name));
-        let (updated, new): (BTreeSet<Name>, BTreeSet<Name>) =
-            kept.into_iter().partition(|name| self.live.contains_key(name));
-        let mut round = Round { open: Some(new.clone()), ..Round::default() };
-        new.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
-        for name in &updated {
-            let linked = self.linked(name);
-            if linked.iter().any(|other| self.settling.contains_key(other) && !updated.contains(other)) {
-                self.settling.extend(before.get(name).map(|seen| (name.clone(), *seen)));
-            } else if !round.done.contains_key(name) {
-                // A change that was refused may have been waiting for this one.
-                let (due, rest): (Vec<Name>, Vec<Name>) = linked.into_iter().partition(|other| updated.contains(other));
-                let all = [due.clone(), rest.into_iter().filter(|other| self.has_failed(other)).collect()].concat();
-                if self.load_together(all.clone(), &Upload::default(), &mut round).is_err() && all != due {
-                    _ = self.load_together(due, &Upload::default(), &mut round);
-                }
-            }
-        }
-        if round.done.values().any(Result::is_ok) {
-            self.retry_ensembles();
-        }
-        self.unload(&gone)?;
-        self.tried.retain(|name, _| !gone.contains(name));
-        let interval = self.poll_interval().unwrap_or_default();
-        Ok(if self.settling.is_empty() { interval } else { interval.min(self.source.settle.max(SHORTEST_WAIT)) })
-    }
-
-    /// Whether a live version's graph has changed and its weights have not, or the reverse.
-    fn is_partly_new(&self, name: &Name) -> bool {
+    /// Waits longer if a live version's graph has changed and its weights have not, or the reverse.
+    fn settle_time(&self, name: &Name) -> Duration {
         let now = self.live.get(name).map(|entry| fingerprints(&entry.models)).unwrap_or_default();
-        now.iter().zip(self.loaded_files.get(name).into_iter().flatten()).any(|(now, then)| now.is_partly_new(then))
+        let pairs = now.iter().zip(self.loaded_files.get(name).into_iter().flatten());
+        pairs.fold(self.source.settle, |time, (now, then)| now.settle_time(Some(then), time))
     }
 
-    /// The member that one of them waited for may have come.
-    fn retry_ensembles(&mut self) {
+    /// Tries the failed ensembles again, since the member that one of them lacked may have come.
+    fn retry_ensembles(&mut self, settling: &BTreeSet<Name>) {
         let is_ensemble = |name: &Name| {
             self.source
                 .read(name, &Upload::default(), self.gpus, &mut Vec::new())
                 .is_ok_and(|entry| !entry.members.is_empty())
         };
-        let waiting = self.tried.keys().filter(|name| self.has_failed(name) && !self.settling.contains_key(*name));
+        let waiting = self.tried.keys().filter(|name| self.has_failed(name) && !settling.contains(*name));
         let waiting: BTreeSet<Name> = waiting.filter(|name| is_ensemble(name)).cloned().collect();
         let mut round = Round { open: Some(waiting.clone()), ..Round::default() };
-        waiting.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
+        waiting.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut round));
     }
 
-    /// `name`, and the models that live ensembles tie to it.
+    /// Returns `name` and the models that live ensembles tie to it.
     fn linked(&self, name: &Name) -> BTreeSet<Name> {
         let mut linked = BTreeSet::from([name.clone()]);
         loop {
@@ -216,56 +260,23 @@ impl Manager {
         self.runtime.load_states.get(name).failure.is_some()
     }
 
-    pub fn obey(&mut self, order: Order) -> Result<()> {
-        match order {
-            Order::Load(name, upload) => {
-                let is_broken = self
-                    .runtime
-                    .routes()
-                    .versions(&name)
-                    .any(|(_, each)| each.as_ref().is_ok_and(|each| each.readiness().is_err()));
-                let outcome = self.load(&name, &upload, &mut Round { is_forced: is_broken, ..Round::default() });
-                self.brought_along.remove(&name);
-                outcome.map_err(|error| Error {
-                    kind: Kind::Config,
-                    ..error.about(format_args!("failed to load '{name}'"))
-                })
-            }
-            Order::Unload(name, with_members) => self.unload(&self.falling_with(name, with_members)),
-            Order::Reload(name) => {
-                let known = self.source.names()?;
-                if let Some(name) = name.as_ref().filter(|name| !known.contains(*name)) {
-                    bail!(NotFound, "there is no model {}; the models are {}", quote(name), list(&known));
-                }
-                let mut round = Round { is_forced: true, ..Round::default() };
-                let own = self.live.iter().filter(|(_, entry)| !entry.is_uploaded).map(|(name, _)| name.clone());
-                let names: Vec<Name> = name.map_or_else(|| own.collect(), |name| vec![name]);
-                names.iter().for_each(|name| _ = self.load(name, &Upload::default(), &mut round));
-                let errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
-                if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
-            }
-        }
-    }
-
-    /// `name`, the ensembles that need it and, if asked, the members that nothing else wants.
-    fn falling_with(&self, name: Name, with_members: bool) -> BTreeSet<Name> {
-        let mut falling = BTreeSet::from([name]);
+    /// Returns `name`, the ensembles that need it and, if asked, the members that nothing else wants.
+    fn unloaded_with(&self, name: Name, with_members: bool) -> BTreeSet<Name> {
+        let mut going = BTreeSet::from([name]);
         loop {
-            let is_called_by = |name: &Name, has_fallen: bool| {
-                self.live
-                    .iter()
-                    .any(|(other, entry)| falling.contains(other) == has_fallen && entry.members.contains(name))
+            let is_called_by = |name: &Name, is_going: bool| {
+                self.live.iter().any(|(other, entry)| going.contains(other) == is_going && entry.members.contains(name))
             };
             let is_spare = |name| {
                 with_members
-                    && self.brought_along.contains(name)
+                    && self.dependencies.contains(name)
                     && is_called_by(name, true)
                     && !is_called_by(name, false)
             };
-            let mut state = self.live.iter().filter(|(name, _)| !falling.contains(*name));
-            match state.find(|(name, entry)| !entry.members.is_disjoint(&falling) || is_spare(name)) {
-                Some((name, _)) => falling.insert(name.clone()),
-                None => return falling,
+            let mut state = self.live.iter().filter(|(name, _)| !going.contains(*name));
+            match state.find(|(name, entry)| !entry.members.is_disjoint(&going) || is_spare(name)) {
+                Some((name, _)) => going.insert(name.clone()),
+                None => return going,
             };
         }
     }
@@ -284,14 +295,14 @@ impl Manager {
                 state.unloaded.extend(gone.get(name).map(versions).unwrap_or_default());
                 state.failure = None;
             });
-            self.brought_along.remove(name);
+            self.dependencies.remove(name);
             self.loaded_files.remove(name);
         }
         gone.keys().for_each(|model| tracing::info!(%model, "unloaded"));
         Ok(())
     }
 
-    fn load(&mut self, name: &Name, upload: &Upload, round: &mut Round) -> Result<()> {
+    fn load_one(&mut self, name: &Name, upload: &Upload, round: &mut Round) -> Result<()> {
         round.done.get(name).cloned().unwrap_or_else(|| self.load_together(vec![name.clone()], upload, round))
     }
 
@@ -344,11 +355,11 @@ impl Manager {
                 if self.live.contains_key(member) || round.open.as_ref().is_some_and(|open| !open.contains(member)) {
                     continue;
                 }
-                if let Err(cause) = self.load(member, &Upload::default(), round) {
+                if let Err(cause) = self.load_one(member, &Upload::default(), round) {
                     let reason = cause.message.lines().next().unwrap_or_default();
                     bail!(Config, "the ensemble {name:?} needs {member:?}, which did not load: {reason}");
                 }
-                self.brought_along.insert(member.clone());
+                self.dependencies.insert(member.clone());
             }
             entry.models.iter_mut().filter(|_| round.is_forced).for_each(|model| model.revision = fastrand::u64(..));
         }
@@ -366,7 +377,7 @@ impl Manager {
         if wanted.is_empty() && !self.is_starting && self.source.names().is_ok_and(|all| !all.contains(&name)) {
             return;
         }
-        self.tried.insert(name.clone(), (stamp, Instant::now()));
+        self.tried.insert(name.clone(), stamp);
         self.runtime.load_states.edit(&name, |state| {
             let made_unready = state.failure.as_ref().is_some_and(|failure| failure.makes_unready);
             let makes_unready = made_unready || (self.is_starting && self.source.has_strict_readiness);
@@ -386,7 +397,7 @@ impl Manager {
         }
     }
 
-    /// On an error nothing changes.
+    /// Makes `all` the models that serve. On an error nothing changes.
     fn publish(&mut self, all: BTreeMap<Name, Entry>) -> Result<()> {
         let mut spec = self.base.clone();
         for entry in all.values() {

@@ -1,10 +1,10 @@
 //! The shapes that a plan is built for: those of the config, held against the model, or else derived.
 
-use super::onnx_file::Input;
 use crate::base::{
     error::{Result, bail, error, list},
     spec::{BatchSpec, PlanSpec, ShapeRange},
 };
+use crate::engine::prepare::onnx_file::Input;
 
 /// A range for each input with a variable dimension.
 pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Result<Vec<ShapeRange>> {

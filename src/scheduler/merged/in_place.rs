@@ -9,23 +9,23 @@ use parking_lot::Mutex;
 
 use crate::base::tensor::{DType, Tensor};
 
-const QUICK: Duration = Duration::from_micros(50);
+const FAST: Duration = Duration::from_micros(50);
 /// A run in place this long shows that the model's time depends on values after all, or that the machine paused.
 const STALL: Duration = Duration::from_millis(20);
 /// Nothing then runs in place for this many times as long.
 const PENALTY: u32 = 100;
-/// Quick runs in a row that a shape needs. The count shares a word with the shape's hash.
+/// Fast runs in a row that a shape needs. The count shares a word with the shape's hash.
 const STREAK: u64 = 7;
 
 #[derive(Default)]
-pub struct QuickShapes {
+pub struct FastShapes {
     slots: [AtomicU64; 32],
     /// Whether `barred_until` is set.
     stalled: AtomicBool,
     barred_until: Mutex<Option<Instant>>,
 }
 
-impl QuickShapes {
+impl FastShapes {
     pub fn contains(&self, inputs: &[Tensor]) -> bool {
         !(self.stalled.load(Relaxed) && self.is_barred(Instant::now()))
             && self.slot(inputs).is_some_and(|(slot, hash)| slot.load(Relaxed) == hash | STREAK)
@@ -40,14 +40,14 @@ impl QuickShapes {
 
     /// A batch's time is an upper bound for each request in it, so only a run `alone` can count against a shape.
     pub fn measured(&self, inputs: &[Tensor], time: Duration, alone: bool) {
-        let Some((slot, hash)) = self.slot(inputs).filter(|_| time < QUICK || alone) else { return };
+        let Some((slot, hash)) = self.slot(inputs).filter(|_| time < FAST || alone) else { return };
         let old = slot.load(Relaxed);
         let streak = if old & !STREAK == hash { old & STREAK } else { 0 };
         let new = hash
             | match time {
-                _ if time < QUICK => (streak + 1).min(STREAK),
+                _ if time < FAST => (streak + 1).min(STREAK),
                 // An interrupt costs about this much, and says little of the model.
-                _ if time < QUICK * 10 => streak.saturating_sub(2),
+                _ if time < FAST * 10 => streak.saturating_sub(2),
                 _ => 0,
             };
         if new != old {
@@ -56,7 +56,7 @@ impl QuickShapes {
     }
 
     pub fn measured_in_place(&self, inputs: &[Tensor], time: Duration) {
-        if time >= QUICK {
+        if time >= FAST {
             self.measured(inputs, time, true);
             self.held_caller_for(time);
         }
@@ -80,17 +80,17 @@ impl QuickShapes {
     }
 }
 
-/// Whether quick requests have been arriving together. Finding out costs a lone one a little, so it is seldom tried.
+/// Whether fast requests have been arriving together. Finding out costs a lone one a little, so it is seldom tried.
 #[derive(Default)]
-pub struct Crowd {
+pub struct Arrivals {
     /// How many more requests run alone before the next try.
     alone: AtomicU64,
     /// Tries in a row that found no company.
     misses: AtomicU64,
 }
 
-impl Crowd {
-    pub fn is_likely(&self) -> bool {
+impl Arrivals {
+    pub fn may_have_company(&self) -> bool {
         self.alone.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
     }
 
@@ -106,13 +106,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_shape_is_quick_only_while_it_measures_so() {
+    fn a_shape_is_fast_only_while_it_measures_so() {
         let zeros = |rows| [Tensor::from_values(DType::F32, &[rows, 2], std::iter::repeat(0.0))];
-        let shapes = QuickShapes::default();
-        let learn = || (0..STREAK).for_each(|_| shapes.measured(&zeros(1), QUICK / 2, true));
+        let shapes = FastShapes::default();
+        let learn = || (0..STREAK).for_each(|_| shapes.measured(&zeros(1), FAST / 2, true));
         learn();
         assert!(shapes.contains(&zeros(1)) && !shapes.contains(&zeros(2)));
-        shapes.measured_in_place(&zeros(1), QUICK * 2);
+        shapes.measured_in_place(&zeros(1), FAST * 2);
         assert!(!shapes.contains(&zeros(1)));
         learn();
         assert!(shapes.contains(&zeros(1)));

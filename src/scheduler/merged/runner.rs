@@ -15,8 +15,7 @@ use smallvec::SmallVec;
 use super::{
     audit::Audit,
     examine::Findings,
-    in_place::QuickShapes,
-    job::{Answer, Piece},
+    in_place::FastShapes,
     rows::{Rows, Work},
     sample::Outline,
 };
@@ -27,6 +26,7 @@ use crate::{
         tensor::{Name, Tensor},
     },
     engine::Executor,
+    scheduler::job::Piece,
 };
 
 /// After this many lone requests fail in a row, the engine itself is tested.
@@ -37,7 +37,7 @@ const MOST_AUDITED_PIECES: usize = 4;
 
 pub struct Runner {
     pub rows: Rows,
-    pub quick: QuickShapes,
+    pub fast_shapes: FastShapes,
     /// Why requests run whole and alone, if they do. It can be set while serving, but never cleared.
     pub unmerged: OnceLock<String>,
     /// Set when the engine fails its trial input, cleared by any success.
@@ -55,7 +55,7 @@ impl Runner {
     pub fn new(model: Name, findings: Findings, audit: Option<Audit>, metrics: Arc<ModelMetrics>) -> Self {
         Self {
             rows: findings.rows,
-            quick: QuickShapes::default(),
+            fast_shapes: FastShapes::default(),
             unmerged: findings.unmerged.map_or_else(OnceLock::new, OnceLock::from),
             broken: AtomicBool::new(false),
             recent: Mutex::default(),
@@ -88,7 +88,7 @@ impl Runner {
         since: Instant,
         is_lent: bool,
         spent: &Spent,
-    ) -> Answer {
+    ) -> Result<Vec<Tensor>> {
         self.metrics.closed.count(Closed::InPlace);
         self.metrics.queue_time.record(0);
         self.metrics.batch_size.record(work.size() as u64);
@@ -96,7 +96,7 @@ impl Runner {
         let time = since.elapsed();
         self.metrics.latency.record_time(time);
         if !is_lent {
-            self.quick.measured_in_place(&work.inputs, time);
+            self.fast_shapes.measured_in_place(&work.inputs, time);
         }
         let outputs = answer.map_err(|error| self.diagnose(executor, error, 1))?;
         self.succeeded(work.size(), time);
@@ -105,7 +105,7 @@ impl Runner {
     }
 
     /// Answers every piece, or records its share of an answer. Returns how long that took.
-    pub fn run_batch(&self, executor: &mut dyn Executor, batch: &[Piece]) -> Duration {
+    pub fn run_batch(&self, executor: &mut dyn Executor, batch: &[Piece<Work>]) -> Duration {
         let started = Instant::now();
         let outcome = catch_panic(|| {
             let slices: Vec<Option<Work>> =
@@ -118,7 +118,7 @@ impl Runner {
             self.metrics.batch_size.record(parts.iter().map(|part| part.work.size() as u64).sum());
             if let Err(error) = self.attempt(executor, &parts) {
                 let error = self.diagnose(executor, error, parts.len());
-                self.isolate(executor, &parts, error);
+                self.bisect(executor, &parts, error);
             }
             Ok(())
         });
@@ -129,7 +129,7 @@ impl Runner {
     }
 
     /// After `parts` failed together, halves them until the error belongs to one. At most two runs a part.
-    fn isolate(&self, executor: &mut dyn Executor, parts: &[Part], error: Error) {
+    fn bisect(&self, executor: &mut dyn Executor, parts: &[Part], error: Error) {
         if parts.len() == 1 || error.kind == Kind::EngineBroken {
             return parts.iter().for_each(|part| part.piece.job.finish(Err(error.clone())));
         }
@@ -140,7 +140,7 @@ impl Runner {
             if !wanted.is_empty() {
                 self.metrics.reruns.add(1);
                 if let Err(error) = self.attempt(executor, &wanted) {
-                    self.isolate(executor, &wanted, error);
+                    self.bisect(executor, &wanted, error);
                 }
             }
         }
@@ -180,7 +180,7 @@ impl Runner {
         for (part, outputs) in parts.iter().zip(answers) {
             let job = &part.piece.job;
             let Some(items) = part.piece.items.clone() else {
-                self.quick.measured(&job.work.inputs, time, parts.len() == 1);
+                self.fast_shapes.measured(&job.work.inputs, time, parts.len() == 1);
                 job.finish(Ok(outputs));
                 continue;
             };
@@ -283,7 +283,7 @@ impl Runner {
 /// A piece with the inputs that it stands for.
 #[derive(Clone, Copy)]
 struct Part<'a> {
-    piece: &'a Piece,
+    piece: &'a Piece<Work>,
     work: &'a Work,
 }
 

@@ -16,10 +16,7 @@ use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 
-use super::{
-    batcher::{Batcher, Shared},
-    examine::TrialPlan,
-};
+use super::{Batcher, MergedRows, examine::TrialPlan};
 use crate::{
     base::{
         error::{Kind, Result, bail},
@@ -115,18 +112,14 @@ impl Engine for Double {
     }
 
     fn executor(self: Arc<Self>, _: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new((self, Vec::new())))
+        Ok(Box::new(self))
     }
 }
 
-impl Executor for (Arc<Double>, Vec<Tensor>) {
-    fn submit(&mut self, inputs: &[Gather]) -> Result<()> {
-        self.1 = inputs.iter().map(Gather::to_tensor).collect();
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<Vec<Tensor>> {
-        let (engine, inputs) = self;
+impl Executor for Arc<Double> {
+    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
+        let engine = self;
+        let inputs: Vec<Tensor> = inputs.iter().map(Gather::to_tensor).collect();
         engine.runs.fetch_add(1, Relaxed);
         drop(engine.gate.lock());
         engine.seen.lock().push(inputs[0].clone());
@@ -134,7 +127,7 @@ impl Executor for (Arc<Double>, Vec<Tensor>) {
         if engine.broken.load(Relaxed) || engine.fixed.is_some_and(|size| size != inputs[0].rows()) {
             bail!(Engine, "refused");
         }
-        compute(inputs)
+        compute(&inputs)
     }
 }
 
@@ -301,7 +294,7 @@ fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_valu
 /// Otherwise the caller's next request would find every device busy, and could queue behind a long run.
 #[test]
 fn an_executor_is_idle_again_before_its_answer_leaves() {
-    struct Witness(Arc<Shared>, mpsc::Sender<bool>);
+    struct Witness(Arc<MergedRows>, mpsc::Sender<bool>);
     impl Wake for Witness {
         fn wake(self: Arc<Self>) {
             self.1.send(self.0.executors.is_idle(0)).unwrap();
@@ -311,7 +304,7 @@ fn an_executor_is_idle_again_before_its_answer_leaves() {
     let engine = double(None, 0);
     let (batcher, _) = start(&engine, &spec());
     let (sender, was_idle) = mpsc::channel();
-    let waker = Waker::from(Arc::new(Witness(batcher.shared.clone(), sender)));
+    let waker = Waker::from(Arc::new(Witness(batcher.dispatcher.scheduler.clone(), sender)));
     let gate = engine.gate.lock();
     let mut answer = pin!(batcher.infer(row(1.0), RequestContext::default(), &SPENT));
     assert!(answer.poll_unpin(&mut Context::from_waker(&waker)).is_pending());

@@ -1,32 +1,23 @@
-//! A Paddle model that the converter cannot take, on its way to Paddle's own predictor.
+//! The inputs and outputs that a Paddle program declares.
 
-use std::{fs, sync::Arc};
+use std::{fs, path::Path};
 
 use prost::Message;
 
-use super::{layout::PaddleFiles, paddle};
-use crate::{
-    base::{
-        error::{Error, Result, bail, error},
-        proto::paddle_program::{Block, Program},
-        spec::ModelSpec,
-        tensor::{DType, Signature, TensorInfo},
-    },
-    engine::{Engine, python::paddle::PaddleEngine},
-    os::libraries::Libraries,
+use crate::base::{
+    error::{Error, Result, bail, error},
+    proto::paddle_program::{Block, Program},
+    tensor::{DType, Signature, TensorInfo},
 };
 
-pub fn load(files: &PaddleFiles, spec: &ModelSpec, libraries: &Libraries) -> Result<Arc<dyn Engine>> {
-    let copy = tempfile::tempdir().or_else(|_| libraries.cache_folder("converted")?.scratch())?;
-    let copies = paddle::copy(files, copy.path())?;
-    let bytes = fs::read(&copies[0]).map_err(Error::file("read", &copies[0]))?;
+pub fn read(program: &Path) -> Result<Signature> {
+    let bytes = fs::read(program).map_err(Error::file("read", program))?;
     let block =
         Program::decode(&bytes[..]).ok().and_then(|program| program.blocks.into_iter().next()).unwrap_or_default();
-    let signature = Signature { inputs: tensors(&block, "feed")?, outputs: tensors(&block, "fetch")? };
-    Ok(Arc::new(PaddleEngine::start(copies, copy, signature, spec, libraries)?))
+    Ok(Signature { inputs: tensors(&block, "feed")?, outputs: tensors(&block, "fetch")? })
 }
 
-/// The variables of the operators of this type, in the order of their `col`.
+/// Returns the variables of the operators of this type, in the order of their `col`.
 fn tensors(block: &Block, kind: &str) -> Result<Vec<TensorInfo>> {
     let mut operators: Vec<_> = block.operators.iter().filter(|operator| operator.r#type() == kind).collect();
     operators

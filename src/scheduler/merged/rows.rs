@@ -10,6 +10,7 @@ use crate::{
         tensor::{Gather, Tensor},
     },
     engine::{Executor, analysis::Feed},
+    scheduler::job::Payload,
 };
 
 /// A request with more rows is never padded, since its cost would grow with a stranger's length times all of them.
@@ -71,6 +72,14 @@ pub struct Work {
     /// `None` when the inputs have no common count, and so run whole and alone.
     pub items: Option<usize>,
     shared: SmallVec<[bool; 8]>,
+}
+
+impl Payload for Work {
+    type Answer = Vec<Tensor>;
+
+    fn items(&self) -> Option<usize> {
+        self.items
+    }
 }
 
 impl Work {

@@ -1,4 +1,4 @@
-//! The server's end of its line to one worker. The two sides take turns.
+//! The server's end of the socket and the shared memory that lead to one worker. The two sides take turns.
 //!
 //! A frame is the sizes of its header and of its body, in eight bytes each; the header, which is JSON; and the body.
 //! The header is a head and a list of records, each a list of its values' names, kinds, shapes and places in the body.
@@ -22,7 +22,7 @@ use crate::base::{
     tensor::{Buffer, DType, Data, Shape, Tensor},
 };
 
-/// Changes with the format, and is also in `oarlock/_channel.py`.
+/// The format's version. It changes with the format, and is also in `oarlock/_channel.py`.
 pub const VERSION: u32 = 1;
 const PREFIX: usize = 16;
 const LARGEST_INLINE: usize = 32 << 10;
@@ -33,15 +33,15 @@ const ALIGNMENT: usize = 16;
 
 pub struct Channel {
     pub socket: UnixStream,
-    /// If set, it is logged whenever patience runs out, and the wait goes on.
+    /// If this is set, it is logged whenever the timeout passes, and the wait goes on.
     pub warning: Option<String>,
-    patience: Duration,
+    timeout: Duration,
     memory: File,
     frame: Vec<u8>,
 }
 
 impl Channel {
-    /// With the worker's ends of the socket and of the memory.
+    /// Also returns the worker's ends of the socket and of the memory.
     pub fn open() -> io::Result<(Self, [OwnedFd; 2])> {
         // SAFETY: the name is a C string, and a new descriptor is ours to close.
         let memory = unsafe {
@@ -52,12 +52,12 @@ impl Channel {
         };
         let (socket, theirs) = UnixStream::pair()?;
         let ends = [theirs.into(), memory.try_clone()?.into()];
-        Ok((Self { socket, warning: None, patience: Duration::ZERO, memory, frame: Vec::new() }, ends))
+        Ok((Self { socket, warning: None, timeout: Duration::ZERO, memory, frame: Vec::new() }, ends))
     }
 
-    /// How long the worker may take to answer.
-    pub fn set_patience(&mut self, time: Duration) -> io::Result<()> {
-        self.patience = time;
+    /// Sets how long the worker may take to answer.
+    pub fn set_timeout(&mut self, time: Duration) -> io::Result<()> {
+        self.timeout = time;
         self.socket.set_write_timeout(Some(time))
     }
 
@@ -106,17 +106,17 @@ impl Channel {
 
     /// A worker runs a user's code, so nothing that it sends is trusted to be well formed.
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<Record>)> {
-        let garbled = || io::Error::from(ErrorKind::InvalidData);
+        let malformed = || io::Error::from(ErrorKind::InvalidData);
         let mut filled = self.read(0, PREFIX)?;
         let mut prefix = &self.frame[..PREFIX];
         let (header, size) = (prefix.get_u64_le() as usize, prefix.get_u64_le() as usize);
         if header > LARGEST_HEADER || (size > LARGEST_INLINE && size as u64 > self.memory.metadata()?.len()) {
-            return Err(garbled());
+            return Err(malformed());
         }
         filled = self.read(filled, PREFIX + header + if size <= LARGEST_INLINE { size } else { 0 })?;
         let (header, inline) = self.frame[PREFIX..filled].split_at(header);
         type Entry = (String, String, Vec<usize>, usize);
-        let (head, entries): (T, Vec<Vec<Entry>>) = serde_json::from_slice(header).map_err(|_| garbled())?;
+        let (head, entries): (T, Vec<Vec<Entry>>) = serde_json::from_slice(header).map_err(|_| malformed())?;
         let mut body = Buffer::with_capacity(size);
         if size <= LARGEST_INLINE {
             body.extend_from_slice(inline);
@@ -134,13 +134,13 @@ impl Channel {
         };
         let records =
             entries.into_iter().map(|record| record.into_iter().map(&mut entry).collect::<Option<_>>().map(Record));
-        Ok((head, records.collect::<Option<_>>().ok_or_else(garbled)?))
+        Ok((head, records.collect::<Option<_>>().ok_or_else(malformed)?))
     }
 
-    /// A thread that waits in `read` is also woken, for nothing, whenever the other side reads.
+    /// Waits for bytes with `poll`, because a thread that waits in `read` is also woken whenever the worker reads.
     fn wait(&self) -> io::Result<()> {
         let mut line = libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        let millis = self.patience.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
+        let millis = self.timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
         // SAFETY: the pointer is to one `pollfd`, as the count says.
         match unsafe { libc::poll(&mut line, 1, millis) } {
             0 => Err(ErrorKind::WouldBlock.into()),

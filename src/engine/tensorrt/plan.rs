@@ -4,22 +4,20 @@ use std::{
     fs::{self, File, Permissions},
     os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Instant,
 };
 
-use super::{
-    Graph, Onnx,
-    layout::{Contents, Layout},
-    profile,
-};
+use super::{Library, Plan, TensorRtEngine, profile};
 use crate::{
     base::{
         error::{Error, Kind, Result, bail, error, list},
-        spec::{GpuSpec, ModelSpec, PlanSpec, Precision, ShapeRange},
+        spec::{Backend, GpuSpec, ModelSpec, PlanSpec, Precision, ShapeRange},
     },
     engine::{
+        Load, Loaded, companion,
         cuda::{self, Device},
-        tensorrt::{Library, Loaded, TensorRtEngine},
+        prepare::{Contents, Graph, Layout, Onnx},
     },
     os::libraries::{Libraries, cache},
 };
@@ -30,7 +28,7 @@ const PLAN: &str = "model.plan";
 const SOURCES: &str = "plans.sources";
 
 /// A model's ONNX form, with all else that decides its plan.
-pub struct Source {
+struct Source {
     pub graph: Graph,
     digest: String,
     profile: Vec<ShapeRange>,
@@ -46,7 +44,7 @@ impl Source {
     /// The plan for `device`, from the cache if it was ever built.
     fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<PathBuf> {
         let target = library.target(device);
-        let shelf = libraries.cache_folder("plans")?;
+        let folder = libraries.cache_folder("plans")?;
         let mut is_new = false;
         let range = |range: &ShapeRange| {
             format!("{:?} from {:?} to {:?}, best at {:?}", range.name, range.least, range.most, range.usual)
@@ -55,16 +53,20 @@ impl Source {
             if self.profile.is_empty() { "its fixed shapes".into() } else { list(self.profile.iter().map(range)) };
         // The digest is of the graph in its final precision.
         let key = cache::sha256_of(format!("{} {} {target} {shapes} {:?}", self.digest, library.name, self.workspace));
-        let entry = shelf.entry(&key, |into| {
-            shelf.prune(CACHED_BYTES);
+        let entry = folder.entry(&key, |into| {
+            folder.prune(CACHED_BYTES);
             tracing::info!("building a plan with {} for {target}: {shapes}. This happens once", library.name);
-let started = Instant::now();
-let onnx = &self.graph.onnx;
-            let scratch = shelf.scratch()?;
-            library.build(&without_placeholders(onnx, scratch.path())?, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(|cause| match cause.kind {
-                Kind::Engine => error!(Config, "no plan can be built for {shapes}; check those shapes, `trt_workspace_size` and the model's operators. {cause}"),
-                _ => cause,
-            })?;
+            let started = Instant::now();
+            let onnx = &self.graph.onnx;
+            let scratch = folder.scratch()?;
+            let file = without_placeholders(onnx, scratch.path())?;
+            let advice = "check those shapes, `trt_workspace_size` and the model's operators";
+            library.build(&file, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(
+                |cause| match cause.kind {
+                    Kind::Engine => error!(Config, "no plan can be built for {shapes}; {advice}. {cause}"),
+                    _ => cause,
+                },
+            )?;
             if onnx.digest()? != self.digest {
                 bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.source.display());
             }
@@ -120,7 +122,7 @@ pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<
 }
 
 /// The plans in a model's folder.
-pub struct OwnPlans {
+struct OwnPlans {
     files: Vec<PathBuf>,
     /// The model beside them, if `serving prepare` built all of them from it.
     source: Option<Onnx>,
@@ -128,7 +130,7 @@ pub struct OwnPlans {
 
 /// The folder's own plans, but for those that may be of another model than the one beside them. A plan that the
 /// config names is the model itself, so its age does not count.
-pub fn current(contents: &Contents) -> Result<OwnPlans> {
+fn current(contents: &Contents) -> Result<OwnPlans> {
     let files = contents.source_files().unwrap_or_default();
     let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else {
         return Ok(OwnPlans { files: contents.plans.clone(), source: None });
@@ -180,20 +182,26 @@ fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library
     }
 }
 
-/// `source` is called only if a plan has to be built. Also returns the graph of the plans that serve, if it is known.
-pub fn load(
-    own: OwnPlans,
-    source: impl Fn() -> Result<Option<Graph>>,
-    (gpu, plan): (&GpuSpec, &PlanSpec),
-    spec: &ModelSpec,
-    libraries: &Libraries,
-) -> Result<(TensorRtEngine, Option<Graph>)> {
+/// Builds and caches what [`load`] would, without loading it. Returns the graph, and its plans if the spec needs any.
+pub fn build_ahead(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Result<(Graph, Vec<PathBuf>)> {
+    let graph = || Graph::required(&Contents::of(path, spec)?, spec, libraries);
+    let Backend::TensorRt(gpu, plan) = &spec.backend else { return Ok((graph()?, Vec::new())) };
+    let library = Library::find(libraries)?;
+    let source = Source::new(graph()?, plan, spec)?;
+    let plans = source.build_ahead(library, gpu, libraries)?;
+    Ok((source.graph, plans))
+}
+
+/// Takes every model that asks for TensorRT. Its graph is prepared only if a plan has to be built.
+pub fn load(&Load { spec, ref contents, libraries, .. }: &Load) -> Result<Option<Loaded>> {
+    let (Some(contents), Backend::TensorRt(gpu, plan)) = (contents, &spec.backend) else { return Ok(None) };
+    let own = current(contents)?;
     let library = requirements(gpu, libraries)?;
     let mut known = None;
     let mut serves_own = false;
     let engine = TensorRtEngine::new(gpu, &spec.batching, |device| {
         let open = |file: &Path| {
-            let loaded = Loaded::new(library, device, &fs::read(file).map_err(Error::file("read", file))?);
+            let loaded = Plan::new(library, device, &fs::read(file).map_err(Error::file("read", file))?);
             loaded.map_err(|cause| cause.about(format_args!("{} does not load on GPU {}", file.display(), device.id)))
         };
         let mut refusals = Vec::new();
@@ -215,8 +223,8 @@ pub fn load(
         }
         let source = match &mut known {
             Some(source) => source,
-            None => match source()? {
-                Some(graph) => known.insert(Source::new(graph, plan, spec)?),
+            None => match contents.source()? {
+                Some(layout) => known.insert(Source::new(Graph::of(layout, spec, libraries)?, plan, spec)?),
                 None => bail!(
                     Config,
                     "{}\n  A plan runs only on the TensorRT version and the kind of GPU that built it; put its ONNX file beside it to have it rebuilt",
@@ -229,7 +237,7 @@ pub fn load(
     })?;
     let graph = match known {
         Some(built) => Some(built.graph).filter(|_| !serves_own),
-        None => own.source.map(|onnx| Graph { onnx, original: None }),
+        None => own.source.map(|onnx| Graph::new(onnx, None)),
     };
-    Ok((engine, graph))
+    Ok(Some(Loaded::Tensors(companion::wrap(Arc::new(engine))?, graph.map(Box::new))))
 }

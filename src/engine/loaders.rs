@@ -1,0 +1,46 @@
+//! The list of engines, and the choice of one for a model.
+
+use std::sync::Arc;
+
+use super::{
+    Load, Loaded, Loader, identity,
+    one_by_one::OneByOne,
+    onnx,
+    prepare::Contents,
+    python, tensorrt,
+    user::{self, OpTypes},
+};
+use crate::{
+    base::{
+        error::{Error, Kind, Result, error},
+        spec::ModelSpec,
+    },
+    os::libraries::Libraries,
+};
+
+/// Every engine has one entry here. They are asked in this order.
+const LOADERS: &[Loader] =
+    &[onnx::load, tensorrt::load, python::paddle::load, python::op::load, user::load, identity::load];
+
+/// Loads the model on the first engine that takes it.
+pub fn load(spec: &ModelSpec, libraries: &Libraries, op_types: &OpTypes) -> Result<Loaded> {
+    let contents = spec.path().map(|path| Contents::of(path, spec)).transpose()?;
+    let mut load = Load { spec, contents, unsupported: None, libraries, op_types };
+    for loader in LOADERS {
+        match loader(&load) {
+            Ok(None) => {}
+            Ok(Some(Loaded::Tensors(engine, graph @ Some(_))))
+                if load.contents.iter().any(Contents::takes_one_image) =>
+            {
+                return Ok(Loaded::Tensors(Arc::new(OneByOne::new(engine)), graph));
+            }
+            Ok(Some(loaded)) => return Ok(loaded),
+            Err(error) if error.kind == Kind::Unsupported => load.unsupported = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    Err(match load.unsupported {
+        Some(error) => Error { kind: Kind::Config, ..error },
+        None => error!(Internal, "no engine takes this model; please report this"),
+    })
+}

@@ -1,0 +1,216 @@
+//! A pool of supervised child processes, for any engine that runs outside the server.
+//!
+//! A worker first gets its settings and answers with a handshake. After that it serves one [`Session`] at a time. One
+//! that crashes, times out or answers nonsense is killed and replaced.
+
+mod channel;
+mod session;
+mod supervisor;
+
+use std::{
+    io::{self, ErrorKind},
+    net::Shutdown,
+    path::PathBuf,
+    sync::Arc,
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use self::channel::Channel;
+pub use self::session::Session;
+use crate::{
+    base::{
+        error::{Error, Result, bail, error},
+        record::Record,
+        tensor::Name,
+    },
+    os::threads,
+};
+
+/// How long a worker that has closed its socket gets to show its own exit status.
+const TIME_TO_END: Duration = Duration::from_millis(500);
+/// How long idle workers get to exit by themselves when the pool stops.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
+
+/// How to start a worker.
+pub struct Launch {
+    /// The model or op that the workers run, for the log.
+    pub name: Name,
+    /// What the workers are written in, as errors name it.
+    pub language: &'static str,
+    /// What to do if the command cannot be run.
+    pub advice: &'static str,
+    pub environment: &'static [(&'static str, &'static str)],
+    pub command: Vec<String>,
+    pub folder: Option<PathBuf>,
+    /// The first message that each worker gets.
+    pub settings: Value,
+    /// How long a worker may take over one answer before it is replaced.
+    pub timeout: Option<Duration>,
+}
+
+/// One message from a worker: its head, and its records.
+pub type Answer<T> = (T, Vec<Record>);
+
+/// A worker's report of a failure: a code, a message for the client, and a traceback for the log.
+#[derive(Deserialize)]
+pub struct Failure(pub i32, pub String, pub String);
+
+/// Dropping the pool ends its workers.
+pub struct Workers {
+    shared: Arc<Shared>,
+    supervisors: Vec<JoinHandle<()>>,
+    /// What the first worker reported when it became ready.
+    pub handshake: Value,
+}
+
+struct Shared {
+    launch: Launch,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    slots: Vec<Slot>,
+    idle: Vec<Worker>,
+    handshake: Option<Value>,
+    restarts: u64,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// It is set only while the process has not been reaped, so that its number is still its own.
+    process: Option<u32>,
+    is_ready: bool,
+    /// Why the last start failed, until one succeeds.
+    failure: Option<Error>,
+    /// The last process to end in this slot, and how it ended.
+    ended: Option<(u32, String)>,
+}
+
+struct Worker {
+    channel: Channel,
+    slot: usize,
+    process: u32,
+}
+
+impl Workers {
+    /// Returns when all workers are ready, or as soon as one fails to start.
+    pub fn start(launch: Launch, count: usize) -> Result<Self> {
+        let state = Mutex::new(State { slots: (0..count).map(|_| Slot::default()).collect(), ..State::default() });
+        let shared = Arc::new(Shared { launch, state, changed: Condvar::new() });
+        let mut workers = Self { shared: shared.clone(), supervisors: Vec::new(), handshake: Value::Null };
+        for slot in 0..count {
+            let shared = shared.clone();
+            workers.supervisors.push(threads::spawn("supervisor", move || shared.supervise(slot))?);
+        }
+        let mut state = shared.state.lock();
+        while !state.slots.iter().all(|slot| slot.is_ready) {
+            if let Some(failure) = state.slots.iter().find_map(|slot| slot.failure.clone()) {
+                drop(state);
+                return Err(failure);
+            }
+            shared.changed.wait(&mut state);
+        }
+        workers.handshake = state.handshake.take().unwrap_or_default();
+        drop(state);
+        Ok(workers)
+    }
+
+    /// Sends a first message to a worker, waiting for one that is starting, and returns its first answer.
+    /// If the worker ends with that message unread, which a reset of the socket shows, another gets it.
+    pub fn begin<'a, T: DeserializeOwned>(
+        &self,
+        head: &impl Serialize,
+        records: impl Iterator<Item = &'a Record> + Clone,
+    ) -> Result<(Session<'_>, Answer<T>)> {
+        let mut spare_tries = self.supervisors.len();
+        loop {
+            let mut session = Session::new(&self.shared, self.take()?);
+            let channel = session.channel();
+            let cause = match channel.send(head, records.clone()).and_then(|()| channel.receive()) {
+                Ok(answer) => return Ok((session, answer)),
+                Err(cause) => cause,
+            };
+            let error = session.replace_worker(&cause);
+            if spare_tries == 0 || !matches!(cause.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
+                return Err(error);
+            }
+            spare_tries -= 1;
+        }
+    }
+
+    fn take(&self) -> Result<Worker> {
+        let mut state = self.shared.state.lock();
+        loop {
+            // The one that worked last has its memory in the caches.
+            if let Some(worker) = state.idle.pop() {
+                return Ok(worker);
+            }
+            if state.is_closed {
+                bail!(Unavailable, "the server is stopping; retry on another");
+            }
+            state.fault().map_or(Ok(()), Err)?;
+            self.shared.changed.wait(&mut state);
+        }
+    }
+
+    /// Ends all workers for good. An idle one finds its socket closed, and gets a moment to flush its files and run its exit handlers.
+    pub fn stop(&self) {
+        let Shared { state, changed, .. } = &*self.shared;
+        let is_ready = |slot: &Slot| slot.is_ready;
+        let mut state = state.lock();
+        state.is_closed = true;
+        state.idle.drain(..).for_each(|worker| _ = worker.channel.socket.shutdown(Shutdown::Write));
+        changed.notify_all();
+        changed.wait_while_for(&mut state, |state| state.slots.iter().any(is_ready), TIME_TO_EXIT);
+        state.slots.iter().for_each(Slot::kill);
+    }
+
+    /// Returns why there is no worker, if none can be started.
+    pub fn fault(&self) -> Option<Error> {
+        self.shared.state.lock().fault()
+    }
+
+    pub fn status(&self) -> Value {
+        let state = self.shared.state.lock();
+        let ready: Vec<u32> = state.slots.iter().filter(|slot| slot.is_ready).filter_map(|slot| slot.process).collect();
+        json!({"wanted": state.slots.len(), "pids": ready, "restarts": state.restarts})
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.stop();
+        self.supervisors.drain(..).for_each(|supervisor| _ = supervisor.join());
+    }
+}
+
+impl State {
+    fn fault(&self) -> Option<Error> {
+        let failure =
+            self.slots[0].failure.as_ref().filter(|_| self.slots.iter().all(|slot| slot.failure.is_some()))?;
+        let first_line = failure.message.lines().next().unwrap_or("");
+        Some(error!(Unavailable, "its workers fail to start, and are being tried again: {first_line}"))
+    }
+}
+
+impl Slot {
+    /// Kills the worker, and every process that it has started.
+    fn kill(&self) {
+        if let Some(process) = self.process {
+            // SAFETY: the call takes only numbers. The process leads its own group, and has not been reaped.
+            unsafe { libc::killpg(process as libc::pid_t, libc::SIGKILL) };
+        }
+    }
+}
+
+fn is_timeout(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
+}

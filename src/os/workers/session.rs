@@ -1,0 +1,86 @@
+//! One exchange of messages with one worker.
+
+use std::io::{self, ErrorKind};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Answer, Shared, State, TIME_TO_END, Worker, channel::Channel, is_timeout};
+use crate::base::{
+    error::{Error, Result, error},
+    record::Record,
+};
+
+/// The sole use of one worker. Unless the session is [finished](Self::finish) without an error, the worker is replaced.
+pub struct Session<'a> {
+    shared: &'a Shared,
+    worker: Option<Worker>,
+}
+
+impl<'s> Session<'s> {
+    pub(super) fn new(shared: &'s Shared, worker: Worker) -> Self {
+        Self { shared, worker: Some(worker) }
+    }
+
+    pub(super) fn channel(&mut self) -> &mut Channel {
+        &mut self.worker.as_mut().expect("nothing follows an error").channel
+    }
+
+    pub fn send<'a>(&mut self, head: &impl Serialize, records: impl IntoIterator<Item = &'a Record>) -> Result<()> {
+        self.channel().send(head, records).map_err(|cause| self.replace_worker(&cause))
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Answer<T>> {
+        self.channel().receive().map_err(|cause| self.replace_worker(&cause))
+    }
+
+    /// Replaces a worker whose answer does not fit the question, and returns the error for that.
+    pub fn malformed_answer(&mut self) -> Error {
+        self.replace_worker(&ErrorKind::InvalidData.into())
+    }
+
+    pub fn finish(mut self) {
+        let worker = self.worker.take().expect("nothing follows an error");
+        let mut state = self.shared.state.lock();
+        if state.slots[worker.slot].process == Some(worker.process) {
+            state.idle.push(worker);
+            self.shared.changed.notify_all();
+        }
+    }
+
+    /// Kills the worker, and returns the error for the request that it held.
+    pub(super) fn replace_worker(&mut self, cause: &io::Error) -> Error {
+        let Worker { slot, process, channel: _open_until_killed } =
+            self.worker.take().expect("nothing follows an error");
+        let Shared { launch, state, changed } = self.shared;
+        let lives = |state: &mut State| state.slots[slot].process == Some(process);
+        let mut state = state.lock();
+        if matches!(cause.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
+            changed.wait_while_for(&mut state, lives, TIME_TO_END);
+        }
+        if lives(&mut state) {
+            state.slots[slot].kill();
+        }
+        match (&state.slots[slot].ended, launch.timeout) {
+            (_, Some(timeout)) if is_timeout(cause) => error!(
+                DeadlineExceeded,
+                "its {} code took over its `timeout` of {} ms, so its worker is replaced; mend the code, or raise that",
+                launch.language,
+                timeout.as_millis()
+            ),
+            (Some((ended, ending)), _) if *ended == process => {
+                error!(Op, "its worker {ending} while it held this request, and is replaced; retry, or see the log")
+            }
+            _ => {
+                error!(Op, "the line to its worker failed ({cause}), so the worker is replaced; retry, or see the log")
+            }
+        }
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        if self.worker.is_some() {
+            self.malformed_answer();
+        }
+    }
+}

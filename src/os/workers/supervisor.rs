@@ -1,0 +1,211 @@
+//! The thread that keeps one slot of the pool filled: it starts a worker, waits for its end, and starts another.
+
+use std::{
+    io::{self, ErrorKind},
+    net::Shutdown,
+    os::{
+        fd::AsRawFd,
+        unix::{
+            net::UnixStream,
+            process::{CommandExt, ExitStatusExt},
+        },
+    },
+    process::{Child, Command, ExitStatus, Stdio},
+    time::{Duration, Instant},
+};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    Failure, Launch, Shared, TIME_TO_END, Worker,
+    channel::{Channel, VERSION},
+    is_timeout,
+};
+use crate::{
+    base::error::{Error, Kind, Result, error},
+    os::libraries::child,
+};
+
+/// How long a worker may take to load its code and its model.
+const TIME_TO_START: Duration = Duration::from_secs(600);
+/// The pause before a start that follows a failed one doubles from the first of these to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
+/// With no timeout, a worker that is silent for this long is logged, again and again.
+const SILENCE_WARNING: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Handshake {
+    Ready(Value),
+    Failed(Failure),
+}
+
+impl Shared {
+    /// Runs until the pool is stopped.
+    pub(super) fn supervise(&self, slot: usize) {
+        let name = &self.launch.name;
+        let mut pause = PAUSES.0;
+        let mut has_served = false;
+        loop {
+            let outcome = self.run_one(slot, &mut has_served);
+            let mut state = self.state.lock();
+            if state.is_closed {
+                return;
+            }
+            state.restarts += 1;
+            match outcome {
+                Ok((process, ending)) => {
+                    tracing::warn!(model = %name, "worker {process} {ending}; another is starting");
+                    pause = PAUSES.0;
+                }
+                Err(error) => {
+                    // A failure at the first start is told by whoever asked for that start.
+                    if has_served {
+                        tracing::error!(model = %name, "a worker did not start; the next try is in {pause:?}: {error}");
+                    }
+                    state.slots[slot].failure = Some(error);
+                    self.changed.notify_all();
+                    self.changed.wait_while_for(&mut state, |state| !state.is_closed, pause);
+                    pause = PAUSES.1.min(pause * 2);
+                }
+            }
+        }
+    }
+
+    /// Runs one process from its start to its end, and returns its id and how it ended. An error means that it never
+    /// became ready.
+    fn run_one(&self, slot: usize, has_served: &mut bool) -> Result<(u32, String)> {
+        let (mut channel, socket, mut child) = self.spawn(slot).map_err(|cause| {
+            error!(MissingLibrary, "cannot run {}: {cause}; {}", self.launch.command[0], self.launch.advice)
+        })?;
+        let process = child.id();
+        let mut settings = self.launch.settings.clone();
+        let _kill_at_exit = child::kill_at_exit(process);
+        settings["version"] = VERSION.into();
+        settings["index"] = slot.into();
+        let handshake = channel.set_timeout(TIME_TO_START).and_then(|()| {
+            channel.send(&settings, [])?;
+            let handshake = channel.receive()?.0;
+            let Launch { name, timeout, .. } = &self.launch;
+            let advice = "if it hangs, kill it, and set `timeout` to have that done";
+            let warning =
+                format!("worker {process} of {name} has been silent for another {SILENCE_WARNING:?}; {advice}");
+            channel.warning = timeout.is_none().then_some(warning);
+            channel.set_timeout(timeout.unwrap_or(SILENCE_WARNING)).map(|()| handshake)
+        });
+        let failure = match handshake {
+            Ok(Handshake::Ready(handshake)) => {
+                let mut state = self.state.lock();
+                state.slots[slot].is_ready = true;
+                state.slots[slot].failure = None;
+                *has_served = true;
+                state.handshake.get_or_insert(handshake);
+                state.idle.push(Worker { channel, slot, process });
+                self.changed.notify_all();
+                None
+            }
+            Ok(Handshake::Failed(Failure(code, message, log))) => {
+                let log: String = log.lines().map(|line| format!("\n    {line}")).collect();
+                Some(Some(Error { kind: Kind::Coded(code), message: format!("{message}{log}") }))
+            }
+            Err(cause) if is_timeout(&cause) => {
+                Some(Some(error!(Config, "its worker was not ready after {TIME_TO_START:?}")))
+            }
+            Err(_) => Some(None),
+        };
+        if failure.is_some() {
+            self.end(slot, process);
+        }
+        let ending = self.reap(slot, &mut child, &socket);
+        match failure {
+            None => Ok((process, ending)),
+            Some(error) => Err(error.unwrap_or_else(|| {
+                let language = self.launch.language;
+                error!(
+                    Config,
+                    "its worker {ending} before it was ready; what {language} printed is above this in the log"
+                )
+            })),
+        }
+    }
+
+    fn spawn(&self, slot: usize) -> io::Result<(Channel, UnixStream, Child)> {
+        let (channel, ends) = Channel::open()?;
+        let Launch { command: arguments, folder, .. } = &self.launch;
+        let socket = channel.socket.try_clone()?;
+        let descriptors = ends.each_ref().map(AsRawFd::as_raw_fd);
+        let mut command = Command::new(&arguments[0]);
+        command
+            .args(&arguments[1..])
+            .stdin(Stdio::null())
+            .env("OARLOCK_WORKER", format!("{},{}", descriptors[0], descriptors[1]));
+        // In a group of its own, a terminal's Ctrl-C does not end it while the server drains.
+        command.envs(self.launch.environment.iter().copied()).process_group(0);
+        folder.iter().for_each(|folder| _ = command.current_dir(folder));
+        child::tie_to_this_thread(&mut command);
+        // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                descriptors.iter().for_each(|&descriptor| _ = libc::fcntl(descriptor, libc::F_SETFD, 0));
+                // A group in the background that writes to the terminal could be stopped for it.
+                libc::signal(libc::SIGTTOU, libc::SIG_IGN);
+                Ok(())
+            });
+        }
+        let child = command.spawn()?;
+        let mut state = self.state.lock();
+        state.slots[slot].process = Some(child.id());
+        if state.is_closed {
+            state.slots[slot].kill();
+        }
+        Ok((channel, socket, child))
+    }
+
+    /// Kills the process, unless it ends by itself in a moment. It polls, since this thread is the one that reaps.
+    fn end(&self, slot: usize, process: u32) {
+        let started = Instant::now();
+        while !has_ended(process, libc::WNOHANG) && started.elapsed() < TIME_TO_END {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        self.state.lock().slots[slot].kill();
+    }
+
+    /// Waits for the process to end, and says how it did.
+    fn reap(&self, slot: usize, child: &mut Child, socket: &UnixStream) -> String {
+        while !has_ended(child.id(), 0) {}
+        // A process that it forked may still hold its end of the socket.
+        _ = socket.shutdown(Shutdown::Read);
+        let mut state = self.state.lock();
+        state.slots[slot].kill();
+        let ending = describe(child.wait().ok());
+        state.idle.retain(|worker| worker.slot != slot);
+        let own = &mut state.slots[slot];
+        own.process = None;
+        own.is_ready = false;
+        own.ended = Some((child.id(), ending.clone()));
+        self.changed.notify_all();
+        ending
+    }
+}
+
+/// Checks for the end of the process without reaping it. A host that ignores SIGCHLD has reaped it already.
+fn has_ended(process: u32, options: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `siginfo_t`, and `waitid` fills in its process if there is one to report.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        match libc::waitid(libc::P_PID, process, &mut info, libc::WEXITED | libc::WNOWAIT | options) {
+            0 => info.si_pid() != 0,
+            _ => io::Error::last_os_error().kind() != ErrorKind::Interrupted,
+        }
+    }
+}
+
+fn describe(status: Option<ExitStatus>) -> String {
+    match status.map(|status| (status.code(), status.signal())) {
+        Some((Some(code), _)) => format!("exited with status {code}"),
+        Some((_, Some(libc::SIGKILL))) => "was killed".into(),
+        Some((_, Some(signal))) => format!("ended on signal {signal}"),
+        _ => "ended".into(),
+    }
+}

@@ -1,0 +1,316 @@
+//! The scheduler of merged rows: requests' tensors are joined into one run, and its outputs are divided among them.
+//!
+//! A request gets the answer that it would get alone, or an error that says why not. Where `proof` and `probe` do not
+//! allow merging, each request runs whole and alone.
+
+mod audit;
+pub mod drift;
+mod examine;
+mod executors;
+mod in_place;
+mod padding;
+mod probe;
+mod proof;
+mod rows;
+mod runner;
+mod sample;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use self::{
+    audit::Audit,
+    examine::Findings,
+    executors::Executors,
+    in_place::Arrivals,
+    rows::{Cut, Rows, Work},
+    runner::Runner,
+    sample::Outline,
+};
+pub use self::{
+    examine::TrialPlan,
+    proof::{Graph, Independence},
+};
+use super::{
+    Scheduler,
+    dispatcher::{Dispatcher, Pending},
+    job::{Job, Piece},
+    policy::Policy,
+    queue::Permit,
+};
+use crate::{
+    base::{
+        error::{Error, Result, bail},
+        metrics::{ModelMetrics, Spent},
+        request::RequestContext,
+        spec::BatchSpec,
+        tensor::{Name, Signature, Tensor},
+    },
+    engine::Engine,
+};
+
+/// The most batches that one request is split into, since each one's outputs are kept until the last has run.
+const MOST_PIECES: usize = 1 << 19;
+
+struct MergedRows {
+    runner: Runner,
+    executors: Executors,
+}
+
+impl Scheduler for MergedRows {
+    type Payload = Work;
+
+    fn joins(&self, first: &Work, other: &Work) -> bool {
+        self.runner.rows.joins(first, other)
+    }
+
+    fn run(&self, batch: Vec<Piece<Work>>, slot: usize, permit: &Permit<Work>) -> Duration {
+        let time = self.runner.run_batch(&mut self.executors.on_demand(slot, permit), &batch);
+        // A host's call ends only when its inputs are let go, so that must not wait for an audit.
+        drop(batch);
+        self.runner.audit(&mut self.executors.on_demand(slot, permit));
+        time
+    }
+}
+
+/// The queue and the runtime threads of an [`Engine`].
+pub struct Batcher {
+    dispatcher: Dispatcher<MergedRows>,
+    engine: Arc<dyn Engine>,
+    /// Whether a shape that has measured fast may run on its caller's thread.
+    may_run_in_place: bool,
+    /// Whether such requests may wait for the others that their thread has ready, and merge with them.
+    may_gather: bool,
+    arrivals: Arrivals,
+    /// Whether any request may run on a thread that its caller lends, since it would merge with no other anyway.
+    may_borrow_threads: bool,
+    /// The engine's signature, but with any number of rows where requests are filled or split.
+    pub signature: Signature,
+    /// Why no trial run could be made, if none could.
+    pub untried: Option<Error>,
+    /// How far padding moved the probe's answer, as a share of its largest value.
+    pub padding_deviation: Option<f64>,
+    pub independence: Independence,
+}
+
+impl Batcher {
+    /// Decides whether rows may merge, warms the engine up, and starts the threads.
+    pub fn start(
+        model: &Name,
+        engine: Arc<dyn Engine>,
+        spec: &BatchSpec,
+        plan: TrialPlan,
+        metrics: Arc<ModelMetrics>,
+    ) -> Result<Self> {
+        let traits = engine.traits();
+        let slots = spec.threads * traits.batches_in_flight;
+        let mut executors = (0..slots).map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
+        let warmups = if traits.is_on_gpu { plan.warmups.clone() } else { Vec::new() };
+        let findings = match traits.has_side_effects {
+            false => examine::examine(spec, engine.signature(), &mut *executors[0], plan)?,
+            true => examine::leave_alone(spec, engine.signature())?,
+        };
+        if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {
+            let more = warmups.into_iter().skip(1).map(|inputs| findings.rows.fit(inputs));
+            for inputs in [trial.clone()].into_iter().chain(more) {
+                executors[1..].iter_mut().try_for_each(|executor| executor.run_whole(&inputs).map(drop))?;
+            }
+        }
+        engine.fault().map_or(Ok(()), Err)?;
+
+        let policy = policy(spec, &findings);
+        let mut signature = engine.signature().clone();
+        if policy.hard_limit {
+            open_fixed_batch(&mut signature, &findings.rows);
+        }
+        if findings.unmerged.is_none() && findings.rows.range.is_some() && policy.splits_long_requests() {
+            let batched = signature.inputs.iter_mut().zip(&findings.rows.shared).filter(|(_, shared)| !**shared);
+            let limits =
+                batched.filter(|(info, _)| info.lod_levels == 0).filter_map(|(info, _)| info.limits.first_mut());
+            limits.for_each(|rows| *rows = *rows.start()..=usize::MAX);
+        }
+        let outputs = || signature.outputs.iter().map(|info| info.name.clone()).collect();
+        let audit = findings.probed_items.map(|_| Audit::new(outputs(), spec.is_rough));
+        // Gathering must not be what fills a small queue, and only runtime threads audit.
+        let may_gather =
+            policy.merge && audit.is_none() && spec.levels.least_bound().min(spec.max_queue) / 4 >= policy.max_items;
+        Ok(Self {
+            engine,
+            may_run_in_place: traits.time_follows_shape && spec.delay.is_zero(),
+            may_gather,
+            arrivals: Arrivals::default(),
+            may_borrow_threads: !(traits.has_side_effects || traits.is_on_gpu || policy.merge),
+            signature,
+            untried: findings.trial.as_ref().err().filter(|_| !traits.has_side_effects).cloned(),
+            padding_deviation: findings.padding_deviation,
+            independence: findings.independence.clone(),
+            dispatcher: {
+                let runner = Runner::new(model.clone(), findings, audit, metrics.clone());
+                let scheduler = MergedRows { runner, executors: Executors::new(executors, spec.threads) };
+                Dispatcher::start(scheduler, policy, spec, slots, metrics)?
+            },
+        })
+    }
+
+    /// `inputs` are in the signature's order. Dropping the future takes the request out of the queue.
+    pub async fn infer(&self, inputs: Vec<Tensor>, context: RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
+        let MergedRows { runner, executors } = &*self.dispatcher.scheduler;
+        let queue = &*self.dispatcher.queue;
+        let policy = &queue.policy;
+        let work = runner.classify(inputs);
+        let since = Instant::now();
+        // A run in place cannot be left at a deadline, so with a deadline it has to be fast.
+        let is_lent = self.may_borrow_threads && context.lends_thread && context.deadline.is_none();
+        let may_stay = (is_lent || self.may_run_in_place)
+            && context.deadline.is_none_or(|deadline| since < deadline)
+            && runner.runs_as_is(&work)
+            && work.items.is_none_or(|items| items <= policy.max_items)
+            && (is_lent || runner.fast_shapes.contains(&work.inputs));
+        let gathers = may_stay
+            && self.may_gather
+            && work.items.is_some()
+            && (queue.len() > 0 || self.arrivals.may_have_company());
+        if may_stay
+            && !gathers
+            && queue.len() == 0
+            && let Some(permit) = queue.try_permit()
+        {
+            return runner.run_in_place(&mut **executors.take(0, &permit), &work, since, is_lent, spent);
+        }
+        if policy.splits_long_requests() && work.items.is_some_and(|items| items / policy.max_items > MOST_PIECES) {
+            let rows = work.size();
+            let size = policy.max_items;
+            bail!(
+                TooLarge,
+                "{rows} rows are more than {MOST_PIECES} batches of {size}; send fewer, or raise `batch_infer_size`"
+            );
+        }
+        let (job, receiver) = Job::new(work, context, since);
+        let duty =
+            if gathers { queue.push_without_waking(job.clone())? } else { queue.push(job.clone()).map(|()| None)? };
+        let pending = Pending::new(queue, job);
+        if let Some(_duty) = duty {
+            let_others_go_first().await;
+            let count = queue.len();
+            self.arrivals.saw(count > 1 || pending.is_answered());
+            // Other threads may go on adding, and must not keep this one here.
+            _ = (0..count).all(|_| queue.len() > 0 && self.run_batch_in_place());
+        } else if gathers && queue.len() >= policy.max_items {
+            self.run_batch_in_place();
+        }
+        pending.answer(receiver, spent).await
+    }
+
+    /// Runs the next batch on the caller's thread if all its shapes are fast. Returns whether it did.
+    fn run_batch_in_place(&self) -> bool {
+        let MergedRows { runner, executors } = &*self.dispatcher.scheduler;
+        let is_fast = |job: &Job<Work>| runner.fast_shapes.contains(&job.work.inputs);
+        let Some((batch, permit)) = self.dispatcher.queue.try_batch(|a, b| runner.rows.joins(a, b), is_fast) else {
+            return false;
+        };
+        runner.fast_shapes.held_caller_for(runner.run_batch(&mut executors.on_demand(0, &permit), &batch));
+        true
+    }
+
+    fn runner(&self) -> &Runner {
+        &self.dispatcher.scheduler.runner
+    }
+
+    /// Whether different requests share batches.
+    pub fn merges(&self) -> bool {
+        self.dispatcher.queue.policy.merge && self.unmerged().is_none()
+    }
+
+    /// Returns why requests run whole and alone, if they do.
+    pub fn unmerged(&self) -> Option<&str> {
+        self.runner().unmerged.get().map(String::as_str)
+    }
+
+    /// Returns how many live requests were run again alone, or `None` if merging does not rest on such audits.
+    pub fn audits(&self) -> Option<u64> {
+        self.runner().audit.as_ref().map(|audit| audit.count.load(Relaxed))
+    }
+
+    /// Returns the only batch size that the engine takes, if requests are filled and split to it.
+    pub fn fixed_batch(&self) -> Option<usize> {
+        self.dispatcher.queue.policy.hard_limit.then(|| self.max_items())
+    }
+
+    /// Returns the most items in a merged batch.
+    pub fn max_items(&self) -> usize {
+        self.dispatcher.queue.policy.max_items
+    }
+
+    pub fn engine(&self) -> &dyn Engine {
+        &*self.engine
+    }
+
+    pub fn queued(&self) -> usize {
+        self.dispatcher.queue.len()
+    }
+
+    pub fn recent_shapes(&self) -> Vec<Outline> {
+        self.runner().recent.lock().iter().cloned().collect()
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.runner().broken.load(Relaxed) || self.engine.fault().is_some()
+    }
+
+    /// Gives a broken engine another trial, since an unready server gets no requests to show that it has recovered.
+    pub fn retry_if_broken(&self) {
+        if self.is_broken()
+            && self.runner().has_trial()
+            && let Some(permit) = self.dispatcher.queue.try_permit()
+        {
+            self.runner().passes_trial(&mut **self.dispatcher.scheduler.executors.take(0, &permit));
+        }
+    }
+}
+
+fn policy(spec: &BatchSpec, findings: &Findings) -> Policy {
+    let fixed = findings.rows.fixed.filter(|_| findings.unmerged.is_none());
+    // A batch must stay within the rows that the engine takes, and so must the last piece of a split request.
+    let (least_rows, most_rows) = findings.rows.range.clone().map_or((0, usize::MAX), RangeInclusive::into_inner);
+    let overrun = spec.overrun && findings.rows.range.is_none();
+    Policy {
+        max_items: fixed.or(findings.probed_items).or(spec.max_items).unwrap_or(usize::MAX).min(most_rows),
+        merge: spec.max_items.is_some() && !spec.alone,
+        preferred: spec.preferred.clone(),
+        split: spec.split && overrun == spec.overrun && least_rows <= 1,
+        overrun,
+        hard_limit: fixed.is_some(),
+        delay: spec.delay,
+    }
+}
+
+/// Makes the row dimensions variable, for an engine whose fixed batch is reached by filling and splitting requests.
+fn open_fixed_batch(signature: &mut Signature, rows: &Rows) {
+    for (info, _) in signature.inputs.iter_mut().zip(&rows.shared).filter(|(_, shared)| !**shared) {
+        info.limits.iter_mut().take(1).for_each(|rows| *rows = 1..=usize::MAX);
+        info.dims.iter_mut().for_each(|dims| dims[0] = None);
+    }
+    for (info, cut) in signature.outputs.iter_mut().zip(&rows.cuts).filter(|(_, cut)| **cut != Cut::Whole) {
+        let axis = if let Cut::Along(axis) = cut { *axis } else { 0 };
+        info.dims.iter_mut().filter_map(|dims| dims.get_mut(axis)).for_each(|size| *size = None);
+    }
+}
+
+/// Goes to the back of this thread's ready tasks. Tokio's own yield would also poll the network, which costs more.
+async fn let_others_go_first() {
+    let mut has_waited = false;
+    std::future::poll_fn(|cx| match std::mem::replace(&mut has_waited, true) {
+        true => Poll::Ready(()),
+        false => {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+    })
+    .await
+}

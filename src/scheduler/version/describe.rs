@@ -1,0 +1,78 @@
+//! What the log, `serving check` and the status say of a version.
+
+use super::{Batching, Version};
+use crate::{
+    base::spec::BatchSpec,
+    scheduler::merged::{Batcher, Independence},
+};
+
+impl Version {
+    /// Returns the engine's name and version.
+    pub fn engine(&self) -> String {
+        match &self.batching {
+            Batching::Rows(batcher) => batcher.engine().describe(),
+            Batching::Requests(batcher) => batcher.engine().describe(),
+        }
+    }
+
+    /// Says whether a row's answer depends on the rows beside it, and how that is known. Whole requests have no rows.
+    pub fn rows(&self) -> Option<String> {
+        let batcher = self.batcher()?;
+        let independence = &batcher.independence;
+        let is_in_doubt = matches!(independence, Independence::Mixed(_) | Independence::Unknown(_));
+        Some(match batcher.unmerged() {
+            None if batcher.audits().is_some() => {
+                format!("{independence}; the probe passed, and live batches are audited")
+            }
+            None if is_in_doubt => format!("{independence}; they are declared independent"),
+            _ => independence.to_string(),
+        })
+    }
+
+    /// Says in a sentence how requests reach the engine.
+    pub fn batching(&self) -> String {
+        let BatchSpec { threads, max_items, alone, .. } = self.batch_spec;
+        let batcher = self.batcher();
+        let most = batcher.map(Batcher::max_items).or(max_items).unwrap_or(1);
+        let text = match (batcher.and_then(Batcher::unmerged), batcher.and_then(Batcher::fixed_batch), max_items) {
+            (None, Some(size), None) => {
+                format!("alone, filled or split to the model's fixed batch of {size}, {threads} at a time")
+            }
+            (None, Some(size), Some(_)) => {
+                format!("merged, filled or split to the model's fixed batch of {size}, on {threads} thread(s)")
+            }
+            (None, None, Some(_)) if alone => format!("alone, split to {most} rows, on {threads} thread(s)"),
+            (None, None, Some(_)) => format!("merged, up to {most} rows, on {threads} thread(s)"),
+            (Some(reason), _, Some(_)) => format!("unmerged, on {threads} thread(s), because {reason}"),
+            (_, _, None) => format!("whole, {threads} at a time"),
+        };
+        match batcher.and_then(|batcher| batcher.padding_deviation) {
+            Some(deviation) => {
+                format!("{text}; padding moved the probe's answer by {deviation:.1e} of its largest value")
+            }
+            None => text,
+        }
+    }
+
+    /// Logs that the version has gone live, and how it runs.
+    pub fn log_live(&self) {
+        let model = &self.spec.key.name;
+        let BatchSpec { threads, is_unasked, independent, .. } = self.batch_spec;
+        let Some(batcher) = self.batcher() else {
+            return tracing::info!(%model, "{threads} Python worker(s) are ready");
+        };
+        let files = self.spec.path().map(|path| format!("{} on ", path.display())).unwrap_or_default();
+        tracing::info!(%model, generation = self.generation, "loaded {files}{}: {}", self.engine(), self.signature());
+        self.rows().iter().filter(|_| !self.spec.is_op()).for_each(|rows| tracing::info!(%model, "{rows}"));
+        if batcher.unmerged().is_some() && !is_unasked && independent != Some(false) {
+            let advice = if independent.is_none() { "; `row_independence` overrides this finding" } else { "" };
+            tracing::warn!(%model, "requests run {}{advice}", self.batching());
+        } else {
+            tracing::info!(%model, "requests run {}", self.batching());
+        }
+        self.drift.iter().for_each(|drift| tracing::info!(%model, "in this precision, {drift}"));
+        if let Some(error) = &batcher.untried {
+            tracing::warn!(%model, "there was no trial run; add a `warmup`, since made-up input was refused: {error}");
+        }
+    }
+}

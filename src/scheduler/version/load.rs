@@ -1,0 +1,162 @@
+//! Loads a version, tries it, and starts its scheduler.
+
+use std::sync::Arc;
+
+use super::{Batching, Version, checks, warmup};
+use crate::{
+    base::{
+        error::{Result, bail, catch_panic},
+        metrics::ModelMetrics,
+        spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec},
+        tensor::{Signature, TensorInfo},
+    },
+    engine::{
+        Engine, Loaded, analysis, interface, loaders, onnx,
+        prepare::{Fingerprint, labels, scores},
+        user::OpTypes,
+    },
+    os::libraries::Libraries,
+    scheduler::{
+        merged::{Batcher, Graph, TrialPlan, drift},
+        whole::RequestBatcher,
+    },
+};
+
+impl Version {
+    /// Fails unless the model's files stay as `files` has them throughout, and the result can take over from `live`.
+    pub fn load(
+        spec: &Arc<ModelSpec>,
+        files: Option<&Fingerprint>,
+        live: Option<&Self>,
+        libraries: &Libraries,
+        op_types: &OpTypes,
+        metrics: &Arc<ModelMetrics>,
+    ) -> Result<Self> {
+        catch_panic(|| {
+            let loaded = loaders::load(spec, libraries, op_types)?;
+            let label_files =
+                spec.label_files.iter().map(|path| labels::read(path)).collect::<Result<Vec<Labels>>>()?;
+            let graph = if let Loaded::Tensors(_, graph) = &loaded { graph.as_deref() } else { None };
+            let score_kinds = scores::read(graph.filter(|_| spec.needs_score_kinds));
+            if spec.path().map(|path| Fingerprint::of(path, spec)).as_ref() != files {
+                bail!(Config, "its files changed while they were loaded; finish copying them first");
+            }
+            let (batching, interface, drift) = match loaded {
+                Loaded::Requests(engine) => {
+                    (Batching::Requests(RequestBatcher::start(engine, &spec.batching, metrics.clone())?), None, None)
+                }
+                Loaded::Tensors(engine, graph) => {
+                    let (original, model) = graph.map_or((None, None), |graph| (graph.original, graph.model));
+                    let original = original.map(|original| onnx::open_on_cpu(&original, spec, libraries));
+                    let drift = original.map(|original| describe_drift(spec, original, Ok(engine.clone())));
+                    let (batcher, interface) = start_batcher(spec, engine, model, live, metrics)?;
+                    (Batching::Rows(Box::new(batcher)), interface, drift)
+                }
+            };
+            let version = Self {
+                spec: spec.clone(),
+                generation: live.map_or(1, |live| live.generation + 1),
+                metrics: metrics.clone(),
+                drift,
+                batch_spec: batch_spec(spec, interface.as_ref()),
+                interface,
+                label_files,
+                score_kinds,
+                batching,
+            };
+            checks::honours_config(&version)?;
+            live.map_or(Ok(()), |live| checks::may_replace(&version, live))?;
+            Ok(version)
+        })
+    }
+}
+
+/// Also returns the spec's interface, as the model completed it.
+fn start_batcher(
+    spec: &ModelSpec,
+    engine: Arc<dyn Engine>,
+    model: Option<analysis::Model>,
+    live: Option<&Version>,
+    metrics: &Arc<ModelMetrics>,
+) -> Result<(Batcher, Option<InterfaceSpec>)> {
+    let real = engine.signature().clone();
+    let (engine, interface) = with_interface(engine, spec)?;
+    let alike = live.filter(|live| live.signature().inputs.len() == engine.signature().inputs.len());
+    let plan = TrialPlan {
+        warmups: warmup::requests(&spec.warmups, engine.signature(), interface.as_ref())?,
+        recent: alike.and_then(Version::batcher).map_or(Vec::new(), Batcher::recent_shapes),
+        graph: model.and_then(|model| graph(model, &real, engine.signature(), interface.as_ref())),
+    };
+    let batcher = Batcher::start(&spec.key.name, engine, &batch_spec(spec, interface.as_ref()), plan, metrics.clone())?;
+    Ok((batcher, interface))
+}
+
+/// Wraps the engine in the interface that its config declares, if it declares one.
+fn with_interface(engine: Arc<dyn Engine>, spec: &ModelSpec) -> Result<(Arc<dyn Engine>, Option<InterfaceSpec>)> {
+    let Some(declared) = &spec.interface else { return Ok((engine, None)) };
+    interface::wrap(engine, declared).map(|(engine, completed)| (engine, Some(completed)))
+}
+
+/// Returns the graph with the sizes that requests are held to, or `None` if its rows need not be those that clients send.
+fn graph(
+    model: analysis::Model,
+    real: &Signature,
+    visible: &Signature,
+    interface: Option<&InterfaceSpec>,
+) -> Option<Graph> {
+    let is_reshaped = |own: &InterfaceSpec| own.inputs.iter().chain(&own.outputs).any(|port| port.reshape.is_some());
+    if interface.is_some_and(|own| own.fills && own.max_batch == 0 && is_reshaped(own)) {
+        return None;
+    }
+    let dims = |input: &TensorInfo| {
+        let declared = real.inputs.iter().find(|info| info.name == input.name)?.dims.clone();
+        let stated = interface.and_then(|own| {
+            let port = own.inputs.iter().find(|port| port.name == input.name)?;
+            port.info_with(port.engine_dims(), own.max_batch > 0).dims
+        });
+        match (declared, stated) {
+            (Some(declared), Some(stated)) if declared.len() == stated.len() => {
+                Some(declared.into_iter().zip(stated).map(|(declared, stated)| declared.or(stated)).collect())
+            }
+            (declared, stated) => declared.or(stated),
+        }
+    };
+    let reshaped = interface.iter().flat_map(|own| &own.outputs).filter(|port| port.reshape.is_some());
+    let reshaped = reshaped.map(|port| port.name.clone()).collect();
+    Some(Graph { dims: visible.inputs.iter().map(dims).collect(), reshaped, model })
+}
+
+/// Fills in what a config leaves open about batches until its interface is `complete`.
+fn batch_spec(spec: &ModelSpec, complete: Option<&InterfaceSpec>) -> BatchSpec {
+    let stated = &spec.batching;
+    let Some((declared, interface)) = spec.interface.as_ref().zip(complete) else {
+        return BatchSpec { is_unasked: stated.max_items.is_none(), ..stated.clone() };
+    };
+    let merges = interface.merges == Some(true);
+    let has_rows = interface.max_batch > 0 || interface.fills;
+    BatchSpec {
+        max_items: (has_rows && (merges || stated.split)).then_some(interface.max_batch.max(1)),
+        alone: !merges,
+        is_unasked: !(declared.merges == Some(true) || declared.fills || stated.split),
+        shared_inputs: interface.shared_inputs(),
+        independent: if has_rows { stated.independent } else { Some(false) },
+        ..stated.clone()
+    }
+}
+
+/// Says in a sentence how far the `lowered` model strays from its `original`, on the first `warmup` or on made-up input.
+pub fn describe_drift(spec: &ModelSpec, original: Result<Arc<dyn Engine>>, lowered: Result<Arc<dyn Engine>>) -> String {
+    let measured = lowered.and_then(|lowered| {
+        let (lowered, interface) = with_interface(lowered, spec)?;
+        let trial = warmup::requests(&spec.warmups, lowered.signature(), interface.as_ref())?.into_iter().next();
+        drift::measure(with_interface(original?, spec)?.0, lowered, trial)
+    });
+    if measured.as_ref().is_ok_and(drift::Drift::is_large) {
+        let advice = "check it on your own data, and that any calibration samples are like real requests";
+        tracing::warn!(model = %spec.key.name, "in this precision the trial answer is far from FP32's; {advice}");
+    }
+    measured.map_or_else(
+        |cause| format!("the deviation from FP32 could not be measured: {cause}"),
+        |drift| drift.to_string(),
+    )
+}

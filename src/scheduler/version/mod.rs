@@ -1,0 +1,114 @@
+//! One loaded, tried and warmed version of a model, with the scheduler that runs its requests.
+
+mod checks;
+mod describe;
+mod load;
+mod warmup;
+
+use std::{path::Path, sync::Arc};
+
+pub use self::load::describe_drift;
+use super::{merged::Batcher, whole::RequestBatcher};
+use crate::{
+    base::{
+        error::{Result, bail},
+        metrics::{ModelMetrics, Spent},
+        record::Record,
+        request::RequestContext,
+        spec::{BatchSpec, InterfaceSpec, Labels, ModelSpec},
+        tensor::{Signature, Tensor},
+    },
+    engine::{Invocation, prepare::scores::ScoreKinds},
+    os::workers::Workers,
+};
+
+pub struct Version {
+    pub spec: Arc<ModelSpec>,
+    /// This is 1 for the model's first version, and one more with each reload.
+    pub generation: u64,
+    /// The model's versions share these.
+    pub metrics: Arc<ModelMetrics>,
+    /// What a change of precision does to the answers, if there was one.
+    pub drift: Option<String>,
+    /// The spec's interface, as the model completed it.
+    pub interface: Option<InterfaceSpec>,
+    /// The contents of each of the spec's label files.
+    label_files: Vec<Labels>,
+    /// Whether each output holds logits or probabilities. It is empty unless the spec needs to know.
+    pub score_kinds: ScoreKinds,
+    batch_spec: BatchSpec,
+    batching: Batching,
+}
+
+/// The scheduler follows from the kind of engine.
+enum Batching {
+    Rows(Box<Batcher>),
+    Requests(RequestBatcher),
+}
+
+impl Version {
+    /// Runs tensors, which are in the signature's order. Dropping the future cancels the request.
+    pub async fn infer(&self, inputs: Vec<Tensor>, context: RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
+        let Batching::Rows(batcher) = &self.batching else {
+            bail!(Internal, "{} takes records, but got tensors; please report this", self.spec.key);
+        };
+        batcher.infer(inputs, context, spent).await
+    }
+
+    /// Runs a request of records. Dropping the future cancels it.
+    pub async fn invoke(&self, request: Invocation, spent: &Spent) -> Result<Record> {
+        let Batching::Requests(batcher) = &self.batching else {
+            bail!(Internal, "{} takes tensors, but got records; please report this", self.spec.key);
+        };
+        batcher.invoke(request, spent).await
+    }
+
+    /// Returns `None` for an engine that takes whole requests, and so has no rows to merge.
+    pub fn batcher(&self) -> Option<&Batcher> {
+        if let Batching::Rows(batcher) = &self.batching { Some(batcher) } else { None }
+    }
+
+    pub fn signature(&self) -> &Signature {
+        match &self.batching {
+            Batching::Rows(batcher) => &batcher.signature,
+            Batching::Requests(batcher) => batcher.engine().signature(),
+        }
+    }
+
+    pub fn workers(&self) -> Option<&Workers> {
+        match &self.batching {
+            Batching::Rows(batcher) => batcher.engine().workers(),
+            Batching::Requests(batcher) => batcher.engine().workers(),
+        }
+    }
+
+    pub fn queued(&self) -> usize {
+        match &self.batching {
+            Batching::Rows(batcher) => batcher.queued(),
+            Batching::Requests(batcher) => batcher.queued(),
+        }
+    }
+
+    /// Whether different requests share batches.
+    pub fn merges(&self) -> bool {
+        self.batcher().map_or(self.batch_spec.max_items.is_some(), Batcher::merges)
+    }
+
+    /// Returns the labels in `path`, which is one of the spec's label files.
+    pub fn labels(&self, path: &Path) -> Labels {
+        let position = self.spec.label_files.iter().position(|each| each == path);
+        self.label_files[position.expect("the config attaches an op's labels to its model")].clone()
+    }
+
+    /// Fails if the engine is broken.
+    pub fn readiness(&self) -> Result<()> {
+        let key = &self.spec.key;
+        match self.batcher().map_or_else(|| self.workers()?.fault(), |batcher| batcher.engine().fault()) {
+            Some(fault) => Err(fault.about(key)),
+            None if self.batcher().is_some_and(Batcher::is_broken) => {
+                bail!(EngineBroken, "the engine of {key} is broken; reload the model or restart")
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The scheduler of whole requests: a batch is a list of them, and the engine answers each by itself.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Scheduler,
+    dispatcher::{Dispatcher, Pending},
+    job::{Job, Payload, Piece},
+    policy::Policy,
+    queue::Permit,
+};
+use crate::{
+    base::{
+        error::{Result, catch_panic, error},
+        metrics::{ModelMetrics, Spent},
+        record::Record,
+        spec::BatchSpec,
+    },
+    engine::{Invocation, RequestEngine},
+};
+
+impl Payload for Invocation {
+    type Answer = Record;
+
+    fn items(&self) -> Option<usize> {
+        Some(1)
+    }
+}
+
+struct WholeRequests {
+    engine: Arc<dyn RequestEngine>,
+    metrics: Arc<ModelMetrics>,
+}
+
+impl Scheduler for WholeRequests {
+    type Payload = Invocation;
+
+    fn joins(&self, _: &Invocation, _: &Invocation) -> bool {
+        true
+    }
+
+    /// A failed batch is not halved and run again, since the engine's code may have side effects.
+    fn run(&self, mut batch: Vec<Piece<Invocation>>, _slot: usize, _: &Permit<Invocation>) -> Duration {
+        let started = Instant::now();
+        self.metrics.batch_size.record(batch.len() as u64);
+        batch.retain(|piece| piece.job.is_wanted());
+        if batch.is_empty() {
+            return Duration::ZERO;
+        }
+        let requests: Vec<&Invocation> = batch.iter().map(|piece| &piece.job.work).collect();
+        // The run is counted before the first answer leaves, so that a client which has its answer finds it counted.
+        let mut time = None;
+        let mut count_once = || {
+            *time.get_or_insert_with(|| {
+                let time = started.elapsed();
+                self.metrics.runs.record(time);
+                self.metrics.runs_by_size.record(batch.len(), time);
+                time
+            })
+        };
+        let mut sink = |position: usize, outcome| {
+            count_once();
+            batch[position].job.finish(outcome);
+        };
+        let outcome = catch_panic(|| self.engine.run(&requests, &mut sink));
+        let time = count_once();
+        for piece in batch.iter().filter(|piece| piece.job.is_wanted()) {
+            let unanswered = || error!(Internal, "the op's answer was lost; please report this");
+            piece.job.finish(Err(outcome.clone().err().unwrap_or_else(unanswered)));
+        }
+        time
+    }
+}
+
+/// The queue and the runtime threads of a [`RequestEngine`].
+pub struct RequestBatcher(Dispatcher<WholeRequests>);
+
+impl RequestBatcher {
+    pub fn start(engine: Arc<dyn RequestEngine>, spec: &BatchSpec, metrics: Arc<ModelMetrics>) -> Result<Self> {
+        let policy = Policy {
+            max_items: spec.max_items.unwrap_or(usize::MAX),
+            merge: spec.max_items.is_some(),
+            preferred: spec.preferred.clone(),
+            split: false,
+            overrun: false,
+            hard_limit: false,
+            delay: spec.delay,
+        };
+        Dispatcher::start(WholeRequests { engine, metrics: metrics.clone() }, policy, spec, spec.threads, metrics)
+            .map(Self)
+    }
+
+    /// Dropping the future takes the request out of the queue.
+    pub async fn invoke(&self, request: Invocation, spent: &Spent) -> Result<Record> {
+        let context = request.context;
+        let (job, receiver) = Job::new(request, context, Instant::now());
+        self.0.queue.push(job.clone())?;
+        Pending::new(&self.0.queue, job).answer(receiver, spent).await
+    }
+
+    pub fn engine(&self) -> &dyn RequestEngine {
+        &*self.0.scheduler.engine
+    }
+
+    pub fn queued(&self) -> usize {
+        self.0.queue.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::{
+        base::{
+            error::{Kind, bail},
+            request::RequestContext,
+            tensor::Signature,
+        },
+        os::{waiting::block_on, workers::Workers},
+    };
+
+    /// A test double that answers the log id 0, refuses 1, and then ends its run as `ending` says.
+    struct Double {
+        signature: Signature,
+        ending: fn() -> Result<()>,
+    }
+
+    impl RequestEngine for Double {
+        fn describe(&self) -> String {
+            "double".into()
+        }
+
+        fn signature(&self) -> &Signature {
+            &self.signature
+        }
+
+        fn workers(&self) -> Option<&Workers> {
+            None
+        }
+
+        fn run(&self, requests: &[&Invocation], sink: &mut dyn FnMut(usize, Result<Record>)) -> Result<()> {
+            for (position, request) in requests.iter().enumerate() {
+                match request.context.log_id {
+                    0 => sink(position, Ok(Record::default())),
+                    1 => sink(position, Err(error!(InvalidInput, "refused"))),
+                    _ => {}
+                }
+            }
+            (self.ending)()
+        }
+    }
+
+    #[test]
+    fn each_request_gets_its_own_outcome_and_none_is_left_waiting() {
+        let endings: [(fn() -> Result<()>, Kind); 3] = [
+            (|| bail!(Op, "crashed"), Kind::Op),
+            (|| Ok(()), Kind::Internal),
+            (|| std::panic::resume_unwind(Box::new("planted panic")), Kind::Internal),
+        ];
+        for (ending, of_the_third) in endings {
+            let delay = Duration::from_secs(600);
+            let spec = BatchSpec { threads: 1, max_items: Some(3), max_queue: 3, delay, ..BatchSpec::default() };
+            let metrics = Arc::new(ModelMetrics::default());
+            let engine = Arc::new(Double { signature: Signature::default(), ending });
+            let batcher = RequestBatcher::start(engine, &spec, metrics.clone()).unwrap();
+            let spent = Spent::default();
+            let invoke = |log_id| {
+                let context = RequestContext { log_id, ..RequestContext::default() };
+                batcher.invoke(Invocation { inputs: Vec::new(), context, model: None }, &spent)
+            };
+            let outcomes = block_on(join_all([0, 1, 2].map(invoke)));
+            let kinds: Vec<_> = outcomes.into_iter().map(|outcome| outcome.err().map(|error| error.kind)).collect();
+            assert_eq!(kinds, [None, Some(Kind::InvalidInput), Some(of_the_third)]);
+            assert_eq!(metrics.runs.count.get(), 1);
+        }
+    }
+}
