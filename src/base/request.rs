@@ -107,6 +107,11 @@ pub struct Response {
 }
 
 impl Response {
+    /// The bytes of its outputs' elements.
+    pub fn memory(&self) -> usize {
+        self.outputs.iter().flat_map(|output| &output.tensors).map(|fetched| fetched.tensor.data().memory()).sum()
+    }
+
     /// The tensors of all nodes, in one list.
     pub fn into_outputs<T>(self, make: impl Fn(Label, Tensor) -> T) -> Vec<T> {
         let mut all = Vec::with_capacity(self.outputs.iter().map(|output| output.tensors.len()).sum());

@@ -12,7 +12,7 @@ use crate::{
         tensor::Name,
     },
     os::waiting::Alarm,
-    runtime::{Admission, DEFAULT_SERVICE, Target},
+    runtime::{Admission, DEFAULT_SERVICE},
 };
 
 #[derive(Default)]
@@ -54,12 +54,20 @@ impl Call {
         let mut outcome = if cancel.as_ref().is_some_and(|cancel| cancel.is_set()) {
             Err(cancelled())
         } else {
-            let service = service.as_deref().unwrap_or(DEFAULT_SERVICE);
-            let work =
-                pin!(open.serving.runtime.infer_with_timer(admission, Target::Titled(service), request, sleep_until));
-            match select(work, pin!(interruption(cancel.as_deref(), &open.cut_off))).await {
-                Either::Left((outcome, _)) => outcome,
-                Either::Right((error, _)) => Err(error),
+            let runtime = &open.serving.runtime;
+            let routes = admission.routes.as_ref().expect("a host's call keeps its routes");
+            match runtime.service(routes, service.as_deref().unwrap_or(DEFAULT_SERVICE)) {
+                Ok(service) => {
+                    let work = pin!(runtime.infer_with_timer(admission, service, request, sleep_until));
+                    match select(work, pin!(interruption(cancel.as_deref(), &open.cut_off))).await {
+                        Either::Left((outcome, _)) => outcome,
+                        Either::Right((error, _)) => Err(error),
+                    }
+                }
+                Err(error) => {
+                    runtime.record_failure(&error, request.context.log_id);
+                    Err(error)
+                }
             }
         };
         if !loans.is_empty() {

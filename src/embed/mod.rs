@@ -136,11 +136,11 @@ impl Embedded {
         let mut admission = call.admit(&open)?;
         open.tokio.clone().spawn(async move {
             let outcome = call.run_as_task(&open, &admission).await;
-            let place = admission.place.take();
+            let permit = admission.permit.take();
             drop(admission);
-            // The place is kept until now, so that --max_concurrency also bounds the answers that wait for their turn.
+            // The permit is kept until now, so that --max_concurrency also bounds the answers that wait for their turn.
             open.callbacks.post(move || {
-                drop(place);
+                drop(permit);
                 done(outcome);
             });
         });

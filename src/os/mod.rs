@@ -5,7 +5,6 @@ pub mod exit;
 pub mod fork;
 pub mod imports;
 pub mod libraries;
-pub mod mapping;
 pub mod process;
 pub mod reactor;
 pub mod threads;

@@ -25,8 +25,8 @@ use parking_lot::Mutex;
 pub use self::{
     catalog::Entry,
     load_states::Failure,
-    requests::{Admission, Target},
-    routes::{DEFAULT_SERVICE, Routes},
+    requests::Admission,
+    routes::{DEFAULT_SERVICE, Routes, unqualified},
 };
 use self::{failures::FailureLog, load_states::LoadStates, routes::Loaded};
 use crate::{

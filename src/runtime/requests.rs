@@ -1,4 +1,4 @@
-//! A request's way in: admission, its deadline, and the count of how it ended.
+//! Admits a request, holds it to its deadline, and counts how it ended.
 
 use std::{
     panic::AssertUnwindSafe,
@@ -21,45 +21,30 @@ use crate::{
     graph::Service,
 };
 
-/// The service that a request is for.
-#[derive(Clone, Copy)]
-pub enum Target<'a> {
-    /// As [`Routes::service`] takes it.
-    Titled(&'a str),
-    /// In the routes of the request's admission.
-    Found(&'a Service),
-}
-
 impl Runtime {
-    /// Takes a place under `max_concurrency` and starts the clock, before a front end spends anything on decoding.
+    /// Counts a request against `max_concurrency` and starts the clock, before a front end spends anything on decoding.
     pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission> {
         let started = Instant::now();
         let routes = self.live_routes.routes.load_full();
-        let place = routes.spec.max_concurrency.map(|most| Place::take(&self.in_progress, most)).transpose()?;
+        let permit = routes.spec.max_concurrency.map(|most| ConcurrencyPermit::take(&self.in_progress, most)).transpose()?;
         let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
-        Ok(Admission { deadline, started, routes: Some(routes), place })
+        Ok(Admission { deadline, started, routes: Some(routes), permit })
     }
 
-    /// Dropping the future cancels the request. It needs a Tokio timer if there is a deadline.
-    pub async fn infer(&self, admission: &Admission, target: Target<'_>, request: &mut Request) -> Result<Response> {
-        self.infer_with_timer(admission, target, request, |deadline| tokio::time::sleep_until(deadline.into())).await
+    /// Runs a request and counts how it ended. Dropping the future cancels it. It needs a Tokio timer if there is a deadline.
+    pub async fn infer(&self, admission: &Admission, service: &Service, request: &mut Request) -> Result<Response> {
+        self.infer_with_timer(admission, service, request, |deadline| tokio::time::sleep_until(deadline.into())).await
     }
 
+    /// Does what [`infer`](Self::infer) does, with the caller's own way to wait for the deadline.
     pub async fn infer_with_timer<F: Future<Output = ()>>(
         &self,
         admission: &Admission,
-        target: Target<'_>,
+        service: &Service,
         request: &mut Request,
         sleep_until: impl FnOnce(Instant) -> F,
     ) -> Result<Response> {
-        let &Admission { deadline, started, ref routes, .. } = admission;
-        let service = match target {
-            Target::Titled(title) => {
-                self.service(routes.as_ref().expect("kept until a service is found"), title).map(|service| &**service)
-            }
-            Target::Found(service) => Ok(service),
-        };
-        let service = service.inspect_err(|error| self.record_failure(error, request.context.log_id))?;
+        let &Admission { deadline, started, .. } = admission;
         let count = (!request.debug).then(|| service.count(started));
         request.context.deadline = deadline;
         let work = pin!(service.answer(request));
@@ -96,7 +81,7 @@ impl Runtime {
         outcome
     }
 
-    /// As [`Routes::service`], but it also knows why a model did not load.
+    /// Finds a service as [`Routes::service`] does. If its model failed to load, the error says why.
     pub fn service<'a>(&self, routes: &'a Routes, title: &str) -> Result<&'a Arc<Service>> {
         routes.service(title).map_err(|error| {
             let default = routes.spec.default_service.as_deref().filter(|_| title.ends_with(DEFAULT_SERVICE));
@@ -113,19 +98,13 @@ pub struct Admission {
     pub started: Instant,
     /// Whoever has found its service may take them out, so that the request keeps no other model from being freed.
     pub routes: Option<Arc<Routes>>,
-    pub place: Option<Place>,
+    pub permit: Option<ConcurrencyPermit>,
 }
 
-impl Admission {
-    pub fn take_routes(&mut self) -> Arc<Routes> {
-        self.routes.take().expect("taken once")
-    }
-}
+/// Counts one request against `max_concurrency` until it is dropped.
+pub struct ConcurrencyPermit(Arc<AtomicUsize>);
 
-/// One place under `max_concurrency`.
-pub struct Place(Arc<AtomicUsize>);
-
-impl Place {
+impl ConcurrencyPermit {
     fn take(count: &Arc<AtomicUsize>, most: usize) -> Result<Self> {
         match count.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)) {
             Ok(_) => Ok(Self(count.clone())),
@@ -134,7 +113,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for ConcurrencyPermit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

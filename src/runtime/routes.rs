@@ -19,6 +19,11 @@ use crate::{
 pub const DEFAULT_SERVICE: &str = "GeneralModelService";
 const PADDLE_PACKAGE: &str = "baidu.paddle_serving.predictor.general_model.";
 
+/// Removes the package that Paddle's clients put before a service's name.
+pub fn unqualified(title: &str) -> &str {
+    title.strip_prefix(PADDLE_PACKAGE).unwrap_or(title)
+}
+
 #[derive(Clone)]
 pub struct Loaded {
     pub model: Arc<Model>,
@@ -153,7 +158,7 @@ impl Routes {
 
     /// The service of this [`title`](Self::title), which may be qualified by a package.
     pub fn service(&self, title: &str) -> Result<&Arc<Service>> {
-        let title = title.strip_prefix(PADDLE_PACKAGE).unwrap_or(title);
+        let title = unqualified(title);
         let find = |title: &str| {
             let default = || self.spec.default_service.as_ref().filter(|_| title == DEFAULT_SERVICE);
             let numbered = || {

@@ -20,7 +20,8 @@ fn price(runtime: &Runtime) -> Result<f32, Kind> {
     let feed = Feed::of("x", &Tensor::from_values(DType::F32, &[1, 13], [0.0; 13]));
     let admission = runtime.admit(None).unwrap();
     let mut request = Request { feeds: vec![feed], ..Request::default() };
-    let answer = runtime.infer(&admission, Target::Titled(DEFAULT_SERVICE), &mut request);
+    let service = runtime.routes().service(DEFAULT_SERVICE).unwrap().clone();
+    let answer = runtime.infer(&admission, &service, &mut request);
     let response =
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(answer).map_err(|error| error.kind)?;
     Ok(response.outputs[0].tensors[0].tensor.values().next().unwrap() as f32)

@@ -12,7 +12,7 @@ use http::HeaderMap;
 use hyper::body::Body;
 use tokio::sync::mpsc;
 
-use super::{state::ServerState, work};
+use super::state::{ServerState, late};
 use crate::{
     base::{
         error::{Result, error},
@@ -22,10 +22,10 @@ use crate::{
 };
 
 pub enum RequestBody {
-    /// It came with its head.
+    /// The whole body came with the head.
     Whole(Bytes),
     Coming(Incoming),
-    /// Read to its end, or handed on.
+    /// The body has been read to its end, or handed to a stream.
     Taken,
 }
 
@@ -34,7 +34,7 @@ pub enum Incoming {
     Http2(h2::RecvStream),
 }
 
-/// The error is why the body broke off.
+/// The next bytes of a body, or the reason why it broke off, or `None` at its end.
 type Piece = Option<Result<Bytes, String>>;
 
 impl Incoming {
@@ -45,7 +45,7 @@ impl Incoming {
         }
     }
 
-    /// It may be empty.
+    /// Waits for the next piece, which may be empty.
     pub async fn next(&mut self) -> Piece {
         poll_fn(|cx| self.poll_next(cx)).await
     }
@@ -65,7 +65,7 @@ impl Incoming {
 }
 
 impl RequestBody {
-    /// In gRPC's framing, `max_body_size` applies to the message after the prefix.
+    /// Reads the whole body, within the limits on size and time. In gRPC's framing, `max_body_size` applies to the message after the prefix.
     pub async fn read(
         &mut self,
         is_grpc: bool,
@@ -86,7 +86,7 @@ impl RequestBody {
         Ok(read)
     }
 
-    /// Waits for its end, or for `most` bytes, and keeps none of it.
+    /// Reads and discards the body, up to `most` bytes and for no longer than `limit`.
     pub async fn skip(&mut self, most: usize, limit: Duration) {
         let (Self::Coming(body), mut left) = (self, most) else { return };
         let skip = async {
@@ -128,7 +128,7 @@ async fn gather(
                 let allowed = *allowed.get_or_insert_with(|| Instant::now() + server.spec.read_timeout);
                 let until = deadline.map_or(allowed, |deadline| deadline.min(allowed));
                 let frame = Box::pin(tokio::time::timeout_at(until.into(), body.next())).await;
-                frame.map_err(|_| if until < allowed { work::late() } else { server.too_slow() })?
+                frame.map_err(|_| if until < allowed { late() } else { server.too_slow() })?
             }
         };
         let Some(frame) = frame else { break };
@@ -163,9 +163,9 @@ async fn gather(
 #[derive(Default)]
 pub struct ReplyBody {
     pub data: Option<Chunks>,
-    /// For gRPC.
+    /// These follow the data of a gRPC reply.
     pub trailers: Option<HeaderMap>,
-    /// For gRPC, in place of both.
+    /// A gRPC stream has this in place of data and trailers.
     pub stream: Option<mpsc::Receiver<Streamed>>,
     /// The rest of an HTTP/2 request that was answered early.
     pub unread: Option<Box<RequestBody>>,

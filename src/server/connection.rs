@@ -11,9 +11,9 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    brpc,
     guard::{Missing, Peer, PortAccess},
-    http, http2,
+    http::{self, http2},
+    paddle::brpc,
     state::{DRAIN_GRACE, ServerState},
 };
 use crate::{
@@ -46,7 +46,7 @@ pub async fn serve(socket: TcpStream, server: &Arc<ServerState>, port: &PortAcce
     linger(stream).await;
 }
 
-/// A client that starts without TLS is kept, to be told so in its own protocol.
+/// Secures the connection. A client that starts without TLS is kept, to be told so in its own protocol.
 async fn handshake(socket: TcpStream, server: &ServerState, port: &PortAccess) -> Option<(Stream, Option<Missing>)> {
     let mut first = [0];
     tokio::select! {
@@ -96,7 +96,7 @@ async fn serve_protocol(stream: &mut Stream, server: &Arc<ServerState>, peer: Pe
     }
 }
 
-/// Enough bytes to tell the protocols apart; `None` if the client leaves or stays silent.
+/// Reads enough bytes to tell the protocols apart. Returns `None` if the client leaves or stays silent.
 async fn first_bytes(stream: &mut Stream, server: &ServerState) -> Option<BytesMut> {
     let mut bytes = BytesMut::with_capacity(512);
     while bytes.len() < MAGIC.len().max(http2::START.len()) {
@@ -111,7 +111,7 @@ async fn first_bytes(stream: &mut Stream, server: &ServerState) -> Option<BytesM
     Some(bytes)
 }
 
-/// Closing with unread bytes resets the connection, and the client may then lose the reply that refused them.
+/// Discards what the client still sends before closing. Unread bytes would reset the connection, and lose the last reply.
 async fn linger(mut stream: Stream) {
     let wait_for_the_end = async {
         _ = stream.shutdown().await;

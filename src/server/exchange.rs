@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, StatusCode,
     header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, HeaderName, RETRY_AFTER},
@@ -10,12 +9,13 @@ use http::{
 
 use super::{
     body::{ReplyBody, RequestBody},
+    driver::Message,
     head::{Head, Reply},
     state::ServerState,
 };
 use crate::{
     base::error::{Error, Kind, Result, bail, error, quote},
-    codec::{budget::Charge, chunks::Chunks, compression::Compression, grpc, status},
+    codec::{chunks::Chunks, compression::Compression, grpc, status},
     os::access::Role,
 };
 
@@ -36,20 +36,12 @@ pub struct Exchange<'a> {
     pub body: RequestBody,
 }
 
-/// A request's one message, still compressed.
-pub struct Message {
-    pub body: Bytes,
-    pub compression: Compression,
-    pub deadline: Option<Instant>,
-    pub charge: Charge,
-}
-
 impl<'a> Exchange<'a> {
     pub fn header(&self, name: &str) -> Option<&'a str> {
         self.head.header(name)
     }
 
-    /// The reason names models and files, so a stranger does not get it.
+    /// Fails unless the server is ready. The reason names models and files, so only a known client gets it.
     pub fn readiness(&self) -> Result<()> {
         self.server.readiness().map_err(|error| match self.role {
             Role::Anonymous if !self.server.is_stopping() => {
@@ -63,8 +55,8 @@ impl<'a> Exchange<'a> {
         Compression::from_header(self.header(if self.is_grpc { "grpc-encoding" } else { "content-encoding" }))
     }
 
-    /// What a reply may be compressed with. Every gRPC client offers gzip, so only one that uses it is taken to want it.
-    pub fn accepted_encoding(&self) -> Compression {
+    /// Chooses the compression of the reply. Every gRPC client offers gzip, so only one that uses it is taken to want it.
+    fn accepted_encoding(&self) -> Compression {
         if self.is_grpc {
             return self.encoding().unwrap_or(Compression::None);
         }
@@ -97,19 +89,20 @@ impl<'a> Exchange<'a> {
     }
 
     pub async fn read(&mut self) -> Result<Message> {
-        self.server.admit(self.over_limit)?;
+        self.server.check_connection(self.over_limit)?;
         let deadline = self.deadline()?;
         let compression = self.encoding()?;
+        let accepted = self.accepted_encoding();
         let declared = || self.head.header("content-length").and_then(|text| text.parse().ok()).unwrap_or(0);
         let (body, charge) = self.body.read(self.is_grpc, declared, deadline, self.server).await?;
         if !self.is_grpc {
-            return Ok(Message { body, compression, deadline, charge });
+            return Ok(Message { body, compression, accepted, deadline, charge });
         }
         let (body, is_compressed) = grpc::unframe(body)?;
-        Ok(Message { body, compression: of_message(is_compressed, compression)?, deadline, charge })
+        Ok(Message { body, compression: of_message(is_compressed, compression)?, accepted, deadline, charge })
     }
 
-    /// If the rest of the body has not been read, the connection cannot carry another HTTP/1 request.
+    /// Deals with a body that was not read to its end: HTTP/2 skips the rest, and HTTP/1 closes the connection.
     pub fn finish(&mut self, mut response: Reply) -> Reply {
         if matches!(&self.body, RequestBody::Coming(body) if !body.has_ended()) {
             match self.head.is_http2 {
@@ -121,7 +114,7 @@ impl<'a> Exchange<'a> {
     }
 }
 
-/// The compression of one gRPC message, from its flag and its call's header.
+/// Works out the compression of one gRPC message from its flag and its call's header.
 pub fn of_message(is_compressed: bool, of_call: Compression) -> Result<Compression> {
     if is_compressed && of_call == Compression::None {
         bail!(Malformed, "the message is marked as compressed, but there is no grpc-encoding to say how");

@@ -51,7 +51,7 @@ impl PortAccess {
 }
 
 impl Guard {
-    /// With a port for each port.
+    /// Returns the guard, and the access rules of each port in `spec`.
     pub fn new(spec: &ServerSpec) -> Result<(Self, Vec<Arc<PortAccess>>)> {
         let ports = spec.ports.iter().map(PortAccess::new).collect::<Result<_>>()?;
         let TokenSpec { client, admin } = &spec.tokens;
@@ -61,7 +61,7 @@ impl Guard {
         Ok((Self(tokens.transpose()?), ports))
     }
 
-    /// The error is why the sender is a stranger. `place` is where its protocol carries a token.
+    /// Returns the sender's role, or the reason why it has none. `place` says where its protocol carries a token.
     #[inline]
     pub fn role(&self, peer: Peer, shown: impl FnOnce() -> Option<Digest>, place: &str) -> Result<Role> {
         match (peer.missing, &self.0) {

@@ -14,7 +14,7 @@ pub struct Head<'a> {
     pub headers: &'a [Header<'a>],
 }
 
-/// Room for a [`Head`] to list those of `parts`.
+/// The storage for the headers that a [`Head`] borrows.
 pub type Headers<'a> = SmallVec<[Header<'a>; 12]>;
 
 impl<'a> Head<'a> {
@@ -28,7 +28,7 @@ impl<'a> Head<'a> {
         Self { method: &parts.method, path, query, is_http2: parts.version == Version::HTTP_2, headers }
     }
 
-    /// The first of that name, which is in lower case. A request has so few that a search is quicker than a hash.
+    /// Returns the first header of this name. A request has so few that a search is quicker than a hash.
     pub fn header(&self, name: &str) -> Option<&'a str> {
         let value = self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value;
         Some(str::from_utf8(value).ok().filter(|text| text.is_ascii()).unwrap_or("\u{fffd}").trim_ascii())

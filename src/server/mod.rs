@@ -1,24 +1,21 @@
-//! Listeners: ports for brpc, HTTP and gRPC, and for metrics.
+//! The network server. This file binds the ports, accepts connections and drains them at a stop.
 
 mod body;
-mod brpc;
-mod call;
 mod connection;
-mod direct;
+mod driver;
 mod exchange;
 mod guard;
 mod head;
 mod http;
-mod http2;
 mod kserve;
+mod paddle;
 mod pipeline;
 mod plain;
 mod routes;
+mod shared_memory;
 mod state;
 mod status_page;
 mod timers;
-mod watched;
-mod work;
 
 use std::{
     io,
@@ -48,14 +45,14 @@ use crate::{
     runtime::repository::Serving,
 };
 
-/// Connections past `max_connections` that are kept long enough to be refused in their own protocol.
+/// This many connections past `max_connections` are kept long enough to be refused in their own protocol.
 const REFUSED_AT_ONCE: usize = 64;
 const BACKLOG: u32 = 4096;
 
-/// Ports that are ours but refuse connections, so that a clash shows before the models load and no probe passes early.
+/// Ports that are bound but not yet listening. So a clash shows before the models load, and no probe passes early.
 pub struct Bound {
     spec: ServerSpec,
-    /// One for each of the spec's ports.
+    /// There is one for each of the spec's ports.
     sockets: Vec<TcpSocket>,
     ports: Vec<Arc<PortAccess>>,
     guard: Guard,
@@ -80,7 +77,7 @@ impl Bound {
         Ok(Self { spec, sockets, ports, guard, addresses })
     }
 
-    /// Needs a Tokio runtime.
+    /// Starts listening. It must be called inside a Tokio runtime.
     pub fn listen(self, serving: Serving) -> Result<Server> {
         let listeners =
             self.sockets.into_iter().zip(self.addresses).zip(&self.spec.ports).map(|((socket, (address, _)), plan)| {
@@ -91,12 +88,12 @@ impl Bound {
     }
 }
 
-/// The Tokio runtime that a server needs.
+/// Returns a builder of the Tokio runtime that a server needs.
 pub fn threads(spec: &ServerSpec) -> Builder {
-    // A lone thread has nobody to share work with, and is spared the means to.
+    // A single thread is faster without the machinery for stealing work.
     let mut builder = if spec.io_threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     builder.worker_threads(spec.io_threads).max_blocking_threads(spec.io_threads.max(2));
-    // Answers come from other threads, through that queue, and should leave before more requests are read.
+    // Answers come from other threads through the global queue, and should leave before more requests are read.
     builder.global_queue_interval(2).thread_name("network").enable_all();
     builder
 }
@@ -131,7 +128,7 @@ fn addresses(spec: &ServerSpec) -> Result<Vec<SocketAddr>> {
 }
 
 fn resolve(host: &str, port: u16, host_flag: &str) -> Result<SocketAddr> {
-    // IPv4 first, because that is where `localhost` leads Paddle's clients.
+    // IPv4 is preferred, because that is where `localhost` leads Paddle's clients.
     let address = (host.trim_matches(['[', ']']), port)
         .to_socket_addrs()
         .ok()
@@ -191,7 +188,7 @@ impl Server {
     }
 }
 
-/// Accepts until the last call of a drain, and returns the connections that are still open.
+/// Accepts until the grace time of a drain is over, and returns the connections that are still open.
 async fn accept(listener: TcpListener, server: &Arc<ServerState>, port: &Arc<PortAccess>) -> JoinSet<()> {
     let mut connections = JoinSet::new();
     let mut drain_grace_over = std::pin::pin!(server.drain_grace_over());
@@ -235,32 +232,32 @@ fn spawn_connection(
     port: &Arc<PortAccess>,
 ) {
     if connections.len() >= server.spec.max_connections + REFUSED_AT_ONCE {
-        _ = server.admit(true).map_err(|error| server.refused(error, 0));
+        _ = server.check_connection(true).map_err(|error| server.refused(error, 0));
         return;
     }
     // Metrics are not counted, so that they can be read while the main port is full.
     let counted = port.speaks != Speaks::METRICS;
     let over_limit = counted && server.connections.load(Relaxed) >= server.spec.max_connections;
-    let place = (counted && !over_limit).then(|| Place::take(server));
+    let permit = (counted && !over_limit).then(|| ConnectionPermit::take(server));
     let server = server.clone();
     let port = port.clone();
     connections.spawn(async move {
         connection::serve(stream, &server, &port, over_limit).await;
-        drop(place);
+        drop(permit);
     });
 }
 
-/// One place under `max_connections`.
-struct Place(Arc<ServerState>);
+/// Counts one connection against `max_connections` until it is dropped.
+struct ConnectionPermit(Arc<ServerState>);
 
-impl Place {
+impl ConnectionPermit {
     fn take(server: &Arc<ServerState>) -> Self {
         server.connections.fetch_add(1, Relaxed);
         Self(server.clone())
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.connections.fetch_sub(1, Relaxed);
     }

@@ -2,28 +2,35 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use percent_encoding::percent_decode_str;
 
 use super::{
-    exchange::{Exchange, JSON, Message, grpc_reply, reply},
+    driver::{self, Call, Encoded, Encoder, Protocol, Size},
+    exchange::{Exchange, JSON, grpc_reply, reply},
     head::Reply,
     state::ServerState,
-    work,
 };
 use crate::{
-    base::error::{Error, Result},
+    base::{
+        error::Result,
+        request::{Request, Response},
+        tensor::Name,
+    },
     codec::{
+        budget::Charge,
         chunks::Chunks,
         compression::Compression,
-        pipeline::{self, Call, json, protobuf},
+        pipeline::{self, json, protobuf},
     },
     graph::Service,
-    runtime::{DEFAULT_SERVICE, Routes, Target},
+    runtime::{DEFAULT_SERVICE, Routes, Runtime},
 };
 
 const GRPC_PATH: &str = "/baidu.paddle_serving.pipeline_serving.PipelineService/inference";
 
-/// Every service has `prediction`. A pipeline takes any word there, as Paddle's gateway does.
+/// Whether the path is this protocol's. Every service has `/NAME/prediction`, and a pipeline takes any word in place of
+/// `prediction`, as Paddle's gateway does.
 pub fn has(server: &ServerState, path: &str, is_grpc: bool) -> bool {
     if is_grpc || (path.ends_with("/inference") && !server.has_pipeline) {
         return path == GRPC_PATH;
@@ -37,53 +44,74 @@ pub fn has(server: &ServerState, path: &str, is_grpc: bool) -> bool {
     }
 }
 
-/// As in Paddle, a failure is a reply like any other, with its `err_no`.
+/// Serves one request. As in Paddle, a failure is a reply like any other, with its `err_no`.
 pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
-    let write = if exchange.is_grpc { protobuf::write } else { json::write };
-    let (body, compression) = serve(exchange, write)
-        .await
-        .unwrap_or_else(|error| (write(pipeline::Reply::failure(&error)).unwrap_or_default(), Compression::None));
-    if exchange.is_grpc { grpc_reply(body, compression) } else { reply(JSON, body, compression) }
-}
-
-/// Every failure is counted and logged by the time this returns.
-async fn serve(
-    exchange: &mut Exchange<'_>,
-    write: fn(pipeline::Reply) -> Result<Chunks>,
-) -> Result<(Chunks, Compression)> {
-    let server = exchange.server;
     let is_grpc = exchange.is_grpc;
-    let accepted = exchange.accepted_encoding();
-    let refuse = |error: Error| server.refused(error, 0);
-    let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
-    let mut admission = server.runtime.admit(deadline).map_err(refuse)?;
-    let heavy = work::is_heavy_to_read(body.len(), true, compression);
-    let decode = move || {
-        let body = compression.inflate(body, &mut charge)?;
-        Ok((if is_grpc { protobuf::read(&body, &mut charge) } else { json::read(&body, &mut charge) }?, charge))
-    };
-    let (Call { service, mut request, wants_tensors }, charge) =
-        work::run(heavy, admission.deadline, decode).await.map_err(refuse)?;
-
     let in_path = exchange.head.path.split('/').find(|part| !part.is_empty()).unwrap_or("");
-    let name = if is_grpc { service.as_str().into() } else { percent_decode_str(in_path).decode_utf8_lossy() };
-    let service = find(server, &admission.take_routes(), &name).map_err(refuse)?;
-    if service.has_typed_inputs() {
-        let typed = service.clone();
-        let feeds = std::mem::take(&mut request.feeds);
-        request.feeds =
-            work::run(heavy, admission.deadline, move || typed.parse_texts(&feeds)).await.map_err(refuse)?;
-    }
-    let response = server.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
-    let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
-    let heavy = work::is_heavy_to_write(tensors.map(|fetched| fetched.tensor.data().memory()).sum(), true, accepted);
-    let encode = move || Ok(work::seal(write(pipeline::Reply::new(response, wants_tensors)?)?, accepted, charge));
-    work::run(heavy, admission.deadline, encode).await.map_err(|error| server.refused(error, request.context.log_id))
+    let service = percent_decode_str(in_path).decode_utf8_lossy().into();
+    let mut protocol = Pipeline { service, is_grpc, wants_tensors: false };
+    let message = exchange.read().await;
+    let (body, compression) = match driver::serve(exchange.server, &mut protocol, message, 0).await {
+        Ok(Encoded { body, compression, .. }) => (body, compression),
+        Err(error) => (write(pipeline::Reply::failure(&error), is_grpc).unwrap_or_default(), Compression::None),
+    };
+    if is_grpc { grpc_reply(body, compression) } else { reply(JSON, body, compression) }
 }
 
-/// A pipeline that has no name answers to any.
-fn find(server: &ServerState, routes: &Routes, name: &str) -> Result<Arc<Service>> {
-    let is_any =
-        routes.spec.services.first().and_then(|first| first.pipeline.as_ref()).is_some_and(|own| own.is_nameless);
-    server.runtime.service(routes, if is_any || name.is_empty() { DEFAULT_SERVICE } else { name }).cloned()
+#[derive(Default)]
+struct Pipeline {
+    /// HTTP names the service in the path, and gRPC in the body.
+    service: Name,
+    is_grpc: bool,
+    wants_tensors: bool,
+}
+
+impl Protocol for Pipeline {
+    type ReplyInfo = ();
+
+    fn resolves_first(&self) -> bool {
+        false
+    }
+
+    fn resolve(&self, runtime: &Runtime, routes: &Routes) -> Result<Arc<Service>> {
+        let first = routes.spec.services.first().and_then(|first| first.pipeline.as_ref());
+        // A pipeline that has no name answers to any.
+        let is_default = self.service.is_empty() || first.is_some_and(|pipeline| pipeline.is_nameless);
+        runtime.service(routes, if is_default { DEFAULT_SERVICE } else { &self.service }).cloned()
+    }
+
+    fn size(&self, length: usize) -> Size {
+        Size::new(length, true)
+    }
+
+    fn decode(&mut self, body: Bytes, _: Option<&Service>, charge: &mut Charge) -> Result<Request> {
+        let read = if self.is_grpc { protobuf::read(&body, charge) } else { json::read(&body, charge) }?;
+        if self.is_grpc {
+            self.service = read.service;
+        }
+        self.wants_tensors = read.wants_tensors;
+        Ok(read.request)
+    }
+
+    /// Turns the texts that this protocol carries into the tensors that a model's service declares.
+    async fn prepare(&mut self, call: &mut Call<'_>) -> Result<()> {
+        if call.service.has_typed_inputs() {
+            let is_heavy = Size::new(call.request.memory(), true).is_heavy_to_read(Compression::None);
+            let service = call.service.clone();
+            let feeds = std::mem::take(&mut call.request.feeds);
+            let parse = move || service.parse_texts(&feeds);
+            call.request.feeds = driver::run(is_heavy, call.admission.deadline, parse).await?;
+        }
+        Ok(())
+    }
+
+    fn encoder(&mut self, response: Response, _: &Call) -> Result<(Size, impl Encoder<()> + use<>)> {
+        let &mut Self { is_grpc, wants_tensors, .. } = self;
+        let size = Size::new(response.memory(), true);
+        Ok((size, move || Ok((write(pipeline::Reply::new(response, wants_tensors)?, is_grpc)?, ()))))
+    }
+}
+
+fn write(reply: pipeline::Reply, is_grpc: bool) -> Result<Chunks> {
+    if is_grpc { protobuf::write(reply) } else { json::write(reply) }
 }

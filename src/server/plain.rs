@@ -2,23 +2,25 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header::ALLOW};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::{
-    exchange::{Exchange, JSON, Message, page, reply, set_status},
+    driver::{self, Call, Encoder, Protocol, Size},
+    exchange::{Exchange, JSON, page, reply, set_status},
     head::Reply,
     state::ServerState,
-    work,
 };
 use crate::{
     base::{
         error::{Error, Result, bail, error, list},
-        request::{Fetched, NodeOutput, Request},
+        request::{Fetched, NodeOutput, Request, Response},
         tensor::{Name, TensorInfo},
     },
     codec::{
+        budget::Charge,
         compression::Compression,
         plain::{
             media::{Body, Format},
@@ -28,12 +30,12 @@ use crate::{
         status,
     },
     graph::Service,
-    runtime::{Routes, Target},
+    runtime::{Routes, Runtime},
 };
 
 const ROOT: &str = "/predict";
 
-/// A service of Paddle's may be called predict too, and then keeps its methods.
+/// Whether the path is this route's. A service of Paddle's may be called predict too, and then keeps its methods.
 pub fn has(server: &ServerState, path: &str) -> bool {
     match path.strip_prefix(ROOT).map(|rest| rest.trim_end_matches('/')) {
         Some("/inference" | "/debug" | "/prediction") => server.runtime.routes().versions(&ROOT[1..]).next().is_none(),
@@ -45,10 +47,9 @@ pub fn has(server: &ServerState, path: &str) -> bool {
 pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     let head = exchange.head;
     let title = percent_decode_str(head.path[ROOT.len()..].trim_matches('/')).decode_utf8_lossy();
-    let content_type = exchange.header("content-type").unwrap_or("");
     let format = reply_format(exchange);
     let outcome = match *head.method {
-        Method::POST => predict(exchange, &title, content_type, format).await,
+        Method::POST => predict(exchange, &title, format).await,
         Method::GET | Method::HEAD => describe(exchange, &title),
         _ => {
             let mut response = failure(&error!(NoMethod, "use POST to predict, or GET to see the feeds"), format);
@@ -60,54 +61,77 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     outcome.unwrap_or_else(|error| failure(&error, format))
 }
 
-/// Every failure is counted and logged by the time this returns.
-async fn predict(exchange: &mut Exchange<'_>, title: &str, content_type: &str, format: Format) -> Result<Reply> {
-    let server = exchange.server;
-    let accepted = exchange.accepted_encoding();
-    let refuse = |error| server.refused(error, 0);
-    // The body is read first, since a client that is still sending it may never see a refusal.
-    let Message { body, compression, deadline, mut charge } = exchange.read().await.map_err(refuse)?;
-    let mut admission = server.runtime.admit(deadline).map_err(refuse)?;
-    let service = find(server, &admission.take_routes(), title).map_err(refuse)?;
-
-    let decoded = async {
-        let query = query(exchange)?;
-        let kind = Body::of(content_type)?;
-        let service = service.clone();
-        let heavy = work::is_heavy_to_read(body.len(), true, compression);
-        let decode = move || {
-            let body = compression.inflate(body, &mut charge)?;
-            let inputs = Inputs {
-                all: &service.signature.inputs,
-                is_open: !service.has_typed_inputs(),
-                find: &|name| input(&service, name),
-            };
-            Ok((request::read(&body, &kind, inputs, &mut charge)?, query, charge))
-        };
-        work::run(heavy, admission.deadline, decode).await
+async fn predict(exchange: &mut Exchange<'_>, title: &str, format: Format) -> Result<Reply> {
+    let mut plain = Plain {
+        title: title.into(),
+        query: exchange.head.query.into(),
+        content_type: exchange.header("content-type").unwrap_or("").into(),
+        format,
+        ..Plain::default()
     };
-    let (feeds, Query { fetches, is_raw }, charge) = decoded.await.map_err(|error| {
-        service.metrics.failed(error.kind, admission.started.elapsed());
-        refuse(error)
-    })?;
-    let picks = Picks::of(&service, &fetches);
-    let mut request = Request { feeds, fetches, ..Request::default() };
-    let asked = picks.widen(&mut request);
-    let mut response = server.runtime.infer(&admission, Target::Found(&service), &mut request).await?;
-    picks.narrow(&mut response.outputs, &asked);
-    let answer = reply::Reply::new(response, &request.fetches, is_raw).map_err(refuse)?;
-    drop((request, service));
+    let message = exchange.read().await;
+    let encoded = driver::serve(exchange.server, &mut plain, message, 0).await?;
+    Ok(reply(media_type(format), encoded.body, encoded.compression))
+}
 
-    let (bytes, is_slow) = answer.weight(format);
-    let encode = move || Ok(work::seal(answer.write(format)?, accepted, charge));
-    let encoded = work::run(work::is_heavy_to_write(bytes, is_slow, accepted), admission.deadline, encode).await;
-    encoded.map(|(body, compression)| reply(media_type(format), body, compression)).map_err(refuse)
+#[derive(Default)]
+struct Plain {
+    title: Name,
+    query: Name,
+    content_type: Name,
+    /// The format of the reply.
+    format: Format,
+    /// Whether arrays of numbers are wanted as typed bytes rather than as lists.
+    is_raw: bool,
+    node_fetches: NodeFetches,
+    plain_fetches: Vec<Name>,
+}
+
+impl Protocol for Plain {
+    type ReplyInfo = ();
+
+    fn resolves_first(&self) -> bool {
+        true
+    }
+
+    fn resolve(&self, runtime: &Runtime, routes: &Routes) -> Result<Arc<Service>> {
+        find(runtime, routes, &self.title)
+    }
+
+    fn size(&self, length: usize) -> Size {
+        Size::new(length, true)
+    }
+
+    fn decode(&mut self, body: Bytes, service: Option<&Service>, charge: &mut Charge) -> Result<Request> {
+        let service = service.expect("it resolves first");
+        let Query { fetches, is_raw } = Query::parse(&self.query)?;
+        let inputs = Inputs {
+            all: &service.signature.inputs,
+            is_open: !service.has_typed_inputs(),
+            find: &|name| input(service, name),
+        };
+        let feeds = request::read(&body, &Body::of(&self.content_type)?, inputs, charge)?;
+        self.is_raw = is_raw;
+        self.node_fetches = NodeFetches::of(service, &fetches);
+        let mut request = Request { feeds, fetches, ..Request::default() };
+        self.plain_fetches = self.node_fetches.widen(&mut request);
+        Ok(request)
+    }
+
+    fn encoder(&mut self, mut response: Response, call: &Call) -> Result<(Size, impl Encoder<()> + use<>)> {
+        self.node_fetches.narrow(&mut response.outputs, &self.plain_fetches);
+        let answer = reply::Reply::new(response, &call.request.fetches, self.is_raw)?;
+        let format = self.format;
+        let (bytes, is_text) = answer.weight(format);
+        Ok((Size::new(bytes, is_text), move || Ok((answer.write(format)?, ()))))
+    }
 }
 
 /// The fetches of the form `NODE/NAME`, each with its node and its alias. A workflow knows only the alias.
-struct Picks(Vec<[Name; 3]>);
+#[derive(Default)]
+struct NodeFetches(Vec<[Name; 3]>);
 
-impl Picks {
+impl NodeFetches {
     fn of(service: &Service, fetches: &[Name]) -> Self {
         let is_unknown =
             |fetch: &&Name| fetch.contains('/') && service.sources().all(|source| source.output(fetch).is_none());
@@ -120,7 +144,7 @@ impl Picks {
         Self(fetches.iter().filter(is_unknown).filter_map(pick).collect())
     }
 
-    /// Fetches each from every node. Returns the other fetches, if there are picks.
+    /// Makes the request fetch each alias from every node. Returns its plain fetches, for [`narrow`](Self::narrow).
     fn widen(&self, request: &mut Request) -> Vec<Name> {
         request.fetches.retain(|fetch| self.0.iter().all(|pick| pick[0] != *fetch));
         let others = if self.0.is_empty() { Vec::new() } else { request.fetches.to_vec() };
@@ -132,7 +156,7 @@ impl Picks {
         others
     }
 
-    /// Leaves the picks, under the names that asked for them, and the `others`.
+    /// Keeps only the `others` and the outputs of the named nodes, which get the names that asked for them.
     fn narrow(&self, outputs: &mut [NodeOutput], others: &[Name]) {
         for NodeOutput { node, tensors } in outputs.iter_mut().filter(|_| !self.0.is_empty()) {
             let named = |[fetch, from, alias]: &[Name; 3]| {
@@ -146,18 +170,14 @@ impl Picks {
     }
 }
 
-fn query(exchange: &Exchange) -> Result<Query> {
-    Query::parse(exchange.head.query)
-}
-
-/// As in the reader, a name wins over an alias.
+/// Finds an input by its name or else its alias, as the reader does.
 fn input<'a>(service: &'a Service, name: &str) -> Option<&'a TensorInfo> {
     let named = service.input_bindings().map(|binding| &binding.info).find(|info| info.name == name);
     named.or_else(|| service.signature.inputs.iter().find(|info| info.name == name))
 }
 
-/// An empty title means the default service, or the only one.
-fn find(server: &ServerState, routes: &Routes, title: &str) -> Result<Arc<Service>> {
+/// Finds a service. An empty title means the default service, or the only one.
+fn find(runtime: &Runtime, routes: &Routes, title: &str) -> Result<Arc<Service>> {
     let title = match &routes.spec.default_service {
         _ if !title.is_empty() => title,
         Some(default) => default,
@@ -175,14 +195,14 @@ fn find(server: &ServerState, routes: &Routes, title: &str) -> Result<Arc<Servic
             only
         }
     };
-    server.runtime.service(routes, title).cloned()
+    runtime.service(routes, title).cloned()
 }
 
 fn describe(exchange: &Exchange, title: &str) -> Result<Reply> {
     let server = exchange.server;
-    server.admit(exchange.over_limit)?;
-    let service = find(server, &server.runtime.routes(), title)?;
-    query(exchange)?;
+    server.check_connection(exchange.over_limit)?;
+    let service = find(&server.runtime, &server.runtime.routes(), title)?;
+    Query::parse(exchange.head.query)?;
     let tensor = |info: &TensorInfo| {
         let mut entry = json!({"name": &*info.name, "type": info.dtype.numpy_name(), "shape": info.signed_dims()});
         if info.lod_levels > 0 {
@@ -195,7 +215,7 @@ fn describe(exchange: &Exchange, title: &str) -> Result<Reply> {
     };
     let [feeds, mut fetches]: [Value; 2] =
         [&service.signature.inputs, &service.signature.outputs].map(|side| side.iter().map(tensor).collect());
-    // The signature's outputs are the outputs, in their order.
+    // The signature lists these outputs in the same order.
     let outputs =
         || service.sources().flat_map(|source| source.outputs.iter().map(|output| (&source.node, &output.alias)));
     for (index, (node, alias)) in outputs().enumerate() {

@@ -1,25 +1,25 @@
-//! What each HTTP and gRPC request means: a page of our own, the plain route, a call of KServe's, or one of Paddle's.
+//! Checks who sent an HTTP or gRPC request, and passes it to the protocol or page that its path names.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use http::{HeaderName, HeaderValue, StatusCode, header::WWW_AUTHENTICATE};
+use http::{HeaderValue, StatusCode, header::WWW_AUTHENTICATE};
 
 use super::{
     body::RequestBody,
-    call::{self, Call, Format},
-    exchange::{Exchange, JSON, Message, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
+    exchange::{Exchange, JSON, TEXT, page},
     guard::{Missing, Peer},
     head::{Head, Reply},
-    kserve, pipeline, plain,
+    kserve,
+    paddle::{self, http::failure},
+    pipeline, plain,
     state::ServerState,
     status_page,
 };
 use crate::{
     base::{
-        error::{Error, Kind, Result, bail, error, quote},
+        error::{Error, Kind, error},
         spec::Speaks,
     },
-    codec::{compression::Compression, status},
     os::access::{Digest, Role},
 };
 
@@ -47,12 +47,12 @@ pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body:
         _ if status_page::is_asked_for(head) => status_page::reply(),
         path if !is_grpc && plain::has(server, path) => Box::pin(plain::route(&mut exchange)).await,
         path if pipeline::has(server, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
-        _ => paddle(&mut exchange).await.unwrap_or_else(|error| failure(&error, is_grpc)),
+        _ => paddle::http::route(&mut exchange).await,
     };
     exchange.finish(reply)
 }
 
-/// All that a stranger may ask.
+/// Whether the path is a health check, which is all that a client without credentials may ask for.
 fn is_health(path: &str, is_grpc: bool) -> bool {
     match is_grpc {
         true => kserve::grpc::is_probe(path),
@@ -60,7 +60,7 @@ fn is_health(path: &str, is_grpc: bool) -> bool {
     }
 }
 
-/// The refusal, in the form of the route's other failures. It is the same whatever is being served.
+/// Refuses access in the form of the route's other failures. The reply shows nothing of what is being served.
 #[cold]
 fn refuse(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
     let head = exchange.head;
@@ -73,7 +73,7 @@ fn refuse(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
         }
         path if kserve::http::has(path) => kserve::http::failure(&error, None),
         path if path.split('/').nth(1) == Some("predict") => plain::failure(&error, plain::reply_format(exchange)),
-        _ => http_failure(&error),
+        _ => failure(&error, false),
     };
     if wants_token {
         reply.set(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -81,7 +81,7 @@ fn refuse(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
     reply
 }
 
-/// Or why this port does not serve the request.
+/// Answers /health, /ready, /status and /metrics. Any other path gets an error that names the right port.
 fn own_page(exchange @ &Exchange { server, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
     let outcome = match head.path {
         "/health" => Ok(page(TEXT, "OK\n".into())),
@@ -102,10 +102,6 @@ fn own_page(exchange @ &Exchange { server, head, is_grpc, .. }: &Exchange, speak
     outcome.unwrap_or_else(|error| failure(&error, is_grpc))
 }
 
-fn failure(error: &Error, is_grpc: bool) -> Reply {
-    if is_grpc { grpc_failure(error, status::of(error.kind).grpc) } else { http_failure(error) }
-}
-
 fn status_json(server: &ServerState) -> serde_json::Value {
     let mut status = server.runtime.status();
     status["ready"] = server.readiness().is_ok().into();
@@ -114,59 +110,3 @@ fn status_json(server: &ServerState) -> serde_json::Value {
     status
 }
 
-async fn paddle(exchange: &mut Exchange<'_>) -> Result<Reply> {
-    let log_id = exchange.header("log-id").and_then(|text| text.parse().ok()).unwrap_or(0);
-    let call = read_call(exchange, log_id).await.map_err(|error| exchange.server.refused(error, log_id))?;
-    let debug = call.debug;
-    let format = call.format;
-    let answer = call::serve(exchange.server, call).await?;
-    Ok(match () {
-        _ if exchange.is_grpc => grpc_reply(answer.body, answer.compression),
-        _ if debug => page(TEXT, answer.trace),
-        _ => {
-            // Paddle's client compares the reply's type with the one that it sent.
-            let kind = exchange.header("content-type").filter(|_| format == Format::Protobuf);
-            reply(kind.and_then(|kind| kind.parse().ok()).unwrap_or(JSON), answer.body, answer.compression)
-        }
-    })
-}
-
-async fn read_call<'a>(exchange: &mut Exchange<'a>, log_id: u64) -> Result<Call<'a>> {
-    exchange.server.admit(exchange.over_limit)?;
-    let path = exchange.head.path;
-    let Some((service, method)) = path.trim_matches('/').split_once('/') else {
-        bail!(
-            NoService,
-            "there is no page {}; POST to /predict, /GeneralModelService/inference or /v2/models/NAME/infer, or GET /health, /ready or /status",
-            quote(path)
-        );
-    };
-    let debug = call::is_debug(exchange.server, service, method)?;
-    let Message { body, compression, deadline, charge } = exchange.read().await?;
-    let format = if exchange.is_grpc { Format::Protobuf } else { format(exchange) };
-    // Paddle's clients read gzip alone.
-    let accepted =
-        Some(exchange.accepted_encoding()).filter(|&each| each == Compression::Gzip).unwrap_or(Compression::None);
-    Ok(Call { service, debug, format, compression, accepted, deadline, log_id, body, charge })
-}
-
-/// As in brpc, whatever is not protobuf is JSON, curl's default form type included.
-fn format(exchange: &Exchange) -> Format {
-    let Some(kind) = exchange.header("content-type").filter(|&kind| kind != "application/json") else {
-        return Format::Json;
-    };
-    let kind = kind.split(';').next().unwrap_or("").trim_end();
-    let protobuf = ["application/proto", "application/x-protobuf", "application/protobuf"];
-    if protobuf.iter().any(|known| kind.eq_ignore_ascii_case(known)) { Format::Protobuf } else { Format::Json }
-}
-
-pub fn failure_text(error: &Error) -> String {
-    format!("[E{}]{}\n", status::of(error.kind).brpc, status::text(error))
-}
-
-fn http_failure(error: &Error) -> Reply {
-    let mut response = page(TEXT, failure_text(error));
-    set_status(&mut response, error.kind);
-    response.set(HeaderName::from_static("x-bd-error-code"), status::of(error.kind).brpc.into());
-    response
-}

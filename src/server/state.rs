@@ -10,7 +10,7 @@ use std::{
 
 use tokio::sync::watch;
 
-use super::{guard::Guard, kserve::Regions};
+use super::{guard::Guard, shared_memory::Regions};
 use crate::{
     base::{
         error::{Error, Result, bail, error},
@@ -23,10 +23,10 @@ use crate::{
     },
 };
 
-/// The slowest that a client may send, beyond the time that `read_timeout` grants any request.
+/// A client must send at least this fast, once it has used the time that `read_timeout` grants any request.
 const BYTES_A_SECOND: f64 = 65536.0;
 
-/// How long a quiet connection stays open once the server is draining, for requests that are already on their way.
+/// A quiet connection stays open this long once the server is draining, for requests that are already on their way.
 pub const DRAIN_GRACE: Duration = Duration::from_millis(100);
 
 pub struct ServerState {
@@ -38,7 +38,7 @@ pub struct ServerState {
     pub guard: Guard,
     pub budget: Arc<Budget>,
     pub connections: AtomicUsize,
-    /// Set from the moment that a stop is asked for.
+    /// This is set from the moment that a stop is asked for.
     pub unready: AtomicBool,
     draining: AtomicBool,
     drain: watch::Sender<bool>,
@@ -70,7 +70,7 @@ impl ServerState {
         self.draining.load(Relaxed)
     }
 
-    /// Ends [`DRAIN_GRACE`] after draining starts, or after now if it has.
+    /// Waits until the server is draining, and then for [`DRAIN_GRACE`].
     pub async fn drain_grace_over(&self) {
         _ = self.drain.subscribe().wait_for(|draining| *draining).await;
         tokio::time::sleep(DRAIN_GRACE).await;
@@ -87,8 +87,8 @@ impl ServerState {
         self.runtime.readiness()
     }
 
-    /// How long a request that had `left` may still take to arrive, now that `bytes` more have come.
-    /// Never more than `read_timeout`, so that a fast start cannot pay for a long silence.
+    /// Returns how long the rest of a request may take, if it had `left` before these `bytes` came.
+    /// That is never more than `read_timeout`, so that a fast start cannot pay for a long silence.
     pub fn time_left(&self, left: Duration, bytes: usize) -> Duration {
         (left + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)).min(self.spec.read_timeout)
     }
@@ -106,8 +106,8 @@ impl ServerState {
         )
     }
 
-    /// Whether a connection may be served; one past the limit is kept only to tell it so.
-    pub fn admit(&self, over_limit: bool) -> Result<()> {
+    /// Refuses the requests of a connection that is past `max_connections`.
+    pub fn check_connection(&self, over_limit: bool) -> Result<()> {
         if over_limit {
             bail!(
                 Overloaded,
@@ -118,11 +118,18 @@ impl ServerState {
         Ok(())
     }
 
-    /// Counts and logs a request that never reached the runtime.
+    /// Counts and logs a failure that happened outside the runtime, and returns it.
     pub fn refused(&self, error: Error, log_id: u64) -> Error {
         self.runtime.record_failure(&error, log_id);
         error
     }
+}
+
+pub fn late() -> Error {
+    error!(
+        DeadlineExceeded,
+        "the deadline passed while the request was being read or its reply written; allow more time"
+    )
 }
 
 pub fn stopping() -> Error {

@@ -14,28 +14,28 @@ use tokio::time::{Interval, MissedTickBehavior};
 use super::state::ServerState;
 
 pub enum Timer {
-    /// Comes again and again while the server drains.
+    /// This fires again and again while the server drains.
     DrainCheck,
-    /// Time to check for being idle or too slow.
+    /// It is time to check whether the connection is idle or too slow.
     IdleCheck,
 }
 
-/// It belongs to one task.
+/// Only the task that made the timers may poll them.
 pub struct Timers<'a> {
     server: &'a ServerState,
     drain_grace_over: Pin<Box<dyn Future<Output = ()> + Send + 'a>>,
     idle_checks: Interval,
-    mutable: Arc<MutableWaker>,
+    waker: Arc<TimerWaker>,
 }
 
-struct MutableWaker {
-    has_rung: AtomicBool,
+struct TimerWaker {
+    has_fired: AtomicBool,
     task: Waker,
 }
 
-impl Wake for MutableWaker {
+impl Wake for TimerWaker {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, SeqCst);
+        self.has_fired.store(true, SeqCst);
         self.task.wake_by_ref();
     }
 }
@@ -50,18 +50,18 @@ impl<'a> Timers<'a> {
             server,
             drain_grace_over: Box::pin(server.drain_grace_over()),
             idle_checks,
-            mutable: Arc::new(MutableWaker { has_rung: true.into(), task }),
+            waker: Arc::new(TimerWaker { has_fired: true.into(), task }),
         }
     }
 
     pub async fn next(&mut self) -> Timer {
-        std::future::poll_fn(|_| if self.mutable.has_rung.load(SeqCst) { self.poll() } else { Poll::Pending }).await
+        std::future::poll_fn(|_| if self.waker.has_fired.load(SeqCst) { self.poll() } else { Poll::Pending }).await
     }
 
     #[cold]
     fn poll(&mut self) -> Poll<Timer> {
-        self.mutable.has_rung.store(false, SeqCst);
-        let waker = self.mutable.clone().into();
+        self.waker.has_fired.store(false, SeqCst);
+        let waker = self.waker.clone().into();
         let cx = &mut task::Context::from_waker(&waker);
         let timer = if self.drain_grace_over.as_mut().poll(cx).is_ready() {
             self.drain_grace_over = Box::pin(self.server.drain_grace_over());
@@ -70,8 +70,8 @@ impl<'a> Timers<'a> {
             task::ready!(self.idle_checks.poll_tick(cx));
             Timer::IdleCheck
         };
-        // The timers have yet to be set again.
-        self.mutable.has_rung.store(true, SeqCst);
+        // The next call must poll both timers, or the one that fired would have no waker.
+        self.waker.has_fired.store(true, SeqCst);
         Poll::Ready(timer)
     }
 }

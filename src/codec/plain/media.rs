@@ -2,8 +2,9 @@
 
 use crate::base::error::{Result, bail, quote};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Format {
+    #[default]
     Json,
     Msgpack,
     Bson,

@@ -30,12 +30,13 @@ impl Digest {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Role {
-    /// May ask only for health.
+    /// A client without credentials may ask only for health.
+    #[default]
     Anonymous,
     Client,
-    /// May also load, unload and use shared memory.
+    /// An administrator may also load, unload and use shared memory.
     Admin,
 }
 

@@ -14,9 +14,9 @@ use crate::{
     os::access::Role,
     runtime::repository::{Order, Repository},
     server::{
-        exchange::{Exchange, Message},
+        driver::{self, Message, Size},
+        exchange::Exchange,
         state::ServerState,
-        work,
     },
 };
 
@@ -36,7 +36,7 @@ const EXTENSIONS: [&str; 9] = [
 const LONGEST_BODY: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ask {
+pub enum Operation {
     ServerMetadata,
     ModelReady,
     ModelMetadata,
@@ -57,54 +57,54 @@ pub enum Ask {
 /// The request as JSON, with the charge to hold while it is in use.
 pub async fn read(
     exchange: &mut Exchange<'_>,
-    ask: Ask,
+    operation: Operation,
     parse: impl FnOnce(Bytes, &mut Charge) -> Result<Value> + Send + 'static,
 ) -> Result<(Value, Charge)> {
-    authorise(exchange.role, ask).map_err(|error| exchange.server.refused(error, 0))?;
-    permit(exchange.server, ask)?;
+    authorise(exchange.role, operation).map_err(|error| exchange.server.refused(error, 0))?;
+    permit(exchange.server, operation)?;
     let Message { body, compression, mut charge, .. } = exchange.read().await?;
-    let heavy = work::is_heavy_to_read(body.len(), true, compression);
+    let heavy = Size::new(body.len(), true).is_heavy_to_read(compression);
     let decode = move || {
         let body = compression.inflate(body, &mut charge)?;
-        if body.len() > LONGEST_BODY && ask != Ask::Load {
+        if body.len() > LONGEST_BODY && operation != Operation::Load {
             bail!(TooLarge, "the request is {} bytes, but this call takes at most {LONGEST_BODY}", body.len());
         }
         Ok((parse(body, &mut charge)?, charge))
     };
-    work::run(heavy, None, decode).await
+    driver::run(heavy, None, decode).await
 }
 
-fn authorise(role: Role, ask: Ask) -> Result<()> {
-    match ask {
-        Ask::Load | Ask::Unload => role.check_admin("loading or unloading a model"),
-        Ask::RegionStatus
-        | Ask::Register
-        | Ask::Unregister
-        | Ask::CudaStatus
-        | Ask::CudaRegister
-        | Ask::CudaUnregister => role.check_admin("shared memory"),
-        Ask::ServerMetadata
-        | Ask::ModelReady
-        | Ask::ModelMetadata
-        | Ask::ModelConfig
-        | Ask::Statistics
-        | Ask::Index
-        | Ask::Unsupported => Ok(()),
+fn authorise(role: Role, operation: Operation) -> Result<()> {
+    match operation {
+        Operation::Load | Operation::Unload => role.check_admin("loading or unloading a model"),
+        Operation::RegionStatus
+        | Operation::Register
+        | Operation::Unregister
+        | Operation::CudaStatus
+        | Operation::CudaRegister
+        | Operation::CudaUnregister => role.check_admin("shared memory"),
+        Operation::ServerMetadata
+        | Operation::ModelReady
+        | Operation::ModelMetadata
+        | Operation::ModelConfig
+        | Operation::Statistics
+        | Operation::Index
+        | Operation::Unsupported => Ok(()),
     }
 }
 
 /// Refuses what is not allowed before its body is read.
-fn permit(server: &ServerState, ask: Ask) -> Result<()> {
-    match ask {
-        Ask::Load | Ask::Unload => repository(server)?.check_explicit(),
-        Ask::Register | Ask::Unregister | Ask::CudaUnregister if !server.spec.allows_shared_memory => {
+fn permit(server: &ServerState, operation: Operation) -> Result<()> {
+    match operation {
+        Operation::Load | Operation::Unload => repository(server)?.check_explicit(),
+        Operation::Register | Operation::Unregister | Operation::CudaUnregister if !server.spec.allows_shared_memory => {
             bail!(
                 Unsupported,
                 "Client shared memory is disabled. Start the server with '--allow-client-shm=true' to enable."
             )
         }
-        Ask::CudaRegister => bail!(Unsupported, "CUDA shared memory is not supported; use system shared memory"),
-        Ask::Unsupported => bail!(
+        Operation::CudaRegister => bail!(Unsupported, "CUDA shared memory is not supported; use system shared memory"),
+        Operation::Unsupported => bail!(
             Unsupported,
             "trace settings, log settings and `generate` are not supported; see /status, --log_level and `infer`"
         ),
@@ -121,17 +121,17 @@ fn repository(server: &ServerState) -> Result<&Repository> {
 }
 
 /// `name` is of the model or the region, and empty for all. Null is a success with nothing to say.
-pub async fn answer(server: &ServerState, ask: Ask, [name, version]: [&str; 2], body: Value) -> Result<Value> {
-    let order = match ask {
-        Ask::Load => Order::Load(name.into(), work::run(true, None, move || upload(&body)).await?),
-        Ask::Unload => {
+pub async fn answer(server: &ServerState, operation: Operation, [name, version]: [&str; 2], body: Value) -> Result<Value> {
+    let order = match operation {
+        Operation::Load => Order::Load(name.into(), driver::run(true, None, move || upload(&body)).await?),
+        Operation::Unload => {
             let with_members = field(&body["parameters"], "unload_dependents", "true or false", Value::as_bool)?;
             Order::Unload(name.into(), with_members.unwrap_or(false))
         }
-        Ask::Index => {
+        Operation::Index => {
             let only_ready = field(&body, "ready", "true or false", Value::as_bool)?.unwrap_or(false);
             let repository = server.repository.clone();
-            let names = work::run(true, None, move || repository.map(|each| each.names()).transpose()).await?;
+            let names = driver::run(true, None, move || repository.map(|each| each.names()).transpose()).await?;
             return Ok(describe::index(
                 &server.runtime,
                 &server.runtime.routes(),
@@ -139,12 +139,12 @@ pub async fn answer(server: &ServerState, ask: Ask, [name, version]: [&str; 2], 
                 only_ready,
             ));
         }
-        _ => return answer_now(server, ask, [name, version], &body),
+        _ => return answer_now(server, operation, [name, version], &body),
     };
     repository(server)?.order(order).await.map(|()| Value::Null)
 }
 
-fn answer_now(server: &ServerState, ask: Ask, [name, version]: [&str; 2], body: &Value) -> Result<Value> {
+fn answer_now(server: &ServerState, operation: Operation, [name, version]: [&str; 2], body: &Value) -> Result<Value> {
     let routes = server.runtime.routes();
     let service = || find(&server.runtime, &routes, name, version);
     let chosen = || {
@@ -152,36 +152,36 @@ fn answer_now(server: &ServerState, ask: Ask, [name, version]: [&str; 2], body: 
         let all = routes.versions(name).filter(|(spec, _)| version.is_empty() || spec.version == first);
         Ok(all.filter_map(|(_, service)| service.as_ref().ok()).collect::<Vec<_>>().into_iter().rev())
     };
-    Ok(match ask {
-        Ask::ServerMetadata => {
+    Ok(match operation {
+        Operation::ServerMetadata => {
             json!({"name": server.spec.name, "version": env!("CARGO_PKG_VERSION"), "extensions": EXTENSIONS})
         }
-        Ask::ModelReady => service()?.readiness().map(|()| Value::Null)?,
-        Ask::ModelMetadata => {
+        Operation::ModelReady => service()?.readiness().map(|()| Value::Null)?,
+        Operation::ModelMetadata => {
             describe::metadata(service()?, chosen()?.map(|each| each.spec().version.to_string()).collect())
         }
-        Ask::ModelConfig => describe::config(service()?)?,
-        Ask::Statistics if name.is_empty() => {
+        Operation::ModelConfig => describe::config(service()?)?,
+        Operation::Statistics if name.is_empty() => {
             json!({"model_stats": routes.services.iter().flatten().map(|each| describe::statistics(each)).collect::<Value>()})
         }
-        Ask::Statistics if routes.versions(name).next().is_none() => {
+        Operation::Statistics if routes.versions(name).next().is_none() => {
             bail!(InvalidInput, "requested model '{name}' is not available; /v2/repository/index lists the models")
         }
-        Ask::Statistics => json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()}),
-        Ask::RegionStatus => server.regions.status(name)?,
-        Ask::Register => {
+        Operation::Statistics => json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()}),
+        Operation::RegionStatus => server.regions.status(name)?,
+        Operation::Register => {
             let number = |key| field(body, key, "a whole number of 0 or more", Value::as_u64);
             let (Some(key), Some(size)) = (field(body, "key", "a string", Value::as_str)?, number("byte_size")?) else {
                 bail!(InvalidInput, "a region needs its 'key' and its 'byte_size'");
             };
             server.regions.register(name, key, number("offset")?.unwrap_or(0), size).map(|()| Value::Null)?
         }
-        Ask::Unregister => {
+        Operation::Unregister => {
             server.regions.unregister(name);
             Value::Null
         }
-        Ask::CudaStatus if name.is_empty() => json!([]),
-        Ask::CudaStatus => bail!(NotFound, "Unable to find cuda shared memory region: '{name}'"),
+        Operation::CudaStatus if name.is_empty() => json!([]),
+        Operation::CudaStatus => bail!(NotFound, "Unable to find cuda shared memory region: '{name}'"),
         // There is never one to unregister, and perf_analyzer always asks.
         _ => Value::Null,
     })

@@ -7,50 +7,48 @@ use prost_reflect::DynamicMessage;
 use serde_json::{Map, Value, json};
 
 use super::{
-    control::{self, Ask},
+    control::{self, Operation},
     describe,
-    infer::{self, Encoded, Form},
+    infer::{KServe, Transport},
     stream,
 };
 use crate::{
     base::{
-        error::{Kind, Result, bail, catch_panic, error, quote},
+        error::{Kind, Result, bail, error, quote},
         proto,
     },
     codec::{
         compression::Compression,
-        kserve::{Infer, protobuf_reader},
         status,
     },
-    os::access::Role,
     server::{
-        exchange::{Exchange, Message, grpc_failure, grpc_reply},
+        driver,
+        exchange::{Exchange, grpc_failure, grpc_reply},
         head::Reply,
         state::ServerState,
-        work,
     },
 };
 
 const INFERENCE: &str = "/inference.GRPCInferenceService/";
 const HEALTH: &str = "/grpc.health.v1.Health/";
 
-const ASKS: [(&str, Ask); 16] = [
-    ("ServerMetadata", Ask::ServerMetadata),
-    ("ModelReady", Ask::ModelReady),
-    ("ModelMetadata", Ask::ModelMetadata),
-    ("ModelConfig", Ask::ModelConfig),
-    ("ModelStatistics", Ask::Statistics),
-    ("RepositoryIndex", Ask::Index),
-    ("RepositoryModelLoad", Ask::Load),
-    ("RepositoryModelUnload", Ask::Unload),
-    ("SystemSharedMemoryStatus", Ask::RegionStatus),
-    ("SystemSharedMemoryRegister", Ask::Register),
-    ("SystemSharedMemoryUnregister", Ask::Unregister),
-    ("CudaSharedMemoryStatus", Ask::CudaStatus),
-    ("CudaSharedMemoryRegister", Ask::CudaRegister),
-    ("CudaSharedMemoryUnregister", Ask::CudaUnregister),
-    ("TraceSetting", Ask::Unsupported),
-    ("LogSettings", Ask::Unsupported),
+const METHODS: [(&str, Operation); 16] = [
+    ("ServerMetadata", Operation::ServerMetadata),
+    ("ModelReady", Operation::ModelReady),
+    ("ModelMetadata", Operation::ModelMetadata),
+    ("ModelConfig", Operation::ModelConfig),
+    ("ModelStatistics", Operation::Statistics),
+    ("RepositoryIndex", Operation::Index),
+    ("RepositoryModelLoad", Operation::Load),
+    ("RepositoryModelUnload", Operation::Unload),
+    ("SystemSharedMemoryStatus", Operation::RegionStatus),
+    ("SystemSharedMemoryRegister", Operation::Register),
+    ("SystemSharedMemoryUnregister", Operation::Unregister),
+    ("CudaSharedMemoryStatus", Operation::CudaStatus),
+    ("CudaSharedMemoryRegister", Operation::CudaRegister),
+    ("CudaSharedMemoryUnregister", Operation::CudaUnregister),
+    ("TraceSetting", Operation::Unsupported),
+    ("LogSettings", Operation::Unsupported),
 ];
 
 pub fn has(path: &str) -> bool {
@@ -75,55 +73,13 @@ pub async fn route(server: &Arc<ServerState>, exchange: &mut Exchange<'_>) -> Re
 }
 
 async fn unary(exchange: &mut Exchange<'_>) -> Result<Reply> {
-    let message = exchange.read().await.map_err(|error| exchange.server.refused(error, 0))?;
-    let encoded = infer(
-        exchange.server,
-        exchange.role,
-        message,
-        &mut Infer::default(),
-        (Form::Unary, exchange.accepted_encoding()),
-    )
-    .await?;
+    let mut protocol = KServe::new(Transport::Grpc, exchange.role);
+    let message = exchange.read().await;
+    let encoded = driver::serve(exchange.server, &mut protocol, message, 0).await?;
     Ok(grpc_reply(encoded.body, encoded.compression))
 }
 
-/// After an error `infer` has what could be read of the request's id and names.
-pub async fn infer(
-    server: &ServerState,
-    role: Role,
-    message: Message,
-    infer: &mut Infer,
-    reply: (Form, Compression),
-) -> Result<Encoded> {
-    let Message { body, compression, deadline, mut charge } = message;
-    let heavy = work::is_heavy_to_read(body.len(), false, compression);
-    let decode = move |infer: &mut Infer| {
-        let body = compression.inflate(body, &mut charge)?;
-        protobuf_reader::read(&body, infer, &mut charge).map(|()| charge)
-    };
-    // A stream's refusal must still carry its request's id.
-    let admission = server.runtime.admit(deadline);
-    let charge = match &admission {
-        Err(error) if reply.0 != Form::Streamed => Err(error.clone()),
-        _ if !heavy => catch_panic(|| decode(infer)),
-        _ => {
-            let deadline = admission.as_ref().map_or(deadline, |each| each.deadline);
-            let beside = move || {
-                let mut infer = Infer::default();
-                Ok((decode(&mut infer), infer))
-            };
-            Box::pin(work::run(heavy, deadline, beside)).await.and_then(|(charge, read)| {
-                *infer = read;
-                charge
-            })
-        }
-    };
-    let both = charge.and_then(|charge| Ok((admission?, charge)));
-    let (admission, charge) = both.map_err(|error| server.refused(error, 0))?;
-    infer::serve(server, role, admission, infer, reply, charge).await
-}
-
-/// The reply's bytes.
+/// Serves any method but inference, and returns the bytes of its reply.
 async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let server = exchange.server;
     let encode = |json| describe::message(&format!("{method}Response"), json).map(|message| message.encode_to_vec());
@@ -133,14 +89,14 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
         return match method {
             "ServerLive" => encode(json!({"live": true})),
             "ServerReady" => encode(json!({"ready": server.readiness().is_ok()})),
-            // `status`, as SERVING or NOT_SERVING.
+            // This is the field `status`, as SERVING or NOT_SERVING.
             _ => Ok(vec![0x08, if server.readiness().is_ok() { 1 } else { 2 }]),
         };
     }
-    let Some(&(name, ask)) = ASKS.iter().find(|each| each.0 == method) else {
+    let Some(&(name, operation)) = METHODS.iter().find(|each| each.0 == method) else {
         bail!(NoMethod, "there is no method {}; docs/kserve.md lists those that there are", quote(method));
     };
-    let (mut request, _charge) = control::read(exchange, ask, move |body, _| {
+    let (mut request, _charge) = control::read(exchange, operation, move |body, _| {
         let descriptor = proto::descriptor(&format!("{name}Request")).expect("each method that is allowed has one");
         let request = DynamicMessage::decode(descriptor, body)
             .map_err(|cause| error!(Malformed, "this is no {name}Request: {cause}"))?;
@@ -155,13 +111,13 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
     let text = |key: &str| request[key].as_str().unwrap_or_default().to_owned();
     let name = text("name") + &text("model_name");
     let version = text("version");
-    encode(match (ask, control::answer(server, ask, [&name, &version], request).await) {
-        (Ask::ModelReady, Err(error)) if error.kind == Kind::InvalidInput => return Err(error),
-        (Ask::ModelReady, outcome) => json!({"ready": outcome.is_ok()}),
+    encode(match (operation, control::answer(server, operation, [&name, &version], request).await) {
+        (Operation::ModelReady, Err(error)) if error.kind == Kind::InvalidInput => return Err(error),
+        (Operation::ModelReady, outcome) => json!({"ready": outcome.is_ok()}),
         (_, Err(error)) => return Err(error),
-        (Ask::ModelConfig, Ok(config)) => json!({"config": config}),
-        (Ask::Index, Ok(models)) => json!({"models": models}),
-        (Ask::RegionStatus | Ask::CudaStatus, Ok(regions)) => {
+        (Operation::ModelConfig, Ok(config)) => json!({"config": config}),
+        (Operation::Index, Ok(models)) => json!({"models": models}),
+        (Operation::RegionStatus | Operation::CudaStatus, Ok(regions)) => {
             let named = |region: &Value| (region["name"].as_str().unwrap_or_default().to_owned(), region.clone());
             json!({"regions": regions.as_array().into_iter().flatten().map(named).collect::<Value>()})
         }

@@ -11,16 +11,16 @@ use serde_json::{Value, json};
 use smallvec::SmallVec;
 
 use super::{
-    control::{self, Ask},
-    infer::{self, Encoded, Form},
+    control::{self, Operation},
+    infer::{KServe, Transport},
 };
 use crate::{
     base::error::{Error, Kind, Result, error, quote},
-    codec::{json::as_utf8, kserve::json_reader, status},
+    codec::{json::as_utf8, status},
     server::{
-        exchange::{Exchange, JSON, Message, page, reply},
+        driver::{self, Encoded},
+        exchange::{Exchange, JSON, page, reply},
         head::Reply,
-        work,
     },
 };
 
@@ -31,47 +31,47 @@ enum Route {
     Live,
     Ready,
     Infer,
-    Control(Ask),
+    Control(Operation),
 }
 
-/// A service of Paddle's may be called v2 too.
+/// Whether the path is KServe's. A service of Paddle's may be called v2 too, and then keeps its methods.
 pub fn has(path: &str) -> bool {
     path == "/v2" || path.strip_prefix("/v2/").is_some_and(|rest| !matches!(rest, "inference" | "debug"))
 }
 
-/// The route, whether it takes POST rather than GET, and the name and version in its path.
+/// Returns the route, whether it takes POST rather than GET, and the name and version in its path.
 fn parse<'a>(parts: &[&'a str]) -> Option<(Route, bool, [&'a str; 2])> {
     use Route::Control;
     let (route, is_post, name) = match *parts {
-        [] => (Control(Ask::ServerMetadata), false, ""),
+        [] => (Control(Operation::ServerMetadata), false, ""),
         ["health", "live"] => (Route::Live, false, ""),
         ["health", "ready"] => (Route::Ready, false, ""),
-        ["models", "stats"] => (Control(Ask::Statistics), false, ""),
+        ["models", "stats"] => (Control(Operation::Statistics), false, ""),
         ["models", name, ref rest @ ..] if !name.is_empty() => {
             let (version, action) =
                 if let ["versions", version, ref action @ ..] = *rest { (version, action) } else { ("", rest) };
             let (route, is_post) = match action {
                 ["infer"] => (Route::Infer, true),
-                [] => (Control(Ask::ModelMetadata), false),
-                ["ready"] => (Control(Ask::ModelReady), false),
-                ["config"] => (Control(Ask::ModelConfig), false),
-                ["stats"] => (Control(Ask::Statistics), false),
-                ["trace", "setting"] | ["generate" | "generate_stream"] => (Control(Ask::Unsupported), true),
+                [] => (Control(Operation::ModelMetadata), false),
+                ["ready"] => (Control(Operation::ModelReady), false),
+                ["config"] => (Control(Operation::ModelConfig), false),
+                ["stats"] => (Control(Operation::Statistics), false),
+                ["trace", "setting"] | ["generate" | "generate_stream"] => (Control(Operation::Unsupported), true),
                 _ => return None,
             };
             return Some((route, is_post, [name, version]));
         }
-        ["repository", "index"] => (Control(Ask::Index), true, ""),
-        ["repository", "models", name, "load"] => (Control(Ask::Load), true, name),
-        ["repository", "models", name, "unload"] => (Control(Ask::Unload), true, name),
-        ["trace", "setting"] | ["logging"] => (Control(Ask::Unsupported), true, ""),
+        ["repository", "index"] => (Control(Operation::Index), true, ""),
+        ["repository", "models", name, "load"] => (Control(Operation::Load), true, name),
+        ["repository", "models", name, "unload"] => (Control(Operation::Unload), true, name),
+        ["trace", "setting"] | ["logging"] => (Control(Operation::Unsupported), true, ""),
         [kind @ ("systemsharedmemory" | "cudasharedmemory"), ref rest @ ..] => {
             let (name, action) =
                 if let ["region", name, ref action @ ..] = *rest { (name, action) } else { ("", rest) };
             let [system, cuda] = match action {
-                ["status"] => [Ask::RegionStatus, Ask::CudaStatus],
-                ["register"] if !name.is_empty() => [Ask::Register, Ask::CudaRegister],
-                ["unregister"] => [Ask::Unregister, Ask::CudaUnregister],
+                ["status"] => [Operation::RegionStatus, Operation::CudaStatus],
+                ["register"] if !name.is_empty() => [Operation::Register, Operation::CudaRegister],
+                ["unregister"] => [Operation::Unregister, Operation::CudaUnregister],
                 _ => return None,
             };
             (Control(if kind.starts_with("cuda") { cuda } else { system }), action != ["status"], name)
@@ -109,7 +109,7 @@ async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
     };
     let is_allowed =
         if is_post { *head.method == Method::POST } else { [Method::GET, Method::HEAD].contains(head.method) };
-    if !is_allowed && !matches!(route, Route::Control(Ask::Unsupported)) {
+    if !is_allowed && !matches!(route, Route::Control(Operation::Unsupported)) {
         let allowed = if is_post { "POST" } else { "GET" };
         let mut response =
             failure(&error!(NoMethod, "Method Not Allowed: use {allowed}"), Some(StatusCode::METHOD_NOT_ALLOWED));
@@ -124,65 +124,38 @@ async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
             exchange.readiness().map_or_else(|error| failure(&error, status), |()| empty())
         }
         Route::Infer => infer(exchange, names).await.unwrap_or_else(|error| failure(&error, None)),
-        Route::Control(ask) => match Box::pin(control(exchange, ask, names)).await {
+        Route::Control(operation) => match Box::pin(control(exchange, operation, names)).await {
             Ok(Value::Null) => empty(),
             Ok(value) => page(JSON, value.to_string()),
-            Err(error) => failure(&error, (ask == Ask::ModelReady).then_some(StatusCode::BAD_REQUEST)),
+            Err(error) => failure(&error, (operation == Operation::ModelReady).then_some(StatusCode::BAD_REQUEST)),
         },
     }
 }
 
-async fn control(exchange: &mut Exchange<'_>, ask: Ask, names: [&str; 2]) -> Result<Value> {
-    let (body, _charge) = control::read(exchange, ask, |body, charge| {
+async fn control(exchange: &mut Exchange<'_>, operation: Operation, names: [&str; 2]) -> Result<Value> {
+    let (body, _charge) = control::read(exchange, operation, |body, charge| {
         let body = &as_utf8(&body, charge)?[..];
         let parsed = if body.trim_ascii().is_empty() { Ok(Value::Null) } else { serde_json::from_slice(body) };
         parsed.map_err(|cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}"))
     })
     .await?;
-    control::answer(exchange.server, ask, names, body).await
+    control::answer(exchange.server, operation, names, body).await
 }
 
 async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Result<Reply> {
-    let server = exchange.server;
-    let decoded = async {
-        let Message { body, compression, deadline, mut charge } = exchange.read().await?;
-        let admission = server.runtime.admit(deadline)?;
-        let wrong = |text| error!(Malformed, "inference header size should be a number of bytes, got: {}", quote(text));
-        let json_length =
-            exchange.header(JSON_LENGTH).map(|text| text.parse::<usize>().map_err(|_| wrong(text))).transpose()?;
-        let routes = admission.routes.as_deref().filter(|_| json_length == Some(0));
-        let raw_for = routes.map(|routes| super::find(&server.runtime, routes, name, version).cloned()).transpose()?;
-        let heavy = match json_length {
-            // Binary tensors are only looked at if they are strings.
-            Some(length) => {
-                work::is_heavy_to_read(length, true, compression)
-                    || work::is_heavy_to_read(body.len(), false, compression)
-            }
-            None => work::is_heavy_to_read(body.len(), true, compression),
-        };
-        let decode = move || {
-            let body = compression.inflate(body, &mut charge)?;
-            let infer = match raw_for {
-                Some(service) => json_reader::read_raw(body, &service.signature, service.max_batch > 0),
-                None => json_reader::read(&body, json_length, &mut charge),
-            };
-            Ok((infer?, charge))
-        };
-        Ok((work::run(heavy, admission.deadline, decode).await?, admission))
-    };
-    let ((mut infer, charge), admission) = decoded.await.map_err(|error| server.refused(error, 0))?;
-    infer.model = name.into();
-    infer.version = version.into();
-    let encoded =
-        infer::serve(server, exchange.role, admission, &mut infer, (Form::Http, exchange.accepted_encoding()), charge)
-            .await?;
-    let Encoded { body, compression, json_length } = encoded;
-    let mut response = reply(if json_length.is_some() { BINARY } else { JSON }, body, compression);
-    response.headers.extend(json_length.map(|length| (HeaderName::from_static(JSON_LENGTH), length.into())));
+    let wrong = |text| error!(Malformed, "inference header size should be a number of bytes, got: {}", quote(text));
+    let length = exchange.header(JSON_LENGTH).map(|text| text.parse::<usize>().map_err(|_| wrong(text))).transpose();
+    let mut protocol = KServe::new(Transport::Http { json_length: length.clone().unwrap_or(None) }, exchange.role);
+    protocol.infer.model = name.into();
+    protocol.infer.version = version.into();
+    let message = exchange.read().await.and_then(|message| length.map(|_| message));
+    let Encoded { body, compression, info: length } = driver::serve(exchange.server, &mut protocol, message, 0).await?;
+    let mut response = reply(if length.is_some() { BINARY } else { JSON }, body, compression);
+    response.headers.extend(length.map(|length| (HeaderName::from_static(JSON_LENGTH), length.into())));
     Ok(response)
 }
 
-/// `status` overrides the one of the error's kind.
+/// Makes the reply to a failure. Its status follows the error's kind, unless `status` is given.
 pub fn failure(error: &Error, status: Option<StatusCode>) -> Reply {
     let mut response = page(JSON, json!({"error": status::text(error)}).to_string());
     response.status = status.unwrap_or(status::of_kserve(error.kind).http);

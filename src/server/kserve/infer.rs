@@ -1,169 +1,167 @@
-//! One decoded inference request, up to the bytes of its reply, whichever transport carried it.
+//! KServe's inference call, whichever transport carried it.
 
-use std::time::{Duration, Instant};
+use std::{mem::take, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::shared_memory::Window;
 use crate::{
     base::{
         error::{Error, Kind, Result},
-        request::Response,
+        request::{Request, Response},
         spec::Labels,
+        tensor::Name,
     },
     codec::{
         budget::Charge,
-        chunks::Chunks,
         compression::Compression,
-        kserve::{self, Infer, Output, OutputOptions, Reply, classify, json_writer, protobuf_writer, refusal},
+        kserve::{
+            self, Infer, Output, OutputOptions, Reply, classify, json_reader, json_writer, protobuf_reader,
+            protobuf_writer, refusal,
+        },
     },
     graph::Service,
     os::access::Role,
-    runtime::{Admission, Target},
-    server::{state::ServerState, work},
+    runtime::{Routes, Runtime},
+    server::{
+        driver::{self, Call, Encoder, Protocol, Size},
+        shared_memory::Window,
+    },
 };
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Form {
-    Http,
-    Unary,
-    Streamed,
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Transport {
+    /// `json_length` is set if binary tensors follow the request's JSON.
+    Http { json_length: Option<usize> },
+    #[default]
+    Grpc,
+    GrpcStream,
 }
 
-pub struct Encoded {
-    pub body: Chunks,
-    pub compression: Compression,
-    /// Set if binary tensors follow the JSON.
-    pub json_length: Option<usize>,
-}
-
-/// Every failure is counted and logged by the time this returns.
-pub async fn serve(
-    server: &ServerState,
+#[derive(Default)]
+pub struct KServe {
+    transport: Transport,
     role: Role,
-    mut admission: Admission,
-    infer: &mut Infer,
-    (form, accepted): (Form, Compression),
-    mut charge: Charge,
-) -> Result<Encoded> {
-    let service = super::find(&server.runtime, &admission.take_routes(), &infer.model, &infer.version).cloned();
-    let service = service.map_err(|error| server.refused(error, 0))?;
-    // Only a repository's config can say how its queue takes a timeout.
-    if let Some(micros) =
-        Some(infer.request.context.queue_micros).filter(|&micros| micros > 0 && service.spec().config.is_none())
-    {
-        let own = admission.started + Duration::from_micros(micros.into());
-        admission.deadline = Some(admission.deadline.map_or(own, |deadline| deadline.min(own)));
-    }
-    let refuse = |error: Error| {
-        service.metrics.failed(error.kind, admission.started.elapsed());
-        server.refused(error, 0)
-    };
-    if !infer.shared_feeds.is_empty() || infer.output_options.iter().any(|options| options.span.is_some()) {
-        role.check_admin("shared memory").map_err(refuse)?;
-    }
-    let windows = output_windows(server, &service, infer).map_err(refuse)?;
-    let sources = match infer.shared_feeds.is_empty() {
-        true => Vec::new(),
-        false => Box::pin(read_shared_feeds(server, &service, infer, &mut charge, admission.deadline))
-            .await
-            .map_err(refuse)?,
-    };
-    let response = server.runtime.infer(&admission, Target::Found(&service), &mut infer.request).await;
-    let response = response.map_err(|error| reworded(error, &service, infer))?;
-    infer.request.feeds.clear();
+    /// After a failure, this has as much of the request's id and names as could be read.
+    pub infer: Infer,
+    /// The shared memory that outputs go to, by their names.
+    windows: Vec<(Name, Window)>,
+}
 
-    let mut reply = reply(response, &service, infer);
-    let is_batched = service.max_batch > 0;
-    let classified = reply.outputs.iter().enumerate().filter(|(_, output)| output.options.classes > 0);
-    let labels: Vec<(usize, Option<Labels>)> =
-        classified.map(|(index, output)| (index, service.labels(&output.name).cloned())).collect();
-    let is_slow = |options: &OutputOptions| {
-        options.classes > 0 || (form == Form::Http && !options.is_binary && options.span.is_none())
-    };
-    let bytes = reply.outputs.iter().map(|output| output.tensor.data().memory()).sum();
-    let heavy = work::is_heavy_to_write(bytes, reply.outputs.iter().any(|output| is_slow(&output.options)), accepted);
-    let encode = move || {
-        for source in &sources {
-            // An input that the model passes through could be overwritten by another output.
-            let lent = reply
-                .outputs
-                .iter_mut()
-                .filter(|output| output.tensor.dtype().is_float() && source.holds(output.tensor.bytes()));
-            lent.for_each(|output| output.tensor = output.tensor.detached());
-            source.check()?;
+impl KServe {
+    pub fn new(transport: Transport, role: Role) -> Self {
+        Self { transport, role, ..Self::default() }
+    }
+}
+
+impl Protocol for KServe {
+    /// The length of an HTTP reply's JSON, if binary tensors follow it.
+    type ReplyInfo = Option<usize>;
+
+    /// A body with no JSON can be read only by the model's signature.
+    fn resolves_first(&self) -> bool {
+        self.transport == Transport::Http { json_length: Some(0) }
+    }
+
+    fn decodes_refused(&self) -> bool {
+        self.transport == Transport::GrpcStream
+    }
+
+    fn resolve(&self, runtime: &Runtime, routes: &Routes) -> Result<Arc<Service>> {
+        super::find(runtime, routes, &self.infer.model, &self.infer.version).cloned()
+    }
+
+    fn size(&self, length: usize) -> Size {
+        match self.transport {
+            Transport::Http { json_length } => Size { all: length, text: json_length.unwrap_or(length) },
+            _ => Size::new(length, false),
         }
-        for (index, labels) in labels {
-            let Output { tensor, options, .. } = &mut reply.outputs[index];
-            *tensor = classify::top(tensor, options.classes, is_batched, labels.as_deref().unwrap_or(&[]))?;
+    }
+
+    fn decode(&mut self, body: Bytes, service: Option<&Service>, charge: &mut Charge) -> Result<Request> {
+        let infer = &mut self.infer;
+        if let Transport::Http { json_length } = self.transport {
+            let read = match service {
+                Some(service) => json_reader::read_raw(body, &service.signature, service.max_batch > 0)?,
+                None => json_reader::read(&body, json_length, charge)?,
+            };
+            *infer = Infer { model: take(&mut infer.model), version: take(&mut infer.version), ..read };
+        } else {
+            protobuf_reader::read(&body, infer, charge)?;
         }
-        for (name, window) in windows {
-            let output = reply.outputs.iter().find(|output| output.name == name);
-            output.map_or(Ok(()), |output| window.write(&name, &output.tensor.data().packed()))?;
+        Ok(take(&mut infer.request))
+    }
+
+    /// Checks how the outputs are wanted before anything runs, and reads the inputs that are in shared memory.
+    async fn prepare(&mut self, call: &mut Call<'_>) -> Result<()> {
+        let Call { server, admission, service, request, .. } = call;
+        // Only a repository's config can say how its queue takes a timeout. Without one, the timeout is a deadline.
+        if request.context.queue_micros > 0 && service.spec().config.is_none() {
+            let own = admission.started + Duration::from_micros(request.context.queue_micros.into());
+            admission.deadline = Some(admission.deadline.map_or(own, |deadline| deadline.min(own)));
         }
-        let (body, json_length) = match form {
-            Form::Http => json_writer::write(&reply)?,
-            _ => (protobuf_writer::write(&reply, form == Form::Streamed)?, None),
+        let Infer { shared_feeds, output_options, .. } = &self.infer;
+        if !shared_feeds.is_empty() || output_options.iter().any(|options| options.span.is_some()) {
+            self.role.check_admin("shared memory")?;
+        }
+        for (name, options) in request.fetches.iter().zip(output_options) {
+            if let Some(info) = service.signature.outputs.iter().find(|info| options.classes > 0 && info.name == *name)
+            {
+                classify::check_type(name, info.dtype)?;
+            }
+            if let Some(span) = &options.span {
+                self.windows.push((name.clone(), server.regions.window(span)?));
+            }
+        }
+        for (position, span) in shared_feeds {
+            let window = call.server.regions.window(span)?;
+            call.charge.add(window.size())?;
+            let is_heavy = Size::new(window.size(), false).is_heavy_to_read(Compression::None);
+            let bytes = Box::pin(driver::run(is_heavy, call.admission.deadline, move || window.read())).await?;
+            kserve::fill(&mut call.request.feeds[*position], bytes, &mut call.charge)?;
+        }
+        Ok(())
+    }
+
+    fn explain(&self, error: Error, Call { service, request, .. }: &Call) -> Error {
+        // A tensor of Paddle's has two names, which only the reader's own message shows.
+        let is_triton = error.kind == Kind::InvalidInput && service.spec().config.is_some();
+        let message = is_triton.then(|| refusal::explain(&self.infer.model, &service.signature, request)).flatten();
+        Error { message: message.unwrap_or(error.message), ..error }
+    }
+
+    fn encoder(&mut self, response: Response, call: &Call) -> Result<(Size, impl Encoder<Option<usize>> + use<>)> {
+        let service = &call.service;
+        let transport = self.transport;
+        let is_http = matches!(transport, Transport::Http { .. });
+        let is_batched = service.max_batch > 0;
+        let windows = take(&mut self.windows);
+        let mut reply = reply(response, service, &call.request.fetches, &self.infer);
+        let classified = reply.outputs.iter().enumerate().filter(|(_, output)| output.options.classes > 0);
+        let labels: Vec<(usize, Option<Labels>)> =
+            classified.map(|(index, output)| (index, service.labels(&output.name).cloned())).collect();
+        let is_text = |Output { options, .. }: &Output| {
+            options.classes > 0 || (is_http && !options.is_binary && options.span.is_none())
         };
-        let (body, compression) = work::seal(body, accepted, charge);
-        Ok(Encoded { body, compression, json_length })
-    };
-    work::run(heavy, admission.deadline, encode).await.map_err(|error| server.refused(error, 0))
-}
-
-/// Checks how the outputs are wanted before anything runs, and opens the shared memory that they go to.
-fn output_windows(
-    server: &ServerState,
-    service: &Service,
-    infer: &Infer,
-) -> Result<Vec<(crate::base::tensor::Name, Window)>> {
-    let mut windows = Vec::new();
-    for (name, options) in infer.request.fetches.iter().zip(&infer.output_options) {
-        if let Some(info) = service.signature.outputs.iter().find(|info| options.classes > 0 && info.name == *name) {
-            classify::check_type(name, info.dtype)?;
-        }
-        if let Some(span) = &options.span {
-            windows.push((name.clone(), server.regions.window(span)?));
-        }
+        let bytes = reply.outputs.iter().map(|output| output.tensor.data().memory()).sum();
+        Ok((Size::new(bytes, reply.outputs.iter().any(is_text)), move || {
+            for (index, labels) in labels {
+                let Output { tensor, options, .. } = &mut reply.outputs[index];
+                *tensor = classify::top(tensor, options.classes, is_batched, labels.as_deref().unwrap_or(&[]))?;
+            }
+            for (name, window) in windows {
+                let output = reply.outputs.iter().find(|output| output.name == name);
+                output.map_or(Ok(()), |output| window.write(&name, &output.tensor.data().packed()))?;
+            }
+            if is_http {
+                return json_writer::write(&reply);
+            }
+            Ok((protobuf_writer::write(&reply, transport == Transport::GrpcStream)?, None))
+        }))
     }
-    Ok(windows)
 }
 
-/// Returns the windows that were read. A large one of floats is lent rather than copied where that is safe: a run
-/// outlasts its request's deadline, after which the client rightly writes there again.
-async fn read_shared_feeds(
-    server: &ServerState,
-    service: &Service,
-    infer: &mut Infer,
-    charge: &mut Charge,
-    deadline: Option<Instant>,
-) -> Result<Vec<Window>> {
-    let mut windows = Vec::new();
-    for (position, span) in &infer.shared_feeds {
-        let window = server.regions.window(span)?;
-        let feed = &mut infer.request.feeds[*position];
-        charge.add(window.size())?;
-        windows.push(window.clone());
-        let is_large = work::is_heavy_to_read(window.size(), false, Compression::None);
-        let bytes = match is_large && feed.dtype.is_float() && service.bears_changing_floats() {
-            true => Bytes::from_owner(window),
-            false => work::run(is_large, deadline, move || window.copy()).await?,
-        };
-        kserve::fill(feed, bytes, charge)?;
-    }
-    Ok(windows)
-}
-
-fn reworded(error: Error, service: &Service, infer: &Infer) -> Error {
-    // A tensor of Paddle's has two names, which only the reader's own message shows.
-    let is_triton = error.kind == Kind::InvalidInput && service.spec().config.is_some();
-    let message = is_triton.then(|| refusal::explain(&infer.model, &service.signature, &infer.request)).flatten();
-    Error { message: message.unwrap_or(error.message), ..error }
-}
-
-/// Outputs go by the names that asked for them, in that order.
-fn reply(response: Response, service: &Service, infer: &Infer) -> Reply {
-    let fetches = &infer.request.fetches;
+/// Gives the outputs the names that asked for them, in the order of the `fetches`.
+fn reply(response: Response, service: &Service, fetches: &[Name], infer: &Infer) -> Reply {
     let unasked = OutputOptions { is_binary: infer.is_binary, ..OutputOptions::default() };
     let mut outputs = response.into_outputs(|label, tensor| {
         let asked = fetches

@@ -5,19 +5,17 @@ mod describe;
 pub mod grpc;
 pub mod http;
 mod infer;
-mod shared_memory;
 mod stream;
 
 use std::sync::Arc;
 
-pub use self::shared_memory::Regions;
 use crate::{
     base::error::{Result, bail, error, list, quote},
     graph::Service,
     runtime::{Routes, Runtime},
 };
 
-/// `None` for an empty text, which means the highest.
+/// Parses a version number. An empty text gives `None`, which means the highest version.
 fn version(text: &str) -> Result<Option<u64>> {
     let wrong = |_| {
         error!(
@@ -29,7 +27,7 @@ fn version(text: &str) -> Result<Option<u64>> {
     Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose().map_err(wrong)
 }
 
-/// The service of a model's name and version, or Triton's words for why there is none.
+/// Finds the service of a model's name and version. The error starts with Triton's words, which clients test for.
 fn find<'a>(runtime: &Runtime, routes: &'a Routes, name: &str, version_text: &str) -> Result<&'a Arc<Service>> {
     const UNKNOWN: &str = "Request for unknown model";
     let wanted = version(version_text)?;

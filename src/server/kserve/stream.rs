@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream::FuturesOrdered};
 use http::HeaderMap;
 use tokio::sync::mpsc;
 
-use super::{grpc, infer::Form};
+use super::infer::{KServe, Transport};
 use crate::{
     base::{
         error::{Error, Result, bail, error},
@@ -18,13 +18,14 @@ use crate::{
         chunks::Chunks,
         compression::Compression,
         grpc::{PREFIX, frame},
-        kserve::{Infer, protobuf_writer},
+        kserve::protobuf_writer,
         status,
     },
     os::access::Role,
     server::{
         body::{Incoming, ReplyBody, RequestBody, Streamed},
-        exchange::{Exchange, GRPC, Message, grpc_success, grpc_trailers, of_message, reply},
+        driver::{self, Message},
+        exchange::{Exchange, GRPC, grpc_success, grpc_trailers, of_message, reply},
         head::Reply,
         state::{ServerState, stopping},
     },
@@ -34,8 +35,9 @@ use crate::{
 const MOST_IN_FLIGHT: usize = 1024;
 
 pub fn open(server: &Arc<ServerState>, exchange: &mut Exchange) -> Result<Reply> {
-    server.admit(exchange.over_limit).map_err(|error| server.refused(error, 0))?;
-    let (compression, deadline) = (exchange.encoding()?, exchange.deadline()?);
+    server.check_connection(exchange.over_limit).map_err(|error| server.refused(error, 0))?;
+    let compression = exchange.encoding()?;
+    let deadline = exchange.deadline()?;
     let is_strict = exchange.header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let RequestBody::Coming(body) = std::mem::replace(&mut exchange.body, RequestBody::Taken) else {
         unreachable!("gRPC comes over HTTP/2")
@@ -56,17 +58,16 @@ pub fn open(server: &Arc<ServerState>, exchange: &mut Exchange) -> Result<Reply>
     Ok(response)
 }
 
-/// Returns the trailers. If it `is_strict`, the first request that fails ends the stream.
+/// Serves the stream, and returns its trailers. If it `is_strict`, the first request that fails ends the stream.
 async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) -> HeaderMap {
     let server = &reader.server.clone();
     let role = reader.role;
-    let accepted = reader.compression;
     let call = |message| async move {
-        let mut infer = Infer::default();
-        match grpc::infer(server, role, message, &mut infer, (Form::Streamed, accepted)).await {
+        let mut protocol = KServe::new(Transport::GrpcStream, role);
+        match driver::serve(server, &mut protocol, Ok(message), 0).await {
             Ok(encoded) => Ok(frame(encoded.body, encoded.compression != Compression::None)),
             Err(error) if is_strict => Err(error),
-            Err(error) => Ok(frame(protobuf_writer::failure(&infer, &error), false)),
+            Err(error) => Ok(frame(protobuf_writer::failure(&protocol.infer, &error), false)),
         }
     };
     let failed = |error: Error| grpc_trailers(&error, status::of_kserve(error.kind).grpc);
@@ -111,14 +112,14 @@ struct Reader {
     server: Arc<ServerState>,
     role: Role,
     body: Incoming,
-    /// Of the last frame.
+    /// The bytes of the last frame that have yet to be read.
     rest: Bytes,
     compression: Compression,
     deadline: Option<Instant>,
 }
 
 impl Reader {
-    /// A stream may be silent between messages for any time, but must keep its pace within one.
+    /// Reads the next message. A stream may be silent between messages for any time, but must keep its pace within one.
     async fn next(&mut self) -> Result<Option<Message>> {
         if self.rest.is_empty() && !self.refill().await? {
             return Ok(None);
@@ -134,7 +135,7 @@ impl Reader {
         self.server.budget.check_body(length, "")?;
         let compression = of_message(flag == 1, self.compression)?;
         let body = self.take(length, &mut charge, &mut allowed).await?;
-        Ok(Some(Message { body, compression, deadline: self.deadline, charge }))
+        Ok(Some(Message { body, compression, accepted: self.compression, deadline: self.deadline, charge }))
     }
 
     async fn take(&mut self, length: usize, charge: &mut Charge, allowed: &mut Instant) -> Result<Bytes> {
@@ -159,7 +160,7 @@ impl Reader {
         }
     }
 
-    /// Returns whether there was more.
+    /// Reads the next frame into `rest`. Returns false at the end of the stream.
     async fn refill(&mut self) -> Result<bool> {
         while let Some(data) = self.body.next().await {
             let data = data.map_err(|cause| error!(Malformed, "the stream broke off: {cause}"))?;

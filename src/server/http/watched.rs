@@ -14,13 +14,12 @@ use std::{
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::state::ServerState;
-use crate::os::access::Stream;
+use crate::{os::access::Stream, server::state::ServerState};
 
 pub struct Connection {
     pub server: Arc<ServerState>,
     pub in_flight: AtomicUsize,
-    /// Set by requests and by replies leaving; cleared by each idle check.
+    /// Requests and leaving replies set this, and each idle check clears it.
     pub active: AtomicBool,
     /// Whether bytes have come that are no request yet.
     pub unfinished_head: AtomicBool,
@@ -30,7 +29,7 @@ pub struct Connection {
     pub unsent: Arc<()>,
 }
 
-/// One request, for as long as it has no reply.
+/// Counts one request as in flight until it is dropped.
 pub struct InFlight<S: Deref<Target = Connection>>(pub S);
 
 impl<S: Deref<Target = Connection>> InFlight<S> {
@@ -57,7 +56,7 @@ pub struct Watched<'a> {
 
 impl Watched<'_> {
     fn wrote(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        /// More than the answer to an HTTP/2 ping, which does not make a connection busy.
+        /// A shorter write may be the answer to an HTTP/2 ping, which does not make a connection busy.
         const REPLY_BYTES: usize = 64;
         if let Poll::Ready(Ok(REPLY_BYTES..)) = written {
             self.state.active.store(true, Relaxed);

@@ -12,12 +12,7 @@ use bytes::{Buf, BytesMut};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{
-    call::{self, Call, Format},
-    guard::Peer,
-    state::{ServerState, stopping},
-    timers::{Timer, Timers},
-};
+use super::Paddle;
 use crate::{
     base::error::Result,
     codec::{
@@ -26,6 +21,12 @@ use crate::{
         compression::Compression,
     },
     os::access::{Digest, Stream},
+    server::{
+        driver::{self, Message},
+        guard::Peer,
+        state::{ServerState, stopping},
+        timers::{Timer, Timers},
+    },
 };
 
 /// Past either of these the connection is not read, so the client waits instead of the server growing.
@@ -46,9 +47,9 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerSt
     let mut calls = FuturesUnordered::new();
     let mut out = Chunks::default();
     let mut timers = Timers::new(server).await;
-    // Counted in idle checks, so that a request reads no clock for them.
+    // This time is counted in idle checks, so that a request reads no clock for them.
     let mut quiet_for = Duration::ZERO;
-    // For an unfinished frame: the time that it has left, and its bytes at the last idle check.
+    // This holds the time that an unfinished frame has left, and its length at the last idle check.
     let mut arriving: Option<(Duration, usize)> = None;
     let mut told_of_drain = false;
     let mut is_flushed = true;
@@ -58,10 +59,11 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerSt
     let mut just_answered = false;
     loop {
         while open && fresh_bytes {
-            // Read once for a call, so that a drain cannot begin between the choices below and its refusal.
+            // The flag is read once for a call, so that a drain cannot begin between the choices below and its refusal.
             let is_draining = server.is_draining();
             match decoder.next_frame(&mut admit) {
-                // After 2003 brpc shuns the address, which may be a balancer's. After a close it connects again.
+                // A brpc client that gets error 2003 shuns the address, which may be a balancer's. If its connection
+                // is closed instead, it connects again.
                 Ok(Some(_)) if server.spec.closes_brpc && is_draining => open = false,
                 Ok(Some(frame)) => {
                     calls.push(answer(server, frame, over_limit, is_draining));
@@ -142,7 +144,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerSt
     }
 }
 
-/// Ready once some of `out` has been written, or else the stream has been flushed.
+/// Writes some of `out`, or flushes the stream if `out` is empty.
 fn poll_send(
     stream: &mut Stream,
     out: &mut Chunks,
@@ -164,33 +166,26 @@ fn poll_send(
     Poll::Ready(if count == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
 }
 
-/// The call's id, and its payload with its attachment.
+/// Returns the call's id, and the payload and attachment of its reply.
 async fn answer(
     server: &ServerState,
     frame: Frame,
     over_limit: bool,
     is_draining: bool,
 ) -> (i64, Result<(Chunks, String)>) {
-    let reply = async {
-        let brpc::Call { head, payload, charge } = frame.call.map_err(|error| server.refused(error, 0))?;
-        let service = text(&head.service);
-        let method = text(&head.method);
-        let admitted = if is_draining { Err(stopping()) } else { server.admit(over_limit) };
-        let debug = admitted.and_then(|()| call::is_debug(server, service, method));
-        let call = Call {
-            service,
-            debug: debug.map_err(|error| server.refused(error, head.log_id))?,
-            format: Format::Protobuf,
-            compression: head.compression,
-            accepted: Compression::None,
-            deadline: head.timeout.map(|timeout| Instant::now() + timeout),
-            log_id: head.log_id,
-            body: payload,
-            charge,
-        };
-        call::serve(server, call).await.map(|reply| (reply.body, reply.trace))
-    };
-    (frame.id, reply.await)
+    let log_id = frame.call.as_ref().map_or(0, |call| call.head.log_id);
+    let mut paddle = Paddle::default();
+    let message = frame.call.and_then(|brpc::Call { head, payload, charge }| {
+        if is_draining {
+            return Err(stopping());
+        }
+        server.check_connection(over_limit)?;
+        paddle = Paddle::new(server, text(&head.service), text(&head.method), false)?;
+        let deadline = head.timeout.map(|timeout| Instant::now() + timeout);
+        Ok(Message { body: payload, compression: head.compression, accepted: Compression::None, deadline, charge })
+    });
+    let encoded = driver::serve(server, &mut paddle, message, log_id).await;
+    (frame.id, encoded.map(|encoded| (encoded.body, encoded.info)))
 }
 
 fn text(name: &[u8]) -> &str {

@@ -17,16 +17,18 @@ use bytes::{Buf, BytesMut};
 use http::{Method, header::CONNECTION};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{
-    body::RequestBody,
-    guard::Peer,
-    head::{Head, Reply},
-    routes,
-    watched::{InFlight, Watched},
+use super::watched::{InFlight, Watched};
+use crate::{
+    base::tensor::buffer::copy_of,
+    server::{
+        body::RequestBody,
+        guard::Peer,
+        head::{Head, Reply},
+        routes,
+    },
 };
-use crate::base::tensor::buffer::copy_of;
 
-/// Of a request, with its head.
+/// A request of more bytes than this, with its head, goes to hyper.
 const LARGEST: usize = 64 << 10;
 const MOST_HEADERS: usize = 32;
 /// Many clients send a head and its body apart.
@@ -35,12 +37,12 @@ const READ: usize = 4096;
 
 pub enum Ending {
     Closed,
-    /// The socket has the unanswered bytes in front again.
+    /// Hyper must take over. The bytes that were read but not answered have been put back.
     ForHyper,
 }
 
 enum Found<'a> {
-    /// With its body, and the length of all of it.
+    /// A whole request has come: its head, its body, and the length of both together.
     Whole(Head<'a>, &'a [u8], usize),
     Unfinished,
     Other,
@@ -144,7 +146,7 @@ pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
     Ending::ForHyper
 }
 
-/// False if the client has left, or the connection is to close.
+/// Reads more bytes. Returns false if the client has left, or the connection is to close.
 async fn wait_for_more(socket: &mut Watched<'_>, bytes: &mut BytesMut) -> bool {
     let state = socket.state;
     bytes.reserve(READ);
@@ -158,7 +160,7 @@ async fn wait_for_more(socket: &mut Watched<'_>, bytes: &mut BytesMut) -> bool {
 
 fn write_head(Reply { status, headers, .. }: &Reply, length: usize, out: &mut Vec<u8>) {
     thread_local! {
-        /// The header's line, and until when it holds.
+        /// The `date` header's line is reused until the time beside it.
         static DATE: RefCell<(String, SystemTime)> = const { RefCell::new((String::new(), SystemTime::UNIX_EPOCH)) };
     }
     out.clear();

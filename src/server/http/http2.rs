@@ -21,14 +21,16 @@ use h2::{
 };
 use http::{Method, Request, header::CONTENT_LENGTH};
 
-use super::{
-    body::{Incoming, ReplyBody, RequestBody, Streamed},
-    guard::Peer,
-    head::{Head, Headers},
-    routes,
-    watched::{Connection, InFlight, Watched},
+use super::watched::{Connection, InFlight, Watched};
+use crate::{
+    codec::chunks::Chunks,
+    server::{
+        body::{Incoming, ReplyBody, RequestBody, Streamed},
+        guard::Peer,
+        head::{Head, Headers},
+        routes,
+    },
 };
-use crate::codec::chunks::Chunks;
 
 pub const START: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
@@ -36,7 +38,7 @@ const LARGEST_HEAD: u32 = 64 << 10;
 const MOST_SKIPPED: usize = 16 << 20;
 const TIME_TO_SKIP: Duration = Duration::from_secs(1);
 
-/// A reply wakes its connection to be sent. That is needless while the connection is about to be polled anyway.
+/// A waker that can be turned off. A reply need not wake its connection if that is about to be polled anyway.
 struct PausableWaker {
     is_paused: AtomicBool,
     task: Waker,
@@ -80,7 +82,7 @@ pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, peer: Peer) {
     .await
 }
 
-/// `None` if the client has reset the stream. Dropping the work then cancels it.
+/// Serves one stream. If the client resets it, the request is dropped, which cancels it.
 async fn answer(
     in_flight: InFlight<Arc<Connection>>,
     peer: Peer,

@@ -1,6 +1,8 @@
 //! Regions of POSIX shared memory that clients have registered.
+//!
+//! A client can write to a region or shrink it at any time. So regions are never mapped: the kernel copies in and out.
 
-use std::{collections::BTreeMap, ffi::CString, fs::File, io, os::fd::FromRawFd, sync::Arc};
+use std::{collections::BTreeMap, ffi::CString, fs::File, io, os::{fd::{AsRawFd, FromRawFd}, unix::fs::FileExt}, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
@@ -8,11 +10,10 @@ use serde_json::{Value, json};
 
 use crate::{
     base::{
-        error::{Result, bail, error, list, quote},
+        error::{Error, Result, bail, error, list, quote},
         tensor::{Buffer, Name},
     },
     codec::kserve::Span,
-    os::mapping::Mapping,
 };
 
 const MOST_REGIONS: usize = 1024;
@@ -25,11 +26,9 @@ struct Region {
     offset: u64,
     size: u64,
     file: File,
-    mapping: Mapping,
 }
 
 /// A span that lies within its region, which it keeps open.
-#[derive(Clone)]
 pub struct Window {
     region: Arc<Region>,
     span: Span,
@@ -50,9 +49,6 @@ impl Regions {
                 "failed to register shared memory region '{name}': invalid args: {size} bytes from {offset} pass its end, {length}"
             );
         }
-        let mapping = Mapping::new(&file, offset as usize, size as usize).map_err(|cause| {
-            error!(InvalidInput, "cannot map shared memory region '{name}': {cause}; register less")
-        })?;
         let mut all = self.0.write();
         if all.contains_key(name) {
             bail!(AlreadyExists, "shared memory region '{name}' already in manager; unregister it first");
@@ -63,16 +59,16 @@ impl Regions {
                 "{MOST_REGIONS} regions are registered, which is the limit; unregister those that are done with"
             );
         }
-        all.insert(name.into(), Arc::new(Region { key: key.into(), offset, size, file, mapping }));
+        all.insert(name.into(), Arc::new(Region { key: key.into(), offset, size, file }));
         Ok(())
     }
 
-    /// An empty name means all.
+    /// Removes one region, or all if the name is empty.
     pub fn unregister(&self, name: &str) {
         self.0.write().retain(|known, _| !name.is_empty() && known != name);
     }
 
-    /// An empty name means all.
+    /// Describes one region, or all if the name is empty.
     pub fn status(&self, name: &str) -> Result<Value> {
         let all = self.0.read();
         let chosen = all.iter().filter(|(known, _)| name.is_empty() || *known == name);
@@ -102,11 +98,11 @@ impl Regions {
             );
         }
         let window = Window { region: region.clone(), span: span.clone() };
-        window.check().map(|()| window)
+        window.check_length().map(|()| window)
     }
 }
 
-/// With its length.
+/// Opens the shared memory of this key, and returns it with its length.
 fn open(key: &str) -> io::Result<(File, u64)> {
     let key = CString::new(key)?;
     // SAFETY: the key is a C string, which `shm_open` holds to one name below /dev/shm. A new descriptor is ours.
@@ -126,29 +122,47 @@ impl Window {
         self.span.size as usize
     }
 
-    fn start(&self) -> *mut u8 {
-        self.region.mapping.start().wrapping_add(self.span.offset as usize)
+    fn position(&self) -> u64 {
+        self.region.offset + self.span.offset
     }
 
-    /// An error unless all that has been read or written was the client's memory.
-    pub fn check(&self) -> Result<()> {
-        let Region { file, mapping, offset, .. } = &*self.region;
-        let Span { region: name, .. } = &self.span;
-        if mapping.is_torn() || file.metadata().is_ok_and(|now| now.len() < offset + self.span.offset + self.span.size)
-        {
-            bail!(InvalidInput, "shared memory region '{name}' has shrunk, or /dev/shm is full; register it again");
+    /// Fails unless the client's file still reaches the end of the window.
+    fn check_length(&self) -> Result<()> {
+        let length = self.region.file.metadata().map_err(|cause| self.unusable(&cause))?.len();
+        if length < self.position() + self.span.size {
+            return Err(self.shrunk());
         }
         Ok(())
     }
 
-    pub fn copy(&self) -> Result<Bytes> {
-        let mut bytes = Buffer::try_with_capacity(self.size())?;
-        bytes.extend_from_slice(self.as_ref());
-        Ok(bytes.freeze())
+    fn shrunk(&self) -> Error {
+        let name = &self.span.region;
+        error!(InvalidInput, "shared memory region '{name}' has shrunk; keep it as large as it was registered")
     }
 
-    pub fn holds(&self, bytes: &[u8]) -> bool {
-        self.as_ref().as_ptr_range().contains(&bytes.as_ptr())
+    fn unusable(&self, cause: &io::Error) -> Error {
+        let name = &self.span.region;
+        error!(InvalidInput, "cannot use shared memory region '{name}': {cause}; check that /dev/shm has room")
+    }
+
+    /// Returns a copy of the window's bytes, which the client cannot change any more.
+    pub fn read(&self) -> Result<Bytes> {
+        let mut bytes = Buffer::try_with_capacity(self.size())?;
+        while bytes.len() < self.size() {
+            let filled = bytes.len();
+            let room = &mut bytes.spare_capacity_mut()[..self.size() - filled];
+            let position = (self.position() + filled as u64) as libc::off_t;
+            // SAFETY: the kernel writes no more than the length of `room`, which is ours to write.
+            let count =
+                unsafe { libc::pread(self.region.file.as_raw_fd(), room.as_mut_ptr().cast(), room.len(), position) };
+            match usize::try_from(count) {
+                Ok(0) => return Err(self.shrunk()),
+                // SAFETY: the kernel has initialised that many more bytes.
+                Ok(count) => unsafe { bytes.set_len(filled + count) },
+                Err(_) => return Err(self.unusable(&io::Error::last_os_error())),
+            }
+        }
+        Ok(bytes.freeze())
     }
 
     pub fn write(&self, output: &str, bytes: &[u8]) -> Result<()> {
@@ -160,16 +174,8 @@ impl Window {
                 "shared memory size specified with the request for output '{output}' ({size} bytes) should be at least {needed} bytes to hold the results"
             );
         }
-        // SAFETY: the window has room, and lies in a mapping that stays writable whatever becomes of its file.
-        unsafe { self.start().copy_from(bytes.as_ptr(), needed) };
-        self.check()
-    }
-}
-
-impl AsRef<[u8]> for Window {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the window lies in a mapping that stays readable whatever becomes of its file. A client may change
-        // the bytes meanwhile, so they are only copied, or lent as floats to an engine that bears that.
-        unsafe { std::slice::from_raw_parts(self.start(), self.size()) }
+        // Writing would make a file that has shrunk grow again, and hide the client's mistake.
+        self.check_length()?;
+        self.region.file.write_all_at(bytes, self.position()).map_err(|cause| self.unusable(&cause))
     }
 }

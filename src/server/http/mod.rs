@@ -1,5 +1,9 @@
 //! An HTTP/1 or HTTP/2 connection, watched for being idle or too slow.
 
+mod direct;
+pub mod http2;
+mod watched;
+
 use std::{
     convert::Infallible,
     pin::Pin,
@@ -17,19 +21,22 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 
+use self::{
+    direct::Ending,
+    watched::{Connection, InFlight, Watched},
+};
 use super::{
     body::{Incoming, RequestBody},
-    direct::{self, Ending},
     guard::Peer,
     head::{Head, Headers},
-    http2, routes,
+    paddle::http::failure_text,
+    routes,
     state::ServerState,
     timers::{Timer, Timers},
-    watched::{Connection, InFlight, Watched},
 };
 use crate::os::access::Stream;
 
-/// How many last calls of a drain a connection with no work is kept for.
+/// While the server drains, a connection with no work is closed after this many checks.
 const IDLE_DRAIN_CHECKS: u32 = 15;
 
 pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<ServerState>, peer: Peer) {
@@ -55,7 +62,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<Serv
     }
     let service = service_fn(|request: http::Request<_>| {
         let in_flight = InFlight::new(&*state);
-        // Boxed, since hyper would move its kilobytes several times.
+        // The future is boxed, since hyper would otherwise move its kilobytes several times.
         Box::pin(async move {
             let (parts, body) = request.into_parts();
             let body = RequestBody::Coming(Incoming::Http1(body));
@@ -71,7 +78,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<Serv
     });
     let connection = http1::Builder::new().serve_connection(TokioIo::new(socket), service);
     if let Err(Cut::SlowHead) = drive(connection, http1::Connection::graceful_shutdown, &state, true).await {
-        let text = routes::failure_text(&server.refused(server.too_slow(), 0));
+        let text = failure_text(&server.refused(server.too_slow(), 0));
         let reply = format!(
             "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{text}",
             text.len()
@@ -87,7 +94,7 @@ enum Cut {
     Unwanted,
 }
 
-/// Runs the connection to its end.
+/// Runs the connection until it ends, or until it is cut off for being idle or slow, or by a drain.
 async fn drive<C: Future>(
     connection: C,
     shut_down: fn(Pin<&mut C>),
@@ -133,7 +140,7 @@ async fn drive<C: Future>(
                     return Err(Cut::SlowHead);
                 }
                 if server.spec.idle_timeout.is_some_and(|limit| quiet_for >= limit) {
-                    // First politely, so that an HTTP/2 client hears of it.
+                    // The first close is graceful, so that an HTTP/2 client hears of it.
                     if std::mem::replace(&mut closing, true) {
                         return Err(Cut::Unwanted);
                     }
