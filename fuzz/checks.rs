@@ -80,12 +80,8 @@ pub fn prototxt(bytes: &[u8]) {
     assert!(kind.is_some() || !report.errors.is_empty());
 }
 
-/// The scanner reads what the full reader would.
 pub fn json_request(bytes: &[u8]) {
-    let [quick, full] = [json_reader::read, json_reader::read_any]
-        .map(|read| read(&Bytes::copy_from_slice(bytes), &mut Budget::new(1 << 24, 1 << 24).charge()));
-    assert_eq!(quick, full);
-    echo(quick);
+    echo(json_reader::read(&Bytes::copy_from_slice(bytes), &mut Budget::new(1 << 24, 1 << 24).charge()));
 }
 
 pub fn protobuf_request(bytes: &[u8]) {
@@ -97,10 +93,7 @@ pub fn kserve_json(bytes: &[u8]) {
     let Some((&binary, body)) = bytes.split_first() else { return };
     let json_length = body.len().checked_sub(binary.into());
     let body = Bytes::copy_from_slice(body);
-    let [quick, full] = [kserve::json_reader::read, kserve::json_reader::read_any]
-        .map(|read| read(&body, json_length, &mut Budget::new(1 << 24, 1 << 24).charge()));
-    assert_eq!(quick, full);
-    echo_kserve(quick);
+    echo_kserve(kserve::json_reader::read(&body, json_length, &mut Budget::new(1 << 24, 1 << 24).charge()));
 }
 
 pub fn kserve_protobuf(bytes: &[u8]) {
@@ -242,29 +235,6 @@ mod tests {
                     bytes.splice(at..end, insert);
                 }
                 check(&bytes);
-            }
-        }
-    }
-
-    /// Most have few digits, some too many for one division, and some lie next to the middle between two FP32 values.
-    #[test]
-    fn the_scanner_rounds_as_the_full_readers_do() {
-        let mut random = Rng::with_seed(2);
-        for _ in 0..20_000 {
-            let single = f32::from_bits(random.u32(..0x7f80_0000));
-            let near = f64::from(random.f32() * 1000.0) as f32;
-            let middle = (f64::from(near) + f64::from(near.next_up())) / 2.0;
-            let digits = random.usize(..25);
-            let sign = if random.bool() { "-" } else { "" };
-            let forms =
-                [format!("{single:e}"), format!("{near:.digits$}"), format!("{middle:.digits$}"), format!("{middle}1")];
-            let number = format!("{sign}{}", forms[random.usize(..4)]);
-            super::json_request(
-                format!(r#"{{"tensor":[{{"name":"x","elem_type":1,"float_data":[{number}]}}]}}"#).as_bytes(),
-            );
-            for kind in ["FP32", "FP64", "INT32"] {
-                let input = format!(r#"{{"name":"x","shape":[1],"datatype":"{kind}","data":[{number}]}}"#);
-                super::kserve_json(format!("\0{{\"inputs\":[{input}]}}").as_bytes());
             }
         }
     }

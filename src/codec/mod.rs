@@ -12,7 +12,6 @@ pub mod paddle;
 pub mod pipeline;
 pub mod plain;
 mod protobuf;
-mod scanner;
 pub mod status;
 pub mod vision;
 

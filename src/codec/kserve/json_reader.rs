@@ -1,178 +1,56 @@
 //! Reads an inference request over HTTP: JSON, with any binary tensors after it.
 
-use std::{borrow::Cow, fmt};
-
 use bytes::Bytes;
-use serde::{
-    Deserialize, Deserializer,
-    de::{self, MapAccess, SeqAccess, Visitor},
-};
-use serde_json::value::RawValue;
-use smallvec::{Array, SmallVec, smallvec};
+use smallvec::{SmallVec, smallvec};
 
-use super::{Infer, Parameters, Value, fill, json_scan, json_values};
+use super::{Infer, Parameter, Parameters, fill, json_data};
 use crate::{
     base::{
-        error::{Result, bail, error},
+        error::{Error, Result, bail, error},
         request::{MOST_DIMENSIONS, MOST_TENSORS},
         tensor::{DType, Data, Signature},
     },
-    codec::{budget::Charge, json::as_utf8, scanner::Scanner},
+    codec::{
+        budget::Charge,
+        json::{Dialect, Reader, Value, as_utf8},
+    },
 };
 
 const FORM: &str = r#"{"inputs":[{"name":"x","datatype":"FP32","shape":[1,2],"data":[0.5,1.5]}]}"#;
+const DIALECT: Dialect = Dialect {
+    allows_bare_non_finite: true,
+    allows_control_characters: false,
+    malformed: |cause| error!(Malformed, "failed to parse the request JSON buffer: {cause}; the form is {FORM}"),
+};
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object with an `inputs` array")]
-struct Body<'a> {
-    #[serde(borrow)]
-    id: Option<Text<'a>>,
-    parameters: Option<Parameters>,
-    #[serde(borrow)]
-    inputs: AtMost<[Input<'a>; 2], MOST_TENSORS>,
-    #[serde(borrow)]
-    outputs: Option<AtMost<[Output<'a>; 1], MOST_TENSORS>>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object for each input")]
-struct Input<'a> {
-    #[serde(borrow)]
-    name: Cow<'a, str>,
-    #[serde(borrow)]
-    datatype: Cow<'a, str>,
-    shape: AtMost<[i64; 4], MOST_DIMENSIONS>,
-    parameters: Option<Parameters>,
-    #[serde(borrow)]
-    data: Option<&'a RawValue>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object for each output")]
-struct Output<'a> {
-    #[serde(borrow)]
-    name: Cow<'a, str>,
-    parameters: Option<Parameters>,
-}
-
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// An array that is refused as soon as it has more than `N` values.
-struct AtMost<A: Array, const N: usize>(SmallVec<A>);
-
-impl<'de, A: Array<Item: Deserialize<'de>>, const N: usize> Deserialize<'de> for AtMost<A, N> {
-    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
-        parser.deserialize_seq(Self(SmallVec::new()))
-    }
-}
-
-impl<'de, A: Array<Item: Deserialize<'de>>, const N: usize> Visitor<'de> for AtMost<A, N> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "an array of at most {N} values")
-    }
-
-    fn visit_seq<S: SeqAccess<'de>>(mut self, mut values: S) -> Result<Self, S::Error> {
-        while let Some(value) = values.next_element()? {
-            if self.0.len() == N {
-                return Err(de::Error::invalid_length(N + 1, &self));
-            }
-            self.0.push(value);
-        }
-        Ok(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Parameters {
-    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
-        parser.deserialize_map(Self::default())
-    }
-}
-
-impl<'de> Visitor<'de> for Parameters {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object of parameters")
-    }
-
-    fn visit_map<M: MapAccess<'de>>(mut self, mut object: M) -> Result<Self, M::Error> {
-        while let Some((Text(key), raw)) = object.next_entry::<Text, &RawValue>()? {
-            let (raw, text) = (raw.get(), raw.get().starts_with('"').then(|| serde_json::from_str::<Text>(raw.get())));
-            let value = match &text {
-                Some(Ok(text)) => Value::Text(&text.0),
-                None if raw.starts_with(['t', 'f']) => Value::Bool(raw == "true"),
-                None if !raw.starts_with(['[', '{', 'n']) => raw.parse().map_or(Value::Float, Value::Whole),
-                _ => return Err(de::Error::custom("a parameter must be a string, a number, true or false")),
-            };
-            self.set(&key, value).map_err(de::Error::custom)?;
-        }
-        Ok(self)
-    }
-}
-
-/// `json_length` is the value of `Inference-Header-Content-Length`, which is not 0.
+/// Reads a request. `json_length` is the value of `Inference-Header-Content-Length`, which must not be 0.
 pub fn read(body: &Bytes, json_length: Option<usize>, charge: &mut Charge) -> Result<Infer> {
-    let parts = body.split_at_checked(json_length.unwrap_or(body.len()));
-    match parts.and_then(|(json, binary)| Scanner::whole(json, |scanner| json_scan::request(scanner, body, binary))) {
-        Some(infer) => {
-            charge.add(infer.request.memory().saturating_sub(parts.map_or(0, |parts| parts.1.len()))).map(|()| infer)
-        }
-        None => read_any(body, json_length, charge),
-    }
-}
-
-/// What the scanner leaves.
-pub fn read_any(body: &Bytes, json_length: Option<usize>, charge: &mut Charge) -> Result<Infer> {
-    if let Some(length) = json_length.filter(|&length| length > body.len()) {
+    let length = json_length.unwrap_or(body.len());
+    let Some((json, mut binary)) = body.split_at_checked(length) else {
         bail!(Malformed, "inference header size should be in range (0, {}), got: {length}", body.len());
-    }
-    let (json, binary) = body.split_at(json_length.unwrap_or(body.len()));
-    let json = body.slice_ref(json);
-    let json = &as_utf8(&json, charge)?[..];
-    let malformed = |cause: serde_json::Error| {
-        let cause: String = cause.to_string().chars().take(300).collect();
-        error!(Malformed, "failed to parse the request JSON buffer: {cause}; the form is {FORM}")
     };
-    match serde_json::from_slice(json) {
-        Ok(parsed) => convert(parsed, body.slice_ref(binary), charge),
-        Err(cause) => {
-            let quoted = cause.is_syntax().then(|| json_values::quote_special_floats(json)).flatten();
-            let quoted = quoted.ok_or_else(|| malformed(cause))?;
-            charge.add(quoted.len())?;
-            convert(serde_json::from_slice(&quoted).map_err(malformed)?, body.slice_ref(binary), charge)
-        }
-    }
-}
-
-fn convert(body: Body, mut binary: Bytes, charge: &mut Charge) -> Result<Infer> {
-    let mut infer = Infer { id: body.id.map(|id| id.0.into()).unwrap_or_default(), ..Infer::default() };
-    infer.take_parameters(&body.parameters.unwrap_or_default());
-    for Input { name, datatype, shape, parameters, data } in body.inputs.0 {
-        let parameters = parameters.unwrap_or_default();
-        let is_shared = infer.add_input(&name, &datatype, shape.0, &parameters)?;
-        let feed = infer.request.feeds.last_mut().expect("one was just added");
-        match (data, parameters.binary_data_size, is_shared) {
-            (Some(data), None, false) => {
-                let read = json_values::read(data.get(), feed.dtype, charge);
-                feed.data = read.map_err(|error| error.about(format_args!("input '{name}'")))?;
+    let json = if binary.is_empty() { body } else { &body.slice_ref(json) };
+    let json = as_utf8(json, charge)?;
+    let mut reader = Reader::from_bytes(&json, &DIALECT)?;
+    let mut infer = Infer::default();
+    let mut has_inputs = false;
+    reader.fields("an object with an `inputs` array", |reader, key| {
+        match key {
+            "id" | "outputs" if reader.take_null()? => {}
+            "id" => infer.id = reader.string()?.into(),
+            "parameters" => infer.take_parameters(&parameters(reader)?),
+            "inputs" => {
+                has_inputs = true;
+                bounded_array(reader, MOST_TENSORS, |reader| input(reader, &mut infer, body, &mut binary, charge))?
             }
-            (None, Some(size), false) if size <= binary.len() as u64 => {
-                fill(feed, binary.split_to(size as usize), charge)?
-            }
-            (None, Some(size), false) => bail!(
-                InvalidInput,
-                "unexpected size for input '{name}', expecting {size} additional bytes, but {} are left; check 'binary_data_size' and Inference-Header-Content-Length",
-                binary.len()
-            ),
-            (None, None, true) => {}
-            _ => bail!(
-                InvalidInput,
-                "Input must set only one of the following fields: 'data', 'binary_data_size' in 'parameters', 'shared_memory_region' in 'parameters'; see input '{name}'"
-            ),
+            "outputs" => bounded_array(reader, MOST_TENSORS, |reader| output(reader, &mut infer))?,
+            _ => return Ok(false),
         }
+        Ok(true)
+    })?;
+    reader.finish()?;
+    if !has_inputs {
+        return Err(missing(&reader, "inputs"));
     }
     if !binary.is_empty() {
         bail!(
@@ -181,10 +59,116 @@ fn convert(body: Body, mut binary: Bytes, charge: &mut Charge) -> Result<Infer> 
             binary.len()
         );
     }
-    for Output { name, parameters } in body.outputs.into_iter().flat_map(|outputs| outputs.0) {
-        infer.add_output(&name, &parameters.unwrap_or_default())?;
-    }
     Ok(infer)
+}
+
+/// Adds one input to `infer`. `binary` is the end of `body` that no input has taken yet.
+fn input(reader: &mut Reader, infer: &mut Infer, body: &Bytes, binary: &mut &[u8], charge: &mut Charge) -> Result<()> {
+    let mut name = None;
+    let mut datatype = None;
+    let mut shape = None;
+    let mut own = Parameters::default();
+    let mut data = None;
+    // If `data` comes before the name or the type, it is skipped and this reader returns to it.
+    let mut skipped_data = None;
+    reader.fields("an object for each input", |reader, key| {
+        match key {
+            "name" => name = Some(reader.string()?),
+            "datatype" => datatype = Some(reader.string()?),
+            "shape" => {
+                let shape = shape.insert(SmallVec::new());
+                bounded_array(reader, MOST_DIMENSIONS, |reader| {
+                    reader.scalar("a whole number", Value::integer).map(|size| shape.push(size))
+                })?
+            }
+            "parameters" => own = parameters(reader)?,
+            "data" if reader.take_null()? => {}
+            "data" => match (&name, datatype.as_deref().and_then(DType::from_kserve)) {
+                (Some(name), Some(dtype)) => data = Some(json_data::read(reader, name, dtype, charge)?),
+                _ => {
+                    skipped_data = Some(reader.clone());
+                    reader.skip()?
+                }
+            },
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    let name = name.ok_or_else(|| missing(reader, "name"))?;
+    let datatype = datatype.ok_or_else(|| missing(reader, "datatype"))?;
+    let shape = shape.ok_or_else(|| missing(reader, "shape"))?;
+    let is_shared = infer.add_input(&name, &datatype, shape, &own)?;
+    let feed = infer.request.feeds.last_mut().expect("one was just added");
+    if let Some(mut reader) = skipped_data {
+        data = Some(json_data::read(&mut reader, &name, feed.dtype, charge)?);
+    }
+    match (data, own.binary_data_size, is_shared) {
+        (Some(data), None, false) => feed.data = data,
+        (None, Some(size), false) => match binary.split_off(..size as usize) {
+            Some(bytes) => fill(feed, body.slice_ref(bytes), charge)?,
+            None => bail!(
+                InvalidInput,
+                "unexpected size for input '{name}', expecting {size} additional bytes, but {} are left; check 'binary_data_size' and Inference-Header-Content-Length",
+                binary.len()
+            ),
+        },
+        (None, None, true) => {}
+        _ => bail!(
+            InvalidInput,
+            "Input must set only one of the following fields: 'data', 'binary_data_size' in 'parameters', 'shared_memory_region' in 'parameters'; see input '{name}'"
+        ),
+    }
+    Ok(())
+}
+
+fn output(reader: &mut Reader, infer: &mut Infer) -> Result<()> {
+    let mut name = None;
+    let mut own = Parameters::default();
+    reader.fields("an object for each output", |reader, key| {
+        match key {
+            "name" => name = Some(reader.string()?),
+            "parameters" => own = parameters(reader)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    infer.add_output(&name.ok_or_else(|| missing(reader, "name"))?, &own)
+}
+
+fn parameters(reader: &mut Reader) -> Result<Parameters> {
+    let mut all = Parameters::default();
+    if reader.take_null()? {
+        return Ok(all);
+    }
+    reader.entries("an object of parameters", |reader, key| {
+        let peek = reader.peek()?;
+        let parameter = match reader.value(peek)? {
+            Value::Text(text) => Parameter::Text(&text.decode()),
+            Value::Bool(value) => Parameter::Bool(value),
+            Value::Int(value) => Parameter::Whole(value.into()),
+            Value::Large(value) => Parameter::Whole(value.into()),
+            Value::Float(_) => Parameter::Float,
+            _ => return Err(reader.error("a parameter must be a string, a number, true or false")),
+        };
+        all.set(&key.decode(), parameter)
+    })?;
+    Ok(all)
+}
+
+/// Reads an array, and refuses it as soon as it has more than `limit` elements.
+fn bounded_array(reader: &mut Reader, limit: usize, mut read: impl FnMut(&mut Reader) -> Result<()>) -> Result<()> {
+    let mut count = 0;
+    reader.array("an array", |reader, _| {
+        count += 1;
+        if count > limit {
+            return Err(reader.error(format_args!("`{}` must be an array of at most {limit} values", reader.key())));
+        }
+        read(reader)
+    })
+}
+
+fn missing(reader: &Reader, field: &str) -> Error {
+    reader.error(format_args!("missing field `{field}`"))
 }
 
 /// A body that is nothing but the model's one input, as one batch item.

@@ -1,9 +1,8 @@
 //! KServe v2's inference messages, with Triton's extensions, as JSON with binary tensors and as protobuf.
 
 pub mod classify;
+mod json_data;
 pub mod json_reader;
-mod json_scan;
-mod json_values;
 pub mod json_writer;
 pub mod protobuf_reader;
 pub mod protobuf_writer;
@@ -66,7 +65,7 @@ pub struct Output {
 }
 
 #[derive(Clone, Copy)]
-enum Value<'a> {
+enum Parameter<'a> {
     Bool(bool),
     Whole(i128),
     Float,
@@ -89,13 +88,13 @@ struct Parameters {
 
 impl Parameters {
     /// Other keys are for the model, and no engine here reads any.
-    fn set(&mut self, key: &str, value: Value) -> Result<()> {
+    fn set(&mut self, key: &str, value: Parameter) -> Result<()> {
         let wrong = |expected| error!(InvalidInput, "the parameter '{key}' must be {expected}");
         let whole = || {
-            let number = if let Value::Whole(number) = value { u64::try_from(number).ok() } else { None };
+            let number = if let Parameter::Whole(number) = value { u64::try_from(number).ok() } else { None };
             number.map(Some).ok_or_else(|| wrong("a whole number of 0 or more"))
         };
-        let switch = || if let Value::Bool(is_on) = value { Ok(Some(is_on)) } else { Err(wrong("true or false")) };
+        let switch = || if let Parameter::Bool(is_on) = value { Ok(Some(is_on)) } else { Err(wrong("true or false")) };
         match (key, value) {
             ("priority", _) => self.priority = whole()?,
             ("timeout", _) => self.timeout = whole()?,
@@ -105,7 +104,7 @@ impl Parameters {
             ("classification", _) => self.classification = whole()?,
             ("shared_memory_offset", _) => self.region_offset = whole()?,
             ("shared_memory_byte_size", _) => self.region_size = whole()?,
-            ("shared_memory_region", Value::Text(text)) => self.region = Some(name(text)?),
+            ("shared_memory_region", Parameter::Text(text)) => self.region = Some(name(text)?),
             ("shared_memory_region", _) => return Err(wrong("a string")),
             ("triton_enable_empty_final_response", _) => {}
             _ if key.starts_with("triton_") => {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Infer, Parameters, Value, fill};
+use super::{Infer, Parameters, Parameter, fill};
 use crate::{
     base::{
         error::{Result, bail},
@@ -169,7 +169,7 @@ fn output(mut rest: &[u8], infer: &mut Infer) -> Result<()> {
 fn parameter(mut entry: &[u8], parameters: &mut Parameters) -> Result<()> {
     let mut key = "";
     let mut inner = &[][..];
-    let mut chosen = Value::Float;
+    let mut chosen = Parameter::Float;
     while let Some((number, value)) = next_field(&mut entry)? {
         match number {
             1 => key = value.text("key")?,
@@ -179,11 +179,11 @@ fn parameter(mut entry: &[u8], parameters: &mut Parameters) -> Result<()> {
     }
     while let Some((number, value)) = next_field(&mut inner)? {
         chosen = match number {
-            1 => Value::Bool(value.varint("bool_param")? != 0),
-            2 => Value::Whole((value.varint("int64_param")? as i64).into()),
-            3 => Value::Text(value.text("string_param")?),
-            5 => Value::Whole(value.varint("uint64_param")?.into()),
-            _ => Value::Float,
+            1 => Parameter::Bool(value.varint("bool_param")? != 0),
+            2 => Parameter::Whole((value.varint("int64_param")? as i64).into()),
+            3 => Parameter::Text(value.text("string_param")?),
+            5 => Parameter::Whole(value.varint("uint64_param")?.into()),
+            _ => Parameter::Float,
         };
     }
     parameters.set(key, chosen)

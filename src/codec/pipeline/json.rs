@@ -1,125 +1,92 @@
 //! The pipeline's messages as JSON, for HTTP.
 
-use std::fmt;
-
 use bytes::Bytes;
-use serde::de::{MapAccess, Visitor};
 
 use super::{Call, Draft, Reply, TensorDraft};
 use crate::{
     base::{
-        error::{Result, error, quote},
-        request::{MOST_DIMENSIONS, MOST_OFFSETS},
+        error::{Result, bail, error, quote},
+        request::{Feed, MOST_DIMENSIONS, MOST_OFFSETS},
         tensor::Data,
     },
     codec::{
         self,
         budget::Charge,
         chunks::Chunks,
-        json::{array_member, close, integer, key, string, text_member},
-        paddle::{
-            field,
-            json_reader::data,
-            json_values::{Context, Place, document, entries},
-            json_writer,
-        },
+        json::{Dialect, Reader, array_member, as_utf8, close, integer, key, string, text_member},
+        paddle::{field, json_fields as fields, json_writer},
     },
 };
 
 const FORM: &str = r#"{"key": ["x"], "value": ["0.5, 1.5"]}"#;
+const DIALECT: Dialect = Dialect {
+    allows_bare_non_finite: false,
+    allows_control_characters: false,
+    malformed: |cause| error!(Malformed, "the body is not a JSON Request: {cause}; the form is {FORM}"),
+};
 
 pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Call> {
-    let context = Context::new(charge);
-    let mut tensors = Vec::new();
-    let mut draft =
-        document(&context, body, RequestReader(&context, &mut tensors), format_args!("the form is {FORM}"))?;
-    for tensor in tensors {
-        draft.tensors.push(tensor.finish(charge)?);
-        draft.check_counts()?;
+    let body = as_utf8(body, charge)?;
+    let mut reader = Reader::from_bytes(&body, &DIALECT)?;
+    let mut draft = Draft::default();
+    let mut string_count = 0;
+    let unknown = reader.fields("an object with `key` and `value` arrays", |reader, key| {
+        match key {
+            "key" => fields::strings(reader, |text| {
+                draft.keys.push(codec::name(&text.decode())?);
+                draft.check_counts()
+            })?,
+            "value" => fields::strings(reader, |text| {
+                charge.add(text.raw().len())?;
+                draft.values.push(text.decode().into_owned().into());
+                draft.check_counts()
+            })?,
+            "tensors" => fields::repeated(reader, "an array of objects", |reader, _| {
+                draft.tensors.push(tensor(reader, &mut string_count, charge)?);
+                draft.check_counts()
+            })?,
+            "name" => draft.name = fields::name(reader)?,
+            "logid" => draft.log_id = fields::scalar(reader, "a whole number", fields::integer::<i64>)? as u64,
+            "method" | "clientip" => reader.skip()?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    if let Some(key) = unknown.filter(|_| draft.keys.is_empty() && draft.tensors.is_empty()) {
+        bail!(Malformed, "the request has no `key`, and {} is no field of it; the form is {FORM}", quote(&key));
     }
+    reader.finish()?;
     draft.finish()
 }
 
-struct RequestReader<'a, 'c>(&'a Context<'c>, &'a mut Vec<TensorDraft>);
-
-impl<'de> Visitor<'de> for RequestReader<'_, '_> {
-    type Value = Draft;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object with `key` and `value` arrays")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Draft, A::Error> {
-        let mut draft = Draft::default();
-        let Self(context, tensors) = self;
-        let skipped = entries(context, object, |entry| {
-            match entry.key {
-                "key" => entry.read(Place::List, &"string", |value| {
-                    Some(codec::name(value.text()?).map(|key| draft.keys.push(key)).and_then(|()| draft.check_counts()))
-                }),
-                "value" => entry.read(Place::List, &"string", |value| {
-                    let text = value.text()?;
-                    draft.values.push(Bytes::copy_from_slice(text.as_bytes()));
-                    Some(context.charge(text.len()).and_then(|()| draft.check_counts()))
-                }),
-                "tensors" => entry.objects(TensorReader(context), |draft| {
-                    context.charge(size_of::<TensorDraft>()).map(|()| tensors.push(draft))
-                }),
-                "name" => entry.set("a string", &mut draft.name, |value| value.text().map(codec::name)),
-                "logid" => {
-                    entry.set("a whole number", &mut draft.log_id, |value| value.whole().map(|id: i64| Ok(id as u64)))
-                }
-                "method" | "clientip" => entry.skip(),
-                _ => return entry.skip().map(|()| false),
-            }
-            .map(|()| true)
-        })?;
-        match skipped.filter(|_| draft.keys.is_empty() && tensors.is_empty()) {
-            Some(key) => Err(context.refuse(error!(
-                Malformed,
-                "the request has no `key`, and {} is no field of it; the form is {FORM}",
-                quote(&key)
-            ))),
-            None => Ok(draft),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct TensorReader<'a, 'c>(&'a Context<'c>);
-
-impl<'de> Visitor<'de> for TensorReader<'_, '_> {
-    type Value = TensorDraft;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object for each tensor")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<TensorDraft, A::Error> {
-        let mut draft = TensorDraft::default();
-        entries(self.0, object, |entry| {
-            // Protobuf's JSON allows `floatData` too.
-            let is = |name: &str| name.replace('_', "").eq_ignore_ascii_case(&entry.key.replace('_', ""));
-            let others = [("str_data", field::STRINGS), ("byte_data", field::RAW)];
-            let carrier =
-                field::NUMERIC.map(|field| (field.name, field)).into_iter().chain(others).find(|each| is(each.0));
-            match (entry.key, carrier) {
-                (_, Some((_, field))) => data(entry, field).map(|data| match data {
+fn tensor(reader: &mut Reader, string_count: &mut usize, charge: &mut Charge) -> Result<Feed> {
+    let mut draft = TensorDraft::default();
+    reader.fields("an object for each tensor", |reader, key| {
+        match key {
+            "name" => draft.name = fields::name(reader)?,
+            "elem_type" | "elemType" => draft.elem_type = fields::scalar(reader, "a type's number", fields::integer)?,
+            "shape" => draft.shape = fields::sizes(reader, "dimensions in one shape", MOST_DIMENSIONS, charge)?,
+            "lod" => draft.lod = fields::sizes(reader, "offsets in one lod", MOST_OFFSETS, charge)?,
+            _ => {
+                let Some(field) = data_field(key) else { return Ok(false) };
+                match fields::data(reader, field, string_count, charge)? {
                     Data::Strings(strings) => draft.strings = strings,
                     Data::Dense(file) if field == field::RAW => draft.file = file,
                     Data::Dense(bytes) => draft.numbers.extend((!bytes.is_empty()).then_some((field, bytes))),
-                }),
-                ("name", _) => entry.set("a string", &mut draft.name, |value| value.text().map(codec::name)),
-                ("elem_type" | "elemType", _) => {
-                    entry.set("a type's number", &mut draft.elem_type, |value| value.whole().map(Ok))
                 }
-                ("shape", _) => entry.whole_numbers("dimensions in one shape", MOST_DIMENSIONS, &mut draft.shape),
-                ("lod", _) => entry.whole_numbers("offsets in one lod", MOST_OFFSETS, &mut draft.lod),
-                _ => entry.skip(),
             }
-            .map(|()| true)
-        })?;
-        Ok(draft)
+        }
+        Ok(true)
+    })?;
+    draft.finish(charge)
+}
+
+/// Finds a data field by either name that protobuf's JSON gives it, such as `float_data` and `floatData`.
+fn data_field(key: &str) -> Option<field::Field> {
+    match key.strip_suffix("_data").or_else(|| key.strip_suffix("Data"))? {
+        "str" => Some(field::STRINGS),
+        "byte" => Some(field::RAW),
+        stem => field::NUMERIC.into_iter().find(|field| field.name.strip_suffix("_data") == Some(stem)),
     }
 }
 

@@ -106,7 +106,7 @@ impl<'a> Source<'a> for Reader<'a> {
         Ok(Token::Text(key))
     }
 
-    fn finish(&self) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
         if !self.rest().is_empty() {
             bail!(Malformed, "{} bytes follow the BSON document; send one document", self.rest().len());
         }

@@ -1,21 +1,39 @@
 //! JSON as tokens. It also reads the bare `NaN` and `Infinity` that Python writes, but writes them as strings.
 
+use std::mem::replace;
+
 use base64::{prelude::BASE64_STANDARD, write::EncoderWriter};
 use bytes::Bytes;
-use memchr::memchr2;
 use smallvec::SmallVec;
 
 use super::tokens::{Scalar, Sink, Source, Token};
 use crate::{
-    base::error::{Error, Result, error},
-    codec::{chunks::Chunks, json},
+    base::error::{Result, error},
+    codec::{
+        chunks::Chunks,
+        json::{self, Dialect, Text, Value},
+    },
+};
+
+const DIALECT: Dialect = Dialect {
+    allows_bare_non_finite: true,
+    allows_control_characters: true,
+    malformed: |at| error!(Malformed, "the JSON is not valid at byte {}: {}", at.byte, at.cause),
 };
 
 pub struct Reader<'a> {
-    text: &'a str,
-    at: usize,
-    /// The byte that closes each open list or map, and how many tokens it has had.
-    open: SmallVec<[(u8, usize); 8]>,
+    json: json::Reader<'a>,
+    /// What comes next in each open list or map.
+    open: SmallVec<[Next; 16]>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Next {
+    FirstElement,
+    Element,
+    FirstKey,
+    Key,
+    Value,
 }
 
 impl<'a> Reader<'a> {
@@ -23,62 +41,37 @@ impl<'a> Reader<'a> {
         let text = str::from_utf8(bytes).map_err(|cause| {
             error!(Malformed, "the JSON is not UTF-8 at byte {}; send bytes as base64", cause.valid_up_to())
         })?;
-        Ok(Self { text, at: 0, open: SmallVec::new() })
+        Ok(Self { json: json::Reader::new(text, &DIALECT), open: SmallVec::new() })
     }
 
-    fn expected(&self, what: &str) -> Error {
-        let place = if self.at < self.text.len() { "byte" } else { "its end, byte" };
-        error!(Malformed, "the JSON is not valid at {place} {}: expected {what}", self.at)
-    }
-
-    /// The next byte that is not white space.
-    fn peek(&mut self) -> Option<u8> {
-        let rest = self.text.as_bytes()[self.at..].trim_ascii_start();
-        self.at = self.text.len() - rest.len();
-        rest.first().copied()
-    }
-
-    fn take(&mut self, byte: u8) -> bool {
-        let is_there = self.peek() == Some(byte);
-        self.at += usize::from(is_there);
-        is_there
-    }
-
-    fn string(&mut self) -> Result<Token<'a>> {
-        let bytes = self.text.as_bytes();
-        let start = self.at;
-        let mut end = self.at + 1;
-        let mut has_escapes = false;
-        loop {
-            let found = bytes.get(end..).and_then(|rest| memchr2(b'"', b'\\', rest));
-            end += found.ok_or_else(|| self.expected("this string to end"))?;
-            if bytes[end] == b'"' {
-                self.at = end + 1;
-                let plain = Token::Text(&bytes[start + 1..end]);
-                return Ok(if has_escapes { Token::Escaped(&self.text[start..=end]) } else { plain });
+    #[inline]
+    fn value(&mut self, peek: json::Peek) -> Result<Token<'a>> {
+        Ok(match self.json.value(peek)? {
+            Value::Null => Token::Null,
+            Value::Bool(value) => Token::Scalar(Scalar::Bool(value)),
+            Value::Int(value) => Token::Scalar(Scalar::Int(value)),
+            Value::Large(value) => Token::Scalar(Scalar::Large(value)),
+            Value::Float(value) => Token::Scalar(Scalar::Double(value)),
+            Value::Text(text) => string(text),
+            Value::Array => {
+                self.open.push(Next::FirstElement);
+                Token::List
             }
-            end = end + 2;
-            has_escapes = true;
-        }
+            Value::Object => {
+                self.open.push(Next::FirstKey);
+                Token::Map
+            }
+        })
     }
 
-    fn word(&mut self) -> Result<Token<'a>> {
-        let rest = &self.text[self.at..];
-        let is_inside = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.');
-        let word = &rest[..rest.bytes().take_while(is_inside).count()];
-        let token = if word.strip_prefix('-').unwrap_or(word).starts_with(|first: char| first.is_ascii_digit()) {
-            let whole = word.parse().map(Scalar::Int).or_else(|_| word.parse().map(Scalar::Large)).ok();
-            let real = || word.parse().ok().filter(|value: &f64| value.is_finite()).map(Scalar::Double);
-            Token::Scalar(whole.or_else(real).ok_or_else(|| self.expected("a number that float64 can hold"))?)
-        } else if word == "null" {
-            Token::Null
-        } else {
-            let scalar = word.parse().map(Scalar::Bool).ok().or_else(|| special(word.as_bytes()));
-            Token::Scalar(scalar.ok_or_else(|| self.expected("a value"))?)
-        };
-        self.at += word.len();
-        Ok(token)
+    fn close(&mut self) -> Token<'a> {
+        self.open.pop();
+        Token::End
     }
+}
+
+fn string(text: Text) -> Token {
+    if text.has_escapes() { Token::Escaped(text) } else { Token::Text(text.raw().as_bytes()) }
 }
 
 /// The float that is not finite and has this name.
@@ -93,35 +86,28 @@ pub fn special(word: &[u8]) -> Option<Scalar> {
 
 impl<'a> Source<'a> for Reader<'a> {
     fn next(&mut self) -> Result<Token<'a>> {
-        if let Some((closer, count)) = self.open.last_mut() {
-            let closer = *closer;
-            let count = std::mem::replace(count, *count + 1);
-            if closer == b'}' && count % 2 == 1 {
-                if !self.take(b':') {
-                    return Err(self.expected("`:`"));
-                }
-            } else if self.take(closer) {
-                self.open.pop();
-                return Ok(Token::End);
-            } else if count > 0 && !self.take(b',') {
-                return Err(self.expected(&format!("`,` or `{}`", char::from(closer))));
-            } else if closer == b'}' && self.peek() != Some(b'"') {
-                return Err(self.expected("a name in double quotes"));
+        let peek = match self.open.last_mut() {
+            Some(next @ (Next::FirstElement | Next::Element)) => {
+                self.json.next_element(replace(next, Next::Element) == Next::FirstElement)?
             }
-        }
-        let (token, closer) = match self.peek() {
-            Some(b'[') => (Token::List, b']'),
-            Some(b'{') => (Token::Map, b'}'),
-            Some(b'"') => return self.string(),
-            _ => return self.word(),
+            Some(next @ (Next::FirstKey | Next::Key)) => {
+                let key = self.json.next_key(replace(next, Next::Value) == Next::FirstKey)?;
+                return Ok(key.map_or_else(|| self.close(), string));
+            }
+            Some(next @ Next::Value) => {
+                *next = Next::Key;
+                Some(self.json.peek()?)
+            }
+            None => Some(self.json.peek()?),
         };
-        self.at += 1;
-        self.open.push((closer, 0));
-        Ok(token)
+        match peek {
+            Some(peek) => self.value(peek),
+            None => Ok(self.close()),
+        }
     }
 
-    fn finish(&self) -> Result<()> {
-        if self.text[self.at..].trim_ascii().is_empty() { Ok(()) } else { Err(self.expected("nothing more")) }
+    fn finish(&mut self) -> Result<()> {
+        self.json.finish()
     }
 }
 

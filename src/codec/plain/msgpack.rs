@@ -86,7 +86,7 @@ impl<'a> Source<'a> for Reader<'a> {
         }))
     }
 
-    fn finish(&self) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
         if !self.rest.is_empty() {
             bail!(Malformed, "{} bytes follow the MessagePack map; send one map", self.rest.len());
         }

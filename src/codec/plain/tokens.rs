@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::{base::error::Result, codec::chunks::Chunks};
+use crate::{base::error::Result, codec::{chunks::Chunks, json::Text}};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scalar {
@@ -40,8 +40,8 @@ pub enum Token<'a> {
     Null,
     Scalar(Scalar),
     Text(&'a [u8]),
-    /// A JSON string that has escapes, with its quotes.
-    Escaped(&'a str),
+    /// A JSON string that has escapes, and so must be decoded into a copy.
+    Escaped(Text<'a>),
     Binary(&'a [u8]),
     List,
     Map,
@@ -68,7 +68,7 @@ pub trait Source<'a> {
     fn next(&mut self) -> Result<Token<'a>>;
 
     /// An error if anything follows the outermost value.
-    fn finish(&self) -> Result<()>;
+    fn finish(&mut self) -> Result<()>;
 }
 
 /// In a map, a [`key`](Self::key) comes before each value.

@@ -42,10 +42,9 @@ impl<'a, S: Source<'a>> Values<'a, S> {
     fn bytes(&mut self, token: Token) -> Result<Option<Bytes>> {
         Ok(match token {
             Token::Text(bytes) | Token::Binary(bytes) => Some(self.body.slice_ref(bytes)),
-            Token::Escaped(quoted) => {
-                self.charge.add(quoted.len())?;
-                let text = serde_json::from_str::<String>(quoted);
-                Some(text.map_err(|cause| error!(Malformed, "a JSON string is not valid: {cause} of it"))?.into())
+            Token::Escaped(text) => {
+                self.charge.add(text.raw().len())?;
+                Some(text.decode().into_owned().into())
             }
             _ => None,
         })

@@ -1,31 +1,6 @@
-//! What the JSON dialects share: a body's encoding, and writing straight into bytes.
+//! Writes JSON straight into bytes.
 //!
-//! Every member is written with a comma after it, which its container's end replaces.
-
-use std::borrow::Cow;
-
-use bytes::Bytes;
-
-use super::budget::Charge;
-use crate::base::{
-    encoding,
-    error::{Result, bail},
-};
-
-/// A body as its parser needs it. Windows editors start a file with a byte-order mark, and PowerShell writes UTF-16.
-/// A body without a mark is neither copied nor checked.
-pub fn as_utf8<'a>(body: &'a Bytes, charge: &mut Charge) -> Result<Cow<'a, Bytes>> {
-    if !encoding::has_byte_order_mark(body) {
-        return Ok(Cow::Borrowed(body));
-    }
-    // One byte becomes at most three.
-    charge.add(3 * body.len())?;
-    let text = encoding::text(body);
-    if text.is_lossy {
-        bail!(Malformed, "the JSON is not in the encoding that its byte-order mark states; send it as UTF-8");
-    }
-    Ok(Cow::Owned(text.content.into_owned().into()))
-}
+//! Every member is written with a comma after it, and [`close`] replaces the last comma with the container's end.
 
 pub fn close(out: &mut Vec<u8>, end: &[u8]) {
     out.pop_if(|last| *last == b',');

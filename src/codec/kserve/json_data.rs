@@ -1,0 +1,100 @@
+//! Reads the `data` array of a JSON input into tensor bytes. The array may be flat or nested in any way.
+
+use bytes::Bytes;
+
+use crate::{
+    base::{
+        error::{Error, Result, bail, error, quote},
+        request::MOST_STRINGS,
+        tensor::{DType, Data},
+    },
+    codec::{
+        budget::Charge,
+        json::{Peek, Reader, Value},
+        too_many,
+    },
+};
+
+pub fn read(reader: &mut Reader, input: &str, dtype: DType, charge: &mut Charge) -> Result<Data> {
+    let data = match dtype {
+        _ if reader.peek()? != Peek::Array => Err(error!(InvalidInput, "'data' must be an array, even of one value")),
+        DType::String => strings(reader, charge),
+        _ => numbers(reader, dtype, charge),
+    };
+    data.map_err(|error| error.about(format_args!("input '{input}'")))
+}
+
+fn numbers(reader: &mut Reader, dtype: DType, charge: &mut Charge) -> Result<Data> {
+    let mut out = reader.buffer_for_array(dtype, charge)?;
+    macro_rules! read_all {
+        ($read:ident, $convert:expr) => {
+            reader.flattened_array(|reader, peek| {
+                let value = reader.$read(peek)?;
+                let element = $convert(value, &*reader).ok_or_else(|| wrong_type(reader, format_args!("{dtype} value")))?;
+                out.extend_from_slice(&element.to_le_bytes());
+                Ok(())
+            })?
+        };
+        ($integer:ty) => {
+            read_all!(value, |value: Value, _| value.integer::<$integer>())
+        };
+    }
+    match dtype {
+        DType::F32 => read_all!(float_value, |value, reader| narrow(float(value)?, reader)),
+        DType::F64 => read_all!(float_value, |value, _| float(value)),
+        DType::I8 => read_all!(i8),
+        DType::I16 => read_all!(i16),
+        DType::I32 => read_all!(i32),
+        DType::I64 => read_all!(i64),
+        DType::U8 => read_all!(u8),
+        DType::U16 => read_all!(u16),
+        DType::U32 => read_all!(u32),
+        DType::U64 => read_all!(u64),
+        DType::Bool => read_all!(value, |value, _| if let Value::Bool(bit) = value { Some(u8::from(bit)) } else { None }),
+        _ => bail!(InvalidInput, "receiving {dtype} data via JSON is not supported; use the binary data format"),
+    }
+    Ok(Data::Dense(out.freeze()))
+}
+
+#[inline]
+fn float(value: Value) -> Option<f64> {
+    match value {
+        Value::Float(float) => Some(float),
+        // JavaScript and pandas write NaN as `null`.
+        Value::Null => Some(f64::NAN),
+        // Only words such as "NaN" and "Infinity" may come in quotes.
+        Value::Text(text) if text.raw().ends_with(char::is_alphabetic) => text.raw().parse().ok(),
+        _ => None,
+    }
+}
+
+/// Rounds the number that `reader` has just read as `wide` to the FP32 value nearest its text. Overflow gives `None`.
+///
+/// Rounding twice goes wrong only if the first lands halfway between two FP32 values. The text is parsed again there,
+/// and outside FP32's normal range, where halfway has other bits.
+#[inline]
+fn narrow(wide: f64, reader: &Reader) -> Option<f32> {
+    const HALFWAY: u64 = 1 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS - 1);
+    let is_normal = (f64::from(f32::MIN_POSITIVE)..=f64::from(f32::MAX)).contains(&wide.abs());
+    if (is_normal && wide.to_bits() % (2 * HALFWAY) != HALFWAY) || wide == 0.0 || !wide.is_finite() {
+        return Some(wide as f32);
+    }
+    reader.last_value().parse().ok().filter(|single: &f32| single.is_finite())
+}
+
+fn strings(reader: &mut Reader, charge: &mut Charge) -> Result<Data> {
+    let mut all = Vec::new();
+    reader.flattened_array(|reader, peek| {
+        if all.len() == MOST_STRINGS {
+            return Err(too_many("strings in one input", MOST_STRINGS));
+        }
+        let text = reader.value(peek)?.text().ok_or_else(|| wrong_type(reader, format_args!("string")))?;
+        charge.add(size_of::<Bytes>() + text.raw().len()).map(|()| all.push(text.decode().into_owned().into()))
+    })?;
+    Ok(Data::Strings(all))
+}
+
+#[cold]
+fn wrong_type(reader: &Reader, expected: std::fmt::Arguments) -> Error {
+    error!(InvalidInput, "'data' has {}, which is no {expected}", quote(reader.last_value()))
+}
