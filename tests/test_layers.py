@@ -1,33 +1,78 @@
 """The imports of src/ against the table in docs/architecture.md."""
 
+import functools
 import re
+from collections import defaultdict
 
 from support import ROOT
 
+SOURCE = ROOT / "src"
 
-def imported(text):
-    """The top modules that follow `crate::`, alone or in a group."""
-    for start in re.finditer(r"\bcrate::(\w+|\{)", text):
-        if start[1] != "{":
-            yield start[1]
-            continue
-        depth, is_first = 1, True
-        for token in re.finditer(r"\w+|[{},]", text[start.end() :]):
-            depth += (token[0] == "{") - (token[0] == "}")
-            if depth == 0:
+
+def module_of(file):
+    parts = file.relative_to(SOURCE).with_suffix("").parts
+    return parts[:-1] if parts[-1] == "mod" else parts
+
+
+def paths_in(text):
+    """Yields each path that starts with `crate`, `super` or `self`, with the groups of a `use` multiplied out."""
+    for start in re.finditer(r"(?<![\w:])(?:crate|super|self)::", text):
+        groups, path = [], []
+        for token in re.compile(r"\w+|::|\S").finditer(text, start.start()):
+            if token[0] == "{" and text[token.start() - 2 : token.start()] == "::":
+                groups.append(list(path))
+            elif token[0] in ",}" and groups:
+                yield path
+                path = list(groups[-1] if token[0] == "," else groups.pop())
+                if not groups:
+                    break
+            elif token[0] != "::" and (groups or not path or text[token.start() - 1] == ":"):
+                path.append(token[0])
+            elif token[0] != "::":
+                yield path
                 break
-            if is_first and token[0][0].isalpha():
-                yield token[0]
-            is_first = depth == 1 and token[0] == ","
 
 
-def test_a_module_imports_only_from_its_row_and_those_above():
+@functools.cache
+def imports():
+    """Returns the pairs of a module and a path that it names, both from the crate's root. Tests are left out."""
+    pairs = set()
+    for file in SOURCE.rglob("*.rs"):
+        if file.parent == SOURCE or file.stem == "tests":
+            continue
+        module = module_of(file)
+        code = re.sub(r"//.*", "", re.split(r"#\[cfg\(test\)\]\s*mod \w+ \{", file.read_text())[0])
+        for path in paths_in(code):
+            base = () if path[0] == "crate" else module[: len(module) - path.count("super")]
+            pairs.add((module, (*base, *(part for part in path if part not in ("crate", "super", "self")))))
+    return pairs
+
+
+def test_a_folder_imports_only_from_those_above_it_in_the_table():
     table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
-    rows = [re.findall(r"`(\w+)/?`", line.split("|")[1]) for line in table.splitlines() if line.startswith("| `")]
-    height = {name: position for position, row in enumerate(rows) for name in row}
-    edges = set()
-    for file in (ROOT / "src").rglob("*.rs"):
-        own = file.relative_to(ROOT / "src").parts[0].removesuffix(".rs")
-        edges |= {(own, other) for other in imported(file.read_text()) if other != own and other[0].islower()}
-    assert {("server", "runtime"), ("access", "config")} <= edges
-    assert [(own, other) for own, other in edges if height[other] > height[own] or (other, own) in edges] == []
+    layers = re.findall(r"^\| `(\w+)/`", table, re.MULTILINE)
+    assert sorted(layers) == sorted(entry.name for entry in SOURCE.iterdir() if entry.is_dir())
+    edges = {(module[0], path[0]) for module, path in imports() if path and path[0] in layers}
+    assert {("server", "runtime"), ("scheduler", "engine")} <= edges
+    assert [edge for edge in edges if layers.index(edge[1]) > layers.index(edge[0])] == []
+
+
+def test_the_files_and_folders_in_one_folder_import_each_other_in_no_circle():
+    modules = {module_of(file) for file in SOURCE.rglob("*.rs")}
+    siblings = defaultdict(set)
+    for module, path in imports():
+        depth = next((depth for depth, pair in enumerate(zip(module, path, strict=False)) if pair[0] != pair[1]), None)
+        if depth is not None and path[: depth + 1] in modules:
+            siblings[module[: depth + 1]].add(path[: depth + 1])
+    assert ("server", "driver") in siblings["server", "kserve"]
+
+    def circle_from(trail, seen):
+        for other in sorted(siblings.get(trail[-1], ())):
+            if other == trail[0]:
+                return trail
+            if other not in seen and (seen.add(other) or (found := circle_from([*trail, other], seen))):
+                return found
+        return None
+
+    circles = filter(None, (circle_from([module], set()) for module in sorted(siblings)))
+    assert [" > ".join("::".join(module) for module in circle) for circle in circles] == []

@@ -1,4 +1,4 @@
-//! brpc's `baidu_std` framing: `PRPC`, the body's size, the meta's size, then meta, payload and attachment.
+//! Reads and writes brpc's `baidu_std` frames: `PRPC`, the body's size, the meta's size, meta, payload, attachment.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,7 +21,7 @@ use crate::base::{
 pub const MAGIC: &[u8] = b"PRPC";
 pub const HEADER: usize = 12;
 const LARGEST_META: usize = 64 << 10;
-/// The room for one read. A larger body gets a buffer of its own.
+/// One read has room for this many bytes. A larger body gets a buffer of its own.
 const READ: usize = 16 << 10;
 
 /// A request frame. A call that is refused still has an id to answer to.
@@ -55,17 +55,17 @@ pub struct Decoder {
 
 enum State {
     Header,
-    /// A large body, read straight into its own buffer.
+    /// A large body is being read straight into its own buffer.
     Body {
         id: i64,
         head: Head,
         body: Buffer,
-        /// Bytes before the body, which `length` counts too.
+        /// This many bytes of padding align the body's tensor. `length` counts them too.
         skipped: usize,
         length: usize,
         charge: Charge,
     },
-    /// What is left of a refused body.
+    /// This many bytes of a refused body have yet to be discarded.
     Skip(usize),
 }
 
@@ -74,7 +74,7 @@ impl Decoder {
         Self { buffer: first_bytes, state: State::Header, budget }
     }
 
-    /// Where the next bytes go. Call [`next_frame`](Self::next_frame) until it has none before asking again.
+    /// Returns room for the next read. Take every frame with [`next_frame`](Self::next_frame) before calling it again.
     pub fn space(&mut self) -> Limit<&mut (dyn BufMut + Send)> {
         let (space, room): (&mut (dyn BufMut + Send), _) = match &mut self.state {
             State::Body { body, length, .. } => {
@@ -92,7 +92,7 @@ impl Decoder {
         space.limit(room)
     }
 
-    /// How many bytes of an unfinished frame have come, if there is one, and its id once that is known.
+    /// If a frame is unfinished, returns how many of its bytes have come, and its id once that is known.
     pub fn unfinished(&self) -> Option<(usize, Option<i64>)> {
         match &self.state {
             State::Header if self.buffer.is_empty() => None,
@@ -104,8 +104,8 @@ impl Decoder {
         }
     }
 
-    /// `admit` gets each call's `authentication_data`, and may refuse it before its body is kept.
-    /// After an error the stream cannot be followed further.
+    /// Returns the next whole frame. After an error the stream cannot be followed further.
+    /// `admit` gets each call's `authentication_data`, and may refuse the call before its body is kept.
     pub fn next_frame(&mut self, mut admit: impl FnMut(&[u8]) -> Result<()>) -> Result<Option<Frame>> {
         loop {
             match std::mem::replace(&mut self.state, State::Header) {
@@ -166,7 +166,7 @@ impl Decoder {
     }
 }
 
-/// The meta at the start of `bytes`, its length and the length of what follows it; `None` until it has all come.
+/// Returns the first frame's meta, its length and the length of what follows it, or `None` until the meta has come.
 fn meta(bytes: &[u8]) -> Result<Option<(RpcMeta, usize, usize)>> {
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         bail!(Malformed, "a brpc frame does not start with PRPC; the sizes in the frame before it may be wrong");
@@ -244,7 +244,7 @@ pub fn write_reply(out: &mut Chunks, id: i64, reply: Result<(Chunks, String), Er
     out.tail().put_slice(attachment.as_bytes());
 }
 
-/// All of a frame but the `length` bytes that follow its meta.
+/// Writes a frame's header and meta. The caller adds the `length` bytes that follow them.
 fn write_start(out: &mut Chunks, meta: &RpcMeta, length: usize) {
     let meta_length = meta.encoded_len();
     out.tail().reserve(HEADER + meta_length);
@@ -254,7 +254,7 @@ fn write_start(out: &mut Chunks, meta: &RpcMeta, length: usize) {
     meta.encode_raw(out.tail());
 }
 
-/// A call of another server's `inference`, for a connection that has no other in flight.
+/// Frames a call of another server's `inference`. Its id is always 1, so its connection must have no other in flight.
 pub fn write_call(service: &str, log_id: u64, timeout: Duration, token: Option<String>, payload: &[Bytes]) -> Chunks {
     let request = RpcRequestMeta {
         service_name: service.to_owned().into(),
@@ -274,7 +274,7 @@ pub fn write_call(service: &str, log_id: u64, timeout: Duration, token: Option<S
     out
 }
 
-/// The lengths of a reply's meta and of its whole body.
+/// Returns the lengths of a reply's meta and of its whole body.
 pub fn reply_sizes(header: &[u8; HEADER]) -> Result<(usize, usize)> {
     let sizes = header.strip_prefix(MAGIC).map(|mut sizes| (sizes.get_u32() as usize, sizes.get_u32() as usize));
     match sizes {
@@ -283,7 +283,7 @@ pub fn reply_sizes(header: &[u8; HEADER]) -> Result<(usize, usize)> {
     }
 }
 
-/// A reply's payload, or the error that it is.
+/// Returns a reply's payload, or the error that the reply reports.
 pub fn read_reply(mut body: Bytes, meta_length: usize) -> Result<(Bytes, Compression)> {
     let unreadable = |cause: &dyn std::fmt::Display| error!(Op, "its reply cannot be read: {cause}");
     let meta = RpcMeta::decode(body.split_to(meta_length)).map_err(|cause| unreadable(&cause))?;

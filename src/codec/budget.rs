@@ -1,4 +1,4 @@
-//! The bounds on bytes: of one request, and of all requests and replies that are held at once.
+//! Bounds the bytes of one request, and of all requests and replies that are held at once.
 
 use std::sync::{
     Arc, LazyLock,
@@ -13,11 +13,11 @@ pub struct Budget {
     held: AtomicUsize,
 }
 
-/// One request's share, given back on drop.
+/// The bytes that one request holds of the budget. Dropping it gives them back.
 pub struct Charge {
     budget: Arc<Budget>,
     bytes: usize,
-    /// Added, but too few yet to be worth an atomic operation.
+    /// These bytes have been added, but are too few yet to be worth an atomic operation.
     unbooked: usize,
 }
 
@@ -38,7 +38,7 @@ impl Budget {
         self.held() > self.max_total / 2
     }
 
-    /// `state` completes "the request is ... bytes".
+    /// Refuses a body of over `max_body` bytes. `state` qualifies the size in the error, as "at least " does.
     pub fn check_body(&self, bytes: usize, state: &str) -> Result<()> {
         if bytes > self.max_body {
             bail!(
@@ -52,7 +52,8 @@ impl Budget {
 }
 
 impl Charge {
-    /// For what no client sent, or what is already bounded by what one did. One message is at most protobuf's 2 GiB.
+    /// Returns a charge that no budget limits, for data that no client sent or that has been charged already.
+    /// Its largest body is protobuf's limit of 2 GiB.
     pub fn free() -> Self {
         static UNBOUNDED: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::new(i32::MAX as usize, usize::MAX / 2));
         UNBOUNDED.charge()
@@ -62,7 +63,7 @@ impl Charge {
         &self.budget
     }
 
-    /// Raises the share to `bytes` that have really come.
+    /// Raises the charge to `bytes`. Count only bytes that have arrived, never a length that a client declares.
     pub fn raise_to(&mut self, bytes: usize) -> Result<()> {
         let more = bytes.saturating_sub(self.bytes);
         let most = self.budget.max_total;
@@ -90,8 +91,8 @@ impl Charge {
         self.raise_to(self.bytes + more)
     }
 
-    /// Makes this the share of a reply. An answer is never thrown away, so it may overdraw the budget, which then
-    /// refuses new requests.
+    /// Turns this into the charge for a reply of `bytes`. An answer is never thrown away, so it may overdraw the
+    /// budget, which then refuses new requests.
     pub fn for_reply(mut self, bytes: usize) -> Self {
         self.budget.held.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
         self.bytes = bytes;

@@ -1,4 +1,4 @@
-//! Bytes on their way out: small ones packed together, large ones by reference, all for one vectored write.
+//! Collects outgoing bytes for one vectored write. Small pieces are copied together, and large ones are referenced.
 
 use std::{collections::VecDeque, io::IoSlice, sync::Arc};
 
@@ -6,9 +6,9 @@ use bytes::{Buf, Bytes};
 
 use crate::base::tensor::Buffer;
 
-/// Below this, a copy is cheaper than another segment.
+/// A piece of fewer bytes is cheaper to copy than to send as a segment of its own.
 const COPIED: usize = 4096;
-/// The most of a tail that is kept once it has left.
+/// The tail keeps at most this capacity once its bytes have been sent.
 const KEPT: usize = 32 << 10;
 
 #[derive(Debug, Default)]
@@ -16,14 +16,14 @@ pub struct Chunks {
     sealed: VecDeque<Bytes>,
     sealed_length: usize,
     tail: Vec<u8>,
-    /// How much of the tail has left.
+    /// This many bytes of the tail have been sent.
     gone: usize,
-    /// Dropped with these chunks, so that its other holder can tell whether they are still waiting to leave.
-    pub witness: Option<Arc<()>>,
+    /// The connection counts the clones of this `Arc` to tell whether any reply is still unsent.
+    pub unsent_marker: Option<Arc<()>>,
 }
 
 impl Chunks {
-    /// Where small bytes are written.
+    /// Returns the buffer at the end, to which small pieces are written.
     pub fn tail(&mut self) -> &mut Vec<u8> {
         &mut self.tail
     }
@@ -46,7 +46,7 @@ impl Chunks {
         }
     }
 
-    /// Before any has left.
+    /// Puts `bytes` in front. It must be called before anything has been sent.
     pub fn prepend(&mut self, bytes: &[u8]) {
         if self.sealed.is_empty() && self.tail.len() < COPIED {
             self.tail.extend_from_slice(bytes);
@@ -65,7 +65,7 @@ impl Chunks {
         self.tail.extend_from_slice(&other.tail[other.gone..]);
     }
 
-    /// Keeps `owner` alive until the last byte so far has been written, through any `append`.
+    /// Keeps `owner` alive until the last byte so far has been sent, even if these chunks are appended to others.
     pub fn hold(&mut self, owner: impl Send + 'static) {
         struct Holding<T>(Bytes, T);
 
@@ -120,8 +120,8 @@ impl Buf for Chunks {
         while let Some(front) = self.sealed.front_mut().filter(|_| count > 0) {
             let step = count.min(front.len());
             front.advance(step);
-            count = count - step;
-            self.sealed_length = self.sealed_length - step;
+            count -= step;
+            self.sealed_length -= step;
             if front.is_empty() {
                 self.sealed.pop_front();
             }

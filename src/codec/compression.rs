@@ -20,7 +20,7 @@ pub enum Compression {
 }
 
 impl Compression {
-    /// From the value of `Content-Encoding` or `grpc-encoding`.
+    /// Parses the value of `Content-Encoding` or `grpc-encoding`.
     pub fn from_header(value: Option<&str>) -> Result<Self> {
         Ok(match value.map(str::to_ascii_lowercase).as_deref() {
             None | Some("" | "identity") => Self::None,
@@ -64,7 +64,7 @@ impl Compression {
         }
     }
 
-    /// Its name in a header.
+    /// Returns the name that a header gives this compression.
     pub fn header(self) -> &'static str {
         match self {
             Self::Gzip => "gzip",
@@ -73,7 +73,7 @@ impl Compression {
         }
     }
 
-    /// Replies are never in Snappy.
+    /// Compresses a reply. Snappy is only for requests, so it leaves the bytes as they are.
     pub fn deflate(self, bytes: Chunks) -> Chunks {
         let level = flate2::Compression::fast();
         let mut out = Vec::new();

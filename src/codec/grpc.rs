@@ -1,4 +1,4 @@
-//! gRPC's unary framing and headers.
+//! Reads and writes gRPC's message framing and the values of its headers.
 
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use crate::base::error::{Result, bail, error, quote};
 
 pub const PREFIX: usize = 5;
 
-/// The length of the message that starts with these bytes, once enough have come to tell.
+/// Returns the length of the message that starts with these bytes, once enough have come to tell.
 pub fn declared_length(start: &[u8]) -> Option<usize> {
     Some(start.get(1..PREFIX)?.get_u32() as usize)
 }
 
-/// The body's one message, and whether it is compressed.
+/// Returns the body's one message, and whether it is compressed.
 pub fn unframe(mut body: Bytes) -> Result<(Bytes, bool)> {
     if declared_length(&body) != body.len().checked_sub(PREFIX) || body.first().is_none_or(|&flag| flag > 1) {
         bail!(
@@ -34,7 +34,7 @@ pub fn frame(mut message: Chunks, compressed: bool) -> Chunks {
     message
 }
 
-/// The value of `grpc-timeout`: up to eight digits and a unit.
+/// Parses the value of `grpc-timeout`, which is digits and a unit.
 pub fn timeout(value: &str) -> Result<Duration> {
     let parse = || {
         let (digits, unit) = value.split_at_checked(value.len().checked_sub(1)?)?;
@@ -51,7 +51,7 @@ pub fn timeout(value: &str) -> Result<Duration> {
     parse().ok_or_else(|| error!(Malformed, "grpc-timeout {} is not digits and a unit, such as 250m", quote(value)))
 }
 
-/// Text as `grpc-message` carries it.
+/// Percent-encodes text for the `grpc-message` trailer.
 pub fn escape(text: &str) -> String {
     let escape = |byte: u8| {
         if (b' '..=b'~').contains(&byte) && byte != b'%' {

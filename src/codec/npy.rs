@@ -1,4 +1,4 @@
-//! NumPy's `.npy` files of numbers, and its codes for their types. Nothing is ever unpickled.
+//! Reads NumPy's `.npy` files of numbers, and its type codes. Nothing is ever unpickled.
 
 use bytes::Bytes;
 
@@ -10,11 +10,11 @@ use crate::base::{
 };
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
-/// What a type's code may start with.
+/// A type code may start with one of these marks of byte order.
 pub const BYTE_ORDERS: [char; 4] = ['<', '>', '|', '='];
 const LONGEST_HEADER: usize = 65535;
 
-/// Each type's code in a file.
+/// NumPy's code for each type, without the byte order.
 const TYPES: [(DType, &str); 14] = [
     (DType::Bool, "b1"),
     (DType::U8, "u1"),
@@ -40,13 +40,13 @@ pub struct Element {
 }
 
 impl Element {
-    /// From a code such as `<f4`.
+    /// Parses a type code such as `<f4`.
     pub fn of(code: &str) -> Option<Self> {
         let &(dtype, _) = TYPES.iter().find(|entry| entry.1 == code.trim_start_matches(BYTE_ORDERS))?;
         Some(Self { dtype, is_big_endian: code.starts_with('>') })
     }
 
-    /// `data` is row-major. The tensor is a view of it, unless it is big-endian.
+    /// Makes a tensor of row-major `data`. It is a view of the data, unless that is big-endian.
     pub fn tensor(self, shape: Shape, mut data: Bytes, charge: &mut Charge) -> Result<Tensor> {
         if self.is_big_endian {
             charge.add(data.len())?;
@@ -60,7 +60,7 @@ impl Element {
     }
 }
 
-/// The tensor is a view of `file`, unless that is big-endian or in Fortran's order.
+/// Reads a file. The tensor is a view of it, unless it is big-endian or in Fortran's order.
 pub fn read(file: &Bytes, charge: &mut Charge) -> Result<Tensor> {
     let damaged = || error!(Malformed, "the .npy header is damaged or cut short; write the file with numpy.save");
     let (header, data) = split(file).ok_or_else(damaged)?;
@@ -83,7 +83,7 @@ pub fn read(file: &Bytes, charge: &mut Charge) -> Result<Tensor> {
     element.tensor(shape, out.freeze(), charge)
 }
 
-/// The header and the elements.
+/// Splits a file into its header and its elements.
 fn split(file: &[u8]) -> Option<(&str, &[u8])> {
     let (length, rest) = match *file.strip_prefix(MAGIC)? {
         [1, _, a, b, ref rest @ ..] => (u16::from_le_bytes([a, b]).into(), rest),
@@ -94,12 +94,12 @@ fn split(file: &[u8]) -> Option<(&str, &[u8])> {
     Some((str::from_utf8(header).ok()?, data))
 }
 
-/// The three entries of a header, which is a Python dictionary.
+/// Returns the `descr`, `fortran_order` and `shape` of a header, which is a Python dictionary.
 fn describe(header: &str) -> Option<(&str, bool, Shape)> {
     const QUOTES: [char; 2] = ['\'', '"'];
     let after =
         |key| Some(header.split_once(key)?.1.strip_prefix(QUOTES)?.trim_start().strip_prefix(':')?.trim_start());
-    // That of a structured type is a list.
+    // A structured type has a list here, and any other type a string.
     let descr = after("descr")?;
     let descr =
         descr.strip_prefix(QUOTES).map_or(descr.split_inclusive(']').next(), |text| text.split(QUOTES).next())?;

@@ -1,4 +1,4 @@
-//! Protobuf's fields, one at a time, for messages that are read and written by hand so that tensors are not copied.
+//! Reads and writes protobuf field by field, for the messages whose tensors generated code would copy.
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{
@@ -65,7 +65,7 @@ impl<'a> Value<'a> {
         if let Self::Varint(value) = self { Ok(value) } else { Err(wrong_form(field)) }
     }
 
-    /// Adds to a list of `int32`, which may hold `most` of `what`.
+    /// Adds this field's `int32` values to `list`. `what` names them in the error for more than `most`.
     pub fn int32s(
         self,
         field: &str,
@@ -80,7 +80,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// The values of a repeated integer field, packed or not.
+    /// Calls `each` with the values of a repeated integer field, packed or not.
     pub fn each_varint(self, field: &str, mut each: impl FnMut(u64) -> Result<()>) -> Result<()> {
         let Self::Delimited(mut packed) = self else { return each(self.varint(field)?) };
         while packed.has_remaining() {
@@ -90,7 +90,7 @@ impl<'a> Value<'a> {
     }
 }
 
-/// A numeric field's elements so far: a view while they have come in one piece that needs no decoding.
+/// Collects a numeric field's elements. They stay a view if they come in one piece that needs no decoding.
 #[derive(Default)]
 pub struct Elements<'a> {
     view: &'a [u8],
@@ -132,7 +132,7 @@ impl<'a> Elements<'a> {
         Ok(())
     }
 
-    /// `body` is what the values came in.
+    /// Returns the elements. `body` must be the message that they were read from.
     pub fn into_bytes(self, body: &Bytes) -> Bytes {
         if self.owned.is_empty() { body.slice_ref(self.view) } else { self.owned.freeze() }
     }

@@ -1,4 +1,4 @@
-//! An error in each protocol's own terms.
+//! Maps a kind of error to each protocol's status code.
 
 use http::StatusCode;
 
@@ -34,7 +34,7 @@ pub fn of(kind: Kind) -> Status {
     Status { brpc, http, grpc }
 }
 
-/// The same as Triton reports it.
+/// Returns the status that Triton gives this kind of error.
 pub fn of_kserve(kind: Kind) -> Status {
     let status = of(kind);
     match kind {
@@ -45,7 +45,7 @@ pub fn of_kserve(kind: Kind) -> Status {
     }
 }
 
-/// The message, cut to what fits in gRPC's trailers once escaped.
+/// Returns the error's message, cut so that it fits in gRPC's trailers once it is escaped.
 pub fn text(error: &Error) -> &str {
     &error.message[..error.message.floor_char_boundary(2000)]
 }

@@ -95,7 +95,7 @@ pub fn secure_remote_calls(flags: &Flags, spec: &mut Spec, report: &mut Report) 
     let caller = caller(flags, OF_REMOTE_CALLS, report);
     let mut is_used = false;
     for remote in spec.services.iter_mut().flat_map(|service| service.remotes_mut()) {
-        remote.caller = Box::new(caller.clone());
+        *remote.caller = caller.clone();
         is_used = true;
     }
     for name in OF_REMOTE_CALLS.into_iter().filter(|name| !is_used && flags.origin(name).is_some()) {

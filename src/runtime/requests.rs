@@ -26,7 +26,8 @@ impl Runtime {
     pub fn admit(&self, deadline: Option<Instant>) -> Result<Admission> {
         let started = Instant::now();
         let routes = self.live_routes.routes.load_full();
-        let permit = routes.spec.max_concurrency.map(|most| ConcurrencyPermit::take(&self.in_progress, most)).transpose()?;
+        let permit =
+            routes.spec.max_concurrency.map(|most| ConcurrencyPermit::take(&self.in_progress, most)).transpose()?;
         let deadline = deadline.or_else(|| Some(started + routes.spec.default_timeout?));
         Ok(Admission { deadline, started, routes: Some(routes), permit })
     }

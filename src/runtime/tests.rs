@@ -20,7 +20,7 @@ fn price(runtime: &Runtime) -> Result<f32, Kind> {
     let feed = Feed::of("x", &Tensor::from_values(DType::F32, &[1, 13], [0.0; 13]));
     let admission = runtime.admit(None).unwrap();
     let mut request = Request { feeds: vec![feed], ..Request::default() };
-    let service = runtime.routes().service(DEFAULT_SERVICE).unwrap().clone();
+    let service = runtime.routes().service(DEFAULT_SERVICE).map_err(|error| error.kind)?.clone();
     let answer = runtime.infer(&admission, &service, &mut request);
     let response =
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(answer).map_err(|error| error.kind)?;

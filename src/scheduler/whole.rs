@@ -157,7 +157,8 @@ mod tests {
 
     #[test]
     fn each_request_gets_its_own_outcome_and_none_is_left_waiting() {
-        let endings: [(fn() -> Result<()>, Kind); 3] = [
+        type Ending = fn() -> Result<()>;
+        let endings: [(Ending, Kind); 3] = [
             (|| bail!(Op, "crashed"), Kind::Op),
             (|| Ok(()), Kind::Internal),
             (|| std::panic::resume_unwind(Box::new("planted panic")), Kind::Internal),

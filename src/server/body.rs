@@ -65,7 +65,7 @@ impl Incoming {
 }
 
 impl RequestBody {
-    /// Reads the whole body, within the limits on size and time. In gRPC's framing, `max_body_size` applies to the message after the prefix.
+    /// Reads the whole body, within the limits on size and time. For gRPC, `max_body_size` leaves out the prefix.
     pub async fn read(
         &mut self,
         is_grpc: bool,

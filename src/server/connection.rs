@@ -68,8 +68,8 @@ async fn handshake(socket: TcpStream, server: &ServerState, port: &PortAccess) -
     };
     match shaken {
         Ok(stream) => {
-            let is_stranger = port.wants_certificate && stream.get_ref().1.peer_certificates().is_none();
-            Some((Stream::Tls(Box::new(stream.into())), is_stranger.then_some(Missing::Certificate)))
+            let lacks_certificate = port.wants_certificate && stream.get_ref().1.peer_certificates().is_none();
+            Some((Stream::Tls(Box::new(stream.into())), lacks_certificate.then_some(Missing::Certificate)))
         }
         Err((cause, socket)) => {
             // A load balancer's check may leave half way.
@@ -111,7 +111,7 @@ async fn first_bytes(stream: &mut Stream, server: &ServerState) -> Option<BytesM
     Some(bytes)
 }
 
-/// Discards what the client still sends before closing. Unread bytes would reset the connection, and lose the last reply.
+/// Discards what the client still sends before closing. Unread bytes would reset the connection and lose a reply.
 async fn linger(mut stream: Stream) {
     let wait_for_the_end = async {
         _ = stream.shutdown().await;

@@ -51,7 +51,8 @@ pub trait Protocol: Default + Send + 'static {
     }
 
     /// Returns the size of the reply, and a function that writes it on any thread.
-    fn encoder(&mut self, response: Response, call: &Call) -> Result<(Size, impl Encoder<Self::ReplyInfo> + use<Self>)>;
+    fn encoder(&mut self, response: Response, call: &Call)
+    -> Result<(Size, impl Encoder<Self::ReplyInfo> + use<Self>)>;
 }
 
 /// A function that writes a reply's body.
@@ -191,7 +192,7 @@ impl Size {
     }
 }
 
-/// Runs light work here and heavy work on another thread, so that other requests and their deadlines do not wait for it.
+/// Runs light work here, and heavy work on another thread so that other requests and their deadlines do not wait.
 pub async fn run<T: Send + 'static>(
     is_heavy: bool,
     deadline: Option<Instant>,

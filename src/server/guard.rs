@@ -38,12 +38,14 @@ pub struct Guard(Option<Live<Tokens>>);
 
 impl PortAccess {
     fn new(plan: &PortPlan) -> Result<Arc<Self>> {
-        // A kubelet has no certificate to show, so the metrics port lets it ask for health.
         let speaks = plan.speaks;
-        let lets_strangers_in = plan.speaks == Speaks::METRICS;
+        // A kubelet has no certificate to show, so the metrics port lets it ask for health.
+        let is_certificate_optional = plan.speaks == Speaks::METRICS;
         let tls = plan.tls.clone().map(|spec| {
             let files = [&spec.identity.chain, &spec.identity.key].into_iter().chain(&spec.client_ca);
-            Live::follow(files.map(|file| file.path.clone()).collect(), move || tls::server(&spec, lets_strangers_in))
+            Live::follow(files.map(|file| file.path.clone()).collect(), move || {
+                tls::server(&spec, is_certificate_optional)
+            })
         });
         let wants_certificate = plan.tls.as_ref().is_some_and(|spec| spec.client_ca.is_some());
         Ok(Arc::new(Self { speaks, tls: tls.transpose()?, wants_certificate }))

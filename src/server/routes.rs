@@ -109,4 +109,3 @@ fn status_json(server: &ServerState) -> serde_json::Value {
     status["buffered_bytes"] = server.budget.held().into();
     status
 }
-

@@ -2,7 +2,17 @@
 //!
 //! A client can write to a region or shrink it at any time. So regions are never mapped: the kernel copies in and out.
 
-use std::{collections::BTreeMap, ffi::CString, fs::File, io, os::{fd::{AsRawFd, FromRawFd}, unix::fs::FileExt}, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ffi::CString,
+    fs::File,
+    io,
+    os::{
+        fd::{AsRawFd, FromRawFd},
+        unix::fs::FileExt,
+    },
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
@@ -28,7 +38,7 @@ struct Region {
     file: File,
 }
 
-/// A span that lies within its region, which it keeps open.
+/// A span that has been checked to lie within its region. It keeps the region open.
 pub struct Window {
     region: Arc<Region>,
     span: Span,

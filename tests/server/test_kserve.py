@@ -222,15 +222,8 @@ def test_a_region_that_shrinks_under_the_engine_fails_only_its_request(large_reg
         wait_for(lambda: server.model()["metrics"]["batch_size"]["count"] or running.done())
         file.truncate(0)
         assert b"has shrunk" in running.result()[2]
+    assert os.path.getsize(file.name) == 0
     file.truncate(4 << 20)
-    assert b"register it again" in in_place(server)[2]
-    plain(server.port, "POST", "/v2/systemsharedmemory/unregister")
-    plain(
-        server.port,
-        "POST",
-        "/v2/systemsharedmemory/region/r/register",
-        {"key": Path(file.name).name, "byte_size": 4 << 20},
-    )
     assert in_place(server)[0] == 200
 
 

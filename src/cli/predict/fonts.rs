@@ -1,29 +1,27 @@
 //! A font for each character: the one that was named, or the best of those installed that has it.
 
 use std::{
-    env, fs,
+    env,
     path::{Path, PathBuf},
 };
 
 use ab_glyph::{Font, FontArc};
+use fontdb::{Database, FaceInfo, Source};
 use parking_lot::Mutex;
 
-use super::files::{self, has_ending};
+use super::files;
 use crate::base::error::{Error, Result, error};
 
-const DEEPEST_FOLDER: usize = 6;
-/// Starts of file names, the best first.
-const FAVOURED: [&str; 7] =
-    ["notosans-", "dejavusans.", "liberationsans-", "notosanscjk", "notosanssc", "sourcehansans", "wqy"];
-const STYLES: [&str; 9] = ["bold", "italic", "oblique", "light", "thin", "black", "medium", "condensed", "mono"];
+/// Families with these names come first, in this order.
+const FAVOURED: [&str; 5] = ["Noto Sans", "DejaVu Sans", "Liberation Sans", "Noto Sans CJK SC", "Source Han Sans SC"];
 
 pub struct Fonts(Mutex<Vec<Face>>);
 
 struct Face {
     path: PathBuf,
-    /// In order; known once the file has been read.
+    /// The characters that it has, sorted. They are known once the file has been read.
     characters: Option<Vec<char>>,
-    /// Kept once a character has come from it.
+    /// The font stays in memory once a character has come from it.
     font: Option<FontArc>,
 }
 
@@ -38,14 +36,21 @@ impl Fonts {
         let own = variable("XDG_DATA_HOME").map(PathBuf::from).or_else(|| home(".local/share"));
         let shared = variable("XDG_DATA_DIRS").unwrap_or_else(|| "/usr/local/share:/usr/share".into());
         let folders = own.into_iter().chain(env::split_paths(&shared)).map(|data| data.join("fonts"));
-        let mut paths = Vec::new();
-        folders.chain(home(".fonts")).for_each(|folder| collect(&folder, DEEPEST_FOLDER, &mut paths));
-        paths.sort_by_cached_key(|path| {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-            let favour = FAVOURED.iter().position(|start| name.starts_with(start)).unwrap_or(FAVOURED.len());
-            (STYLES.iter().any(|style| name.contains(style)), favour, !name.contains("sans"), name)
+        let mut database = Database::new();
+        folders.chain(home(".fonts")).for_each(|folder| database.load_fonts_dir(folder));
+        // Only the first face of a collection is drawn with.
+        let mut faces: Vec<&FaceInfo> = database.faces().filter(|face| face.index == 0).collect();
+        faces.sort_by_key(|face| {
+            let family = face.families.first().map_or("", |family| &family.0);
+            let is_regular = (face.style, face.weight, face.stretch) == Default::default() && !face.monospaced;
+            let favour = FAVOURED.iter().position(|name| *name == family).unwrap_or(FAVOURED.len());
+            (!is_regular, favour, !family.contains("Sans"), family)
         });
-        Self(Mutex::new(paths.into_iter().map(|path| Face { path, characters: None, font: None }).collect()))
+        let unread = faces.into_iter().filter_map(|face| match &face.source {
+            Source::File(path) => Some(Face { path: path.clone(), characters: None, font: None }),
+            _ => None,
+        });
+        Self(Mutex::new(unread.collect()))
     }
 
     pub fn having(&self, character: char) -> Option<FontArc> {
@@ -68,7 +73,7 @@ fn load(path: &Path) -> Result<FontArc> {
     font.map_err(|_| about(error!(Config, "it is not a font; name a .ttf, .otf or .ttc file")))
 }
 
-/// None for a font of bitmaps, such as emoji, which has no outlines to draw.
+/// Lists the characters that a font can draw. A font of bitmaps, such as emoji, can draw none.
 fn characters(font: &FontArc) -> Vec<char> {
     if font.codepoint_ids().all(|(glyph, _)| font.outline(glyph).is_none()) {
         return Vec::new();
@@ -76,14 +81,4 @@ fn characters(font: &FontArc) -> Vec<char> {
     let mut all: Vec<char> = font.codepoint_ids().map(|(_, character)| character).collect();
     all.sort_unstable();
     all
-}
-
-fn collect(folder: &Path, depth: usize, paths: &mut Vec<PathBuf>) {
-    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if has_ending(&path, &["ttf", "otf", "ttc"]) {
-            paths.push(path);
-        } else if depth > 0 {
-            collect(&path, depth - 1, paths);
-        }
-    }
 }

@@ -118,7 +118,8 @@ impl<'a> Reader<'a> {
     }
 
     pub fn from_bytes(json: &'a [u8], dialect: &'static Dialect) -> Result<Self> {
-        let text = str::from_utf8(json).map_err(|cause| dialect.error(json, cause.valid_up_to(), "invalid UTF-8".into()));
+        let text =
+            str::from_utf8(json).map_err(|cause| dialect.error(json, cause.valid_up_to(), "invalid UTF-8".into()));
         Ok(Self::new(text?, dialect))
     }
 
@@ -223,7 +224,8 @@ impl<'a> Reader<'a> {
     #[cold]
     fn unusual_value(&mut self, error: JiterError, peek: Peek) -> Result<Value<'a>> {
         let rest = &self.json[self.value_start..];
-        if let Some(word) = ["NaN", "Infinity", "-Infinity", "Inf", "-Inf"].iter().find(|word| rest.starts_with(**word)) {
+        if let Some(word) = ["NaN", "Infinity", "-Infinity", "Inf", "-Inf"].iter().find(|word| rest.starts_with(**word))
+        {
             if !self.dialect.allows_bare_non_finite {
                 return Err(self.error(r#"write "NaN" and "Infinity" in quotes"#));
             }
@@ -371,7 +373,9 @@ impl<'a> Reader<'a> {
         match peek {
             Peek::Array | Peek::Object if depth == MAX_DEPTH => Err(too_many("levels of JSON nesting", MAX_DEPTH)),
             Peek::Array => self.array("", |reader, peek| reader.skip_nested(peek, depth + 1)),
-            Peek::Object => self.entries("", |reader, _| reader.peek().and_then(|peek| reader.skip_nested(peek, depth + 1))),
+            Peek::Object => {
+                self.entries("", |reader, _| reader.peek().and_then(|peek| reader.skip_nested(peek, depth + 1)))
+            }
             _ if peek.is_num() && self.parser.known_number_bytes(peek).is_ok() => Ok(()),
             _ => self.value(peek).map(drop),
         }

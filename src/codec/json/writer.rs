@@ -7,7 +7,7 @@ pub fn close(out: &mut Vec<u8>, end: &[u8]) {
     out.extend_from_slice(end);
 }
 
-/// `name` needs no escaping.
+/// Writes a member's key, which must need no escaping.
 pub fn key(out: &mut Vec<u8>, name: &str) {
     out.push(b'"');
     out.extend_from_slice(name.as_bytes());
@@ -43,7 +43,7 @@ pub fn boolean(out: &mut Vec<u8>, byte: &u8) {
     out.extend_from_slice(if *byte == 0 { b"false" } else { b"true" });
 }
 
-/// JSON has no word for a value that is not finite, so each dialect has `special` to write its name.
+/// Writes a float. JSON has none that is not finite, so `special` writes such a value's name in the dialect's way.
 pub fn float(out: &mut Vec<u8>, value: f64, special: impl FnOnce(&mut Vec<u8>, &str)) {
     match value {
         f64::INFINITY => special(out, "Infinity"),

@@ -1,4 +1,4 @@
-//! The classification extension: an output's top entries, as text.
+//! Triton's classification extension, which gives an output's top entries as text.
 
 use bytes::Bytes;
 use smallvec::smallvec;
@@ -21,7 +21,8 @@ pub fn check_type(name: &str, dtype: DType) -> Result<()> {
     Ok(())
 }
 
-/// `value:index` or `value:index:label` for the `wanted` largest of each item. Ties go to the lower index, and NaN last.
+/// Returns the `wanted` largest entries of each item, as `value:index` or `value:index:label`.
+/// Ties go to the lower index, and NaN comes last.
 pub fn top(tensor: &Tensor, wanted: usize, is_batched: bool, labels: &[String]) -> Result<Tensor> {
     let dtype = tensor.dtype();
     let is_batched = is_batched && !tensor.shape().is_empty();
@@ -56,7 +57,7 @@ pub fn top(tensor: &Tensor, wanted: usize, is_batched: bool, labels: &[String]) 
     Tensor::new(DType::String, shape, Data::Strings(strings))
 }
 
-/// A whole number itself, and for a float a number in the same order.
+/// Returns an integer that sorts as the element does. For an integer element it is the element itself.
 fn rank(dtype: DType, element: &[u8]) -> i128 {
     let wide = || element.try_into().expect("eight bytes");
     match (dtype, dtype.decode(element)) {

@@ -30,7 +30,8 @@ fn numbers(reader: &mut Reader, dtype: DType, charge: &mut Charge) -> Result<Dat
         ($read:ident, $convert:expr) => {
             reader.flattened_array(|reader, peek| {
                 let value = reader.$read(peek)?;
-                let element = $convert(value, &*reader).ok_or_else(|| wrong_type(reader, format_args!("{dtype} value")))?;
+                let element =
+                    $convert(value, &*reader).ok_or_else(|| wrong_type(reader, format_args!("{dtype} value")))?;
                 out.extend_from_slice(&element.to_le_bytes());
                 Ok(())
             })?
@@ -50,7 +51,9 @@ fn numbers(reader: &mut Reader, dtype: DType, charge: &mut Charge) -> Result<Dat
         DType::U16 => read_all!(u16),
         DType::U32 => read_all!(u32),
         DType::U64 => read_all!(u64),
-        DType::Bool => read_all!(value, |value, _| if let Value::Bool(bit) = value { Some(u8::from(bit)) } else { None }),
+        DType::Bool => {
+            read_all!(value, |value, _| if let Value::Bool(bit) = value { Some(u8::from(bit)) } else { None })
+        }
         _ => bail!(InvalidInput, "receiving {dtype} data via JSON is not supported; use the binary data format"),
     }
     Ok(Data::Dense(out.freeze()))
@@ -97,4 +100,38 @@ fn strings(reader: &mut Reader, charge: &mut Charge) -> Result<Data> {
 #[cold]
 fn wrong_type(reader: &Reader, expected: std::fmt::Arguments) -> Error {
     error!(InvalidInput, "'data' has {}, which is no {expected}", quote(reader.last_value()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::json::Dialect;
+
+    const DIALECT: Dialect = Dialect {
+        allows_bare_non_finite: true,
+        allows_control_characters: false,
+        malformed: |cause| error!(Malformed, "{cause}"),
+    };
+
+    fn read_fp32(number: &str) -> Option<u32> {
+        let json = format!("[{number}]");
+        let data = read(&mut Reader::new(&json, &DIALECT), "x", DType::F32, &mut Charge::free()).ok()?;
+        Some(u32::from_le_bytes(data.packed()[..].try_into().unwrap()))
+    }
+
+    #[test]
+    fn fp32_is_rounded_once_from_the_text_even_beside_a_halfway_point() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let edges = [0, 1, f32::MIN_POSITIVE.to_bits() - 1, f32::MAX.to_bits() - 1];
+        for bits in edges.into_iter().chain((0..3000).map(|_| random.u32(..f32::MAX.to_bits()))) {
+            let halfway = (f64::from(f32::from_bits(bits)) + f64::from(f32::from_bits(bits + 1))) / 2.0;
+            let exact = format!("{halfway:.160e}");
+            let just_above = exact.replace('e', "1e");
+            for text in [format!("{halfway:e}"), format!("-{halfway:.8e}"), exact, just_above] {
+                assert_eq!(read_fp32(&text), Some(text.parse::<f32>().unwrap().to_bits()), "{text}");
+            }
+        }
+        assert_eq!(read_fp32("-0"), Some((-0.0_f32).to_bits()));
+        assert_eq!(read_fp32("3.5e38"), None);
+    }
 }

@@ -171,7 +171,7 @@ fn missing(reader: &Reader, field: &str) -> Error {
     reader.error(format_args!("missing field `{field}`"))
 }
 
-/// A body that is nothing but the model's one input, as one batch item.
+/// Reads a body that has no JSON, and is the raw bytes of one batch item of the model's only input.
 pub fn read_raw(body: Bytes, signature: &Signature, is_batched: bool) -> Result<Infer> {
     let [info] = &signature.inputs[..] else {
         bail!(

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// The body and, if binary tensors follow it, the length of its JSON.
+/// Returns the reply's body and, if binary tensors follow the JSON, the length of the JSON.
 pub fn write(reply: &Reply) -> Result<(Chunks, Option<usize>)> {
     let in_json = reply.outputs.iter().filter(|output| !output.options.is_binary && output.options.span.is_none());
     let mut out = Buffer::with_capacity(256 + in_json.map(|output| output.tensor.bytes().len() * 5).sum::<usize>());
@@ -53,7 +53,7 @@ pub fn write(reply: &Reply) -> Result<(Chunks, Option<usize>)> {
 
 fn data(out: &mut Vec<u8>, Output { name, tensor, .. }: &Output) -> Result<()> {
     let bytes = tensor.bytes();
-    // As in Triton, they go bare, which Python reads and a strict parser does not.
+    // As in Triton, NaN and Infinity are written without quotes, which Python reads and a strict parser does not.
     let real = |out: &mut Vec<u8>, value: f64| float(out, value, |out, word| out.extend_from_slice(word.as_bytes()));
     macro_rules! all {
         ($kind:ty, $write:expr) => {

@@ -22,23 +22,23 @@ use crate::base::{
 #[derive(Debug, Default, PartialEq)]
 pub struct Infer {
     pub model: Name,
-    /// Empty for the highest.
+    /// An empty version asks for the highest.
     pub version: Name,
     pub id: Name,
     pub request: Request,
-    /// The feeds whose data is in shared memory, by their positions.
+    /// These feeds, given by their positions, have their data in shared memory.
     pub shared_feeds: Vec<(usize, Span)>,
-    /// One for each of the request's fetches.
+    /// There is one entry for each of the request's fetches.
     pub output_options: SmallVec<[OutputOptions; 2]>,
-    /// For the outputs of a request that names none.
+    /// Whether outputs are sent as binary when the request names none.
     pub is_binary: bool,
 }
 
-/// How an output is wanted.
+/// The form in which the client wants an output.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct OutputOptions {
     pub is_binary: bool,
-    /// Above 0, its top classes take its place.
+    /// If this is above 0, that many top classes are sent in place of the output.
     pub classes: usize,
     pub span: Option<Box<Span>>,
 }
@@ -72,7 +72,7 @@ enum Parameter<'a> {
     Text(&'a str),
 }
 
-/// Those of a request, an input or an output that mean something here.
+/// The parameters of a request, an input or an output that the server acts on.
 #[derive(Default)]
 struct Parameters {
     priority: Option<u64>,
@@ -87,7 +87,7 @@ struct Parameters {
 }
 
 impl Parameters {
-    /// Other keys are for the model, and no engine here reads any.
+    /// Records a known parameter. An unknown one is meant for the model, and is ignored since no engine reads any.
     fn set(&mut self, key: &str, value: Parameter) -> Result<()> {
         let wrong = |expected| error!(InvalidInput, "the parameter '{key}' must be {expected}");
         let whole = || {
@@ -129,12 +129,12 @@ impl Parameters {
 impl Infer {
     fn take_parameters(&mut self, parameters: &Parameters) {
         let narrow = |number: Option<u64>| number.unwrap_or(0).min(u32::MAX.into()) as u32;
-        (self.request.context.priority, self.request.context.queue_micros) =
-            (narrow(parameters.priority), narrow(parameters.timeout));
+        self.request.context.priority = narrow(parameters.priority);
+        self.request.context.queue_micros = narrow(parameters.timeout);
         self.is_binary = parameters.binary_data_output == Some(true);
     }
 
-    /// Adds a feed with no data yet, and says whether that is in shared memory.
+    /// Adds a feed with no data yet, and returns whether its data is in shared memory.
     fn add_input(
         &mut self,
         own_name: &str,

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Infer, Parameters, Parameter, fill};
+use super::{Infer, Parameter, Parameters, fill};
 use crate::{
     base::{
         error::{Result, bail},
@@ -29,11 +29,12 @@ const CONTENTS: [(&str, &[DType]); 8] = [
     ("bytes_contents", &[DType::String]),
 ];
 
-/// After an error `infer` still has the id and the names that were read, for a stream's reply.
+/// Reads a request into `infer`, which keeps the id and the names even after an error, for a stream's reply.
 pub fn read(body: &Bytes, infer: &mut Infer, charge: &mut Charge) -> Result<()> {
     let mut rest = &body[..];
     let mut parameters = Parameters::default();
-    let (mut raws, mut needy) = (SmallVec::<[&[u8]; 4]>::new(), SmallVec::<[usize; 4]>::new());
+    let mut raws = SmallVec::<[&[u8]; 4]>::new();
+    let mut unfilled = SmallVec::<[usize; 4]>::new();
     let mut typed = None;
     while let Some((number, value)) = next_field(&mut rest)? {
         match number {
@@ -45,7 +46,7 @@ pub fn read(body: &Bytes, infer: &mut Infer, charge: &mut Charge) -> Result<()> 
                 return Err(too_many("tensors", MOST_TENSORS));
             }
             5 => match (infer.request.feeds.len(), input(body, value.bytes("inputs")?, infer, charge)?) {
-                (position, Source::Raw) => needy.push(position),
+                (position, Source::Raw) => unfilled.push(position),
                 (position, Source::Contents) => typed = Some(position),
                 (_, Source::Shared) => {}
             },
@@ -62,22 +63,22 @@ pub fn read(body: &Bytes, infer: &mut Infer, charge: &mut Charge) -> Result<()> 
             "contents field must not be specified when using raw_input_contents for '{name}'; use one for all inputs"
         );
     }
-    if !raws.is_empty() && raws.len() != needy.len() {
+    if !raws.is_empty() && raws.len() != unfilled.len() {
         let came = raws.len();
-        let needed = needy.len();
+        let needed = unfilled.len();
         bail!(
             InvalidInput,
             "raw_input_contents has {came} entries for {needed} inputs; send one for each that is not in shared memory"
         );
     }
-    needy
+    unfilled
         .into_iter()
         .zip(raws)
         .try_for_each(|(position, raw)| fill(&mut infer.request.feeds[position], body.slice_ref(raw), charge))
 }
 
 enum Source {
-    /// Or none at all, for an empty tensor.
+    /// The data is in `raw_input_contents`, or absent because the tensor is empty.
     Raw,
     Contents,
     Shared,
@@ -165,7 +166,7 @@ fn output(mut rest: &[u8], infer: &mut Infer) -> Result<()> {
     infer.add_output(name, &Parameters { binary_data: None, ..parameters })
 }
 
-/// One entry of a map of `InferParameter`.
+/// Reads one entry of a map of `InferParameter`.
 fn parameter(mut entry: &[u8], parameters: &mut Parameters) -> Result<()> {
     let mut key = "";
     let mut inner = &[][..];

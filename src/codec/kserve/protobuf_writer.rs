@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-/// The map entry `triton_final_response: { bool_param: true }`.
+/// These bytes encode the map entry `triton_final_response: { bool_param: true }`.
 const FINAL: &[u8] = b"\x0a\x15triton_final_response\x12\x02\x08\x01";
 
 fn head(out: &mut impl BufMut, [model, version, id]: [&str; 3], is_streamed: bool) {
@@ -23,7 +23,7 @@ fn head(out: &mut impl BufMut, [model, version, id]: [&str; 3], is_streamed: boo
     }
 }
 
-/// If it `is_streamed`, inside a `ModelStreamInferResponse`.
+/// Writes the reply, and wraps it in a `ModelStreamInferResponse` if it `is_streamed`.
 pub fn write(reply: &Reply, is_streamed: bool) -> Result<Chunks> {
     let mut out = Chunks::default();
     let mut tensor = Vec::with_capacity(64);
@@ -51,9 +51,10 @@ pub fn write(reply: &Reply, is_streamed: bool) -> Result<Chunks> {
     Ok(wrapped)
 }
 
-/// A `ModelStreamInferResponse` for a request that failed.
+/// Writes the `ModelStreamInferResponse` for a request that failed.
 pub fn failure(infer: &Infer, error: &Error) -> Chunks {
-    let (mut out, mut response) = (Vec::new(), Vec::new());
+    let mut out = Vec::new();
+    let mut response = Vec::new();
     head(&mut response, [&infer.model, &infer.version, &infer.id], true);
     text(&mut out, 1, status::text(error).as_bytes());
     text(&mut out, 2, &response);

@@ -1,5 +1,5 @@
-//! Triton's words for a request that did not fit its model, since clients test for them. The reader decides; this only
-//! words its refusal.
+//! Words the refusal of a request that does not fit its model as Triton does, since clients test for those words.
+//! The workflow's reader has already decided to refuse it.
 
 use crate::base::{
     error::list,
@@ -7,7 +7,7 @@ use crate::base::{
     tensor::{DType, Signature, TensorInfo, element_count, shape_from},
 };
 
-/// `None` if the reader's own words are as good.
+/// Returns Triton's message for the first misfit, or `None` if Triton has no special message for it.
 pub fn explain(model: &str, signature: &Signature, request: &Request) -> Option<String> {
     let described = |infos: &[TensorInfo]| {
         list(infos.iter().map(|info| format!("'{}' {} {}", info.name, info.dtype.kserve_name(), info.shape_text())))

@@ -1,4 +1,4 @@
-//! What both encodings share: which field of `Tensor` carries which type.
+//! Says which field of Paddle's `Tensor` message carries which type, in protobuf and JSON alike.
 
 use bytes::Bytes;
 use serde_json::json;
@@ -24,7 +24,7 @@ const fn field(number: u32, name: &'static str, scalar: DType, carries: Option<D
 }
 
 pub const STRINGS: Field = field(9, "data", DType::String, Some(DType::String));
-/// Carries every type but strings, and is the only carrier of those with no field of their own.
+/// This field can carry any type but strings, and must carry those that have no field of their own.
 pub const RAW: Field = field(15, "tensor_content", DType::U8, None);
 
 pub const NUMERIC: [Field; 8] = [
@@ -42,7 +42,7 @@ pub fn field_of(dtype: DType) -> Field {
     NUMERIC.into_iter().chain([STRINGS]).find(|field| field.carries == Some(dtype)).unwrap_or(RAW)
 }
 
-/// A `Tensor` message's fields, in whatever order they came.
+/// Collects the fields of a `Tensor` message, which may come in any order.
 #[derive(Default)]
 pub struct Draft {
     pub name: Name,
@@ -108,17 +108,17 @@ pub fn elem_type(fetched: &Fetched) -> Result<i32> {
     })
 }
 
-/// The outer level, and the levels below it one after another.
+/// Returns the values of `lod` and `inner_lod`: the outer level, and the levels below it one after another.
 pub fn lod_fields(lod: &Lod) -> (&[usize], Vec<usize>) {
     lod.levels().split_first().map_or((&[], Vec::new()), |(outer, inner)| (outer, inner.concat()))
 }
 
-/// The start and end of each span, then of the whole call.
+/// Returns the values of `profile_time`: the start and end of each span, and then of the whole call.
 pub fn profile_time(response: &Response, call: [i64; 2]) -> impl Iterator<Item = i64> + Clone {
     response.spans.iter().flat_map(|span| [span.start, span.end]).chain(call)
 }
 
-/// A JSON request of ones for these inputs, if it would be short enough to print.
+/// Returns a JSON request that fills these inputs with ones, unless it would be too long to print.
 pub fn example_request(inputs: &[TensorInfo]) -> Option<String> {
     use base64::Engine;
     let tensor = |info: &TensorInfo| {

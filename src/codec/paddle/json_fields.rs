@@ -44,7 +44,12 @@ pub fn strings(reader: &mut Reader, mut take: impl FnMut(Text) -> Result<()>) ->
 }
 
 /// Reads a shape or a list of offsets. `what` names its items in the error for more than `limit` of them.
-pub fn sizes<L: Default + Extend<i64>>(reader: &mut Reader, what: &str, limit: usize, charge: &mut Charge) -> Result<L> {
+pub fn sizes<L: Default + Extend<i64>>(
+    reader: &mut Reader,
+    what: &str,
+    limit: usize,
+    charge: &mut Charge,
+) -> Result<L> {
     const EXPECTED: &str = "a flat array of INT32 values";
     let mut list = L::default();
     let mut count = 0;

@@ -54,7 +54,9 @@ pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
                 codec::name(&text.decode()).map(|name| request.fetches.push(name))
             })?,
             "profile_server" => request.profile = fields::scalar(reader, "true or false", fields::boolean)?,
-            "log_id" => request.context.log_id = fields::scalar(reader, "a whole number of 0 or more", fields::integer)?,
+            "log_id" => {
+                request.context.log_id = fields::scalar(reader, "a whole number of 0 or more", fields::integer)?
+            }
             _ => return Ok(false),
         }
         Ok(true)

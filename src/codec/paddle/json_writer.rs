@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// `call` is the start and end of the whole call.
+/// Writes a response. `call` holds the times at which the whole call started and ended.
 pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
     let mut out = Buffer::with_capacity(256 + tensors.map(|fetched| fetched.tensor.bytes().len() * 5).sum::<usize>());
@@ -71,7 +71,7 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
     Ok(())
 }
 
-/// Writes nothing for an empty one.
+/// Writes an array as a member, unless it is empty.
 fn array<T>(out: &mut Vec<u8>, name: &str, values: impl Iterator<Item = T>, write: impl Fn(&mut Vec<u8>, T)) {
     let mut values = values.peekable();
     if values.peek().is_some() {
@@ -83,7 +83,7 @@ fn float(out: &mut Vec<u8>, value: f64) {
     json::float(out, value, string);
 }
 
-/// The member of a numeric field, unless it is empty.
+/// Writes a numeric field as a member, unless it is empty.
 pub fn numbers(out: &mut Vec<u8>, field: Field, bytes: &[u8]) {
     match field.scalar {
         DType::F32 => {

@@ -1,4 +1,4 @@
-//! Reads a binary `Request` or `Response`. Generated code would copy floats one by one; here they stay a view of the body.
+//! Reads a binary `Request` or `Response`. Floats stay a view of the body, where generated code would copy them.
 
 use bytes::Bytes;
 
@@ -36,7 +36,7 @@ pub fn read(body: &Bytes, charge: &mut Charge) -> Result<Request> {
     Ok(request)
 }
 
-/// Another server's reply.
+/// Reads the reply of another server to a remote call.
 pub fn read_response(body: &Bytes, charge: &mut Charge) -> Result<Response> {
     let mut response = Response::default();
     let mut rest = &body[..];
@@ -77,7 +77,7 @@ fn output(body: &Bytes, mut rest: &[u8], charge: &mut Charge) -> Result<NodeOutp
     Ok(output)
 }
 
-/// `all_strings` counts the strings of the whole request.
+/// Reads one tensor. `all_strings` counts the string elements of the whole request.
 fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut Charge) -> Result<Feed> {
     let mut draft = Draft::default();
     let mut strings = Vec::new();
@@ -120,7 +120,7 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
     draft.finish()
 }
 
-/// Where the data begins of the tensor in which this `start` of a `Request` breaks off. It is only a hint.
+/// Guesses the offset of the tensor data in which this incomplete `Request` breaks off, so that it can be aligned.
 pub fn large_data_at(start: &[u8]) -> Option<usize> {
     let mut rest = start;
     for _message_then_tensor in 0..2 {

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// `call` is the start and end of the whole call.
+/// Writes a response. `call` holds the times at which the whole call started and ended.
 pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     let mut out = Chunks::default();
     out.tail().reserve(256);
@@ -37,9 +37,10 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     Ok(out)
 }
 
-/// In pieces that can be sent again.
+/// Writes a request to another server, in shared pieces that a retry can send again.
 pub fn write_request(request: &Request) -> Result<Vec<Bytes>> {
-    let (mut pieces, mut rest) = (Vec::new(), Vec::new());
+    let mut pieces = Vec::new();
+    let mut rest = Vec::new();
     for feed in &request.feeds {
         let tensor = Encoded::input(feed)?;
         let mut start = Vec::new();
@@ -114,7 +115,7 @@ impl Encoded {
     }
 }
 
-/// The packed contents of a numeric field, or every entry of the string field.
+/// Returns the packed contents of a numeric field, or every entry of the string field.
 pub fn data(elements: &Data, field: Field) -> Bytes {
     let bytes = match elements {
         Data::Dense(bytes) => bytes,

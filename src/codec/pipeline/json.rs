@@ -1,4 +1,4 @@
-//! The pipeline's messages as JSON, for HTTP.
+//! Reads and writes the pipeline's messages as JSON, for HTTP.
 
 use bytes::Bytes;
 
@@ -90,7 +90,7 @@ fn data_field(key: &str) -> Option<field::Field> {
     }
 }
 
-/// Paddle's gateway writes every field of the reply, empty or not.
+/// Writes every field of the reply, even an empty one, as Paddle's gateway does.
 pub fn write(reply: Reply) -> Result<Chunks> {
     let mut out =
         Vec::with_capacity(128 + reply.values.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>());

@@ -14,13 +14,13 @@ use crate::base::{
     tensor::{DType, Data, Lod, Name, Tensor, shape_from},
 };
 
-/// Keys with which a request asks for something, by the value "1".
+/// A request sets these keys to "1" to ask for a profile, or for results as tensors.
 const PROFILE: &str = "pipeline.profile";
 const TENSORS: &str = "pipeline.tensors";
 const STRING_TYPE: i64 = 12;
 const NPY_TYPE: i64 = 13;
 
-/// Each `elem_type` from 0 on, with the number of the field that carries it.
+/// The index is an `elem_type`. Each entry has its type, and the number of the field that carries it.
 const TYPES: [(DType, u32); 12] = [
     (DType::I64, 1),
     (DType::F32, 2),
@@ -28,7 +28,7 @@ const TYPES: [(DType, u32); 12] = [
     (DType::F64, 4),
     (DType::I16, 3),
     (DType::F16, 2),
-    // Paddle calls it BF16, but its client and its server mean this.
+    // Paddle calls this code BF16, but its client and its server both use it for UINT16.
     (DType::U16, 5),
     (DType::U8, 5),
     (DType::I8, 3),
@@ -41,7 +41,7 @@ fn field(number: u32) -> Field {
     super::paddle::field::NUMERIC[number as usize - 1]
 }
 
-/// A request's fields, in whatever order they came.
+/// Collects the fields of a request, which may come in any order.
 #[derive(Default)]
 pub struct Draft {
     keys: Vec<Name>,
@@ -52,9 +52,9 @@ pub struct Draft {
 }
 
 pub struct Call {
-    /// Empty for the default.
+    /// An empty name asks for the default service.
     pub service: Name,
-    /// A value is a scalar string.
+    /// Each key and its value have become a feed of one string.
     pub request: Request,
     pub wants_tensors: bool,
 }
@@ -141,7 +141,7 @@ pub struct Reply {
     pub err_no: i32,
     pub err_msg: String,
     values: Vec<(Name, String)>,
-    /// Each with its `elem_type` and its field, and in that field's type.
+    /// Each tensor has its name, its `elem_type` and its field, and has been converted to that field's type.
     tensors: Vec<(Name, usize, Field, Tensor)>,
 }
 
@@ -150,7 +150,7 @@ impl Reply {
         Self { err_no: error.kind.pipeline_code(), err_msg: super::status::text(error).into(), ..Self::default() }
     }
 
-    /// Where two ops give one name, each is `OP/NAME`.
+    /// Makes the reply. If two ops give outputs of one name, each is called `OP/NAME`.
     pub fn new(response: Response, wants_tensors: bool) -> Result<Self> {
         let mut reply = Self::default();
         let outputs = &response.outputs;

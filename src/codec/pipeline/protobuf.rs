@@ -1,4 +1,4 @@
-//! The pipeline's messages as protobuf, for gRPC.
+//! Reads and writes the pipeline's messages as protobuf, for gRPC.
 
 use bytes::{Buf, Bytes};
 use prost::encoding::{WireType, encode_key, encode_varint};

@@ -1,4 +1,4 @@
-//! Tensors as the text of a value. It is parsed, never evaluated.
+//! Converts between tensors and the text of a pipeline's values. The text is parsed, never evaluated.
 
 use std::fmt::Write;
 
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// Takes nested lists, NumPy's `repr`, or bare numbers with `;` between rows.
+/// Parses nested lists, NumPy's `repr`, or bare numbers with `;` between rows.
 pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
     let text =
         str::from_utf8(text).map_err(|_| error!(InvalidInput, "it is no text; send numbers such as 1, 2.5"))?.trim();
@@ -78,7 +78,7 @@ pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
     builder.finish().map(|tensor| fitted(tensor, info))
 }
 
-/// The shape in NumPy's `array([], shape=(2, 0, 4))`, or in the `array([]).reshape([2, 0, 4])` that [`write`] gives.
+/// Parses the shape of NumPy's `array([], shape=(2, 0, 4))`, or of our own `array([]).reshape([2, 0, 4])`.
 fn stated_empty_shape(text: &str) -> Option<Shape> {
     let (_, rest) = text.strip_prefix("array([]")?.split_once("shape")?;
     let (sizes, _) = rest.trim_start_matches(['=', '(', '[']).split_once([')', ']'])?;
@@ -106,7 +106,7 @@ fn number(word: &str) -> Result<Scalar> {
     }
 }
 
-/// Text often has no batch dimension, or is flat.
+/// Reshapes a tensor to fit its input, since text is often flat or has no batch dimension.
 fn fitted(tensor: Tensor, info: &TensorInfo) -> Tensor {
     let shape = tensor.shape();
     let count = tensor.data().elements(tensor.dtype());
@@ -122,9 +122,11 @@ fn fitted(tensor: Tensor, info: &TensorInfo) -> Tensor {
         .unwrap_or(tensor)
 }
 
-/// A scalar string as it is. Anything else as NumPy's `repr`, on one line and with all digits, for clients evaluate it.
+/// Writes a scalar string as it is, and any other tensor as NumPy's `repr`.
+/// That is on one line and has all digits, because clients evaluate it.
 pub fn write(tensor: &Tensor) -> Result<String> {
-    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    let dtype = tensor.dtype();
+    let shape = tensor.shape();
     let not_text =
         |_| Error { kind: Kind::Coded(7000), message: "it is bytes that are not UTF-8; return it as base64".into() };
     let strings: Vec<&str> =
@@ -137,7 +139,7 @@ pub fn write(tensor: &Tensor) -> Result<String> {
         return Ok(format!("array([], dtype={kind}).reshape({shape:?})"));
     }
     let mut out = String::from("array(");
-    // How many elements each list holds, from the innermost out.
+    // These are the numbers of elements in a list at each depth, from the innermost out.
     let spans: Shape = (0..shape.len()).rev().map(|axis| shape[axis..].iter().product()).collect();
     for index in 0..tensor.data().elements(dtype) {
         out.extend(spans.iter().take_while(|&&span| index % span == 0).map(|_| '['));

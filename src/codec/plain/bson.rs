@@ -1,7 +1,11 @@
-//! BSON as tokens.
+//! Reads BSON as tokens, and writes it.
 
+use bson::{
+    RawBsonRef, RawDocument,
+    raw::RawIter,
+    spec::{BinarySubtype, ElementType},
+};
 use bytes::Bytes;
-use smallvec::SmallVec;
 
 use super::tokens::{Scalar, Sink, Source, Token};
 use crate::{
@@ -9,80 +13,47 @@ use crate::{
     codec::{chunks::Chunks, json::integer},
 };
 
-const DOUBLE: u8 = 0x01;
-const STRING: u8 = 0x02;
-const DOCUMENT: u8 = 0x03;
-const ARRAY: u8 = 0x04;
-const BINARY: u8 = 0x05;
-const BOOLEAN: u8 = 0x08;
-const NULL: u8 = 0x0a;
-const INT32: u8 = 0x10;
-const INT64: u8 = 0x12;
-/// The subtypes of binary that have something before their bytes.
-const OLD_BINARY: u8 = 0x02;
-const VECTOR: u8 = 0x09;
-
 pub struct Reader<'a> {
-    bytes: &'a [u8],
-    at: usize,
-    /// Where each open document ends, and whether it is an array.
-    open: SmallVec<[(usize, bool); 8]>,
-    /// The type of the value that comes next, once its key has been given.
-    pending: Option<u8>,
+    /// Each open document has its unread elements here, and whether it is an array.
+    open: Vec<(RawIter<'a>, bool)>,
+    /// This is the value of the key that was returned last.
+    pending: Option<RawBsonRef<'a>>,
+}
+
+fn damaged(cause: bson::error::Error) -> Error {
+    error!(Malformed, "the BSON is damaged or cut short: {}; send one whole document", quote(&cause.to_string()))
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, at: 0, open: SmallVec::new(), pending: Some(DOCUMENT) }
+    pub fn new(bytes: &'a [u8]) -> Result<Self> {
+        let document = RawDocument::from_bytes(bytes).map_err(damaged)?;
+        Ok(Self { open: Vec::new(), pending: Some(RawBsonRef::Document(document)) })
     }
 
-    fn damaged(&self) -> Error {
-        error!(Malformed, "the BSON is damaged or cut short at byte {}; send one whole document", self.at)
-    }
-
-    /// Of the innermost document.
-    fn rest(&self) -> &'a [u8] {
-        &self.bytes[self.at..self.open.last().map_or(self.bytes.len(), |open| open.0)]
-    }
-
-    fn take(&mut self, count: usize) -> Result<&'a [u8]> {
-        let taken = self.rest().get(..count).ok_or_else(|| self.damaged())?;
-        self.at += count;
-        Ok(taken)
-    }
-
-    fn fixed<const BYTES: usize>(&mut self) -> Result<[u8; BYTES]> {
-        Ok(self.take(BYTES)?.try_into().expect("as many as were asked for"))
-    }
-
-    fn length(&mut self) -> Result<usize> {
-        Ok(u32::from_le_bytes(self.fixed()?) as usize)
-    }
-
-    fn value(&mut self, kind: u8) -> Result<Token<'a>> {
-        Ok(match kind {
-            DOUBLE => Token::Scalar(Scalar::Double(f64::from_le_bytes(self.fixed()?))),
-            INT32 => Token::Scalar(Scalar::Int(i32::from_le_bytes(self.fixed()?).into())),
-            INT64 => Token::Scalar(Scalar::Int(i64::from_le_bytes(self.fixed()?))),
-            BOOLEAN => Token::Scalar(Scalar::Bool(self.fixed()? != [0])),
-            NULL => Token::Null,
-            STRING => {
-                let length = self.length()?;
-                Token::Text(self.take(length)?.strip_suffix(&[0]).ok_or_else(|| self.damaged())?)
+    fn token(&mut self, value: RawBsonRef<'a>) -> Result<Token<'a>> {
+        Ok(match value {
+            RawBsonRef::Double(value) => Token::Scalar(Scalar::Double(value)),
+            RawBsonRef::Int32(value) => Token::Scalar(Scalar::Int(value.into())),
+            RawBsonRef::Int64(value) => Token::Scalar(Scalar::Int(value)),
+            RawBsonRef::Boolean(value) => Token::Scalar(Scalar::Bool(value)),
+            RawBsonRef::Null => Token::Null,
+            RawBsonRef::String(text) => Token::Text(text.as_bytes()),
+            RawBsonRef::Binary(binary) if binary.subtype == BinarySubtype::Vector => {
+                bail!(Malformed, "BSON's vectors are not read; send a raw array, or a list")
             }
-            BINARY => match (self.length()?, self.fixed()?) {
-                (_, [VECTOR]) => bail!(Malformed, "BSON's vectors are not read; send a raw array, or a list"),
-                (length, [OLD_BINARY]) => Token::Binary(self.take(length)?.get(4..).ok_or_else(|| self.damaged())?),
-                (length, _) => Token::Binary(self.take(length)?),
-            },
-            DOCUMENT | ARRAY => {
-                let inside = self.length()?.checked_sub(4).filter(|&inside| inside <= self.rest().len());
-                self.open.push((self.at + inside.ok_or_else(|| self.damaged())?, kind == ARRAY));
-                if kind == ARRAY { Token::List } else { Token::Map }
+            RawBsonRef::Binary(binary) => Token::Binary(binary.bytes),
+            RawBsonRef::Document(document) => {
+                self.open.push((document.iter_elements(), false));
+                Token::Map
             }
-            _ => bail!(
+            RawBsonRef::Array(array) => {
+                self.open.push((array.iter_elements(), true));
+                Token::List
+            }
+            other => bail!(
                 Malformed,
-                "the BSON has a value of type {kind:#04x}; send documents, arrays, doubles, integers, booleans, strings and binary"
+                "the BSON has a value of type {:#04x}; send documents, arrays, doubles, integers, booleans, strings and binary",
+                other.element_type() as u8
             ),
         })
     }
@@ -90,68 +61,68 @@ impl<'a> Reader<'a> {
 
 impl<'a> Source<'a> for Reader<'a> {
     fn next(&mut self) -> Result<Token<'a>> {
-        if let Some(kind) = self.pending.take() {
-            return self.value(kind);
+        if let Some(value) = self.pending.take() {
+            return self.token(value);
         }
-        let [kind] = self.fixed()?;
-        if kind == 0 {
-            return self.open.pop().filter(|open| open.0 == self.at).map(|_| Token::End).ok_or_else(|| self.damaged());
+        let Some((Some(element), is_array)) = self.open.last_mut().map(|(rest, is_array)| (rest.next(), *is_array))
+        else {
+            self.open.pop();
+            return Ok(Token::End);
+        };
+        let element = element.map_err(damaged)?;
+        let value = element.value().map_err(damaged)?;
+        if is_array {
+            return self.token(value);
         }
-        let length = self.rest().iter().position(|&byte| byte == 0).ok_or_else(|| self.damaged())?;
-        let key = &self.take(length + 1)?[..length];
-        if self.open.last().is_some_and(|open| open.1) {
-            return self.value(kind);
-        }
-        self.pending = Some(kind);
-        Ok(Token::Text(key))
+        self.pending = Some(value);
+        Ok(Token::Text(element.key().as_str().as_bytes()))
     }
 
+    /// The document's length was checked against the body's at the start, so nothing can follow it.
     fn finish(&mut self) -> Result<()> {
-        if !self.rest().is_empty() {
-            bail!(Malformed, "{} bytes follow the BSON document; send one document", self.rest().len());
-        }
         Ok(())
     }
 }
 
+/// Writes BSON into one buffer, since the library's builders would copy a tensor once for each level of nesting.
 #[derive(Default)]
 pub struct Writer {
     out: Vec<u8>,
-    /// Where each open document starts and, for an array, its next index.
-    open: SmallVec<[(usize, Option<usize>); 8]>,
-    /// Where the type goes of the value whose key was written last.
+    /// Each open document has its offset here and, if it is an array, its next index.
+    open: Vec<(usize, Option<usize>)>,
+    /// The type byte of the value whose key was written last goes at this offset.
     type_at: usize,
-    /// The first thing that BSON cannot hold.
+    /// This describes the first value or name that BSON could not hold.
     misfit: Option<String>,
 }
 
 impl Writer {
-    fn element(&mut self, kind: u8, start: &[u8]) {
+    fn element(&mut self, kind: ElementType, start: &[u8]) {
         match self.open.last_mut() {
             Some((_, Some(index))) => {
-                self.out.push(kind);
+                self.out.push(kind as u8);
                 integer(&mut self.out, std::mem::replace(index, *index + 1));
                 self.out.push(0);
             }
-            Some((_, None)) => self.out[self.type_at] = kind,
+            Some((_, None)) => self.out[self.type_at] = kind as u8,
             None => {}
         }
         self.out.extend_from_slice(start);
     }
 
-    fn document(&mut self, kind: u8) {
+    fn document(&mut self, kind: ElementType) {
         self.element(kind, &[0; 4]);
-        self.open.push((self.out.len() - 4, (kind == ARRAY).then_some(0)));
+        self.open.push((self.out.len() - 4, (kind == ElementType::Array).then_some(0)));
     }
 }
 
 impl Sink for Writer {
     fn map(&mut self, _: usize) {
-        self.document(DOCUMENT);
+        self.document(ElementType::EmbeddedDocument);
     }
 
     fn list(&mut self, _: usize) {
-        self.document(ARRAY);
+        self.document(ElementType::Array);
     }
 
     fn end(&mut self) {
@@ -171,25 +142,25 @@ impl Sink for Writer {
 
     fn scalar(&mut self, value: Scalar) {
         match value {
-            Scalar::Bool(value) => self.element(BOOLEAN, &[value.into()]),
+            Scalar::Bool(value) => self.element(ElementType::Boolean, &[value.into()]),
             Scalar::Int(value) => match i32::try_from(value) {
-                Ok(small) => self.element(INT32, &small.to_le_bytes()),
-                Err(_) => self.element(INT64, &value.to_le_bytes()),
+                Ok(small) => self.element(ElementType::Int32, &small.to_le_bytes()),
+                Err(_) => self.element(ElementType::Int64, &value.to_le_bytes()),
             },
             Scalar::Large(value) => _ = self.misfit.get_or_insert_with(|| format!("the uint64 {value} in a list")),
-            Scalar::Single(value) => self.element(DOUBLE, &f64::from(value).to_le_bytes()),
-            Scalar::Double(value) => self.element(DOUBLE, &value.to_le_bytes()),
+            Scalar::Single(value) => self.element(ElementType::Double, &f64::from(value).to_le_bytes()),
+            Scalar::Double(value) => self.element(ElementType::Double, &value.to_le_bytes()),
         }
     }
 
     fn text(&mut self, text: &str) {
-        self.element(STRING, &(text.len() as u32 + 1).to_le_bytes());
+        self.element(ElementType::String, &(text.len() as u32 + 1).to_le_bytes());
         self.out.extend_from_slice(text.as_bytes());
         self.out.push(0);
     }
 
     fn binary(&mut self, bytes: &Bytes) {
-        self.element(BINARY, &(bytes.len() as u32).to_le_bytes());
+        self.element(ElementType::Binary, &(bytes.len() as u32).to_le_bytes());
         self.out.push(0);
         self.out.extend_from_slice(bytes);
     }

@@ -1,4 +1,4 @@
-//! Nested lists to a tensor of a given type, element by element, with its shape found on the way.
+//! Builds a tensor of a given type from nested lists, element by element, and finds its shape on the way.
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -25,7 +25,7 @@ pub struct Builder {
     has_rank: bool,
     dense: Vec<u8>,
     strings: Vec<Bytes>,
-    /// In place of `dense`, where the whole value is one array of the right type.
+    /// This takes the place of `dense` if the whole value is one array of the right type.
     view: Option<Bytes>,
 }
 
@@ -35,7 +35,7 @@ impl Builder {
         Self { dtype, is_untyped: false, position, sizes, has_rank: false, dense, strings, view: None }
     }
 
-    /// As in NumPy, whole numbers are INT64 unless another number among them makes all FP64.
+    /// Returns a builder whose elements decide the type. As in NumPy, integers are INT64 unless a float makes all FP64.
     pub fn untyped() -> Self {
         Self { is_untyped: true, ..Self::new(DType::String) }
     }
@@ -60,7 +60,7 @@ impl Builder {
         }
     }
 
-    /// An error about the item that is being read.
+    /// Adds the position of the item that is being read to an error.
     pub fn at(&self, error: Error) -> Error {
         if self.is_in_list() { error.about(format_args!("at {:?}", self.position)) } else { error }
     }
@@ -121,7 +121,7 @@ impl Builder {
         Ok(())
     }
 
-    /// A null in a list of floats is NaN, as JavaScript and pandas write it.
+    /// Adds a null, which in a list of floats is NaN, as JavaScript and pandas write it.
     pub fn null(&mut self, charge: &mut Charge) -> Result<()> {
         let becomes_float = self.takes_any() || (self.is_untyped && self.dtype == DType::I64);
         if !self.is_in_list() || !(self.dtype.is_float() || becomes_float) {
@@ -141,7 +141,7 @@ impl Builder {
         Ok(())
     }
 
-    /// An array of numbers stands for the lists that would spell it out.
+    /// Adds a whole array of numbers, as if nested lists had spelled it out.
     pub fn array(&mut self, array: &Tensor, charge: &mut Charge) -> Result<()> {
         let depth = self.position.len();
         let from = array.dtype();
@@ -192,7 +192,7 @@ impl Builder {
         error!(InvalidInput, "{} cannot hold {what}; send {advice}", self.dtype.numpy_name())
     }
 
-    /// After one whole value.
+    /// Returns the tensor. One whole value must have been added.
     pub fn finish(self) -> Result<Tensor> {
         let data = match self.dtype {
             DType::String => Data::Strings(self.strings),
@@ -202,7 +202,7 @@ impl Builder {
     }
 }
 
-/// The same values in another type, without offsets. A boolean counts as 0 or 1.
+/// Converts a tensor to another type, and drops its LoD offsets. A boolean counts as 0 or 1.
 pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Tensor> {
     let from = tensor.dtype();
     let mut builder = Builder::new(dtype);
@@ -211,7 +211,7 @@ pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Ten
         _ if from == dtype => return retyped(dtype, tensor.data().clone()),
         (DType::String, _) => return Err(builder.misfit("strings")),
         (DType::Bool, _) => builder.array(&retyped(DType::U8, tensor.data().clone())?, charge)?,
-        // NumPy code makes these all the time, so they take a loop that the compiler can make SIMD of.
+        // NumPy code makes FP64 all the time, so this case has a loop that the compiler can vectorise.
         (DType::F64, DType::F32) if fits_f32(tensor.bytes()) => {
             charge.add(tensor.bytes().len() / 2)?;
             let mut out = Buffer::with_capacity(tensor.bytes().len() / 2);

@@ -1,4 +1,4 @@
-//! Numbers to and from a tensor's bytes. A float is rounded to its type; nothing else is ever changed.
+//! Converts numbers to and from a tensor's bytes. A float is rounded to its type, and nothing else is ever changed.
 
 use half::{bf16, f16};
 
@@ -65,7 +65,7 @@ pub fn is_complex(dtype: DType) -> bool {
     matches!(dtype, DType::Complex64 | DType::Complex128)
 }
 
-/// The value of one element, which is neither complex nor a string.
+/// Returns the value of one element, which must be neither complex nor a string.
 pub fn get(dtype: DType, element: &[u8]) -> Scalar {
     macro_rules! read {
         ($kind:ty) => {

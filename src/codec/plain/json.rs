@@ -1,4 +1,4 @@
-//! JSON as tokens. It also reads the bare `NaN` and `Infinity` that Python writes, but writes them as strings.
+//! Reads JSON as tokens, and writes it. Python's bare `NaN` and `Infinity` are read, but are written as strings.
 
 use std::mem::replace;
 
@@ -74,7 +74,7 @@ fn string(text: Text) -> Token {
     if text.has_escapes() { Token::Escaped(text) } else { Token::Text(text.raw().as_bytes()) }
 }
 
-/// The float that is not finite and has this name.
+/// Parses `NaN`, `Infinity` or `-Infinity`.
 pub fn special(word: &[u8]) -> Option<Scalar> {
     Some(Scalar::Double(match word {
         b"NaN" => f64::NAN,

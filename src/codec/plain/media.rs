@@ -1,4 +1,4 @@
-//! Media types: what a request's body is, and what its reply should be.
+//! Tells from the headers which format a request's body has, and which its reply should have.
 
 use crate::base::error::{Result, bail, quote};
 
@@ -16,14 +16,14 @@ pub enum Body {
     Form {
         boundary: String,
     },
-    /// Its content tells.
+    /// The header names no format, so the content decides: it is a JSON object or one file.
     Bare,
 }
 
 impl Format {
     pub const ALL: [Self; 3] = [Self::Json, Self::Msgpack, Self::Bson];
 
-    /// The usual one first.
+    /// Returns the format's media types, with the usual one first.
     pub fn media_types(self) -> &'static [&'static str] {
         match self {
             Self::Json => &["application/json"],
@@ -37,7 +37,7 @@ impl Format {
         Self::ALL.into_iter().find(|format| format.media_types().iter().any(is_named))
     }
 
-    /// The one that `Accept` weighs highest. Among equals, a named one beats a wildcard, and then the request's wins.
+    /// Picks the format that `Accept` weighs highest. In a tie a named one beats a wildcard, and then the request's wins.
     pub fn of_reply(accept: &str, content_type: &str) -> Self {
         let own = Self::named(content_type).unwrap_or(Self::Json);
         let rank = |format: Self| {
@@ -81,12 +81,12 @@ impl Body {
     }
 }
 
-/// A header's value without its parameters.
+/// Returns a header's value without its parameters.
 fn essence(header: &str) -> &str {
     header.split(';').next().unwrap_or("").trim()
 }
 
-/// The value of one of a header's parameters, without its quotes.
+/// Returns the value of one of a header's parameters, without its quotes.
 pub fn parameter<'a>(header: &'a str, name: &str) -> Option<&'a str> {
     let mut is_quoted = false;
     let parts = header.split(|each| {

@@ -20,5 +20,5 @@ pub use self::{
     tokens::Scalar,
 };
 
-/// After a tensor's name, it names that tensor's offsets.
+/// The key `NAME.lod` holds the LoD offsets of the tensor `NAME`.
 const LOD: &str = ".lod";

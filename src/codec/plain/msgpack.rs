@@ -1,4 +1,4 @@
-//! MessagePack as tokens.
+//! Reads MessagePack as tokens, and writes it.
 
 use bytes::Bytes;
 use rmp::{Marker, encode};
@@ -31,7 +31,7 @@ impl<'a> Reader<'a> {
         Ok(u64::from_be_bytes(wide))
     }
 
-    /// The number that a marker holds, or that follows it: a value's bits, or a length.
+    /// Reads the number that a marker holds or that follows it, which is a value's bits or a length.
     fn argument(&mut self, marker: Marker) -> Result<u64> {
         use Marker::*;
         match marker {
@@ -94,7 +94,7 @@ impl<'a> Source<'a> for Reader<'a> {
     }
 }
 
-/// Large bytes leave as views of the engine's memory.
+/// Writes MessagePack. Large binary values are sent as views of the engine's memory.
 #[derive(Default)]
 pub struct Writer {
     done: Chunks,

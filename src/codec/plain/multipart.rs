@@ -1,4 +1,4 @@
-//! The parts of a `multipart/form-data` body, as views of it.
+//! Splits a `multipart/form-data` body into its parts, which are views of it.
 
 use bytes::Bytes;
 use memchr::memmem::Finder;
@@ -17,7 +17,7 @@ const MOST_HEADERS: usize = 16;
 
 pub struct Part {
     pub name: Name,
-    /// Whether it is a field, not a file, and says that it is JSON.
+    /// Whether the part is a field rather than a file, and its type is JSON.
     pub is_json: bool,
     pub content: Bytes,
 }
@@ -26,7 +26,7 @@ pub fn read(body: &Bytes, boundary: &str, charge: &mut Charge) -> Result<Vec<Par
     let delimiter = format!("\r\n--{boundary}");
     let finder = Finder::new(&delimiter);
     let mut parts = Vec::new();
-    // What comes before the next delimiter, and what follows its line; the last has no such thing.
+    // This splits at the next delimiter, into the part before it and the rest, which is `None` after the last part.
     let split = |rest| {
         let found = finder.find_iter(rest).find_map(|at| Some((&rest[..at], after(&rest[at + delimiter.len()..])?)));
         found.ok_or_else(|| {
@@ -51,7 +51,8 @@ pub fn read(body: &Bytes, boundary: &str, charge: &mut Charge) -> Result<Vec<Par
     Ok(parts)
 }
 
-/// Given what follows a boundary: `None` if that was only content that starts like one, else the next part, if any.
+/// Classifies the bytes after a boundary. `Some(Some(_))` is the next part, and `Some(None)` is the end of the form.
+/// `None` means that this was no boundary, but content that starts like one.
 fn after(rest: &[u8]) -> Option<Option<&[u8]>> {
     if rest.starts_with(b"--") {
         return Some(None);

@@ -1,4 +1,4 @@
-//! A response, or an error, as a map in the client's format.
+//! Writes a response or an error as a map in the client's format.
 
 use super::{
     LOD, bson, elements, json,
@@ -15,7 +15,7 @@ use crate::{
     codec::chunks::Chunks,
 };
 
-/// An empty tensor takes no memory, however many empty lists it would take to spell out.
+/// An empty tensor of shape `[N, 0]` takes no memory but N lists to write, so N needs a limit of its own.
 const MOST_EMPTY_LISTS: usize = 1 << 22;
 
 pub struct Reply {
@@ -24,7 +24,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// An output goes by the name that asked for it, or by `NODE/NAME` where several nodes give that name.
+    /// Names each output as the request did, or as `NODE/NAME` if several nodes give that name.
     pub fn new(response: Response, fetches: &[Name], is_raw: bool) -> Result<Self> {
         let all = response.into_outputs(|Label { node, name, alias }, tensor| {
             let is_by_name = !fetches.contains(&alias) && fetches.contains(&name);
@@ -49,7 +49,7 @@ impl Reply {
         Ok(Self { outputs, is_raw })
     }
 
-    /// A measure of the work of writing it, in bytes, and whether that goes element by element.
+    /// Returns the bytes that there are to write, and whether they are written element by element.
     pub fn weight(&self, format: Format) -> (usize, bool) {
         let offsets =
             |tensor: &Tensor| tensor.lod().levels().iter().map(|level| size_of_val(&level[..])).sum::<usize>();
@@ -86,7 +86,7 @@ impl Reply {
     }
 }
 
-/// `{"error": message}`.
+/// Writes the map `{"error": message}`.
 pub fn failure(message: &str, format: Format) -> Chunks {
     let text = Data::Strings(vec![message.to_owned().into()]);
     let tensor = Tensor::new(DType::String, Default::default(), text).expect("one string is a scalar");
@@ -98,7 +98,7 @@ fn empty_lists(tensor: &Tensor) -> usize {
     shape.iter().position(|&size| size == 0).map_or(0, |axis| shape[..axis].iter().product())
 }
 
-/// Writes the list at `axis` that starts with the element `next`, and moves that on.
+/// Writes the list at `axis` that starts with the element `next`, and advances `next` past it.
 fn nested(sink: &mut impl Sink, tensor: &Tensor, axis: usize, next: &mut usize) {
     if let Some(&size) = tensor.shape().get(axis) {
         sink.list(size);

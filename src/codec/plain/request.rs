@@ -1,4 +1,4 @@
-//! A request's body and query to its feeds and wishes. Values take the types of the service's inputs.
+//! Reads a request's feeds from its body, and its options from its query. Values take the types of the inputs.
 
 use std::{borrow::Cow, sync::LazyLock};
 
@@ -62,16 +62,16 @@ impl Query {
     }
 }
 
-/// Stands for whatever comes to Python code, which declares nothing. Its name is that of a bare body.
+/// Python code declares no inputs, so this stands for any of them. A bare body gets its name.
 static UNDECLARED: LazyLock<TensorInfo> = LazyLock::new(|| TensorInfo::new("data", DType::String, None));
 
-/// What a service takes.
+/// The inputs that a service takes.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     pub all: &'a [TensorInfo],
-    /// Whether it takes any other name too, in the type that its value has.
+    /// Whether the service also takes undeclared names, whose values then decide their types.
     pub is_open: bool,
-    /// By any name that a request may use.
+    /// This finds an input by any name that a request may use.
     pub find: &'a dyn Fn(&str) -> Option<&'a TensorInfo>,
 }
 
@@ -87,13 +87,13 @@ pub fn read(body: &Bytes, kind: &Body, inputs: Inputs, charge: &mut Charge) -> R
             feeds.map(Values { body, source: json::Reader::new(body)?, charge })
         }
         Body::Map(Format::Msgpack) => feeds.map(Values { body, source: msgpack::Reader::new(body), charge }),
-        Body::Map(Format::Bson) => feeds.map(Values { body, source: bson::Reader::new(body), charge }),
+        Body::Map(Format::Bson) => feeds.map(Values { body, source: bson::Reader::new(body)?, charge }),
         Body::Form { boundary } => feeds.form(multipart::read(body, boundary, charge)?, charge),
     }?;
     feeds.finish()
 }
 
-/// Only the start of the body is decoded, since it may be a large file.
+/// Whether the body starts as a JSON object does. Only its start is decoded, since it may be a large file.
 fn is_json_object(body: &[u8]) -> bool {
     const START: usize = 256;
     let body = body.trim_ascii_start();
@@ -103,12 +103,12 @@ fn is_json_object(body: &[u8]) -> bool {
 struct Feeds<'a> {
     inputs: Inputs<'a>,
     feeds: Vec<Feed>,
-    /// By their keys, which end in [`LOD`].
+    /// These are the offsets that have been read, with their keys, which end in [`LOD`].
     lods: Vec<(Name, Lod)>,
 }
 
 impl<'a> Feeds<'a> {
-    /// The input that a key names, or `None` if it names an input's offsets.
+    /// Returns the input that a key names, or `None` if it names an input's offsets.
     fn input(&self, key: &str) -> Result<Option<&'a TensorInfo>> {
         if self.feeds.iter().any(|feed| feed.name == key) || self.lods.iter().any(|lod| lod.0 == key) {
             bail!(InvalidInput, "feed {} came twice; send it once", quote(key));
@@ -203,7 +203,7 @@ fn about(key: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("feed {}", quote(key)))
 }
 
-/// A part of a form, or a bare body. For an input of numbers, text is a JSON value.
+/// Adds a form's part or a bare body to the builder. Text for an input of numbers is read as a JSON value.
 fn file(content: &Bytes, is_json: bool, builder: &mut Builder, charge: &mut Charge) -> Result<()> {
     let is_text = || encoding::has_byte_order_mark(content) || str::from_utf8(content).is_ok();
     if is_json || (builder.dtype != DType::String && is_text()) {

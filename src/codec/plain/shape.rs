@@ -1,11 +1,11 @@
-//! The shape of a value whose sender left out dimensions that its input has.
+//! Completes the shape of a value whose sender left out dimensions that its input has.
 
 use crate::base::{
     error::{Result, bail},
     tensor::{Shape, TensorInfo},
 };
 
-/// `shape` with the dimensions that make it fit, if any do.
+/// Adds the dimensions that make `shape` fit the input. If none do, it returns `shape` unchanged.
 pub fn completed(shape: &[usize], info: &TensorInfo) -> Result<Shape> {
     if shape.is_empty() {
         return Ok(Shape::from_elem(1, info.dims.as_ref().map_or(1, Vec::len)));
@@ -33,7 +33,7 @@ pub fn completed(shape: &[usize], info: &TensorInfo) -> Result<Shape> {
     Ok(shape.into())
 }
 
-/// Nested lists cannot show the sizes behind an empty axis, so they are the input's, if it fixes them all.
+/// Takes the sizes behind an empty axis, which nested lists cannot show, from the input if it fixes them all.
 pub fn of_empty_lists(shape: &[usize], info: &TensorInfo) -> Option<Shape> {
     let dims = info.dims.as_ref().filter(|_| shape.ends_with(&[0]))?;
     let filled = |front: &[usize]| {

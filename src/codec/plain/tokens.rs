@@ -1,16 +1,19 @@
-//! What the formats have in common: a document as a stream of tokens, so that no tree of values is ever built.
+//! Presents a document of any format as a stream of tokens, so that no tree of values is ever built.
 
 use std::fmt;
 
 use bytes::Bytes;
 
-use crate::{base::error::Result, codec::{chunks::Chunks, json::Text}};
+use crate::{
+    base::error::Result,
+    codec::{chunks::Chunks, json::Text},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scalar {
     Bool(bool),
     Int(i64),
-    /// Only ever above `i64::MAX`.
+    /// This holds only integers above `i64::MAX`.
     Large(u64),
     Single(f32),
     Double(f64),
@@ -34,7 +37,7 @@ impl fmt::Display for Scalar {
     }
 }
 
-/// Slices are of the document. In a map, keys and values take turns.
+/// One token, which borrows from the document. In a map, keys and values alternate.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Token<'a> {
     Null,
@@ -45,7 +48,7 @@ pub enum Token<'a> {
     Binary(&'a [u8]),
     List,
     Map,
-    /// Of the innermost list or map.
+    /// This closes the innermost list or map.
     End,
 }
 
@@ -63,15 +66,15 @@ impl fmt::Display for Token<'_> {
     }
 }
 
-/// It checks the syntax, and leaves the depth for its caller to bound.
+/// A format's reader. It checks the syntax, and its caller must bound the depth.
 pub trait Source<'a> {
     fn next(&mut self) -> Result<Token<'a>>;
 
-    /// An error if anything follows the outermost value.
+    /// Fails if anything follows the outermost value.
     fn finish(&mut self) -> Result<()>;
 }
 
-/// In a map, a [`key`](Self::key) comes before each value.
+/// A format's writer. In a map, a [`key`](Self::key) comes before each value.
 pub trait Sink: Default {
     fn map(&mut self, entries: usize);
     fn list(&mut self, items: usize);
@@ -79,14 +82,14 @@ pub trait Sink: Default {
     fn key(&mut self, name: &str);
     fn scalar(&mut self, value: Scalar);
     fn text(&mut self, text: &str);
-    /// A string that is not UTF-8.
+    /// Writes a string element that is not UTF-8.
     fn binary(&mut self, bytes: &Bytes);
 
-    /// The `data` of a raw array.
+    /// Writes the `data` of a raw array.
     fn data(&mut self, bytes: &Bytes) {
         self.binary(bytes);
     }
 
-    /// An error if the format cannot hold something that it was given.
+    /// Returns the document, or fails if the format could not hold something that it was given.
     fn finish(self) -> Result<Chunks>;
 }

@@ -1,4 +1,4 @@
-//! What the tokens of one value mean: lists, strings, bytes, raw arrays, `.npy` files and offsets.
+//! Interprets the tokens of one value as lists, strings, bytes, raw arrays, `.npy` files or offsets.
 
 use bytes::Bytes;
 
@@ -18,14 +18,14 @@ use crate::{
 };
 
 pub struct Values<'a, S> {
-    /// What `source` reads.
+    /// These are the bytes that `source` reads.
     pub body: &'a Bytes,
     pub source: S,
     pub charge: &'a mut Charge,
 }
 
 impl<'a, S: Source<'a>> Values<'a, S> {
-    /// The next key of the open map, or `None` at its end.
+    /// Reads the next key of the open map, or returns `None` at its end.
     pub fn key(&mut self) -> Result<Option<Name>> {
         match self.source.next()? {
             Token::End => Ok(None),
@@ -38,7 +38,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
         codec::name(str::from_utf8(&self.bytes(token)?.ok_or_else(wrong)?).map_err(|_| wrong())?)
     }
 
-    /// Those of a string or of binary.
+    /// Returns the bytes of a string or of a binary value, and `None` for any other token.
     fn bytes(&mut self, token: Token) -> Result<Option<Bytes>> {
         Ok(match token {
             Token::Text(bytes) | Token::Binary(bytes) => Some(self.body.slice_ref(bytes)),
@@ -103,7 +103,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
                 ("type", _) if element.is_none() => element = Some(self.element(token).map_err(about)?),
                 ("shape", _) if shape.is_none() => shape = Some(self.shape(token).map_err(about)?),
                 ("nd", Token::Scalar(Scalar::Bool(value))) if is_array.is_none() => is_array = Some(value),
-                // It marks only records and objects, which `type` shows as well.
+                // `kind` matters only for records and objects, which are refused by their `type`.
                 ("kind", Token::Text(_) | Token::Binary(_)) if is_array.is_some() => {}
                 _ => bail!(InvalidInput, "the key {} is unknown or came twice; {FORMS}", quote(&key)),
             }
@@ -126,7 +126,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
         Ok(base64::decode(&text).map_err(|cause| error!(InvalidInput, "{cause}"))?.into())
     }
 
-    /// By NumPy's name, by KServe's, or by NumPy's code with its byte order, such as `<f4`.
+    /// Reads a type by NumPy's name, by KServe's, or by NumPy's code with its byte order, such as `<f4`.
     fn element(&mut self, token: Token) -> Result<npy::Element> {
         if token == Token::List {
             bail!(InvalidInput, "the array holds records or objects; send an array of plain numbers or booleans");
@@ -161,7 +161,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
         }
     }
 
-    /// One list of offsets, in which a 0 opens each level, or a list for each level.
+    /// Reads LoD offsets: either one list in which a 0 opens each level, or a list for each level.
     pub fn lod(&mut self) -> Result<Lod> {
         let wrong = |token: Token| {
             error!(InvalidInput, "expected a list of offsets of 0 or more, or one for each level, but {token} came")
@@ -199,7 +199,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
     }
 }
 
-/// Bytes are one string, or else a `.npy` file.
+/// Adds bytes to the builder, as a `.npy` file for an input of numbers and otherwise as one string.
 pub fn add_bytes(bytes: Bytes, builder: &mut Builder, charge: &mut Charge) -> Result<()> {
     match builder.dtype {
         dtype if bytes.starts_with(npy::MAGIC) && (dtype != DType::String || builder.takes_any()) => {

@@ -1,12 +1,12 @@
 //! Linear interpolation in OpenCV's fixed-point arithmetic, so that it gives the same bytes as `cv2.resize`.
 //!
-//! A general resampler rounds between its two passes. That one grey level changes what a recogniser reads in one line
-//! of twenty. This also skips the rows that it does not need, and the compiler makes SIMD of its pass down.
+//! A general resampler rounds between its two passes, and that one grey level changes what a recogniser reads in one
+//! line of twenty. This code also skips the rows that it does not need, and its vertical pass is vectorised.
 
-use super::{decode::Picture, fit::Placement};
+use super::decode::Picture;
 use crate::base::spec::Size;
 
-/// The two places that one of the resized image lies between, with their weights out of 2048.
+/// The two source positions that a resized pixel lies between, with their weights out of 2048.
 type Taps = [(usize, i16); 2];
 
 fn taps(place: usize, own: usize, scaled: usize) -> Taps {
@@ -16,12 +16,10 @@ fn taps(place: usize, own: usize, scaled: usize) -> Taps {
     [tap(before, 1.0 - share), tap(before + 1.0, share)]
 }
 
-/// Adds to `out` the part of the resized `picture`, of `size`, that lands on the canvas.
-pub fn resize(picture: &Picture, placement: &Placement, size: Size, out: &mut Vec<u8>) {
+/// Resizes `picture` to `scaled`, and appends to `out` only the crop that has this corner and `size`.
+pub fn resize(picture: &Picture, scaled: Size, (left, top): (usize, usize), size: Size, out: &mut Vec<u8>) {
     let own = picture.size;
-    let scaled = placement.scaled;
     let pixels = picture.pixels.as_chunks::<3>().0;
-    let (left, top) = placement.skipped();
     let columns: Vec<Taps> = (left..left + size.width).map(|x| taps(x, own.width, scaled.width)).collect();
     let across = |y: usize, line: &mut [[i16; 3]]| {
         let row = &pixels[y * own.width..][..own.width];
@@ -31,7 +29,7 @@ pub fn resize(picture: &Picture, placement: &Placement, size: Size, out: &mut Ve
                 .map(|channel| ((a[channel] * i32::from(a_weight) + b[channel] * i32::from(b_weight)) >> 4) as i16);
         }
     };
-    // The last even row and the last odd one.
+    // These cache the last even and the last odd source row, already resized horizontally.
     let mut lines = [(); 2].map(|()| (usize::MAX, vec![[0; 3]; size.width]));
     for y in top..top + size.height {
         let [(upper, upper_weight), (lower, lower_weight)] = taps(y, own.height, scaled.height);

@@ -1,8 +1,8 @@
 //! Greedy CTC decoding of a recogniser's probabilities.
 
-/// The first class of the highest score, and that score.
+/// Returns the first class that has the highest score, and that score.
 pub fn best(scores: &[[u8; 4]]) -> (usize, f32) {
-    // Lanes let the compiler use SIMD, which one running maximum would not.
+    // Sixteen running maxima let the compiler use SIMD, which a single one would not.
     let higher = |a: f32, b: f32| if b > a { b } else { a };
     let mut lanes = [f32::NEG_INFINITY; 16];
     let (blocks, rest) = scores.as_chunks::<16>();
@@ -13,7 +13,7 @@ pub fn best(scores: &[[u8; 4]]) -> (usize, f32) {
     (scores.iter().position(|score| f32::from_le_bytes(*score) == most).unwrap_or(0), most)
 }
 
-/// One line's text, and the mean score of its characters. Each step has a score for the blank, for each of
+/// Returns one line's text and the mean score of its characters. Each step has a score for the blank, for each of
 /// `characters`, and maybe for a space.
 pub fn decode(steps: &[[u8; 4]], classes: usize, characters: &[String]) -> (String, f32) {
     let mut text = String::new();
@@ -23,8 +23,8 @@ pub fn decode(steps: &[[u8; 4]], classes: usize, characters: &[String]) -> (Stri
     for (class, score) in steps.chunks(classes).map(best) {
         if std::mem::replace(&mut before, class) != class && class > 0 {
             text += characters.get(class - 1).map_or(" ", String::as_str);
-            sum = sum + score;
-            count = count + 1;
+            sum += score;
+            count += 1;
         }
     }
     (text, sum / count.max(1) as f32)

@@ -1,4 +1,4 @@
-//! Resizing, cropping and padding, as one placement of an image on a canvas.
+//! Resizes, crops and pads an image, all as one placement of it on a canvas.
 
 use fast_image_resize::{
     FilterType, ResizeAlg, ResizeOptions, Resizer,
@@ -18,13 +18,13 @@ pub struct Placement {
     /// The whole image's size once it is resized.
     pub scaled: Size,
     pub canvas: Size,
-    /// Of the resized image's corner on the canvas; negative where it is cropped.
+    /// `left` and `top` place the resized image's corner on the canvas. They are negative where it is cropped.
     pub left: isize,
     pub top: isize,
 }
 
 impl Placement {
-    /// Sizes are rounded as the usual Python code for each way rounds them, since models are evaluated with that code.
+    /// Places an image. Sizes are rounded as the usual Python code rounds them, since models are evaluated with that.
     pub fn of(image: Size, fit: &Fit) -> Self {
         let (width, height) = (image.width as f64, image.height as f64);
         let by = |ratio: f64, round: &dyn Fn(f64) -> usize| Size {
@@ -58,22 +58,22 @@ impl Placement {
         Self { scaled, canvas, left: centre(canvas.width, scaled.width), top: centre(canvas.height, scaled.height) }
     }
 
-    /// `scaled` at the top left of `canvas`.
+    /// Places an image of the size `scaled` at the top left of `canvas`.
     pub fn at_start(scaled: Size, canvas: Size) -> Self {
         Self { scaled, canvas, left: 0, top: 0 }
     }
 
-    /// The columns and rows of the resized image that lie before the canvas.
+    /// Returns how many columns and rows of the resized image are cropped at the left and the top.
     pub fn skipped(&self) -> (usize, usize) {
         (self.left.min(0).unsigned_abs(), self.top.min(0).unsigned_abs())
     }
 
-    /// The part of the resized image that lands on the canvas.
+    /// Returns the size of the part of the resized image that lands on the canvas.
     fn shown(&self) -> Size {
         Size { width: self.scaled.width.min(self.canvas.width), height: self.scaled.height.min(self.canvas.height) }
     }
 
-    /// What [`render`](Self::render) holds between its pass down and its pass across, for an image of the size `own`.
+    /// Returns the size of the buffer between the two passes of [`render`](Self::render), for an image of the size `own`.
     pub fn halfway(&self, own: Size, fit: &Fit) -> Size {
         match (fit.filter, fit.antialias) {
             (Filter::Nearest, _) | (Filter::Linear, false) => Size::default(),
@@ -91,7 +91,7 @@ impl Placement {
         }
         let mut pixels = Buffer::with_capacity(size.area() * 3);
         if filter == Filter::Linear && !antialias {
-            bilinear::resize(picture, self, size, &mut pixels);
+            bilinear::resize(picture, scaled, self.skipped(), size, &mut pixels);
             return Ok(Picture { size, pixels: pixels.freeze() });
         }
         let span = |skipped: usize, shown: usize, scaled: usize, own: usize| {

@@ -3,14 +3,14 @@
 use std::f64::consts::{FRAC_PI_2, PI};
 
 pub type Point = [f64; 2];
-/// Top left, top right, bottom right, bottom left.
+/// Four corners, in the order top left, top right, bottom right, bottom left.
 pub type Quad = [Point; 4];
 
 pub fn distance(a: Point, b: Point) -> f64 {
     (a[0] - b[0]).hypot(a[1] - b[1])
 }
 
-/// The longer of each pair of opposite sides.
+/// Returns the width and the height, each as the longer of two opposite sides.
 pub fn sides(&[a, b, c, d]: &Quad) -> (f64, f64) {
     (distance(a, b).max(distance(d, c)), distance(a, d).max(distance(b, c)))
 }
@@ -24,7 +24,7 @@ pub fn ordered(mut corners: [Point; 4]) -> Quad {
     [top_left, top_right, bottom_right, bottom_left]
 }
 
-/// Andrew's monotone chain.
+/// Returns the convex hull, by Andrew's monotone chain.
 fn hull(mut points: Vec<Point>) -> Vec<Point> {
     points.sort_unstable_by(|a, b| a[0].total_cmp(&b[0]).then(a[1].total_cmp(&b[1])));
     points.dedup();
@@ -42,7 +42,8 @@ fn hull(mut points: Vec<Point>) -> Vec<Point> {
     [chain(&mut points.iter()), chain(&mut points.iter().rev())].concat()
 }
 
-/// The rectangle of least area around `points`, which has a side along an edge of their hull. `None` for one point.
+/// Returns the rectangle of least area around `points`, or `None` for a single point.
+/// Such a rectangle always has a side along an edge of their hull.
 pub fn tightest_rectangle(points: Vec<Point>) -> Option<Quad> {
     let hull = hull(points);
     let along = |(a, b): (&Point, &Point)| {
@@ -60,12 +61,12 @@ pub fn tightest_rectangle(points: Vec<Point>) -> Option<Quad> {
     candidates.min_by(|a, b| a.0.total_cmp(&b.0)).map(|best| ordered(best.1))
 }
 
-/// The pixel that a point lies in, forgiving a rounding error just below a whole number.
+/// Returns the pixel that a point lies in, forgiving a rounding error just below a whole number.
 pub fn pixel(point: Point) -> Point {
     point.map(|value| (value + 1e-4).trunc())
 }
 
-/// Pixels along the outline that lies `margin` outside `quad`, with round corners.
+/// Returns pixels along the outline that lies `margin` outside `quad` and has round corners.
 pub fn outline_around(quad: &Quad, margin: f64) -> Vec<Point> {
     /// How far a corner's chords may fall inside its arc.
     const SAG: f64 = 0.25;
@@ -83,7 +84,7 @@ pub fn outline_around(quad: &Quad, margin: f64) -> Vec<Point> {
     outline
 }
 
-/// The first and last column that `quad` touches in the row of pixels `y`.
+/// Returns the first and last column that `quad` touches in the row of pixels `y`.
 pub fn columns_in_row(quad: &Quad, y: f64) -> Option<(f64, f64)> {
     let ends = (0..4).flat_map(|index| {
         let a = quad[index];
@@ -95,7 +96,7 @@ pub fn columns_in_row(quad: &Quad, y: f64) -> Option<(f64, f64)> {
     ends.flatten().map(|x| (x.round(), x.round())).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
 }
 
-/// Positions in `quads`, row by row from the top and each row from the left, along the slant of the page.
+/// Returns the indices of `quads` row by row from the top, and each row from the left, allowing for a slanted page.
 pub fn reading_order(quads: &[Quad]) -> Vec<usize> {
     let lines = quads.iter().filter(|quad| sides(quad).0 >= 2.0 * sides(quad).1);
     let mut slants: Vec<f64> = lines.map(|[a, b, ..]| (b[1] - a[1]).atan2(b[0] - a[0])).collect();

@@ -16,21 +16,21 @@ pub struct Line {
 }
 
 impl Line {
-    /// The size of its box, and whether that must be laid on its side.
+    /// Returns the size of the line's box, and whether the box is tall and must be turned on its side.
     fn measure(&self) -> (Size, bool) {
         let (width, height) = geometry::sides(&self.corners);
         let size = Size { width: (width as usize).max(1), height: (height as usize).max(1) };
         (size, size.height as f64 >= TALL * size.width as f64)
     }
 
-    /// Its width once it lies flat and is scaled to `height`.
+    /// Returns the line's width once it is horizontal and scaled to `height`.
     pub fn width_at(&self, height: usize) -> f64 {
         let (size, is_tall) = self.measure();
         let (along, across) = if is_tall { (size.height, size.width) } else { (size.width, size.height) };
         height as f64 * (along as f64 / across as f64)
     }
 
-    /// At the picture's own scale, lying flat and the right way up.
+    /// Cuts the line out at the picture's own scale, horizontal and the right way up.
     pub fn cut(&self, picture: &Picture) -> Picture {
         let (size, is_tall) = self.measure();
         let mut pixels = warp(picture, &self.corners, size);
@@ -47,10 +47,10 @@ impl Line {
     }
 }
 
-/// The perspective transform that takes `quad` to a rectangle of `size`.
+/// Returns the pixels of `quad`, mapped to a rectangle of `size` by a perspective transform.
 fn warp(picture: &Picture, quad: &Quad, size: Size) -> Vec<[u8; 3]> {
     let [[x0, y0], [x1, y1], [x2, y2], [x3, y3]] = *quad;
-    // The homography from the unit square, in closed form. For a parallelogram, both slopes are 0.
+    // This is the homography from the unit square, in closed form. For a parallelogram, both slopes are 0.
     let (skew_x, skew_y) = (x0 - x1 + x2 - x3, y0 - y1 + y2 - y3);
     let area = (x1 - x2) * (y3 - y2) - (x3 - x2) * (y1 - y2);
     let slope = |cross: f64| if area == 0.0 { 0.0 } else { cross / area };
@@ -70,16 +70,16 @@ fn warp(picture: &Picture, quad: &Quad, size: Size) -> Vec<[u8; 3]> {
     pixels
 }
 
-/// The four weights of cubic convolution, with OpenCV's sharpness of -0.75, at `share` of the way to the next pixel.
+/// Returns the weights of cubic convolution, with OpenCV's sharpness of -0.75, at `share` of the way to the next pixel.
 fn weights(share: f32) -> [f32; 4] {
     let near = |t: f32| (1.25 * t - 2.25) * t * t + 1.0;
     let far = |t: f32| ((-0.75 * t + 3.75) * t - 6.0) * t + 3.0;
     [far(share + 1.0), near(share), near(1.0 - share), far(2.0 - share)]
 }
 
-/// Past the picture's edge, its last pixel repeats.
+/// Interpolates the colour at a point. Past the picture's edge, its last pixel repeats.
 fn sample(picture: &Picture, x: f64, y: f64) -> [u8; 3] {
-    /// Nearer than this to a pixel is on it, as every point of an upright box is.
+    /// A point this near to a pixel takes its colour without interpolation, as every point of an upright box does.
     const NEAR: f64 = 1e-6;
     let Size { width, height } = picture.size;
     let pixels = picture.pixels.as_chunks::<3>().0;

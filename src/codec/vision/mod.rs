@@ -1,4 +1,4 @@
-//! Pixels and geometry for the image ops. Plain functions: no threads, models or requests.
+//! Handles pixels and geometry for the image ops, in plain functions that know no threads, models or requests.
 
 mod bilinear;
 pub mod ctc;
@@ -11,7 +11,7 @@ pub mod regions;
 
 use crate::base::tensor::Tensor;
 
-/// The elements of an FP32 tensor, which may lie at any alignment.
+/// Returns the elements of an FP32 tensor as bytes, since they may lie at any alignment.
 pub fn floats(tensor: &Tensor) -> &[[u8; 4]] {
     tensor.bytes().as_chunks().0
 }

@@ -1,4 +1,4 @@
-//! Pixels to a model's elements in one pass: order of channels, scale, mean, std, type and layout.
+//! Converts pixels to a model's elements in one pass: order of channels, scale, mean, std, type and layout.
 
 use std::sync::Arc;
 
@@ -8,21 +8,21 @@ use crate::base::{
     tensor::{Buffer, DType, Data, Shape, Tensor},
 };
 
-/// What a model takes, apart from the size.
+/// The form in which a model takes images, apart from their size.
 pub struct Form {
     pub dtype: DType,
-    /// 3, or 1 for grey.
+    /// There are 3 channels, or 1 for grey.
     pub channels: usize,
     pub channels_last: bool,
     is_bgr: bool,
-    /// For each of the tensor's channels, the element of each of the 256 values.
+    /// Each of the tensor's channels has a table from the 256 pixel values to their elements.
     tables: [Vec<u8>; 3],
 }
 
 impl Form {
     pub const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::U8];
 
-    /// `dtype` is one of [`TYPES`](Self::TYPES).
+    /// Makes the tables. `dtype` must be one of [`TYPES`](Self::TYPES).
     pub fn new(colours: &Colours, dtype: DType, channels: usize, channels_last: bool) -> Self {
         let scale = colours.scale.unwrap_or(if dtype.is_float() { 1.0 / 255.0 } else { 1.0 });
         let tables = [0, 1, 2].map(|channel| {
@@ -32,7 +32,7 @@ impl Form {
         Self { dtype, channels, channels_last, is_bgr: colours.is_bgr, tables }
     }
 
-    /// A shape, or a signature's dimensions, from its parts.
+    /// Puts the parts of a shape, or of a signature's dimensions, in the order of this layout.
     pub fn arrange<T>(&self, rows: T, channels: T, height: T, width: T) -> [T; 4] {
         if self.channels_last { [rows, height, width, channels] } else { [rows, channels, height, width] }
     }
@@ -46,7 +46,7 @@ impl Form {
     }
 }
 
-/// Images of one size, on their way to being the rows of a tensor.
+/// A tensor that is being filled with images of one size, one to a row.
 pub struct Sheet {
     form: Arc<Form>,
     canvas: Size,
@@ -55,14 +55,14 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    /// Every element starts as 0.
+    /// Makes a batch in which every element is 0.
     pub fn new(form: &Arc<Form>, rows: usize, canvas: Size) -> Self {
         let mut bytes = Buffer::with_capacity(rows * form.bytes(canvas));
         bytes.resize(rows * form.bytes(canvas), 0);
         Self { form: form.clone(), canvas, rows, bytes }
     }
 
-    /// `picture` is what `placement` rendered. Around it goes the grey `pad`, if there is one.
+    /// Writes the `picture` that `placement` rendered into a row, with the grey `pad` around it if there is one.
     pub fn paint(&mut self, row: usize, picture: &Picture, placement: &Placement, pad: Option<u8>) {
         let form = &*self.form;
         let canvas = self.canvas;
@@ -100,7 +100,7 @@ fn paint_line<const N: usize>(form: &Form, line: &[[u8; 3]], image: &mut [u8], s
     };
     if form.channels == 1 {
         for (out, &[red, green, blue]) in image[start..].iter_mut().zip(line) {
-            // ITU-R 601 luma, in 16 bits.
+            // This is ITU-R 601 luma, with weights of 16 bits.
             let luma = 19595 * usize::from(red) + 38470 * usize::from(green) + 7471 * usize::from(blue);
             *out = first[(luma + (1 << 15)) >> 16];
         }

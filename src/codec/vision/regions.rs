@@ -1,4 +1,4 @@
-//! The post-processing of a DB text detector: a map of probabilities to boxes in the original image.
+//! Turns a DB text detector's map of probabilities into boxes in the original image.
 
 use std::ops::Range;
 
@@ -11,22 +11,22 @@ use crate::base::{
     spec::{RegionSpec, Size},
 };
 
-/// Sides below these, in pixels, are noise: of a region, of its widened box, and of that box in the image.
+/// A box with a shorter side is noise. The limits are for a region, its widened box, and that box in the image.
 const LEAST_SIDES: [f64; 3] = [3.0, 5.0, 4.0];
 
-/// Rows of FP32 probabilities.
+/// The detector's output, as rows of FP32 probabilities.
 pub struct Map<'a> {
     pub size: Size,
     pub values: &'a [[u8; 4]],
 }
 
 pub struct Region {
-    /// At whole pixels inside the image.
+    /// The corners lie at whole pixels inside the image.
     pub corners: Quad,
     pub score: f32,
 }
 
-/// In reading order. The map covers the canvas on which `placement` put the `image`.
+/// Finds the regions of text, in reading order. The map covers the canvas on which `placement` put the `image`.
 pub fn find(map: &Map, spec: &RegionSpec, placement: &Placement, image: Size) -> Result<Vec<Region>> {
     let Placement { scaled, canvas, left, top } = *placement;
     let in_image = |value: f64, map: usize, canvas: usize, offset: isize, scaled: usize, own: usize| {
@@ -62,7 +62,7 @@ pub fn find(map: &Map, spec: &RegionSpec, placement: &Placement, image: Size) ->
     Ok(order.into_iter().map(|index| Region { ..found[index] }).collect())
 }
 
-/// For each group of marked pixels that touch, corners included, the ends of its runs.
+/// Finds the groups of marked pixels that touch, even at corners. Returns the ends of each group's horizontal runs.
 fn components(map: &Map, spec: &RegionSpec) -> Vec<Vec<Point>> {
     let width = map.size.width;
     let threshold = spec.threshold as f32;

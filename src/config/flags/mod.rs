@@ -1,5 +1,6 @@
 //! The flags in force, from the command line and the flag files that it names.
 
+mod flag;
 pub mod syntax;
 pub mod table;
 pub mod triton;

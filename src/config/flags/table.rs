@@ -2,45 +2,15 @@
 
 use std::sync::LazyLock;
 
-use super::triton;
+pub use super::flag::{Effect, Flag, Type};
+use super::{
+    flag::{BYTES, PORT, flag},
+    triton,
+};
 use Effect::{Inert, Refused, Works};
 use Type::{Bool, Choice, Int, List, Text};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Type {
-    Bool,
-    /// A switch whose value may also be the next word, as in Triton.
-    Truth,
-    /// A whole number in this range.
-    Int(i64, i64),
-    Text,
-    /// One of these words, in any case.
-    Choice(&'static [&'static str]),
-    /// One or more values, as separate arguments.
-    List(&'static Type),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Effect {
-    /// Works, as this help text says.
-    Works(&'static str),
-    /// Has no effect, for this reason.
-    Inert(&'static str),
-    /// Any value but the default is refused, for this reason.
-    Refused(&'static str),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Flag {
-    pub name: &'static str,
-    pub kind: Type,
-    pub default: &'static str,
-    pub effect: Effect,
-}
-
-pub(super) const PORT: Type = Int(0, 65535);
 const COUNT: Type = Int(0, i32::MAX as i64);
-pub(super) const BYTES: Type = Int(0, i64::MAX);
 const THREADS: Type = Int(0, MOST_THREADS);
 const ANY_INT: Type = Int(i64::MIN, i64::MAX);
 
@@ -58,10 +28,6 @@ pub const NO_LITE: &str = "ONNX Runtime runs the model on every CPU";
 pub const NO_AUTH: &str = "there is no product authentication";
 const LOGS: &str = "logs go to standard error; see --log_level and --log_format";
 const BRPC: &str = "it tunes brpc's internals, which Oarlock does not use";
-
-pub(super) const fn flag(name: &'static str, kind: Type, default: &'static str, effect: Effect) -> Flag {
-    Flag { name, kind, default, effect }
-}
 
 /// Other spellings, and the flag that each stands for.
 pub const ALIASES: [(&str, &str); 7] = [

@@ -1,6 +1,6 @@
 //! Triton's flags. They are written with hyphens, which read the same as underscores.
 
-use super::table::{
+use super::flag::{
     BYTES,
     Effect::{Inert, Refused, Works},
     Flag, PORT,
@@ -67,7 +67,7 @@ pub const OTHERS: &[Flag] = &[
 
 /// None has an effect here.
 #[rustfmt::skip]
-pub const BORROWED: [(super::table::Type, &str, &str); 5] = [
+pub const BORROWED: [(super::flag::Type, &str, &str); 5] = [
     (Text, LOGS, "log_verbose log_file"),
     (Text, NO_CLOUD, "sagemaker_port sagemaker_address sagemaker_safe_port_range sagemaker_thread_count vertex_ai_port \
         vertex_ai_thread_count vertex_ai_default_model"),

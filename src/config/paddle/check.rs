@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{
-    engine, image_op,
+    engine, image_op, known,
     outside_ops::{PYTHON, REMOTE},
     resource, services, workflow,
 };
@@ -46,8 +46,8 @@ pub fn check_file(path: &Path, kind: &str, report: &mut Report) {
             if let Some((conf, document)) = prototxt::read::<WorkflowConf>(path, at, &mut found) {
                 // Other ops may read files or come from a library, so only their places in the graph are checked.
                 let types = conf.workflows.iter().flat_map(|each| &each.nodes).map(|node| node.r#type.as_str());
-                let others: Vec<&str> = types.filter(|op| !workflow::BUILT_IN.contains(op) && *op != REMOTE).collect();
-                let known = workflow::Known { flags: &flags, engines: None, op_types: &others };
+                let others: Vec<&str> = types.filter(|op| !known::BUILT_IN.contains(op) && *op != REMOTE).collect();
+                let known = known::Known { flags: &flags, engines: None, op_types: &others };
                 workflow::all(&conf, document.root(), known, &mut Vec::new(), &mut found);
                 let ours = [&image_op::WITHOUT_MODELS[..], &image_op::WITH_MODELS, &[PYTHON]].concat();
                 for op in others.iter().filter(|op| !ours.contains(op)) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::engine::Block;
+use super::block::Block;
 use crate::{
     base::{
         error::{Origin, Report},

@@ -1,9 +1,11 @@
 //! Paddle C++ Serving's dialect: its five kinds of prototxt file, or the launcher's `--model`.
 
+mod block;
 mod check;
 mod device;
 mod engine;
 mod image_op;
+mod known;
 mod outside_ops;
 mod params;
 mod quick;
@@ -27,7 +29,7 @@ type Defined<T> = Vec<(String, Option<T>)>;
 
 /// Fills in the models and services, and returns the port.
 pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
-    for name in op_types.iter().filter(|name| workflow::BUILT_IN.contains(name)) {
+    for name in op_types.iter().filter(|name| known::BUILT_IN.contains(name)) {
         report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
     }
     let load = if flags.origin("model").is_some() { quick::load } else { load_files };
@@ -54,7 +56,7 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
 
     let engines = resource_file.map(|(conf, document)| resource::engines(&conf, document.root(), flags, report));
     let engine_names = engines.as_ref().filter(|engines| engines.complete).map(|engines| engines.names());
-    let known = workflow::Known { flags, engines: engine_names.as_deref(), op_types };
+    let known = known::Known { flags, engines: engine_names.as_deref(), op_types };
     let mut ops = Vec::new();
     let workflows =
         workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), known, &mut ops, report));

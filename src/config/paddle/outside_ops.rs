@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{
+    known::{Known, READER, RESPONSE},
     params::{self, Params},
     user_op,
-    workflow::{Known, READER, RESPONSE},
 };
 use crate::{
     base::{

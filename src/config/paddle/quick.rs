@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use super::{
-    engine, image_op, resource,
-    workflow::{INFER, READER, RESPONSE, explain_op},
+    engine, image_op,
+    known::{INFER, READER, RESPONSE},
+    resource,
+    workflow::explain_op,
 };
 use crate::{
     base::{

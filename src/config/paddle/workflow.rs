@@ -2,6 +2,7 @@
 
 use super::{
     Defined, image_op,
+    known::{BUILT_IN, INFER, Known, READER, RESPONSE},
     outside_ops::{self, PYTHON, REMOTE},
     params, user_op,
 };
@@ -11,25 +12,8 @@ use crate::{
         proto::configure::{DagNode, Workflow, WorkflowConf},
         spec::{Edge, ModelKey, ModelSpec, NodeSpec, OpSpec, WorkflowSpec},
     },
-    config::{
-        flags::{Flags, table},
-        prototxt::Place,
-    },
+    config::{flags::table, prototxt::Place},
 };
-
-pub const READER: &str = "GeneralReaderOp";
-pub const INFER: &str = "GeneralInferOp";
-pub const RESPONSE: &str = "GeneralResponseOp";
-pub const BUILT_IN: [&str; 3] = [READER, INFER, RESPONSE];
-
-/// What a workflow can refer to.
-#[derive(Clone, Copy)]
-pub struct Known<'a> {
-    pub flags: &'a Flags,
-    /// `None` when the engines' names are not all known.
-    pub engines: Option<&'a [&'a str]>,
-    pub op_types: &'a [&'a str],
-}
 
 /// Adds what serves each node of a user-defined type to `user_ops`.
 pub fn all(

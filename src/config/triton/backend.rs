@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::model::Reader;
+use super::reader::Reader;
 use crate::{
     base::{
         error::{Origin, list, quote},

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{folder, model::Reader};
+use super::{folder, reader::Reader};
 use crate::base::{
     error::list,
     proto::inference::model_config::SchedulingChoice,

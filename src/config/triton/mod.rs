@@ -5,6 +5,7 @@ mod ensemble;
 mod folder;
 mod model;
 mod placement;
+mod reader;
 mod scheduling;
 mod tensors;
 mod warmup;

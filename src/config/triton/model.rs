@@ -13,7 +13,7 @@ use md5::{Digest, Md5};
 use prost_reflect::DynamicMessage;
 use tempfile::TempDir;
 
-use super::{Mode, Source, Upload, backend::Kind, folder};
+use super::{Mode, Source, Upload, backend::Kind, folder, reader::Reader};
 use crate::{
     base::{
         error::{Error, Origin, Report, Result, error, list},
@@ -47,18 +47,6 @@ pub struct Entry {
     pub is_uploaded: bool,
     /// Holds the files that a client sent, which are needed until the models have loaded.
     pub _files: Option<Arc<TempDir>>,
-}
-
-/// A config being read. It is completed on the way, as clients will be shown it.
-pub(super) struct Reader<'a> {
-    pub config: ModelConfig,
-    pub place: Place<'a>,
-    pub folder: &'a Path,
-    /// False while a config is checked alone, and no file that it names is read.
-    pub has_files: bool,
-    pub report: &'a mut Report,
-    /// Whether the model's file may supply what the config lacks.
-    pub completes: bool,
 }
 
 impl Source {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     backend::{Kind, Parameters},
-    model::Reader,
+    reader::Reader,
 };
 use crate::{
     base::{

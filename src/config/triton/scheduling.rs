@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::model::Reader;
+use super::reader::Reader;
 use crate::base::{
     proto::inference::{ModelQueuePolicy, model_config::SchedulingChoice, model_queue_policy::TimeoutAction},
     spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels, Measure},

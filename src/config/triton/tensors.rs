@@ -1,6 +1,6 @@
 //! A config's `input`, `output`, `batch_input` and `batch_output` blocks, and its label files.
 
-use super::model::Reader;
+use super::reader::Reader;
 use crate::{
     base::{
         error::{Error, Origin, list},

@@ -4,7 +4,7 @@ use std::fs;
 
 use bytes::Bytes;
 
-use super::{model::Reader, tensors};
+use super::{reader::Reader, tensors};
 use crate::{
     base::{
         error::{Error, Origin, Result, bail, list},

@@ -1,6 +1,6 @@
 //! What Rust and `shim.cpp` know of each other. The Rust functions here are called from TensorRT, so none may panic.
 
-use super::{executor::Outputs, library::Build};
+use super::{executor::Outputs, progress::Build};
 
 #[allow(clippy::missing_safety_doc, reason = "cxx drops the comments")]
 #[cxx::bridge(namespace = "oarlock::tensorrt")]

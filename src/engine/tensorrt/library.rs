@@ -3,17 +3,20 @@
 use std::{
     collections::BTreeMap,
     ffi::c_void,
-    fmt, fs, io,
+    fmt, fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use cxx::UniquePtr;
 use parking_lot::Mutex;
 use tracing::{Dispatch, dispatcher};
 
-use super::bridge::ffi::{self, Entries, Flavour, Plan, Range, Recipe};
+use super::{
+    bridge::ffi::{self, Entries, Flavour, Plan, Range, Recipe},
+    progress::{Build, PROGRESS_EVERY},
+};
 use crate::{
     base::{
         error::{Error, Result, bail, error, loader_reason},
@@ -225,35 +228,5 @@ fn entries<const N: usize>(path: &Path, names: [&str; N]) -> Result<[usize; N], 
         let addresses = names.map(|name| library.get::<*const c_void>(name).map_or(0, |symbol| *symbol as usize));
         std::mem::forget(library);
         Ok(addresses)
-    }
-}
-
-const PROGRESS_EVERY: Duration = Duration::from_secs(3);
-
-/// A build in progress. TensorRT calls it from any of its threads.
-pub struct Build {
-    plan_file: PathBuf,
-    log: Dispatch,
-    started: Instant,
-    next_line: Mutex<Duration>,
-    written: Mutex<io::Result<()>>,
-}
-
-impl Build {
-    pub(super) fn goes_on(&self, phase: String, step: i32) -> bool {
-        let time = self.started.elapsed();
-        let mut next_line = self.next_line.lock();
-        if time >= *next_line {
-            *next_line = time + PROGRESS_EVERY.max(time / 10);
-            dispatcher::with_default(&self.log, || {
-                tracing::info!("still building after {} s: {phase}, step {step}", time.as_secs())
-            });
-        }
-        !exit::has_begun()
-    }
-
-    pub(super) fn finished(&self, plan: &[u8], warnings: String) {
-        warnings.lines().for_each(|line| tracing::warn!("TensorRT: {line}"));
-        *self.written.lock() = fs::write(&self.plan_file, plan);
     }
 }

@@ -5,6 +5,7 @@ mod executor;
 mod library;
 mod plan;
 mod profile;
+mod progress;
 
 use std::{
     collections::BTreeMap,

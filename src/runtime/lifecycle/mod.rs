@@ -39,7 +39,7 @@ pub trait ModelSource: Send + 'static {
     const ORDERS_ARE_ALIKE: bool;
 
     /// Lists the models that do not serve as they should. A model is listed for as long as that is so.
-    fn changes(&mut self) -> Result<Vec<(Self::Key, Change<Self::Stamp>)>>;
+    fn changes(&mut self) -> Result<Changes<Self>>;
 
     /// Loads changes, and returns whether each succeeded. One that must wait for a `settling` model is left out.
     fn load(
@@ -53,6 +53,8 @@ pub trait ModelSource: Send + 'static {
     /// Does any upkeep, and returns how long the next look for changes may wait.
     fn rest(&mut self, is_settling: bool) -> Duration;
 }
+
+pub type Changes<S> = Vec<(<S as ModelSource>::Key, Change<<S as ModelSource>::Stamp>)>;
 
 type Reply = oneshot::Sender<Result<()>>;
 

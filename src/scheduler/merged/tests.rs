@@ -221,9 +221,9 @@ fn every_answer_equals_the_solo_answer() {
         };
         block_on(join_all((0..40).map(call)));
         assert_eq!(batcher.queued(), 0, "seed {seed}");
-        requests = requests + 40;
-        runs = runs + metrics.runs.count.get();
-        reruns = reruns + metrics.reruns.get();
+        requests += 40;
+        runs += metrics.runs.count.get();
+        reruns += metrics.reruns.get();
     }
     assert!(reruns > requests / 50 && runs > requests / 4, "too little was exercised: {runs} runs, {reruns} reruns");
 }

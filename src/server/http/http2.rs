@@ -105,7 +105,7 @@ async fn answer(
     let data = data.filter(|_| parts.method != Method::HEAD);
     let mut out = respond.send_response(response, data.is_none() && stream.is_none()).ok()?;
     if let Some(mut data) = data {
-        data.witness = Some(state.unsent.clone());
+        data.unsent_marker = Some(state.unsent.clone());
         out.send_data(data, trailers.is_none()).ok()?;
         trailers.map_or(Ok(()), |trailers| out.send_trailers(trailers)).ok()?;
     }
@@ -122,7 +122,7 @@ async fn answer(
         match next.await? {
             Streamed::End(trailers) => return out.send_trailers(trailers).ok(),
             Streamed::Message(mut data) => {
-                data.witness = Some(state.unsent.clone());
+                data.unsent_marker = Some(state.unsent.clone());
                 room_in(&mut out).await?;
                 out.send_data(data, false).ok()?;
             }

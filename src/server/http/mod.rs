@@ -72,7 +72,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<Serv
             }
             let (response, body) = reply.into_parts();
             let mut data = body.data.unwrap_or_default();
-            data.witness = Some(in_flight.0.unsent.clone());
+            data.unsent_marker = Some(in_flight.0.unsent.clone());
             Ok::<_, Infallible>(response.map(|()| Full::new(data)))
         })
     });

@@ -1,4 +1,4 @@
-//! Every call but inference. HTTP and gRPC both come here with JSON, and leave with it.
+//! Serves every call but inference. HTTP and gRPC both pass their requests here as JSON, and get JSON back.
 
 use bytes::Bytes;
 use serde_json::{Value, json};
@@ -54,7 +54,7 @@ pub enum Operation {
     Unsupported,
 }
 
-/// The request as JSON, with the charge to hold while it is in use.
+/// Reads the request as JSON, and returns it with the charge to hold while it is in use.
 pub async fn read(
     exchange: &mut Exchange<'_>,
     operation: Operation,
@@ -97,7 +97,9 @@ fn authorise(role: Role, operation: Operation) -> Result<()> {
 fn permit(server: &ServerState, operation: Operation) -> Result<()> {
     match operation {
         Operation::Load | Operation::Unload => repository(server)?.check_explicit(),
-        Operation::Register | Operation::Unregister | Operation::CudaUnregister if !server.spec.allows_shared_memory => {
+        Operation::Register | Operation::Unregister | Operation::CudaUnregister
+            if !server.spec.allows_shared_memory =>
+        {
             bail!(
                 Unsupported,
                 "Client shared memory is disabled. Start the server with '--allow-client-shm=true' to enable."
@@ -120,8 +122,13 @@ fn repository(server: &ServerState) -> Result<&Repository> {
         .ok_or_else(|| error!(Unavailable, "explicit model load / unload is not allowed; {needs}"))
 }
 
-/// `name` is of the model or the region, and empty for all. Null is a success with nothing to say.
-pub async fn answer(server: &ServerState, operation: Operation, [name, version]: [&str; 2], body: Value) -> Result<Value> {
+/// Performs a call. `name` is the model's or the region's, and empty for all. A success with no body gives null.
+pub async fn answer(
+    server: &ServerState,
+    operation: Operation,
+    [name, version]: [&str; 2],
+    body: Value,
+) -> Result<Value> {
     let order = match operation {
         Operation::Load => Order::Load(name.into(), driver::run(true, None, move || upload(&body)).await?),
         Operation::Unload => {
@@ -167,7 +174,9 @@ fn answer_now(server: &ServerState, operation: Operation, [name, version]: [&str
         Operation::Statistics if routes.versions(name).next().is_none() => {
             bail!(InvalidInput, "requested model '{name}' is not available; /v2/repository/index lists the models")
         }
-        Operation::Statistics => json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()}),
+        Operation::Statistics => {
+            json!({"model_stats": chosen()?.map(|each| describe::statistics(each)).collect::<Value>()})
+        }
         Operation::RegionStatus => server.regions.status(name)?,
         Operation::Register => {
             let number = |key| field(body, key, "a whole number of 0 or more", Value::as_u64);
@@ -182,7 +191,7 @@ fn answer_now(server: &ServerState, operation: Operation, [name, version]: [&str
         }
         Operation::CudaStatus if name.is_empty() => json!([]),
         Operation::CudaStatus => bail!(NotFound, "Unable to find cuda shared memory region: '{name}'"),
-        // There is never one to unregister, and perf_analyzer always asks.
+        // No CUDA region can exist, but perf_analyzer always unregisters them, so that call succeeds.
         _ => Value::Null,
     })
 }

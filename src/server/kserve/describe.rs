@@ -1,4 +1,4 @@
-//! A service's metadata, config and statistics, and the repository's index, as JSON.
+//! Describes a service's metadata, config and statistics, and the repository's index, as JSON.
 
 use std::collections::BTreeSet;
 
@@ -17,10 +17,10 @@ use crate::{
     runtime::{Routes, Runtime},
 };
 
-/// What a Paddle workflow shows as.
+/// A Paddle workflow shows this as its `platform`.
 const WORKFLOW: &str = "workflow";
 
-/// `versions` are those to list.
+/// Returns a service's metadata, which lists these `versions`.
 pub fn metadata(service: &Service, versions: Vec<String>) -> Value {
     let tensor = |info: &TensorInfo| {
         let mut shape = info.signed_dims().unwrap_or(vec![-1]);
@@ -37,7 +37,7 @@ pub fn metadata(service: &Service, versions: Vec<String>) -> Value {
     })
 }
 
-/// The config, with what the model has completed.
+/// Returns a service's config, with the fields that were completed from its model.
 pub fn config(service: &Service) -> Result<Value> {
     let spec = service.spec();
     let mut config =
@@ -84,7 +84,7 @@ fn complete(shown: &mut Value, ports: &[PortSpec], is_batched: bool) {
     *shown = ports.iter().enumerate().map(entry).collect();
 }
 
-/// One of the protocol's messages, from its JSON.
+/// Builds one of the protocol's messages from its JSON.
 pub fn message(name: &str, json: Value) -> Result<DynamicMessage> {
     let descriptor = proto::descriptor(name).expect("a message of the protocol");
     DynamicMessage::deserialize(descriptor, json)
@@ -109,7 +109,8 @@ pub fn statistics(service: &Service) -> Value {
         }
     }
     let batch = |(size, count, nanos)| {
-        let (infer, rest) = (duration(count, nanos), duration(count, 0));
+        let infer = duration(count, nanos);
+        let rest = duration(count, 0);
         json!({"batch_size": size, "compute_input": rest, "compute_infer": infer, "compute_output": rest})
     };
     json!({
@@ -134,7 +135,7 @@ pub fn statistics(service: &Service) -> Value {
     })
 }
 
-/// `names` are those of the repository's folders.
+/// Lists the state of every model and version. `names` are the repository's folders, loaded or not.
 pub fn index(runtime: &Runtime, routes: &Routes, mut names: BTreeSet<Name>, only_ready: bool) -> Value {
     names.extend(routes.all().map(|(spec, _)| spec.name.clone()).chain(runtime.load_states.names()));
     let mut all = Vec::new();
@@ -153,7 +154,7 @@ pub fn index(runtime: &Runtime, routes: &Routes, mut names: BTreeSet<Name>, only
         });
         let loading = state.loading.iter().map(|&version| (Some(version), "LOADING", None));
         let unloaded = state.unloaded.iter().map(|&version| (Some(version), "UNAVAILABLE", Some("unloaded".into())));
-        // Of a version's states, the first here is the one that counts.
+        // A version may be in several of these lists, and the first one decides its state.
         let mut states: Vec<_> = live.chain(loading).chain(failure).chain(unloaded).collect();
         states.sort_by_key(|state| state.0);
         states.dedup_by_key(|state| state.0);

@@ -17,10 +17,7 @@ use crate::{
         error::{Kind, Result, bail, error, quote},
         proto,
     },
-    codec::{
-        compression::Compression,
-        status,
-    },
+    codec::{compression::Compression, status},
     server::{
         driver,
         exchange::{Exchange, grpc_failure, grpc_reply},

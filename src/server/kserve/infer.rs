@@ -31,7 +31,9 @@ use crate::{
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Transport {
     /// `json_length` is set if binary tensors follow the request's JSON.
-    Http { json_length: Option<usize> },
+    Http {
+        json_length: Option<usize>,
+    },
     #[default]
     Grpc,
     GrpcStream,

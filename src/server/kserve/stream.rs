@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-/// Past this, or past half of the server's budget, the stream is not read, so the client waits instead of the server growing.
+/// A stream is not read while it has this many calls in flight or half of the budget is spent, so its client waits.
 const MOST_IN_FLIGHT: usize = 1024;
 
 pub fn open(server: &Arc<ServerState>, exchange: &mut Exchange) -> Result<Reply> {

@@ -15,7 +15,7 @@ use super::{
 };
 
 const STYLE: &str = include_str!("page.css");
-/// In this order, since each uses only those before it.
+/// Each script uses only those before it.
 const SCRIPT: &str = concat!(
     include_str!("basics.js"),
     include_str!("figures.js"),

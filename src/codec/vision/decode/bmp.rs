@@ -1,4 +1,4 @@
-//! BMP, by the `image` crate.
+//! Decodes BMP with the `image` crate.
 
 use std::io::Cursor;
 

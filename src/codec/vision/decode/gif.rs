@@ -1,4 +1,4 @@
-//! The first frame of a GIF, by the `gif` crate.
+//! Decodes the first frame of a GIF with the `gif` crate.
 
 use gif::{DecodeOptions, Decoder, DecodingError, Frame};
 use image::DynamicImage;
@@ -16,7 +16,7 @@ impl From<DecodingError> for Failure {
 
 pub fn header(file: &[u8]) -> Result<Header, Failure> {
     let (decoder, frame) = open(file)?;
-    // A pixel has an index, and then RGBA.
+    // Each pixel takes one byte as an index, and four as RGBA.
     Ok(Header { size: canvas(&decoder, &frame), working_bytes: 5, orientation: None })
 }
 
@@ -25,7 +25,7 @@ pub fn pixels(file: &[u8]) -> Result<DynamicImage, Failure> {
     let size = canvas(&decoder, &frame);
     let mut indices = vec![0; decoder.buffer_size()];
     decoder.read_into_buffer(&mut indices)?;
-    // Data that has lost bytes may still fill the frame, but it does not end there. Some encoders add a few pixels.
+    // Damaged data may still fill the frame, but then runs on past it. Sound encoders add only a few spare pixels.
     if decoder.fill_buffer(&mut [0; MOST_SPARE_PIXELS])? {
         return Err(Failure::damaged("it has more pixels than its frame"));
     }

@@ -1,4 +1,4 @@
-//! JPEG, by libjpeg-turbo, which Pillow and OpenCV use too. Where it would make up pixels, the file is refused.
+//! Decodes JPEG with libjpeg-turbo, as Pillow and OpenCV do. Where it would make up pixels, the file is refused.
 //!
 //! The library reports an error through a callback that must not return. Ours unwinds through its C frames, which are
 //! compiled for that and declared `C-unwind`, up to [`catching`].
@@ -55,7 +55,7 @@ pub fn pixels(file: &[u8]) -> Result<DynamicImage, Failure> {
     })
 }
 
-/// The RGB of a strip or tile of a TIFF, and its size, which is at most `largest`. The TIFF states its colour space.
+/// Decodes a TIFF's strip or tile, which may be no larger than `largest`, in the colour space that the TIFF states.
 pub fn part_of_tiff(file: &[u8], space: J_COLOR_SPACE, largest: Size) -> Result<(Size, Vec<u8>), Failure> {
     catching(|| {
         let mut decoder = Decoder::open(file);
@@ -68,7 +68,7 @@ pub fn part_of_tiff(file: &[u8], space: J_COLOR_SPACE, largest: Size) -> Result<
     })
 }
 
-/// Every use of a [`Decoder`] is inside this.
+/// Turns the library's errors into results. Every use of a [`Decoder`] must be inside it.
 fn catching<T>(work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| match payload.downcast::<Failure>() {
         Ok(failure) => Err(*failure),
@@ -76,7 +76,7 @@ fn catching<T>(work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> 
     })
 }
 
-/// The library keeps pointers to these.
+/// The library keeps pointers to these callbacks, so they must not move.
 struct Callbacks {
     errors: sys::jpeg_error_mgr,
     progress: sys::jpeg_progress_mgr,
@@ -141,7 +141,7 @@ impl<'a> Decoder<'a> {
         contents.find(|content| content.starts_with(EXIF_PREFIX)).and_then(orientation)
     }
 
-    /// Whether the scans had every bit of every component. The library takes an end marker after any scan.
+    /// Whether the scans had every bit of every component. The library itself accepts a file that ends after any scan.
     fn has_all_scans(&self) -> bool {
         let lacking_bits = self.state.coef_bits.cast::<[c_int; sys::DCTSIZE2]>();
         let components = self.components();
@@ -211,7 +211,7 @@ extern "C-unwind" fn fail(state: &mut jpeg_common_struct) {
     give_up(if UNSUPPORTED.contains(&last_code(state)) { Failure::Unsupported(cause) } else { Failure::Damaged(cause) })
 }
 
-/// A level below 0 is a warning, and the others are traces.
+/// Fails on any warning that is not harmless. A `level` below 0 is a warning, and the others are traces.
 extern "C-unwind" fn fail_on_damage(state: &mut jpeg_common_struct, level: c_int) {
     if level < 0 && !HARMLESS.contains(&last_code(state)) {
         fail(state);

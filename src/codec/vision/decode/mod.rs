@@ -1,4 +1,4 @@
-//! Encoded images to upright RGB pixels, in two steps, so that an image's cost is known before it is paid.
+//! Decodes images to upright RGB pixels. The header is read first, so that the memory is known before it is taken.
 //!
 //! Each format's module has a `header` and a `pixels`. They give the pixels of Pillow or OpenCV, or refuse the file.
 
@@ -19,12 +19,12 @@ use crate::base::{
 };
 
 const FORMATS: &str = "JPEG, PNG, WebP, BMP, GIF or TIFF";
-/// As in a JPEG's header. Resizing takes memory for each column and row.
+/// Resizing takes memory for each column and row, so a side has JPEG's limit in every format.
 const LONGEST_SIDE: usize = u16::MAX as usize;
 /// No image is shorter in base64, so a shorter text is more likely a name.
 const SHORTEST_BASE64: usize = 32;
 
-/// Rows of 8-bit RGB, never empty.
+/// A decoded image, as rows of 8-bit RGB. It is never empty.
 #[derive(Clone)]
 pub struct Picture {
     pub size: Size,
@@ -33,9 +33,9 @@ pub struct Picture {
 
 /// An image whose header has been read.
 pub struct Encoded {
-    /// Once it is upright.
+    /// This is the size after the image has been turned upright.
     pub size: Size,
-    /// About the most bytes that decoding takes.
+    /// Decoding takes about this many bytes at its peak.
     pub memory: usize,
     file: Bytes,
     format: Format,
@@ -53,7 +53,7 @@ enum Format {
 }
 
 struct Header {
-    /// As it is stored, before `orientation` turns it.
+    /// This is the stored size, before `orientation` turns the image.
     size: Size,
     /// The bytes that decoding takes for each pixel, besides the three of the result.
     working_bytes: usize,
@@ -83,7 +83,7 @@ impl From<ImageError> for Failure {
 }
 
 impl Encoded {
-    /// `sent` is an image file, or one as base64 text. Nothing of the image's own size is allocated.
+    /// Reads the header of an image file, or of one in base64. It allocates nothing for the pixels.
     pub fn survey(sent: Bytes, max_pixels: usize) -> Result<Self> {
         let file = if Format::of(&sent).is_some() { sent } else { from_base64(&sent)? };
         let format = Format::of(&file).ok_or_else(|| unknown(&file))?;
@@ -112,7 +112,7 @@ impl Encoded {
         Ok(Self { size, memory, file, format, orientation })
     }
 
-    /// Transparent pixels are laid over the grey `backdrop`; without one, alpha is dropped.
+    /// Decodes the pixels. Transparent ones are laid over the grey `backdrop`, and without one the alpha is dropped.
     pub fn decode(&self, backdrop: Option<u8>) -> Result<Picture> {
         let mut image = DynamicImage::from(flatten(self.format.pixels(&self.file)?, backdrop));
         image.apply_orientation(self.orientation);
@@ -146,7 +146,7 @@ impl Format {
         header.map_err(|failure| self.refusal(failure))
     }
 
-    /// They have the size that the header gave, and eight bits a channel.
+    /// Decodes the pixels, at the size that the header gave and with eight bits a channel.
     fn pixels(self, file: &[u8]) -> Result<DynamicImage> {
         let pixels = match self {
             Self::Jpeg => jpeg::pixels(file),
@@ -218,14 +218,14 @@ fn size(width: u32, height: u32) -> Size {
     Size { width: width as usize, height: height as usize }
 }
 
-/// What the tags start with in a JPEG. Some writers keep it in other formats.
+/// EXIF tags start with this in a JPEG. Some writers keep it in other formats.
 const EXIF_PREFIX: &[u8] = b"Exif\0\0";
 
 fn orientation(exif: &[u8]) -> Option<Orientation> {
     Orientation::from_exif_chunk(exif.strip_prefix(EXIF_PREFIX).unwrap_or(exif))
 }
 
-/// An image of grey, grey and alpha, RGB or RGBA, by the number of `samples` that each pixel has.
+/// Makes an image of grey, grey and alpha, RGB or RGBA, by the number of `samples` that each pixel has.
 fn image_of(size: Size, samples: Vec<u8>) -> Result<DynamicImage, Failure> {
     let width = size.width as u32;
     let height = size.height as u32;
@@ -239,12 +239,12 @@ fn image_of(size: Size, samples: Vec<u8>) -> Result<DynamicImage, Failure> {
     image.ok_or_else(|| Failure::damaged("its pixels do not fill its size"))
 }
 
-/// Pillow and OpenCV keep the high byte of a 16-bit sample. `wide` is in the machine's byte order.
+/// Keeps the high byte of each 16-bit sample, as Pillow and OpenCV do. `wide` is in the machine's byte order.
 fn high_bytes(wide: &[u8]) -> Vec<u8> {
     wide.as_chunks().0.iter().map(|&sample| (u16::from_ne_bytes(sample) >> 8) as u8).collect()
 }
 
-/// The RGB of CMYK in which 255 means no ink, as a JPEG stores it.
+/// Converts CMYK in which 255 means no ink, as a JPEG stores it, to RGB.
 fn rgb_of_inverted_cmyk([cyan, magenta, yellow, black]: [u8; 4]) -> [u8; 3] {
     [cyan, magenta, yellow].map(|own| ((u32::from(own) * u32::from(black) + 127) / 255) as u8)
 }

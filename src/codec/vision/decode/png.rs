@@ -1,4 +1,4 @@
-//! PNG, by the `image` crate.
+//! Decodes PNG with the `image` crate.
 
 use std::io::Cursor;
 
@@ -31,7 +31,7 @@ fn open(file: &[u8]) -> Result<impl ImageDecoder, Failure> {
     Ok(ImageReader::with_format(Cursor::new(file), ImageFormat::Png).into_decoder()?)
 }
 
-/// Each chunk's type, and all of its bytes. The last may be cut short.
+/// Yields each chunk's type and all of its bytes. The last chunk may be cut short.
 fn chunks(file: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     let mut rest = &file[SIGNATURE.len()..];
     std::iter::from_fn(move || {
@@ -41,12 +41,12 @@ fn chunks(file: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     })
 }
 
-/// The tags may come after the pixels, where the decoder does not look.
+/// Finds the EXIF tags. They may come after the pixels, where the decoder does not look.
 fn exif(file: &[u8]) -> Option<&[u8]> {
     chunks(file).take_while(|chunk| chunk.0 != b"IEND").find(|chunk| chunk.0 == b"eXIf")?.1.get(8..)
 }
 
-/// A colour profile or a text can inflate a thousandfold as the header is read, and neither is used.
+/// Drops the colour profile and compressed texts. They are not used, and can inflate a thousandfold when read.
 pub fn without_packed_notes(file: Bytes) -> Bytes {
     let is_note = |kind: &[u8]| matches!(kind, b"iCCP" | b"zTXt" | b"iTXt");
     if !chunks(&file).any(|chunk| is_note(chunk.0)) {

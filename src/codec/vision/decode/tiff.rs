@@ -1,5 +1,5 @@
-//! The first page of a TIFF, by the `tiff` crate. That gives samples as they are stored, so only the kinds that are
-//! listed here are read, and any other is refused.
+//! Decodes the first page of a TIFF with the `tiff` crate. That gives samples as they are stored, so only the kinds
+//! that are listed here are read, and any other is refused.
 
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
 
@@ -16,7 +16,7 @@ use crate::base::spec::Size;
 
 /// A tile may be larger than its image, but only up to this side, since each of its rows is decoded whole.
 const LARGEST_TILE: usize = 1024;
-/// They are read again for each strip or tile. A full set takes under 3 KiB.
+/// Shared JPEG tables are read again for each strip or tile, so they have a limit. A full set takes under 3 KiB.
 const LONGEST_JPEG_TABLES: usize = 8192;
 /// The values of `ExtraSamples` that mean alpha.
 const PREMULTIPLIED: u16 = 1;
@@ -36,7 +36,7 @@ impl From<TiffError> for Failure {
 pub fn header(file: &[u8]) -> Result<Header, Failure> {
     let mut page = Page::open(file)?;
     let orientation = page.decoder.find_tag_unsigned(Tag::Orientation).ok().flatten().and_then(Orientation::from_exif);
-    // The samples are held as they are stored and as bytes, or else a progressive JPEG's coefficients and pixels are.
+    // Decoding holds the stored samples and their 8-bit copy, or else a progressive JPEG's coefficients and pixels.
     let stored = page.channels() * usize::from(page.colour.bit_depth().div_ceil(8));
     let working_bytes = if page.is_jpeg { 9 } else { stored + page.channels().max(4) };
     Ok(Header { size: page.size, working_bytes, orientation })
@@ -103,7 +103,7 @@ impl<'a> Page<'a> {
             let kind = format!("its pixels are {:?} in {stored_channels} channel(s)", self.colour);
             return Err(Failure::Unsupported(kind));
         }
-        // The decoder panics at these.
+        // The decoder panics on planar tiles.
         if is_planar && self.decoder.get_chunk_type() == ChunkType::Tile {
             return Err(Failure::Unsupported("each of its channels has tiles of its own".into()));
         }
@@ -122,7 +122,7 @@ impl<'a> Page<'a> {
         self.colour.num_samples().into()
     }
 
-    /// The size of a whole strip or tile.
+    /// Returns the size of a whole strip or tile.
     fn part_size(&self) -> Size {
         let (width, height) = self.decoder.chunk_dimensions();
         match self.decoder.get_chunk_type() {
@@ -131,7 +131,7 @@ impl<'a> Page<'a> {
         }
     }
 
-    /// A byte for each sample, pixel by pixel.
+    /// Returns a byte for each sample, pixel by pixel.
     fn samples(&mut self) -> Result<Vec<u8>, Failure> {
         let layout = self.decoder.image_buffer_layout()?;
         let mut stored = vec![0; layout.complete_len];
@@ -150,7 +150,7 @@ impl<'a> Page<'a> {
         Ok((0..stored.len()).map(|at| stored[at % layout.planes * area + at / layout.planes]).collect())
     }
 
-    /// Each strip or tile is a JPEG, whose tables may be in a tag that they share.
+    /// Decodes a page whose strips or tiles are JPEGs, which may share their tables in a tag.
     fn jpeg_pixels(&mut self, file: &[u8]) -> Result<Vec<u8>, Failure> {
         let space = match self.colour {
             ColorType::Gray(_) => J_COLOR_SPACE::JCS_GRAYSCALE,
@@ -183,7 +183,7 @@ impl<'a> Page<'a> {
         Ok(rgb)
     }
 
-    /// The bytes of each strip or tile.
+    /// Returns the stored bytes of each strip or tile.
     fn stored_parts<'f>(&mut self, file: &'f [u8]) -> Result<Vec<&'f [u8]>, Failure> {
         let (offsets, lengths) = match self.decoder.get_chunk_type() {
             ChunkType::Strip => (Tag::StripOffsets, Tag::StripByteCounts),
@@ -192,13 +192,13 @@ impl<'a> Page<'a> {
         let places = self.decoder.get_tag_u64_vec(offsets)?.into_iter().zip(self.decoder.get_tag_u64_vec(lengths)?);
         let parts: Option<Vec<_>> =
             places.map(|(at, length)| file.get(at as usize..)?.get(..length as usize)).collect();
-        // Parts that overlap could make a small file cost any time.
+        // Overlapping parts would let a small file take unbounded time.
         let fits = |parts: &Vec<&[u8]>| parts.iter().map(|part| part.len()).sum::<usize>() <= file.len();
         parts.filter(fits).ok_or_else(|| Failure::damaged("its strips or tiles are longer than the file"))
     }
 }
 
-/// Grey of 1, 2 or 4 bits as bytes from 0 to 255. Each row starts at a byte.
+/// Widens grey of 1, 2 or 4 bits to bytes from 0 to 255. Each packed row starts at a byte.
 fn unpacked(packed: &[u8], bits: usize, width: usize) -> Vec<u8> {
     let white = (1 << bits) - 1;
     let sample = move |row: &[u8], x: usize| (row[x * bits / 8] >> (8 - bits - x * bits % 8) & white) * (255 / white);
@@ -213,7 +213,7 @@ fn divide_by_alpha(pixel: &mut [u8]) {
     }
 }
 
-/// The file for the decoder, which ignores `FillOrder`. Faxes set that to store each byte from its lowest bit.
+/// Applies `FillOrder`, which the decoder ignores. Faxes set that tag to store each byte from its lowest bit.
 struct Source<'a> {
     file: Cursor<&'a [u8]>,
     reverses_bits: bool,

@@ -1,4 +1,4 @@
-//! WebP, by libwebp, which Pillow and OpenCV use too. An animation gives its first frame.
+//! Decodes WebP with libwebp, as Pillow and OpenCV do. An animation gives its first frame.
 
 use std::{marker::PhantomData, mem, ptr, slice};
 

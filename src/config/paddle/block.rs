@@ -1,0 +1,47 @@
+//! One `engines { ... }` block as it is being read, and where to report its faults.
+
+use crate::{
+    base::error::{Origin, Report},
+    config::{flags::Flags, prototxt::Place},
+};
+
+/// Fields that a flag of the same name overrides.
+const OVERRIDES: [&str; 11] = [
+    "runtime_thread_num",
+    "batch_infer_size",
+    "cpu_math_thread_num",
+    "gpu_ids",
+    "use_trt",
+    "gpu_multi_stream",
+    "trt_use_static",
+    "trt_workspace_size",
+    "min_input_shape",
+    "opt_input_shape",
+    "max_input_shape",
+];
+
+pub(super) struct Block<'a> {
+    pub place: Option<Place<'a>>,
+    pub flags: &'a Flags,
+    pub report: &'a mut Report,
+    /// Whether the model could be loaded in spite of any errors, so that `check` can find the rest.
+    pub loadable: bool,
+}
+
+impl Block<'_> {
+    /// Where `field` got its value: a flag of the same name wins over the file.
+    pub fn at(&self, field: &str) -> Origin {
+        let by_flag = OVERRIDES.contains(&field).then(|| self.flags.origin(field)).flatten();
+        by_flag.cloned().or(self.place.map(|place| place.at(field))).unwrap_or_default()
+    }
+
+    pub fn error(&mut self, field: &str, message: String) {
+        self.report.error(&self.at(field), message);
+    }
+
+    pub fn inert(&mut self, fields: &[(&str, bool)], reason: &str) {
+        for (field, _) in fields.iter().filter(|(_, set)| *set) {
+            self.report.notice(&self.at(field), format!("`{field}` has no effect: {reason}"));
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Logs how a build of a plan goes, and saves the plan.
+
+use std::{
+    fs, io,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tracing::{Dispatch, dispatcher};
+
+use crate::os::exit;
+
+pub const PROGRESS_EVERY: Duration = Duration::from_secs(3);
+
+/// A build in progress. TensorRT calls it from any of its threads.
+pub struct Build {
+    pub plan_file: PathBuf,
+    pub log: Dispatch,
+    pub started: Instant,
+    pub next_line: Mutex<Duration>,
+    pub written: Mutex<io::Result<()>>,
+}
+
+impl Build {
+    pub(super) fn goes_on(&self, phase: String, step: i32) -> bool {
+        let time = self.started.elapsed();
+        let mut next_line = self.next_line.lock();
+        if time >= *next_line {
+            *next_line = time + PROGRESS_EVERY.max(time / 10);
+            dispatcher::with_default(&self.log, || {
+                tracing::info!("still building after {} s: {phase}, step {step}", time.as_secs())
+            });
+        }
+        !exit::has_begun()
+    }
+
+    pub(super) fn finished(&self, plan: &[u8], warnings: String) {
+        warnings.lines().for_each(|line| tracing::warn!("TensorRT: {line}"));
+        *self.written.lock() = fs::write(&self.plan_file, plan);
+    }
+}
