@@ -13,7 +13,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from rows import CORES, PASSES, Row, on_cores
+from rows import BASELINE, CORES, PASSES, Row, on_cores
 from support import BINARY, ROOT, configs, downloads, hosts, models, triton
 from support.server import Server
 
@@ -21,18 +21,28 @@ from support.server import Server
 def embedding() -> Iterator[Row]:
     """bench/host.cpp prints a line of figures for each pass."""
 
-    def passes(*arguments: object) -> list[list[float]]:
-        return [list(map(float, line.split())) for line in hosts.call(host, *arguments, cwd=folder).splitlines()]
+    def passes(*arguments: object, **env: object) -> list[list[float]]:
+        printed = hosts.call(host, *arguments, cwd=folder, **env)
+        return [list(map(float, line.split())) for line in printed.splitlines()]
+
+    def beside_baseline(libraries: Path) -> float:
+        """Each side is a ratio to its own bare call, so a change in the machine's speed cancels."""
+        if not any(libraries.glob("liboarlock.so.*")):
+            raise FileNotFoundError("for `embedding`, BASELINE must be PREFIX/bin/serving after `bin/install PREFIX`")
+        (ours,), (theirs,) = passes("call", 1, *example), passes("call", 1, *example, LD_LIBRARY_PATH=libraries)
+        return ours[1] / ours[0] / (theirs[1] / theirs[0])
 
     with tempfile.TemporaryDirectory() as name:
         folder, engine = Path(name), hosts.call(BINARY, "fetch", "onnxruntime").strip()
         host = hosts.build([*hosts.CPP, "-O2"], folder / "host", ROOT / "bench/host.cpp", "-ldl")
+        example = engine, ROOT / "conf/uci_housing/model.onnx", f"--flagfile={ROOT}/conf/proj.conf"
         with on_cores(CORES[:1]):
-            times = passes(
-                "call", PASSES, engine, ROOT / "conf/uci_housing/model.onnx", f"--flagfile={ROOT}/conf/proj.conf"
-            )
+            times = passes("call", PASSES, *example)
+            changes = [beside_baseline(BASELINE.parents[1] / "lib") for _ in range(PASSES)] if BASELINE else []
         yield Row("The example model from C: microseconds of a bare ONNX Runtime call", [bare for _, bare in times])
         yield Row("  a blocking call in synchronous mode / that", [ours / bare for ours, bare in times], at_most=2)
+        if changes:
+            yield Row("  a blocking call / the baseline's", changes)
 
         flagfile = configs.write(folder, {"minilm": None}, engine="runtime_thread_num: 1")
         shutil.copy(downloads.minilm(), folder / "minilm/model.onnx")

@@ -174,7 +174,7 @@ def overload() -> Iterator[Row]:
 
 
 def int8() -> Iterator[Row]:
-    """Merging speeds up FP32 more, so that row shows how much is left and has no target."""
+    """The target for throughput is for a CPU with VNNI, the instructions for 8-bit products."""
     model, lowest = MiniLm(32), [1.0]
 
     def check(payload: bytes) -> None:
@@ -194,9 +194,9 @@ def int8() -> Iterator[Row]:
         yield Row(
             f"MiniLM, 32 tokens, 32 clients, {mode}: --precision=int8 / FP32 throughput",
             gains,
-            None if engine else 1.6,
+            1.8 if "vnni" in Path("/proc/cpuinfo").read_text() else None,
         )
-    yield Row("  the lowest cosine of an answer to FP32's", lowest, at_least=0.97)
+    yield Row("  the lowest cosine of an answer to FP32's", lowest, at_least=0.99)
 
 
 def engine_share(server: Any, load: Callable[[], Any]) -> tuple[float, Any]:

@@ -99,7 +99,7 @@ def points(count: int) -> Any:
 @contextmanager
 def regions(server: Running, x: Any) -> Iterator[None]:
     """Registers x, and y, which must hold the same in the end."""
-    paths = {name: Path(f"/dev/shm/oarlock-bench-{os.getpid()}-{name}") for name in "xy"}
+    paths = {name: Path(f"/dev/shm/oarlock-bench-{os.getpid()}-{server.port}-{name}") for name in "xy"}
     try:
         for name, path in paths.items():
             path.write_bytes(x.tobytes() if name == "x" else bytes(x.nbytes))
@@ -124,8 +124,15 @@ def tensor() -> Iterator[Result]:
         "gRPC, fp32_contents": calls.kserve_grpc(x, x, is_raw=False),
         "shared memory": calls.kserve_shared(x),
     }
-    with servers.oarlock(IDENTITY) as ours, servers.echo(x.nbytes) as echo, regions(ours, x):
+    with servers.oarlock(IDENTITY) as ours, servers.echo(x.nbytes) as echo, regions(ours, x), ExitStack() as stack:
         entries = {name: Contender(f"11 MB: Oarlock, {name}", ours, [call]) for name, call in own.items()}
+        if BASELINE:
+            baseline = stack.enter_context(servers.oarlock(IDENTITY, BASELINE))
+            stack.enter_context(regions(baseline, x))
+            entries |= {
+                f"baseline, {name}": Contender(f"11 MB: Baseline, {name}", baseline, [call])
+                for name, call in own.items()
+            }
         entries["the echo"] = Contender("11 MB: socket echo", echo, [Wire("echo", x.tobytes(), x.tobytes())])
         race(entries.values())
     yield from (each.costs for each in entries.values())
@@ -134,6 +141,9 @@ def tensor() -> Iterator[Result]:
         yield Row(
             f"11 MB, {name}: CPU / {base}", ratios(entries[name].costs.cpu_us, entries[base].costs.cpu_us), at_most=most
         )
+        if BASELINE:
+            costs = (entries[each].costs.cpu_us for each in (name, f"baseline, {name}"))
+            yield Row(f"11 MB, {name}: CPU / the baseline's", ratios(*costs))
 
 
 def footprint() -> Iterator[Result]:

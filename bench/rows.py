@@ -10,7 +10,7 @@ from pathlib import Path
 PASSES = 3
 SECONDS = 5
 CORES = sorted(os.sched_getaffinity(0))
-# Another build of `serving`, which takes turns with this one in `small` and `batching`.
+# Another build of `serving`, which takes turns with this one in `small`, `tensor`, `batching` and `embedding`.
 BASELINE = Path(os.environ["BASELINE"]).resolve() if os.environ.get("BASELINE") else None
 
 

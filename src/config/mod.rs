@@ -9,6 +9,8 @@ mod ports;
 pub mod prototxt;
 mod python;
 pub mod settings;
+#[cfg(test)]
+pub mod tests;
 pub mod triton;
 pub mod yaml;
 

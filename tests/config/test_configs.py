@@ -84,32 +84,6 @@ def test_gflags_syntax(serve, tmp_path):
     assert "3 at a time" in server.model()["batching"]
 
 
-@pytest.mark.parametrize(
-    ("flag", "words"),
-    [
-        ("--reload_interval=3", "unknown flag --reload_interval; the nearest is --reload_interval_s"),
-        ("--queue_delay_us=1", "is a field of the model_toolkit file"),
-        ("--strict", "it is the start of --strict-readiness, --strict-model-config, so write the whole name"),
-        ("--prot=1", "the nearest is --port"),
-        ("--port=70000", '--port takes a whole number from 0 to 65535, not "70000"'),
-        ("--use_calib=maybe", "--use_calib takes true or false"),
-        ("--precision=fp8", "one of fp32, fp16, bf16, int8"),
-        ("--max_body_size", "--max_body_size needs a value"),
-        ("--max_buffered_bytes=5", "must hold one request"),
-        ("--flagfile=missing.conf", "cannot read missing.conf"),
-        ("--workflow_file=nowhere", "conf/nowhere is neither in the working directory nor beside a flag file"),
-        ("--workflow_file=resource.prototxt", "`model_toolkit_path` belongs in a resource file"),
-        ("--gpu_ids=zero", "--gpu_ids takes numbers"),
-        ("--min_input_shape=1x3", "takes NAME=SIZES"),
-        *((f"--{name}", f"--{name}=true is not supported") for name in ["use_xpu", "use_ascend_cl"]),
-        *((f"--{name}", f"--{name}=true is not supported") for name in ["enable_cube", "use_encryption_model"]),
-        ("--dist_nranks=2", "--dist_nranks=2 is not supported"),
-    ],
-)
-def test_bad_flags(check, flag, words):
-    fails(check(flag), words)
-
-
 def test_flag_files_name_the_line_and_cannot_include_themselves(check):
     fails(check(edit=("proj.conf", "--workflow_path=conf", "port=1")), 'proj.conf:2:1: "port=1" belongs to no flag')
     fails(check(edit=("proj.conf", "--workflow_path=conf", "--flagfile=proj.conf")), "includes itself")
@@ -148,49 +122,9 @@ def test_each_setting_without_effect_gets_one_line(check):
     assert sorted(noticed) == sorted(re.match(r"\w+", each)[0] for each in flags + fields)
 
 
-@pytest.mark.parametrize(
-    "field",
-    [
-        *(f"{name}: true" for name in ["use_xpu", "use_ascend_cl", "encrypted_model"]),
-        *["enable_dist_model: true", "dist_nranks: 2", 'dist_endpoints: "a"'],
-        *["sparse_param_service_type: REMOTE", "runtime_thread_num: -1", "length_buckets: [8, 4]"],
-    ],
-)
-def test_what_cannot_be_driven_is_refused_by_name(check, field):
-    fails(check(engine=field), f"error: conf/m_toolkit.prototxt:7:3: `{field.split(':')[0]}`", f"    7 |   {field}")
-
-
-TOOLKIT, RESOURCE, SERVICE = (f"conf/{name}.prototxt" for name in ["m_toolkit", "resource", "infer_service"])
-
-
-@pytest.mark.parametrize(
-    ("edit", "words"),
-    [
-        ((TOOLKIT, "model_dir", "model_data_path"), ":4:3: `model_data_path` is now `model_dir`"),
-        ((TOOLKIT, "model_dir", "modeldir"), ":4:3: EngineDesc has no field `modeldir`; the nearest is `model_dir`"),
-        ((TOOLKIT, 'model_dir: "m"', ""), ":1:1: this EngineDesc lacks what is required; add `model_dir`"),
-        ((TOOLKIT, 'model_dir: "m"', 'model_dir: "gone"'), ':4:3: `model_dir` "gone" is neither'),
-        ((TOOLKIT, 'model_dir: "m"', 'model_dir: "conf"'), ':4:3: model "m": conf holds no model'),
-        ((TOOLKIT, '"m"', "“m”"), ':2:9: invalid token; write strings in plain "quotes"'),
-        ((TOOLKIT, '"m"', "m"), 'put the value in "quotes"'),
-        ((TOOLKIT, "type:", "\x1b[1mtype:"), "remove the control character on line 3"),
-        (("conf/workflow.prototxt", "  }\n", ""), "`nodes` cannot stand inside `nodes`; a `}` may be missing"),
-        ((TOOLKIT, "name:", "name ="), "write `field: value`"),
-        ((TOOLKIT, "}", ""), "close the last `{`"),
-        ((TOOLKIT, "}", 'name: "n" }'), "keep one of the two"),
-        ((TOOLKIT, "PADDLE_INFER", "FLUID_CPU_ANALYSIS"), ':3:3: engine `type` "FLUID_CPU_ANALYSIS" is obsolete'),
-        ((TOOLKIT, "timestamp_ne", "mtime"), ':6:3: `reloadable_type` "mtime" is unknown'),
-        ((RESOURCE, "general_model_path", "#"), "there are 0 `general_model_path` and 1 `model_toolkit_file`"),
-        ((RESOURCE, "m_general", "absent"), "resource.prototxt:4:1: cannot read conf/absent.prototxt"),
-        ((RESOURCE, "\n", '\ncube_config_file: "c"\n'), ":2:1: `cube_config_file` is not supported"),
-        ((SERVICE, "['m']", "['m', 'n']"), 'there is no workflow "n"; the workflow file has: m'),
-        ((SERVICE, "}", "enable_map_request_to_workflow: true }"), "`enable_map_request_to_workflow` is not supported"),
-        (("conf/workflow.prototxt", "Sequence", "Serial"), ':3:3: `workflow_type` "Serial" is unknown'),
-    ],
-    ids=range(20),
-)
-def test_an_error_gives_its_place_and_the_fix(check, edit, words):
-    fails(check(edit=edit), words)
+def test_a_folder_without_a_model_is_named_at_its_line(check):
+    result = check(edit=("conf/m_toolkit.prototxt", 'model_dir: "m"', 'model_dir: "conf"'))
+    fails(result, 'error: conf/m_toolkit.prototxt:4:3: model "m": conf holds no model', '    4 |   model_dir: "conf"')
 
 
 def test_names_and_types_are_held_against_the_model_but_shapes_only_warn(check):
@@ -238,18 +172,6 @@ def test_single_files_are_known_by_content_and_checked_without_the_files_that_th
         (tmp_path / "file").write_text(text)
         result = run("check", "file", cwd=tmp_path)
         assert (result.returncode, result.stdout) == (0, f"file: ok ({kind} file)\n")
-    mistakes = {
-        "": "has no settings to check",
-        "# nothing\n": "has no settings to check",
-        "port: 1": "there is no service",
-        'model_toolkit_file: "none"': "they pair up in order",
-        engine.replace("none", "often"): '`reloadable_type` "often" is unknown',
-        configs.workflow("w", reader, configs.node("n", "Mystery", "absent")): 'there is no node "absent"',
-        "feed_var {}": "has no `name`",
-    }
-    for text, words in mistakes.items():
-        (tmp_path / "file").write_text(text)
-        fails(run("check", "file", cwd=tmp_path), words)
     (tmp_path / "file").write_text("engine { }")
     fails(run("check", "file", "absent", cwd=tmp_path), "the nearest is `engines`", "cannot read absent")
     fails(run("check", ROOT / "conf/uci_housing/model.onnx"), "serving check --model")

@@ -367,40 +367,7 @@ def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kser
             "N, 3",
             'config.pbtxt:6:3: input "x" is [-1, 3] in the model, but [-1, -1, 3] in the config, where `max_batch_size` is 8; write `dims: [3]`',
         ),
-        (
-            config(8, dims=[3]),
-            "1, 3",
-            "is [1, 3] in the model, but [-1, 3] in the config, where `max_batch_size` is 8; the model's first dimension cannot vary, so write `max_batch_size: 0` and `dims: [1, 3]`",
-        ),
-        (config(0, dims=[3]), "N, 3", "set `max_batch_size` above 0, or write `dims: [-1, 3]`"),
-        (config(8, dims=[1]), "N", "write `dims: [1] reshape { shape: [] }`"),
-        (config(kind="INT32"), "N, W", "write `data_type: TYPE_FP32`"),
-        (config().replace('"x"', '"w"'), "N, W", 'the model has no input "w"; its inputs are "x" FP32 [-1, -1]'),
-        (config(x="optional: true"), "N, W", "remove `optional: true`"),
-        (config(x="allow_ragged_batch: true"), "N, W", "reaches the model as [-1]"),
-        (config(dims=[0]), "N, W", "each is a size of 1 or more"),
-        (config(dims=[4], x="reshape { shape: [3] }"), "N, W", "both need as many elements"),
-        (config(y='label_filename: "none.txt"'), "N, W", "cannot read models/m/none.txt"),
-        (config(y='label_filename: "/etc/passwd"'), "N, W", "would reach outside"),
-        (config(more='default_model_filename: "../../m/1/model.onnx"'), "N, W", "would reach outside"),
-        (config(more='default_model_filename: "other.onnx"'), "N, W", "is missing, and its version has: model.onnx"),
-        (config(more='name: "other"'), "N, W", '`name` is "other", but the folder is "m"'),
-        (config(more="max_batch_sise: 1"), "N, W", "the nearest is `max_batch_size`"),
-        (config(more="dynamic_batching { preferred_batch_size: 9 }"), "N, W", "must be from 1 to `max_batch_size`, 8"),
-        (config(more="dynamic_batching { priority_levels: 2 }"), "N, W", "`default_priority_level` must be from 1"),
-        (
-            config(more="version_policy { specific { versions: 2 } }"),
-            "N, W",
-            "picks 2, but the folder's versions are 1",
-        ),
-        (
-            config(more="instance_group { kind: KIND_GPU }"),
-            "N, W",
-            "to run on the CPU instead, write `kind: KIND_CPU`",
-        ),
-        (config(more=parameters(intra_op_thread_count="many")), "N, W", 'takes a number from 0 to 1024, not "many"'),
         (config(more=parameters(fill_fixed_batch="true")), "N, W", "the model has no fixed batch size"),
-        (config(more=parameters(pad="x=0")), "N, W", "needs `dynamic_batching`"),
         (
             config(x="allow_ragged_batch: true", more=COUNTS + parameters(allow_split_request=1)),
             "N",
@@ -409,10 +376,6 @@ def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kser
         (parameters(allow_split_request=1), "2, 3", "cannot hold, because the model has no batch dimension"),
         (config(more=parameters(allow_split_request=1, row_independence="DEPENDENT")), "N, W", "cannot hold, because"),
         ("dynamic_batching { preferred_batch_size: 16 }", "N, W", "`max_batch_size` was completed as 4"),
-        (config(kind="FLOAT"), "N, W", "its values are TYPE_INVALID, TYPE_BOOL"),
-        ('platform: "onnxruntime"', "N, W", 'write `backend: "onnxruntime"`, and no `platform`'),
-        (config(more="sequence_batching {}"), "N, W", "`sequence_batching` is not supported"),
-        (config(more="model_transaction_policy { decoupled: true }"), "N, W", "a `decoupled` model is not supported"),
         (config(backend="python"), "N, W", 'the backend "python" is not supported'),
     ],
     ids=lambda value: value[-25:],
@@ -431,34 +394,10 @@ def test_a_misplaced_file_or_repository_is_pointed_out(check_repository, tmp_pat
         "(?s)config.pbtxt.txt: this is not read.*rename models/m/1/resnet.onnx to model.onnx", check_repository({})
     )
     assert "this looks like a repository" in run("check", "--model-repository=.", cwd=tmp_path).stdout
+    (tmp_path / "config.pbtxt").write_text(config())
+    assert run("check", "config.pbtxt", cwd=tmp_path).stdout == "config.pbtxt: ok (Triton model config file)\n"
     done = run("check", tmp_path / "models/m/config.pbtxt.txt")
     assert done.returncode == 1 and 'the backend "python" is not supported' in done.stdout
-
-
-def test_a_config_that_is_checked_alone_fails_for_what_shows_in_it(tmp_path):
-    def warming(name="x", rows=1, dims=4):
-        value = f"data_type: TYPE_FP32 dims: {dims} zero_data: true"
-        return f'model_warmup {{ batch_size: {rows} inputs {{ key: "{name}" value {{ {value} }} }} }}'
-
-    mistakes = {
-        warming("z"): '`model_warmup` names "z"',
-        warming(rows=9): "`batch_size` of 9",
-        warming(dims=5): "is FP32 [5]",
-        "model_warmup { }": 'lacks the input "x"',
-        "instance_group { count: -1 }": "cannot be negative",
-        parameters(intra_op_thread_count="auto"): "takes a number",
-        parameters(length_buckets="8"): "needs the parameter `pad`",
-        "version_policy { latest { num_versions: 0 } }": "picks no version",
-        'metric_tags { key: "a b" value: "c" }': "is no label's name",
-        'default_model_filename: "../m.onnx"': "would reach outside",
-        "sequence_batching { }": "is not supported",
-    }
-    for mistake, words in mistakes.items():
-        (tmp_path / "config.pbtxt").write_text(config(dims=[4], more=mistake))
-        done = run("check", "config.pbtxt", cwd=tmp_path)
-        assert done.returncode == 1 and words in done.stdout and ": ok" not in done.stdout, done.stdout
-    (tmp_path / "config.pbtxt").write_text(config(dims=[4], more=warming(), y='label_filename: "elsewhere"'))
-    assert run("check", "config.pbtxt", cwd=tmp_path).stdout == "config.pbtxt: ok (Triton model config file)\n"
 
 
 def test_real_users_configs(samples, check_repository, tmp_path):

@@ -193,32 +193,6 @@ def test_the_tracer_and_the_chrome_trace(pipeline, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("http_port: 99999", ["1:12", "from 0 to 65535"]),
-        ("worker_num: many", ["1:13", "whole number"]),
-        ("dag:\n\tretry: 1", ["config.yml:2"]),
-        ("op: {a: [1\ndag: 3", ["config.yml:2", "while parsing a flow sequence from line 1"]),
-        ("op: *ops", ["1:5", "has none before it"]),
-        ("dag: 3", ["1:6", "must be a map"]),
-        ("op:\n  a:\n    concurrency: 0", ["3:18", "`concurrency` must be"]),
-        ("op:\n  a:\n    server_endpoints: [nowhere]", ["config.yml:3", "HOST:PORT"]),
-        ("op:\n  a:\n    local_service_conf:\n      device_type: 4", ["4:20", "not supported"]),
-        ("op:\n  a:\n    local_service_conf:\n      precision: bf16", ["4:18", "not supported"]),
-        ("op:\n  a:\n    local_service_conf:\n      devices: 'a,b'", ["4:16", "GPU numbers"]),
-        ("op:\n  a:\n    input_ops: [reqest]", ["3:16", 'there is no op "reqest"']),
-        ("op:\n  a: {input_ops: [b]}\n  b: {input_ops: [a]}", ["2:3", "in a circle"]),
-        ("op:\n  a:\n    input_ops: [request, request]", ["3:16", "names one op twice"]),
-        ("services: 3", ["no pipeline's config"]),
-    ],
-)
-def test_errors_in_the_file_are_located(tmp_path, text, words):
-    (tmp_path / "config.yml").write_text(text + "\n")
-    done = run("check", "config.yml", cwd=tmp_path)
-    assert done.returncode == 1 and all(word in done.stdout for word in words), done.stdout
-
-
-@pytest.mark.parametrize(
     ("first", "second", "words"),
     [
         ({}, {}, "does not say what it reads"),

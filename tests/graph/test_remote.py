@@ -12,7 +12,6 @@ from support.configs import node, own_node, workflow
 from support.load import Load
 from support.messages import request, tensor
 from support.pipelines import HOUSE_TEXT, Http, write_config
-from support.server import run
 
 
 @pytest.fixture
@@ -108,9 +107,3 @@ def test_server_endpoints_with_and_without_code(start, script, example, tmp_path
     """
     with Http(script(code, op={"own": keys}).port) as client:
         assert float(client.ask()["sum"]) == pytest.approx(2 * HOUSE_PRICE)
-
-
-@pytest.mark.parametrize(("targets", "words"), [([], "needs a server"), (["localhost"], "HOST:PORT")])
-def test_a_relay_with_no_usable_address_is_a_located_error(tmp_path, targets, words):
-    done = run("check", relay_tree(tmp_path, *targets), cwd=tmp_path)
-    assert done.returncode == 1 and words in done.stdout and "workflow.prototxt:" in done.stdout, done.stdout

@@ -78,29 +78,13 @@ A, B, OUT = node("a", "Infer", "in"), node("b", "Infer", "a"), node("out", "Resp
 @pytest.mark.parametrize(
     ("nodes", "words"),
     [
-        ([READER, node("a", "Infer", "in", "b"), B, OUT], "cycle: a -> b -> a"),
-        ([READER, node("a", "Infer", "a"), B, OUT], "cycle: a -> a"),
-        ([READER, A, node("b", "Infer", "aa"), OUT], 'no node "aa" to depend on; this workflow has: in, a, b, out'),
-        ([READER, A, A, B, OUT], 'two nodes named "a"'),
-        ([READER, A, B], "must end in one GeneralResponseOp, but has 0"),
-        ([READER, A, node("b", "Infer", "in"), OUT], 'node "a" leads nowhere'),
-        ([READER, A, node("b", "Infer"), node("out", "Response", "a", "b")], 'node "b" has no input'),
-        ([READER, node("out", "Response", "in")], "not on a reader"),
-        (
-            [READER, node("c", "Infer", "in"), node("out", "Response", "c")],
-            'no engine "c"; the model_toolkit files have: a, b',
-        ),
-        ([READER, A, B.replace("RO", "R"), OUT], '`mode` "R" is unknown'),
-        ([READER, A.replace("Infer", "Inferr"), B, OUT], "the nearest is GeneralInferOp"),
-        ([READER, A.replace("Infer", "DistKVInfer"), B, OUT], '"GeneralDistKVInferOp" is not supported'),
-        ([READER, A.replace("Infer", "Picodet"), B, OUT], '"GeneralPicodetOp" is not supported'),
         ([READER, A, B, OUT], 'node "b" takes "x" FP32 [-1, -1], but the nodes before it give "y" FP32'),
         (
             [READER, A, node("b", "Infer", ("a", 'rename { from: "q" to: "x" }')), OUT],
             '`rename` from "q" to "x" matches no',
         ),
     ],
-    ids=range(15),
+    ids=range(2),
 )
 def test_a_graph_that_cannot_run_is_refused_with_its_place(tmp_path, nodes, words):
     flagfile = configs.write(tmp_path, {"a": models.plus(1), "b": models.plus(2)}, workflows=workflow("w", *nodes))

@@ -10,6 +10,8 @@ mod outside_ops;
 mod params;
 mod quick;
 mod resource;
+#[cfg(test)]
+mod tests;
 mod user_op;
 mod workflow;
 

@@ -4,6 +4,8 @@ mod keys;
 mod models;
 mod script;
 mod section;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 

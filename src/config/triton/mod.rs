@@ -8,6 +8,8 @@ mod placement;
 mod reader;
 mod scheduling;
 mod tensors;
+#[cfg(test)]
+pub mod tests;
 mod warmup;
 
 use std::{

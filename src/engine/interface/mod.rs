@@ -2,6 +2,8 @@
 //! the listed outputs.
 
 mod agreement;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
