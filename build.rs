@@ -14,18 +14,7 @@ const SHIM: &str = "src/engine/tensorrt";
 
 fn main() -> Result<()> {
     messages()?;
-    order_functions()?;
     shim()
-}
-
-/// Only for the linker that Rust chooses, since gold and mold cannot read the script.
-fn order_functions() -> Result<()> {
-    println!("cargo:rerun-if-changed=src/hot.ld");
-    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
-    if env::var_os("RUSTC_LINKER").is_none() && !flags.contains("link") && env::var("PROFILE")? == "release" {
-        println!("cargo:rustc-link-arg-bins=-T{}/src/hot.ld", env::var("CARGO_MANIFEST_DIR")?);
-    }
-    Ok(())
 }
 
 fn messages() -> Result<()> {

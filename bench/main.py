@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
-import hot_functions
 from analysis import analysis
 from callers import client, embedding
 from images import images
@@ -26,8 +25,6 @@ CASES: dict[str, Callable[[], Iterator[Result]]] = {
 
 
 def main() -> None:
-    if sys.argv[1:] == ["--hot-functions"]:
-        return hot_functions.write()
     if len(CORES) < 2 or not set(sys.argv[1:]) <= set(CASES):
         sys.exit(f"usage: bin/bench [{' | '.join(CASES)}]..., on a machine with two cores or more")
     print(f"Each figure is the median (least to most) of {PASSES} passes.")

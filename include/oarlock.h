@@ -13,10 +13,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Changes only if a program built against an earlier header could stop working. It is the SONAME's number.
+// The ABI's major version, and the SONAME's number. It changes only if a program built earlier could stop working.
 #define OARLOCK_ABI_MAJOR 1
 
-// Grows when functions, fields or codes are added.
+// The ABI's minor version. It grows when functions, fields or codes are added.
 #define OARLOCK_ABI_MINOR 0
 
 // For oarlock_request.flags: copy the inputs' data, so that it is free again when the call returns, and a deadline or
@@ -29,7 +29,7 @@
 // The rank of an oarlock_tensor_info that fits any shape.
 #define OARLOCK_ANY_RANK -1
 
-// Cancels the requests that name it.
+// A token that cancels the requests that name it.
 typedef struct oarlock_cancel oarlock_cancel;
 
 // A code and a message. Functions that can fail return one, which the caller frees, or NULL for success.
@@ -38,10 +38,10 @@ typedef struct oarlock_error oarlock_error;
 // Models or services as they were at one moment. It never changes, and outlives its runtime.
 typedef struct oarlock_list oarlock_list;
 
-// One request while an op runs on it. Borrowed.
+// A borrowed handle to one request while an op runs on it.
 typedef struct oarlock_op_call oarlock_op_call;
 
-// One node while its op is created. Borrowed.
+// A borrowed handle to one node while its op is created.
 typedef struct oarlock_op_setup oarlock_op_setup;
 
 // The outputs of one request. It never changes, shares no memory with the request, and outlives its runtime.
@@ -89,7 +89,7 @@ typedef struct oarlock_request {
   uint64_t flags;
   // The service's name, or NAME:VERSION for an older version in a repository; NULL for the default.
   const char *service;
-  // Each is named like a feed or its alias.
+  // The input tensors, each named like a feed or its alias.
   const struct oarlock_tensor *inputs;
   size_t input_count;
   // The aliases or names of the outputs wanted; none means all.
@@ -97,16 +97,16 @@ typedef struct oarlock_request {
   size_t fetch_count;
   // Microseconds from the call until OARLOCK_DEADLINE_EXCEEDED; 0 leaves it to --request_timeout_ms.
   uint64_t timeout_us;
-  // May be NULL.
+  // The token that can cancel this request. It may be NULL.
   const struct oarlock_cancel *cancel;
-  // Shown in the log if the request fails.
+  // A number of the caller's choice, which the log shows if the request fails.
   uint64_t log_id;
 } oarlock_request;
 
-// Gets the answer to a request: either `response` or `error` is NULL, and the callback owns the other.
+// The callback that gets a request's answer. Either `response` or `error` is NULL, and the callback owns the other.
 typedef void (*oarlock_done)(void *user, struct oarlock_response *response, struct oarlock_error *error);
 
-// What a model, service or op takes or gives. It owns nothing.
+// A description of a tensor that a model, service or op takes or gives. It owns nothing.
 typedef struct oarlock_tensor_info {
   const char *name;
   oarlock_type type;
@@ -124,9 +124,9 @@ typedef struct oarlock_tensor_info {
 typedef struct oarlock_entry {
   size_t struct_size;
   const char *name;
-  // As in oarlock_reload; 0 for a service.
+  // The generation of a model, as in oarlock_reload; 0 for a service.
   uint64_t generation;
-  // NULL, or why it cannot answer and so has no tensors here.
+  // NULL if it can answer. Otherwise this is the reason why not, and the entry has no tensors.
   const struct oarlock_error *error;
   const struct oarlock_tensor_info *inputs;
   size_t input_count;
@@ -137,30 +137,30 @@ typedef struct oarlock_entry {
 // How severe a log line is. Later releases may add higher numbers, for less severe lines.
 typedef int32_t oarlock_log_level;
 
-// One try at a reload. Later releases may add fields at its end.
+// The outcome of one attempt at a reload. Later releases may add fields at its end.
 typedef struct oarlock_reload {
   size_t struct_size;
   const char *model;
-  // Of the version that serves now: 1 for the first, one more with each reload, and 0 if there is none.
+  // The generation that is serving: 1 for the first version, one more with each reload, and 0 if there is none.
   uint64_t generation;
   // NULL if the new version is serving; otherwise the old one still is.
   const struct oarlock_error *error;
 } oarlock_reload;
 
-// What an op may call. It comes as a table so that a plug-in links to nothing, and it lasts for ever.
+// The functions that an op may call, as a table so that a plug-in links to nothing. The table lasts for ever.
 // A `setup` or `call` lasts until the function that got it returns, and is for one thread at a time.
 typedef struct oarlock_op_api {
   // The size of this table, which later releases extend at its end.
   size_t struct_size;
-  // An error for the op to return; `message` is copied. A client gets OARLOCK_INVALID_INPUT, OARLOCK_TOO_LARGE,
-  // OARLOCK_OVERLOADED, OARLOCK_UNAVAILABLE and OARLOCK_DEADLINE_EXCEEDED as they are, and OARLOCK_OP_FAILED for any
-  // other code.
+  // Makes an error for the op to return; `message` is copied. A client gets OARLOCK_INVALID_INPUT,
+  // OARLOCK_TOO_LARGE, OARLOCK_OVERLOADED, OARLOCK_UNAVAILABLE and OARLOCK_DEADLINE_EXCEEDED as they are, and
+  // OARLOCK_OP_FAILED for any other code.
   struct oarlock_error *(*error_new)(oarlock_code code, const char *message);
   // Frees an error from this table that the op does not return.
   void (*error_free)(struct oarlock_error *error);
-  // The node's name, which lasts as long as `setup`; NULL if that is NULL.
+  // Returns the node's name, which lasts as long as `setup`. Returns NULL if `setup` is NULL.
   const char *(*node_name)(struct oarlock_op_setup *setup);
-  // The value of the node's parameter `key`, which lasts as long as `setup`; NULL if there is none.
+  // Returns the value of the node's parameter `key`, which lasts as long as `setup`, or NULL if there is none.
   // A parameter that the op never asks for is logged as having no effect.
   const char *(*parameter)(struct oarlock_op_setup *setup, const char *key);
   // Declares the next input; `info` is copied. The op sees LoD offsets only if it declares their levels.
@@ -169,8 +169,8 @@ typedef struct oarlock_op_api {
   struct oarlock_error *(*add_output)(struct oarlock_op_setup *setup, const struct oarlock_tensor_info *info);
   // Sets the output of this name to a copy of `tensor`.
   struct oarlock_error *(*set_output)(struct oarlock_op_call *call, const struct oarlock_tensor *tensor);
-  // Like `set_output`, without the copy and not for strings. `tensor` has no `data` and no `size`; instead `*data`
-  // gets aligned, zeroed memory for its elements, which the op fills before it returns.
+  // Sets an output like `set_output`, but without the copy and not for strings. `tensor` has no `data` and no
+  // `size`; instead `*data` gets aligned, zeroed memory for its elements, which the op fills before it returns.
   struct oarlock_error *(*new_output)(struct oarlock_op_call *call, const struct oarlock_tensor *tensor, void **data);
 } oarlock_op_api;
 
@@ -180,39 +180,39 @@ typedef struct oarlock_op {
   // sizeof(oarlock_op).
   size_t struct_size;
   const char *type;
-  // Passed to `create`. It must last until the runtime has closed.
+  // The pointer that is passed to `create`. It must last until the runtime has closed.
   void *user;
-  // Called for each node of this type, before the node first runs. It reads the node's parameters, declares at least
-  // one input and one output, and may set `*state`, which starts as `user`. An error keeps the node from serving,
-  // and `destroy` is then not called for it.
+  // Creates the op for one node of this type, before the node first runs. It reads the node's parameters, declares
+  // at least one input and one output, and may set `*state`, which starts as `user`. An error keeps the node from
+  // serving, and `destroy` is then not called for it.
   struct oarlock_error *(*create)(void *user,
                                   const struct oarlock_op_api *api,
                                   struct oarlock_op_setup *setup,
                                   void **state);
-  // Called for each request, on as many threads at once as the node's `concurrency`. `inputs` are in the order of
-  // their declaration, fit it, and last until it returns. It sets every output. An error fails this request alone.
+  // Runs one request, on as many threads at once as the node's `concurrency`. `inputs` fit their declarations, are
+  // in that order, and last until it returns. It sets every output. An error fails this request alone.
   struct oarlock_error *(*run)(void *state,
                                const struct oarlock_op_api *api,
                                struct oarlock_op_call *call,
                                const struct oarlock_tensor *inputs,
                                size_t input_count);
-  // Called after a node's last `run`. May be NULL.
+  // Frees a node's state after its last `run`. It may be NULL.
   void (*destroy)(void *state);
 } oarlock_op;
 
-// What a host chooses in code; everything else is a flag. Zero it, set `struct_size`, then set what you need.
+// The options that a host sets in code; all others are flags. Zero it, set `struct_size`, then set what you need.
 typedef struct oarlock_options {
   // sizeof(oarlock_options).
   size_t struct_size;
   // 0 or OARLOCK_LISTEN.
   uint64_t flags;
-  // Passed to the three callbacks.
+  // The pointer that is passed to the three callbacks.
   void *user;
   // Gets each log line of at least --log_level, which lasts until it returns. Without it nothing is logged.
   void (*log)(void *user, oarlock_log_level level, const char *line);
-  // Hears of each try at a reload, after the fact. `reload` lasts until it returns.
+  // Is called after each attempt at a reload. `reload` lasts until it returns.
   void (*on_reload)(void *user, const struct oarlock_reload *reload);
-  // The last callback of a runtime that opened: every request is answered and every op destroyed.
+  // Is called last, if the runtime opened. By then every request is answered and every op is destroyed.
   void (*release)(void *user);
   // `op_count` op types for the workflows to use. The tables are copied.
   const struct oarlock_op *const *ops;
@@ -251,7 +251,7 @@ typedef struct oarlock_string {
 // A flag, config file or model folder is wrong.
 #define OARLOCK_CONFIG 2
 
-// An engine library or converter is not to be had.
+// An engine library or converter can be neither found nor fetched.
 #define OARLOCK_MISSING_LIBRARY 3
 
 // The request does not fit the model.
@@ -328,20 +328,20 @@ typedef struct oarlock_string {
 extern "C" {
 #endif // __cplusplus
 
-// The OARLOCK_ABI_MAJOR of the library that is running. Any thread.
+// Returns the OARLOCK_ABI_MAJOR of the library that is running. Any thread.
 uint32_t oarlock_abi_major(void);
 
-// The OARLOCK_ABI_MINOR of the library that is running. Any thread.
+// Returns the OARLOCK_ABI_MINOR of the library that is running. Any thread.
 uint32_t oarlock_abi_minor(void);
 
-// The release, such as "1.2.3". The text lasts for ever. Any thread.
+// Returns the release, such as "1.2.3". The text lasts for ever. Any thread.
 const char *oarlock_version(void);
 
-// OARLOCK_OK for NULL. Borrows `error`. Any thread.
+// Returns the code of `error`, or OARLOCK_OK for NULL. Borrows `error`. Any thread.
 oarlock_code oarlock_error_code(const struct oarlock_error *error);
 
-// What went wrong and what to do, in UTF-8 and in a network client's words; "" for NULL. It may have several lines.
-// The text lasts as long as `error`. Any thread.
+// Returns what went wrong and what to do, in UTF-8, as a network client would be told; "" for NULL. It may have
+// several lines. The text lasts as long as `error`. Any thread.
 const char *oarlock_error_message(const struct oarlock_error *error);
 
 // Frees `error`, which may be NULL. Any thread, once no other uses it.
@@ -358,14 +358,14 @@ struct oarlock_error *oarlock_infer(const struct oarlock_runtime *runtime,
 
 // Starts `request` without waiting. If this returns NULL, `done` is called exactly once, perhaps before that, and the
 // inputs' data is borrowed until then. If it returns an error, `done` is never called and nothing is borrowed.
-// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each until
-// its `done` starts. Other errors go to `done`. Any thread, any number at once.
+// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each
+// until its `done` starts. Other errors go to `done`. Any thread, any number at once.
 struct oarlock_error *oarlock_infer_async(const struct oarlock_runtime *runtime,
                                           const struct oarlock_request *request,
                                           oarlock_done done,
                                           void *user);
 
-// A token that any number of requests, on any runtimes, can name. The caller frees `*cancel`. Any thread.
+// Makes a token that any number of requests, on any runtimes, can name. The caller frees `*cancel`. Any thread.
 struct oarlock_error *oarlock_cancel_new(struct oarlock_cancel **cancel);
 
 // Ends every request that names `cancel`, now and in future, with OARLOCK_CANCELLED, unless its answer is ready first.
@@ -375,17 +375,17 @@ struct oarlock_error *oarlock_cancel_trigger(const struct oarlock_cancel *cancel
 // Frees `cancel`, which may be NULL. Requests that have been started with it go on. Any thread, once no other uses it.
 void oarlock_cancel_free(struct oarlock_cancel *cancel);
 
-// The models, by name, each with its own tensors. The caller frees `*list`. Any thread.
+// Lists the models by name, each with its own tensors. The caller frees `*list`. Any thread.
 struct oarlock_error *oarlock_runtime_models(const struct oarlock_runtime *runtime, struct oarlock_list **list);
 
-// The services, the default first, each with the tensors that a request sends and may fetch.
+// Lists the services, the default first, each with the tensors that a request sends and may fetch.
 // The caller frees `*list`. Any thread.
 struct oarlock_error *oarlock_runtime_services(const struct oarlock_runtime *runtime, struct oarlock_list **list);
 
-// The number of entries; 0 for NULL. Borrows `list`. Any thread.
+// Returns the number of entries, or 0 for NULL. Borrows `list`. Any thread.
 size_t oarlock_list_count(const struct oarlock_list *list);
 
-// The entry at `index`, which lasts as long as `list`. Any thread.
+// Gets the entry at `index`, which lasts as long as `list`. Any thread.
 struct oarlock_error *oarlock_list_get(const struct oarlock_list *list,
                                        size_t index,
                                        const struct oarlock_entry **entry);
@@ -393,20 +393,20 @@ struct oarlock_error *oarlock_list_get(const struct oarlock_list *list,
 // Frees `list`, which may be NULL. Any thread, once no other uses it.
 void oarlock_list_free(struct oarlock_list *list);
 
-// The number of outputs; 0 for NULL. Borrows `response`. Any thread.
+// Returns the number of outputs, or 0 for NULL. Borrows `response`. Any thread.
 size_t oarlock_response_count(const struct oarlock_response *response);
 
-// The output at `index`, named by its alias. It lasts as long as `response`. Any thread.
+// Gets the output at `index`, named by its alias. It lasts as long as `response`. Any thread.
 struct oarlock_error *oarlock_response_get(const struct oarlock_response *response,
                                            size_t index,
                                            const struct oarlock_tensor **tensor);
 
-// The one output with this alias or, failing that, name. It lasts as long as `response`. Any thread.
+// Gets the one output with this alias or, failing that, this name. It lasts as long as `response`. Any thread.
 struct oarlock_error *oarlock_response_find(const struct oarlock_response *response,
                                             const char *name,
                                             const struct oarlock_tensor **tensor);
 
-// The name of the workflow node that made the output at `index`. It lasts as long as `response`. Any thread.
+// Gets the name of the workflow node that made the output at `index`. It lasts as long as `response`. Any thread.
 struct oarlock_error *oarlock_response_node(const struct oarlock_response *response, size_t index, const char **node);
 
 // Frees `response`, which may be NULL. Any thread, once no other uses it.
@@ -441,18 +441,18 @@ void oarlock_runtime_free(struct oarlock_runtime *runtime);
 // versions serve. After an error the old one still does. Requests go on meanwhile. Borrows both. Any thread.
 struct oarlock_error *oarlock_runtime_reload(const struct oarlock_runtime *runtime, const char *model);
 
-// NULL if every service can answer, as for /ready. Borrows `runtime`. Any thread.
+// Returns NULL if every service can answer, as /ready does. Borrows `runtime`. Any thread.
 struct oarlock_error *oarlock_runtime_ready(const struct oarlock_runtime *runtime);
 
-// The port in use, which --port=0 leaves to the system; 0 if none is open. Borrows `runtime`. Any thread.
+// Gets the port in use, which --port=0 leaves to the system, or 0 if none is open. Borrows `runtime`. Any thread.
 struct oarlock_error *oarlock_runtime_port(const struct oarlock_runtime *runtime,
                                            oarlock_protocol protocol,
                                            uint16_t *port);
 
-// The runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
+// Gets the runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
 struct oarlock_error *oarlock_runtime_status(const struct oarlock_runtime *runtime, char **text);
 
-// The metrics, in Prometheus's text format. The caller frees `*text` with oarlock_text_free. Any thread.
+// Gets the metrics in Prometheus's text format. The caller frees `*text` with oarlock_text_free. Any thread.
 struct oarlock_error *oarlock_runtime_metrics(const struct oarlock_runtime *runtime, char **text);
 
 #ifdef __cplusplus

@@ -7,11 +7,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong, as far as a caller can act on it. Each protocol maps these to its own codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// A host or an op passed what its interface rules out.
+    /// A host program or an op passed an argument that the interface forbids.
     InvalidArgument,
     /// A flag, config file or model folder is wrong.
     Config,
-    /// A library or tool that a model needs is not to be had.
+    /// A library or tool that a model needs can be neither found nor fetched.
     MissingLibrary,
     /// The request's bytes cannot be parsed.
     Malformed,
@@ -22,18 +22,18 @@ pub enum Kind {
     SlowClient,
     NoService,
     NoMethod,
-    /// There is no model or output of the name that a host gave.
+    /// There is no model or output with the name that a host program gave.
     NotFound,
-    /// The protocol has it, but Oarlock does not, or has not been told to allow it.
+    /// The request uses a feature of its protocol that Oarlock lacks, or that the flags do not enable.
     Unsupported,
     AlreadyExists,
-    /// The request came without TLS to a port that has it.
+    /// The request came in plain text to a port that requires TLS.
     Unsecured,
     /// The request has no valid token.
     Unauthenticated,
-    /// Its sender may not do that.
+    /// The client's token does not allow this action.
     Forbidden,
-    /// A bound was reached; the same request may succeed later.
+    /// A limit was reached. The same request may succeed later.
     Overloaded,
     DeadlineExceeded,
     Cancelled,
@@ -53,10 +53,10 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// A pipeline's call of another server failed.
+    /// The error kind of a pipeline's failed call to another server.
     pub const REMOTE: Self = Self::Coded(9000);
 
-    /// As `err_no` in Paddle's pipelines.
+    /// Returns the `err_no` that Paddle's pipelines use for this kind.
     pub fn pipeline_code(self) -> i32 {
         match self {
             Self::Coded(code) => code,
@@ -71,8 +71,8 @@ impl Kind {
         }
     }
 
-    /// Whether an op chose the code itself, outside those that have a meaning to Paddle.
-    pub fn is_products(self) -> bool {
+    /// Returns whether an op chose this code itself, outside the codes that Paddle reserves.
+    pub fn is_op_defined(self) -> bool {
         matches!(self, Self::Coded(code) if !(3000..=10000).contains(&code) || code % 1000 > 3)
     }
 }
@@ -83,14 +83,14 @@ pub struct Error {
     pub message: String,
 }
 
-/// `error!(Config, "format {args}")` makes an [`Error`].
+/// Makes an [`Error`] from a kind and a format string, as in `error!(Config, "cannot use {name}")`.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
         $crate::base::error::Error { kind: $crate::base::error::Kind::$kind, message: format!($($message)+) }
     };
 }
 
-/// `bail!(Config, "format {args}")` returns an [`Error`].
+/// Returns early with an [`Error`]. It takes the same arguments as `error!`.
 macro_rules! bail {
     ($($error:tt)+) => { return Err($crate::base::error::error!($($error)+)) };
 }
@@ -103,7 +103,7 @@ impl Error {
         Self { kind: self.kind, message: format!("{subject}: {}", self.message) }
     }
 
-    /// For `map_err` on a file operation: "cannot `action` `path`: reason".
+    /// Returns a `map_err` function for a file operation. Its message is "cannot `action` `path`: reason".
     pub fn file<'a>(action: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Self + 'a {
         move |cause| error!(Config, "cannot {action} {}: {cause}", path.display())
     }
@@ -112,7 +112,7 @@ impl Error {
         error!(Internal, "a bug in Oarlock stopped this work; please report it: {}", panic_text(&*payload))
     }
 
-    /// Several errors as one, of the first one's kind.
+    /// Joins several errors into one, which takes the kind of the first.
     pub fn all(errors: Vec<Self>) -> Self {
         let messages: Vec<&str> = errors.iter().map(|error| &*error.message).collect();
         Self { kind: errors.first().map_or(Kind::Internal, |first| first.kind), message: messages.join("\n") }
@@ -123,7 +123,7 @@ pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
     payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("panic")
 }
 
-/// The dynamic loader's own words.
+/// Returns the dynamic loader's own message, without the wrapping that `libloading` adds.
 pub fn loader_reason(cause: &libloading::Error) -> String {
     std::error::Error::source(cause).map_or(cause.to_string(), ToString::to_string)
 }
@@ -142,19 +142,19 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Where a setting was written.
+/// The place where a setting was written, for messages to point at.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Origin {
     #[default]
     CommandLine,
-    /// A file that has no line to show.
+    /// A whole file, where no line can be shown.
     File(String),
-    /// Line and column count from 1, in characters.
+    /// A position in a text file. The line and the column count from 1, and the column counts characters.
     Line { file: String, line: usize, column: usize, text: String },
 }
 
 impl Origin {
-    /// `file:line:column: message`, on one line.
+    /// Formats `message` on one line, as `file:line:column: message`.
     pub fn brief(&self, message: impl fmt::Display) -> String {
         match self {
             Self::CommandLine => message.to_string(),
@@ -181,11 +181,11 @@ impl Origin {
     }
 }
 
-/// Everything found wrong in one pass, so that a user can mend it all at once.
+/// The errors and notices of one pass over a config, collected so that a user can fix them all at once.
 #[derive(Debug, Default)]
 pub struct Report {
     pub errors: Vec<Error>,
-    /// One line each: settings without effect, and doubts that do not stop serving.
+    /// One-line warnings that do not stop serving, such as that a setting has no effect.
     pub notices: Vec<String>,
 }
 
@@ -205,7 +205,7 @@ impl Report {
         self.notices.drain(..).for_each(|notice| tracing::warn!("{notice}"));
     }
 
-    /// The value, or `None` after recording the error.
+    /// Returns the value of `result`, or records its error and returns `None`. A repeated error is recorded once.
     pub fn keep<T>(&mut self, result: Result<T>) -> Option<T> {
         match result {
             Ok(value) => return Some(value),
@@ -216,7 +216,7 @@ impl Report {
     }
 }
 
-/// The candidate that is spelled most like `word`.
+/// Returns the candidate that is spelled most like `word`.
 pub fn nearest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     let word: String = word.chars().take(100).collect::<String>().to_lowercase();
     let likeness = |candidate: &S| {
@@ -228,13 +228,13 @@ pub fn nearest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
 }
 
-/// `a, b, c`, or `none`.
+/// Formats `items` as `a, b, c`, or as `none` if there are none.
 pub fn list<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "none".into() } else { items.join(", ") }
 }
 
-/// A client's own text, quoted and cut to a length that fits in a message.
+/// Quotes a text from a client, and cuts it to a length that fits in a message.
 pub fn quote(text: &str) -> String {
     match text.char_indices().nth(100) {
         Some((end, _)) => format!("{:?}...", &text[..end]),

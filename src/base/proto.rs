@@ -1,4 +1,4 @@
-//! Messages generated from `proto/`, and their descriptors.
+//! The protobuf messages generated from `proto/`, and their descriptors.
 
 use std::sync::LazyLock;
 
@@ -30,13 +30,13 @@ pub fn enum_values(full_name: &str) -> Option<Vec<String>> {
     Some(POOL.get_enum_by_name(full_name)?.values().map(|value| value.name().to_owned()).collect())
 }
 
-/// A message of Paddle's configs or of KServe, by its name without the package.
+/// Looks up a message of Paddle's configs or of KServe by its name without the package.
 pub fn descriptor(name: &str) -> Option<MessageDescriptor> {
     let packages = ["baidu.paddle_serving.configure", "inference"];
     packages.iter().find_map(|package| POOL.get_message_by_name(&format!("{package}.{name}")))
 }
 
-/// As Triton writes messages: fields by their own names, defaults included, and 64-bit integers as numbers.
+/// Converts `message` to JSON as Triton does: with proto field names, default values, and 64-bit integers as numbers.
 pub fn to_json(message: &DynamicMessage) -> serde_json::Value {
     let options =
         SerializeOptions::new().use_proto_field_name(true).stringify_64_bit_integers(false).skip_default_fields(false);

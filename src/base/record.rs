@@ -1,4 +1,4 @@
-//! Named values with no signature, which is what the ops of a pipeline pass on.
+//! Records: the named values that the ops of a pipeline pass to each other. They have no declared signature.
 
 use bytes::Bytes;
 
@@ -12,12 +12,12 @@ const LOD: &str = ".lod";
 
 #[derive(Clone, Debug)]
 pub enum Value {
-    /// Python's `str`, or its `bytes` if it is not UTF-8.
+    /// A Python `str`, or a Python `bytes` if the content is not UTF-8.
     Text(Bytes),
     Bytes(Bytes),
-    /// Its offsets, if it has any, are a value of their own, `NAME.lod`.
+    /// A tensor. Its LoD offsets, if it has any, are a separate value named `NAME.lod`.
     Tensor(Tensor),
-    /// Made by one Python op for another. Nothing that a client sends becomes one.
+    /// An object that one Python op pickled for another. Data from a client never becomes this variant.
     Pickled(Bytes),
 }
 
@@ -25,7 +25,7 @@ pub enum Value {
 pub struct Record(pub Vec<(Name, Value)>);
 
 impl Value {
-    /// A string is a scalar.
+    /// Converts the value to a tensor. A string becomes a scalar, and a pickled object is an error.
     pub fn to_tensor(&self) -> Result<Tensor> {
         match self {
             Self::Text(bytes) | Self::Bytes(bytes) => {
@@ -40,7 +40,7 @@ impl Value {
 }
 
 impl Record {
-    /// One string, in whatever shape, is text.
+    /// Builds a record from a request's feeds. A feed of exactly one string becomes text, whatever its shape.
     pub fn of_feeds(feeds: &[Feed]) -> Result<Self> {
         let mut record = Self::default();
         for feed in feeds {
@@ -62,7 +62,7 @@ impl Record {
         Ok(record)
     }
 
-    /// Offsets go level after level, as Paddle's clients write them.
+    /// Adds `tensor`, and its offsets as `NAME.lod`. The levels are concatenated, as Paddle's clients write them.
     pub fn push(&mut self, name: Name, mut tensor: Tensor) {
         let lod = tensor.take_lod();
         let offsets = (!lod.is_empty()).then(|| {
@@ -78,12 +78,12 @@ impl Record {
         self.0.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
     }
 
-    /// The value that has the offsets of `name`.
+    /// Returns the value that holds the LoD offsets of `name`.
     pub fn offsets(&self, name: &str) -> Option<&Value> {
         self.0.iter().find(|entry| entry.0.strip_suffix(LOD) == Some(name)).map(|entry| &entry.1)
     }
 
-    /// Those that are not another's offsets.
+    /// Returns the names of the values, except those that hold another value's offsets.
     pub fn names(&self) -> impl Iterator<Item = &Name> {
         self.0
             .iter()
@@ -91,7 +91,7 @@ impl Record {
             .filter(|name| name.strip_suffix(LOD).is_none_or(|own| self.get(own).is_none()))
     }
 
-    /// As a response holds it.
+    /// Returns the value `name` as an output of a response, with its offsets attached. The name must exist.
     pub fn fetch(&self, name: &Name) -> Result<Fetched> {
         let tensor = self.get(name).expect("one of its names").to_tensor();
         let lod = self.offsets(name).map(|offsets| lod_of(&offsets.to_tensor()?)).transpose();

@@ -17,7 +17,7 @@ pub const MOST_DIMENSIONS: usize = 32;
 pub const MOST_STRINGS: usize = 1 << 20;
 pub const MOST_OFFSETS: usize = 1 << 24;
 
-/// Dropping the future that serves a request cancels it.
+/// One inference request. Dropping the future that serves it cancels it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub feeds: Vec<Feed>,
@@ -48,26 +48,26 @@ pub struct RequestContext {
 }
 
 impl Request {
-    /// The bytes of its feeds' elements.
+    /// Returns the bytes that the elements of the feeds take up.
     pub fn memory(&self) -> usize {
         self.feeds.iter().map(|feed| feed.data.memory()).sum()
     }
 }
 
 impl RequestContext {
-    /// Returns it with a new `data_id`. Only requests that need one pay for the shared counter.
+    /// Returns this context with a new `data_id`. Only requests that need one pay for the shared counter.
     pub fn numbered(self) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         Self { data_id: COUNT.fetch_add(1, Relaxed), ..self }
     }
 
-    /// Whether `error` is of a time limit other than the request's own.
+    /// Returns whether a retry can help: `error` is a timeout, and the request's own deadline has not passed.
     pub fn may_retry(&self, error: &Error) -> bool {
         error.kind == Kind::DeadlineExceeded && self.deadline.is_none_or(|deadline| Instant::now() < deadline)
     }
 }
 
-/// An input as the client sent it, not yet held against any model.
+/// An input as the client sent it, not yet checked against any model.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Feed {
     pub name: Name,
@@ -93,7 +93,7 @@ impl Feed {
         }
     }
 
-    /// The name that the client knows it by.
+    /// Returns the name by which the client called this feed: its name, or else its alias.
     pub fn label(&self) -> &str {
         if self.name.is_empty() { &self.alias } else { &self.name }
     }
@@ -107,12 +107,12 @@ pub struct Response {
 }
 
 impl Response {
-    /// The bytes of its outputs' elements.
+    /// Returns the bytes that the elements of the outputs take up.
     pub fn memory(&self) -> usize {
         self.outputs.iter().flat_map(|output| &output.tensors).map(|fetched| fetched.tensor.data().memory()).sum()
     }
 
-    /// The tensors of all nodes, in one list.
+    /// Flattens the tensors of all nodes into one list, converting each with `make`.
     pub fn into_outputs<T>(self, make: impl Fn(Label, Tensor) -> T) -> Vec<T> {
         let mut all = Vec::with_capacity(self.outputs.iter().map(|output| output.tensors.len()).sum());
         for NodeOutput { node, tensors } in self.outputs {
@@ -124,7 +124,7 @@ impl Response {
     }
 }
 
-/// What a host knows an output by.
+/// The names by which a host program can identify an output.
 #[derive(Clone, Debug)]
 pub struct Label {
     pub node: Name,
@@ -132,7 +132,7 @@ pub struct Label {
     pub alias: Name,
 }
 
-/// The position of the one output that has this alias or, failing that, name.
+/// Returns the position of the one output that has the alias `wanted` or, failing that, that name.
 pub fn find_output<'a>(labels: impl Iterator<Item = &'a Label> + Clone, wanted: &str) -> Result<usize> {
     let by_alias = labels.clone().any(|label| label.alias == wanted);
     let mut found =
@@ -167,13 +167,13 @@ pub struct Fetched {
     pub tensor: Tensor,
 }
 
-/// When a node ran, in microseconds since 1970.
+/// The start and end of one node's run, in microseconds since 1970.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     pub node: Name,
     pub start: i64,
     pub end: i64,
-    /// The tensors that it made, for a debug request.
+    /// A description of the tensors that the node made. Only a debug request gets one.
     pub description: String,
 }
 
@@ -181,7 +181,7 @@ pub fn epoch_micros() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
 }
 
-/// A time too long to count is a century.
+/// Returns the instant that is `time` from now. The time is capped at a century, so that the sum cannot overflow.
 pub fn deadline_after(time: Duration) -> Instant {
     Instant::now() + time.min(Duration::from_secs(100 * 365 * 86_400))
 }

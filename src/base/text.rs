@@ -1,4 +1,4 @@
-//! Text files as people save them: any line ending, and comments in any encoding.
+//! Reads text files as people save them: with any line ending, and with comments in any encoding.
 
 use std::{
     env,
@@ -32,12 +32,12 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Text with `\n` after every line, or `None` for binary content. Bytes that are no characters become U+FFFD.
+/// Decodes `bytes` with `\n` after every line, or returns `None` for binary content. Invalid bytes become U+FFFD.
 pub fn decode(bytes: &[u8]) -> Option<String> {
     lines(&encoding::text(bytes).content)
 }
 
-/// The same for a file without comments, such as labels, in which every character counts.
+/// Decodes like [`decode`], but refuses invalid bytes. It is for files where every character counts, such as labels.
 pub fn decode_exactly(bytes: &[u8], path: &Path) -> Result<String> {
     let text = encoding::text(bytes);
     let Some(content) = lines(&text.content) else {
@@ -59,7 +59,7 @@ fn is_control(c: char) -> bool {
     c < ' ' && !c.is_whitespace()
 }
 
-/// Why `decode` took `bytes` for binary, for someone who meant them as text.
+/// Explains why [`decode`] took `bytes` for binary, to a user who meant them as text.
 pub fn why_not_text(bytes: &[u8]) -> String {
     let text = encoding::text(bytes).content;
     let at = text.find(is_control).unwrap_or(0);
@@ -67,14 +67,14 @@ pub fn why_not_text(bytes: &[u8]) -> String {
     format!("check the path, save it as UTF-8, or remove the control character on line {line}")
 }
 
-/// White space of any script, and the invisible marks that come with pasted text.
+/// Returns whether `c` is white space of any script, or an invisible mark that comes with pasted text.
 pub fn is_blank(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\u{200e}' | '\u{200f}')
 }
 
 pub const NOT_UTF8: &str = "this value is not UTF-8; save the file as UTF-8";
 
-/// The place of byte `offset` in `text`.
+/// Returns the line and column of byte `offset` in `text`.
 pub fn origin(file: &str, text: &str, offset: usize) -> Origin {
     let before = &text[..text.floor_char_boundary(offset)];
     let start = before.rfind('\n').map_or(0, |newline| newline + 1);

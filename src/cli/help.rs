@@ -1,4 +1,4 @@
-//! `--help`.
+//! Builds the text of `--help` from the flag table.
 
 use crate::config::flags::{
     spelled,

@@ -1,4 +1,4 @@
-//! Where log lines and answers go.
+//! Sends log lines to standard error and a command's results to standard output.
 
 use std::io::{self, Write};
 
@@ -14,11 +14,11 @@ pub fn start(flags: &Flags) {
     if flags.text("log_format") == "json" { logger.json().flatten_event(true).init() } else { logger.init() }
 }
 
-/// Unlike `println!`, this does not panic when the reader has gone.
-pub fn say(text: impl std::fmt::Display) {
+/// Prints a line to standard output. Unlike `println!`, it does not panic when the reader has gone.
+pub fn print_line(text: impl std::fmt::Display) {
     _ = writeln!(io::stdout(), "{text}");
 }
 
-pub fn complain(text: impl std::fmt::Display) {
+pub fn print_error(text: impl std::fmt::Display) {
     _ = writeln!(io::stderr(), "{text}");
 }

@@ -10,7 +10,7 @@ mod signals;
 
 use std::{ffi::OsString, path::Path, thread};
 
-use self::logging::{complain, say};
+use self::logging::{print_error, print_line};
 use crate::{
     base::error::{Error, Origin, Report, Result, error, list, nearest},
     config::{self, Config, flags::Flags, settings},
@@ -45,8 +45,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
         settings::report_client_flags(&flags, &mut report);
     }
     match command {
-        _ if flags.is_on("help") || command == "help" => say(help::text().trim_end()),
-        _ if flags.is_on("version") => say(concat!("Oarlock ", env!("CARGO_PKG_VERSION"))),
+        _ if flags.is_on("help") || command == "help" => print_line(help::text().trim_end()),
+        _ if flags.is_on("version") => print_line(concat!("Oarlock ", env!("CARGO_PKG_VERSION"))),
         "check" if operands.is_empty() => check_all(&flags, &mut report),
         "check" => check_files(&flags, operands, &mut report),
         "fetch" if report.errors.is_empty() => fetch(&flags, operands, &mut report),
@@ -55,7 +55,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
             config
                 .spec
                 .models
-                .extend(config.repository.iter().flat_map(|source| repository::survey(source, &mut report)));
+                .extend(config.repository.iter().flat_map(|source| repository::read_models(source, &mut report)));
             let output = Some(flags.text("output_dir")).filter(|folder| !folder.is_empty());
             if report.errors.is_empty() {
                 prepare::run(config, output.map(Into::into), &mut report);
@@ -72,20 +72,20 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
             report.keep(registry::stop(&Libraries::new(settings::tools(&flags)), port, signal));
         }
         _ if !report.errors.is_empty() => {}
-        _ => report.errors.push(stray_word(if COMMANDS.contains(&command) { &operands[0] } else { command })),
+        _ => report.errors.push(unexpected_argument(if COMMANDS.contains(&command) { &operands[0] } else { command })),
     }
     report.log_notices();
     for error in &report.errors {
         if flags.text("log_format") == "json" {
             tracing::error!("{error}")
         } else {
-            complain(format_args!("error: {error}"))
+            print_error(format_args!("error: {error}"))
         }
     }
     i32::from(!report.errors.is_empty())
 }
 
-fn stray_word(word: &str) -> Error {
+fn unexpected_argument(word: &str) -> Error {
     let advice = match word.to_lowercase().as_str() {
         "true" | "false" => "a switch takes its value after `=`, as in --name=false".into(),
         _ if word.parse::<u16>().is_ok() => format!("for a port, write --port {word}"),
@@ -97,7 +97,7 @@ fn stray_word(word: &str) -> Error {
 
 fn configure(flags: &Flags, report: &mut Report) -> (Config, OpTypes) {
     let mut op_types = OpTypes::default();
-    // Threads that a plug-in starts must leave signals to the server, while one that hangs must still yield to them.
+    // Loading on a thread without signals keeps them from a plug-in's threads. This thread can still be interrupted.
     if flags.origin("op_library").is_some() {
         thread::scope(|scope| {
             _ = threads::without_signals(|| scope.spawn(|| plugin::load_all(flags, &mut op_types, report)))
@@ -118,7 +118,7 @@ fn start(flags: &Flags, report: &mut Report) {
     }
 }
 
-/// Loads every model whose config is sound, as serving would.
+/// Runs `serving check FLAGS`: loads every model whose config is valid, as serving would.
 fn check_all(flags: &Flags, report: &mut Report) {
     // Without the flags that name them, the default config files would only add false errors.
     if !report.errors.is_empty()
@@ -140,10 +140,11 @@ fn check_all(flags: &Flags, report: &mut Report) {
     match Serving::start((spec, repository), tools, op_types, None) {
         Ok(Serving { runtime, .. }) => {
             report.errors.extend(runtime.unavailable());
-            runtime.rows().iter().for_each(|(model, rows)| say(format_args!("{model}: {rows}")));
+            runtime.rows().iter().for_each(|(model, rows)| print_line(format_args!("{model}: {rows}")));
             if report.errors.is_empty() {
-                let (services, models) = (runtime.services().len(), runtime.models().len());
-                say(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));
+                let services = runtime.services().len();
+                let models = runtime.models().len();
+                print_line(format_args!("ok: {services} service(s) and {models} model(s) are ready to serve"));
             }
         }
         Err(errors) => report.errors.extend(errors),
@@ -152,7 +153,7 @@ fn check_all(flags: &Flags, report: &mut Report) {
 
 fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
     if flags.names().next().is_some() && !Path::new(&files[0]).exists() {
-        return report.errors.push(stray_word(&files[0]));
+        return report.errors.push(unexpected_argument(&files[0]));
     }
     if let Some(name) = flags.names().find(|name| !name.starts_with("log_")) {
         return report.error(
@@ -170,7 +171,7 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
         }
         let mut found = Report::default();
         if let Some(kind) = config::check_file(Path::new(file), &mut found).filter(|_| found.errors.is_empty()) {
-            say(format_args!("{file}: ok ({kind} file)"));
+            print_line(format_args!("{file}: ok ({kind} file)"));
         }
         report.errors.extend(found.errors);
         report.notices.extend(found.notices);
@@ -190,6 +191,6 @@ fn fetch(flags: &Flags, names: &[String], report: &mut Report) {
             None if name == "onnx-tools" => libraries.onnx_tools(),
             None => Err(error!(Config, "cannot fetch {name:?}; the names are {known}")),
         };
-        report.keep(fetched).into_iter().for_each(|path| say(path.display()));
+        report.keep(fetched).into_iter().for_each(|path| print_line(path.display()));
     }
 }

@@ -1,11 +1,11 @@
-//! `serving prepare`: conversion, precision and plans, ahead of time.
+//! `serving prepare`: converts models, changes their precision and builds their plans ahead of time.
 
 use std::{
     fs,
     path::{Path, PathBuf},
 };
 
-use super::logging::say;
+use super::logging::print_line;
 use crate::{
     base::{
         error::{Error, Report, Result, bail, catch_panic},
@@ -21,7 +21,7 @@ use crate::{
     scheduler,
 };
 
-/// With `output`, each model is also written as a folder that serves by itself: that one, or one inside it.
+/// Prepares every model. With `output`, it also writes each as a self-contained folder: `output`, or one inside it.
 pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
     let libraries = Libraries::new(config.tools);
     let models: Vec<(&ModelSpec, &Path)> =
@@ -50,7 +50,7 @@ pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
             Some(files) if files.is_empty() => {
                 tracing::info!(model = %spec.key.name, "it serves as it is, so nothing was made")
             }
-            files => files.into_iter().flatten().for_each(|file| say(file.display())),
+            files => files.into_iter().flatten().for_each(|file| print_line(file.display())),
         }
     }
 }
@@ -62,7 +62,7 @@ fn check_unused(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The folder appears whole or not at all. Returns its files.
+/// Writes a prepared model to `folder`, which appears whole or not at all, and returns its files.
 fn write(folder: &Path, graph: &Graph, plans: &[PathBuf], source: &Path) -> Result<Vec<PathBuf>> {
     let parent = folder_of(folder);
     let unwritable = Error::file("write", folder);

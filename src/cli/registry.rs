@@ -1,7 +1,7 @@
 //! `serving stop` and `serving kill`, and the records by which they find servers.
 //!
 //! A server holds a lock on its record for as long as it lives. The process to signal is the one that the kernel
-//! names as the lock's holder, never a number read from a file, so a stale record cannot hit a stranger.
+//! names as the lock's holder, never a number read from a file, so a stale record cannot hit an unrelated process.
 
 use std::{
     env,
@@ -16,7 +16,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tempfile::TempPath;
 
-use super::logging::say;
+use super::logging::print_line;
 use crate::{
     base::error::{Error, Result, bail, error, list},
     os::libraries::Libraries,
@@ -24,37 +24,38 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 struct Record {
-    /// Never empty.
+    /// The ports that the server takes requests on. There is at least one.
     ports: Vec<u16>,
     home: String,
     /// The longest that a graceful stop can take.
     stop_seconds: u64,
 }
 
-/// Removes the record when dropped.
+/// A server's locked record. Dropping it removes the record.
 pub struct Registration {
     _path: TempPath,
     _locked: File,
 }
 
-/// As in Paddle, `$SERVING_HOME` or else the working directory groups the servers that one `stop` ends.
+/// Returns the folder that groups the servers that one `stop` ends. As in Paddle, it is `$SERVING_HOME` or else `.`.
 fn home() -> String {
     let home = env::var_os("SERVING_HOME").filter(|home| !home.is_empty()).map_or(PathBuf::from("."), PathBuf::from);
     home.canonicalize().unwrap_or(home).to_string_lossy().into_owned()
 }
 
 pub fn register(libraries: &Libraries, ports: Vec<u16>, longest_stop: Duration) -> Result<Registration> {
-    let shelf = libraries.cache_folder("servers")?;
-    shelf.create()?;
-    // Clears away the records of killed servers.
-    drop(running(shelf.path()));
+    let cache_folder = libraries.cache_folder("servers")?;
+    cache_folder.create()?;
+    // Listing the running servers removes the records of killed ones.
+    drop(running(cache_folder.path()));
     let write = || {
-        let (mut file, path) = tempfile::Builder::new().prefix("server-").tempfile_in(shelf.path())?.into_parts();
+        let (mut file, path) =
+            tempfile::Builder::new().prefix("server-").tempfile_in(cache_folder.path())?.into_parts();
         lock(&file, libc::F_SETLK)?;
         file.write_all(&serde_json::to_vec(&Record { ports, home: home(), stop_seconds: longest_stop.as_secs() })?)?;
         Ok(Registration { _path: path, _locked: file })
     };
-    write().map_err(Error::file("write in", shelf.path()))
+    write().map_err(Error::file("write in", cache_folder.path()))
 }
 
 /// Takes (`F_SETLK`) or asks about (`F_GETLK`) a write lock on the whole file.
@@ -71,7 +72,7 @@ fn lock(file: &File, command: libc::c_int) -> io::Result<libc::flock> {
     }
 }
 
-/// The process that holds the file's lock; 0 or less if it is in another PID namespace or on another machine.
+/// Returns the process that holds the file's lock. The id is 0 or less for another PID namespace or machine.
 fn holder(file: &File) -> Option<libc::pid_t> {
     lock(file, libc::F_GETLK).ok().filter(|range| i32::from(range.l_type) != libc::F_UNLCK).map(|range| range.l_pid)
 }
@@ -96,7 +97,7 @@ fn running(folder: &Path) -> Vec<Running> {
 }
 
 impl Running {
-    /// The descriptor pins the process, and the lock is checked after that, so its number cannot have been reused.
+    /// Signals the server. A pidfd pins the process before the lock is checked, so its id cannot have been reused.
     fn signal(&self, signal: libc::c_int) -> io::Result<()> {
         // SAFETY: these system calls take only numbers, and a new descriptor is ours to close.
         let sent = unsafe {
@@ -105,7 +106,7 @@ impl Running {
             match pinned {
                 _ if holder(&self.file) != Some(self.pid) => 0,
                 Some(process) => libc::syscall(libc::SYS_pidfd_send_signal, process.as_raw_fd(), signal, 0_usize, 0),
-                // Linux before 5.3.
+                // Linux before 5.3 has no pidfd.
                 None => libc::kill(self.pid, signal).into(),
             }
         };
@@ -113,7 +114,7 @@ impl Running {
     }
 }
 
-/// Signals the server on `port`, or else all of this home, and waits until they have ended.
+/// Signals the server on `port`, or else all that have this process's [`home`], and waits until they have ended.
 pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Result<()> {
     let all = running(libraries.cache_folder("servers")?.path());
     let home = home();
@@ -143,7 +144,7 @@ pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Re
             thread::sleep(Duration::from_millis(10));
         }
         _ = fs::remove_file(path);
-        say(format_args!("stopped process {pid} on port {}", record.ports[0]));
+        print_line(format_args!("stopped process {pid} on port {}", record.ports[0]));
     }
     Ok(())
 }

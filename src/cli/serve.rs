@@ -1,4 +1,4 @@
-//! The server's life: bind, load, announce, serve, drain.
+//! Runs the server from start to end: it binds, loads, announces, serves and drains.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -6,14 +6,14 @@ use std::{
 };
 
 use super::{
-    logging::say,
+    logging::print_line,
     registry,
-    signals::{Held, Signals},
+    signals::{BlockedSignals, Signals},
 };
 use crate::{
     base::{
         error::{Error, error},
-        spec::Speaks,
+        spec::Protocols,
     },
     codec::paddle::example_request,
     config::Config,
@@ -23,10 +23,11 @@ use crate::{
     server::{self, Bound},
 };
 
-const ONE_SIGNAL: Duration = Duration::from_millis(500);
+/// The time after a first signal in which further signals count as the same request to stop.
+const SIGNAL_DEBOUNCE: Duration = Duration::from_millis(500);
 
 pub fn run(config: Config, op_types: OpTypes) -> Result<(), Vec<Error>> {
-    let signals = Held::new().map_err(|cause| vec![error!(Config, "cannot handle signals: {cause}")])?;
+    let signals = BlockedSignals::new().map_err(|cause| vec![error!(Config, "cannot handle signals: {cause}")])?;
     let tokio = server::threads(&config.server).build();
     let tokio = tokio.map_err(|cause| vec![error!(Config, "cannot start the network threads: {cause}")])?;
     let outcome = tokio.block_on(serve(config, op_types, signals));
@@ -38,7 +39,7 @@ pub fn run(config: Config, op_types: OpTypes) -> Result<(), Vec<Error>> {
 async fn serve(
     Config { spec, repository, server, tools }: Config,
     op_types: OpTypes,
-    signals: Held,
+    signals: BlockedSignals,
 ) -> Result<(), Vec<Error>> {
     let one = |error| vec![error];
     let signals = Signals::new(signals).map_err(|cause| one(error!(Config, "cannot handle signals: {cause}")))?;
@@ -48,7 +49,7 @@ async fn serve(
     let bound = Bound::new(server).map_err(one)?;
     let addresses = bound.addresses.clone();
     let is_triton = repository.is_some();
-    let ports = addresses.iter().filter(|each| each.1 != Speaks::METRICS).map(|each| each.0.port()).collect();
+    let ports = addresses.iter().filter(|each| each.1 != Protocols::METRICS).map(|each| each.0.port()).collect();
     let _registration = registry::register(&Libraries::new(tools.clone()), ports, longest_stop)
         .inspect_err(|error| tracing::warn!("`serving stop` will not find this server: {error}"));
 
@@ -58,7 +59,7 @@ async fn serve(
         }
         () = signals.next() => return Ok(()),
     };
-    // Never dropped, because that would wait for a reload in progress.
+    // One reference is leaked, because dropping the last would wait for a reload in progress.
     std::mem::forget(serving.clone());
     let server = bound.listen(serving.clone()).map_err(one)?;
     announce(&serving.runtime, addresses.into_iter().zip(secured).collect(), has_token, is_triton);
@@ -69,33 +70,37 @@ async fn serve(
         _ = stop.send(());
         // Wrappers such as `timeout` signal the process and then its group, which is one request to stop.
         let first = Instant::now();
-        while first.elapsed() < ONE_SIGNAL {
+        while first.elapsed() < SIGNAL_DEBOUNCE {
             signals.next().await;
         }
     };
     tokio::select! {
         served = server.serve(async { _ = stopped.await }) => {
-            serving.runtime.dismiss_workers();
+            serving.runtime.stop_workers();
             served.map_err(one)
         }
         () = second_signal => Err(one(error!(Unavailable, "a second signal ended the server before it had drained"))),
     }
 }
 
-/// Scripts wait for the last lines, which are those of the server that they were written for.
-/// Each port comes with whether it has TLS.
-fn announce(runtime: &Runtime, ports: Vec<((SocketAddr, Speaks), bool)>, has_token: bool, is_triton: bool) {
+/// Prints the ports, each given with whether it has TLS, and an example request. The last lines are those that Paddle
+/// or Triton prints, because existing scripts wait for them.
+fn announce(runtime: &Runtime, ports: Vec<((SocketAddr, Protocols), bool)>, has_token: bool, is_triton: bool) {
     let scheme = |has_tls| if has_tls { "https" } else { "http" };
-    let (mut lines, mut last_lines) = (Vec::new(), Vec::new());
-    for &((address, speaks), has_tls) in &ports {
-        let is_metrics = speaks == Speaks::METRICS;
+    let mut lines = Vec::new();
+    let mut last_lines = Vec::new();
+    for &((address, protocols), has_tls) in &ports {
+        let is_metrics = protocols == Protocols::METRICS;
         lines.push(if is_metrics {
             format!("Metrics on {}://{address}/metrics", scheme(has_tls))
         } else {
-            format!("Listening on {address} ({speaks}{})", if has_tls { ", over TLS" } else { "" })
+            format!("Listening on {address} ({protocols}{})", if has_tls { ", over TLS" } else { "" })
         });
-        let services =
-            [(speaks.grpc, "GRPCInferenceService"), (speaks.http, "HTTPService"), (is_metrics, "Metrics Service")];
+        let services = [
+            (protocols.grpc, "GRPCInferenceService"),
+            (protocols.http, "HTTPService"),
+            (is_metrics, "Metrics Service"),
+        ];
         last_lines.extend(services.iter().filter(|each| each.0).map(|each| format!("Started {} at {address}", each.1)));
     }
     if let Some(&((address, _), has_tls)) = ports.iter().find(|each| each.0.1.http) {
@@ -130,5 +135,5 @@ fn announce(runtime: &Runtime, ports: Vec<((SocketAddr, Speaks), bool)>, has_tok
             .push(format!("Try:\n  {}", with_keys.or(with_image).or(try_it).unwrap_or(format!("{curl} {url}/status"))));
     }
     lines.extend(if is_triton { last_lines } else { vec!["C++ Serving service started successfully!".into()] });
-    say(lines.join("\n"));
+    print_line(lines.join("\n"));
 }

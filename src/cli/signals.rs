@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM, read from a descriptor.
+//! Receives SIGINT and SIGTERM through a `signalfd`.
 //!
 //! Tokio's own signal support is left out, since it would leave descriptors behind in every host of the library.
 
@@ -12,11 +12,11 @@ use std::{
 
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// Signals that wait to be read, rather than ending the process.
-pub struct Held(File);
+/// SIGINT and SIGTERM, blocked so that they wait to be read rather than end the process.
+pub struct BlockedSignals(File);
 
-impl Held {
-    /// Must come before any thread that takes signals is started, since each inherits what is blocked.
+impl BlockedSignals {
+    /// Blocks the signals. Call it before starting any thread, since each thread inherits the signal mask.
     pub fn new() -> io::Result<Self> {
         let mut signals = MaybeUninit::uninit();
         // SAFETY: the set is filled before it is read, and a new descriptor is ours to close.
@@ -36,10 +36,10 @@ impl Held {
 pub struct Signals(AsyncFd<File>);
 
 impl Signals {
-    /// Needs a Tokio runtime.
-    pub fn new(held: Held) -> io::Result<Self> {
+    /// Registers the descriptor with Tokio. It must be called inside a Tokio runtime.
+    pub fn new(blocked: BlockedSignals) -> io::Result<Self> {
         // SAFETY: the file owns its descriptor, and is never replaced.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(held.0, Interest::READABLE) }?))
+        Ok(Self(unsafe { AsyncFd::register_with_interest(blocked.0, Interest::READABLE) }?))
     }
 
     pub async fn next(&self) {

@@ -1,4 +1,4 @@
-//! The flags of TLS and tokens.
+//! Reads the flags for TLS and tokens.
 
 use super::flags::{Flags, spelled};
 use crate::base::{
@@ -6,17 +6,17 @@ use crate::base::{
     spec::{CallerSpec, Identity, PortPlan, Secret, Spec, TlsSpec, TokenSpec},
 };
 
-/// A caller's authority, certificate, key and token.
+/// The names of the flags for a caller's certificate authority, certificate, key and token.
 type CallerFlags = [&'static str; 4];
 
-pub const OF_THE_CLIENT: CallerFlags = ["tls_ca", "tls_cert", "tls_key", "token_file"];
-const OF_REMOTE_CALLS: CallerFlags = ["remote_tls_ca", "remote_tls_cert", "remote_tls_key", "remote_token_file"];
+pub const CLIENT_FLAGS: CallerFlags = ["tls_ca", "tls_cert", "tls_key", "token_file"];
+const REMOTE_CALL_FLAGS: CallerFlags = ["remote_tls_ca", "remote_tls_cert", "remote_tls_key", "remote_token_file"];
 
 fn at<'a>(flags: &'a Flags, name: &str) -> &'a Origin {
     flags.origin(name).unwrap_or(&Origin::CommandLine)
 }
 
-/// An empty value is an error, since an unset shell variable must not leave a server open.
+/// Returns the file that `flag` names. An empty value is an error, so an unset variable cannot leave a server open.
 fn secret(flags: &Flags, flag: &'static str, report: &mut Report) -> Option<Secret> {
     let origin = flags.origin(flag)?;
     if flags.text(flag).is_empty() {
@@ -42,24 +42,24 @@ pub fn tokens(flags: &Flags, report: &mut Report) -> TokenSpec {
     TokenSpec { client: secret(flags, "token_file", report), admin: secret(flags, "admin_token_file", report) }
 }
 
-/// Our own flags cover every port. Triton's cover those that speak gRPC, in their place.
+/// Sets the TLS of each port. Oarlock's flags cover every port, and Triton's cover only those that speak gRPC.
 pub fn secure(flags: &Flags, ports: &mut [PortPlan], report: &mut Report) {
     require(flags, "tls_client_ca", &["tls_cert"], report);
     let client_ca = secret(flags, "tls_client_ca", report);
     let own = identity(flags, ["tls_cert", "tls_key"], report).map(|identity| TlsSpec { identity, client_ca });
-    let of_grpc = of_grpc(flags, report);
-    if own.is_some() && of_grpc.is_some() {
+    let grpc_tls = read_grpc_tls(flags, report);
+    if own.is_some() && grpc_tls.is_some() {
         report.error(at(flags, "tls_cert"), "--tls_cert covers the gRPC port too; remove it, or --grpc-use-ssl");
     }
-    if of_grpc.is_some() && !ports.iter().any(|port| port.speaks.grpc) {
+    if grpc_tls.is_some() && !ports.iter().any(|port| port.protocols.grpc) {
         report.notice(at(flags, "grpc_server_cert"), "--grpc-use-ssl has no effect: no port speaks gRPC");
     }
     for port in ports {
-        port.tls = own.clone().or_else(|| of_grpc.clone().filter(|_| port.speaks.grpc));
+        port.tls = own.clone().or_else(|| grpc_tls.clone().filter(|_| port.protocols.grpc));
     }
 }
 
-fn of_grpc(flags: &Flags, report: &mut Report) -> Option<TlsSpec> {
+fn read_grpc_tls(flags: &Flags, report: &mut Report) -> Option<TlsSpec> {
     let is_mutual = flags.is_on("grpc_use_ssl_mutual");
     let is_on = is_mutual || flags.is_on("grpc_use_ssl");
     for (name, is_used, switch) in [
@@ -78,12 +78,13 @@ fn of_grpc(flags: &Flags, report: &mut Report) -> Option<TlsSpec> {
         }
     }
     let mut file = |name, is_used: bool| is_used.then(|| secret(flags, name, report)).flatten();
-    let (chain, key) = (file("grpc_server_cert", is_on), file("grpc_server_key", is_on));
+    let chain = file("grpc_server_cert", is_on);
+    let key = file("grpc_server_key", is_on);
     let client_ca = file("grpc_root_cert", is_mutual);
     Some(TlsSpec { identity: Identity { chain: chain?, key: key? }, client_ca })
 }
 
-/// It uses TLS if it names an authority.
+/// Reads the flags of a caller of another server. It uses TLS if they name a certificate authority.
 pub fn caller(flags: &Flags, [ca, chain, key, token]: CallerFlags, report: &mut Report) -> CallerSpec {
     let ca = secret(flags, ca, report);
     let identity = identity(flags, [chain, key], report);
@@ -92,13 +93,13 @@ pub fn caller(flags: &Flags, [ca, chain, key, token]: CallerFlags, report: &mut 
 
 pub fn secure_remote_calls(flags: &Flags, spec: &mut Spec, report: &mut Report) {
     require(flags, "remote_tls_cert", &["remote_tls_ca"], report);
-    let caller = caller(flags, OF_REMOTE_CALLS, report);
+    let caller = caller(flags, REMOTE_CALL_FLAGS, report);
     let mut is_used = false;
     for remote in spec.services.iter_mut().flat_map(|service| service.remotes_mut()) {
         *remote.caller = caller.clone();
         is_used = true;
     }
-    for name in OF_REMOTE_CALLS.into_iter().filter(|name| !is_used && flags.origin(name).is_some()) {
+    for name in REMOTE_CALL_FLAGS.into_iter().filter(|name| !is_used && flags.origin(name).is_some()) {
         report.notice(at(flags, name), format!("--{name} has no effect: no op calls another server"));
     }
 }

@@ -1,16 +1,16 @@
-//! The address of another server.
+//! Checks the address of another server, and gives the defaults for calling one.
 
 use std::time::Duration;
 
 use crate::base::error::{Origin, Report};
 
-/// Paddle's own server and Oarlock both know their default service by this name.
+/// The name by which both Paddle's own server and Oarlock know their default service.
 pub const SERVICE: &str = "baidu.paddle_serving.predictor.general_model.GeneralModelService";
 
 /// How long another server has to answer, as in Paddle's GeneralRemoteOp.
 pub const TIMEOUT: Duration = Duration::from_secs(80);
 
-/// The host is looked up at each connection, so it need not exist yet.
+/// Reports an `address` that is not `HOST:PORT`. The host is looked up at each connection, so it need not exist yet.
 pub fn check(address: &str, at: &Origin, report: &mut Report) {
     let is_host = |host: &str| !host.is_empty() && !host.contains(['/', ' ', ',']);
     if !address

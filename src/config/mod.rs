@@ -1,4 +1,4 @@
-//! Flags and config files to a [`Spec`]. Nothing outside this module knows a dialect.
+//! Turns flags and config files into a [`Spec`]. Nothing outside this module knows a dialect.
 
 pub mod access;
 mod address;
@@ -24,15 +24,15 @@ use crate::base::{
 };
 
 pub struct Config {
-    /// With a `repository` it has the limits, but nothing yet to serve.
+    /// What to serve. With a `repository`, it holds only the limits, and the models are read later.
     pub spec: Spec,
     pub repository: Option<triton::Source>,
     pub server: ServerSpec,
     pub tools: ToolSpec,
 }
 
-/// With errors in `report`, the spec holds only the parts that are sound, so that they can be checked further.
-/// `op_types` are the user-defined ones.
+/// Reads the config that the flags name. `op_types` are the names of the user-defined op types.
+/// If errors are reported, the spec holds only the valid parts, so that they can be checked further.
 pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
     flags.report_effects(report);
     let mut spec = settings::empty_spec(flags);
@@ -53,7 +53,7 @@ pub fn load(flags: &Flags, op_types: &[&str], report: &mut Report) -> Config {
     }
 }
 
-/// Checks one file without those that it names, and returns the kind that its content shows.
+/// Checks one file without reading the files that it names, and returns its kind as its content shows it.
 pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
     let bytes = report.keep(text::read_bytes(path))?;
     if let Some(content) = text::decode(&bytes) {
@@ -71,7 +71,7 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
                     "check it with the other flags, as in `serving check FLAGS --tls_cert=FILE --tls_key=FILE`";
                 return report.keep(Err(error!(Config, "{} is a PEM file, not a config; {advice}", path.display())));
             }
-            // YAML may start with three.
+            // A YAML file may start with three dashes.
             Some(line) if line.starts_with('-') && !line.starts_with("---") => {
                 Flags::check_file(&path.display().to_string(), &content, report);
                 return Some("flag");

@@ -1,4 +1,4 @@
-//! Which ports open, from Paddle's flags and Triton's.
+//! Decides which ports to open, from Paddle's flags and Triton's.
 
 use super::{
     access,
@@ -6,18 +6,18 @@ use super::{
 };
 use crate::base::{
     error::{Origin, Report},
-    spec::{PortPlan, Speaks},
+    spec::{PortPlan, Protocols},
 };
 
-/// `main` are the ports of Paddle's dialects. Without one, Triton's ports open unasked.
+/// Plans the ports. `main` are those of Paddle's dialects. If there are none, Triton's ports open by default.
 pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     let is_set = |name: &str| flags.origin(name).is_some();
-    let plan = |host_flags: &[&'static str], port_flag, port, speaks| {
+    let plan = |host_flags: &[&'static str], port_flag, port, protocols| {
         let host_flag = host_flags.iter().copied().find(|name| is_set(name)).unwrap_or("host");
-        PortPlan { host: flags.text(host_flag).into(), port, host_flag, port_flag, speaks, tls: None }
+        PortPlan { host: flags.text(host_flag).into(), port, host_flag, port_flag, protocols, tls: None }
     };
     let mut ports: Vec<PortPlan> = Vec::new();
-    let all = Speaks { http: true, grpc: true };
+    let all = Protocols { http: true, grpc: true };
     let by_flag = (main.is_empty() && is_set("port")).then(|| flags.number("port") as u16);
     ports.extend(main.iter().copied().chain(by_flag).map(|port| plan(&[], "port", port, all)));
 
@@ -30,18 +30,22 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     if prometheus {
         let host = flags.text("prometheus_host").into();
         let port = flags.number("prometheus_port") as u16;
-        let (host_flag, port_flag) = ("prometheus_host", "prometheus_port");
-        ports.push(PortPlan { host, port, host_flag, port_flag, speaks: Speaks::METRICS, tls: None });
+        let host_flag = "prometheus_host";
+        let port_flag = "prometheus_port";
+        ports.push(PortPlan { host, port, host_flag, port_flag, protocols: Protocols::METRICS, tls: None });
     }
 
-    for (allow_flag, port_flag, host_flags, speaks) in [
-        ("allow_http", "http_port", &["http_address"][..], Speaks { grpc: false, ..all }),
-        ("allow_grpc", "grpc_port", &["grpc_address"], Speaks { http: false, ..all }),
-        ("allow_metrics", "metrics_port", &["metrics_address", "http_address"], Speaks::METRICS),
+    for (allow_flag, port_flag, host_flags, protocols) in [
+        ("allow_http", "http_port", &["http_address"][..], Protocols { grpc: false, ..all }),
+        ("allow_grpc", "grpc_port", &["grpc_address"], Protocols { http: false, ..all }),
+        ("allow_metrics", "metrics_port", &["metrics_address", "http_address"], Protocols::METRICS),
     ] {
         let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
-        let (allow, port) = (spelled(allow_flag), spelled(port_flag));
-        if !flags.is_on(allow_flag) && speaks != Speaks::METRICS && ports.iter().any(|other| other.port_flag == "port")
+        let allow = spelled(allow_flag);
+        let port = spelled(port_flag);
+        if !flags.is_on(allow_flag)
+            && protocols != Protocols::METRICS
+            && ports.iter().any(|other| other.port_flag == "port")
         {
             report.error(
                 at(allow_flag),
@@ -50,14 +54,17 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
         }
         // With --port alone, a repository is served as Paddle's configs are: on that one port.
         if flags.is_on(allow_flag) && (is_set(port_flag) || (main.is_empty() && !is_set("port"))) {
-            let new = plan(host_flags, port_flag, flags.number(port_flag) as u16, speaks);
-            let serves = |plan: &PortPlan| plan.speaks != Speaks::METRICS && plan.port != 0;
+            let new = plan(host_flags, port_flag, flags.number(port_flag) as u16, protocols);
+            let serves = |plan: &PortPlan| plan.protocols != Protocols::METRICS && plan.port != 0;
             match ports
                 .iter_mut()
                 .find(|old| (&old.host, old.port) == (&new.host, new.port) && serves(old) && serves(&new))
             {
                 Some(old) => {
-                    old.speaks = Speaks { http: old.speaks.http || speaks.http, grpc: old.speaks.grpc || speaks.grpc }
+                    old.protocols = Protocols {
+                        http: old.protocols.http || protocols.http,
+                        grpc: old.protocols.grpc || protocols.grpc,
+                    }
                 }
                 None => ports.push(new),
             }
@@ -69,7 +76,7 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
             }
         }
     }
-    if ports.iter().all(|port| port.speaks == Speaks::METRICS) {
+    if ports.iter().all(|port| port.protocols == Protocols::METRICS) {
         report.error(&Origin::CommandLine, "--allow-http and --allow-grpc are both false; allow one");
     }
     access::secure(flags, &mut ports, report);

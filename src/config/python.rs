@@ -1,4 +1,4 @@
-//! The workers of a Python op, which are served like a model.
+//! Builds the spec of a Python op's workers, which are served like a model.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -9,26 +9,26 @@ use crate::base::{
     spec::{BatchSpec, Declared, ModelSpec, PythonOpSpec, Source},
 };
 
-/// Of a batch function whose `batch_size` is not set.
-pub const USUAL_BATCH: usize = 32;
-const USUAL_QUEUE: usize = 1024;
+/// The batch size of a batch function whose `batch_size` is not set.
+pub const DEFAULT_BATCH_SIZE: usize = 32;
+const DEFAULT_QUEUE_SIZE: usize = 1024;
 
-pub struct Role<'a> {
-    /// The op's own.
+pub struct WorkerOptions<'a> {
+    /// The op's name.
     pub name: &'a str,
     pub script: Option<(Vec<String>, PathBuf)>,
     pub concurrency: usize,
-    /// The most requests, and how long fewer wait for more.
+    /// The most requests in a batch, and how long a smaller batch waits for more.
     pub batch: (usize, Duration),
     pub timeout: Option<Duration>,
-    /// The feeds and fetches of its model's prototxt.
+    /// The feeds and fetches that the prototxt of the op's model declares.
     pub declared: (&'a [Declared], &'a [Declared]),
     pub origin: Origin,
 }
 
-/// `own` are the settings for `oarlock/_worker.py` that the role does not give.
-pub fn workers(key: &str, role: Role, own: Value) -> ModelSpec {
-    let Role { name, script, concurrency, batch: (size, wait), timeout, declared, origin } = role;
+/// Builds the workers' spec. `own` holds further settings for `oarlock/_worker.py`, which override the defaults.
+pub fn workers(key: &str, options: WorkerOptions, own: Value) -> ModelSpec {
+    let WorkerOptions { name, script, concurrency, batch: (size, wait), timeout, declared, origin } = options;
     let aliases = |all: &[Declared]| all.iter().map(|each| each.alias.to_string()).collect::<Vec<_>>();
     let mut settings = json!({
         "op": name, "concurrency": concurrency, "feeds": aliases(declared.0), "fetches": aliases(declared.1),
@@ -39,7 +39,7 @@ pub fn workers(key: &str, role: Role, own: Value) -> ModelSpec {
         threads: concurrency,
         max_items: Some(size).filter(|&size| size > 1),
         delay: if size > 1 { wait } else { Duration::ZERO },
-        max_queue: USUAL_QUEUE,
+        max_queue: DEFAULT_QUEUE_SIZE,
         independent: Some(true),
         ..BatchSpec::default()
     };

@@ -1,4 +1,4 @@
-//! The flags that mean the same in every dialect.
+//! Reads the flags that mean the same in every dialect.
 
 use std::{env, path::PathBuf, thread, time::Duration};
 
@@ -36,12 +36,12 @@ pub fn tools(flags: &Flags) -> ToolSpec {
         tensorrt: path("tensorrt", "OARLOCK_TENSORRT"),
         onnx_tools: path("onnx_tools", "OARLOCK_ONNX_TOOLS"),
         needs_cuda: false,
-        // A bare name is for the search path.
+        // A bare name is left as it is, to be looked up in PATH.
         python: python.map(|python| if python.components().count() > 1 { flags.anchor(python) } else { python }),
     }
 }
 
-/// A spec with the runtime's limits, and nothing yet to serve.
+/// Returns a spec with the runtime's limits, and nothing yet to serve.
 pub fn empty_spec(flags: &Flags) -> Spec {
     let positive = |name| Some(flags.number(name)).filter(|&number| number > 0);
     Spec {
@@ -101,9 +101,9 @@ pub fn log_level(flags: &Flags) -> Level {
     }
 }
 
-/// For everything but `serving predict`.
+/// Gives a notice for each flag of `serving predict` that is set. Every other command calls this.
 pub fn report_client_flags(flags: &Flags, report: &mut Report) {
-    for flag in table::OF_THE_CLIENT {
+    for flag in table::CLIENT_FLAGS {
         if let Some(origin) = flags.origin(flag.name) {
             report.notice(origin, format!("--{} has no effect: it is for `serving predict`", flag.name));
         }
@@ -112,7 +112,7 @@ pub fn report_client_flags(flags: &Flags, report: &mut Report) {
 
 /// Reports what only the `serving` command, or only a runtime that listens, can honour.
 pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
-    const OF_THE_PORTS: &str = "host port bthread_concurrency shutdown_grace_s max_body_size max_buffered_bytes \
+    const LISTENER_FLAGS: &str = "host port bthread_concurrency shutdown_grace_s max_body_size max_buffered_bytes \
         max_connections idle_timeout_s read_timeout_s enable_prometheus prometheus_port prometheus_host \
         tls_cert tls_key tls_client_ca token_file admin_token_file brpc_drain";
     if let Some(word) = flags.operands.first() {
@@ -123,13 +123,13 @@ pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
         report.error(&Origin::CommandLine, format!("--{name} is for the `serving` command; remove it"));
     }
     report_client_flags(flags, report);
-    let of_the_ports = OF_THE_PORTS
+    let listener_flags = LISTENER_FLAGS
         .split_whitespace()
-        .chain(triton::OF_PORTS.iter().map(|flag| flag.name))
+        .chain(triton::PORT_FLAGS.iter().map(|flag| flag.name))
         .filter(|_| !listens)
         .map(|name| (name, "the host opens no port without OARLOCK_LISTEN"));
-    for (name, reason) in
-        of_the_ports.chain([("log_format", "log lines go to the host"), ("output_dir", "it is for `serving prepare`")])
+    for (name, reason) in listener_flags
+        .chain([("log_format", "log lines go to the host"), ("output_dir", "it is for `serving prepare`")])
     {
         flags
             .origin(name)

@@ -1,4 +1,4 @@
-//! A YAML file as a tree in which every value knows its place.
+//! Reads a YAML file into a tree in which every value has its position.
 //!
 //! Paddle reads its files with PyYAML. So the parser is a port of that project's libyaml, and numbers are YAML 1.1's.
 
@@ -13,7 +13,7 @@ use crate::base::{
 };
 
 const DEEPEST: usize = 64;
-/// Aliases can make a small file stand for any number of values.
+/// The most values in a document. Aliases can make a small file expand to any number of them.
 const MOST_VALUES: usize = 1 << 20;
 
 pub struct Document {
@@ -25,9 +25,9 @@ pub struct Document {
 pub struct Node {
     pub value: Value,
     start: Mark,
-    /// Whether it is a scalar whose spelling decides its type, as one in quotes is not.
+    /// Whether the node is a plain scalar, whose spelling decides its type. A quoted scalar is not plain.
     is_plain: bool,
-    /// How many of a map's entries came by `<<`.
+    /// The number of a map's entries that were merged in with `<<`.
     merged: usize,
 }
 
@@ -36,7 +36,7 @@ pub enum Value {
     Null,
     Scalar(String),
     List(Vec<Node>),
-    /// Merged in with `<<` first, then its own. As in Python's reader, the last entry of a key counts.
+    /// A map's entries: those merged in with `<<`, then its own. As in PyYAML, the last entry of a key wins.
     Map(Vec<(Node, Node)>),
 }
 
@@ -52,7 +52,7 @@ impl Node {
         Self { is_plain, ..Self::new(if is_null { Value::Null } else { Value::Scalar(text) }, start) }
     }
 
-    /// `items` are keys and values in turn.
+    /// Builds a map from `items`, which are keys and values in turn.
     fn map(items: Vec<Node>, start: Mark) -> Self {
         let mut entries = Vec::new();
         let mut own = Vec::new();
@@ -85,7 +85,7 @@ impl Node {
         })
     }
 
-    /// A whole number in any of YAML 1.1's forms, or a decimal one in quotes.
+    /// Reads a whole number in any of YAML 1.1's forms, or a decimal one in quotes.
     pub fn integer(&self) -> Option<i64> {
         let text = self.text()?.trim_matches(text::is_blank);
         Some(text).filter(|_| self.is_plain).and_then(integer).or_else(|| text.parse().ok())
@@ -144,7 +144,7 @@ impl Document {
         Ok(Self { root: source.parse()?, source })
     }
 
-    /// For settings that were never in a file. `name` says where they are from.
+    /// Builds a document from settings that were never in a file. `name` tells messages where they came from.
     pub fn of_json(name: String, json: &serde_json::Value) -> Self {
         Self { root: Node::of_json(json), source: Source { file: name, content: None, is_lossy: false } }
     }
@@ -156,7 +156,7 @@ impl Document {
 
 struct Source {
     file: String,
-    /// `None` if the values were never text.
+    /// The file's text, or `None` if the values did not come from text.
     content: Option<String>,
     /// Whether a U+FFFD in `content` may stand for bytes of another encoding.
     is_lossy: bool,
@@ -167,7 +167,7 @@ struct Open {
     start: Mark,
     anchor: Option<String>,
     items: Vec<Node>,
-    /// The count of values when it began.
+    /// The number of values that had been read when it began.
     count: usize,
 }
 
@@ -192,7 +192,7 @@ impl Source {
         let mut open: Vec<Open> = Vec::new();
         let mut root = None;
         let mut count = 0;
-        // Each has its node, and how many values that stands for.
+        // Each anchor maps to its node, and to the number of values that the node expands to.
         let mut anchors: BTreeMap<String, (Node, usize)> = BTreeMap::new();
         // The parser panics at a tag that a comma follows, as in `[!a, b]`.
         let unreadable = |_| Origin::File(self.file.clone()).error("this is not YAML; put a space after each tag");

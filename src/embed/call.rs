@@ -1,31 +1,31 @@
-//! One request of a host, from admission to the return of its memory.
+//! Runs one request of a host, from its admission until the memory that it borrowed is released.
 
 use std::{pin::pin, sync::Arc, time::Instant};
 
 use futures_util::future::{Either, OptionFuture, select};
 
-use super::{Flag, Loans, Open};
+use super::{BorrowedInputs, Latch, OpenRuntime};
 use crate::{
     base::{
         error::{Error, Result, error},
         request::{Request, Response},
         tensor::Name,
     },
-    os::waiting::Alarm,
+    os::waiting::BlockingExecutor,
     runtime::{Admission, DEFAULT_SERVICE},
 };
 
 #[derive(Default)]
 pub struct Call {
-    /// `None` for the default.
+    /// The service to call, or `None` for the default.
     pub service: Option<Name>,
     pub request: Request,
-    pub cancel: Option<Arc<Flag>>,
-    pub loans: Loans,
+    pub cancel: Option<Arc<Latch>>,
+    pub borrowed: BorrowedInputs,
 }
 
 impl Call {
-    pub(super) fn admit(&self, open: &Open) -> Result<Admission> {
+    pub(super) fn admit(&self, open: &OpenRuntime) -> Result<Admission> {
         let runtime = &open.serving.runtime;
         let request = &self.request;
         runtime
@@ -33,24 +33,24 @@ impl Call {
             .inspect_err(|error| runtime.record_failure(error, request.context.log_id))
     }
 
-    pub(super) fn run_here(&mut self, open: &Open) -> Result<Response> {
+    pub(super) fn run_blocking(&mut self, open: &OpenRuntime) -> Result<Response> {
         self.request.context.lends_thread = self.cancel.is_none();
         let admission = self.admit(open)?;
-        let alarm = Alarm::default();
-        alarm.block_on(pin!(self.run(open, &admission, |deadline| alarm.sleep_until(deadline))))
+        let executor = BlockingExecutor::default();
+        executor.block_on(pin!(self.run(open, &admission, |deadline| executor.sleep_until(deadline))))
     }
 
-    pub(super) async fn run_as_task(&mut self, open: &Open, admission: &Admission) -> Result<Response> {
+    pub(super) async fn run_as_task(&mut self, open: &OpenRuntime, admission: &Admission) -> Result<Response> {
         self.run(open, admission, |deadline| tokio::time::sleep_until(deadline.into())).await
     }
 
     async fn run<F: Future<Output = ()>>(
         &mut self,
-        open: &Open,
+        open: &OpenRuntime,
         admission: &Admission,
         sleep_until: impl FnOnce(Instant) -> F,
     ) -> Result<Response> {
-        let Self { service, request, cancel, loans } = self;
+        let Self { service, request, cancel, borrowed } = self;
         let mut outcome = if cancel.as_ref().is_some_and(|cancel| cancel.is_set()) {
             Err(cancelled())
         } else {
@@ -70,18 +70,18 @@ impl Call {
                 }
             }
         };
-        if !loans.is_empty() {
+        if !borrowed.is_empty() {
             request.feeds.clear();
-            std::mem::take(loans).settle(outcome.as_mut().ok()).await;
+            std::mem::take(borrowed).wait_until_released(outcome.as_mut().ok()).await;
         }
         outcome
     }
 }
 
-async fn interruption(cancel: Option<&Flag>, cut_off: &Flag) -> Error {
+async fn interruption(cancel: Option<&Latch>, cut_off: &Latch) -> Error {
     tokio::select! {
         biased;
-        Some(()) = OptionFuture::from(cancel.map(Flag::wait)) => cancelled(),
+        Some(()) = OptionFuture::from(cancel.map(Latch::wait)) => cancelled(),
         () = cut_off.wait() => {
             error!(Unavailable, "the runtime closed before the request was answered; raise --shutdown_timeout_s")
         }

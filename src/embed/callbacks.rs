@@ -1,4 +1,4 @@
-//! The one thread on which a runtime calls its host. It holds no lock of ours, so a callback may call anything.
+//! The one thread on which a runtime calls its host. It holds none of Oarlock's locks, so a callback may call anything.
 
 use std::{
     sync::mpsc::{self, Sender},
@@ -19,7 +19,7 @@ struct Message {
 pub struct Callbacks(Sender<Message>);
 
 impl Callbacks {
-    /// Never waits. Work that comes after the last is dropped.
+    /// Queues `work` without waiting. Work that is queued after `finish_with` is dropped.
     pub fn post(&self, work: impl FnOnce() + Send + 'static) {
         _ = self.0.send(Message { work: Box::new(work), is_last: false });
     }
@@ -29,7 +29,7 @@ impl Callbacks {
     }
 }
 
-/// Dropping it waits for all that was posted.
+/// The thread that runs callbacks. Dropping it waits for all the work that was posted.
 pub struct CallbackThread {
     callbacks: Callbacks,
     thread: Option<JoinHandle<()>>,

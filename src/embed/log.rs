@@ -1,4 +1,4 @@
-//! One runtime's log lines, as plain text for its host.
+//! Passes one runtime's log lines to its host as plain text.
 
 use std::{fmt, sync::Arc};
 
@@ -25,7 +25,7 @@ struct HostLog {
 }
 
 impl Subscriber for HostLog {
-    /// `tracing` keeps this answer for the whole process, where another runtime may want more.
+    /// Never answers "always": `tracing` caches the answer for the process, and runtimes may have different levels.
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         if is_ours(metadata) { Interest::sometimes() } else { Interest::never() }
     }
@@ -42,7 +42,7 @@ impl Subscriber for HostLog {
         self.callbacks.post(move || log(level, &(line.message + &line.fields)));
     }
 
-    // No span is enabled, so none of these is called.
+    // No span is enabled, so the methods below are never called.
     fn new_span(&self, _: &Attributes<'_>) -> Id {
         Id::from_u64(1)
     }

@@ -1,13 +1,13 @@
-//! A runtime inside a host's process: what the C interface and the Rust one share.
+//! Runs a runtime inside a host's process. The C interface and the Rust interface are both built on this.
 
 pub mod abi;
 pub mod api;
+mod borrowed;
 mod call;
 mod callbacks;
 mod ffi;
-mod keeper;
-mod loans;
 mod log;
+mod owner;
 
 use std::{cell::Cell, net::SocketAddr, path::PathBuf, sync::Arc, thread::JoinHandle};
 
@@ -16,17 +16,17 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tracing::{Dispatch, dispatcher};
 
-pub use self::{call::Call, loans::Loans, log::Log};
+pub use self::{borrowed::BorrowedInputs, call::Call, log::Log};
 use self::{
     callbacks::{CallbackThread, Callbacks},
-    keeper::Keeper,
+    owner::OwnerThread,
 };
-pub use crate::os::waiting::Flag;
+pub use crate::os::waiting::Latch;
 use crate::{
     base::{
         error::{Error, Report, Result, error},
         request::Response,
-        spec::Speaks,
+        spec::Protocols,
     },
     config::flags::Flags,
     engine::user::OpTypes,
@@ -57,80 +57,87 @@ pub enum Arguments {
     FlagFile(PathBuf),
 }
 
-/// `log`, `on_reload` and `release` are called one at a time, on the runtime's callback thread.
+/// A host's options. `log`, `on_reload` and `release` are called one at a time, on the runtime's callback thread.
 #[derive(Default)]
 pub struct Options {
     pub op_types: OpTypes,
     pub listen: bool,
-    /// `None` leaves log lines to the process's `tracing` subscriber.
+    /// The host's log callback. With `None`, log lines go to the process's `tracing` subscriber.
     pub log: Option<Arc<Log>>,
     pub on_reload: Option<Arc<OnReload>>,
-    /// The last call of a runtime that opened.
+    /// The last callback that the host gets. It is not called if the runtime fails to open.
     pub release: Option<Box<dyn FnOnce() + Send>>,
 }
 
-/// Dropping it closes it.
+/// A handle to an embedded runtime. Dropping it closes the runtime.
 pub struct Embedded {
-    open: ArcSwapOption<Open>,
-    stop: Arc<Flag>,
-    family: ThreadGroup,
-    keeper: Mutex<Option<JoinHandle<Result<()>>>>,
+    open: ArcSwapOption<OpenRuntime>,
+    stop: Arc<Latch>,
+    group: ThreadGroup,
+    owner: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
-/// Each call in progress holds this, and the keeper takes nothing down until the last has let go.
-struct Open {
+/// The parts of an open runtime. Each call in progress holds them, and the owner thread waits for the last to finish.
+struct OpenRuntime {
     serving: Serving,
     tokio: tokio::runtime::Handle,
     callbacks: Callbacks,
     log: Option<Dispatch>,
-    /// Set when a drain has run out of time.
-    cut_off: Arc<Flag>,
-    addresses: Vec<(SocketAddr, Speaks)>,
-    /// Last, so that the keeper is the one to drop the runtime.
+    /// A latch that is set when the drain runs out of time. Calls in progress then fail.
+    cut_off: Arc<Latch>,
+    addresses: Vec<(SocketAddr, Protocols)>,
+    /// Dropping this ends the drain. It is the last field, so that the owner thread is the one to drop the runtime.
     _drained: oneshot::Sender<()>,
 }
 
 impl Embedded {
-    /// Returns when the runtime serves and the log has been delivered. After an error, no callback comes.
+    /// Opens a runtime, and returns when it serves and its log is delivered. After an error, no callback comes.
     pub fn open(arguments: Arguments, options: Options) -> Result<Self> {
-        let presence = fork::Presence::new()?;
+        let runtime_guard = fork::RuntimeGuard::new()?;
         process::keep_loaded(Self::open as *const _);
         let mut report = Report::default();
         let flags = match arguments {
             Arguments::List(arguments) => Flags::embedded(&arguments, None, &mut report),
             Arguments::FlagFile(path) => Flags::embedded(&[], Some(&path), &mut report),
         };
-        let stop = Arc::new(Flag::default());
+        let stop = Arc::new(Latch::default());
         let (opened, outcome) = oneshot::channel();
-        let (family, thread) = ThreadGroup::found(|| {
+        let (group, thread) = ThreadGroup::create(|| {
             let callback_thread = CallbackThread::start()?;
             let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks()));
-            let keeper =
-                Keeper { flags, report, options, log: log.clone(), stop: stop.clone(), callback_thread, presence };
-            logging_to(&log, || threads::spawn("keeper", move || keeper.run(opened)))
+            let owner = OwnerThread {
+                flags,
+                report,
+                options,
+                log: log.clone(),
+                stop: stop.clone(),
+                callback_thread,
+                runtime_guard,
+            };
+            logging_to(&log, || threads::spawn("owner", move || owner.run(opened)))
         });
         let thread = thread?;
         match block_on(outcome) {
             Ok(open) => {
-                Ok(Self { open: ArcSwapOption::from_pointee(open), stop, family, keeper: Mutex::new(Some(thread)) })
+                Ok(Self { open: ArcSwapOption::from_pointee(open), stop, group, owner: Mutex::new(Some(thread)) })
             }
             Err(_) => Err(join(thread).err().unwrap_or_else(closed)),
         }
     }
 
-    fn enter(&self) -> Result<Arc<Open>> {
+    fn enter(&self) -> Result<Arc<OpenRuntime>> {
         fork::check()?;
         self.open.load_full().ok_or_else(closed)
     }
 
-    /// Returns when the answer is known and every loan is back.
+    /// Runs `call` on this thread. Returns when the answer is known and nothing borrows the host's memory.
     pub fn infer(&self, call: &mut Call) -> Result<Response> {
         let open = self.enter()?;
         let _calling = Calling::new();
-        logging_to(&open.log, || call.run_here(&open))
+        logging_to(&open.log, || call.run_blocking(&open))
     }
 
-    /// If this succeeds, `done` is called once, on the callback thread, after every loan is back.
+    /// Starts `call`. On success, the callback thread calls `done` once, when nothing borrows the host's memory.
     pub fn submit(&self, mut call: Call, done: impl FnOnce(Result<Response>) + Send + 'static) -> Result<()> {
         let open = self.enter()?;
         let mut admission = call.admit(&open)?;
@@ -138,7 +145,7 @@ impl Embedded {
             let outcome = call.run_as_task(&open, &admission).await;
             let permit = admission.permit.take();
             drop(admission);
-            // The permit is kept until now, so that --max_concurrency also bounds the answers that wait for their turn.
+            // The permit is held until `done` starts, so that --max_concurrency also bounds undelivered answers.
             open.callbacks.post(move || {
                 drop(permit);
                 done(outcome);
@@ -147,7 +154,7 @@ impl Embedded {
         Ok(())
     }
 
-    /// For a call without loans. Dropping the future cancels it.
+    /// Starts a call that borrows no memory, and returns its answer as a future. Dropping the future cancels it.
     pub fn spawn(&self, mut call: Call) -> impl Future<Output = Result<Response>> + use<> {
         let (mut reply, answer) = oneshot::channel();
         let started = self.enter().and_then(|open| {
@@ -167,7 +174,7 @@ impl Embedded {
         }
     }
 
-    /// Loads the files of one model, or of all, whatever their markers say.
+    /// Reloads one model, or all for `None`, whatever their markers say.
     pub fn reload(&self, model: Option<&str>) -> Result<()> {
         let open = self.enter()?;
         let _calling = Calling::new();
@@ -179,30 +186,30 @@ impl Embedded {
     }
 
     pub fn port(&self, protocol: Protocol) -> Result<Option<u16>> {
-        let has_it = |speaks: Speaks| match protocol {
-            Protocol::Http => speaks.http,
-            Protocol::Grpc => speaks.grpc,
-            Protocol::Brpc => speaks != Speaks::METRICS,
-            Protocol::Metrics => speaks == Speaks::METRICS,
+        let has_it = |protocols: Protocols| match protocol {
+            Protocol::Http => protocols.http,
+            Protocol::Grpc => protocols.grpc,
+            Protocol::Brpc => protocols != Protocols::METRICS,
+            Protocol::Metrics => protocols == Protocols::METRICS,
         };
         Ok(self.enter()?.addresses.iter().find(|each| has_it(each.1)).map(|each| each.0.port()))
     }
 
-    /// Refuses new calls, drains, and waits until nothing is left, except on a thread that it may be waiting for.
+    /// Refuses new calls, drains, and waits for the runtime's end. It does not wait where that could deadlock.
     pub fn close(&self) -> Result<()> {
         fork::check()?;
         self.open.store(None);
         self.stop.set();
         // The lock makes a second caller wait as well.
-        let wait = || self.keeper.lock().take().map_or(Ok(()), join);
-        if CALLING.get() { Ok(()) } else { self.family.unless_circular(wait).unwrap_or(Ok(())) }
+        let wait = || self.owner.lock().take().map_or(Ok(()), join);
+        if CALLING.get() { Ok(()) } else { self.group.unless_circular(wait).unwrap_or(Ok(())) }
     }
 }
 
 impl Drop for Embedded {
     fn drop(&mut self) {
         if fork::has_happened() {
-            std::mem::forget((std::mem::take(&mut self.open), self.keeper.get_mut().take()));
+            std::mem::forget((std::mem::take(&mut self.open), self.owner.get_mut().take()));
         }
         _ = self.close();
     }
@@ -212,7 +219,7 @@ thread_local! {
     static CALLING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Marks a thread that is in a blocking call. It can still close, when a signal handler calls `exit`.
+/// Marks a thread that is in a blocking call. If a signal handler there calls `exit`, `close` must not wait for it.
 struct Calling(bool);
 
 impl Calling {
@@ -227,8 +234,8 @@ impl Drop for Calling {
     }
 }
 
-fn join(keeper: JoinHandle<Result<()>>) -> Result<()> {
-    keeper.join().unwrap_or_else(|panic| Err(Error::from_panic(panic)))
+fn join(owner: JoinHandle<Result<()>>) -> Result<()> {
+    owner.join().unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }
 
 fn closed() -> Error {

@@ -1,6 +1,6 @@
-//! The CUDA driver, loaded at run time: devices, streams, events and memory.
+//! Wraps the CUDA driver, which is loaded at run time: devices, streams, events and memory.
 //!
-//! Every object makes its device current before it acts, so these belong on our own threads, never on a host's.
+//! Using an object changes the thread's current device, so use them only on our own threads, never on a host's.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 const OLDEST_DRIVER: i32 = 12_000;
-/// A buffer is never empty, since TensorRT wants an address even for a tensor that is.
+/// The smallest allocation. A buffer is never empty, since TensorRT needs an address even for an empty tensor.
 const SMALLEST_BUFFER: usize = 4096;
 
 /// `cuda!(cuFunction(arguments))` calls the driver. The caller vouches for the arguments.
@@ -42,11 +42,12 @@ fn check(status: sys::CUresult, function: &str) -> Result<()> {
         sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => "; use fewer threads or a smaller batch, or free the GPU's memory",
         _ => "",
     };
-    let (name, words) = (text(sys::cuGetErrorName), text(sys::cuGetErrorString));
-    bail!(Engine, "CUDA's {function} failed with {name} ({}): {words}{advice}", status as u32)
+    let name = text(sys::cuGetErrorName);
+    let description = text(sys::cuGetErrorString);
+    bail!(Engine, "CUDA's {function} failed with {name} ({}): {description}{advice}", status as u32)
 }
 
-/// How many GPUs there are, or why there is none.
+/// Returns the number of GPUs, or an error that says why there is none.
 pub fn device_count() -> Result<u32> {
     let missing = |what: String| error!(Config, "{what}");
     let _pass = exit::enter()?;
@@ -66,7 +67,8 @@ pub fn device_count() -> Result<u32> {
                 missing(format!("no GPU can be used: {cause}; see nvidia-smi and CUDA_VISIBLE_DEVICES"))
             })?;
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let major = version / 1000;
+            let minor = version % 1000 / 10;
             return Err(missing(format!(
                 "the NVIDIA driver is for CUDA {major}.{minor}; install one for CUDA 12 or later"
             )));
@@ -90,7 +92,7 @@ pub fn check_id(id: u32) -> Result<()> {
 pub struct Device {
     pub id: u32,
     pub name: String,
-    /// 86 for compute capability 8.6.
+    /// The compute capability times ten, such as 86 for 8.6.
     pub capability: i32,
     context: sys::CUcontext,
     /// An error after which CUDA lets this process do nothing more on the device.
@@ -131,7 +133,7 @@ impl Device {
     }
 
     /// Makes this the calling thread's device, for the driver and for TensorRT.
-    pub fn enter(&self) -> Result<exit::Pass> {
+    pub fn enter(&self) -> Result<exit::ExitGuard> {
         self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))?;
         let pass = exit::enter()?;
         // SAFETY: the context is retained for ever.
@@ -142,7 +144,8 @@ impl Device {
         self.fault.get()
     }
 
-    /// After `error`: waits until `streams` touch no memory any more. If even that fails, the error is a sticky one.
+    /// Waits after `error` until `streams` are idle. If that fails too, the error is sticky and marks the device
+    /// faulty.
     pub fn recover(&self, streams: &[&Stream], error: Error) -> Error {
         let is_sticky = |stream: &&Stream| stream.synchronize().is_err() && stream.synchronize().is_err();
         if error.kind != Kind::Engine || !streams.iter().any(is_sticky) {
@@ -162,14 +165,14 @@ impl Device {
     }
 }
 
-/// A queue of work on one device. Its methods need that device [entered](Device::enter).
+/// A queue of work on one device. That device must be [entered](Device::enter) before any method is called.
 pub struct Stream(sys::CUstream, &'static Device);
 
 /// A point in a stream's work, for another to wait for.
 pub struct Event(sys::CUevent, &'static Device);
 
-/// Memory on the device, and its twin in pinned host memory, from which copies run by themselves.
-pub struct Mirror {
+/// A buffer on the device, with a staging buffer of the same size in pinned host memory for asynchronous copies.
+pub struct StagedBuffer {
     host: *mut u8,
     address: sys::CUdeviceptr,
     capacity: usize,
@@ -183,7 +186,7 @@ unsafe impl Sync for Stream {}
 // SAFETY: as for `Stream`.
 unsafe impl Send for Event {}
 // SAFETY: as for `Stream`.
-unsafe impl Send for Mirror {}
+unsafe impl Send for StagedBuffer {}
 
 impl Stream {
     pub fn new(device: &'static Device) -> Result<Self> {
@@ -197,15 +200,15 @@ impl Stream {
         self.0 as usize
     }
 
-    /// Holds this stream's later work until `other` has done all that it has now.
-    pub fn follow(&self, other: &Self, event: &mut Event) -> Result<()> {
-        // SAFETY: all three are live.
+    /// Makes this stream's later work wait for all the work that is queued on `other` so far.
+    pub fn wait_for(&self, other: &Self, event: &mut Event) -> Result<()> {
+        // SAFETY: both streams and the event are live.
         unsafe { cuda!(cuEventRecord(event.0, other.0)).and_then(|()| cuda!(cuStreamWaitEvent(self.0, event.0, 0))) }
     }
 
     /// Waits for all work so far, asleep rather than spinning.
     pub fn finish(&self, event: &mut Event) -> Result<()> {
-        // SAFETY: both are live.
+        // SAFETY: the stream and the event are live.
         unsafe { cuda!(cuEventRecord(event.0, self.0)).and_then(|()| cuda!(cuEventSynchronize(event.0))) }
     }
 
@@ -215,29 +218,29 @@ impl Stream {
     }
 
     /// # Safety
-    /// `mirror` is not touched until this stream has finished.
-    pub unsafe fn upload(&self, mirror: &Mirror, size: usize) -> Result<()> {
-        assert!(size <= mirror.capacity, "a copy fits its buffer");
+    /// `buffer` must not be touched until this stream has finished.
+    pub unsafe fn upload(&self, buffer: &StagedBuffer, size: usize) -> Result<()> {
+        assert!(size <= buffer.capacity, "a copy fits its buffer");
         // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
         unsafe {
             if size == 0 {
                 Ok(())
             } else {
-                cuda!(cuMemcpyHtoDAsync_v2(mirror.address, mirror.host.cast(), size, self.0))
+                cuda!(cuMemcpyHtoDAsync_v2(buffer.address, buffer.host.cast(), size, self.0))
             }
         }
     }
 
     /// # Safety
     /// As for [`upload`](Self::upload).
-    pub unsafe fn download(&self, mirror: &Mirror, size: usize) -> Result<()> {
-        assert!(size <= mirror.capacity, "a copy fits its buffer");
-        // SAFETY: as above.
+    pub unsafe fn download(&self, buffer: &StagedBuffer, size: usize) -> Result<()> {
+        assert!(size <= buffer.capacity, "a copy fits its buffer");
+        // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
         unsafe {
             if size == 0 {
                 Ok(())
             } else {
-                cuda!(cuMemcpyDtoHAsync_v2(mirror.host.cast(), mirror.address, size, self.0))
+                cuda!(cuMemcpyDtoHAsync_v2(buffer.host.cast(), buffer.address, size, self.0))
             }
         }
     }
@@ -253,13 +256,14 @@ impl Event {
     }
 }
 
-impl Mirror {
-    /// It holds no memory yet.
+impl StagedBuffer {
+    /// Creates a buffer that holds no memory yet.
     pub fn new(device: &'static Device) -> Self {
         Self { host: ptr::null_mut(), address: 0, capacity: 0, device }
     }
 
-    /// Makes room for `size` bytes, losing what it held. It at least doubles, so that it seldom has to.
+    /// Makes room for `size` bytes. Growing discards the contents, and at least doubles the capacity so that it is
+    /// rare.
     pub fn reserve(&mut self, size: usize) -> Result<()> {
         if self.capacity >= size.max(1) {
             return Ok(());
@@ -280,13 +284,13 @@ impl Mirror {
         self.capacity
     }
 
-    /// On the device.
+    /// Returns the buffer's address on the device.
     pub fn address(&self) -> u64 {
         self.address
     }
 
     pub fn host(&mut self) -> &mut [u8] {
-        // SAFETY: `reserve` made this many bytes, and whoever starts a copy keeps away until it is done.
+        // SAFETY: `reserve` allocated this many bytes, and whoever starts a copy does not call this until it is done.
         if self.capacity == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(self.host, self.capacity) } }
     }
 }
@@ -305,7 +309,7 @@ impl Drop for Event {
     }
 }
 
-impl Drop for Mirror {
+impl Drop for StagedBuffer {
     fn drop(&mut self) {
         if self.address == 0 {
             return;

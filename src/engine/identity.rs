@@ -1,4 +1,4 @@
-//! An engine with no model: each output is an input. It shows what everything around an engine costs.
+//! Implements an engine with no model, whose outputs repeat its inputs. It measures the cost of all else in a request.
 
 use std::{sync::Arc, thread, time::Duration};
 
@@ -17,13 +17,13 @@ pub fn load(Load { spec, .. }: &Load) -> Result<Option<Loaded>> {
 
 struct Identity {
     signature: Signature,
-    /// For each output, its input.
+    /// For each output, the position of the input that it repeats.
     sources: Vec<usize>,
     delay: Duration,
 }
 
 impl Identity {
-    /// `OUTPUTn` is `INPUTn` if there is one, and otherwise the input in the same position.
+    /// Pairs each output with an input: `OUTPUTn` with `INPUTn` if there is one, or else by position.
     fn new(interface: &InterfaceSpec, delay: Duration) -> Result<Self> {
         let info = |port: &PortSpec| match port.is_ragged {
             true => port.info_with(&[-1], false),
@@ -31,7 +31,8 @@ impl Identity {
         };
         let mut inputs: Vec<TensorInfo> = interface.inputs.iter().map(info).collect();
         inputs.extend(interface.made_inputs.iter().map(|made| TensorInfo::new(&made.name, made.dtype, None)));
-        let (mut outputs, mut sources) = (Vec::new(), Vec::new());
+        let mut outputs = Vec::new();
+        let mut sources = Vec::new();
         for (position, port) in interface.outputs.iter().enumerate() {
             let namesake = port.name.replacen("OUTPUT", "INPUT", 1);
             let source = inputs.iter().position(|input| input.name == namesake).unwrap_or(position);

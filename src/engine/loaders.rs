@@ -1,4 +1,4 @@
-//! The list of engines, and the choice of one for a model.
+//! Lists the engines, and chooses one for a model.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::{
     os::libraries::Libraries,
 };
 
-/// Every engine has one entry here. They are asked in this order.
+/// The loader of every engine, in the order in which they are tried.
 const LOADERS: &[Loader] =
     &[onnx::load, tensorrt::load, python::paddle::load, python::op::load, user::load, identity::load];
 

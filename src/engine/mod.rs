@@ -1,14 +1,14 @@
-//! What runs a model. Nothing here is async, and nothing here decides which requests run together.
+//! Defines the engines, which run models. Nothing here is async, or decides which requests run together.
 //!
 //! There are two kinds of engine. An [`Engine`] takes joined tensors and gives one result for all of them. A
 //! [`RequestEngine`] takes a list of requests and gives each its own outcome. A [`Loader`] makes either from a spec.
 
 pub mod analysis;
-mod companion;
 pub mod cuda;
 mod identity;
 pub mod interface;
 pub mod loaders;
+mod lod_offsets;
 mod multi_gpu;
 mod one_by_one;
 pub mod onnx;
@@ -37,28 +37,28 @@ use crate::{
     os::{libraries::Libraries, workers::Workers},
 };
 
-/// Loads a model on one engine. It returns `None` for a model that is another engine's, and an error of the kind
-/// `Unsupported` for one of its own that a later loader may take instead.
+/// A function that loads a model on one engine. It returns `None` for a model that belongs to another engine, and an
+/// `Unsupported` error for one of its own that a later loader may take instead.
 pub type Loader = fn(&Load) -> Result<Option<Loaded>>;
 
-/// What a [`Loader`] is asked to load.
+/// The model that a [`Loader`] is asked to load, and the resources for that.
 pub struct Load<'a> {
     pub spec: &'a ModelSpec,
     /// The files at the spec's path, or `None` for a model without files.
     pub contents: Option<Contents>,
-    /// Why an earlier loader could not take the model, if one tried.
+    /// The reason that an earlier loader could not take the model, if one tried.
     pub unsupported: Option<Error>,
     pub libraries: &'a Libraries,
     pub op_types: &'a OpTypes,
 }
 
 pub enum Loaded {
-    /// The graph is the one that the engine was made from, if that is known.
+    /// An engine that takes joined tensors, with the graph that it was made from if that is known.
     Tensors(Arc<dyn Engine>, Option<Box<Graph>>),
     Requests(Arc<dyn RequestEngine>),
 }
 
-/// What decides how an engine may be run.
+/// The properties of an engine that decide how it may be run.
 #[derive(Clone, Copy)]
 pub struct Traits {
     /// Whether inputs of one shape take about the same time whatever their values, so that a measured time holds.
@@ -67,7 +67,7 @@ pub struct Traits {
     pub has_side_effects: bool,
     /// An engine on a GPU runs only on runtime threads, and each of its executors is warmed up.
     pub is_on_gpu: bool,
-    /// How many batches each runtime thread has in flight. With two, one is copied while the other runs.
+    /// The number of batches that each runtime thread has in flight. With two, one is copied while the other runs.
     pub batches_in_flight: usize,
 }
 
@@ -107,10 +107,10 @@ pub trait Engine: Send + Sync {
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>>;
 }
 
-/// Runs an [`Engine`], one batch at a time.
+/// A handle that runs an [`Engine`], one batch at a time.
 pub trait Executor: Send {
-    /// Both lists are in the signature's order. The inputs are not yet joined, so an executor that needs them in its
-    /// own memory can have them written there directly.
+    /// Runs one batch. Both lists are in the signature's order. The inputs are not yet joined, so an executor that
+    /// needs them in its own memory can have them written there directly.
     fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>>;
 
     /// Runs tensors that need no joining.
@@ -150,7 +150,7 @@ pub trait RequestEngine: Send + Sync {
 
 /// One request to a [`RequestEngine`].
 pub struct Invocation {
-    /// There is one record for each of the op's sources.
+    /// The request's inputs, with one record for each of the op's sources.
     pub inputs: Vec<Record>,
     pub context: RequestContext,
     /// The model that the code may call, in the version that the request began with.
@@ -159,6 +159,6 @@ pub struct Invocation {
 
 /// A model that an engine's code calls while it handles a request.
 pub trait Callee: Send + Sync {
-    /// An empty `fetch` means the op's own fetch list.
+    /// Runs the model on `feed`, and returns the `fetch` outputs. An empty `fetch` means the op's own fetch list.
     fn call(&self, feed: Record, fetch: Vec<Name>, context: RequestContext) -> BoxFuture<'_, Result<Record>>;
 }

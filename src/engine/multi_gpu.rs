@@ -1,4 +1,4 @@
-//! One engine for each GPU, as one. Executors are dealt to them in turn.
+//! Combines one engine for each GPU into a single engine, and assigns executors to them in round-robin order.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::base::{
     tensor::Signature,
 };
 
-/// The engines are of one model, and there is at least one.
+/// One or more engines of the same model.
 pub struct MultiGpu(pub Vec<Arc<dyn Engine>>);
 
 impl Engine for MultiGpu {

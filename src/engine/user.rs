@@ -1,4 +1,4 @@
-//! A user-defined op as an engine, so that it gets a model's queue, threads, deadlines and metrics.
+//! Runs a user-defined op as an engine, so that it gets a model's queue, threads, deadlines and metrics.
 
 use std::{
     collections::BTreeMap,
@@ -13,12 +13,12 @@ use crate::base::{
     tensor::{Gather, Name, Signature, Tensor, TensorInfo},
 };
 
-/// The kinds that an op's error keeps, since they tell a client to mend the request or to retry. Any other would
-/// blame a part of the server.
+/// The error kinds that an op may report, since they tell a client to fix the request or to retry. Any other kind would
+/// blame a part of the server, so it becomes `Kind::Op`.
 pub const KINDS_FOR_OPS: [Kind; 5] =
     [Kind::InvalidInput, Kind::TooLarge, Kind::Overloaded, Kind::Unavailable, Kind::DeadlineExceeded];
 
-/// One node's instance. Several threads may run it at once.
+/// The function that runs one node's instance of an op. Several threads may call it at once.
 pub type Run = Box<dyn Fn(&mut Call) -> Result<()> + Send + Sync>;
 pub type Create = Box<dyn Fn(&mut Setup) -> Result<Run> + Send + Sync>;
 
@@ -62,7 +62,7 @@ impl OpTypes {
     }
 }
 
-/// What an op learns of its node, and says of itself, as it is created.
+/// The handle through which an op, as it is created, reads its node's parameters and declares its tensors.
 pub struct Setup {
     spec: UserOpSpec,
     asked: Vec<String>,

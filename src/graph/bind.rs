@@ -23,7 +23,7 @@ use crate::{
     scheduler::Version,
 };
 
-/// With errors in `report`, the graph must not be run.
+/// Binds a workflow to its models. If `report` gets errors, the graph must not be run.
 pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> Graph {
     let &Bindings { version, ref metrics, pool, reactor, .. } = bindings;
     let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
@@ -45,7 +45,7 @@ pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> G
                 for notice in notices {
                     binder.report.notice(&node.origin, format_args!("node {:?}: {notice}", node.name));
                 }
-                // The nodes after it could only add false errors.
+                // Binding stops here, since the later nodes would only report errors that follow from this one.
                 let Some(op) = binder.report.keep(op.map_err(located)) else { break };
                 Some(binder.step(index, op))
             }
@@ -71,22 +71,22 @@ pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> G
 struct Binder<'a> {
     spec: &'a WorkflowSpec,
     graph: Graph,
-    /// For each node so far, unless it is a reader.
-    made: Vec<Option<Made>>,
+    /// The outputs of each node that has been bound so far, or `None` for a reader or the response.
+    made: Vec<Option<BoundNode>>,
     version: &'a dyn Fn(&ModelKey) -> Arc<Version>,
     report: &'a mut Report,
 }
 
-struct Made {
+struct BoundNode {
     signature: Signature,
-    /// The slot of its first output.
+    /// The slot of the node's first output.
     first: usize,
-    /// The model whose outputs it gives, if it gives a model's.
+    /// The model whose outputs the node passes on, if there is one.
     model: Option<Arc<Version>>,
 }
 
 impl Binder<'_> {
-    /// The model whose inputs and outputs are also the node's.
+    /// Returns the node's model, if the node's inputs and outputs are that model's own.
     fn bare_model(&self, node: &NodeSpec) -> Option<Arc<Version>> {
         let is_bare = match &node.op {
             OpSpec::Image(op, _) => **op == ImageOpSpec::PaddleRecognise,
@@ -118,7 +118,7 @@ impl Binder<'_> {
         all
     }
 
-    fn step(&mut self, index: usize, op: Box<dyn Op>) -> Made {
+    fn step(&mut self, index: usize, op: Box<dyn Op>) -> BoundNode {
         let nodes = &self.spec.nodes;
         let signature = op.signature().clone();
         let node = &nodes[index];
@@ -132,7 +132,7 @@ impl Binder<'_> {
         let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &signature, info)).collect();
         let first = self.take_slots(signature.outputs.len());
         let step = Step {
-            // A repository's model is alone in its workflow, and its clients test how its errors start.
+            // Errors of a repository's model do not name the node: it is the only one, and clients match the prefix.
             is_named: model.as_ref().is_none_or(|model| model.interface.is_none()),
             node: node.name.clone(),
             op,
@@ -144,7 +144,7 @@ impl Binder<'_> {
             Some(stage) if joins_stage => stage.push(step),
             _ => self.graph.stages.push(vec![step]),
         }
-        Made { signature, first, model }
+        BoundNode { signature, first, model }
     }
 
     fn take_slots(&mut self, count: usize) -> usize {
@@ -152,23 +152,23 @@ impl Binder<'_> {
         self.graph.slots - count
     }
 
-    /// An input comes from the one earlier model that gives its name, and failing that from the reader.
+    /// Connects an input to the one preceding node that gives its name or, failing that, to the reader.
     fn wire(&mut self, node: &NodeSpec, signature: &Signature, info: &TensorInfo) -> Option<Wire> {
-        let mut givers = node.edges.iter().filter_map(|edge| {
-            let Made { signature: giver, first, .. } = self.made[edge.from].as_ref()?;
+        let mut producers = node.edges.iter().filter_map(|edge| {
+            let BoundNode { signature: producer, first, .. } = self.made[edge.from].as_ref()?;
             let name = name_before(edge, &info.name)?;
-            let position = giver.outputs.iter().position(|output| output.name == *name)?;
-            Some((&self.spec.nodes[edge.from].name, &giver.outputs[position], first + position))
+            let position = producer.outputs.iter().position(|output| output.name == *name)?;
+            Some((&self.spec.nodes[edge.from].name, &producer.outputs[position], first + position))
         });
-        let problem = match (givers.next(), givers.next()) {
+        let problem = match (producers.next(), producers.next()) {
             (Some((a, ..)), Some((b, ..))) => {
                 format!("both {a:?} and {b:?} give it; `rename` the one that is not meant")
             }
-            (Some((giver, output, _)), None) if output.dtype != info.dtype => {
-                format!("{giver:?} gives {output}; make the types agree, as with a Cast in a model")
+            (Some((producer, output, _)), None) if output.dtype != info.dtype => {
+                format!("{producer:?} gives {output}; make the types agree, as with a Cast in a model")
             }
-            (Some((giver, output, _)), None) if !output.may_match(info) => {
-                format!("{giver:?} gives {output}; make the shapes agree")
+            (Some((producer, output, _)), None) if !output.may_match(info) => {
+                format!("{producer:?} gives {output}; make the shapes agree")
             }
             (Some((.., slot)), None) => return Some(Wire { slot, from_reader: false }),
             (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
@@ -217,14 +217,14 @@ impl Binder<'_> {
         wire
     }
 
-    /// `inputs` is `None` for the response, where a rename gives a new alias.
+    /// Reports each rename that matches no tensor. `inputs` is `None` for the response, where a rename sets an alias.
     fn check_renames(&mut self, node: &NodeSpec, edge: &Edge, inputs: Option<&[TensorInfo]>) {
         let outputs = self.made[edge.from].as_ref().map(|made| &made.signature.outputs[..]);
         let lacks = |side: Option<&[TensorInfo]>, name: &Name| {
             side.is_some_and(|all| all.iter().all(|info| info.name != *name))
         };
         for (from, to) in &edge.renames {
-            // With several models before it, a node may also rename a tensor out of its way.
+            // A node with several models before it may also rename a tensor only to avoid a clash.
             let unwanted = lacks(inputs, to) && lacks(inputs, from);
             if lacks(outputs, from) || unwanted {
                 let sides = format!(
@@ -240,7 +240,7 @@ impl Binder<'_> {
 
     fn source(&mut self, node: &NodeSpec, edge: &Edge) -> Option<Source> {
         self.check_renames(node, edge, None);
-        let Made { signature, first, model } = self.made[edge.from].as_ref()?;
+        let BoundNode { signature, first, model } = self.made[edge.from].as_ref()?;
         let fetches = model.as_ref().map_or(&[][..], |model| &model.spec.fetches);
         let output = |position: usize, alias: &Name, by_default, with_lod| {
             let info = &signature.outputs[position];
@@ -258,7 +258,7 @@ impl Binder<'_> {
             Some(output(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
         });
         let mut outputs: Vec<OutputBinding> = declared.collect();
-        // Images on their way to a model are large, and no result.
+        // Images that feed a model are large and are not a result, so they are not returned by default.
         let feeds_images = matches!(&self.spec.nodes[edge.from].op, OpSpec::Image(op, _) if matches!(**op, ImageOpSpec::Input(_)))
             && !self.inputs_after(edge.from).is_empty();
         for (position, info) in signature.outputs.iter().enumerate() {
@@ -271,7 +271,7 @@ impl Binder<'_> {
     }
 }
 
-/// The name before `edge` of the tensor that is `name` after it; `None` if that name is renamed away.
+/// Returns the name before `edge` of the tensor that is `name` after it, or `None` if that name is renamed away.
 fn name_before<'a>(edge: &'a Edge, name: &'a Name) -> Option<&'a Name> {
     let renamed = edge.renames.iter().find(|rename| rename.1 == *name).map(|rename| &rename.0);
     renamed.or(edge.renames.iter().all(|rename| rename.0 != *name).then_some(name))

@@ -1,4 +1,4 @@
-//! The request cache: whole keys, least recently used out first, within a stated number of bytes.
+//! Caches responses by their whole request, within a byte limit, and evicts the least recently used first.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -20,7 +20,7 @@ pub struct Cache {
 }
 
 struct Held {
-    /// By hash. An entry holds its whole request, which a hit must equal, so a collision only costs a miss.
+    /// The entries by hash. Each holds its whole request, which a hit must equal, so a collision only costs a miss.
     entries: LruCache<u64, Arc<Entry>>,
     bytes: usize,
 }
@@ -42,7 +42,7 @@ impl Cache {
         }
     }
 
-    /// `None` for a request that cannot be cached.
+    /// Returns the request's hash, or `None` if the request cannot be cached.
     pub fn key(&self, service: usize, request: &Request) -> Option<u64> {
         let cacheable = self.capacity > 0 && !request.debug && request_bytes(request) < self.capacity;
         cacheable.then(|| self.hasher.hash_one((service, &request.feeds, &request.fetches)))
@@ -62,7 +62,7 @@ impl Cache {
         if bytes > self.capacity {
             return;
         }
-        // Copies, because the originals are views of network buffers and whole batches.
+        // The tensors are copied, because the originals are views of network buffers and of whole batches.
         let detach = |output: &NodeOutput| NodeOutput {
             node: output.node.clone(),
             tensors: output
@@ -89,7 +89,7 @@ impl Cache {
         self.held.lock().bytes
     }
 
-    /// Frees the entries here and now, so that no request does it.
+    /// Frees the entries on the caller's thread, so that no request pays for that.
     pub fn clear(&self) {
         let _freed_after_unlock =
             std::mem::replace(&mut *self.held.lock(), Held { entries: LruCache::unbounded(), bytes: 0 });

@@ -23,21 +23,21 @@ use crate::{
 };
 
 /// A tensor of the ensemble.
-struct Known {
+struct BoundTensor {
     slot: usize,
     info: TensorInfo,
     labels: Option<Labels>,
-    /// Whether its first dimension counts a request's rows.
+    /// Whether the tensor's first dimension counts a request's rows.
     is_batched: bool,
 }
 
 struct Binder {
     graph: Graph,
-    known: BTreeMap<Name, Known>,
+    known: BTreeMap<Name, BoundTensor>,
     max_batch: usize,
 }
 
-/// Also returns the labels that outputs take over from the members that make them.
+/// Binds an ensemble. Also returns the labels that its outputs inherit from the members that make them.
 pub fn graph(
     name: &Name,
     spec: &EnsembleSpec,
@@ -63,7 +63,8 @@ pub fn graph(
         let steps = stage.iter().map(bind).collect::<Result<_>>()?;
         binder.graph.stages.push(steps);
     }
-    let (mut outputs, mut labels) = (Vec::new(), Vec::new());
+    let mut outputs = Vec::new();
+    let mut labels = Vec::new();
     for port in &spec.outputs {
         let made = &binder.known[&port.name];
         let declared = port.info_with(port.engine_dims(), is_batched);
@@ -85,15 +86,15 @@ fn locate(step: &StepSpec, cause: Error) -> Error {
     error!(Config, "{}", step.origin.brief(format_args!("step {:?}: {cause}", step.service)))
 }
 
-impl Known {
-    /// Where a dimension of 1 may be added or dropped to suit a taker. That is in front where a model that batches
-    /// meets one that does not. Where both batch it is behind the rows, which must stay the first dimension.
-    fn spare_axis(&self, is_taker_batched: bool) -> usize {
-        usize::from(self.is_batched && is_taker_batched)
+impl BoundTensor {
+    /// Returns the axis where a dimension of 1 may be added or dropped to suit a consumer. That is axis 0, unless both
+    /// sides batch: then it is axis 1, since the rows must stay first.
+    fn spare_axis(&self, is_consumer_batched: bool) -> usize {
+        usize::from(self.is_batched && is_consumer_batched)
     }
 }
 
-/// The error is what to do.
+/// Checks that the `given` tensor can feed the `taken` one. An error is advice on what to change.
 fn check_link(given: &TensorInfo, taken: &TensorInfo, spare_axis: usize) -> Result<(), &'static str> {
     let without_spare = |info: &TensorInfo| {
         let mut dims = info.dims.clone().filter(|dims| matches!(dims.get(spare_axis), Some(None | Some(1))))?;
@@ -108,7 +109,7 @@ fn check_link(given: &TensorInfo, taken: &TensorInfo, spare_axis: usize) -> Resu
     }
 }
 
-/// Adds or drops a dimension of 1 at the [spare axis](Known::spare_axis), if that makes the tensor fit.
+/// Adds or drops a dimension of 1 at the [spare axis](BoundTensor::spare_axis), if that makes the tensor fit.
 fn fitted(tensor: Tensor, info: &TensorInfo, spare_axis: usize) -> Tensor {
     if tensor.is_absent() || info.fits(tensor.shape()) {
         return tensor;
@@ -120,7 +121,7 @@ fn fitted(tensor: Tensor, info: &TensorInfo, spare_axis: usize) -> Tensor {
     shape.and_then(|shape| tensor.clone().reshaped(shape)).unwrap_or(tensor)
 }
 
-/// An input that the graph does not check, since the op fits it first.
+/// Describes an input that the graph does not check, because the op first fits it to its shape.
 fn unchecked(info: &TensorInfo) -> TensorInfo {
     TensorInfo { is_optional: true, ..TensorInfo::new(&info.name, info.dtype, None) }
 }
@@ -128,14 +129,15 @@ fn unchecked(info: &TensorInfo) -> TensorInfo {
 impl Binder {
     fn define(&mut self, name: &Name, info: TensorInfo, labels: Option<Labels>, is_batched: bool) -> usize {
         let slot = self.graph.slots;
-        self.known.insert(name.clone(), Known { slot, info, labels, is_batched });
+        self.known.insert(name.clone(), BoundTensor { slot, info, labels, is_batched });
         self.graph.slots += 1;
         slot
     }
 
-    /// From here on the tensor of `port` has the form of `to`.
+    /// Adds a step that reshapes the tensor of `port` from `from` to `to`, and returns the slot of the result.
     fn convert(&mut self, port: &PortSpec, (from, to): (&[i64], &[i64]), is_batched: bool) -> usize {
-        let (before, after) = (port.info_with(from, is_batched), port.info_with(to, is_batched));
+        let before = port.info_with(from, is_batched);
+        let after = port.info_with(to, is_batched);
         let inputs = vec![Wire { slot: self.known[&port.name].slot, from_reader: false }];
         let signature = Signature { inputs: vec![unchecked(&before)], outputs: vec![after.clone()] };
         let spare_axis = self.known[&port.name].spare_axis(is_batched);
@@ -159,7 +161,8 @@ impl Binder {
                 .ok_or_else(|| error!(Config, "`{side}_map` has the key {name:?}, but its {side}s are {}", list(infos)))
         };
         if (1..self.max_batch).contains(&member.max_batch) && !member.splits() {
-            let (own, most) = (member.max_batch, self.max_batch);
+            let own = member.max_batch;
+            let most = self.max_batch;
             bail!(
                 Config,
                 "its `max_batch_size` is {own}, below the ensemble's {most}; raise the one or lower the other"
@@ -205,7 +208,7 @@ impl Binder {
     }
 }
 
-/// A request to a member, which queues, caches and counts it like any other.
+/// An op that sends a request to a member, which queues, caches and counts it like any other.
 struct Call {
     member: Arc<Service>,
     signature: Signature,
@@ -234,7 +237,7 @@ impl Op for Call {
     }
 }
 
-/// One of the ensemble's own tensors, between its declared form and the one that the steps use.
+/// An op that converts an ensemble's input or output between its declared shape and the one that the steps use.
 struct Convert {
     signature: Signature,
     before: TensorInfo,

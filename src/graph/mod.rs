@@ -1,4 +1,4 @@
-//! Services: workflows, ensembles or pipelines bound to one version of each of their models, and run for one request at a time.
+//! Binds a workflow, an ensemble or a pipeline to one version of each of its models, and runs requests through it.
 
 mod bind;
 pub mod cache;
@@ -30,27 +30,27 @@ use crate::{
     scheduler::Version,
 };
 
-/// A request keeps the service that it started with, and so the same versions from first op to last.
+/// A bound workflow, ensemble or pipeline. A request keeps its service, and so the same versions from first op to last.
 pub struct Service {
     all: Arc<Spec>,
-    /// Among the services of `all`.
+    /// The position of this service's spec in `all.services`.
     position: usize,
     graphs: Vec<Graph>,
-    /// In place of graphs, one of these two.
+    /// The service's pipeline, if it is one. A service has only one of `graphs`, `pipeline` and `relay`.
     pub pipeline: Option<Pipeline>,
     relay: Option<Remote>,
-    /// Tensors go by their aliases, as in requests and responses.
+    /// The inputs and outputs, named by their aliases as in requests and responses.
     pub signature: Signature,
-    /// Above 0, every input has the same number of rows, and no more than this unless the model [splits](Self::splits) them.
+    /// The most rows in a request, unless the model [splits](Self::splits) it. At 0, there is no batch dimension.
     pub max_batch: usize,
-    /// Of its own models; an ensemble has none.
+    /// The versions of the service's own models. An ensemble has none.
     pub versions: Vec<Arc<Version>>,
     labels: Vec<(Name, Labels)>,
     pub metrics: Arc<ServiceMetrics>,
     cache: Option<Arc<Cache>>,
 }
 
-/// What a service is bound to. `version` has every model that it uses.
+/// The things that a service is bound to. `version` must know every model that the service uses.
 pub struct Bindings<'a> {
     pub version: &'a dyn Fn(&ModelKey) -> Arc<Version>,
     pub member: &'a mut dyn FnMut(&StepSpec) -> Result<Arc<Service>>,
@@ -58,12 +58,13 @@ pub struct Bindings<'a> {
     pub cache: Arc<Cache>,
     pub pool: &'a Arc<Pool>,
     pub reactor: &'a Arc<Reactor>,
-    /// The service that it takes over from.
+    /// The service that the new one replaces.
     pub before: Option<&'a Service>,
 }
 
 impl Service {
-    /// An ensemble that does not fit its members is the error. With errors in `report`, the service must not be run.
+    /// Binds a service. It fails if an ensemble does not fit its members. If `report` gets errors, do not run the
+    /// result.
     pub fn bind(all: &Arc<Spec>, position: usize, bindings: Bindings, report: &mut Report) -> Result<Self> {
         let spec = &all.services[position];
         let relay = spec.relay().map(|remote| Remote::new(remote, bindings.reactor)).transpose()?;
@@ -125,17 +126,17 @@ impl Service {
         self.labels.iter().find(|entry| entry.0 == output).map(|entry| &entry.1)
     }
 
-    /// The tensors that a request must supply. One that feeds several models is listed for each.
+    /// Returns the tensors that a request must supply. One that feeds several models is listed for each.
     pub fn input_bindings(&self) -> impl Iterator<Item = &InputBinding> {
         self.graphs.iter().flat_map(|graph| &graph.readers).flat_map(|(_, input_bindings)| input_bindings)
     }
 
-    /// Whether it takes only tensors that fit its signature. A pipeline and a relay take whatever comes.
+    /// Returns whether the service takes only tensors that fit its signature. A pipeline or a relay takes anything.
     pub fn has_typed_inputs(&self) -> bool {
         !self.graphs.is_empty()
     }
 
-    /// The feeds, with those that are inputs read from text or converted to their types.
+    /// Returns the feeds, with each that matches an input parsed from text or converted to that input's type.
     pub fn parse_texts(&self, feeds: &[Feed]) -> Result<Vec<Feed>> {
         let record = Record::of_feeds(feeds)?;
         let typed = |name: &Name| match self
@@ -152,12 +153,12 @@ impl Service {
         self.graphs.iter().flat_map(|graph| &graph.response.1)
     }
 
-    /// An error if an engine of its own is broken.
+    /// Fails if the engine of one of the service's own models is broken.
     pub fn readiness(&self) -> Result<()> {
         self.versions.iter().try_for_each(|version| version.readiness())
     }
 
-    /// Engine runs that succeeded. For an ensemble, the requests that it ran.
+    /// Returns the number of engine runs or, for an ensemble, of the successful requests that missed the cache.
     pub fn runs(&self) -> u64 {
         match self.spec().ensemble {
             Some(_) => self.metrics.success.count.get().saturating_sub(self.metrics.cache_hit.count.get()),
@@ -210,7 +211,7 @@ impl Service {
         outcome
     }
 
-    /// The rows of a request that has been read; 1 where there is no batch dimension to count.
+    /// Checks and returns the number of rows in a request that has been read. It is 1 without a batch dimension.
     fn items(&self, runs: &[Run]) -> Result<usize> {
         if self.max_batch == 0 {
             return Ok(1);
@@ -265,7 +266,8 @@ impl Service {
     }
 }
 
-/// A request in a service's figures. One that is dropped before its end counts as cancelled.
+/// A guard that counts a request in a service's metrics. If it is dropped before `end`, the request counts as
+/// cancelled.
 pub struct RequestCount<'a> {
     metrics: &'a ServiceMetrics,
     started: Instant,

@@ -1,4 +1,4 @@
-//! A workflow with every name resolved: tensors pass between its nodes through numbered slots.
+//! Runs a workflow whose names are all resolved, so that tensors pass between its nodes through numbered slots.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::{
     },
     graph::ops::{
         Op, Scope,
-        pool::Share,
+        pool::Reservation,
         reader::{self, InputBinding},
         response::Source,
     },
@@ -21,14 +21,14 @@ use crate::{
 
 pub struct Graph {
     pub readers: Vec<(Name, Vec<InputBinding>)>,
-    /// The steps of one stage run at the same time.
+    /// The steps, grouped into stages. The steps of one stage run at the same time.
     pub stages: Vec<Vec<Step>>,
     pub response: (Name, Vec<Source>),
     pub slots: usize,
 }
 
 pub struct Step {
-    /// Whether its errors say which node they are of.
+    /// Whether the step's errors name its node.
     pub is_named: bool,
     pub node: Name,
     pub op: Box<dyn Op>,
@@ -36,13 +36,14 @@ pub struct Step {
     pub outputs: Range<usize>,
 }
 
+/// The connection of one of a step's inputs to the slot that holds its tensor.
 pub struct Wire {
     pub slot: usize,
-    /// The reader fills a slot for each input that it feeds, and has checked it; an op's output may feed many.
+    /// Whether the reader fills the slot. Such a tensor is already checked and has one consumer, so it can be moved.
     pub from_reader: bool,
 }
 
-/// One request's way through one graph.
+/// The state of one request in one graph.
 #[derive(Default)]
 pub struct Run {
     slots: SmallVec<[Option<Tensor>; 2]>,
@@ -68,16 +69,16 @@ impl Graph {
         Ok(())
     }
 
-    /// Runs the rest, and adds its outputs and spans to `response`.
+    /// Runs the steps after the readers, and adds the outputs and spans to `response`.
     pub async fn finish(&self, request: &Request, run: &mut Run, response: &mut Response) -> Result<()> {
-        let scope = Scope { context: request.context, share: &Share::default() };
+        let scope = Scope { context: request.context, reservation: &Reservation::default() };
         for stage in &self.stages {
             if let [step] = &stage[..] {
                 let inputs = step.inputs(run)?;
                 let (outputs, span) = step.run(inputs, request, scope).await?;
                 run.store(step, outputs, span);
             } else {
-                // On the caller's one thread they would run in turn.
+                // Parallel steps must not borrow the caller's thread, or they would run in turn.
                 let scope = Scope { context: RequestContext { lends_thread: false, ..request.context }, ..scope };
                 let runs = stage
                     .iter()
@@ -139,7 +140,7 @@ impl Step {
 }
 
 impl Run {
-    /// What the readers have read.
+    /// Returns the tensors in the slots. Right after [`Graph::read`], those are the request's inputs.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.slots.iter().flatten().filter(|tensor| !tensor.is_absent())
     }
@@ -150,7 +151,7 @@ impl Run {
     }
 }
 
-/// The time, if the request wants spans.
+/// Returns the time in microseconds since the epoch, if the request wants spans.
 fn clock(request: &Request) -> Option<i64> {
     (request.profile || request.debug).then(epoch_micros)
 }

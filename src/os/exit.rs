@@ -1,7 +1,7 @@
 //! Keeps threads out of a loaded library's code once `exit` starts to destroy its static objects.
 //!
-//! `exit` runs handlers newest first, and a C++ library adds one whenever it first uses a static object. So the gate's
-//! own handler is added again after each of those, which keeps it in front.
+//! `exit` runs handlers newest first, and a C++ library adds one whenever it first uses a static object. So this module
+//! adds its own handler again after each of those, which makes it run first.
 
 use std::{
     cell::Cell,
@@ -19,50 +19,51 @@ use std::{
 use super::imports;
 use crate::base::error::{Result, bail};
 
-/// How long `exit` waits for code that is running.
+/// How long `exit` waits for threads that are inside a library.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
-static SHUT: AtomicBool = AtomicBool::new(false);
+static EXITING: AtomicBool = AtomicBool::new(false);
 static THREADS_INSIDE: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static PASSES: Cell<usize> = const { Cell::new(0) };
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Holds up `exit` for as long as it lives. It belongs to one thread.
-pub struct Pass(PhantomData<*const ()>);
+/// A guard that makes `exit` wait while this thread is inside a library. It cannot move to another thread.
+pub struct ExitGuard(PhantomData<*const ()>);
 
-pub fn enter() -> Result<Pass> {
-    let outermost = PASSES.replace(PASSES.get() + 1) == 0;
-    let pass = Pass(PhantomData);
+/// Marks this thread as inside a library until the guard is dropped. Fails if the process has begun to exit.
+pub fn enter() -> Result<ExitGuard> {
+    let outermost = DEPTH.replace(DEPTH.get() + 1) == 0;
+    let guard = ExitGuard(PhantomData);
     if outermost {
         THREADS_INSIDE.fetch_add(1, SeqCst);
-        if SHUT.load(SeqCst) {
+        if EXITING.load(SeqCst) {
             bail!(Unavailable, "the process is exiting; finish with the runtime before calling exit");
         }
     }
-    Ok(pass)
+    Ok(guard)
 }
 
-impl Drop for Pass {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
-        if PASSES.replace(PASSES.get() - 1) == 1 {
+        if DEPTH.replace(DEPTH.get() - 1) == 1 {
             THREADS_INSIDE.fetch_sub(1, SeqCst);
         }
     }
 }
 
-/// Calls `release`, which frees a guarded library's `object`, unless it is too late for that.
+/// Calls `release` to free a library's `object`. If the process has begun to exit, the object is leaked instead.
 pub fn release(object: *mut c_void, release: impl FnOnce()) {
-    /// Keeps them reachable, so that a leak checker does not blame the host.
+    /// The leaked objects. They are kept reachable, so that a leak checker does not blame the host.
     static ABANDONED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
     match enter() {
-        Ok(_pass) => release(),
+        Ok(_guard) => release(),
         Err(_) => _ = ABANDONED.try_lock().map(|mut abandoned| abandoned.push(object.addr())),
     }
 }
 
-/// Puts the gate before the destructors of the library that is mapped at `address`.
+/// Makes this module's exit handler run before the destructors of the library that is mapped at `address`.
 ///
 /// # Safety
 /// The library is never unloaded.
@@ -72,7 +73,7 @@ pub unsafe fn guard(address: *const c_void) {
         // SAFETY: the replacement has the type of the function that it stands for, and calls it.
         unsafe {
             imports::redirect(address, c"__cxa_atexit", add_handler as *const c_void);
-            libc::atexit(shut);
+            libc::atexit(wait_for_threads);
         }
     }
 }
@@ -85,35 +86,35 @@ unsafe extern "C" fn add_handler(handler: *const c_void, argument: *mut c_void, 
     // SAFETY: the arguments were meant for this function.
     unsafe {
         let status = __cxa_atexit(handler, argument, library);
-        libc::atexit(shut);
+        libc::atexit(wait_for_threads);
         status
     }
 }
 
-extern "C" fn shut() {
-    if SHUT.swap(true, SeqCst) {
+extern "C" fn wait_for_threads() {
+    if EXITING.swap(true, SeqCst) {
         return;
     }
     let started = Instant::now();
-    while THREADS_INSIDE.load(SeqCst) > own_share() && started.elapsed() < LONGEST_WAIT {
+    while THREADS_INSIDE.load(SeqCst) > own_count() && started.elapsed() < LONGEST_WAIT {
         thread::sleep(Duration::from_millis(1));
     }
 }
 
 pub fn has_begun() -> bool {
-    SHUT.load(SeqCst)
+    EXITING.load(SeqCst)
 }
 
-fn own_share() -> usize {
-    usize::from(PASSES.get() > 0)
+fn own_count() -> usize {
+    usize::from(DEPTH.get() > 0)
 }
 
-/// For the child of a `fork`, where the other threads are gone.
+/// Resets the count of threads in the child of a `fork`, where only the calling thread exists.
 pub(super) fn forget_other_threads() {
-    THREADS_INSIDE.store(own_share(), SeqCst);
+    THREADS_INSIDE.store(own_count(), SeqCst);
 }
 
-/// For a process whose libraries may be locked by threads that are gone.
-pub(super) fn shut_at_once() {
-    SHUT.store(true, SeqCst);
+/// Refuses all further entries without waiting. After a `fork`, threads that are gone may hold a library's locks.
+pub(super) fn mark_exiting() {
+    EXITING.store(true, SeqCst);
 }

@@ -1,4 +1,4 @@
-//! Notices a `fork`. The child of a process with an open runtime has its locks and queues, but none of its threads.
+//! Detects a `fork`. The child of a process with an open runtime has its locks and queues, but none of its threads.
 
 use std::sync::{
     Once,
@@ -11,10 +11,10 @@ use crate::base::error::{Result, bail};
 static RUNTIMES: AtomicUsize = AtomicUsize::new(0);
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-/// Held for as long as a runtime has threads.
-pub struct Presence(());
+/// A guard that counts a runtime as open. It must live for as long as the runtime has threads.
+pub struct RuntimeGuard(());
 
-impl Presence {
+impl RuntimeGuard {
     pub fn new() -> Result<Self> {
         static WATCHING: Once = Once::new();
         check()?;
@@ -25,7 +25,7 @@ impl Presence {
     }
 }
 
-impl Drop for Presence {
+impl Drop for RuntimeGuard {
     fn drop(&mut self) {
         RUNTIMES.fetch_sub(1, Relaxed);
     }
@@ -35,11 +35,11 @@ extern "C" fn in_child() {
     exit::forget_other_threads();
     if RUNTIMES.load(Relaxed) > 0 {
         FORKED.store(true, Relaxed);
-        exit::shut_at_once();
+        exit::mark_exiting();
     }
 }
 
-/// Whether this process must leave everything that it inherited alone.
+/// Returns whether this process was forked while a runtime was open. If so, it must not touch what it inherited.
 pub fn has_happened() -> bool {
     FORKED.load(Relaxed)
 }

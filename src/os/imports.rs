@@ -1,6 +1,6 @@
 //! Changes which function one loaded library reaches under an imported name. No other library is affected.
 //!
-//! The dynamic linker writes each import's address into a table in the library; this writes another there.
+//! The dynamic linker writes each import's address into a table in the library. This module overwrites that entry.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
@@ -38,7 +38,7 @@ struct Library {
     segments: Vec<Elf64_Phdr>,
 }
 
-/// Makes the library that is mapped at `address` call `replacement` for `name`. Returns whether it now does.
+/// Makes the library that is mapped at `address` call `replacement` for `name`. Returns whether that succeeded.
 ///
 /// # Safety
 /// The library stays loaded, and `replacement` is a function that can stand for `name` for ever.
@@ -74,7 +74,7 @@ impl Library {
         })
     }
 
-    /// The addresses at which the library keeps the address of `name`.
+    /// Returns the addresses of the table entries in which the library keeps the address of `name`.
     ///
     /// # Safety
     /// The library is loaded.
@@ -83,9 +83,10 @@ impl Library {
         // SAFETY: the segment is pairs of a tag and a value.
         let entries = unsafe { slice::from_raw_parts(dynamic.start as *const [usize; 2], dynamic.len() / 16) };
         let value = |tag| entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|e| e[1]);
-        // glibc has made these absolute; musl has not.
+        // glibc makes these addresses absolute at load, and musl leaves them relative.
         let address = |tag| value(tag).map(|value| if value < self.base { self.base + value } else { value });
-        let (symbols, names) = (address(DT_SYMTAB)? as *const Elf64_Sym, address(DT_STRTAB)? as *const c_char);
+        let symbols = address(DT_SYMTAB)? as *const Elf64_Sym;
+        let names = address(DT_STRTAB)? as *const c_char;
         let tables = [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)].into_iter().filter_map(|(start, size)| {
             let start = address(start)? as *const Relocation;
             let count = value(size)? / size_of::<Relocation>();

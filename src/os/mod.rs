@@ -1,4 +1,4 @@
-//! What the operating system provides: threads, signals, `exit` and `fork`, child processes, libraries, and TLS streams.
+//! Wraps the operating system: threads, signals, `exit` and `fork`, child processes, libraries, and TLS streams.
 
 pub mod access;
 pub mod exit;

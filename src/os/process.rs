@@ -1,4 +1,4 @@
-//! Settings of the whole process, which are ours to change only when there is no host: the heap, limits and libraries.
+//! Manages process-wide state: the heap, resource limits and loaded libraries. A host's heap and limits are left alone.
 
 use std::{
     ffi::{CStr, CString, OsStr, c_void},
@@ -7,11 +7,11 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-static OURS: AtomicBool = AtomicBool::new(false);
+static IS_STANDALONE: AtomicBool = AtomicBool::new(false);
 
-/// Says that there is no host, so that the heap and the resource limits are ours to manage.
+/// Declares that there is no host program, so that Oarlock may tune the heap and the resource limits.
 pub fn claim() {
-    OURS.store(true, Relaxed);
+    IS_STANDALONE.store(true, Relaxed);
     // By default glibc hands a freed megabyte back to the kernel, and the next large request faults it in again.
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` takes only numbers.
@@ -21,30 +21,34 @@ pub fn claim() {
     }
 }
 
-/// glibc would keep what loading and a freed model leave behind, and the process would stay at its peak size.
-/// A host's heap is left alone, since trimming a large one stalls its threads.
+pub fn is_standalone() -> bool {
+    IS_STANDALONE.load(Relaxed)
+}
+
+/// Returns freed heap memory to the kernel. Otherwise glibc keeps it after a load or an unload, and the process stays
+/// at its peak size. A host's heap is left alone, since trimming a large one stalls its threads.
 pub fn return_memory() {
     #[cfg(target_env = "gnu")]
-    if OURS.load(Relaxed) {
+    if is_standalone() {
         // SAFETY: `malloc_trim` may be called at any time from any thread.
         unsafe { libc::malloc_trim(0) };
     }
 }
 
-/// How many files may be open, after raising the limit towards `wanted` if it is ours to raise.
+/// Returns the limit on open files. Unless there is a host, it first raises the limit towards `wanted`.
 pub fn open_files_limit(wanted: usize) -> usize {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: each call gets a valid `rlimit`.
     unsafe {
         libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
         let raised = libc::rlimit { rlim_cur: limit.rlim_cur.max(wanted as u64).min(limit.rlim_max), ..limit };
-        let is_raised = OURS.load(Relaxed) && libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0;
+        let is_raised = IS_STANDALONE.load(Relaxed) && libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0;
         (if is_raised { raised } else { limit }).rlim_cur as usize
     }
 }
 
-/// The path by which the shared library at `address` was loaded. `None` unless it is absolute, since a program's own
-/// entry has only the name that it was called by.
+/// Returns the path from which the shared library at `address` was loaded, or `None` if that is not absolute. The
+/// loader's entry for the program itself has only the name that the program was called by.
 pub fn file_at(address: *const c_void) -> Option<PathBuf> {
     Some(PathBuf::from(OsStr::from_bytes(name_at(address)?.to_bytes()))).filter(|path| path.is_absolute())
 }

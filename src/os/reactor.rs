@@ -12,11 +12,11 @@ use tokio::{
 use super::threads;
 use crate::base::error::{Result, error};
 
-/// It has no thread until it is [started](Self::start).
+/// A Tokio runtime for timers and sockets. It has no thread until it is [started](Self::start).
 #[derive(Default)]
 pub struct Reactor {
     handle: OnceLock<Handle>,
-    /// Dropping the sender ends the thread.
+    /// The reactor's thread, and the sender that ends it when dropped.
     thread: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
 }
 
@@ -39,7 +39,7 @@ impl Reactor {
         self.handle.get().expect("whatever uses the reactor starts it as it is bound")
     }
 
-    /// `None` if `work` has not ended by then.
+    /// Awaits `work`, or returns `None` if it has not ended by `deadline`.
     pub async fn before<T>(&self, deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;

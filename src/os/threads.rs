@@ -14,8 +14,8 @@ use tracing::{Dispatch, dispatcher, subscriber::NoSubscriber};
 
 use crate::base::error::{Result, error};
 
-/// Signals that a thread causes itself, and the one that profilers need. Blocking a fault would end the process
-/// without the host's crash handler.
+/// The signals that stay unblocked: those that a thread causes itself, and the one that profilers need. Blocking a
+/// fault would end the process without the host's crash handler.
 const NEVER_BLOCKED: [libc::c_int; 8] = [
     libc::SIGSEGV,
     libc::SIGBUS,
@@ -35,30 +35,30 @@ thread_local! {
 #[derive(Clone, Copy, PartialEq)]
 pub struct ThreadGroup(u64);
 
-/// Each family that has a thread waiting for another's end, with that other.
+/// The waits in progress, as pairs of a group that has a waiting thread and the group whose end it waits for.
 static WAITS: Mutex<Vec<(ThreadGroup, ThreadGroup)>> = Mutex::new(Vec::new());
 
 impl ThreadGroup {
-    /// The threads that `start` starts, and theirs, make a new family.
-    pub fn found<T>(start: impl FnOnce() -> T) -> (Self, T) {
+    /// Calls `start`, and puts the threads that it starts, and their descendants, in a new group.
+    pub fn create<T>(start: impl FnOnce() -> T) -> (Self, T) {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        let family = Self(COUNT.fetch_add(1, Relaxed));
-        let own = GROUP.replace(Some(family));
+        let group = Self(COUNT.fetch_add(1, Relaxed));
+        let own = GROUP.replace(Some(group));
         let started = start();
         GROUP.set(own);
-        (family, started)
+        (group, started)
     }
 
-    /// Calls `wait`, which waits for this family's end, unless that end waits for the calling thread.
+    /// Calls `wait`, which waits for this group to end. Returns `None` instead if that would deadlock.
     pub fn unless_circular<T>(self, wait: impl FnOnce() -> T) -> Option<T> {
         let Some(own) = GROUP.get() else { return Some(wait()) };
         let mut waits = WAITS.lock();
         let mut awaited = vec![self];
-        while let Some(family) = awaited.pop() {
-            if family == own {
+        while let Some(group) = awaited.pop() {
+            if group == own {
                 return None;
             }
-            awaited.extend(waits.iter().filter(|wait| wait.0 == family).map(|wait| wait.1));
+            awaited.extend(waits.iter().filter(|wait| wait.0 == group).map(|wait| wait.1));
         }
         waits.push((own, self));
         let outcome = MutexGuard::unlocked(&mut waits, wait);
@@ -68,19 +68,20 @@ impl ThreadGroup {
 }
 
 pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    let adopt = adopter();
+    let inherit_context = context_inheritor();
     let thread = without_signals(|| {
         thread::Builder::new().name(name.into()).spawn(move || {
-            adopt();
+            inherit_context();
             work()
         })
     });
     thread.map_err(|cause| error!(Config, "cannot start the thread {name}: {cause}; ask for fewer threads"))
 }
 
-/// The threads that `start` starts take no signals, and nor do theirs, an engine's among them.
+/// Calls `start` with signals blocked. The threads that it starts inherit that, as do theirs, such as an engine's.
 pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut blocked = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: each set is filled before it is read.
     unsafe {
         libc::sigfillset(blocked.as_mut_ptr());
@@ -93,28 +94,28 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     started
 }
 
-/// A function for a new thread to call first. It then has this thread's family, and logs where this thread does now.
-pub fn adopter() -> impl Fn() + Send + Sync + 'static {
+/// Returns a function for a new thread to call first. It gives that thread this thread's group and log subscriber.
+pub fn context_inheritor() -> impl Fn() + Send + Sync + 'static {
     let log = Some(dispatcher::get_default(Dispatch::clone)).filter(|log| !log.is::<NoSubscriber>());
-    let family = GROUP.get();
+    let group = GROUP.get();
     move || {
-        GROUP.set(family);
-        // The setting lasts, and is freed, with the thread.
+        GROUP.set(group);
+        // The guard is forgotten so that the subscriber stays set. It is freed when the thread ends.
         std::mem::forget(log.as_ref().map(dispatcher::set_default));
     }
 }
 
-/// The kernel's number for this thread.
+/// Returns the kernel's id of this thread.
 pub fn id() -> libc::pid_t {
     // SAFETY: the call takes nothing and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t }
 }
 
-/// For a thread of this process that cannot be joined.
-pub fn wait_for_end(id: libc::pid_t, patience: Duration) {
+/// Waits up to `timeout` for a thread of this process to end. Use it for a thread that cannot be joined.
+pub fn wait_for_end(id: libc::pid_t, timeout: Duration) {
     let started = Instant::now();
     // SAFETY: signal 0 is not sent; it only asks whether the thread is there.
-    while unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, 0) } == 0 && started.elapsed() < patience {
+    while unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, 0) } == 0 && started.elapsed() < timeout {
         thread::sleep(Duration::from_micros(200));
     }
 }

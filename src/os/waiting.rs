@@ -1,4 +1,4 @@
-//! Waiting on a thread that has no executor and, if it is a host's inside `exit`, no thread-local storage left.
+//! Blocks on futures without an executor or thread-local storage, which a host's thread may have lost inside `exit`.
 
 use std::{
     cell::Cell,
@@ -14,14 +14,14 @@ use std::{
 
 use tokio::sync::Notify;
 
-/// Set once, and for good.
+/// A flag that tasks can wait for. Once set, it stays set.
 #[derive(Default)]
-pub struct Flag {
+pub struct Latch {
     is_set: AtomicBool,
     changed: Notify,
 }
 
-impl Flag {
+impl Latch {
     pub fn set(&self) {
         self.is_set.store(true, SeqCst);
         self.changed.notify_waiters();
@@ -32,7 +32,7 @@ impl Flag {
     }
 
     pub async fn wait(&self) {
-        // Made before the look, so that it hears of any `set` after it.
+        // The future is made before the check, so that it cannot miss a `set` that follows the check.
         let changed = self.changed.notified();
         if !self.is_set() {
             changed.await;
@@ -41,14 +41,14 @@ impl Flag {
 }
 
 pub fn block_on<F: Future>(future: F) -> F::Output {
-    Alarm::default().block_on(pin!(future))
+    BlockingExecutor::default().block_on(pin!(future))
 }
 
-/// A timer for one future on one blocked thread.
+/// An executor that runs one future on the calling thread, and gives that future one timer.
 #[derive(Default)]
-pub struct Alarm(Cell<Option<Instant>>);
+pub struct BlockingExecutor(Cell<Option<Instant>>);
 
-impl Alarm {
+impl BlockingExecutor {
     pub fn sleep_until(&self, time: Instant) -> impl Future<Output = ()> {
         poll_fn(move |_| {
             if Instant::now() >= time {
@@ -66,39 +66,40 @@ impl Alarm {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             return output;
         }
-        let bell = Arc::new(Bell::default());
-        let waker = Waker::from(bell.clone());
+        let parker = Arc::new(Parker::default());
+        let waker = Waker::from(parker.clone());
         loop {
             match future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 Poll::Ready(output) => return output,
-                Poll::Pending => bell.wait(self.0.take()),
+                Poll::Pending => parker.wait(self.0.take()),
             }
         }
     }
 }
 
+/// A waker that wakes one blocked thread.
 #[derive(Default)]
-struct Bell {
-    has_rung: Mutex<bool>,
-    rings: Condvar,
+struct Parker {
+    is_woken: Mutex<bool>,
+    condvar: Condvar,
 }
 
-impl Bell {
-    /// May return early.
+impl Parker {
+    /// Blocks until the thread is woken or the time `until` comes. It may return early.
     fn wait(&self, until: Option<Instant>) {
-        let has_rung = self.has_rung.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut has_rung = match until.map(|time| time.saturating_duration_since(Instant::now())) {
-            _ if *has_rung => has_rung,
-            Some(left) => self.rings.wait_timeout(has_rung, left).unwrap_or_else(PoisonError::into_inner).0,
-            None => self.rings.wait(has_rung).unwrap_or_else(PoisonError::into_inner),
+        let is_woken = self.is_woken.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut is_woken = match until.map(|time| time.saturating_duration_since(Instant::now())) {
+            _ if *is_woken => is_woken,
+            Some(left) => self.condvar.wait_timeout(is_woken, left).unwrap_or_else(PoisonError::into_inner).0,
+            None => self.condvar.wait(is_woken).unwrap_or_else(PoisonError::into_inner),
         };
-        *has_rung = false;
+        *is_woken = false;
     }
 }
 
-impl Wake for Bell {
+impl Wake for Parker {
     fn wake(self: Arc<Self>) {
-        *self.has_rung.lock().unwrap_or_else(PoisonError::into_inner) = true;
-        self.rings.notify_one();
+        *self.is_woken.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        self.condvar.notify_one();
     }
 }

@@ -1,4 +1,4 @@
-//! What a runtime serves, for a host to list.
+//! Lists the models and services that a runtime serves, for an embedding host.
 
 use super::routes::{Loaded, Routes};
 use crate::base::{
@@ -8,13 +8,13 @@ use crate::base::{
 
 pub struct Entry {
     pub name: Name,
-    /// 0 for a service, and for a model that is not loaded.
+    /// The live version's generation. It is 0 for a service, and for a model that is not loaded.
     pub generation: u64,
-    /// Or why it cannot answer.
+    /// The inputs and outputs, or the reason that the model or service cannot answer.
     pub signature: Result<Signature, Error>,
 }
 
-/// Without user-defined ops.
+/// Lists the models, leaving out user-defined ops.
 pub fn models(routes: &Routes) -> Vec<Entry> {
     let entry = |Loaded { model, version }: &Loaded| Entry {
         name: routes.title(&model.spec.key.name, model.spec.key.version),

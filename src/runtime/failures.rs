@@ -1,4 +1,4 @@
-//! The log of failed requests: bounded in rate, and free of tensor data.
+//! Logs failed requests, at a bounded rate and without tensor data.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -27,7 +27,7 @@ impl FailureLog {
             return;
         }
         let reason = match error.kind {
-            // A parser's or an engine's own words may quote a request's values.
+            // A message from a parser or an engine may quote a request's values, so it is not logged.
             Kind::Malformed => "it cannot be parsed; the client was told why",
             Kind::Engine | Kind::EngineBroken => "the engine failed on it; the client was told why",
             _ => &error.message,

@@ -1,4 +1,4 @@
-//! Workflows, ensembles and pipelines in one form, for drawing. Each node comes after the `inputs` that it names by position.
+//! Describes workflows, ensembles and pipelines in one JSON form, for drawing. A node lists earlier nodes by position.
 
 use serde_json::{Value, json};
 
@@ -58,7 +58,7 @@ fn stage_op(stage: &StageSpec) -> String {
     stage.code.iter().map(|_| "Python".into()).chain(call).collect::<Vec<String>>().join(" + ")
 }
 
-/// The request is node 0, so a stage's position is one more than its own.
+/// Returns a pipeline's nodes. The request is node 0, so stage `n` is node `n + 1`.
 fn pipeline(spec: &PipelineSpec) -> Vec<Value> {
     let stages = spec.stages.iter().map(|stage| {
         let inputs = stage.sources.iter().map(|source| source.map_or(0, |position| position + 1));

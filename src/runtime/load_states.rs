@@ -1,4 +1,4 @@
-//! What is known of models beyond those that serve: the ones that failed, are loading, or were unloaded.
+//! Tracks the models that failed to load, are loading, or were unloaded.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ pub struct LoadStates(Mutex<BTreeMap<Name, LoadState>>);
 
 #[derive(Clone, Default, PartialEq)]
 pub struct LoadState {
-    /// Of the last try. An older form of the model may still serve.
+    /// The failure of the last load, if it failed. An older form of the model may still serve.
     pub failure: Option<Failure>,
     pub loading: BTreeSet<u64>,
     pub unloaded: BTreeSet<u64>,
@@ -19,10 +19,10 @@ pub struct LoadState {
 
 #[derive(Clone, PartialEq)]
 pub struct Failure {
-    /// Empty if it failed before they were known.
+    /// The versions that failed. The set is empty if the load failed before they were known.
     pub versions: BTreeSet<u64>,
     pub error: Error,
-    /// Whether the server is unready for it.
+    /// Whether this failure makes the server report that it is not ready.
     pub makes_unready: bool,
 }
 

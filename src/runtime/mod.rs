@@ -1,4 +1,4 @@
-//! The facade over models and workflows. It keeps no globals, so two runtimes can share a process.
+//! Provides the facade over models and workflows. It keeps no globals, so two runtimes can share a process.
 
 mod catalog;
 mod failures;
@@ -48,9 +48,9 @@ use crate::{
 pub struct Runtime {
     pub load_states: LoadStates,
     live_routes: Arc<LiveRoutes>,
-    /// Locked for the whole of [`apply`](Self::apply).
+    /// The reloader of each model that has files. The lock is held for the whole of [`apply`](Self::apply).
     reloaders: Mutex<BTreeMap<ModelKey, Reloader>>,
-    /// Those of replaced models. Each frees its model after its last request, which `apply` does not wait for.
+    /// The reloaders of replaced models. Each frees its model after the last request, so `apply` need not wait.
     ended: Mutex<Vec<Reloader>>,
     resources: SharedResources,
     metrics: RequestMetrics,
@@ -58,21 +58,21 @@ pub struct Runtime {
     in_progress: Arc<AtomicUsize>,
 }
 
-/// The live routes. Requests only load them; whoever replaces them holds `noticed`.
+/// The live routes. Requests only load them, and whoever replaces them must hold the `logged_notices` lock.
 struct LiveRoutes {
     routes: ArcSwap<Routes>,
-    /// Notices already logged, which binding the workflows again would repeat.
-    noticed: Mutex<BTreeSet<String>>,
+    /// The notices that have been logged, so that binding the workflows again does not repeat them.
+    logged_notices: Mutex<BTreeSet<String>>,
 }
 
 impl Runtime {
-    /// A runtime that serves nothing and has no threads yet.
+    /// Creates a runtime that serves nothing and has no threads yet.
     pub fn new(tools: ToolSpec, op_types: OpTypes, on_reload: Option<Arc<OnReload>>) -> Self {
         Self {
             load_states: LoadStates::default(),
             live_routes: Arc::new(LiveRoutes {
                 routes: ArcSwap::from_pointee(Routes::empty()),
-                noticed: Mutex::default(),
+                logged_notices: Mutex::default(),
             }),
             reloaders: Mutex::default(),
             ended: Mutex::default(),
@@ -88,8 +88,8 @@ impl Runtime {
         }
     }
 
-    /// Serves `spec` from now on: loads the models that are new or changed, and frees those that are gone.
-    /// On errors nothing changes.
+    /// Switches to serving `spec`: loads the models that are new or changed, and frees those that are gone. If a model
+    /// or a workflow is in error, nothing changes.
     pub fn apply(&self, spec: Spec) -> Result<(), Vec<Error>> {
         let mut reloaders = self.reloaders.lock();
         let is_live = |model: &ModelSpec| {
@@ -98,7 +98,7 @@ impl Runtime {
         let loads: Vec<FirstLoad> =
             spec.models.iter().filter(|model| !is_live(model)).map(|model| self.load(model)).collect();
 
-        let mut noticed = self.live_routes.noticed.lock();
+        let mut logged_notices = self.live_routes.logged_notices.lock();
         let live = self.live_routes.routes.load_full();
         let mut models = live.models.clone();
         let kept = spec.models.iter().map(|model| model.key.clone());
@@ -119,7 +119,7 @@ impl Runtime {
                 Err(error) => report.errors.push(load.model.spec.origin.locate(error.clone())),
             }
         }
-        // Only the removal of a member may leave an ensemble unable to answer, and it then waits for that member.
+        // An ensemble may become unable to answer only because a member was removed. It then waits for that member.
         let is_removal = live.all().any(|(spec, _)| routes.versions(&spec.name).next().is_none());
         for (spec, service) in routes.all().filter(|(spec, _)| spec.ensemble.is_some()) {
             match (service, live.versions(&spec.name).find(|(old, _)| *old == spec)) {
@@ -130,8 +130,8 @@ impl Runtime {
         }
         drop(live);
         loads.iter().for_each(|load| load.record(report.errors.first()));
-        self.live_routes.publish(routes, report, &mut noticed)?;
-        drop(noticed);
+        self.live_routes.publish(routes, report, &mut logged_notices)?;
+        drop(logged_notices);
         loads.iter().flat_map(|load| &load.version).for_each(|version| version.log_live());
 
         let mut ended = self.ended.lock();
@@ -148,7 +148,7 @@ impl Runtime {
         Ok(())
     }
 
-    /// It takes over from the live model of its key or, failing that, from the highest version of its name.
+    /// Loads a model to replace the live one with the same key or, failing that, the highest version of its name.
     fn load(&self, spec: &ModelSpec) -> FirstLoad {
         let live = {
             let models = &self.live_routes.routes.load().models;
@@ -161,8 +161,8 @@ impl Runtime {
         FirstLoad::run(spec.clone(), live, &self.resources)
     }
 
-    /// Tells the host of a try to replace a model through [`apply`](Self::apply).
-    pub fn announce(&self, name: &Name, error: Option<Error>) {
+    /// Tells the host how an attempt to replace a model through [`apply`](Self::apply) ended.
+    pub fn report_reload(&self, name: &Name, error: Option<Error>) {
         let routes = self.live_routes.routes.load();
         let live = routes.models.values().rfind(|each| each.model.spec.key.name == *name);
         let generation = live.and_then(|live| live.version.as_ref().ok()).map_or(0, |version| version.generation);
@@ -173,20 +173,20 @@ impl Runtime {
 
     /// Loads the files of the model of this name, or of every model, whatever their markers say.
     pub async fn reload(&self, name: Option<&str>) -> Result<()> {
-        let orders: Vec<_> = {
+        let commands: Vec<_> = {
             let reloaders = self.reloaders.lock();
             if let Some(name) = name.filter(|name| reloaders.keys().all(|key| key.name != *name)) {
                 let known = list(reloaders.keys().map(|key| &key.name));
                 bail!(NotFound, "there is no model {}; the models are {known}", quote(name));
             }
             let chosen = reloaders.iter().filter(|(key, _)| name.is_none_or(|name| key.name == name));
-            chosen.map(|(_, reloader)| reloader.order(())).collect()
+            chosen.map(|(_, reloader)| reloader.submit(())).collect()
         };
-        let errors: Vec<Error> = join_all(orders).await.into_iter().filter_map(Result::err).collect();
+        let errors: Vec<Error> = join_all(commands).await.into_iter().filter_map(Result::err).collect();
         if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
     }
 
-    /// The models that are not loaded, each with its reason.
+    /// Returns an error for each model that is not loaded.
     pub fn unavailable(&self) -> Vec<Error> {
         let routes = self.live_routes.routes.load();
         routes
@@ -196,7 +196,7 @@ impl Runtime {
             .collect()
     }
 
-    /// What serves at this moment. Holding it keeps replaced models from being freed.
+    /// Returns the routes that serve at this moment. Holding them keeps replaced models from being freed.
     pub fn routes(&self) -> Arc<Routes> {
         self.live_routes.routes.load_full()
     }
@@ -207,13 +207,13 @@ impl Runtime {
         self.failures.record(error, log_id);
     }
 
-    /// An error unless the service exists and can answer.
+    /// Fails unless the service exists and can answer.
     pub fn check_service(&self, name: &str) -> Result<()> {
         self.service(&self.live_routes.routes.load(), name).map(|_| ())
     }
 
-    /// For a process that ends without dropping this, so that Python's exit handlers still run.
-    pub fn dismiss_workers(&self) {
+    /// Stops the worker processes, so that Python's exit handlers run even if the runtime is never dropped.
+    pub fn stop_workers(&self) {
         let routes = self.routes();
         let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
         live.filter_map(|version| version.workers()).for_each(|workers| workers.stop());
@@ -226,7 +226,7 @@ impl Runtime {
         }
     }
 
-    /// The name and the inputs of the first service that can answer.
+    /// Returns the name and the inputs of the first service that can answer.
     pub fn example(&self) -> Option<(String, Vec<TensorInfo>)> {
         let routes = self.live_routes.routes.load();
         let (spec, service) = routes.all().find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
@@ -235,14 +235,14 @@ impl Runtime {
         Some((spec.name.to_string(), inputs.into_values().collect()))
     }
 
-    /// The name of its pipeline, and the values that this is known to take.
+    /// Returns the name of the first pipeline, and the inputs that it is known to take.
     pub fn pipeline(&self) -> Option<(Name, Vec<TensorInfo>)> {
         let routes = self.live_routes.routes.load();
         let service = routes.services.iter().flatten().find(|service| service.pipeline.is_some())?;
         Some((service.spec().name.clone(), service.signature.inputs.clone()))
     }
 
-    /// The name of the first service that takes an encoded image.
+    /// Returns the name of the first service that takes an encoded image.
     pub fn image_service(&self) -> Option<Name> {
         let routes = self.live_routes.routes.load();
         let reads_images = |node: &NodeSpec| node.stage == 1 && matches!(node.op, OpSpec::Image(..));
@@ -256,7 +256,7 @@ impl Runtime {
         catalog::models(&self.live_routes.routes.load())
     }
 
-    /// For each loaded model, its name and what is known of its rows.
+    /// Returns each loaded model's name, with a sentence on whether its rows are independent.
     pub fn rows(&self) -> Vec<(Name, String)> {
         catalog::rows(&self.routes())
     }
@@ -283,9 +283,9 @@ impl Runtime {
 }
 
 impl Drop for Runtime {
-    /// The routes go first, because each reloader waits until nothing else holds its model.
+    /// Clears the routes first, because each reloader waits until nothing else holds its model.
     fn drop(&mut self) {
-        let _replacing = self.live_routes.noticed.lock();
+        let _replacing = self.live_routes.logged_notices.lock();
         self.live_routes.routes.store(Arc::new(Routes::empty()));
     }
 }
@@ -293,7 +293,7 @@ impl Drop for Runtime {
 impl LiveRoutes {
     /// Puts a reloaded version in service, if every workflow can use it.
     fn swap(&self, version: Arc<Version>) -> Result<()> {
-        let mut noticed = self.noticed.lock();
+        let mut logged_notices = self.logged_notices.lock();
         let live = self.routes.load_full();
         let mut models = live.models.clone();
         let mut report = Report::default();
@@ -302,17 +302,17 @@ impl LiveRoutes {
             _ => bail!(Unavailable, "the model was removed meanwhile"),
         }
         let routes = Routes::bind(live.spec.clone(), models, Some(&live), &mut report);
-        self.publish(routes, report, &mut noticed).map_err(|mut errors| errors.swap_remove(0))
+        self.publish(routes, report, &mut logged_notices).map_err(|mut errors| errors.swap_remove(0))
     }
 
-    fn publish(&self, routes: Routes, report: Report, noticed: &mut BTreeSet<String>) -> Result<(), Vec<Error>> {
+    fn publish(&self, routes: Routes, report: Report, logged_notices: &mut BTreeSet<String>) -> Result<(), Vec<Error>> {
         if !report.errors.is_empty() {
             return Err(report.errors);
         }
         report
             .notices
             .into_iter()
-            .filter(|notice| noticed.insert(notice.clone()))
+            .filter(|notice| logged_notices.insert(notice.clone()))
             .for_each(|notice| tracing::warn!("{notice}"));
         self.routes.swap(Arc::new(routes)).cache.clear();
         Ok(())

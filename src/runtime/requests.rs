@@ -1,4 +1,4 @@
-//! Admits a request, holds it to its deadline, and counts how it ended.
+//! Admits a request, enforces its deadline, and counts how it ended.
 
 use std::{
     panic::AssertUnwindSafe,
@@ -32,7 +32,7 @@ impl Runtime {
         Ok(Admission { deadline, started, routes: Some(routes), permit })
     }
 
-    /// Runs a request and counts how it ended. Dropping the future cancels it. It needs a Tokio timer if there is a deadline.
+    /// Runs a request and counts how it ended. Dropping the future cancels it. A deadline needs a Tokio timer.
     pub async fn infer(&self, admission: &Admission, service: &Service, request: &mut Request) -> Result<Response> {
         self.infer_with_timer(admission, service, request, |deadline| tokio::time::sleep_until(deadline.into())).await
     }
@@ -93,16 +93,16 @@ impl Runtime {
     }
 }
 
-/// A request that has been let in, with the model versions that it will get.
+/// An admitted request, with the model versions that it will use.
 pub struct Admission {
     pub deadline: Option<Instant>,
     pub started: Instant,
-    /// Whoever has found its service may take them out, so that the request keeps no other model from being freed.
+    /// The routes at admission. Take them once the service is found, so that the request pins no other model.
     pub routes: Option<Arc<Routes>>,
     pub permit: Option<ConcurrencyPermit>,
 }
 
-/// Counts one request against `max_concurrency` until it is dropped.
+/// A guard that counts one request against `max_concurrency` until it is dropped.
 pub struct ConcurrencyPermit(Arc<AtomicUsize>);
 
 impl ConcurrencyPermit {

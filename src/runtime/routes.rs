@@ -1,4 +1,4 @@
-//! Everything that a request needs, as one immutable value that is swapped whole.
+//! Holds everything that a request needs, as one immutable value that is swapped whole.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
@@ -31,15 +31,16 @@ pub struct Loaded {
     pub version: Result<Arc<Version>>,
 }
 
+/// The loaded models, and the services that are bound to them.
 pub struct Routes {
     pub spec: Arc<Spec>,
     pub models: BTreeMap<ModelKey, Loaded>,
-    /// In the spec's order; an error for a service that cannot answer.
+    /// The services in the spec's order, with an error for each that cannot answer.
     pub services: Vec<Result<Arc<Service>>>,
-    /// Each name's positions, the highest version first.
+    /// For each service name, its positions in `services`, highest version first.
     names: Names,
     metrics: BTreeMap<(Name, u64), Arc<ServiceMetrics>>,
-    /// It lives and dies with these versions, so it never holds an answer of another.
+    /// The request cache. It is replaced with the routes, so it never holds an answer from another version.
     pub cache: Arc<Cache>,
     pub pool: Arc<Pool>,
     reactor: Arc<Reactor>,
@@ -106,7 +107,8 @@ impl Binder<'_> {
 }
 
 impl Routes {
-    /// Services keep their figures from `before`. With errors in `report`, the routes must not be published.
+    /// Binds the spec's services, keeping their metrics from `before`. If `report` gets errors, do not publish the
+    /// result.
     pub fn bind(
         spec: Arc<Spec>,
         models: BTreeMap<ModelKey, Loaded>,
@@ -141,7 +143,7 @@ impl Routes {
         self.names.get(name).map_or(&[], Vec::as_slice)
     }
 
-    /// The services of exactly this name, the highest version first.
+    /// Returns the services of exactly this name, the highest version first.
     pub fn versions(&self, name: &str) -> impl Iterator<Item = (&ServiceSpec, &Result<Arc<Service>>)> + use<'_> {
         self.positions(name).iter().map(|&position| (&self.spec.services[position], &self.services[position]))
     }
@@ -150,13 +152,13 @@ impl Routes {
         self.spec.services.iter().zip(&self.services)
     }
 
-    /// `NAME` for the highest version of a name, and `NAME:VERSION` for the others.
+    /// Returns `NAME` for the highest version of a name, and `NAME:VERSION` for the others.
     pub fn title(&self, name: &Name, version: u64) -> Name {
         let is_older = self.versions(name).next().is_some_and(|(highest, _)| highest.version > version);
         if is_older { format!("{name}:{version}").into() } else { name.clone() }
     }
 
-    /// The service of this [`title`](Self::title), which may be qualified by a package.
+    /// Returns the service with this [`title`](Self::title), which may be qualified by a package.
     pub fn service(&self, title: &str) -> Result<&Arc<Service>> {
         let title = unqualified(title);
         let find = |title: &str| {
@@ -179,7 +181,7 @@ impl Routes {
         service.as_ref().map_err(Clone::clone)
     }
 
-    /// An error unless every model can answer. An ensemble that has lost a member is no reason to shun the rest.
+    /// Fails unless every model can answer. An ensemble that has lost a member does not make the server unready.
     pub fn readiness(&self) -> Result<()> {
         let mut services = self.all().filter(|(spec, _)| spec.ensemble.is_none());
         services.try_for_each(|(_, service)| service.as_ref().map(drop).map_err(Clone::clone))?;

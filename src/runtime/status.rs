@@ -1,4 +1,4 @@
-//! The runtime's state as JSON.
+//! Describes the runtime's state as JSON.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! What no flag can reach yet: a spec that changes while serving, and two runtimes in one process.
+//! Tests what flags cannot set up: a spec that changes while serving, and two runtimes in one process.
 
 use super::*;
 use crate::{

@@ -1,4 +1,4 @@
-//! A scheduler at work: its queue, its runtime threads, and a caller's wait for its answer.
+//! Runs a scheduler: owns its queue and its runtime threads, and lets a caller wait for an answer.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -21,7 +21,7 @@ use crate::{
     os::threads,
 };
 
-/// Dropping it waits for its threads, so that must happen off the request path.
+/// A scheduler with its queue and threads. Dropping it joins the threads, so that must happen off the request path.
 pub(super) struct Dispatcher<S: Scheduler> {
     pub scheduler: Arc<S>,
     pub queue: Arc<Queue<S::Payload>>,
@@ -29,7 +29,7 @@ pub(super) struct Dispatcher<S: Scheduler> {
 }
 
 impl<S: Scheduler> Dispatcher<S> {
-    /// Starts one thread for each of `slots`.
+    /// Starts `slots` runtime threads, and a timer thread if any priority level has a timeout.
     pub fn start(
         scheduler: S,
         policy: Policy,
@@ -66,7 +66,7 @@ impl<S: Scheduler> Drop for Dispatcher<S> {
     }
 }
 
-/// A job that is in the queue. If this is dropped before the answer comes, the job is withdrawn.
+/// A caller's handle on a queued job. Dropping it before the answer comes withdraws the job.
 pub struct Pending<'a, P: Payload> {
     queue: &'a Queue<P>,
     job: Option<Arc<Job<P>>>,
@@ -88,7 +88,7 @@ impl<'a, P: Payload> Pending<'a, P> {
             .unwrap_or_else(|_| Err(error!(Internal, "the request was lost in the queue; please report this")));
         let job = self.job.take().expect("it is held until here");
         // A split request can be answered before all of it has run.
-        if job.has_rest.load(Relaxed) {
+        if job.is_partly_queued.load(Relaxed) {
             self.queue.remove(&job);
         }
         let time = job.since.elapsed();

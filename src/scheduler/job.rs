@@ -1,4 +1,4 @@
-//! A queued request. It owns its reply channel, and is answered exactly once, whichever thread gets there first.
+//! Defines a queued request. It owns its reply channel, and only the first answer given to it is sent.
 
 use std::{
     ops::Range,
@@ -15,7 +15,7 @@ use crate::base::{error::Result, request::RequestContext};
 pub trait Payload: Send + Sync + 'static {
     type Answer: Send;
 
-    /// Returns how much of a batch it fills, or `None` if it must run whole and alone.
+    /// Returns how many items it adds to a batch, or `None` if it must run whole and alone.
     fn items(&self) -> Option<usize>;
 }
 
@@ -25,12 +25,12 @@ pub type Receiver<P> = oneshot::Receiver<Result<<P as Payload>::Answer>>;
 pub struct Job<P: Payload> {
     pub work: P,
     pub context: RequestContext,
-    /// When the request reached the scheduler.
+    /// The time at which the request reached the scheduler.
     pub since: Instant,
-    /// When a batch first took some of it.
+    /// The time at which a batch first took any of the job.
     pub started: OnceLock<Instant>,
-    /// Whether the queue still holds a part of it that no batch has taken.
-    pub has_rest: AtomicBool,
+    /// Whether a batch has taken some of the job's items while others are still in the queue.
+    pub is_partly_queued: AtomicBool,
     progress: Mutex<Progress<P::Answer>>,
 }
 
@@ -41,10 +41,10 @@ struct Progress<A> {
     items_done: usize,
 }
 
-/// What one batch takes of a job.
+/// The part of a job that one batch takes.
 pub struct Piece<P: Payload> {
     pub job: Arc<Job<P>>,
-    /// The items that it takes, or `None` if it takes the whole job.
+    /// The range of items in this piece, or `None` if the piece is the whole job.
     pub items: Option<Range<usize>>,
 }
 
@@ -52,14 +52,17 @@ impl<P: Payload> Job<P> {
     pub fn new(work: P, context: RequestContext, since: Instant) -> (Arc<Self>, Receiver<P>) {
         let (reply, answer) = oneshot::channel();
         let progress = Mutex::new(Progress { reply: Some(reply), pieces: Vec::new(), items_done: 0 });
-        (Arc::new(Self { work, context, since, started: OnceLock::new(), has_rest: false.into(), progress }), answer)
+        (
+            Arc::new(Self { work, context, since, started: OnceLock::new(), is_partly_queued: false.into(), progress }),
+            answer,
+        )
     }
 
     pub fn waited(&self) -> Duration {
         self.started.get().map_or(Duration::ZERO, |started| *started - self.since)
     }
 
-    /// Whether someone still waits for its answer.
+    /// Returns whether the job is unanswered and its caller still waits.
     pub fn is_wanted(&self) -> bool {
         self.progress.lock().reply.as_ref().is_some_and(|reply| !reply.is_closed())
     }
@@ -75,7 +78,7 @@ impl<P: Payload> Job<P> {
         _ = reply.map(|reply| reply.send(answer));
     }
 
-    /// Keeps one piece's answer. For the last piece, it returns the answers of all pieces in order.
+    /// Stores one piece's answer. Once every piece has run, returns all their answers in order.
     pub fn collect(&self, items: Range<usize>, answer: P::Answer) -> Option<Vec<P::Answer>> {
         let mut progress = self.progress.lock();
         progress.items_done += items.len();

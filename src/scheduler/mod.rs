@@ -1,4 +1,4 @@
-//! Which requests run together, and on which thread.
+//! Decides which requests run together, and on which thread.
 //!
 //! Every model has one bounded queue, from which its runtime threads pull batches by one pure policy. A [`Scheduler`]
 //! says which requests may share a batch, and runs it: `merged` joins the rows of tensors, and `whole` hands an engine
@@ -22,10 +22,10 @@ use self::{
 
 /// One way of running a model's requests.
 trait Scheduler: Send + Sync + 'static {
-    /// What a request brings to the queue.
+    /// The form that a request's inputs have in the queue.
     type Payload: Payload;
 
-    /// Whether `other` may run in the batch that `first` leads. It is called under the queue's lock.
+    /// Returns whether `other` may join the batch that starts with `first`. It is called under the queue's lock.
     fn joins(&self, first: &Self::Payload, other: &Self::Payload) -> bool;
 
     /// Runs a batch on the runtime thread of `slot`, and answers each piece's job. Returns how long the engine took.

@@ -1,4 +1,4 @@
-//! Which queued requests run next. Pure: a queue and the time go in, a decision comes out.
+//! Decides which queued requests run next. The policy is pure: a queue and the time go in, and a decision comes out.
 
 use std::time::{Duration, Instant};
 
@@ -6,26 +6,30 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::base::metrics::Closed;
 
-/// How many unlike requests a batch looks past, which bounds the time under the queue's lock.
-const LOOK_PAST: usize = 256;
+/// The most incompatible requests that a batch skips over, which bounds the time under the queue's lock.
+const MOST_SKIPPED: usize = 256;
 const MOST_WAITING_SHAPES: usize = 64;
 
+/// The batching rules of one model.
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub max_items: usize,
     /// Whether different requests may share a batch.
     pub merge: bool,
-    /// Ascending sizes that run without waiting, and that a batch is cut back to.
+    /// The preferred batch sizes, ascending. A batch of such a size runs without waiting, and a larger one is cut back.
     pub preferred: Vec<usize>,
+    /// Whether a request may be split across batches.
     pub split: bool,
+    /// Whether the last request of a batch may take it past `max_items`.
     pub overrun: bool,
     /// Whether the engine cannot take more than `max_items`, so that a longer request is split whatever else is set.
     pub hard_limit: bool,
     pub delay: Duration,
 }
 
+/// A waiting request, as the policy sees it.
 pub trait Queued {
-    /// The items that have yet to run, or `None` for a request that runs whole and alone.
+    /// Returns the items that have yet to run, or `None` for a request that runs whole and alone.
     fn items(&self) -> Option<usize>;
     fn since(&self) -> Instant;
     fn deadline(&self) -> Option<Instant>;
@@ -42,13 +46,13 @@ pub enum Decision {
 }
 
 impl Policy {
-    /// Whether a request of more than `max_items` runs in pieces.
+    /// Returns whether a request of more than `max_items` runs in pieces.
     pub fn splits_long_requests(&self) -> bool {
         self.hard_limit || (self.split && !self.overrun)
     }
 
-    /// The first request runs next, so none starves; later ones join it if their shapes allow. While it waits for
-    /// company, a batch of another shape that need not wait goes ahead.
+    /// Chooses the next batch. It starts with the first request, so none starves, and later ones join if their shapes
+    /// allow. While that batch waits for more requests, a batch of another shape that need not wait goes ahead.
     pub fn decide<'a, Q: Queued + 'a>(
         &self,
         queue: impl IntoIterator<Item = &'a Q, IntoIter: Clone>,
@@ -58,9 +62,9 @@ impl Policy {
         let queue = queue.into_iter();
         let decision = self.decide_for_first(queue.clone(), &joins, now);
         let Decision::WaitUntil(mut until) = decision else { return decision };
-        let mut leaders: SmallVec<[&Q; 8]> = queue.clone().take(1).collect();
+        let mut heads: SmallVec<[&Q; 8]> = queue.clone().take(1).collect();
         for (position, next) in queue.clone().enumerate().skip(1) {
-            if next.items().is_some() && leaders.iter().any(|leader| joins(leader, next)) {
+            if next.items().is_some() && heads.iter().any(|head| joins(head, next)) {
                 continue;
             }
             match self.decide_for_first(queue.clone().skip(position), &joins, now) {
@@ -70,10 +74,10 @@ impl Policy {
                 Decision::WaitUntil(own) => until = until.min(own),
                 Decision::Idle => {}
             }
-            leaders.push(next);
-            // So many shapes wait that looking on would hold the queue's lock too long. The oldest makes room.
-            if leaders.len() > MOST_WAITING_SHAPES {
-                let (takes, _) = self.collect(leaders[0], queue, joins, now);
+            heads.push(next);
+            // Scanning more shapes would hold the queue's lock too long, so the oldest batch runs early.
+            if heads.len() > MOST_WAITING_SHAPES {
+                let (takes, _) = self.collect(heads[0], queue, joins, now);
                 return Decision::Run(takes, Closed::UnlikeShapes);
             }
         }
@@ -100,7 +104,7 @@ impl Policy {
         end.map_or_else(Decision::WaitUntil, |closed| Decision::Run(takes, closed))
     }
 
-    /// The most of `takes` that make a preferred size or, if all together pass the largest, that stay within it.
+    /// Returns how many of `takes` make a preferred size, or else stay within the largest if together they exceed it.
     fn preferred_count(&self, takes: &Takes) -> Option<usize> {
         let largest = *self.preferred.last()?;
         let mut size = 0;
@@ -114,7 +118,7 @@ impl Policy {
         exact.or((size > largest).then_some(within))
     }
 
-    /// All that can join `first`, and why the batch is closed, or else until when it may wait for more.
+    /// Returns the requests that can join `first`, with why the batch is closed or until when it may wait for more.
     fn collect<'a, Q: Queued + 'a>(
         &self,
         first: &Q,
@@ -129,7 +133,7 @@ impl Policy {
         for (position, next) in queue.enumerate() {
             let Some(items) = next.items().filter(|_| position == 0 || joins(first, next)) else {
                 passed += 1;
-                if passed == LOOK_PAST {
+                if passed == MOST_SKIPPED {
                     return (takes, Ok(Closed::UnlikeShapes));
                 }
                 continue;

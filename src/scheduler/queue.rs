@@ -1,4 +1,4 @@
-//! One model's bounded queue, from which every runtime thread pulls.
+//! Holds one model's waiting requests in a bounded queue, from which every runtime thread pulls.
 
 use std::{
     collections::VecDeque,
@@ -31,7 +31,7 @@ pub struct Queue<P: Payload> {
     timer: Condvar,
     /// The number of waiting requests, which can be read without the lock.
     length: AtomicUsize,
-    /// How many executors nobody has a [`Permit`] on.
+    /// The number of executors for which no [`Permit`] is held.
     free: AtomicUsize,
     pub policy: Policy,
     bound: usize,
@@ -42,19 +42,19 @@ pub struct Queue<P: Payload> {
 struct State<P: Payload> {
     waiting: VecDeque<Waiting<P>>,
     closed: bool,
-    /// Whether a caller will run what is here, so that no runtime thread need be woken.
+    /// Whether a caller holds a [`RunnerGuard`] and will run the queue, so that no runtime thread need be woken.
     has_runner: bool,
     /// No waiting request expires before this.
     next_expiry: Option<Instant>,
-    /// How long the last two batches took, since a thread was last idle.
+    /// The times of the last two batches. They are reset whenever a thread goes idle.
     recent_runs: [Duration; 2],
 }
 
 struct Waiting<P: Payload> {
     job: Arc<Job<P>>,
-    /// How many of its items earlier batches took.
+    /// The number of the job's items that earlier batches took.
     taken: usize,
-    /// Its level, and whether it has been demoted within that. The queue is in this order.
+    /// The job's priority level, and whether a timeout has demoted it within that level. The queue is sorted by this.
     rank: (u32, bool),
     expires: Option<Instant>,
 }
@@ -110,9 +110,9 @@ impl<P: Payload> Queue<P> {
 
     /// Queues the job without waking a runtime thread. Returns a guard to the first such caller, which must then run
     /// the queue.
-    pub fn push_without_waking(&self, job: Arc<Job<P>>) -> Result<Option<RunDuty<'_, P>>> {
+    pub fn push_without_waking(&self, job: Arc<Job<P>>) -> Result<Option<RunnerGuard<'_, P>>> {
         let mut state = self.insert(job)?;
-        Ok((!std::mem::replace(&mut state.has_runner, true)).then(|| RunDuty(self)))
+        Ok((!std::mem::replace(&mut state.has_runner, true)).then(|| RunnerGuard(self)))
     }
 
     fn insert(&self, job: Arc<Job<P>>) -> Result<MutexGuard<'_, State<P>>> {
@@ -178,7 +178,7 @@ impl<P: Payload> Queue<P> {
         waiting.rank.1
     }
 
-    /// Takes out a job whose caller has left, so that it holds neither a place nor memory.
+    /// Removes a job whose caller has left, so that it holds neither a place nor memory, and counts it as dropped.
     pub fn withdraw(&self, job: &Arc<Job<P>>) {
         if self.remove(job) {
             self.metrics.dropped.count(if job.is_late(Instant::now()) {
@@ -218,7 +218,7 @@ impl<P: Payload> Queue<P> {
                 Decision::WaitUntil(time) => _ = self.changed.wait_until(&mut state, time),
                 Decision::Run(takes, _) if self.drop_too_late(&mut state, &takes, now) => {}
                 Decision::Run(takes, closed) => {
-                    // Until an executor is free the requests stay here, where they can still leave.
+                    // Until an executor is free the requests stay in the queue, where they can still be cancelled.
                     let Some(permit) = self.try_permit() else {
                         self.changed.wait(&mut state);
                         continue;
@@ -253,17 +253,18 @@ impl<P: Payload> Queue<P> {
         Some((self.take(&mut state, &takes, now), permit))
     }
 
-    /// Drops the requests of `takes` whose answers would come too late or go unheard. Returns whether there were any.
+    /// Drops the requests of `takes` that are cancelled or cannot finish in time. Returns whether there were any.
     fn drop_too_late(&self, state: &mut State<P>, takes: &Takes, now: Instant) -> bool {
         // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
         // answers that come too late, so those that cannot finish give way to those that can.
-        // With more than a batch to take their place, they also need room for a slow run, which would lose them all.
+        // If more than one batch waits behind them, they must have time for two runs, since one slow run fails them
+        // all.
         let batches_behind = (state.waiting.len() - takes.len()).div_ceil(takes.len()).min(2);
         let needed = state.recent_runs[0].min(state.recent_runs[1]) * batches_behind as u32;
         let before = state.waiting.len();
         for &(position, _) in takes.iter().rev() {
             let job = &state.waiting[position].job;
-            // One that has not yet waited half its time is not of that backlog, and gets its chance.
+            // A request that has used less than half of its time is not part of that backlog, so it always runs.
             if job.is_late(now + needed.min(now - job.since)) {
                 self.metrics.dropped.count(Dropped::Deadline);
                 job.finish(Err(error!(
@@ -291,7 +292,7 @@ impl<P: Payload> Queue<P> {
                 _ = waiting.job.started.set(now);
             }
             waiting.taken += items;
-            waiting.job.has_rest.store(!last, Relaxed);
+            waiting.job.is_partly_queued.store(!last, Relaxed);
             batch.push(Piece { job: waiting.job.clone(), items: (start > 0 || !last).then_some(start..start + items) });
             if last {
                 state.waiting.remove(position - removed);
@@ -309,10 +310,10 @@ impl<P: Payload> Queue<P> {
     }
 }
 
-/// A caller's duty to run what is in the queue. Dropping it leaves the rest to the runtime threads.
-pub struct RunDuty<'a, P: Payload>(&'a Queue<P>);
+/// A guard whose holder must run the queue. Dropping it leaves any remaining requests to the runtime threads.
+pub struct RunnerGuard<'a, P: Payload>(&'a Queue<P>);
 
-impl<P: Payload> Drop for RunDuty<'_, P> {
+impl<P: Payload> Drop for RunnerGuard<'_, P> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.has_runner = false;
@@ -326,7 +327,7 @@ impl<P: Payload> Drop for RunDuty<'_, P> {
 pub struct Permit<'a, P: Payload>(&'a Queue<P>);
 
 impl<P: Payload> Permit<'_, P> {
-    /// A runtime thread releases its permit this way, because it looks at the queue next by itself.
+    /// Releases the permit and wakes nobody. A runtime thread uses this, since it checks the queue next anyway.
     pub fn release_without_waking(self) {
         self.0.free.fetch_add(1, SeqCst);
         std::mem::forget(self);
@@ -337,7 +338,7 @@ impl<P: Payload> Drop for Permit<'_, P> {
     fn drop(&mut self) {
         self.0.free.fetch_add(1, SeqCst);
         if self.0.length.load(SeqCst) > 0 {
-            // Under the lock, no thread is about to wait.
+            // Taking the lock ensures that no thread is between its check for a permit and its wait.
             let state = self.0.state.lock();
             if !state.has_runner {
                 self.0.changed.notify_one();

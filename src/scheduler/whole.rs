@@ -1,4 +1,4 @@
-//! The scheduler of whole requests: a batch is a list of them, and the engine answers each by itself.
+//! Schedules whole requests: a batch is a list of them, and the engine answers each separately.
 
 use std::{
     sync::Arc,
@@ -42,7 +42,7 @@ impl Scheduler for WholeRequests {
         true
     }
 
-    /// A failed batch is not halved and run again, since the engine's code may have side effects.
+    /// Runs the batch once. A failed batch is not halved and rerun, since the engine's code may have side effects.
     fn run(&self, mut batch: Vec<Piece<Invocation>>, _slot: usize, _: &Permit<Invocation>) -> Duration {
         let started = Instant::now();
         self.metrics.batch_size.record(batch.len() as u64);
@@ -66,7 +66,7 @@ impl Scheduler for WholeRequests {
             batch[position].job.finish(outcome);
         };
         let outcome = catch_panic(|| self.engine.run(&requests, &mut sink));
-        let time = count_once();
+        let time = if outcome.is_ok() { count_once() } else { started.elapsed() };
         for piece in batch.iter().filter(|piece| piece.job.is_wanted()) {
             let unanswered = || error!(Internal, "the op's answer was lost; please report this");
             piece.job.finish(Err(outcome.clone().err().unwrap_or_else(unanswered)));
@@ -93,7 +93,7 @@ impl RequestBatcher {
             .map(Self)
     }
 
-    /// Dropping the future takes the request out of the queue.
+    /// Queues the request and waits for its answer. Dropping the future takes the request out of the queue.
     pub async fn invoke(&self, request: Invocation, spent: &Spent) -> Result<Record> {
         let context = request.context;
         let (job, receiver) = Job::new(request, context, Instant::now());
@@ -124,13 +124,13 @@ mod tests {
         os::{waiting::block_on, workers::Workers},
     };
 
-    /// A test double that answers the log id 0, refuses 1, and then ends its run as `ending` says.
-    struct Double {
+    /// A fake engine that answers the log id 0, refuses 1, and then ends its run as `ending` says.
+    struct FakeEngine {
         signature: Signature,
         ending: fn() -> Result<()>,
     }
 
-    impl RequestEngine for Double {
+    impl RequestEngine for FakeEngine {
         fn describe(&self) -> String {
             "double".into()
         }
@@ -167,7 +167,7 @@ mod tests {
             let delay = Duration::from_secs(600);
             let spec = BatchSpec { threads: 1, max_items: Some(3), max_queue: 3, delay, ..BatchSpec::default() };
             let metrics = Arc::new(ModelMetrics::default());
-            let engine = Arc::new(Double { signature: Signature::default(), ending });
+            let engine = Arc::new(FakeEngine { signature: Signature::default(), ending });
             let batcher = RequestBatcher::start(engine, &spec, metrics.clone()).unwrap();
             let spent = Spent::default();
             let invoke = |log_id| {

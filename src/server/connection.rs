@@ -17,7 +17,7 @@ use super::{
     state::{DRAIN_GRACE, ServerState},
 };
 use crate::{
-    base::{error::error, spec::Speaks},
+    base::{error::error, spec::Protocols},
     codec::brpc::MAGIC,
     os::access::{Stream, tls},
 };
@@ -37,7 +37,7 @@ pub async fn serve(socket: TcpStream, server: &Arc<ServerState>, port: &PortAcce
             secured
         }
     };
-    let peer = Peer { speaks: port.speaks, over_limit, missing };
+    let peer = Peer { protocols: port.protocols, over_limit, missing };
     if over_limit || missing == Some(Missing::Tls) {
         _ = timeout(REFUSAL_TIME, serve_protocol(&mut stream, server, peer)).await;
     } else {
@@ -89,7 +89,7 @@ async fn serve_protocol(stream: &mut Stream, server: &Arc<ServerState>, peer: Pe
         server
             .refused(error!(Unsecured, "a client began TLS, which this port lacks; add --tls_cert, or use http://"), 0);
     }
-    if peer.speaks != Speaks::METRICS && first_bytes.starts_with(MAGIC) {
+    if peer.protocols != Protocols::METRICS && first_bytes.starts_with(MAGIC) {
         Box::pin(brpc::serve(stream, first_bytes, server, peer)).await;
     } else {
         Box::pin(http::serve(stream, first_bytes, server, peer)).await;

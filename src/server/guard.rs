@@ -7,22 +7,22 @@ use rustls::ServerConfig;
 use crate::{
     base::{
         error::{Result, bail},
-        spec::{PortPlan, ServerSpec, Speaks, TokenSpec},
+        spec::{PortPlan, Protocols, ServerSpec, TokenSpec},
     },
-    os::access::{Digest, Live, Role, Tokens, tls},
+    os::access::{Digest, Role, Tokens, Watched, tls},
 };
 
 /// What a port asks of a connection.
 pub struct PortAccess {
-    pub speaks: Speaks,
-    pub tls: Option<Live<ServerConfig>>,
+    pub protocols: Protocols,
+    pub tls: Option<Watched<ServerConfig>>,
     pub wants_certificate: bool,
 }
 
 /// What is known of a connection before its first request.
 #[derive(Clone, Copy)]
 pub struct Peer {
-    pub speaks: Speaks,
+    pub protocols: Protocols,
     /// Whether the connection is kept only to be told that there are too many.
     pub over_limit: bool,
     pub missing: Option<Missing>,
@@ -34,21 +34,19 @@ pub enum Missing {
     Certificate,
 }
 
-pub struct Guard(Option<Live<Tokens>>);
+pub struct Guard(Option<Watched<Tokens>>);
 
 impl PortAccess {
     fn new(plan: &PortPlan) -> Result<Arc<Self>> {
-        let speaks = plan.speaks;
         // A kubelet has no certificate to show, so the metrics port lets it ask for health.
-        let is_certificate_optional = plan.speaks == Speaks::METRICS;
+        let protocols = plan.protocols;
+        let allows_anonymous = plan.protocols == Protocols::METRICS;
         let tls = plan.tls.clone().map(|spec| {
             let files = [&spec.identity.chain, &spec.identity.key].into_iter().chain(&spec.client_ca);
-            Live::follow(files.map(|file| file.path.clone()).collect(), move || {
-                tls::server(&spec, is_certificate_optional)
-            })
+            Watched::follow(files.map(|file| file.path.clone()).collect(), move || tls::server(&spec, allows_anonymous))
         });
         let wants_certificate = plan.tls.as_ref().is_some_and(|spec| spec.client_ca.is_some());
-        Ok(Arc::new(Self { speaks, tls: tls.transpose()?, wants_certificate }))
+        Ok(Arc::new(Self { protocols, tls: tls.transpose()?, wants_certificate }))
     }
 }
 
@@ -59,7 +57,7 @@ impl Guard {
         let TokenSpec { client, admin } = &spec.tokens;
         let tokens = spec.tokens.clone();
         let files: Vec<_> = client.iter().chain(admin).map(|file| file.path.clone()).collect();
-        let tokens = (!files.is_empty()).then(|| Live::follow(files, move || Tokens::read(&tokens)));
+        let tokens = (!files.is_empty()).then(|| Watched::follow(files, move || Tokens::read(&tokens)));
         Ok((Self(tokens.transpose()?), ports))
     }
 

@@ -38,7 +38,7 @@ use self::{
 use crate::{
     base::{
         error::{Error, Result, bail, error},
-        spec::{PortPlan, ServerSpec, Speaks},
+        spec::{PortPlan, Protocols, ServerSpec},
     },
     config::flags::spelled,
     os::process,
@@ -56,7 +56,7 @@ pub struct Bound {
     sockets: Vec<TcpSocket>,
     ports: Vec<Arc<PortAccess>>,
     guard: Guard,
-    pub addresses: Vec<(SocketAddr, Speaks)>,
+    pub addresses: Vec<(SocketAddr, Protocols)>,
 }
 
 pub struct Server {
@@ -70,7 +70,7 @@ impl Bound {
         let (guard, ports) = Guard::new(&spec)?;
         let bound = addresses(&spec)?.into_iter().zip(&spec.ports).map(|(address, plan)| {
             bind(address)
-                .map(|(socket, bound)| (socket, (bound, plan.speaks)))
+                .map(|(socket, bound)| (socket, (bound, plan.protocols)))
                 .map_err(|cause| cannot_listen(address, &cause, plan))
         });
         let (sockets, addresses) = bound.collect::<Result<_>>()?;
@@ -170,7 +170,7 @@ impl Server {
             server.start_draining();
         };
         let accepting = self.listeners.into_iter().map(|(listener, port)| async move {
-            Some(accept(listener, server, &port).await).filter(|_| port.speaks != Speaks::METRICS)
+            Some(accept(listener, server, &port).await).filter(|_| port.protocols != Protocols::METRICS)
         });
         let ((), open) = tokio::join!(wind_down, join_all(accepting));
         let limit = server.spec.shutdown_timeout;
@@ -236,7 +236,7 @@ fn spawn_connection(
         return;
     }
     // Metrics are not counted, so that they can be read while the main port is full.
-    let counted = port.speaks != Speaks::METRICS;
+    let counted = port.protocols != Protocols::METRICS;
     let over_limit = counted && server.connections.load(Relaxed) >= server.spec.max_connections;
     let permit = (counted && !over_limit).then(|| ConnectionPermit::take(server));
     let server = server.clone();

@@ -18,14 +18,14 @@ use super::{
 use crate::{
     base::{
         error::{Error, Kind, error},
-        spec::Speaks,
+        spec::Protocols,
     },
     os::access::{Digest, Role},
 };
 
 pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body: RequestBody) -> Reply {
     let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
-    let speaks = peer.speaks;
+    let protocols = peer.protocols;
     let over_limit = peer.over_limit;
     let mut exchange = Exchange { server, head, is_grpc, over_limit, role: Role::Anonymous, body };
     let shown = || head.header("authorization").map(|credential| Digest::of(credential.as_bytes()));
@@ -33,17 +33,17 @@ pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body:
         Ok(role) => exchange.role = role,
         Err(_) if peer.missing != Some(Missing::Tls) && is_health(head.path, is_grpc) => {}
         Err(error) => {
-            let refusal = refuse(&exchange, speaks, server.refused(error, 0));
+            let refusal = refuse(&exchange, protocols, server.refused(error, 0));
             return exchange.finish(refusal);
         }
     }
     let reply = match head.path {
-        _ if speaks == Speaks::METRICS || !(if is_grpc { speaks.grpc } else { speaks.http }) => {
-            own_page(&exchange, speaks)
+        _ if protocols == Protocols::METRICS || !(if is_grpc { protocols.grpc } else { protocols.http }) => {
+            own_page(&exchange, protocols)
         }
         path if is_grpc && kserve::grpc::has(path) => kserve::grpc::route(server, &mut exchange).await,
         path if !is_grpc && kserve::http::has(path) => kserve::http::route(&mut exchange).await,
-        "/health" | "/ready" | "/status" | "/metrics" => own_page(&exchange, speaks),
+        "/health" | "/ready" | "/status" | "/metrics" => own_page(&exchange, protocols),
         _ if status_page::is_asked_for(head) => status_page::reply(),
         path if !is_grpc && plain::has(server, path) => Box::pin(plain::route(&mut exchange)).await,
         path if pipeline::has(server, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
@@ -62,13 +62,13 @@ fn is_health(path: &str, is_grpc: bool) -> bool {
 
 /// Refuses access in the form of the route's other failures. The reply shows nothing of what is being served.
 #[cold]
-fn refuse(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
+fn refuse(exchange: &Exchange, protocols: Protocols, error: Error) -> Reply {
     let head = exchange.head;
     let wants_token = error.kind == Kind::Unauthenticated;
     let mut reply = match head.path {
         _ if exchange.is_grpc => return failure(&error, true),
         // The page holds no data, and asks for the token itself.
-        _ if wants_token && speaks.http && status_page::is_asked_for(head) => {
+        _ if wants_token && protocols.http && status_page::is_asked_for(head) => {
             Reply { status: StatusCode::UNAUTHORIZED, ..status_page::reply() }
         }
         path if kserve::http::has(path) => kserve::http::failure(&error, None),
@@ -82,15 +82,15 @@ fn refuse(exchange: &Exchange, speaks: Speaks, error: Error) -> Reply {
 }
 
 /// Answers /health, /ready, /status and /metrics. Any other path gets an error that names the right port.
-fn own_page(exchange @ &Exchange { server, head, is_grpc, .. }: &Exchange, speaks: Speaks) -> Reply {
+fn own_page(exchange @ &Exchange { server, head, is_grpc, .. }: &Exchange, protocols: Protocols) -> Reply {
     let outcome = match head.path {
         "/health" => Ok(page(TEXT, "OK\n".into())),
         "/ready" => exchange.readiness().map(|()| page(TEXT, "OK\n".into())),
         "/status" => Ok(page(JSON, format!("{:#}\n", status_json(server)))),
-        "/metrics" | "/metrics/" if speaks == Speaks::METRICS => {
+        "/metrics" | "/metrics/" if protocols == Protocols::METRICS => {
             Ok(page(HeaderValue::from_static("text/plain; version=0.0.4"), server.runtime.prometheus()))
         }
-        _ if speaks == Speaks::METRICS => {
+        _ if protocols == Protocols::METRICS => {
             Err(error!(NoService, "this port serves /metrics, /health, /ready and /status"))
         }
         "/metrics" => {

@@ -367,6 +367,7 @@ def test_beyond_triton_splitting_filling_and_padding_are_opt_in(repository, kser
             "N, 3",
             'config.pbtxt:6:3: input "x" is [-1, 3] in the model, but [-1, -1, 3] in the config, where `max_batch_size` is 8; write `dims: [3]`',
         ),
+        (config(more="instance_group { kind: KIND_GPU }"), "N, W", "to run on the CPU instead, write `kind: KIND_CPU`"),
         (config(more=parameters(fill_fixed_batch="true")), "N, W", "the model has no fixed batch size"),
         (
             config(x="allow_ragged_batch: true", more=COUNTS + parameters(allow_split_request=1)),

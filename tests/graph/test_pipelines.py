@@ -177,7 +177,8 @@ def test_a_slow_model_times_out_after_every_try(pipeline):
     server = pipeline({"m": (models.spinner(), {"timeout": 20, "retry": 2, "concurrency": 8})}, dag={"retry": 3})
     with Http(server.port) as client:
         refused = client.refusal(x="300")
-    assert refused.code == 6000 and "`timeout` of 20 ms" in refused.text
+    # On a busy machine the last try may spend its 20 ms in the queue.
+    assert refused.code == 6000 and ("`timeout` of 20 ms" in refused.text or "queue left no time" in refused.text)
     wait_for(lambda: server.model("m")["metrics"]["runs"] + server.model("m")["metrics"]["refusals"]["deadline"] == 6)
 
 

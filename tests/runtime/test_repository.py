@@ -159,7 +159,7 @@ def test_polling_follows_files_configs_labels_and_whole_models(repository, tmp_p
         wait_for(lambda: server.proc("Threads") <= threads)
 
         folder.rename(tmp_path / "unmounted")
-        wait_for(lambda: "was not polled" in server.log)
+        wait_for(lambda: "their files could not be checked" in server.log)
         assert amount(client, "both") == 12
         (tmp_path / "unmounted").rename(folder)
         shutil.rmtree(folder / "b")

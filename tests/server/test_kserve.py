@@ -238,7 +238,9 @@ def test_a_model_that_sorts_survives_a_client_that_writes_again_after_its_deadli
     with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="oarlock-test-") as file:
         file.truncate(1 << 46)
         route, key = "/v2/systemsharedmemory/region/r/register", Path(file.name).name
-        assert b"over 1 TiB" in plain(server.port, "POST", route, {"key": key, "byte_size": 1 << 45})[2]
+        assert plain(server.port, "POST", route.replace("/r/", "/all/"), {"key": key, "byte_size": 1 << 45})[0] == 200
+        whole = {**inputs[0], "parameters": {"shared_memory_region": "all", "shared_memory_byte_size": 1 << 45}}
+        assert b"--max_buffered_bytes" in plain(server.port, "POST", "/v2/models/m/infer", {"inputs": [whole]})[2]
         plain(server.port, "POST", route, {"key": key, "offset": (1 << 45) + 4, "byte_size": 1_200_000})
         for number in range(100):
             os.pwrite(file.fileno(), frames[number % 4].tobytes(), (1 << 45) + 4)

@@ -1,4 +1,4 @@
-//! Base64 as encoders write it: in either alphabet, with or without padding, in lines, or as a `data:` URL.
+//! Decodes base64 as encoders write it: in either alphabet, with or without padding, in lines, or as a `data:` URL.
 
 use std::fmt;
 
@@ -12,12 +12,12 @@ const STANDARD: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// Why a text is not base64. It prints as the cause and what to do.
+/// The reason why a text is not base64. Its message gives the cause and what to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Invalid {
-    /// A byte that is in neither alphabet.
+    /// The text has this byte, which is in neither alphabet.
     Character(u8),
-    /// A space may stand for a `+` or for a line break, and a wrong guess would shift every later byte.
+    /// The text has a space. It may stand for a `+` or a line break, and a wrong guess would shift every later byte.
     Space,
     Padding,
     CutShort,
@@ -37,7 +37,7 @@ impl fmt::Display for Invalid {
     }
 }
 
-/// The most bytes that `text` can stand for.
+/// Returns an upper bound on the decoded size of `text`.
 pub fn decoded_size(text: &[u8]) -> usize {
     base64::decoded_len_estimate(text.len())
 }
@@ -47,7 +47,7 @@ pub fn decode(text: &[u8]) -> Result<Vec<u8>, Invalid> {
     decode_into(text, &mut bytes).map(|()| bytes)
 }
 
-/// Replaces the content of `bytes`.
+/// Decodes `text` into `bytes`, replacing what they held.
 pub fn decode_into(text: &[u8], bytes: &mut Vec<u8>) -> Result<(), Invalid> {
     let text = without_url_prefix(text);
     bytes.clear();
@@ -68,7 +68,7 @@ fn without_url_prefix<'a>(text: &'a [u8]) -> &'a [u8] {
     text.strip_prefix(b"data:").and_then(after_prefix).unwrap_or(text)
 }
 
-/// The same text in the standard alphabet, on one line.
+/// Rewrites `text` in the standard alphabet, on one line.
 fn standard_form(text: &[u8]) -> Result<Vec<u8>, Invalid> {
     let mut standard = Vec::with_capacity(text.len());
     let mut has_space = false;
@@ -78,7 +78,7 @@ fn standard_form(text: &[u8]) -> Result<Vec<u8>, Invalid> {
             b'-' => standard.push(b'+'),
             b'_' => standard.push(b'/'),
             b'\r' | b'\n' | b'\t' => {}
-            // No `+` can follow the padding.
+            // A space after the padding is harmless, because no `+` can stand there.
             b' ' => has_space |= standard.last() != Some(&b'='),
             _ => return Err(Invalid::Character(byte)),
         }

@@ -1,4 +1,4 @@
-//! Counters owned by one runtime. Recording is a few atomic adds, with no lock and no label look-up.
+//! The metrics of one runtime. Recording takes a few atomic adds, with no lock and no label look-up.
 
 pub mod prometheus;
 mod service;
@@ -53,26 +53,26 @@ macro_rules! labels {
 }
 
 labels! {
-    /// Why a batch took no more.
+    /// The reason why a batch stopped taking requests.
     Closed, Closings:
     Full "full", Preferred "preferred", QueueEmpty "queue_empty", DelayOver "delay_over", NextTooLarge "next_too_large",
     UnlikeShapes "unlike_shapes", Unmerged "unmerged", InPlace "in_place",
 }
 
 labels! {
-    /// Why a request left a model's queue, or never joined it, without running.
+    /// The reason why a request left a model's queue, or never joined it, without running.
     Dropped, Drops: QueueFull "queue_full", Deadline "deadline", Cancelled "cancelled",
 }
 
 labels! {
-    /// Why the server refused a request, whatever its model.
+    /// The reason why the server refused a request, counted across all models.
     Refused, Refusals:
     Overloaded "overloaded", Deadline "deadline", TooLarge "too_large", SlowClient "slow_client",
     BadRequest "bad_request", Unavailable "unavailable", Denied "denied",
 }
 
 labels! {
-    /// Why a request to a service failed, in Triton's words.
+    /// The reason why a request to a service failed, with Triton's label values.
     Failed, Failures: Rejected "REJECTED", Cancelled "CANCELED", Backend "BACKEND", Other "OTHER",
 }
 
@@ -89,9 +89,9 @@ const ITEMS: [u64; 10] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024];
 #[derive(Debug)]
 pub struct Histogram {
     bounds: &'static [u64],
-    /// Recorded units in one reported unit.
+    /// The number of recorded units in one reported unit, such as 1e6 microseconds in a second.
     scale: f64,
-    /// One more than `bounds`, for what lies above them.
+    /// A count for each bound, and a last one for the values above all bounds.
     counts: Box<[Counter]>,
     sum: Counter,
 }
@@ -115,7 +115,7 @@ impl Histogram {
         self.record(time.as_micros() as u64);
     }
 
-    /// Each upper bound with the count at or below it; the last is `+Inf`.
+    /// Returns each upper bound with the count of values at or below it. The last bound is `+Inf`.
     fn cumulative(&self) -> Vec<(String, u64)> {
         let bounds = self.bounds.iter().map(|&bound| (bound as f64 / self.scale).to_string()).chain(["+Inf".into()]);
         let totals = self.counts.iter().scan(0, |total, count| {
@@ -136,7 +136,7 @@ impl Histogram {
     }
 }
 
-/// One model's figures, kept across its reloads.
+/// The metrics of one model. They are kept across its reloads.
 #[derive(Debug)]
 pub struct ModelMetrics {
     pub latency: Histogram,
@@ -184,6 +184,7 @@ impl ModelMetrics {
     }
 }
 
+/// The metrics of all requests to one runtime.
 #[derive(Debug, Default)]
 pub struct RequestMetrics {
     pub successes: Counter,

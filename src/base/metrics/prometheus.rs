@@ -1,4 +1,4 @@
-//! The metrics in Prometheus's text format.
+//! Renders the metrics in Prometheus's text format.
 
 use super::{Histogram, ModelMetrics, RequestMetrics, ServiceMetrics};
 use crate::base::spec::{ModelKey, ServiceSpec};
@@ -56,7 +56,7 @@ pub fn render(requests: &RequestMetrics, models: &[(&ModelKey, &ModelMetrics)], 
     page.text
 }
 
-/// Triton's metrics, under its names.
+/// Adds the metrics that Triton exports, under Triton's names.
 fn as_triton(page: &mut Page, services: &[ServiceFigures]) {
     let labels = |ServiceFigures { spec, .. }: &ServiceFigures| {
         let tags = spec.tags.iter().map(|(key, value)| format!("_{key}=\"{}\",", escape(value)));

@@ -1,4 +1,4 @@
-//! One service's figures, by request. They outlive reloads.
+//! The request metrics of one service. They are kept across reloads.
 
 use std::{
     sync::{
@@ -11,7 +11,7 @@ use std::{
 use super::{Counter, Failed, Failures};
 use crate::base::{error::Kind, request::epoch_micros};
 
-/// How often something happened, and how long it took in all.
+/// A count of events and their total duration.
 #[derive(Debug, Default)]
 pub struct Timer {
     pub count: Counter,
@@ -25,7 +25,7 @@ impl Timer {
     }
 }
 
-/// Where the time of the requests that ran went.
+/// The total time that requests spent in a queue and in the engine. Only requests that ran are counted.
 #[derive(Debug, Default)]
 pub struct Spent {
     pub queue_nanos: Counter,
@@ -37,13 +37,13 @@ pub struct ServiceMetrics {
     pub success: Timer,
     pub failure: Timer,
     pub failed: Failures,
-    /// Batch items of the requests that ran and succeeded.
+    /// The number of batch items in the requests that ran and succeeded.
     pub items: Counter,
     pub spent: Spent,
     pub cache_hit: Timer,
     pub cache_miss: Timer,
-    born: (Instant, i64),
-    /// Nanoseconds from `born` to the last success; 0 for none.
+    created: (Instant, i64),
+    /// The nanoseconds from `created` to the last success, or 0 if there has been none.
     last: AtomicU64,
 }
 
@@ -57,7 +57,7 @@ impl Default for ServiceMetrics {
             spent: Spent::default(),
             cache_hit: Timer::default(),
             cache_miss: Timer::default(),
-            born: (Instant::now(), epoch_micros()),
+            created: (Instant::now(), epoch_micros()),
             last: AtomicU64::new(0),
         }
     }
@@ -66,7 +66,7 @@ impl Default for ServiceMetrics {
 impl ServiceMetrics {
     pub fn succeeded(&self, started: Instant, now: Instant) {
         self.success.record(now - started);
-        self.last.store((now - self.born.0).as_nanos() as u64, Relaxed);
+        self.last.store((now - self.created.0).as_nanos() as u64, Relaxed);
     }
 
     pub fn failed(&self, kind: Kind, time: Duration) {
@@ -79,16 +79,16 @@ impl ServiceMetrics {
         });
     }
 
-    /// Milliseconds since 1970; 0 if nothing has succeeded.
+    /// Returns the time of the last success in milliseconds since 1970, or 0 if there has been none.
     pub fn last_success(&self) -> u64 {
         let last = self.last.load(Relaxed);
-        if last == 0 { 0 } else { (self.born.1 as u64 + last / 1000) / 1000 }
+        if last == 0 { 0 } else { (self.created.1 as u64 + last / 1000) / 1000 }
     }
 }
 
 const PAGE: usize = 256;
 
-/// Engine runs by their batch size, up to 65,535. A page is made when a size in it first comes.
+/// A timer of engine runs for each batch size up to 65,535. Timers are allocated a page at a time, on first use.
 #[derive(Debug)]
 pub struct RunsBySize(Box<[OnceLock<Box<[Timer]>>]>);
 

@@ -1,4 +1,4 @@
-//! How a model queues and merges requests.
+//! The spec of how a model queues and merges requests.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -7,37 +7,37 @@ use crate::base::tensor::Name;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct BatchSpec {
     pub threads: usize,
-    /// The most items in a batch; `None` runs each request whole and alone.
+    /// The most items in a batch. With `None`, each request runs whole and alone.
     pub max_items: Option<usize>,
-    /// Whether requests stay apart even so, and `max_items` only splits long ones.
+    /// Whether requests are never merged, so that `max_items` only splits long ones.
     pub alone: bool,
-    /// Ascending sizes at which a batch runs without waiting; empty for only `max_items`.
+    /// The batch sizes, ascending, at which a batch runs without waiting. If it is empty, only `max_items` does that.
     pub preferred: Vec<usize>,
     pub split: bool,
     pub overrun: bool,
     /// How long a batch that is not full waits for more.
     pub delay: Duration,
-    /// The most requests that wait.
+    /// The most requests that may wait in the queue.
     pub max_queue: usize,
     pub levels: Levels,
-    /// Whether merging, splitting or filling is only a default, so that it needs a proof and no probe will do.
-    pub is_unasked: bool,
-    /// Overrides what the analysis and the probe find of the rows.
+    /// Whether merging, splitting or filling comes only from a default. It then needs a proof; a probe is not enough.
+    pub is_implicit: bool,
+    /// Whether rows are independent, if the config says so. It overrides the graph analysis and the probe.
     pub independent: Option<bool>,
     /// Inputs that are passed once for a batch, not once for a row.
     pub shared_inputs: Vec<Name>,
-    /// Inputs whose variable dimensions may be padded, each with its value.
+    /// Inputs whose variable dimensions may be padded, each with the value to pad with.
     pub pad: Vec<(Name, f64)>,
-    /// Ascending upper lengths; padded requests merge only within one.
+    /// The upper lengths of the length buckets, ascending. Padded requests merge only within one bucket.
     pub buckets: Vec<usize>,
-    /// Whether FP32 outputs are computed with less precision, so that they agree only as far as FP16 ones do.
-    pub is_rough: bool,
+    /// Whether FP32 outputs are computed with less precision, so that they are compared with FP16's tolerance.
+    pub is_low_precision: bool,
 }
 
 /// The priority levels of a queue. Level 1 goes first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Levels {
-    /// The last level and the default one. Without them every priority is a level, and a request with none goes last.
+    /// The last level and the default level. With `None`, each priority is a level, and a request with none goes last.
     pub last_and_default: Option<(u32, u32)>,
     pub usual: LevelSpec,
     pub special: BTreeMap<u32, LevelSpec>,
@@ -48,14 +48,14 @@ pub struct LevelSpec {
     pub max_queue: Option<usize>,
     /// How long a request may wait.
     pub timeout: Option<Duration>,
-    /// Whether a request may set a shorter one.
+    /// Whether a request may set a shorter timeout for itself.
     pub takes_own_timeout: bool,
-    /// Whether a request that has waited so long gives way to the others of its level, rather than fails.
+    /// Whether a request that times out moves behind the others of its level, rather than failing.
     pub only_demotes: bool,
 }
 
 impl Levels {
-    /// `priority` is 0 for none.
+    /// Returns the level of a request with this priority, and that level's spec. A priority of 0 means none.
     pub fn of(&self, priority: u32) -> (u32, &LevelSpec) {
         let (last, default) = self.last_and_default.unwrap_or((u32::MAX, u32::MAX));
         let level = if (1..=last).contains(&priority) { priority } else { default };

@@ -1,4 +1,4 @@
-//! The built-in image ops.
+//! The specs of the built-in image ops.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ pub enum ImageOpSpec {
     Detect(DetectSpec),
     Direction(DirectionSpec),
     Recognise(RecogniseSpec),
-    /// Paddle's GeneralDetectionOp, with the height of its crops unless the next model says it.
+    /// Paddle's GeneralDetectionOp, with the height of its crops. A height of `None` is taken from the next model.
     PaddleDetect(DetectSpec, Option<usize>),
     /// Paddle's GeneralRecOp.
     PaddleRecognise,
@@ -24,7 +24,7 @@ pub struct Size {
 }
 
 impl Size {
-    /// No image is resized to a longer side.
+    /// The longest side that an image may be resized to.
     pub const LONGEST_SIDE: usize = 1 << 15;
 
     pub fn area(self) -> usize {
@@ -38,20 +38,20 @@ impl std::fmt::Display for Size {
     }
 }
 
-/// From an encoded image to a model's input.
+/// The spec of how an encoded image becomes a model's input.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ImageInputSpec {
-    /// Of the image, and of the tensor that is made of it.
+    /// The most pixels allowed in the image, and in the tensor that is made from it.
     pub max_pixels: usize,
     /// The grey that shows through transparent pixels; `None` drops the alpha channel.
     pub backdrop: Option<u8>,
     pub fit: Fit,
     pub colours: Colours,
-    /// `None` leaves it to the model.
+    /// Whether the tensor is NHWC rather than NCHW. With `None`, the model's input shape decides.
     pub channels_last: Option<bool>,
-    /// The model's input to make, where it has several that could be meant.
+    /// The name of the model input to produce, for a model with several that could be meant.
     pub output: Option<Name>,
-    /// The parameters that were given, of those that a model of a fixed size overrules.
+    /// The size parameters that the config set. A model of a fixed size overrules them, and each then gets a notice.
     pub limits: Vec<&'static str>,
 }
 
@@ -60,7 +60,7 @@ pub struct Fit {
     pub resize: Resize,
     /// The tensor's size. The resized image is centred on it, and so cropped or padded.
     pub canvas: Option<Size>,
-    /// The grey of padding.
+    /// The grey level that fills the padding.
     pub pad: u8,
     pub filter: Filter,
     /// Whether shrinking averages all pixels, as Pillow does, or only the nearest.
@@ -69,18 +69,18 @@ pub struct Fit {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Resize {
-    /// `None` for the canvas's size.
+    /// Resizes to exactly this size, or to the canvas's size if it is `None`.
     Exact(Option<Size>),
     ShortSide(usize),
-    /// Grows the short side to `least` and shrinks the long one to `most`, which wins; then rounds both.
+    /// Grows the short side to `least`, shrinks the long side to `most`, which wins, and rounds both to `multiple`.
     Limit {
         least: usize,
         most: usize,
-        /// How far a long image may pass `most`, to keep a short side of half of that.
+        /// The long side that an elongated image may reach beyond `most`, to keep its short side at half of `most`.
         longest: usize,
         multiple: usize,
     },
-    /// The largest size that fits the canvas.
+    /// Resizes to the largest size that fits the canvas, keeping the aspect ratio.
     Letterbox,
 }
 
@@ -92,27 +92,27 @@ pub enum Filter {
     Lanczos,
 }
 
-/// An element is `(pixel * scale - mean) / std`. Both lists are in the tensor's order of channels.
+/// How pixels are normalised, as `(pixel * scale - mean) / std`. Both arrays are in the tensor's channel order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Colours {
     pub is_bgr: bool,
-    /// `None` is 1/255 for a float tensor, and 1 for bytes.
+    /// The factor for each pixel. `None` means 1/255 for a float tensor, and 1 for a tensor of bytes.
     pub scale: Option<f64>,
     pub mean: [f64; 3],
     pub std: [f64; 3],
 }
 
 impl Colours {
-    /// What PP-OCR's recognisers and direction classifier were trained on.
+    /// The normalisation that PP-OCR's recognisers and direction classifier were trained with.
     pub const OF_LINES: Self = Self { is_bgr: true, scale: None, mean: [0.5; 3], std: [0.5; 3] };
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClassifySpec {
-    /// The model's output to take, where it has several.
+    /// The name of the model output to read, for a model that has several.
     pub input: Option<Name>,
     pub top_k: usize,
-    /// `None` applies it if the model's graph gives logits.
+    /// Whether to apply softmax. With `None`, it is applied if the model's graph gives logits.
     pub softmax: Option<bool>,
     pub labels: Option<PathBuf>,
 }
@@ -123,7 +123,7 @@ pub struct DetectSpec {
     pub regions: RegionSpec,
 }
 
-/// How a DB detector's map of probabilities becomes boxes.
+/// The spec of how a DB text detector's probability map becomes boxes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RegionSpec {
     pub threshold: f64,
@@ -135,7 +135,7 @@ pub struct RegionSpec {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DirectionSpec {
-    /// `None` leaves it to the model.
+    /// The size that each line is resized to. With `None`, the model decides.
     pub size: Option<Size>,
     pub colours: Colours,
     pub threshold: f64,
@@ -143,16 +143,16 @@ pub struct DirectionSpec {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecogniseSpec {
-    /// `None` for the one that comes with the model.
+    /// The file of characters, or `None` for the dictionary that comes with the model.
     pub dictionary: Option<PathBuf>,
-    /// `None` leaves it to the model.
+    /// The height that each line is resized to. With `None`, the model decides.
     pub height: Option<usize>,
     pub min_width: usize,
     pub max_width: usize,
     pub width_step: usize,
-    /// How many lines of a page, in order of width, are padded to the widest among them.
+    /// The number of lines, taken in order of width, that are padded to the widest among them.
     pub group_size: usize,
-    /// The parameters that were given, of the four above.
+    /// The names of those of the four parameters above that the config set.
     pub limits: Vec<&'static str>,
     pub colours: Colours,
     pub min_score: f64,

@@ -1,4 +1,4 @@
-//! A model as its config shows it to clients, where that may differ from what its engine takes; and ensembles of such.
+//! The specs of a model's interface to clients, which may differ from what its engine takes, and of ensembles.
 
 use crate::base::{
     error::Origin,
@@ -7,39 +7,40 @@ use crate::base::{
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct InterfaceSpec {
-    /// Above 0, every tensor has a leading batch dimension, which the ports leave out.
+    /// The largest batch. If it is above 0, every tensor has a leading batch dimension, which the ports leave out.
     pub max_batch: usize,
-    /// Set if the model completes what is missing here. It is the `max_batch` of one that can batch without a limit.
+    /// `Some` if the model fills in what the config omits. It holds the `max_batch` for a model with no batch limit.
     pub completion: Option<usize>,
-    /// Whether requests may share a batch; `None` leaves it to completion.
+    /// Whether requests may share a batch. With `None`, completing the config from the model decides.
     pub merges: Option<bool>,
-    /// Whether a model with a fixed batch takes any number of rows.
+    /// Whether a model with a fixed batch size accepts any number of rows.
     pub fills: bool,
     pub inputs: Vec<PortSpec>,
     pub outputs: Vec<PortSpec>,
     pub made_inputs: Vec<MadeInput>,
 }
 
+/// One input or output of a model, as its config declares it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PortSpec {
     pub name: Name,
-    /// `None`, like empty `dims`, only where the model completes it.
+    /// The element type. It may be `None`, and `dims` may be empty, only if the model fills them in.
     pub dtype: Option<DType>,
-    /// -1 is any size.
+    /// The dimensions that clients see, with -1 for any size.
     pub dims: Vec<i64>,
-    /// What the engine has in place of `dims`.
+    /// The dimensions that the engine sees, if they differ from `dims`.
     pub reshape: Option<Vec<i64>>,
     pub is_optional: bool,
-    /// For an input: the engine gets the elements of all requests in one dimension.
+    /// Whether the engine gets this input as one dimension that holds the elements of all requests.
     pub is_ragged: bool,
-    /// For an input of a model that batches: the engine takes one scalar for all rows, where clients send it in each.
+    /// Whether the engine takes this input as one scalar for the whole batch, although clients send it in each row.
     pub is_shared: bool,
-    /// For an output: each request gets as many elements as it sent in this input, in that shape.
+    /// The input that gives this output its shape: each request gets back as many elements as it sent in that input.
     pub shaped_like: Option<Name>,
     pub origin: Origin,
 }
 
-/// An input that describes another one's requests, and that no client sends.
+/// An input that the server computes to describe the requests in another input (Triton's `batch_input`).
 #[derive(Clone, Debug, PartialEq)]
 pub struct MadeInput {
     pub name: Name,
@@ -51,47 +52,47 @@ pub struct MadeInput {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Measure {
-    /// The elements of each request.
+    /// The element count of each request.
     Counts,
-    /// Their running sum.
+    /// The running sum of the element counts.
     Ends,
-    /// The same after a 0.
+    /// The running sum of the element counts, with a leading 0.
     Offsets,
-    /// Zeros, as many as the largest count.
+    /// As many zeros as the largest element count.
     LargestAsShape,
     /// A row with the shape of each batch item.
     ItemShapes,
     FlatItemShapes,
 }
 
-/// Steps that each call another service, joined by the names of their tensors.
+/// An ensemble: steps that each call another service, joined by the names of their tensors.
 #[derive(Clone, Debug, PartialEq)]
 pub struct EnsembleSpec {
     pub inputs: Vec<PortSpec>,
     pub outputs: Vec<PortSpec>,
     pub max_batch: usize,
-    /// A step needs only the inputs and the tensors of earlier stages.
+    /// The steps, grouped in stages. A step needs only the ensemble's inputs and the tensors of earlier stages.
     pub stages: Vec<Vec<StepSpec>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StepSpec {
     pub service: Name,
-    /// `None` for the highest.
+    /// The version to call, or `None` for the highest.
     pub version: Option<u64>,
-    /// Pairs of the member's name for a tensor and the ensemble's.
+    /// The tensors that the step takes, as pairs of the member's name and the ensemble's name.
     pub inputs: Vec<(Name, Name)>,
     pub outputs: Vec<(Name, Name)>,
     pub origin: Origin,
 }
 
 impl InterfaceSpec {
-    /// The inputs that are passed once for a batch, so that requests merge only where they agree in them.
+    /// Returns the inputs that are passed once for a batch. Requests merge only if they agree in these.
     pub fn shared_inputs(&self) -> Vec<Name> {
         self.inputs.iter().filter(|port| port.is_shared).map(|port| port.name.clone()).collect()
     }
 
-    /// What clients see of it, wherever in its file that stands; `None` if the model completes it.
+    /// Returns what clients see of the tensors, without file positions, or `None` if the model fills any of it in.
     pub fn stated_tensors(&self) -> Option<impl PartialEq + use<>> {
         let outline = |port: &PortSpec| (port.name.clone(), port.dtype, port.dims.clone(), port.is_optional);
         let sides = [&self.inputs, &self.outputs].map(|ports| ports.iter().map(outline).collect::<Vec<_>>());
@@ -104,7 +105,7 @@ impl PortSpec {
         self.reshape.as_ref().unwrap_or(&self.dims)
     }
 
-    /// As clients see it. The type must be known.
+    /// Describes the port as clients see it. Its type must be known.
     pub fn info(&self, is_batched: bool) -> TensorInfo {
         self.info_with(&self.dims, is_batched)
     }
@@ -116,8 +117,8 @@ impl PortSpec {
     }
 }
 
-/// `shape`, which is `batch` dimensions and then `from`, in the form of `to`. Variable sizes carry over in order.
-/// `None` if it does not have that form.
+/// Converts `shape`, which is `batch` leading dimensions followed by `from`, to the form `to`. Variable sizes carry
+/// over in order. Returns `None` if `shape` does not have that form.
 pub fn reshaped(shape: &[usize], batch: usize, from: &[i64], to: &[i64]) -> Option<Shape> {
     let (rows, inner) = shape.split_at_checked(batch).filter(|(_, inner)| inner.len() == from.len())?;
     let mut variable = from.iter().zip(inner).filter(|(dim, _)| **dim < 0).map(|(_, size)| *size);

@@ -1,4 +1,4 @@
-//! What to serve, whichever config dialect said it.
+//! The spec: a description of what to serve that does not depend on the config dialect.
 
 mod access;
 mod batching;
@@ -26,7 +26,7 @@ pub use self::{
     },
     interface::{EnsembleSpec, InterfaceSpec, MadeInput, Measure, PortSpec, StepSpec, reshaped},
     pipeline::{CallSpec, Callee, PipelineSpec, PythonOpSpec, RemoteSpec, StageSpec},
-    server::{PortPlan, ServerSpec, Speaks, ToolSpec},
+    server::{PortPlan, Protocols, ServerSpec, ToolSpec},
     service::{Edge, Labels, NodeSpec, OpSpec, ServiceSpec, WorkflowSpec},
 };
 use crate::base::{
@@ -38,20 +38,20 @@ use crate::base::{
 pub struct Spec {
     pub models: Vec<ModelSpec>,
     pub services: Vec<ServiceSpec>,
-    /// For a request that names none.
+    /// The service for a request that names none.
     pub default_service: Option<Name>,
     /// Whether a model whose engine is not installed may be left out, while some service answers without it.
     pub may_lack_engines: bool,
-    /// Requests in progress at once; `None` leaves the bound to the queues.
+    /// The most requests in progress at once. With `None`, only the queues limit them.
     pub max_concurrency: Option<usize>,
-    /// The time limit of a request that brings none.
+    /// The time limit of a request that sets none itself.
     pub default_timeout: Option<Duration>,
-    /// Bytes of cached answers; 0 turns the cache off.
+    /// The size of the response cache in bytes. 0 turns the cache off.
     pub cache_bytes: usize,
     pub image_pool: PoolSpec,
 }
 
-/// What the image ops may use between them.
+/// The threads and the memory that all image ops share.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PoolSpec {
     pub threads: usize,
@@ -65,7 +65,7 @@ pub struct ModelKey {
 }
 
 impl ModelKey {
-    /// The key of a model whose dialect does not number versions.
+    /// Returns the key of a model whose dialect does not number versions.
     pub fn unversioned(name: &str) -> Self {
         Self { name: name.into(), version: 1 }
     }
@@ -82,24 +82,24 @@ impl fmt::Display for ModelKey {
 pub struct ModelSpec {
     pub key: ModelKey,
     pub source: Source,
-    /// Differs when the files do, for a model that is replaced rather than reloaded.
+    /// A value that changes when the model's files do, for a model that is replaced rather than reloaded.
     pub revision: u64,
-    /// `None` serves the engine's own tensors.
+    /// The interface that clients see. With `None`, they see the engine's own tensors.
     pub interface: Option<InterfaceSpec>,
     pub backend: Backend,
     pub precision: Precision,
     pub session: SessionSpec,
     pub batching: BatchSpec,
     pub reload: ReloadSpec,
-    /// What the config says of the model's tensors, which may be loose or nothing.
+    /// The inputs as the config declares them. Like `fetches`, they may be imprecise or missing.
     pub feeds: Vec<Declared>,
     pub fetches: Vec<Declared>,
     pub warmups: Vec<Warmup>,
-    /// Labels and dictionaries, which are read with each version.
+    /// The files of labels and dictionaries, which are read with each version.
     pub label_files: Vec<PathBuf>,
-    /// Whether an op must know which of its outputs are logits.
+    /// Whether an op must know which of the model's outputs are logits.
     pub needs_score_kinds: bool,
-    /// The dialect's own config, opaque to everything but a status reader.
+    /// The model's config in its own dialect. It is only there to be shown to clients.
     pub config: Arc<serde_json::Value>,
     pub origin: Origin,
 }
@@ -110,15 +110,15 @@ pub enum Source {
     Files(PathBuf),
     Op(UserOpSpec),
     Python(PythonOpSpec),
-    /// The inputs themselves, after this delay.
+    /// No model: the inputs are returned as the outputs, after this delay.
     Identity(Duration),
 }
 
-/// How ONNX Runtime runs a model.
+/// The options of an ONNX Runtime session.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SessionSpec {
     pub intra_op_threads: usize,
-    /// Set to run the branches of the graph at the same time; 0 leaves the count to the engine.
+    /// The threads that run branches of the graph at once. `None` runs them in turn, and 0 lets the engine choose.
     pub inter_op_threads: Option<usize>,
     pub optimisation: Optimisation,
     pub has_arena: bool,
@@ -160,27 +160,27 @@ pub enum Backend {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct GpuSpec {
-    /// At least one. They are dealt to the runtime threads in turn.
+    /// The GPUs to use, at least one. They are assigned to the runtime threads round-robin.
     pub ids: Vec<u32>,
     /// Whether the threads on one GPU run at the same time, rather than in turn.
     pub multi_stream: bool,
-    /// For messages: the setting that chose a GPU, and the edit that would choose the CPU.
+    /// The setting that chose a GPU, for messages. `cpu_edit` is the edit that would choose the CPU instead.
     pub asked_by: String,
     pub cpu_edit: &'static str,
 }
 
-/// How to build a TensorRT plan.
+/// The spec of how to build a TensorRT plan.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlanSpec {
-    /// As the config has them: maybe incomplete, and maybe of tensors that are no inputs.
+    /// The shape ranges as the config gives them. They may be incomplete, or name tensors that are not inputs.
     pub shapes: Vec<ShapeRange>,
     /// The most rows of an input that has no range.
     pub rows: usize,
-    /// Bytes; `None` leaves it to TensorRT.
+    /// The workspace size in bytes. With `None`, TensorRT chooses.
     pub workspace: Option<usize>,
     /// Whether the model's file is a plan, whatever its name.
     pub is_given: bool,
-    /// How to state a range, where that is not with `min_input_shape`.
+    /// The advice on how to state a shape range, for a dialect that does not use `min_input_shape`.
     pub range_advice: Option<&'static str>,
 }
 
@@ -195,26 +195,26 @@ pub struct ShapeRange {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Precision {
-    /// Whatever the model is in.
+    /// The precision that the model already has.
     #[default]
     Own,
     Fp16,
-    /// Calibrated from the samples in this folder, or else scaled row by row as it runs.
+    /// INT8, calibrated from the samples in this folder. Without samples, each row is scaled as it runs.
     Int8 {
         samples: Option<PathBuf>,
     },
 }
 
 impl Precision {
-    /// Whether it makes a model's FP32 outputs less exact, for the probe. INT8 by row adds whole numbers,
-    /// which give the same sum in any batch.
-    pub fn is_rough(&self) -> bool {
+    /// Returns whether this precision makes FP32 outputs less exact, which the probe must allow for. Row-scaled INT8
+    /// does not: it adds whole numbers, which give the same sum in any batch.
+    pub fn is_low_precision(&self) -> bool {
         !matches!(self, Self::Own | Self::Int8 { samples: None })
     }
 }
 
 impl ModelSpec {
-    /// Code that is served like a model.
+    /// Returns the spec of an op's code, which is served like a model.
     pub fn of_op(name: &str, source: Source, batching: BatchSpec, config: serde_json::Value, origin: Origin) -> Self {
         Self {
             key: ModelKey::unversioned(name),
@@ -236,7 +236,7 @@ impl ModelSpec {
         }
     }
 
-    /// `None` for a model without files.
+    /// Returns the model's file or folder, or `None` for a model without files.
     pub fn path(&self) -> Option<&Path> {
         if let Source::Files(path) = &self.source { Some(path) } else { None }
     }
@@ -267,28 +267,29 @@ pub struct ReloadSpec {
     pub poll: Duration,
     /// How long the model's files must stay unchanged before they are loaded.
     pub settle: Duration,
-    /// Whether it may replace another model of its name only as a reload would, without breaking that one's clients.
+    /// Whether this model must pass a reload's checks to replace another of its name, so that no client breaks.
     pub is_guarded: bool,
 }
 
 impl ReloadSpec {
-    /// For a model that nothing watches.
+    /// Returns the spec for a model that has no marker to watch.
     pub fn never(poll: Duration) -> Self {
         Self { marker: PathBuf::new(), trigger: Trigger::Never, poll, settle: Duration::ZERO, is_guarded: false }
     }
 }
 
-/// The change of the marker that asks for a reload.
+/// The kind of change to the marker file that triggers a reload.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trigger {
     Never,
     TimeDiffers,
     TimeLater,
     Content,
-    /// The text, without white space around it.
+    /// The marker's text changes, ignoring the white space around it.
     Text,
 }
 
+/// A tensor as a Paddle config declares it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Declared {
     pub name: Name,
@@ -302,21 +303,21 @@ pub struct Declared {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Warmup {
     pub inputs: Vec<WarmupInput>,
-    /// For a model with a `max_batch`, the inputs are one item, which is repeated this often.
+    /// The rows in the request. For a model with a `max_batch`, the inputs hold one item, which is repeated this often.
     pub rows: usize,
-    /// How often it runs.
+    /// The number of times that the request runs.
     pub count: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct WarmupInput {
     pub name: Name,
-    /// `None` for the model's.
+    /// The element type, or `None` for the type that the model has.
     pub dtype: Option<DType>,
-    /// In place of `values` and `strings`.
+    /// The exact elements. If they are set, `values` and `strings` are not used.
     pub data: Option<Data>,
     pub shape: Shape,
-    /// Repeated until the shape is full, as are `strings`.
+    /// The numbers to fill the shape with. They are repeated until it is full, and so are `strings`.
     pub values: Vec<f64>,
     pub strings: Vec<Bytes>,
     pub lod: Lod,

@@ -1,4 +1,4 @@
-//! Pipelines, Python workers and other servers.
+//! The specs of pipelines, of their Python workers, and of the other servers that they call.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -7,40 +7,40 @@ use crate::base::{error::Origin, tensor::Name};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PipelineSpec {
-    /// Each comes after those that it reads. The reply has the results of those that none reads.
+    /// The stages, each after those that it reads. The reply holds the results of the stages that no other reads.
     pub stages: Vec<StageSpec>,
-    /// The most requests inside at once. Others wait.
-    pub width: usize,
-    /// Of a request that runs into a stage's timeout.
+    /// The most requests in the pipeline at once. Others wait.
+    pub max_in_flight: usize,
+    /// The most attempts at a request that runs into a stage's timeout.
     pub tries: usize,
-    /// How often its figures are logged.
+    /// The time between summaries of the pipeline's metrics in the log.
     pub summary_interval: Option<Duration>,
-    /// Where a Chrome trace of every request goes.
+    /// The file that gets a Chrome trace of every request.
     pub trace_file: Option<PathBuf>,
-    /// Whether a request's `name` may be any.
+    /// Whether the pipeline has no name, and so accepts any `name` in a request.
     pub is_nameless: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StageSpec {
     pub name: Name,
-    /// The positions of earlier stages, or `None` for the request.
+    /// What the stage reads: each is the position of an earlier stage, or `None` for the request.
     pub sources: Vec<Option<usize>>,
-    /// Its workers, if it has Python code.
+    /// The key of the stage's workers, if it has Python code.
     pub code: Option<ModelKey>,
     pub call: Option<CallSpec>,
     pub origin: Origin,
 }
 
-/// How a stage calls its model.
+/// The spec of how a stage calls its model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallSpec {
     pub callee: Callee,
-    /// Empty for all that the model gives.
+    /// The outputs to fetch. An empty list means all.
     pub fetch_list: Vec<Name>,
-    /// For an input, the name of its value, where that is another.
+    /// A map from a model input to the name of the value that feeds it, where the two names differ.
     pub feed_names: BTreeMap<Name, Name>,
-    /// Of one try.
+    /// The time limit of one attempt.
     pub timeout: Option<Duration>,
     pub tries: usize,
 }
@@ -48,17 +48,17 @@ pub struct CallSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Callee {
     Model(ModelKey),
-    /// With what its client config says of its feeds.
+    /// Another server, with the feeds that its client config declares.
     Remote(RemoteSpec, Vec<Declared>),
 }
 
-/// Servers that give the same answers.
+/// A set of remote servers that all give the same answers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RemoteSpec {
-    /// Each is `HOST:PORT`.
+    /// The servers' addresses, each as `HOST:PORT`.
     pub addresses: Vec<String>,
     pub service: String,
-    /// How long one of them has to answer.
+    /// How long each server has to answer.
     pub timeout: Duration,
     pub caller: Box<CallerSpec>,
 }
@@ -66,9 +66,9 @@ pub struct RemoteSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PythonOpSpec {
     pub name: Name,
-    /// A script's command line and the folder to run it in; `None` for a class that `settings` name.
+    /// The script's command line and the folder to run it in. It is `None` if `settings` name a class instead.
     pub script: Option<(Vec<String>, PathBuf)>,
-    /// For `oarlock/_worker.py`.
+    /// The settings that `oarlock/_worker.py` gets when it starts.
     pub settings: serde_json::Value,
     /// The longest that a worker may take between two messages.
     pub timeout: Option<Duration>,

@@ -1,4 +1,4 @@
-//! Where tools come from, and how to listen.
+//! The specs of the server's ports and limits, and of where engine libraries and tools come from.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
@@ -7,9 +7,9 @@ use super::{TlsSpec, TokenSpec};
 /// Where engine libraries and tools come from.
 #[derive(Clone, Debug, Default)]
 pub struct ToolSpec {
-    /// `None` when there is no home folder to put one in.
+    /// The cache folder, or `None` if none is set and there is no home folder.
     pub cache_dir: Option<PathBuf>,
-    /// Why a missing one may not be fetched, if it may not.
+    /// The reason why a missing library may not be fetched, or `None` if it may.
     pub no_fetch: Option<&'static str>,
     pub onnxruntime: Option<PathBuf>,
     pub paddle2onnx: Option<PathBuf>,
@@ -28,22 +28,22 @@ pub struct PortPlan {
     pub port: u16,
     pub host_flag: &'static str,
     pub port_flag: &'static str,
-    pub speaks: Speaks,
+    pub protocols: Protocols,
     pub tls: Option<TlsSpec>,
 }
 
-/// One that speaks HTTP or gRPC speaks brpc too, and one that speaks neither has the metrics.
+/// The protocols of a port. A port with HTTP or gRPC also speaks brpc, and a port with neither serves the metrics.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Speaks {
+pub struct Protocols {
     pub http: bool,
     pub grpc: bool,
 }
 
-impl Speaks {
+impl Protocols {
     pub const METRICS: Self = Self { http: false, grpc: false };
 }
 
-impl fmt::Display for Speaks {
+impl fmt::Display for Protocols {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match (self.http, self.grpc) {
             (true, true) => "brpc, HTTP and gRPC",
@@ -54,10 +54,10 @@ impl fmt::Display for Speaks {
     }
 }
 
-/// How to listen, and the bounds on what clients may send.
+/// The ports to listen on, and the limits on what clients may send.
 #[derive(Clone, Debug)]
 pub struct ServerSpec {
-    /// What KServe's clients are told that the server is called.
+    /// The server's name in its KServe metadata.
     pub name: String,
     pub ports: Vec<PortPlan>,
     pub tokens: TokenSpec,
@@ -69,10 +69,10 @@ pub struct ServerSpec {
     pub max_connections: usize,
     pub idle_timeout: Option<Duration>,
     pub read_timeout: Duration,
-    /// How long serving goes on, unready, after a stop is asked for.
+    /// How long the server keeps serving, while reporting itself unready, after it is asked to stop.
     pub shutdown_grace: Duration,
-    /// How long accepted requests then have to finish.
+    /// How long accepted requests have to finish after the grace period.
     pub shutdown_timeout: Duration,
-    /// Whether a brpc call that comes meanwhile ends its connection, rather than get code 2003.
+    /// Whether a brpc call that arrives during the drain closes its connection, rather than getting code 2003.
     pub closes_brpc: bool,
 }

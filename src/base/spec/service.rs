@@ -1,30 +1,30 @@
-//! What clients call, and the graphs behind it.
+//! The specs of the services that clients call, and of the graphs behind them.
 
 use std::sync::Arc;
 
 use super::{EnsembleSpec, ImageOpSpec, ModelKey, PipelineSpec, RemoteSpec, StageSpec};
 use crate::base::{error::Origin, tensor::Name};
 
-/// The name of each index of an output.
+/// The class name for each index of an output.
 pub type Labels = Arc<[String]>;
 
-/// What a client can call.
+/// A named target that a client can call: a list of workflows, an ensemble or a pipeline.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceSpec {
     pub name: Name,
     pub version: u64,
-    /// They run in turn on one request, and the reply holds the outputs of all. Empty for an ensemble or a pipeline.
+    /// The workflows, which run in turn and all add outputs to the reply. An ensemble or a pipeline has none.
     pub workflows: Vec<WorkflowSpec>,
     pub ensemble: Option<EnsembleSpec>,
     pub pipeline: Option<PipelineSpec>,
-    /// Whether it only makes another service's workflow callable by its own name.
+    /// Whether the service exists only so that another service's workflow can be called by the workflow's name.
     pub is_implied: bool,
-    /// Whether it uses the request cache, if there is one.
+    /// Whether the service uses the request cache, if there is one.
     pub is_cached: bool,
     pub labels: Vec<(Name, Labels)>,
-    /// More labels for its metrics.
+    /// Extra Prometheus labels for the service's metrics.
     pub tags: Vec<(String, String)>,
-    /// What KServe's config route shows; `None` leaves all of it to the signature.
+    /// The config that KServe's config route shows. With `None`, all of it is derived from the signature.
     pub config: Option<Arc<serde_json::Value>>,
 }
 
@@ -33,7 +33,7 @@ pub struct WorkflowSpec {
     pub name: Name,
     /// Whether the nodes of one stage run at the same time.
     pub parallel: bool,
-    /// Ordered by stage. The last is the only [`OpSpec::Response`].
+    /// The nodes, ordered by stage. The last is the only [`OpSpec::Response`].
     pub nodes: Vec<NodeSpec>,
 }
 
@@ -41,7 +41,7 @@ pub struct WorkflowSpec {
 pub struct NodeSpec {
     pub name: Name,
     pub op: OpSpec,
-    /// One more than the highest stage among its edges; 0 for readers, and only for them.
+    /// The node's depth: one more than the highest stage that it reads. Only readers and a remote node have 0.
     pub stage: usize,
     pub edges: Vec<Edge>,
     pub origin: Origin,
@@ -52,10 +52,10 @@ pub enum OpSpec {
     Reader,
     /// A model, or a user-defined op, which is served like one.
     Infer(ModelKey),
-    /// With the model that it runs, if it runs one.
+    /// A built-in image op, with its model if it runs one.
     Image(Box<ImageOpSpec>, Option<ModelKey>),
     Python(Box<StageSpec>),
-    /// The only node of its workflow.
+    /// A call to another server. It is the only node of its workflow.
     Remote(RemoteSpec),
     Response,
 }
@@ -75,12 +75,12 @@ impl OpSpec {
 pub struct Edge {
     /// The index of an earlier node.
     pub from: usize,
-    /// Pairs of the name there and the name here.
+    /// The tensors to rename, as pairs of the name in the earlier node and the name in this one.
     pub renames: Vec<(Name, Name)>,
 }
 
 impl WorkflowSpec {
-    /// A reader, then the `inner` nodes in turn, then the response. `ends` are the names of the first and the last node.
+    /// Builds a linear workflow: a reader, the `inner` nodes, and the response. `ends` names the first and the last.
     pub fn chain<'a>(name: &str, ends: [&'a str; 2], inner: impl IntoIterator<Item = (&'a str, OpSpec)>) -> Self {
         let all = [(ends[0], OpSpec::Reader)].into_iter().chain(inner).chain([(ends[1], OpSpec::Response)]);
         let nodes = all.enumerate().map(|(stage, (name, op))| {
@@ -107,7 +107,7 @@ impl ServiceSpec {
         }
     }
 
-    /// The servers that it hands its requests to, if that is all that it does.
+    /// Returns the servers that this service forwards its requests to, if forwarding is all that it does.
     pub fn relay(&self) -> Option<&RemoteSpec> {
         let mut nodes = self.workflows.iter().flat_map(|workflow| &workflow.nodes);
         nodes.find_map(|node| if let OpSpec::Remote(remote) = &node.op { Some(remote) } else { None })

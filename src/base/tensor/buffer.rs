@@ -27,21 +27,21 @@ impl Buffer {
         Self(take_pooled(capacity).unwrap_or_else(|| Vec::with_capacity(capacity)))
     }
 
-    /// For a size that a host or an op chose, which must not abort the process.
+    /// Allocates like `with_capacity`, but fails rather than aborts. Use it for sizes that a host or an op chose.
     pub fn try_with_capacity(capacity: usize) -> Result<Self> {
         let mut bytes = take_pooled(capacity).unwrap_or_default();
         bytes.try_reserve_exact(capacity).map_err(|_| error!(TooLarge, "there is no memory for {capacity} bytes"))?;
         Ok(Self(bytes))
     }
 
-    /// Starts with as many zeros as put `offset`, counted from after them, at an aligned address. A tensor that starts or
-    /// ends there in a body then reaches the engine with no copy.
+    /// Returns a buffer that starts with enough zeros to align the byte that comes `offset` after them. A tensor that
+    /// starts or ends at that offset of a body can then reach the engine without a copy.
     pub fn aligned_at(offset: usize) -> Self {
         Self(vec![0; offset.wrapping_neg() % 16])
     }
 
-    /// Makes room for `more` bytes of a body that is said to have `total`.
-    /// Fresh memory grows with what has really come, so a declared size alone allocates nothing large.
+    /// Makes room for `more` bytes of a body whose declared size is `total`.
+    /// New memory grows with the bytes that have arrived, so a declared size alone allocates nothing large.
     pub fn reserve_towards(&mut self, more: usize, total: usize) {
         let needed = self.0.len() + more;
         if needed <= self.0.capacity() {
@@ -63,7 +63,7 @@ impl Buffer {
     }
 }
 
-/// Like `Bytes::copy_from_slice`, but a few bytes and their reference count share one allocation.
+/// Copies `bytes` like `Bytes::copy_from_slice`, but a short copy shares one allocation with its reference count.
 pub fn copy_of(bytes: &[u8]) -> Bytes {
     const FEW: usize = 64;
     #[repr(C, align(16))]
@@ -83,7 +83,7 @@ pub fn copy_of(bytes: &[u8]) -> Bytes {
     Bytes::from_owner(few)
 }
 
-/// The smallest pooled buffer that holds `capacity` without wasting more than it uses.
+/// Takes the smallest pooled buffer that holds `capacity` and is at most twice that size.
 fn take_pooled(capacity: usize) -> Option<Vec<u8>> {
     if capacity < SMALLEST_POOLED {
         return None;
@@ -94,7 +94,7 @@ fn take_pooled(capacity: usize) -> Option<Vec<u8>> {
     Some(pool.remove(index).0)
 }
 
-/// Frees the pooled buffers that nothing has wanted for this long.
+/// Frees the pooled buffers that have been unused for `age`.
 pub fn release_older_than(age: Duration) {
     let _freed_after_unlock: Vec<_> = POOL.lock().extract_if(.., |(_, since)| since.elapsed() >= age).collect();
 }

@@ -1,4 +1,4 @@
-//! Element types.
+//! The element types of tensors, with their names and codes in each protocol.
 
 use std::fmt;
 
@@ -42,7 +42,7 @@ pub enum DType {
     String,
 }
 
-/// The numbers of `elem_type`, `feed_type` and `fetch_type`.
+/// Paddle's type codes, as used in `elem_type`, `feed_type` and `fetch_type`.
 const PADDLE_CODES: [(i32, DType); 13] = [
     (0, DType::I64),
     (1, DType::F32),
@@ -95,12 +95,12 @@ impl DType {
         if name == "FP32" { Some(Self::F32) } else { Self::of_kserve().find(|dtype| dtype.kserve_name() == name) }
     }
 
-    /// As `data_type` in config.pbtxt spells it.
+    /// Returns the name as `data_type` in config.pbtxt spells it.
     pub(crate) fn config_name(self) -> String {
         format!("TYPE_{self}")
     }
 
-    /// Bytes in one element; 0 for strings, which are held apart.
+    /// Returns the bytes in one element. It is 0 for strings, which are stored separately.
     pub(crate) fn size(self) -> usize {
         match self {
             Self::String => 0,
@@ -124,7 +124,7 @@ impl DType {
         PADDLE_CODES.iter().find(|entry| entry.1 == self).map(|entry| entry.0)
     }
 
-    /// The types that KServe has.
+    /// Returns the types that KServe has.
     pub(crate) fn of_kserve() -> impl Iterator<Item = Self> {
         use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, String, U8, U16, U32, U64};
         [F32, I64, I32, String, U8, Bool, F16, F64, I8, I16, U16, U32, U64, BF16].into_iter()
@@ -134,12 +134,12 @@ impl DType {
         if self == Self::String { "BYTES" } else { self.name() }
     }
 
-    /// `0 INT64, 1 FP32, ...`, for messages.
+    /// Lists Paddle's type codes for a message, as `0 INT64, 1 FP32, ...`.
     pub(crate) fn paddle_codes() -> String {
         crate::base::error::list(PADDLE_CODES.iter().map(|(code, dtype)| format!("{code} {dtype}")))
     }
 
-    /// One element holding `value`, rounded or clamped as a cast does. Not for the request path.
+    /// Encodes `value` as one element, rounded or clamped as a cast does. It is too slow for the request path.
     pub(crate) fn encode(self, value: f64) -> Vec<u8> {
         match self {
             Self::String => Vec::new(),
@@ -161,7 +161,7 @@ impl DType {
         }
     }
 
-    /// The value of one element (the real part of a complex one). Not for the request path.
+    /// Decodes one element, or the real part of a complex one. It is too slow for the request path.
     pub(crate) fn decode(self, element: &[u8]) -> f64 {
         let mut wide = [0; 8];
         let length = element.len().min(8);
@@ -180,7 +180,7 @@ impl DType {
         }
     }
 
-    /// Whether an element can hold `value`, a float's rounding aside.
+    /// Returns whether an element can hold `value` exactly. A float type holds any value, despite rounding.
     pub(crate) fn holds(self, value: f64) -> bool {
         self.is_float() || (self != Self::String && self.decode(&self.encode(value)) == value)
     }

@@ -1,4 +1,4 @@
-//! Tensors joined along their rows, not yet copied: whoever owns the destination decides where the bytes go.
+//! Joins tensors along their rows lazily, so that the owner of the destination decides where the bytes are copied.
 
 use bytes::{BufMut, Bytes};
 use smallvec::SmallVec;
@@ -8,9 +8,9 @@ use super::{Buffer, DType, Data, Lod, Shape, Tensor};
 pub struct Gather<'a> {
     parts: SmallVec<[&'a Tensor; 1]>,
     shape: Shape,
-    /// One element, for the places that a part with smaller inner dimensions leaves open.
+    /// The bytes of one element, which pad a part that has smaller inner dimensions.
     fill: &'a [u8],
-    /// The shape that the joined elements are given out in, if it is not their own.
+    /// The shape to report for the joined elements, if it differs from `shape`.
     seen_as: Option<Shape>,
 }
 
@@ -35,12 +35,12 @@ impl<'a> Gather<'a> {
         Self { parts, shape: Shape::from_slice(&[count]), fill: &[], seen_as: None }
     }
 
-    /// `shape` has as many elements. `None` changes nothing.
+    /// Reports the joined elements in `shape`, which must have as many. `None` changes nothing.
     pub fn seen_as(self, shape: Option<Shape>) -> Self {
         Self { seen_as: shape.or(self.seen_as), ..self }
     }
 
-    /// One for each request.
+    /// Returns the joined tensors, one for each request.
     pub fn parts(&self) -> &[&'a Tensor] {
         &self.parts
     }
@@ -53,9 +53,10 @@ impl<'a> Gather<'a> {
         Self { parts: SmallVec::from_buf([tensor]), shape: Shape::from_slice(&tensor.shape), fill: &[], seen_as: None }
     }
 
-    /// The same, borrowed for a shorter time.
+    /// Returns a copy that borrows the same tensors for a shorter time.
     pub fn view(&self) -> Gather<'_> {
-        let (shape, seen_as) = (self.shape.clone(), self.seen_as.clone());
+        let shape = self.shape.clone();
+        let seen_as = self.seen_as.clone();
         Gather { parts: self.parts.iter().copied().collect(), shape, fill: self.fill, seen_as }
     }
 
@@ -109,7 +110,7 @@ impl<'a> Gather<'a> {
         }
     }
 
-    /// The elements at an address aligned for their type: a lone part's own bytes if they are, else one copy.
+    /// Returns the elements at an address aligned for their type. A single part that is aligned is not copied.
     pub fn aligned_bytes(&self) -> Bytes {
         let alignment = self.dtype().size().max(1);
         if let [only] = self.parts[..]
@@ -132,7 +133,7 @@ impl<'a> Gather<'a> {
         Tensor { dtype: self.dtype(), shape: self.shape().into(), data, lod: self.lod() }
     }
 
-    /// Like [`to_tensor`](Self::to_tensor), but a lone part is never copied.
+    /// Joins the parts like [`to_tensor`](Self::to_tensor), but never copies a single part, even to align it.
     pub fn to_view(&self) -> Tensor {
         if let [only] = self.parts[..] {
             Tensor { shape: self.shape().into(), ..only.clone() }

@@ -11,7 +11,7 @@ pub struct Lod(Vec<Vec<usize>>);
 impl Lod {
     pub const MAX_LEVELS: usize = 8;
 
-    /// Levels that [`check`](Self::check) has yet to hold against a tensor.
+    /// Wraps `levels` unchecked. Call [`check`](Self::check) before using them with a tensor.
     pub fn new(levels: Vec<Vec<usize>>) -> Self {
         Self(levels)
     }
@@ -67,7 +67,7 @@ impl Lod {
         self.0.is_empty()
     }
 
-    /// The offsets of some outer sequences, rebased to 0, and the rows that they cover.
+    /// Returns the offsets of the outer sequences in `range`, rebased to 0, and the rows that they cover.
     pub fn slice(&self, mut range: Range<usize>) -> (Self, Range<usize>) {
         let levels = self.0.iter().map(|level| {
             let part = &level[range.start..=range.end];
@@ -77,7 +77,7 @@ impl Lod {
         (Self(levels.collect()), range)
     }
 
-    /// Adds the sequences of `other`, which has as many levels, after these.
+    /// Appends the sequences of `other`, which must have as many levels.
     pub fn append(&mut self, other: &Self) {
         for (level, added) in self.0.iter_mut().zip(&other.0) {
             let base = level[level.len() - 1];

@@ -34,7 +34,7 @@ pub enum Data {
     Strings(Vec<Bytes>),
 }
 
-/// Unless it is [absent](Self::absent), its data fills its shape. Its offsets always cover its rows.
+/// A tensor whose data fills its shape, unless it is [absent](Self::absent). Its offsets always cover its rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
     dtype: DType,
@@ -44,7 +44,7 @@ pub struct Tensor {
 }
 
 impl Data {
-    /// How many whole elements of `dtype` there are.
+    /// Returns the number of whole elements of `dtype`.
     pub fn elements(&self, dtype: DType) -> usize {
         match self {
             Self::Dense(bytes) => bytes.len() / dtype.size().max(1),
@@ -52,7 +52,7 @@ impl Data {
         }
     }
 
-    /// Strings as KServe packs them: each after its length, in four bytes. The error is what is wrong with `bytes`.
+    /// Unpacks at most `most` strings from KServe's format, in which each follows its length in four bytes.
     pub fn unpack_strings(mut bytes: Bytes, most: usize) -> Result<Self> {
         let mut strings = Vec::new();
         while !bytes.is_empty() {
@@ -73,7 +73,7 @@ impl Data {
         Ok(Self::Strings(strings))
     }
 
-    /// Dense bytes as they are, and strings as [`unpack_strings`](Self::unpack_strings) takes them.
+    /// Returns dense bytes unchanged, and strings in the format that [`unpack_strings`](Self::unpack_strings) reads.
     pub fn packed(&self) -> Bytes {
         let strings = match self {
             Self::Dense(bytes) => return bytes.clone(),
@@ -94,7 +94,7 @@ impl Data {
         }
     }
 
-    /// A copy that keeps no larger buffer alive.
+    /// Returns a copy that keeps no larger buffer alive.
     pub fn detached(&self) -> Self {
         match self {
             Self::Dense(bytes) => Self::Dense(Bytes::copy_from_slice(bytes)),
@@ -103,14 +103,14 @@ impl Data {
     }
 }
 
-/// The elements in `shape`, unless the dimensions other than 0 multiply past what memory could hold.
+/// Returns the number of elements in `shape`, or `None` if its non-zero dimensions multiply to more than 2^48.
 pub fn element_count(shape: &[usize]) -> Option<usize> {
     const MOST: usize = 1 << 48;
     let product = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size.max(1)))?;
     (product <= MOST).then_some(if shape.contains(&0) { 0 } else { product })
 }
 
-/// `None` if a size is negative.
+/// Converts signed sizes to a shape. Returns `None` if a size is negative.
 pub fn shape_from(sizes: &[i64]) -> Option<Shape> {
     let mut shape = Shape::new();
     for &size in sizes {
@@ -124,7 +124,7 @@ pub fn checked_count(shape: &[usize]) -> Result<usize> {
         .ok_or_else(|| error!(InvalidInput, "shape {shape:?} overflows: its dimensions multiply to more than 2^48"))
 }
 
-/// An error unless this many elements fill `shape`.
+/// Checks that `came` elements fill `shape` exactly.
 pub fn check_count(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
     let expected = checked_count(shape)?;
     if came != expected {
@@ -133,7 +133,7 @@ pub fn check_count(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
     Ok(())
 }
 
-/// An error unless this many bytes of a dense type fill `shape`.
+/// Checks that `came` bytes of a dense type fill `shape` exactly.
 pub fn check_size(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
     if element_count(shape).is_some_and(|count| count * dtype.size() == came) {
         return Ok(());
@@ -155,7 +155,7 @@ impl Tensor {
         Ok(Self { dtype, shape, data, lod: Lod::default() })
     }
 
-    /// Stands in the place of an optional input that did not come, and of an output that was not made.
+    /// Returns the placeholder for an optional input that was not sent, or for an output that was not made.
     pub fn absent() -> Self {
         Self { dtype: DType::U8, shape: Shape::new(), data: Data::Dense(Bytes::new()), lod: Lod::default() }
     }
@@ -164,12 +164,12 @@ impl Tensor {
         self.shape.is_empty() && self.data.elements(self.dtype) == 0
     }
 
-    /// The same elements, without offsets; `None` unless they fill `shape`.
+    /// Returns the same elements in `shape`, without offsets, or `None` if they do not fill it.
     pub fn reshaped(self, shape: Shape) -> Option<Self> {
         Self::new(self.dtype, shape, self.data).ok()
     }
 
-    /// The elements from `start` on that fill `shape`.
+    /// Returns a tensor of `shape` that views the elements from `start` on.
     pub fn slice_elements(&self, start: usize, shape: &[usize]) -> Self {
         let data = self.slice_data(start..start + shape.iter().product::<usize>());
         Self { dtype: self.dtype, shape: shape.into(), data, lod: Lod::default() }
@@ -220,28 +220,28 @@ impl Tensor {
         &self.data
     }
 
-    /// The elements; empty for a string tensor.
+    /// Returns the bytes of the elements. They are empty for a string tensor.
     pub fn bytes(&self) -> &Bytes {
         static EMPTY: Bytes = Bytes::new();
         if let Data::Dense(bytes) = &self.data { bytes } else { &EMPTY }
     }
 
-    /// The elements of a string tensor; empty for any other.
+    /// Returns the elements of a string tensor. They are empty for any other type.
     pub fn strings(&self) -> &[Bytes] {
         if let Data::Strings(strings) = &self.data { strings } else { &[] }
     }
 
-    /// The elements as numbers. Not for the request path.
+    /// Returns the elements as numbers. It is too slow for the request path.
     pub fn values(&self) -> impl Iterator<Item = f64> {
         self.bytes().chunks_exact(self.dtype.size().max(1)).map(|element| self.dtype.decode(element))
     }
 
-    /// The first dimension; 0 for a scalar, which cannot be sliced.
+    /// Returns the size of the first dimension, or 0 for a scalar, which cannot be sliced.
     pub fn rows(&self) -> usize {
         self.shape.first().copied().unwrap_or(0)
     }
 
-    /// The unit of batching: outer sequences if there are offsets, else rows.
+    /// Returns the number of batch items: outer sequences if the tensor has offsets, and otherwise rows.
     pub fn items(&self) -> usize {
         self.lod.levels().first().map_or(self.rows(), |outer| outer.len() - 1)
     }
@@ -255,7 +255,7 @@ impl Tensor {
         Self { dtype: self.dtype, shape, data, lod }
     }
 
-    /// Keeps these places of an axis. Only for the first axis is the result a view.
+    /// Keeps the range `places` of one axis. The result is a view for the first axis, and a copy for any other.
     pub fn slice_axis(mut self, axis: usize, places: Range<usize>) -> Self {
         if places.len() == self.shape[axis] {
             return self;
@@ -282,7 +282,7 @@ impl Tensor {
         self
     }
 
-    /// Joins one or more tensors along an axis; `None` if their other dimensions differ.
+    /// Joins one or more tensors along an axis. Returns `None` if their other dimensions differ.
     pub fn join_along(axis: usize, parts: &[&Self]) -> Option<Self> {
         let mut shape = parts[0].shape.clone();
         let (leading, trailing) = shape.get(..axis).zip(shape.get(axis + 1..))?;
@@ -304,7 +304,7 @@ impl Tensor {
         joined.reshaped(shape)
     }
 
-    /// The same tensor, copied if its elements are not aligned for their type.
+    /// Returns the tensor, copied if its elements are not aligned for their type.
     pub fn aligned(self) -> Self {
         if self.bytes().is_empty() || self.bytes().as_ptr().align_offset(self.dtype.size()) == 0 {
             return self;
@@ -316,7 +316,7 @@ impl Tensor {
         other.bytes().as_ptr_range().contains(&self.bytes().as_ptr())
     }
 
-    /// A copy that keeps no larger buffer alive.
+    /// Returns a copy that keeps no larger buffer alive.
     pub fn detached(&self) -> Self {
         Self { dtype: self.dtype, shape: self.shape.clone(), data: self.data.detached(), lod: self.lod.clone() }
     }

@@ -1,4 +1,4 @@
-//! What a model says of its inputs and outputs.
+//! Signatures: the names, types and shapes of a model's inputs and outputs.
 
 use std::{fmt, ops::RangeInclusive};
 
@@ -9,7 +9,7 @@ use crate::base::error::{Result, bail, list};
 pub struct TensorInfo {
     pub name: Name,
     pub dtype: DType,
-    /// `None` when even the rank is unknown; a `None` inside is a variable dimension.
+    /// The dimensions, with `None` for a variable one. The whole is `None` if even the rank is unknown.
     pub dims: Option<Vec<Option<usize>>>,
     /// Levels of LoD offsets that the engine takes or gives with this tensor.
     pub lod_levels: usize,
@@ -17,9 +17,9 @@ pub struct TensorInfo {
     pub limits: Vec<RangeInclusive<usize>>,
     /// Whether an input may be [absent](super::Tensor::absent).
     pub is_optional: bool,
-    /// Whether an input's requests join in one batch whatever their shapes.
+    /// Whether requests can join one batch whatever shapes they give this input.
     pub is_ragged: bool,
-    /// The input whose shape an output has for each request; a batch gives their elements one after another.
+    /// The index of the input whose shape this output has for each request. A batch concatenates their elements.
     pub like: Option<usize>,
 }
 
@@ -36,7 +36,7 @@ impl TensorInfo {
         Self { name, dtype, dims, lod_levels: 0, limits, is_optional: false, is_ragged: false, like: None }
     }
 
-    /// What a user-defined op says of a tensor: `shape` has -1 for a variable dimension, and is `None` for any rank.
+    /// Checks and describes a user-defined op's tensor. `shape` has -1 for a variable size, and is `None` for any rank.
     pub fn declare(name: &str, dtype: DType, shape: Option<&[i64]>, lod_levels: usize) -> Result<Self> {
         if let Some(shape) = shape.filter(|shape| shape.iter().any(|&size| size < -1)) {
             bail!(InvalidArgument, "{name:?} is declared with the shape {shape:?}; write -1 for a size that may vary");
@@ -58,13 +58,13 @@ impl TensorInfo {
         }) && self.limits.iter().zip(shape).all(|(limit, size)| limit.contains(size))
     }
 
-    /// Whether some shape fits both.
+    /// Returns whether some shape fits the dimensions of both.
     pub fn may_match(&self, other: &Self) -> bool {
         let (Some(ours), Some(theirs)) = (&self.dims, &other.dims) else { return true };
         ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.is_none() || b.is_none() || a == b)
     }
 
-    /// Whether the first dimension can take any size.
+    /// Returns whether the first dimension can take any size.
     pub fn has_variable_rows(&self) -> bool {
         self.dims.as_ref().is_none_or(|dims| dims.first() == Some(&None))
     }
@@ -73,12 +73,12 @@ impl TensorInfo {
         *self.dims.as_ref()?.first()?
     }
 
-    /// The dimensions, with -1 for a variable one.
+    /// Returns the dimensions, with -1 for a variable one.
     pub fn signed_dims(&self) -> Option<Vec<i64>> {
         Some(self.dims.as_ref()?.iter().map(|dim| dim.map_or(-1, |size| size as i64)).collect())
     }
 
-    /// The allowed size that is nearest to `size`.
+    /// Returns the allowed size of `axis` that is nearest to `size`.
     pub fn clamp(&self, axis: usize, size: usize) -> usize {
         self.limits.get(axis).map_or(size, |limit| size.max(*limit.start()).min(*limit.end()))
     }

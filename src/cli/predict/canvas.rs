@@ -1,4 +1,4 @@
-//! Anti-aliased shapes and text on a picture. A pixel is covered by how far its centre lies inside a shape.
+//! Draws anti-aliased shapes and text. A pixel's coverage depends on how far its centre lies inside the shape.
 
 use ab_glyph::{Font, FontArc, Glyph, ScaleFont, point};
 use image::RgbImage;
@@ -30,7 +30,7 @@ impl Rect {
         Self { left: self.left - by, top: self.top - by, right: self.right + by, bottom: self.bottom + by }
     }
 
-    /// The area that both cover.
+    /// Returns the area that both rectangles cover.
     pub fn overlap(self, other: Self) -> f32 {
         let width = self.right.min(other.right) - self.left.max(other.left);
         let height = self.bottom.min(other.bottom) - self.top.max(other.top);
@@ -46,7 +46,7 @@ pub struct Line {
 }
 
 impl Line {
-    /// `em` is in pixels, so that characters of different fonts match in size.
+    /// Appends a character. `em` is in pixels, so that characters of different fonts match in size.
     pub fn push(&mut self, font: FontArc, character: char, em: f32) {
         let scaled = font.as_scaled(em * font.height_unscaled() / font.units_per_em().unwrap_or(1000.0));
         let glyph = Glyph { position: point(self.width, 0.0), ..scaled.scaled_glyph(character) };
@@ -79,7 +79,7 @@ impl Canvas {
         }
     }
 
-    /// An outline with round corners, and a tint inside it.
+    /// Draws an outline with round corners, and tints its inside with the opacity `tint`.
     pub fn polygon(&mut self, corners: &[Point], width: f32, colour: Colour, tint: f32) {
         self.fill(Rect::around(corners).grown(width), colour, |[x, y]| {
             let mut nearest = f32::INFINITY;
@@ -97,11 +97,12 @@ impl Canvas {
         });
     }
 
-    pub fn plate(&mut self, rect: Rect, radius: f32, colour: Colour, opacity: f32) {
+    pub fn rounded_rect(&mut self, rect: Rect, radius: f32, colour: Colour, opacity: f32) {
         let radius = radius.min((rect.right - rect.left) / 2.0).min((rect.bottom - rect.top) / 2.0);
         let core = rect.grown(-radius);
         self.fill(rect, colour, |[x, y]| {
-            let (dx, dy) = ((core.left - x).max(x - core.right), (core.top - y).max(y - core.bottom));
+            let dx = (core.left - x).max(x - core.right);
+            let dy = (core.top - y).max(y - core.bottom);
             opacity * (radius + 0.5 - dx.max(0.0).hypot(dy.max(0.0))).clamp(0.0, 1.0)
         });
     }
@@ -112,8 +113,9 @@ impl Canvas {
             let Some(outline) = font.outline_glyph(placed) else { continue };
             let corner = outline.px_bounds().min;
             outline.draw(|x, y, cover| {
-                // What lies left of the picture or above it wraps around to far outside it.
-                let (x, y) = (x.wrapping_add_signed(corner.x as i32), y.wrapping_add_signed(corner.y as i32));
+                // A pixel left of the picture or above it wraps around to a huge coordinate, which `blend` skips.
+                let x = x.wrapping_add_signed(corner.x as i32);
+                let y = y.wrapping_add_signed(corner.y as i32);
                 self.blend(x, y, colour, cover);
             });
         }

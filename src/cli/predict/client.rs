@@ -1,4 +1,4 @@
-//! Requests to one URL, over a bounded set of connections that are kept open.
+//! Sends requests to one URL, over a bounded set of connections that are kept open.
 
 use std::time::Duration;
 
@@ -28,17 +28,17 @@ use crate::{
 
 const JSON: &str = "application/json";
 const LARGEST_REPLY: usize = 2 << 30;
-/// Milliseconds before each retry of a 503.
+/// The milliseconds to wait before each retry of a 503.
 const PAUSES: [u64; 7] = [25, 50, 100, 200, 400, 800, 1600];
-/// A server answers a GET at once, however busy its models are.
+/// The time limit of a GET. It is short, because a server answers a GET at once, however busy its models are.
 const LONGEST_GET: Duration = Duration::from_secs(10);
 
 type Connection = SendRequest<Full<Bytes>>;
 
 pub enum Failure {
-    OfFile(String),
-    /// No other file would fare better.
-    OfServer(Error),
+    File(String),
+    /// The server cannot be reached, so every other file would fail too.
+    Server(Error),
 }
 
 pub struct Client {
@@ -46,12 +46,12 @@ pub struct Client {
     caller: Caller,
     is_raw: bool,
     timeout: Duration,
-    turns: Semaphore,
+    permits: Semaphore,
     idle: Mutex<Vec<Connection>>,
 }
 
 /// The right to have one request in flight.
-pub struct Turn<'a> {
+pub struct Permit<'a> {
     client: &'a Client,
     _permit: SemaphorePermit<'a>,
 }
@@ -82,14 +82,14 @@ impl Client {
             _ => Ok(url),
         };
         let url = url.map_err(|_| wrong("is too long"))?;
-        Ok(Self { url, caller, is_raw, timeout, turns: Semaphore::new(concurrency), idle: Mutex::default() })
+        Ok(Self { url, caller, is_raw, timeout, permits: Semaphore::new(concurrency), idle: Mutex::default() })
     }
 
     pub fn wants_raw(&self) -> bool {
         self.is_raw
     }
 
-    /// The service's feeds and fetches; an error unless the URL is a plain route that answers.
+    /// Fetches the service's feeds and fetches. Fails unless the URL is a `/predict` route that answers.
     pub async fn describe(&self) -> Result<Value> {
         let url = &self.url;
         let (status, body) = self.get().await?;
@@ -105,17 +105,17 @@ impl Client {
 
     async fn get(&self) -> Result<(StatusCode, Bytes)> {
         self.request(Method::GET, JSON, Bytes::new(), self.timeout.min(LONGEST_GET)).await.map_err(|cause| {
-            // A failure of TLS brings its own advice.
+            // A TLS failure already has its own advice, after a semicolon.
             let advice = if cause.contains(';') { "" } else { "; start a server there, or change --url" };
             error!(Unavailable, "cannot reach {}: {cause}{advice}", self.url)
         })
     }
 
-    pub async fn turn(&self) -> Turn<'_> {
-        Turn { client: self, _permit: self.turns.acquire().await.expect("it is never closed") }
+    pub async fn acquire(&self) -> Permit<'_> {
+        Permit { client: self, _permit: self.permits.acquire().await.expect("it is never closed") }
     }
 
-    /// Retries a 503. The error is why no reply came.
+    /// Sends a request, and retries it after a 503. An error says why no reply came.
     async fn request(
         &self,
         method: Method,
@@ -145,7 +145,7 @@ impl Client {
         }
     }
 
-    /// The server may have closed an idle connection, so a failure on one earns a new one.
+    /// Sends on an idle connection if there is one. The server may have closed it, so a failure gets a new one.
     async fn send(&self, request: &Request<Full<Bytes>>) -> Result<(StatusCode, Bytes), String> {
         let idle = self.idle.lock().pop();
         if let Some(connection) = idle
@@ -154,14 +154,15 @@ impl Client {
             return Ok(reply);
         }
         let port = self.url.port_u16().unwrap_or(if self.url.scheme_str() == Some("https") { 443 } else { 80 });
-        let stream = self.caller.connect(self.url.host().unwrap_or(""), port).await.map_err(|cause| root(&cause))?;
-        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(|cause| root(&cause))?;
+        let stream =
+            self.caller.connect(self.url.host().unwrap_or(""), port).await.map_err(|cause| root_cause(&cause))?;
+        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(|cause| root_cause(&cause))?;
         let driver = tokio::spawn(driver);
         let reply = self.send_on(connection, request).await;
         let Err(cause) = reply else { return reply };
         // Only the connection knows why it ended, as when the server refuses our certificate after the handshake.
         Err(match time::timeout(Duration::from_millis(100), driver).await {
-            Ok(Ok(Err(ending))) => root(&ending),
+            Ok(Ok(Err(ending))) => root_cause(&ending),
             _ => cause,
         })
     }
@@ -171,30 +172,31 @@ impl Client {
         mut connection: Connection,
         request: &Request<Full<Bytes>>,
     ) -> Result<(StatusCode, Bytes), String> {
-        connection.ready().await.map_err(|cause| root(&cause))?;
-        let (head, body) = connection.send_request(request.clone()).await.map_err(|cause| root(&cause))?.into_parts();
-        let body = Limited::new(body, LARGEST_REPLY).collect().await.map_err(|cause| root(&*cause))?;
+        connection.ready().await.map_err(|cause| root_cause(&cause))?;
+        let (head, body) =
+            connection.send_request(request.clone()).await.map_err(|cause| root_cause(&cause))?.into_parts();
+        let body = Limited::new(body, LARGEST_REPLY).collect().await.map_err(|cause| root_cause(&*cause))?;
         self.idle.lock().push(connection);
         Ok((head.status, body.to_bytes()))
     }
 }
 
-impl Turn<'_> {
-    /// The result, as JSON on one line.
+impl Permit<'_> {
+    /// Posts a file, and returns the result as JSON on one line.
     pub async fn post(&self, body: Bytes, is_json: bool) -> Result<String, Failure> {
         let client = self.client;
         let kind = if is_json { JSON } else { "application/octet-stream" };
         let (status, reply) = match client.request(Method::POST, kind, body, client.timeout).await {
             Ok(reply) => reply,
             Err(cause) => {
-                client.get().await.map_err(Failure::OfServer)?;
+                client.get().await.map_err(Failure::Server)?;
                 let advice = "it may need a longer --timeout_s, or be over the server's --max_body_size";
-                return Err(Failure::OfFile(format!("{cause}; {advice}")));
+                return Err(Failure::File(format!("{cause}; {advice}")));
             }
         };
         match serde_json::from_slice::<&RawValue>(&reply) {
             Ok(result) if status.is_success() => Ok(result.get().replace(['\r', '\n'], "")),
-            _ => Err(Failure::OfFile(refusal(status, &reply))),
+            _ => Err(Failure::File(refusal(status, &reply))),
         }
     }
 }
@@ -204,7 +206,7 @@ fn refusal(status: StatusCode, body: &[u8]) -> String {
     told.unwrap_or_else(|| format!("the server answered {status} with {}", quote(String::from_utf8_lossy(body).trim())))
 }
 
-/// The innermost cause, which is the one that says most.
-fn root(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.downcast_ref().map_or_else(|| error.to_string(), tls::explain), root)
+/// Describes the innermost cause of `error`, which is the most specific.
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.downcast_ref().map_or_else(|| error.to_string(), tls::explain), root_cause)
 }

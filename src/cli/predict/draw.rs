@@ -1,4 +1,4 @@
-//! A result drawn on its picture: boxes with their texts, and labels with their scores.
+//! Draws a result on its picture: boxes with their texts, and labels with their scores.
 
 use std::{path::Path, sync::Once};
 
@@ -16,28 +16,28 @@ use crate::{
     codec::vision::decode::{Encoded, Picture},
 };
 
-/// Each is dark enough to carry white text.
+/// The colours of boxes. Each is dark enough to carry white text.
 const PALETTE: [Colour; 6] = [[0, 114, 222], [219, 39, 99], [0, 140, 90], [214, 88, 0], [124, 77, 230], [0, 134, 160]];
 const WHITE: Colour = [255; 3];
-const NIGHT: Colour = [17, 22, 33];
+const PANEL_COLOUR: Colour = [17, 22, 33];
 const MOST_PIXELS: usize = 1 << 28;
 const LONGEST_TEXT: usize = 120;
 const MOST_LABELS: usize = 10;
-/// In ems: the height of a plate, how far down its baseline is, and the space at each end of its text.
-const PLATE: f32 = 1.4;
+/// The height of a caption's background, the depth of its baseline, and the space at each end of its text, in ems.
+const CAPTION_HEIGHT: f32 = 1.4;
 const BASELINE: f32 = 1.05;
 const PADDING: f32 = 0.35;
 
 pub struct Painter {
     fonts: Fonts,
-    /// Guards the one warning about fonts.
+    /// A guard that lets the warning about fonts be given only once.
     warned: Once,
 }
 
 type Warn<'a> = &'a dyn Fn(&str);
 
 impl Painter {
-    /// `service` is as the plain route describes it.
+    /// Makes a painter for `service`, as the `/predict` route describes it. Fails if no output can be drawn.
     pub fn new(service: &Value, font: Option<&Path>) -> Result<Self> {
         let names = || service["fetches"].as_array().into_iter().flatten().filter_map(|fetch| fetch["name"].as_str());
         if !names().any(|name| matches!(parts(name).1, "boxes" | "labels" | "classes")) {
@@ -50,10 +50,10 @@ impl Painter {
         Ok(Self { fonts: font.map_or_else(|| Ok(Fonts::installed()), Fonts::named)?, warned: Once::new() })
     }
 
-    /// Returns a PNG file.
+    /// Draws `result` on the picture in `file`, and returns it as a PNG file.
     pub fn draw(&self, file: Bytes, result: &str, warn: Warn) -> Result<Vec<u8>> {
         let result: Value = serde_json::from_str(result).map_err(|cause| error!(Malformed, "{cause}"))?;
-        // Of several nodes' boxes, those that have texts are drawn.
+        // If several nodes give boxes, the first whose boxes have texts is drawn.
         let all_boxes = || outputs(&result, "boxes");
         let has_texts = |boxes: &Output| beside(&result, boxes.node, "texts", boxes.count()).is_some();
         let boxes = all_boxes().find(has_texts).or_else(|| all_boxes().next());
@@ -87,46 +87,53 @@ impl Painter {
         boxes.iter().zip(colours()).for_each(|(corners, colour)| canvas.polygon(corners, stroke, colour, 0.08));
         let mut taken: Vec<Rect> = boxes.iter().map(|corners| Rect::around(corners).grown(stroke / 2.0)).collect();
         for (index, (caption, colour)) in captions.iter().take(boxes.len()).zip(colours()).enumerate() {
-            // Small print gets small plates.
+            // A small box gets a small caption.
             let own = taken[index];
             let em = ((own.bottom - own.top).min(own.right - own.left) * 0.6).min(em).max(em * 0.6).max(10.0);
-            let Some(line) = self.line(&wording(caption), em, size[0] - 2.0 * PADDING * em, warn) else { continue };
-            let plate = place(&boxes[index], index, [line.width + 2.0 * PADDING * em, PLATE * em], size, &taken);
-            canvas.plate(plate, em / 4.0, colour, 0.95);
-            canvas.text(&line, [plate.left + PADDING * em, plate.top + BASELINE * em], WHITE);
-            taken.push(plate);
+            let Some(line) = self.line(&caption_text(caption), em, size[0] - 2.0 * PADDING * em, warn) else {
+                continue;
+            };
+            let background =
+                place(&boxes[index], index, [line.width + 2.0 * PADDING * em, CAPTION_HEIGHT * em], size, &taken);
+            canvas.rounded_rect(background, em / 4.0, colour, 0.95);
+            canvas.text(&line, [background.left + PADDING * em, background.top + BASELINE * em], WHITE);
+            taken.push(background);
         }
     }
 
-    /// A panel with a row for each label, and behind it a bar as long as its score.
+    /// Draws a panel with a row for each label, and behind each label a bar as long as its score.
     fn labels(&self, canvas: &mut Canvas, labels: &[Value], scores: &[Value], em: f32, warn: Warn) {
         let [width, height] = canvas.size();
         let margin = em / 2.0;
-        let step = (PLATE + 0.15) * em;
+        let step = (CAPTION_HEIGHT + 0.15) * em;
         let fitting = (((height - 3.0 * margin) / step) as usize).clamp(1, MOST_LABELS);
         let row = |(index, label): (usize, &Value)| {
             let score = scores.get(index).and_then(|score| score.as_f64());
             let figure = score.and_then(|score| self.line(&format!("{score:.3}"), em, width, warn)).unwrap_or_default();
-            Some((self.line(&wording(label), em, width - figure.width - 4.0 * em, warn)?, figure, score.unwrap_or(0.0)))
+            Some((
+                self.line(&caption_text(label), em, width - figure.width - 4.0 * em, warn)?,
+                figure,
+                score.unwrap_or(0.0),
+            ))
         };
         let rows: Vec<(Line, Line, f64)> = labels.iter().take(fitting).enumerate().filter_map(row).collect();
         let Some(widest) = rows.iter().map(|row| row.0.width + row.1.width).reduce(f32::max) else { return };
         let inner = widest + (1.2 + 2.0 * PADDING) * em;
         let inset = 1.6 * margin;
-        let content = Rect::at([inset, inset], [inner, step * (rows.len() - 1) as f32 + PLATE * em]);
-        canvas.plate(content.grown(inset - margin), em / 2.0, NIGHT, 0.8);
+        let content = Rect::at([inset, inset], [inner, step * (rows.len() - 1) as f32 + CAPTION_HEIGHT * em]);
+        canvas.rounded_rect(content.grown(inset - margin), em / 2.0, PANEL_COLOUR, 0.8);
         for (index, (label, figure, score)) in rows.iter().enumerate() {
             let top = inset + step * index as f32;
-            let bar = Rect::at([inset, top], [inner * score.clamp(0.0, 1.0) as f32, PLATE * em]);
+            let bar = Rect::at([inset, top], [inner * score.clamp(0.0, 1.0) as f32, CAPTION_HEIGHT * em]);
             if bar.right - bar.left >= 1.0 {
-                canvas.plate(bar, em / 4.0, PALETTE[0], 0.9);
+                canvas.rounded_rect(bar, em / 4.0, PALETTE[0], 0.9);
             }
             canvas.text(label, [inset + PADDING * em, top + BASELINE * em], WHITE);
             canvas.text(figure, [content.right - PADDING * em - figure.width, top + BASELINE * em], WHITE);
         }
     }
 
-    /// Cut to about `room` pixels. `None` if there is no text, or no font at all.
+    /// Lays out `text`, cut to about `room` pixels. Returns `None` if there is no text, or no font at all.
     fn line(&self, text: &str, em: f32, room: f32, warn: Warn) -> Option<Line> {
         let mut line = Line::default();
         for (index, character) in text.trim().chars().enumerate() {
@@ -138,9 +145,9 @@ impl Painter {
             } else {
                 character
             };
-            let font = self.fonts.having(character).or_else(|| {
-                // Any font has a sign for what it lacks.
-                let any = self.fonts.having('0');
+            let font = self.fonts.find(character).or_else(|| {
+                // Any font will do, since each has a placeholder glyph for the characters that it lacks.
+                let any = self.fonts.find('0');
                 let problem = match any {
                     Some(_) => format!("no font has {character:?}, so such characters are drawn as blanks or squares"),
                     None => "no font was found, so boxes are drawn alone and labels not at all".into(),
@@ -158,7 +165,7 @@ impl Painter {
 }
 
 fn upright(file: Bytes) -> Result<RgbImage> {
-    let encoded = Encoded::survey(file, usize::MAX)?;
+    let encoded = Encoded::read_header(file, usize::MAX)?;
     if encoded.size.area() > MOST_PIXELS {
         bail!(TooLarge, "it is {}, over {MOST_PIXELS} pixels; shrink it, or leave out --draw", encoded.size);
     }
@@ -167,7 +174,7 @@ fn upright(file: Bytes) -> Result<RgbImage> {
 }
 
 struct Output<'a> {
-    /// Empty unless several nodes give its name.
+    /// The node that made the output. It is empty unless several nodes give an output of this name.
     node: &'a str,
     value: &'a Value,
 }
@@ -177,13 +184,13 @@ impl<'a> Output<'a> {
         self.value.as_array().map_or(0, Vec::len)
     }
 
-    /// Of its first row, if it has rows.
+    /// Returns the entries of the first row, or all entries if the output has one dimension.
     fn entries(&self) -> &'a [Value] {
         self.value[0].as_array().or(self.value.as_array()).map_or(&[], Vec::as_slice)
     }
 }
 
-/// Of `NODE/NAME`, or of a lone name.
+/// Splits `NODE/NAME` into its two parts. A bare name has an empty node.
 fn parts(key: &str) -> (&str, &str) {
     key.rsplit_once('/').unwrap_or(("", key))
 }
@@ -193,14 +200,14 @@ fn outputs<'a>(result: &'a Value, name: &'a str) -> impl Iterator<Item = Output<
     all.filter(move |(key, _)| parts(key).1 == name).map(|(key, value)| Output { node: parts(key).0, value })
 }
 
-/// The `count` entries of the output `name` that goes with one of `node`'s, unless several could.
+/// Finds the output `name` of `count` entries that belongs with `node`. Returns `None` if several could.
 fn beside<'a>(result: &'a Value, node: &str, name: &'a str, count: usize) -> Option<&'a [Value]> {
     let fits = |other: &Output| (node.is_empty() || ["", node].contains(&other.node)) && other.entries().len() == count;
     let mut fitting = outputs(result, name).filter(fits);
     fitting.next().filter(|_| fitting.next().is_none()).map(|only| only.entries())
 }
 
-fn wording(entry: &Value) -> String {
+fn caption_text(entry: &Value) -> String {
     match entry {
         Value::String(text) => text.clone(),
         Value::Number(number) if number.is_f64() => format!("{:.2}", number.as_f64().unwrap_or_default()),
@@ -208,8 +215,8 @@ fn wording(entry: &Value) -> String {
     }
 }
 
-/// The place beside a box and inside the picture that hides least of what is `taken`; above it, if that is as good.
-/// `taken[index]` is around the box itself.
+/// Chooses a caption's place beside its box and inside the picture, to hide as little of `taken` as it can.
+/// Above the box wins a tie. `taken[index]` is the box's own bounding rectangle.
 fn place(corners: &[Point; 4], index: usize, [width, height]: Point, picture: Point, taken: &[Rect]) -> Rect {
     let own = taken[index];
     let [[above, below], [above_end, below_end]] = [own.left, own.right - width].map(|x| {
@@ -217,17 +224,17 @@ fn place(corners: &[Point; 4], index: usize, [width, height]: Point, picture: Po
         [[x, part.top - height], [x, part.bottom]]
     });
     let middle = (own.top + own.bottom - height) / 2.0;
-    let wishes = [above, below, [own.right, middle], [own.left - width, middle], above_end, below_end];
-    let places = wishes.into_iter().map(|[x, y]| {
+    let candidates = [above, below, [own.right, middle], [own.left - width, middle], above_end, below_end];
+    let places = candidates.into_iter().map(|[x, y]| {
         let inside = [x.min(picture[0] - width).max(0.0), y.min(picture[1] - height).max(0.0)];
-        let [wished, place] = [[x, y], inside].map(|corner| Rect::at(corner, [width, height]));
-        // Beside a slanted box, a plate is within its rectangle but hides none of it.
-        (place, (taken.iter().map(|other| place.overlap(*other)).sum::<f32>() - wished.overlap(own)).round() as u64)
+        let [unclamped, place] = [[x, y], inside].map(|corner| Rect::at(corner, [width, height]));
+        // A caption beside a slanted box overlaps its bounding rectangle but hides nothing, so that is subtracted.
+        (place, (taken.iter().map(|other| place.overlap(*other)).sum::<f32>() - unclamped.overlap(own)).round() as u64)
     });
     places.min_by_key(|place| place.1).expect("there are six").0
 }
 
-/// Around the part of a box that lies between two verticals.
+/// Returns the bounding rectangle of the part of a box that lies between two vertical lines.
 fn part_between(corners: &[Point; 4], left: f32, right: f32) -> Option<Rect> {
     let edges = corners.iter().zip(corners.iter().cycle().skip(1));
     let crossings = edges.flat_map(|(&[ax, ay], &[bx, by])| {

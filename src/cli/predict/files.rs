@@ -1,4 +1,4 @@
-//! The files to send, and the places of their drawings.
+//! Finds the files to send, and chooses and writes the files of their drawings.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -14,18 +14,18 @@ use crate::base::error::{Error, Result, bail, error, list};
 
 const PICTURES: [&str; 10] = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff"];
 const DATA: [&str; 2] = ["npy", "json"];
-/// The bytes of a PNG's signature and header. In a drawing, the mark comes next.
+/// The length of a PNG's signature and header. In a drawing, `MARK` comes next.
 const PNG_HEAD: usize = 33;
-/// A whole text chunk, with its length and its checksum.
+/// The PNG text chunk that marks a file as a drawing, complete with its length and its checksum.
 const MARK: &[u8] = b"\0\0\0\x1ftEXtSoftware\0serving predict --draw\x4f\xf1\xd7\x15";
 
 pub struct Found {
     pub path: PathBuf,
-    /// Below the folder that was named, or else the file's own name.
+    /// The path relative to the folder that was named, or the file's name if it was named directly.
     name: PathBuf,
 }
 
-/// A device and an inode, which are the same through every link.
+/// A file's device and inode, which are the same through every link.
 type Identity = (u64, u64);
 
 fn identity(path: &Path) -> Option<Identity> {
@@ -45,7 +45,7 @@ fn may_be_written(path: &Path) -> bool {
     path.symlink_metadata().is_err() || is_drawing(path)
 }
 
-/// What cannot be read is listed too, to fail in its turn.
+/// Lists the files that `operands` name or contain. Unreadable ones are listed too, so that each gets an error line.
 pub fn find(operands: &[String], skips_drawings: bool) -> Result<Vec<Found>> {
     if operands.is_empty() {
         bail!(Config, "predict needs files or folders to send, as in `serving predict photo.jpg`");
@@ -83,44 +83,45 @@ pub fn find(operands: &[String], skips_drawings: bool) -> Result<Vec<Found>> {
     Ok(found)
 }
 
-/// `closed` has the folders above this one, so that a link cannot lead in a circle. `visit` gets each file, and each
-/// folder that cannot be read.
-fn walk(folder: Found, closed: &mut Vec<Option<Identity>>, visit: &mut dyn FnMut(Found)) {
+/// Calls `visit` for each file below `folder`, and for each folder that cannot be read. `ancestors` holds the folders
+/// above this one, so that a link cannot lead in a circle.
+fn walk(folder: Found, ancestors: &mut Vec<Option<Identity>>, visit: &mut dyn FnMut(Found)) {
     let names = fs::read_dir(&folder.path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
     let Ok::<Vec<_>, _>(mut names) = names else { return visit(folder) };
     names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
     names.sort();
-    closed.push(identity(&folder.path));
+    ancestors.push(identity(&folder.path));
     for name in names {
         let entry = Found { path: folder.path.join(&name), name: folder.name.join(&name) };
         if !entry.path.is_dir() {
             visit(entry);
-        } else if !closed.contains(&identity(&entry.path)) {
-            walk(entry, closed, visit);
+        } else if !ancestors.contains(&identity(&entry.path)) {
+            walk(entry, ancestors, visit);
         }
     }
-    closed.pop();
+    ancestors.pop();
 }
 
 pub fn read(path: &Path) -> Result<Bytes> {
     let unreadable = |cause| error!(Config, "cannot read it: {cause}");
     let metadata = fs::metadata(path).map_err(unreadable)?;
-    // Reading a folder gives the reason why it was not walked.
+    // A folder comes here only if it could not be listed, and reading it gives the reason.
     if !metadata.is_file() && !metadata.is_dir() {
         bail!(Config, "it is a pipe or a device, which may never end; save it as a file");
     }
     Ok(fs::read(path).map_err(unreadable)?.into())
 }
 
-/// For each picture, a path in `folder` that is free or has an earlier run's drawing, and is no input.
+/// Chooses a path in `folder` for each picture's drawing: one that is free or has an old drawing, and is no input.
 pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> {
     fs::create_dir_all(folder).map_err(Error::file("make the --draw folder", folder))?;
     if found.iter().any(|each| has_ending(&each.path, &DATA)) {
         tracing::warn!("--draw has no effect on .npy and .json files: they are not pictures");
     }
     let inputs: HashSet<Identity> = found.iter().filter_map(|each| identity(&each.path)).collect();
-    // The last number that each name was tried with, so that many files of one name take no longer than others.
-    let (mut taken, mut numbers) = (HashSet::new(), HashMap::new());
+    // `numbers` has the last suffix tried for each name, so that many files of one name do not take quadratic time.
+    let mut numbers = HashMap::new();
+    let mut taken = HashSet::new();
     let mut place = |each: &Found| {
         let plain = folder.join(each.name.with_file_name(each.name.file_stem()?)).into_os_string();
         let number = numbers.entry(plain.clone()).or_insert(0);
@@ -137,7 +138,7 @@ pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> 
     Ok(found.iter().map(|each| if has_ending(&each.path, &DATA) { None } else { place(each) }).collect())
 }
 
-/// The file appears whole or not at all.
+/// Writes `png` with the mark of a drawing. The file appears whole or not at all.
 pub fn write_drawing(path: &Path, png: &[u8]) -> Result<()> {
     let folder = path.parent().expect("it is in the --draw folder");
     let unwritable = Error::file("write", path);

@@ -1,4 +1,4 @@
-//! A font for each character: the one that was named, or the best of those installed that has it.
+//! Finds a font for each character: the one that `--font` named, or the best installed font that has the character.
 
 use std::{
     env,
@@ -12,16 +12,16 @@ use parking_lot::Mutex;
 use super::files;
 use crate::base::error::{Error, Result, error};
 
-/// Families with these names come first, in this order.
+/// The preferred font families, best first.
 const FAVOURED: [&str; 5] = ["Noto Sans", "DejaVu Sans", "Liberation Sans", "Noto Sans CJK SC", "Source Han Sans SC"];
 
 pub struct Fonts(Mutex<Vec<Face>>);
 
 struct Face {
     path: PathBuf,
-    /// The characters that it has, sorted. They are known once the file has been read.
+    /// The characters that the font has, sorted. They are known once the file has been read.
     characters: Option<Vec<char>>,
-    /// The font stays in memory once a character has come from it.
+    /// The loaded font. It is kept in memory only once a character has been taken from it.
     font: Option<FontArc>,
 }
 
@@ -38,13 +38,13 @@ impl Fonts {
         let folders = own.into_iter().chain(env::split_paths(&shared)).map(|data| data.join("fonts"));
         let mut database = Database::new();
         folders.chain(home(".fonts")).for_each(|folder| database.load_fonts_dir(folder));
-        // Only the first face of a collection is drawn with.
+        // Only the first face of a font collection is used.
         let mut faces: Vec<&FaceInfo> = database.faces().filter(|face| face.index == 0).collect();
         faces.sort_by_key(|face| {
-            let family = face.families.first().map_or("", |family| &family.0);
+            let group = face.families.first().map_or("", |group| &group.0);
             let is_regular = (face.style, face.weight, face.stretch) == Default::default() && !face.monospaced;
-            let favour = FAVOURED.iter().position(|name| *name == family).unwrap_or(FAVOURED.len());
-            (!is_regular, favour, !family.contains("Sans"), family)
+            let favour = FAVOURED.iter().position(|name| *name == group).unwrap_or(FAVOURED.len());
+            (!is_regular, favour, !group.contains("Sans"), group)
         });
         let unread = faces.into_iter().filter_map(|face| match &face.source {
             Source::File(path) => Some(Face { path: path.clone(), characters: None, font: None }),
@@ -53,7 +53,7 @@ impl Fonts {
         Self(Mutex::new(unread.collect()))
     }
 
-    pub fn having(&self, character: char) -> Option<FontArc> {
+    pub fn find(&self, character: char) -> Option<FontArc> {
         self.0.lock().iter_mut().find_map(|face| {
             if face.characters.as_ref().is_some_and(|all| all.binary_search(&character).is_err()) {
                 return None;

@@ -1,4 +1,4 @@
-//! `serving predict`: sends files to a running server's plain route, and prints a JSON line for each.
+//! `serving predict`: sends files to a running server's `/predict` route, and prints a JSON line for each.
 
 mod canvas;
 mod client;
@@ -30,12 +30,12 @@ use crate::{
     },
 };
 
-/// For each request in flight, how many files may be done before an earlier one lets them be printed.
-const LEAD: usize = 4;
+/// How many files, for each request in flight, may be started while an earlier file's line is still unprinted.
+const READ_AHEAD: usize = 4;
 
 struct Job {
     file: PathBuf,
-    /// Where its picture goes.
+    /// The path to write the file's drawing to, and the painter that draws it.
     drawing: Option<(PathBuf, Arc<Painter>)>,
 }
 
@@ -44,7 +44,7 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
     report.log_notices();
     let concurrency = flags.number("concurrency");
     let timeout = Duration::from_secs(flags.number("timeout_s") as u64);
-    let caller = access::caller(flags, access::OF_THE_CLIENT, report);
+    let caller = access::caller(flags, access::CLIENT_FLAGS, report);
     if !report.errors.is_empty() {
         return Ok(());
     }
@@ -52,7 +52,7 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
     let folder = path(flags, "draw")?;
     let found = files::find(operands, folder.is_some())?;
 
-    // Requests go on while this thread waits for a slow reader of its lines.
+    // Requests run on a worker thread, so they go on while this thread waits for a slow reader of its output.
     let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() + 1);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
@@ -77,7 +77,7 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
         bar.finish_and_clear();
         outcome
     });
-    // A read or a name lookup that hangs must not keep the process.
+    // A read or a name lookup that hangs must not keep the process alive.
     runtime.shutdown_timeout(Duration::from_secs(2));
     outcome
 }
@@ -95,8 +95,8 @@ fn report_unused(flags: &Flags, report: &mut Report) {
             "font" if flags.origin("draw").is_none() => "it is for --draw",
             "host" | "port" => "`serving predict` finds its server by --url",
             "flagfile" | "undefok" | "log_level" | "log_format" | "output_dir" => continue,
-            _ if access::OF_THE_CLIENT.contains(&name) => continue,
-            _ if table::OF_THE_CLIENT.iter().any(|flag| flag.name == name) => continue,
+            _ if access::CLIENT_FLAGS.contains(&name) => continue,
+            _ if table::CLIENT_FLAGS.iter().any(|flag| flag.name == name) => continue,
             _ => "it is for a server, and `serving predict` is a client",
         };
         let origin = flags.origin(name).expect("it is set");
@@ -104,7 +104,7 @@ fn report_unused(flags: &Flags, report: &mut Report) {
     }
 }
 
-/// Hidden unless standard error is a terminal.
+/// Makes the progress bar, which is hidden unless standard error is a terminal.
 fn progress_bar(total: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} files, {eta} left{msg}");
     let bar = ProgressBar::new(total as u64).with_style(style.expect("a valid template"));
@@ -117,18 +117,23 @@ async fn print_all(jobs: Vec<Job>, client: &Arc<Client>, concurrency: usize, bar
     let mut failed = 0;
     let start = async |job: Job| {
         let file = Value::from(job.file.to_string_lossy());
-        (file, tokio::spawn(answer(job, client.clone(), bar.clone())).await.unwrap_or_else(|cause| Err(lost(cause))))
+        (
+            file,
+            tokio::spawn(answer(job, client.clone(), bar.clone()))
+                .await
+                .unwrap_or_else(|cause| Err(task_failure(cause))),
+        )
     };
-    let mut answers = stream::iter(jobs).map(start).buffered(concurrency * LEAD);
+    let mut answers = stream::iter(jobs).map(start).buffered(concurrency * READ_AHEAD);
     while let Some((file, outcome)) = answers.next().await {
         let line = match outcome {
             Ok(result) => format!("{{\"file\":{file},\"result\":{result}}}\n"),
-            Err(Failure::OfFile(message)) => {
+            Err(Failure::File(message)) => {
                 failed += 1;
                 bar.set_message(format!(", {failed} failed"));
                 format!("{{\"file\":{file},\"error\":{}}}\n", Value::from(message))
             }
-            Err(Failure::OfServer(error)) => {
+            Err(Failure::Server(error)) => {
                 return Err(error.about(format_args!("stopped after {} of {total} files", bar.position())));
             }
         };
@@ -145,14 +150,14 @@ async fn print_all(jobs: Vec<Job>, client: &Arc<Client>, concurrency: usize, bar
     Ok(())
 }
 
-/// The file's result, as JSON on one line.
+/// Sends one file, draws it if asked to, and returns its result as JSON on one line.
 async fn answer(Job { file, drawing }: Job, client: Arc<Client>, bar: ProgressBar) -> Result<String, Failure> {
-    // Only a file whose turn has come is held in memory.
-    let turn = client.turn().await;
+    // The file is read only after it has a permit, so that waiting files take no memory.
+    let permit = client.acquire().await;
     let is_json = files::has_ending(&file, &["json"]);
     let body = blocking(move || files::read(&file)).await?;
-    let result = turn.post(body.clone(), is_json).await?;
-    drop(turn);
+    let result = permit.post(body.clone(), is_json).await?;
+    drop(permit);
     let Some((target, painter)) = drawing else { return Ok(result) };
     blocking(move || {
         let warn = |text: &str| bar.suspend(|| tracing::warn!("{text}"));
@@ -163,9 +168,9 @@ async fn answer(Job { file, drawing }: Job, client: Arc<Client>, bar: ProgressBa
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T, Failure> {
-    spawn_blocking(|| catch_panic(work)).await.map_err(lost)?.map_err(|error| Failure::OfFile(error.message))
+    spawn_blocking(|| catch_panic(work)).await.map_err(task_failure)?.map_err(|error| Failure::File(error.message))
 }
 
-fn lost(cause: JoinError) -> Failure {
-    Failure::OfFile(cause.try_into_panic().map_or("it was cancelled".into(), |panic| Error::from_panic(panic).message))
+fn task_failure(cause: JoinError) -> Failure {
+    Failure::File(cause.try_into_panic().map_or("it was cancelled".into(), |panic| Error::from_panic(panic).message))
 }

@@ -47,14 +47,14 @@ impl Form {
 }
 
 /// A tensor that is being filled with images of one size, one to a row.
-pub struct Sheet {
+pub struct ImageBatch {
     form: Arc<Form>,
     canvas: Size,
     rows: usize,
     bytes: Buffer,
 }
 
-impl Sheet {
+impl ImageBatch {
     /// Makes a batch in which every element is 0.
     pub fn new(form: &Arc<Form>, rows: usize, canvas: Size) -> Self {
         let mut bytes = Buffer::with_capacity(rows * form.bytes(canvas));

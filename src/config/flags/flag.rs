@@ -1,10 +1,10 @@
-//! What the tables say of one flag.
+//! The types that describe one flag in the flag tables.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Type {
     Bool,
     /// A switch whose value may also be the next word, as in Triton.
-    Truth,
+    TritonBool,
     /// A whole number in this range.
     Int(i64, i64),
     Text,
@@ -16,9 +16,9 @@ pub enum Type {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Effect {
-    /// Works, as this help text says.
+    /// The flag works, and this is its help text.
     Works(&'static str),
-    /// Has no effect, for this reason.
+    /// The flag has no effect, for this reason.
     Inert(&'static str),
     /// Any value but the default is refused, for this reason.
     Refused(&'static str),

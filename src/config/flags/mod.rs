@@ -1,4 +1,4 @@
-//! The flags in force, from the command line and the flag files that it names.
+//! Collects the flags in force, from the command line and the flag files that it names.
 
 mod flag;
 pub mod syntax;
@@ -33,12 +33,12 @@ pub struct Flags {
     unknown: Vec<(String, Origin)>,
     /// Every value that any flag was given, in order.
     history: Vec<(&'static str, String, Origin)>,
-    /// Whether a host gave them. It may change its working directory later.
+    /// Whether a host program gave the flags. A host may change its working directory later.
     pub are_embedded: bool,
 }
 
 impl Flags {
-    /// The last setting of a flag wins.
+    /// Parses the command line and the flag files that it names. The last setting of a flag wins.
     pub fn parse(arguments: &[String], report: &mut Report) -> Self {
         Self::default().read(arguments, None, report)
     }
@@ -134,7 +134,7 @@ impl Flags {
         }
     }
 
-    /// A relative path starts at the working directory, and failing that beside a flag file.
+    /// Resolves a relative path against the working directory or, failing that, against the folder of a flag file.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
         let candidates = || [path.to_path_buf()].into_iter().chain(self.folders.iter().map(|folder| folder.join(path)));
@@ -146,12 +146,12 @@ impl Flags {
         )
     }
 
-    /// Makes a path independent of the working directory, where that could change.
+    /// Makes `path` absolute in an embedded runtime, whose host may change the working directory.
     pub fn anchor(&self, path: PathBuf) -> PathBuf {
         std::path::absolute(&path).ok().filter(|_| self.are_embedded).unwrap_or(path)
     }
 
-    /// Each value of one of [`table::ACCUMULATING`], once.
+    /// Returns every distinct value that was given to one of the [`table::ACCUMULATING`] flags.
     pub fn accumulated(&self, name: &str) -> Vec<(&str, &Origin)> {
         let mut all: Vec<(&str, &Origin)> = Vec::new();
         for (_, value, origin) in self.history.iter().filter(|entry| entry.0 == known(name).name) {
@@ -162,17 +162,17 @@ impl Flags {
         all
     }
 
-    /// The flags that are set.
+    /// Returns the names of the flags that are set.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.set.keys().copied()
     }
 
-    /// Where the flag was set, if it was.
+    /// Returns where the flag was set, or `None` if it was not.
     pub fn origin(&self, name: &str) -> Option<&Origin> {
         self.set.get(known(name).name).map(|setting| &setting.1)
     }
 
-    /// Empty when the flag is not set.
+    /// Returns the flag's values. There are none if it is not set, whatever its default.
     pub fn list(&self, name: &str) -> &[String] {
         self.set.get(known(name).name).map_or(&[], |setting| &setting.0)
     }
@@ -185,7 +185,7 @@ impl Flags {
         self.text(name) == "true"
     }
 
-    /// A negative number reads as 0.
+    /// Returns the flag's value as a number. A negative number reads as 0.
     pub fn number(&self, name: &str) -> usize {
         self.text(name).parse().unwrap_or(0)
     }
@@ -195,8 +195,8 @@ fn known(name: &str) -> Flag {
     table::find(name).expect("code asks only for flags of the table")
 }
 
-/// Says that a name or a list lost to a later one, since the user may have meant both. Overriding a number, a switch or
-/// another file's setting is usual, and passes without a word, but a dropped model is always told.
+/// Gives a notice when a later setting replaces a text or a list, since the user may have meant both. Overriding a
+/// number, a switch or another file's setting is usual and gets none, but a replaced `--model` always does.
 fn report_replaced(flag: Flag, earlier: &Setting, later: &Setting, report: &mut Report) {
     let is_same_source = match (&earlier.1, &later.1) {
         (Origin::Line { file, .. }, Origin::Line { file: other, .. }) => file == other,
@@ -217,10 +217,10 @@ fn report_replaced(flag: Flag, earlier: &Setting, later: &Setting, report: &mut 
     report.notice(&earlier.1, format!("--{name}={lost} has no effect: a later --{name} takes its place{advice}"));
 }
 
-/// As in gflags, an unknown flag is fatal only on the command line: programs share flag files.
-/// But a misspelt guard must not leave the server open.
+/// Reports an unknown flag. As in gflags, it is only a notice in a flag file, which programs may share. A misspelt
+/// security flag is an error anywhere, so that it cannot leave the server open.
 fn report_unknown(name: &str, origin: &Origin, report: &mut Report) {
-    const GUARDS: [&str; 10] = [
+    const SECURITY_FLAGS: [&str; 10] = [
         "host",
         "token",
         "token_file",
@@ -234,7 +234,7 @@ fn report_unknown(name: &str, origin: &Origin, report: &mut Report) {
     ];
     let spelling = name.to_lowercase().replace('-', "_");
     let is_like = |guard: &&str| strsim::osa_distance(&spelling, guard) <= if guard.len() > 5 { 2 } else { 1 };
-    if *origin == Origin::CommandLine || spelling.starts_with("tls") || GUARDS.iter().any(is_like) {
+    if *origin == Origin::CommandLine || spelling.starts_with("tls") || SECURITY_FLAGS.iter().any(is_like) {
         report.error(origin, syntax::explain_unknown(name));
     } else {
         report.notice(origin, format!("skipped an {}", syntax::explain_unknown(name)));

@@ -1,4 +1,4 @@
-//! gflags syntax: arguments and flag-file lines to settings. No I/O.
+//! Parses arguments and flag-file lines in gflags syntax into settings. It does no I/O.
 
 use super::{
     spelled,
@@ -19,7 +19,7 @@ pub struct Word {
 }
 
 pub enum Item {
-    /// Values are checked against the flag's type and written in its plain form.
+    /// A known flag, with its values checked against its type and normalised.
     Set {
         flag: Flag,
         values: Vec<String>,
@@ -33,7 +33,7 @@ pub enum Item {
     Operand(Word),
 }
 
-/// The words of a flag file. A value runs to the end of its line, or to a `#` after white space.
+/// Splits a flag file into words. A value runs to the end of its line, or to a `#` after white space.
 pub fn split_file(file: &str, content: &str, report: &mut Report) -> Vec<Word> {
     let mut words = Vec::new();
     for (number, whole) in content.lines().enumerate() {
@@ -62,7 +62,7 @@ pub fn split_file(file: &str, content: &str, report: &mut Report) -> Vec<Word> {
     words
 }
 
-/// `raw` without its quotes, or without a comment after it.
+/// Returns `raw` without its quotes, and without a comment after it.
 fn value_of(raw: &str) -> &str {
     let without_comment = |text| {
         let comment = str::match_indices(text, '#').find(|(at, _)| text[..*at].ends_with(is_blank));
@@ -76,7 +76,7 @@ fn value_of(raw: &str) -> &str {
     }
 }
 
-/// A dash and then a digit is a negative number.
+/// Returns whether `word` is a flag. A dash followed by a digit is a negative number instead.
 fn is_flag(word: &str) -> bool {
     word.strip_prefix('-').is_some_and(|rest| rest.starts_with(|c: char| !c.is_ascii_digit()))
 }
@@ -85,7 +85,7 @@ fn bare(name: &str) -> String {
     name.trim_start_matches('-').replace('-', "_")
 }
 
-/// The one flag of Triton's that `name` is the start of, unless it is a whole name itself.
+/// Expands `name` if it is a prefix of exactly one of Triton's flags, and is not a flag itself.
 fn unabbreviated(name: String) -> String {
     match triton::completions(&name)[..] {
         [whole] if table::find(&name).is_none() => whole.into(),
@@ -116,8 +116,10 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
         let mut next_value = || words.next_if(|word| !is_flag(&word.text)).map(|word| word.text);
         let mut values: Vec<String> = attached.map(String::from).into_iter().collect();
 
-        let negated =
-            name.strip_prefix("no").and_then(table::find).filter(|flag| matches!(flag.kind, Type::Bool | Type::Truth));
+        let negated = name
+            .strip_prefix("no")
+            .and_then(table::find)
+            .filter(|flag| matches!(flag.kind, Type::Bool | Type::TritonBool));
         let flag = match (table::find(&name), negated) {
             (Some(flag), _) => flag,
             (None, Some(flag)) if attached.is_none() => {
@@ -136,9 +138,9 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
             Type::List(_) => values.extend(std::iter::from_fn(next_value)),
             _ if !values.is_empty() => {}
             Type::Bool => values.push("true".into()),
-            Type::Truth => values.push(
+            Type::TritonBool => values.push(
                 words
-                    .next_if(|word| plain_form(Type::Truth, &word.text).is_some())
+                    .next_if(|word| plain_form(Type::TritonBool, &word.text).is_some())
                     .map_or("true".into(), |word| word.text),
             ),
             _ => values.extend(next_value()),
@@ -180,7 +182,7 @@ fn plain_form(kind: Type, value: &str) -> Option<String> {
         Type::Text => Some(value.into()),
         Type::List(each) => plain_form(*each, value),
         Type::Choice(words) => words.contains(&&*lower).then_some(lower),
-        Type::Bool | Type::Truth => match &*lower {
+        Type::Bool | Type::TritonBool => match &*lower {
             "true" | "t" | "yes" | "y" | "1" | "on" => Some("true".into()),
             "false" | "f" | "no" | "n" | "0" | "off" => Some("false".into()),
             _ => None,
@@ -197,7 +199,7 @@ fn expected(kind: Type) -> String {
         Type::Text => "text".into(),
         Type::List(each) => expected(*each),
         Type::Choice(words) => format!("one of {}", words.join(", ")),
-        Type::Bool | Type::Truth => "true or false".into(),
+        Type::Bool | Type::TritonBool => "true or false".into(),
         Type::Int(i64::MIN, _) => "a whole number".into(),
         Type::Int(least, i64::MAX) => format!("a whole number of {least} or more"),
         Type::Int(least, most) => format!("a whole number from {least} to {most}"),

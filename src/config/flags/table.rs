@@ -1,4 +1,4 @@
-//! Every flag: its type, its default, and what it does here.
+//! The table of every flag, with its type, its default, and its effect in Oarlock.
 
 use std::sync::LazyLock;
 
@@ -40,7 +40,7 @@ pub const ALIASES: [(&str, &str); 7] = [
     ("response_cache_byte_size", "request_cache_size"),
 ];
 
-/// The flags whose settings add up. Of any other, the last setting wins.
+/// The flags whose settings add up. For any other flag, the last setting wins.
 pub const ACCUMULATING: [&str; 8] = [
     "op_library",
     "min_input_shape",
@@ -53,7 +53,7 @@ pub const ACCUMULATING: [&str; 8] = [
 ];
 
 #[rustfmt::skip]
-pub const OF_THE_CLIENT: &[Flag] = &[
+pub const CLIENT_FLAGS: &[Flag] = &[
     flag("url", Text, "http://127.0.0.1:9393/predict", Works("The server's plain route; add /NAME to choose a service")),
     flag("tls_ca", Text, "", Works("For https, in place of the system's; --tls_cert, --tls_key and --token_file work too")),
     flag("concurrency", Int(1, 512), "4", Works("Requests at once")),
@@ -81,7 +81,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
     ("A pipeline", &[
         flag("pipeline", Text, "", Works("A config.yml whose ops need no Python code")),
     ]),
-    ("A Triton model repository", triton::OF_REPOSITORIES),
+    ("A Triton model repository", triton::REPOSITORY_FLAGS),
     ("Models (one value a model, reused in turn; they override model_toolkit files)", &[
         flag("runtime_thread_num", List(&THREADS), "0", Works("Threads that run merged batches; 0 runs requests whole")),
         flag("batch_infer_size", List(&COUNT), "32", Works("The most rows in a merged batch")),
@@ -125,7 +125,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("remote_tls_key", Text, "", Works("Its private key")),
         flag("remote_token_file", Text, "", Works("The token that remote ops send")),
     ]),
-    ("Triton's ports", triton::OF_PORTS),
+    ("Triton's ports", triton::PORT_FLAGS),
     ("Limits", &[
         flag("max_concurrency", COUNT, "0", Works("Requests in progress at once; 0 leaves it to the queues")),
         flag("request_timeout_ms", COUNT, "0", Works("Time limit of a request that brings none; 0 is none")),
@@ -153,7 +153,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("onnx_tools", Text, "", Works("Folder of the Python packages that change precision [OARLOCK_ONNX_TOOLS]")),
         flag("python", Text, "", Works("The Python of pip, the converter and workers [OARLOCK_PYTHON, python3]")),
     ]),
-    ("For `serving predict`", OF_THE_CLIENT),
+    ("For `serving predict`", CLIENT_FLAGS),
     ("General", &[
         flag("help", Bool, "false", Works("Print this text")),
         flag("version", Bool, "false", Works("Print the version; also -V")),
@@ -203,9 +203,9 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
     ]),
 ];
 
-/// The flags of glog and brpc that Paddle's binary also took. None has an effect here.
+/// The flags of glog and brpc that Paddle's binary also takes, as a type, a reason and names. None has an effect here.
 #[rustfmt::skip]
-const BORROWED: [(Type, &str, &str); 4] = [
+const IGNORED: [(Type, &str, &str); 4] = [
     (Bool, LOGS, "logtostderr alsologtostderr colorlogtostderr log_prefix stop_logging_if_full_disk drop_log_memory \
         log_as_json log_error_text log_hostname log_year log_idle_connection_close log_connection_close \
         crash_on_fatal_log print_stack_on_check symbolize_stacktrace"),
@@ -226,10 +226,10 @@ const BORROWED: [(Type, &str, &str); 4] = [
 
 pub fn all() -> impl Iterator<Item = Flag> {
     static ALL: LazyLock<Vec<Flag>> = LazyLock::new(|| {
-        let borrowed = BORROWED.into_iter().chain(triton::BORROWED).flat_map(|(kind, reason, names)| {
+        let ignored = IGNORED.into_iter().chain(triton::IGNORED).flat_map(|(kind, reason, names)| {
             names.split_whitespace().map(move |name| flag(name, kind, "", Inert(reason)))
         });
-        GROUPS.iter().flat_map(|group| group.1).copied().chain(borrowed).collect()
+        GROUPS.iter().flat_map(|group| group.1).copied().chain(ignored).collect()
     });
     ALL.iter().copied()
 }

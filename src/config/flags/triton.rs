@@ -4,7 +4,7 @@ use super::flag::{
     BYTES,
     Effect::{Inert, Refused, Works},
     Flag, PORT,
-    Type::{Choice, List, Text, Truth},
+    Type::{Choice, List, Text, TritonBool},
     flag,
 };
 
@@ -13,17 +13,17 @@ const NO_CLOUD: &str = "Oarlock has KServe's routes, but not SageMaker's or Vert
 const LOGS: &str = "logs go to standard error; see --log_level and --log_format";
 const TUNING: &str = "it tunes a part of Triton that Oarlock does not have";
 
-/// Those that need `--model-repository`.
+/// The flags that need `--model-repository`.
 #[rustfmt::skip]
-pub const OF_REPOSITORIES: &[Flag] = &[
+pub const REPOSITORY_FLAGS: &[Flag] = &[
     flag("model_repository", List(&Text), "", Works("Serve the models in this folder; may be repeated")),
     flag("model_control_mode", Choice(&["none", "poll", "explicit"]), "none", Works("When models load")),
     flag("load_model", List(&Text), "", Works("In explicit mode, a model to load at start, or *; may be repeated")),
     flag("repository_poll_secs", Text, "15", Works("In poll mode, seconds between looks at the repository")),
-    flag("exit_on_error", Truth, "true", Works("Stop if a model does not load at start")),
-    flag("strict_readiness", Truth, "true", Works("Be unready while a model that failed at start is missing")),
-    flag("disable_auto_complete_config", Truth, "false", Works("Take nothing of a config from the model's file")),
-    flag("strict_model_config", Truth, "false", Works("The same")),
+    flag("exit_on_error", TritonBool, "true", Works("Stop if a model does not load at start")),
+    flag("strict_readiness", TritonBool, "true", Works("Be unready while a model that failed at start is missing")),
+    flag("disable_auto_complete_config", TritonBool, "false", Works("Take nothing of a config from the model's file")),
+    flag("strict_model_config", TritonBool, "false", Works("The same")),
     flag("model_config_name", Text, "", Works("Prefer configs/NAME.pbtxt to config.pbtxt")),
     flag("backend_config", List(&Text), "", Works("default-max-batch-size=N, for completed configs")),
     flag("cache_config", List(&Text), "", Works("local,size=BYTES: the cache for models with `response_cache`")),
@@ -31,43 +31,43 @@ pub const OF_REPOSITORIES: &[Flag] = &[
 ];
 
 #[rustfmt::skip]
-pub const OF_PORTS: &[Flag] = &[
+pub const PORT_FLAGS: &[Flag] = &[
     flag("http_port", PORT, "8000", Works("Port for HTTP and brpc; without a repository, only if given")),
     flag("grpc_port", PORT, "8001", Works("Port for gRPC and brpc; likewise")),
     flag("metrics_port", PORT, "8002", Works("Port of /metrics; likewise")),
     flag("http_address", Text, "", Works("Its address, in place of --host")),
     flag("grpc_address", Text, "", Works("Its address, in place of --host")),
     flag("metrics_address", Text, "", Works("Its address, in place of --http-address or --host")),
-    flag("allow_http", Truth, "true", Works("Open --http-port")),
-    flag("allow_grpc", Truth, "true", Works("Open --grpc-port")),
-    flag("allow_metrics", Truth, "true", Works("Open --metrics-port")),
-    flag("grpc_use_ssl", Truth, "false", Works("TLS on the gRPC port alone; --tls_cert covers every port")),
-    flag("grpc_use_ssl_mutual", Truth, "false", Works("The same, with client certificates")),
+    flag("allow_http", TritonBool, "true", Works("Open --http-port")),
+    flag("allow_grpc", TritonBool, "true", Works("Open --grpc-port")),
+    flag("allow_metrics", TritonBool, "true", Works("Open --metrics-port")),
+    flag("grpc_use_ssl", TritonBool, "false", Works("TLS on the gRPC port alone; --tls_cert covers every port")),
+    flag("grpc_use_ssl_mutual", TritonBool, "false", Works("The same, with client certificates")),
     flag("grpc_server_cert", Text, "", Works("That port's PEM certificate chain")),
     flag("grpc_server_key", Text, "", Works("Its PEM private key")),
     flag("grpc_root_cert", Text, "", Works("PEM authorities of its clients' certificates")),
-    flag("allow_client_shm", Truth, "false", Works("Let clients pass tensors in system shared memory")),
+    flag("allow_client_shm", TritonBool, "false", Works("Let clients pass tensors in system shared memory")),
     flag("id", Text, "oarlock", Works("The server's name in its metadata")),
 ];
 
 #[rustfmt::skip]
 pub const OTHERS: &[Flag] = &[
-    flag("log_info", Truth, "true", Works("")),
-    flag("log_warning", Truth, "true", Works("")),
-    flag("log_error", Truth, "true", Inert("errors are always logged")),
+    flag("log_info", TritonBool, "true", Works("")),
+    flag("log_warning", TritonBool, "true", Works("")),
+    flag("log_error", TritonBool, "true", Inert("errors are always logged")),
     flag("http_restricted_api", Text, "", Refused(NO_RESTRICTION)),
     flag("grpc_restricted_protocol", Text, "", Refused(NO_RESTRICTION)),
-    flag("allow_sagemaker", Truth, "false", Refused(NO_CLOUD)),
-    flag("allow_vertex_ai", Truth, "false", Refused(NO_CLOUD)),
-    flag("model_namespacing", Truth, "false", Refused("a model's name must be unique across repositories")),
-    flag("reuse_http_port", Truth, "false", Refused("a port is never shared with another process")),
-    flag("reuse_grpc_port", Truth, "false", Refused("a port is never shared with another process")),
+    flag("allow_sagemaker", TritonBool, "false", Refused(NO_CLOUD)),
+    flag("allow_vertex_ai", TritonBool, "false", Refused(NO_CLOUD)),
+    flag("model_namespacing", TritonBool, "false", Refused("a model's name must be unique across repositories")),
+    flag("reuse_http_port", TritonBool, "false", Refused("a port is never shared with another process")),
+    flag("reuse_grpc_port", TritonBool, "false", Refused("a port is never shared with another process")),
     flag("pinned_memory_pool_byte_size", BYTES, "", Inert("each GPU thread has buffers of its own")),
 ];
 
-/// None has an effect here.
+/// The flags of Triton that have no effect here, as a type, a reason and names.
 #[rustfmt::skip]
-pub const BORROWED: [(super::flag::Type, &str, &str); 5] = [
+pub const IGNORED: [(super::flag::Type, &str, &str); 5] = [
     (Text, LOGS, "log_verbose log_file"),
     (Text, NO_CLOUD, "sagemaker_port sagemaker_address sagemaker_safe_port_range sagemaker_thread_count vertex_ai_port \
         vertex_ai_thread_count vertex_ai_default_model"),
@@ -88,19 +88,19 @@ pub const BORROWED: [(super::flag::Type, &str, &str); 5] = [
 const SHARED: [&str; 6] =
     ["help", "log_format", "model_store", "exit_timeout_secs", "http_max_input_size", "response_cache_byte_size"];
 
-/// The flags that only Triton has. `--default_model` is listed with them, but is our own.
+/// Returns the names of the flags that only Triton has. `--default_model` is in its tables, but is Oarlock's own.
 fn own_names() -> impl Iterator<Item = &'static str> {
-    let listed = [OF_REPOSITORIES, OF_PORTS, OTHERS].into_iter().flatten().map(|flag| flag.name);
-    let borrowed = BORROWED.iter().flat_map(|group| group.2.split_whitespace());
-    listed.chain(borrowed).filter(|&name| name != "default_model")
+    let listed = [REPOSITORY_FLAGS, PORT_FLAGS, OTHERS].into_iter().flatten().map(|flag| flag.name);
+    let ignored = IGNORED.iter().flat_map(|group| group.2.split_whitespace());
+    listed.chain(ignored).filter(|&name| name != "default_model")
 }
 
-/// Triton's flags that begin with `start`. Its `getopt_long` takes the start for the flag if there is only one.
+/// Returns Triton's flags that begin with `start`. Triton's `getopt_long` accepts a prefix that matches only one.
 pub fn completions(start: &str) -> Vec<&'static str> {
     own_names().chain(SHARED).filter(|name| !start.is_empty() && name.starts_with(start)).collect()
 }
 
-/// A flag's name as its own users write it.
+/// Returns a flag's name as its users write it: with hyphens for Triton's flags, and with underscores for others.
 pub fn spelled(name: &str) -> String {
     if own_names().any(|own| own == name) { name.replace('_', "-") } else { name.into() }
 }

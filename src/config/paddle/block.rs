@@ -1,4 +1,4 @@
-//! One `engines { ... }` block as it is being read, and where to report its faults.
+//! Tracks one `engines { ... }` block while it is read, so that its faults are reported at the right place.
 
 use crate::{
     base::error::{Origin, Report},
@@ -24,12 +24,12 @@ pub(super) struct Block<'a> {
     pub place: Option<Place<'a>>,
     pub flags: &'a Flags,
     pub report: &'a mut Report,
-    /// Whether the model could be loaded in spite of any errors, so that `check` can find the rest.
+    /// Whether the model can still be loaded despite any errors, so that `serving check` can find further ones.
     pub loadable: bool,
 }
 
 impl Block<'_> {
-    /// Where `field` got its value: a flag of the same name wins over the file.
+    /// Returns where `field` got its value. A flag of the same name wins over the file.
     pub fn at(&self, field: &str) -> Origin {
         let by_flag = OVERRIDES.contains(&field).then(|| self.flags.origin(field)).flatten();
         by_flag.cloned().or(self.place.map(|place| place.at(field))).unwrap_or_default()

@@ -1,11 +1,11 @@
-//! The mistakes that show in one of Paddle's files alone, found by the code that reads it for serving.
+//! Finds the mistakes that show in one of Paddle's files alone, using the same code that reads it for serving.
 
 use std::path::Path;
 
 use super::{
-    engine, image_op, known,
-    outside_ops::{PYTHON, REMOTE},
-    resource, services, workflow,
+    engine,
+    external_ops::{PYTHON, REMOTE},
+    image_op, known, resource, services, workflow,
 };
 use crate::{
     base::{
@@ -15,10 +15,10 @@ use crate::{
     config::{flags::Flags, prototxt},
 };
 
-/// `kind` is what [`prototxt::check`] found. No file that this one names is read.
+/// Checks a file of the `kind` that [`prototxt::check`] found. No file that it names is read.
 pub fn check_file(path: &Path, kind: &str, report: &mut Report) {
     let flags = Flags::default();
-    // What has no effect depends on the flags and the other files, so only the errors count.
+    // Notices depend on the flags and the other files, so only the errors are kept.
     let mut found = Report::default();
     let at = &Origin::CommandLine;
     match kind {

@@ -1,4 +1,4 @@
-//! Where and in what precision an engine runs: the GPU, TensorRT and precision settings of one block.
+//! Reads the GPU, TensorRT and precision settings of one `engines` block.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::{
 
 const SHAPE_FIELDS: [&str; 3] = ["min_input_shape", "opt_input_shape", "max_input_shape"];
 
-/// It is one setting for all models.
+/// Reads the precision flags, which apply to all models alike.
 pub fn precision(flags: &Flags, report: &mut Report) -> Precision {
     let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
     let name = flags.text("precision");
@@ -77,7 +77,7 @@ impl Block<'_> {
         }
     }
 
-    /// `threads` is how many runs the model has at once.
+    /// Chooses the CPU, CUDA or TensorRT. `threads` is the number of runs that the model has at once.
     pub(super) fn backend(&mut self, desc: &EngineDesc, threads: usize) -> Backend {
         let ids: Vec<u32> = desc.gpu_ids.iter().filter_map(|&id| id.try_into().ok()).collect();
         let names_cpu = ids.len() < desc.gpu_ids.len();

@@ -1,4 +1,4 @@
-//! One `engines { ... }` block, with the launcher's flags laid over it, to a [`ModelSpec`].
+//! Turns one `engines { ... }` block, with the flags that override it, into a [`ModelSpec`].
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-/// `index` counts the engines before this one. `place` is `None` for an engine made from `--model`.
+/// Builds one engine's spec. `index` counts the engines before it. `place` is `None` for an engine from `--model`.
 pub fn model(
     mut desc: EngineDesc,
     index: usize,
@@ -42,7 +42,7 @@ pub fn model(
     let precision = device::precision(flags, block.report);
     let mut batching = block.batching(&desc);
     let backend = block.backend(&desc, batching.threads);
-    batching.is_rough = backend != Backend::Cpu || precision.is_rough();
+    batching.is_low_precision = backend != Backend::Cpu || precision.is_low_precision();
     let model = ModelSpec {
         key: ModelKey::unversioned(&desc.name),
         source: Source::Files(path),
@@ -64,12 +64,12 @@ pub fn model(
     block.loadable.then_some(model)
 }
 
-/// How many requests a synchronous model runs at once.
-pub fn whole_at_once(flags: &Flags) -> usize {
+/// Returns how many requests a synchronous model runs at once.
+pub fn sync_concurrency(flags: &Flags) -> usize {
     Some(flags.number("num_threads")).filter(|&count| count > 0).unwrap_or(DEFAULT_THREADS)
 }
 
-/// The fields that are set.
+/// Returns the fields of `desc` that are set, as JSON.
 pub fn as_json(desc: &impl serde::Serialize) -> serde_json::Value {
     let mut json = serde_json::to_value(desc).unwrap_or_default();
     if let Some(fields) = json.as_object_mut() {
@@ -168,7 +168,7 @@ impl Block<'_> {
             self.inert(&fields, "`runtime_thread_num` is 0, so each request runs whole");
         }
         BatchSpec {
-            threads: if merges { threads } else { whole_at_once(self.flags) },
+            threads: if merges { threads } else { sync_concurrency(self.flags) },
             max_items: merges.then(|| desc.batch_infer_size().max(1) as usize),
             split: desc.allow_split_request(),
             overrun: desc.enable_overrun(),
@@ -238,6 +238,6 @@ impl Block<'_> {
     }
 }
 
-/// What `--num_threads=0` stands for.
+/// The thread count that `--num_threads=0` stands for.
 const DEFAULT_THREADS: usize = 10;
 const SHORTEST_POLL: Duration = Duration::from_millis(100);

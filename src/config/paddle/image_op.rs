@@ -1,4 +1,4 @@
-//! The types and parameters of the image ops.
+//! Reads the types and parameters of the image ops.
 
 use std::path::PathBuf;
 
@@ -15,19 +15,19 @@ use crate::{
 };
 
 pub const PADDLE_DETECTION: &str = "GeneralDetectionOp";
-/// These run the engine that is named like their node.
+/// The op types that run a model, which is the engine named like their node.
 pub const WITH_MODELS: [&str; 5] =
     ["TextDetectionOp", "TextDirectionOp", "TextRecognitionOp", PADDLE_DETECTION, "GeneralRecOp"];
 pub const WITHOUT_MODELS: [&str; 2] = ["ImageInputOp", "ClassifyOp"];
 
-/// Room for a photo of 64 megapixels.
+/// The default pixel limit, which leaves room for a photo of 64 megapixels.
 const MAX_PIXELS: usize = 1 << 26;
 const PLAIN: Colours = Colours { is_bgr: false, scale: None, mean: [0.0; 3], std: [1.0; 3] };
-/// What PP-OCR's detectors were trained on: ImageNet's figures, though in BGR.
-const OF_PAGES: Colours =
+/// The normalisation that PP-OCR's detectors were trained with: ImageNet's mean and deviation, though in BGR.
+const DETECTOR_COLOURS: Colours =
     Colours { is_bgr: true, scale: None, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225] };
 
-/// `None` unless `kind` is an image op.
+/// Builds the spec of an image op from its parameters. Returns `None` if `kind` is not an image op.
 pub fn op(kind: &str, node: &str, given: &[Param], flags: &Flags, report: &mut Report) -> Option<OpSpec> {
     let mut params = Params::new(given, report);
     let own = &mut params;
@@ -69,7 +69,7 @@ fn colours(params: &mut Params, usual: Colours) -> Colours {
     }
 }
 
-/// `usual` is the long side of most images, that of very long ones, and the multiple.
+/// Reads a [`Resize::Limit`]. `usual` holds the defaults of its `most`, `longest` and `multiple`.
 fn limit(params: &mut Params, usual: (usize, usize, usize)) -> Resize {
     let (most, longest) = params.side("max_side").map_or((usual.0, usual.1), |most| (most, most));
     let multiple = params.side("multiple").unwrap_or(usual.2);
@@ -79,7 +79,7 @@ fn limit(params: &mut Params, usual: (usize, usize, usize)) -> Resize {
     Resize::Limit { least: params.side("min_side").unwrap_or(1), most, longest, multiple }
 }
 
-/// What every op that decodes has.
+/// Reads the parameters that are common to all ops that decode an image.
 fn image(params: &mut Params, resize: Resize, usual: Colours) -> ImageInputSpec {
     use Filter::{Cubic, Lanczos, Linear, Nearest};
     let filters = [("nearest", Nearest), ("linear", Linear), ("cubic", Cubic), ("lanczos", Lanczos)];
@@ -132,7 +132,7 @@ fn detect(params: &mut Params) -> DetectSpec {
         dilate: params.switch("dilate").unwrap_or(true),
         max_boxes: params.whole("max_boxes", 1..=1 << 20).unwrap_or(2000),
     };
-    DetectSpec { image: image(params, resize, OF_PAGES), regions }
+    DetectSpec { image: image(params, resize, DETECTOR_COLOURS), regions }
 }
 
 fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
@@ -150,8 +150,8 @@ fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
     }
 }
 
-/// Tells each model what the ops need to read its output with, so that it is loaded with each version: labels or a
-/// dictionary, and whether its scores are logits.
+/// Tells each model what the ops need in order to read its output, so that it is loaded with each version: the labels
+/// or the dictionary, and whether the scores are logits.
 pub fn attach_needs(Spec { services, models, .. }: &mut Spec) {
     for workflow in services.iter().flat_map(|service| &service.workflows) {
         for node in &workflow.nodes {

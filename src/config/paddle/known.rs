@@ -7,11 +7,11 @@ pub const INFER: &str = "GeneralInferOp";
 pub const RESPONSE: &str = "GeneralResponseOp";
 pub const BUILT_IN: [&str; 3] = [READER, INFER, RESPONSE];
 
-/// What a workflow can refer to.
+/// The flags, engines and user-defined op types that a workflow can refer to.
 #[derive(Clone, Copy)]
 pub struct Known<'a> {
     pub flags: &'a Flags,
-    /// `None` when the engines' names are not all known.
+    /// The names of the engines, or `None` if they are not all known.
     pub engines: Option<&'a [&'a str]>,
     pub op_types: &'a [&'a str],
 }

@@ -1,21 +1,21 @@
-//! Paddle C++ Serving's dialect: its five kinds of prototxt file, or the launcher's `--model`.
+//! Reads Paddle C++ Serving's dialect: its five kinds of prototxt file, or the launcher's `--model`.
 
 mod block;
 mod check;
 mod device;
 mod engine;
+mod external_ops;
 mod image_op;
 mod known;
-mod outside_ops;
+mod model_flag;
 mod params;
-mod quick;
 mod resource;
 #[cfg(test)]
 mod tests;
 mod user_op;
 mod workflow;
 
-pub use self::{check::check_file, quick::model_in_folder, resource::declarations};
+pub use self::{check::check_file, model_flag::model_in_folder, resource::declarations};
 use super::{
     flags::Flags,
     prototxt::{self, Document, Place, TopLevel},
@@ -26,7 +26,7 @@ use crate::base::{
     spec::{ModelSpec, ServiceSpec, Spec, WorkflowSpec},
 };
 
-/// Each name that a file defines, with its meaning unless that had errors.
+/// The names that a file defines, each with its definition, or with `None` if that had errors.
 type Defined<T> = Vec<(String, Option<T>)>;
 
 /// Fills in the models and services, and returns the port.
@@ -34,7 +34,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     for name in op_types.iter().filter(|name| known::BUILT_IN.contains(name)) {
         report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
     }
-    let load = if flags.origin("model").is_some() { quick::load } else { load_files };
+    let load = if flags.origin("model").is_some() { model_flag::load } else { load_files };
     let port = load(flags, op_types, spec, report);
     image_op::attach_needs(spec);
     spec.default_service = spec.services.first().map(|first| first.name.clone());
@@ -86,7 +86,8 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
 
 /// Reads the file that `--STEM_path` and `--STEM_file` name.
 fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(M, Document)> {
-    let (folder_flag, file_flag) = (format!("{stem}_path"), format!("{stem}_file"));
+    let folder_flag = format!("{stem}_path");
+    let file_flag = format!("{stem}_file");
     let origin = flags.origin(&file_flag).or(flags.origin(&folder_flag)).unwrap_or(&Origin::CommandLine);
     let path = flags.resolve(resource::join(flags.text(&folder_flag), flags.text(&file_flag)));
     if !path.exists() {
@@ -101,7 +102,7 @@ fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(
     prototxt::read(&path, origin, report)
 }
 
-/// Those without errors. There are none unless the `workflows` are known.
+/// Builds the services that have no errors. Without `workflows`, it only checks them and returns none.
 fn services(
     conf: &InferServiceConf,
     root: Place,
@@ -196,7 +197,7 @@ fn report_unused(
     }
 }
 
-/// A port in the service file wins over the flag, as in Paddle.
+/// Returns the port to listen on. As in Paddle, a port in the service file wins over the flag.
 fn port(in_file: Option<u32>, place: Place, flags: &Flags, report: &mut Report) -> u16 {
     let by_flag = flags.number("port") as u16;
     match in_file.filter(|&port| port != 0).map(u16::try_from) {

@@ -1,4 +1,4 @@
-//! A node's `params`, and typed reading of them for the built-in ops.
+//! Reads a node's `params`, with typed getters for the built-in ops.
 
 use std::{fmt::Display, ops::RangeInclusive};
 
@@ -29,7 +29,7 @@ pub fn of_node(node: &DagNode, place: Place, report: &mut Report) -> Vec<Param> 
     params
 }
 
-/// Each reader gives `None` for a parameter that is not set, and for a wrong one, which it reports.
+/// A node's parameters. Each getter returns `None` for one that is not set, and for a wrong one, which it reports.
 pub struct Params<'a> {
     given: &'a [Param],
     asked: Vec<&'static str>,
@@ -49,7 +49,7 @@ impl<'a> Params<'a> {
         keys.iter().copied().filter(|key| self.origin(key).is_some()).collect()
     }
 
-    /// `wanted` completes "it must be".
+    /// Parses the parameter `key`. If that fails, it reports that the value "must be `wanted`".
     pub fn read<T>(&mut self, key: &'static str, wanted: impl Display, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
         self.asked.push(key);
         let Param { value, origin, .. } = self.given.iter().find(|param| param.key == key)?;
@@ -101,7 +101,7 @@ impl<'a> Params<'a> {
         )
     }
 
-    /// One number stands for all three.
+    /// Reads a number for each of three colour channels. One number stands for all three.
     pub fn channels(&mut self, key: &'static str, may_be_zero: bool) -> Option<[f64; 3]> {
         let wanted =
             if may_be_zero { "one number or three, as in 0.485, 0.456, 0.406" } else { "one number or three, none 0" };
@@ -119,7 +119,7 @@ impl<'a> Params<'a> {
         })
     }
 
-    /// For parameters that the op has, but that its other settings leave unused.
+    /// Gives a notice for each of `keys` that is set but was not read, because the op's other settings leave it unused.
     pub fn unused(&mut self, keys: &[&'static str], reason: impl Display) {
         for key in keys.iter().filter(|key| !self.asked.contains(key)) {
             if let Some(origin) = self.origin(key) {
@@ -143,7 +143,7 @@ impl<'a> Params<'a> {
     }
 }
 
-/// A finite number, or a quotient such as `1./255.`, which is how Paddle's own configs write a scale.
+/// Parses a finite number, or a quotient such as `1./255.`, which is how Paddle's own configs write a scale.
 pub fn number(text: &str) -> Option<f64> {
     let (above, below) = text.split_once('/').unwrap_or((text, "1"));
     Some(above.trim().parse::<f64>().ok()? / below.trim().parse::<f64>().ok()?).filter(|value| value.is_finite())

@@ -1,4 +1,4 @@
-//! The resource file, and the general_model files that it pairs with each model_toolkit file.
+//! Reads the resource file, and the general_model file that it pairs with each model_toolkit file.
 
 use std::path::{Path, PathBuf};
 
@@ -18,7 +18,7 @@ use crate::{
 
 pub struct Engines {
     pub defined: Defined<ModelSpec>,
-    /// Whether every model_toolkit file could be read, so that a name missing here is missing indeed.
+    /// Whether every model_toolkit file could be read. If not, a name that is missing here may still be defined.
     pub complete: bool,
 }
 
@@ -28,7 +28,7 @@ impl Engines {
     }
 }
 
-/// Paddle pastes the two together, so a file that starts with `/` is still inside the folder.
+/// Joins the two as Paddle does, so a `file` that starts with `/` is inside `folder`, if it exists there.
 pub fn join(folder: &str, file: &str) -> PathBuf {
     let inside = Path::new(folder).join(file.trim_start_matches('/'));
     if file.starts_with('/') && !inside.exists() { file.into() } else { inside }
@@ -112,7 +112,7 @@ fn report_unsupported(conf: &ResourceConf, place: Place, report: &mut Report) {
     }
 }
 
-/// The feeds and fetches of a general_model file.
+/// Reads the feeds and fetches of a general_model file.
 pub fn declarations(path: &Path, named_at: &Origin, report: &mut Report) -> Option<(Vec<Declared>, Vec<Declared>)> {
     let (conf, document) = prototxt::read::<GeneralModelConfig>(path, named_at, report)?;
     let errors = report.errors.len();
@@ -128,7 +128,7 @@ pub fn declarations(path: &Path, named_at: &Origin, report: &mut Report) -> Opti
     (report.errors.len() == errors).then_some(both)
 }
 
-/// Each variable is its name, alias, type code, shape and LoD flag.
+/// Checks and converts one side's variables, each given as its name, alias, type code, shape and LoD flag.
 fn declare<'a>(
     side: &str,
     variables: impl Iterator<Item = (&'a str, &'a str, i32, &'a Vec<i32>, bool)>,

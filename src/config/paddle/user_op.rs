@@ -1,7 +1,7 @@
-//! A workflow node of a user-defined type. It is served like a synchronous model, named `WORKFLOW/NODE`.
+//! Reads a workflow node of a user-defined type. It is served like a synchronous model, named `WORKFLOW/NODE`.
 
 use super::{
-    engine::{as_json, whole_at_once},
+    engine::{as_json, sync_concurrency},
     params,
 };
 use crate::{
@@ -21,7 +21,7 @@ pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report
     check_bounds(node, place, report);
     let source = Source::Op(UserOpSpec { kind: node.r#type.as_str().into(), node: node.name.as_str().into(), params });
     let batching = BatchSpec {
-        threads: node.concurrency.map_or_else(|| whole_at_once(flags), |count| count as usize),
+        threads: node.concurrency.map_or_else(|| sync_concurrency(flags), |count| count as usize),
         max_queue: node.max_queue_size() as usize,
         ..BatchSpec::default()
     };
@@ -39,7 +39,7 @@ pub fn check_bounds(node: &DagNode, place: Place, report: &mut Report) {
     }
 }
 
-/// For a node of a built-in type.
+/// Gives a notice for each field that has no effect on a node of a built-in type.
 pub fn report_inert(node: &DagNode, has_params: bool, place: Place, report: &mut Report) {
     if !has_params && !node.params.is_empty() {
         report.notice(&place.at("params"), format!("`params` has no effect: {} has none", node.r#type));

@@ -1,9 +1,10 @@
-//! The workflow file to graphs that are known to be runnable.
+//! Turns the workflow file into graphs, and checks that each can run.
 
 use super::{
-    Defined, image_op,
+    Defined,
+    external_ops::{self, PYTHON, REMOTE},
+    image_op,
     known::{BUILT_IN, INFER, Known, READER, RESPONSE},
-    outside_ops::{self, PYTHON, REMOTE},
     params, user_op,
 };
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
     config::{flags::table, prototxt::Place},
 };
 
-/// Adds what serves each node of a user-defined type to `user_ops`.
+/// Builds every workflow. The spec that serves each user-defined or Python node is added to `user_ops`.
 pub fn all(
     conf: &WorkflowConf,
     root: Place,
@@ -34,7 +35,7 @@ pub fn all(
     defined
 }
 
-/// Why an op type that is neither built in nor one of `op_types` cannot run.
+/// Explains why an op type that is neither built in nor one of `op_types` cannot run.
 pub fn explain_op(op: &str, op_types: &[&str]) -> String {
     let reason = match op {
         "GeneralDistKVInferOp" | "GeneralDistKVQuantInferOp" | "GeneralDistKVOp" | "GeneralSingleKVOp" => {
@@ -69,7 +70,7 @@ fn workflow(
         report.error(&place.at("workflow_type"), problem);
     }
     if let Some(index) = conf.nodes.iter().position(|node| node.r#type == REMOTE && !known.op_types.contains(&REMOTE)) {
-        return outside_ops::relay(conf, index, place, report);
+        return external_ops::relay(conf, index, place, report);
     }
     let places: Vec<Place> = (0..conf.nodes.len()).map(|index| place.nth("nodes", index)).collect();
     let ops: Vec<Option<OpSpec>> =
@@ -120,13 +121,13 @@ fn op(
         READER => OpSpec::Reader,
         INFER => OpSpec::Infer(ModelKey::unversioned(&node.name)),
         RESPONSE => OpSpec::Response,
-        // A user's own op keeps its name when a later release has one of that name built in.
+        // A user's op is matched first, so that it keeps working if a later release has a built-in op of its name.
         _ if known.op_types.contains(&kind) => {
             user_ops.push(user_op::model(workflow, node, place, known.flags, report));
             OpSpec::Infer(user_ops.last()?.key.clone())
         }
         PYTHON => {
-            let (workers, op) = outside_ops::python(workflow, node, place, known, report)?;
+            let (workers, op) = external_ops::python(workflow, node, place, known, report)?;
             user_ops.push(workers);
             op
         }
@@ -182,7 +183,7 @@ fn edges(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Ve
     edges
 }
 
-/// The stage of each node, or the nodes of a cycle with the first repeated at the end.
+/// Returns the stage of each node. The error lists the nodes of a cycle, with the first repeated at the end.
 fn stages(edges: &[Vec<Edge>]) -> Result<Vec<usize>, Vec<usize>> {
     let mut stages: Vec<Option<usize>> = vec![None; edges.len()];
     let stage_of = |stages: &[Option<usize>], index: usize| {
@@ -206,7 +207,7 @@ fn stages(edges: &[Vec<Edge>]) -> Result<Vec<usize>, Vec<usize>> {
     Ok(stages.into_iter().flatten().collect())
 }
 
-/// Readers come first, models in the middle, and every path ends at the one response.
+/// Checks that readers come first, that models are in the middle, and that every path ends at the one response.
 fn check_roles(conf: &Workflow, ops: &[OpSpec], edges: &[Vec<Edge>], place: Place, report: &mut Report) {
     let responses = ops.iter().filter(|op| **op == OpSpec::Response).count();
     if responses != 1 {

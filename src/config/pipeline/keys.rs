@@ -1,4 +1,4 @@
-//! The keys of a config.yml, checked for type and range. No file that they name is opened here.
+//! Reads the keys of a config.yml, and checks their types and ranges. No file that they name is opened here.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -52,7 +52,7 @@ pub struct OpConf {
 pub struct LocalConf {
     pub path: String,
     pub threads: Option<i32>,
-    /// Empty for the CPU.
+    /// The GPUs to use. An empty list means the CPU.
     pub gpus: Vec<i32>,
     pub use_trt: bool,
     pub precision: &'static str,
@@ -67,7 +67,7 @@ pub fn read(root: (&Document, &Node), overrides: &Overrides, report: &mut Report
     let mut top = Section::new([root], "a pipeline's config", report);
     let [rpc_port, http_port] =
         ["rpc_port", "http_port"].map(|key| top.whole(key, 0..=65535, report).map(|port| port as u16));
-    // As in Paddle, gRPC gets the next port if it has none.
+    // As in Paddle, gRPC gets the port after the HTTP port if it has none of its own.
     let rpc_port = rpc_port.or(http_port.filter(|&port| port > 0).and_then(|port| port.checked_add(1)));
     let mut ports: Vec<u16> = http_port.into_iter().chain(rpc_port).collect();
     ports.dedup();
@@ -89,8 +89,8 @@ pub fn read(root: (&Document, &Node), overrides: &Overrides, report: &mut Report
     let mut names: Vec<&str> = in_file.iter().map(|entry| entry.0).collect();
     names.extend(overrides.iter().map(|entry| entry.0).filter(|name| in_file.iter().all(|entry| entry.0 != *name)));
     let ops = names.into_iter().map(|name| {
-        let (own, stated) =
-            (overrides.iter().find(|entry| entry.0 == name), in_file.iter().find(|entry| entry.0 == name));
+        let own = overrides.iter().find(|entry| entry.0 == name);
+        let stated = in_file.iter().find(|entry| entry.0 == name);
         let section = Section::new(
             own.map(|own| own.1).into_iter().chain(stated.map(|entry| entry.2)),
             &format!("op `{name}`"),
@@ -138,7 +138,8 @@ fn op(name: &str, mut section: Section, origin: Origin, report: &mut Report) -> 
     section.inert(&["encryption_key"], "it concerns encrypted models", report);
 
     let mut inner = section.section("local_service_conf", report);
-    let (own_list, inner_list) = (section.list("fetch_list", report), inner.list("fetch_list", report));
+    let own_list = section.list("fetch_list", report);
+    let inner_list = inner.list("fetch_list", report);
     let local = local(inner, report);
     if local.is_some() && !endpoints.is_empty() {
         section.inert(&["local_service_conf"], "`server_endpoints` is set, so another server runs the model", report);
@@ -223,7 +224,8 @@ fn local(mut section: Section, report: &mut Report) -> Option<LocalConf> {
     section.inert(&["min_subgraph_size"], table::WHOLE_GRAPH, report);
     section.inert(&["workdir"], "no config files are written", report);
     let threads = section.whole("thread_num", 1..=MOST_THREADS, report).map(|count| count as i32);
-    let (path, origin) = (section.text("model_config", report), section.at("model_config"));
+    let path = section.text("model_config", report);
+    let origin = section.at("model_config");
     if path.is_none() {
         section.inert(
             &["fetch_list", "devices", "device_type", "thread_num", "precision"],

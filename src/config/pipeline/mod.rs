@@ -1,4 +1,4 @@
-//! The dialect of Paddle's pipelines: a config.yml, alone or with the graph of a Python script.
+//! Reads the dialect of Paddle's pipelines: a config.yml, alone or with the graph of a Python script.
 
 mod keys;
 mod models;
@@ -19,7 +19,7 @@ use crate::base::{
     spec::{PipelineSpec, ServiceSpec, Spec},
 };
 
-/// Names of the request among `input_ops`. The first is Paddle's, under which ops find it in `input_dicts`.
+/// The names that stand for the request in `input_ops`. The first is Paddle's, and is its key in `input_dicts`.
 const REQUEST: [&str; 2] = ["@DAGExecutor", "request"];
 const DEFAULT_PORT: u16 = 9393;
 const TRACE_FILE: &str = "PipelineServingLogs/pipeline.trace.json";
@@ -33,7 +33,7 @@ pub fn is_config(path: &Path, content: &str) -> bool {
     path.extension().is_some_and(|ending| ending == "yml" || ending == "yaml") || content.lines().any(has_key)
 }
 
-/// The graph may be in a script, so it is checked only if the file joins its ops itself.
+/// Checks a config.yml alone. A script may define the graph, so the graph is checked only if the file has `input_ops`.
 pub fn check_file(path: &Path, report: &mut Report) {
     let Some(document) = report.keep(Document::read(path)) else { return };
     if TOP_KEYS.iter().all(|key| document.root.get(key).is_none()) {
@@ -80,20 +80,20 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
         builder.stage(op, (sources.clone(), names), is_last(index))
     };
     let stages = order.iter().enumerate().map(stage).collect();
-    // Paddle's channels hold this many between them before they make the first op wait.
-    let held = order.iter().map(|(op, _)| conf.channel_size + builder.at_once(op)).sum();
-    let width = conf.worker_num.as_ref().map_or(usize::MAX, |count| count.0).min(if conf.channel_size > 0 {
+    // Paddle's channels hold this many requests in all before they make the first op wait.
+    let held = order.iter().map(|(op, _)| conf.channel_size + builder.capacity(op)).sum();
+    let max_in_flight = conf.worker_num.as_ref().map_or(usize::MAX, |count| count.0).min(if conf.channel_size > 0 {
         held
     } else {
         usize::MAX
     });
     if let Some(((count, at), (op, _))) =
-        conf.worker_num.as_ref().zip(order.iter().find(|(op, _)| builder.at_once(op) > width))
+        conf.worker_num.as_ref().zip(order.iter().find(|(op, _)| builder.capacity(op) > max_in_flight))
     {
         let notice = format!(
             "op {:?} could take {} requests at once, but `worker_num` lets in only {count}",
             op.name,
-            builder.at_once(op)
+            builder.capacity(op)
         );
         builder.report.notice(at, notice);
     }
@@ -102,7 +102,7 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
         let trace_file = conf.use_profile.then(|| flags.anchor(TRACE_FILE.into()));
         let pipeline = PipelineSpec {
             stages,
-            width,
+            max_in_flight,
             tries: conf.retry,
             summary_interval: conf.tracer,
             trace_file,
@@ -134,7 +134,7 @@ fn read(flags: &Flags, report: &mut Report) -> Option<(Conf, Option<Script>)> {
     Some((keys::read((&document, &document.root), &overrides, report), Some(script)))
 }
 
-/// The ops, each after its sources, with the positions of those.
+/// The ops in topological order, each with the positions of its sources. A source of `None` is the request.
 type Order<'a> = Vec<(&'a OpConf, Vec<Option<usize>>)>;
 
 fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Option<Order<'a>> {

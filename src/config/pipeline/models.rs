@@ -1,4 +1,4 @@
-//! An op's keys to its stage, its model and its workers.
+//! Turns an op's keys into its stage, its model and its workers.
 
 use std::time::Duration;
 
@@ -18,12 +18,12 @@ use crate::{
         address,
         flags::{Flags, table::MOST_THREADS},
         paddle,
-        python::{self, Role, USUAL_BATCH},
+        python::{self, DEFAULT_BATCH_SIZE, WorkerOptions},
     },
 };
 
-/// A worker's batch reaches the model's queue request by request, within about this time.
-const GATHERING: Duration = Duration::from_micros(200);
+/// The queue delay of a model behind Python workers, whose batch arrives request by request in about this time.
+const WORKER_BATCH_DELAY: Duration = Duration::from_micros(200);
 
 pub struct Builder<'a> {
     pub conf: &'a Conf,
@@ -43,15 +43,19 @@ impl<'a> Builder<'a> {
     }
 
     fn batch_size(&self, op: &OpConf) -> usize {
-        op.batch_size.unwrap_or(if self.in_script(op).is_some_and(|own| own.takes_batches) { USUAL_BATCH } else { 1 })
+        op.batch_size.unwrap_or(if self.in_script(op).is_some_and(|own| own.takes_batches) {
+            DEFAULT_BATCH_SIZE
+        } else {
+            1
+        })
     }
 
-    /// How many requests the op can work on.
-    pub fn at_once(&self, op: &OpConf) -> usize {
+    /// Returns how many requests the op can work on at once.
+    pub fn capacity(&self, op: &OpConf) -> usize {
         self.concurrency(op) * self.batch_size(op)
     }
 
-    /// `sources` are positions, and the names that the op's code knows them by.
+    /// Builds the op's stage. `sources` holds their positions, and the names that the op's code knows them by.
     pub fn stage(&mut self, op: &OpConf, sources: (Vec<Option<usize>>, Vec<&str>), is_last: bool) -> StageSpec {
         let script = self.script.filter(|_| self.in_script(op).is_some_and(|own| own.has_code));
         let model = op.local.as_ref().and_then(|local| self.model(op, local, script.is_some()));
@@ -80,7 +84,7 @@ impl<'a> Builder<'a> {
             let advice = "give it a `model_config` or `server_endpoints`, or run the Python script that has its code";
             self.report.error(&op.origin, format!("op {:?} has no model; {advice}", op.name));
         }
-        if script.is_none() && op.local.is_none() && self.at_once(op) > self.conf.copies {
+        if script.is_none() && op.local.is_none() && self.capacity(op) > self.conf.copies {
             let notice = format!(
                 "`concurrency` and `batch_size` of op {:?} have no effect: it has neither code nor a model here",
                 op.name
@@ -88,7 +92,7 @@ impl<'a> Builder<'a> {
             self.report.notice(&op.origin, notice);
         }
         let workers = script.map(|script| {
-            let role = Role {
+            let options = WorkerOptions {
                 name: &op.name,
                 script: Some((script.command.clone(), script.folder.clone())),
                 concurrency: self.concurrency(op),
@@ -104,7 +108,7 @@ impl<'a> Builder<'a> {
                 "model_config": op.local.as_ref().map(|local| &local.path),
                 "fetch_list": op.fetch_list.iter().map(|name| name.as_str()).collect::<Vec<_>>(),
             });
-            python::workers(&format!("{}/workers", op.name), role, settings)
+            python::workers(&format!("{}/workers", op.name), options, settings)
         });
         let code = workers.as_ref().map(|workers| workers.key.clone());
         self.models.extend(model.into_iter().chain(workers));
@@ -123,7 +127,7 @@ impl<'a> Builder<'a> {
             let stated = self.in_script(op).and_then(|own| own.shapes.get(field)).filter(|_| local.use_trt);
             stated.into_iter().flatten().map(|(name, sizes)| (name.clone(), format!("{sizes:?}"))).collect()
         };
-        let delay = if has_code { GATHERING } else { op.batch_wait.unwrap_or_default() };
+        let delay = if has_code { WORKER_BATCH_DELAY } else { op.batch_wait.unwrap_or_default() };
         let desc = EngineDesc {
             name: op.name.to_string(),
             model_dir: local.path.clone(),
@@ -157,7 +161,7 @@ impl<'a> Builder<'a> {
             "int8" => model.precision = Precision::Int8 { samples: samples.map(|folder| self.flags.resolve(folder)) },
             _ => {}
         }
-        model.batching.is_rough |= model.precision.is_rough();
+        model.batching.is_low_precision |= model.precision.is_low_precision();
         Some(model)
     }
 }

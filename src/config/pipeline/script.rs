@@ -1,4 +1,4 @@
-//! What a Python script says of its pipeline as it hands its process over to `serving`.
+//! Reads the description of its pipeline that a Python script leaves when it hands its process over to `serving`.
 
 use std::{collections::BTreeMap, fs::File, io::Read, os::fd::FromRawFd, path::PathBuf};
 
@@ -10,13 +10,13 @@ use crate::{
     config::yaml::Document,
 };
 
-/// Of `oarlock/_service.py`'s description.
+/// The version of the description's format, which `oarlock/_service.py` writes.
 const VERSION: u32 = 1;
 
 #[derive(Deserialize)]
 pub struct Script {
     pub name: String,
-    /// Runs it again, in `folder`.
+    /// The command that runs the script again, in `folder`.
     pub command: Vec<String>,
     pub folder: PathBuf,
     pub yml_file: Option<PathBuf>,
@@ -29,14 +29,14 @@ pub struct ScriptOp {
     pub name: String,
     pub has_code: bool,
     pub takes_batches: bool,
-    /// Keys of config.yml.
+    /// The settings that the script gave this op, under the keys of config.yml.
     settings: Value,
-    /// `min_input_shape` and its like, each by input.
+    /// The TensorRT shapes, keyed by field, such as `min_input_shape`, and then by input.
     pub shapes: BTreeMap<String, BTreeMap<String, Vec<i64>>>,
 }
 
 impl Script {
-    /// Takes the file that the script left open, and closes it.
+    /// Reads the description from the file that the script left open, and closes that file.
     pub fn read(descriptor: i32) -> Result<Self> {
         let wrong = |cause: &dyn std::fmt::Display| {
             error!(Config, "--pipeline_script_fd is for the oarlock package to set; run your script instead ({cause})")
@@ -65,7 +65,7 @@ impl Script {
         }
     }
 
-    /// One for each op.
+    /// Returns the script's settings for each op, as one document each.
     pub fn settings(&self) -> Vec<Document> {
         self.ops.iter().map(|op| Document::of_json(format!("the script's op {:?}", op.name), &op.settings)).collect()
     }

@@ -1,4 +1,4 @@
-//! Typed reading of one map of a config.yml.
+//! Reads one map of a config.yml through typed getters.
 
 use std::{fmt::Display, ops::RangeInclusive};
 
@@ -10,9 +10,9 @@ use crate::{
     config::yaml::{Document, Node, Value},
 };
 
-/// Each reader gives `None` for a key that is not set or is empty, and for a wrong one, which it reports.
+/// One map of a config. Each getter returns `None` for an unset or empty key, and for a wrong one, which it reports.
 pub struct Section<'a> {
-    /// The first that has a key decides it.
+    /// The maps to look in. The first that has a key gives its value.
     layers: Vec<(&'a Document, &'a Node)>,
     asked: Vec<&'static str>,
 }
@@ -32,7 +32,7 @@ impl<'a> Section<'a> {
         self.layers.iter().filter_map(set).find(|(_, node)| !matches!(node.value, Value::Null))
     }
 
-    /// Of the key's value, or else of the section.
+    /// Returns the place of the key's value, or of the section if the key is not set.
     pub fn at(&self, key: &str) -> Origin {
         self.find(key).or(self.layers.last().copied()).map(|(document, node)| document.origin(node)).unwrap_or_default()
     }
@@ -46,7 +46,7 @@ impl<'a> Section<'a> {
         Self::new(self.find(key), &format!("`{key}`"), report)
     }
 
-    /// Its entries whatever their keys, each once.
+    /// Returns the entries of every layer. If a layer repeats a key, only its last entry is kept.
     pub fn entries(&self, report: &mut Report) -> Vec<(&'a str, Origin, (&'a Document, &'a Node))> {
         let mut all: Vec<(&str, Origin, _)> = Vec::new();
         for &(document, map) in &self.layers {
@@ -67,7 +67,7 @@ impl<'a> Section<'a> {
         all
     }
 
-    /// `wanted` completes "it must be".
+    /// Parses the value of `key`. If that fails, it reports that the value "must be `wanted`".
     pub fn read<T>(
         &mut self,
         key: &'static str,
@@ -84,7 +84,7 @@ impl<'a> Section<'a> {
         parsed
     }
 
-    /// An empty text is not set.
+    /// Reads a string. An empty one counts as not set.
     pub fn text(&mut self, key: &'static str, report: &mut Report) -> Option<String> {
         self.read(key, "a string", report, |node| word(node).map(String::from)).filter(|text| !text.is_empty())
     }
@@ -109,13 +109,13 @@ impl<'a> Section<'a> {
         self.read(key, wanted, report, |node| node.integer().filter(|number| range.contains(number)))
     }
 
-    /// 0 or less is none.
+    /// Reads a time in `unit`. A time of 0 or less counts as not set.
     pub fn time(&mut self, key: &'static str, unit: &str, report: &mut Report) -> Option<f64> {
         let wanted = format_args!("a number of {unit}, or -1 for none");
         self.read(key, wanted, report, |node| node.number().filter(|time| *time < 1e9)).filter(|&time| time > 0.0)
     }
 
-    /// One string stands for a list of it.
+    /// Reads a list of strings. A single string counts as a list of one.
     pub fn list(&mut self, key: &'static str, report: &mut Report) -> Option<Vec<String>> {
         self.read(key, r#"a list of strings, such as ["a", "b"]"#, report, |node| match &node.value {
             Value::List(items) => items.iter().map(|item| word(item).map(String::from)).collect(),
@@ -131,7 +131,7 @@ impl<'a> Section<'a> {
         }
     }
 
-    /// Paddle passes over a key that it does not know, so one here is only logged.
+    /// Gives a notice for each key that nothing asked for. It is no error, because Paddle ignores unknown keys.
     pub fn finish(self, report: &mut Report) {
         for (key, origin, _) in self.entries(report).into_iter().filter(|entry| !self.asked.contains(&entry.0)) {
             let meant = nearest(key, &self.asked).unwrap_or(&"");

@@ -1,4 +1,4 @@
-//! Protobuf config files, text or binary, read strictly and with a place for every field.
+//! Reads protobuf config files, text or binary, strictly and with a position for every field.
 
 mod outline;
 
@@ -14,7 +14,7 @@ use crate::base::{
     proto::{self, configure, inference},
 };
 
-/// Each kind of file, with the name that users know it by.
+/// The message name of each kind of file, with the name that users know the kind by.
 const KINDS: [(&str, &str); 6] = [
     ("GeneralModelConfig", "general_model"),
     ("ModelToolkitConf", "model_toolkit"),
@@ -39,7 +39,7 @@ pub fn descriptor(name: &str) -> MessageDescriptor {
     proto::descriptor(name).expect("a message of our schemas")
 }
 
-/// Whether an `engines` block has a field of this name.
+/// Returns whether an `engines` block has a field of this name.
 pub fn is_engine_field(name: &str) -> bool {
     descriptor("EngineDesc").get_field_by_name(name).is_some()
 }
@@ -70,7 +70,7 @@ enum Content {
     Binary(Vec<u8>),
 }
 
-/// A field of a document. One that is not written there stands for the message around it.
+/// The position of a field in a document. A field that is not written there gets the position of the message around it.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
     document: &'a Document,
@@ -87,7 +87,7 @@ impl<'a> Place<'a> {
         self.nth(name, 0).origin()
     }
 
-    /// The line of one of a map's `count` entries, by its key.
+    /// Returns the line of the entry that has `key`, among the `count` entries of the field `map`.
     pub fn entry_at(self, map: &str, key: &str, count: usize) -> Origin {
         let has_key = |origin: &Origin| {
             let quoted = [format!("\"{key}\""), format!("'{key}'")];
@@ -139,7 +139,7 @@ impl Document {
         document
     }
 
-    /// For a config that is no file of text.
+    /// Returns a document without positions, for a config that did not come from a text file.
     pub fn blank(name: String) -> Self {
         Self { file: name, content: Content::Binary(Vec::new()), root: Entry::default() }
     }
@@ -160,7 +160,7 @@ impl Document {
         self.root.children.iter().find_map(|entry| KINDS.into_iter().find(|kind| has(kind.0, entry)))
     }
 
-    /// For a file with no known top-level field: the kind that its first field is nearest to.
+    /// Guesses the kind of a file that has no known top-level field, from the spelling of its first field.
     fn kind_by_spelling(&self) -> (&'static str, &'static str) {
         let names = |message| descriptor(message).fields().map(|field| field.name().to_owned()).collect::<Vec<_>>();
         let meant = self
@@ -209,7 +209,7 @@ impl Document {
             error.labels().and_then(|mut labels| labels.next()).map_or(text.trim_end().len(), |at| at.offset());
         let mut unknown = Vec::new();
         self.find_unknown(&self.root, schema, &mut unknown);
-        // After a syntax error the outline is guesswork, so its findings count only if the parser stopped at one.
+        // After a syntax error the outline is guesswork, so unknown fields count only if the parser stopped at one.
         if unknown.iter().any(|(at, _)| *at == offset) {
             unknown.into_iter().for_each(|(at, problem)| report.error(&self.at(at), problem));
         } else {
@@ -255,7 +255,7 @@ impl Document {
     }
 }
 
-/// What to do about a syntax error that stands at the start of `rest`.
+/// Returns advice for a syntax error that stands at the start of `rest`.
 fn advice(error: &ParseError, rest: &str) -> String {
     let message = error.to_string();
     if let Some(help) = error.help() {

@@ -1,4 +1,4 @@
-//! Where each field of a text-format file stands. The real parser keeps no positions, and stops at its first error.
+//! Finds the position of each field in a text-format file. The real parser keeps none, and stops at its first error.
 //!
 //! The outline never fails and never gives values: it only lets messages point at a line.
 
@@ -20,7 +20,7 @@ pub struct Outline {
     /// The text, with unusual spaces outside strings made plain, and a colon before each list.
     pub text: String,
     pub root: Entry,
-    /// Where a string holds bytes that were not UTF-8.
+    /// The offsets of the strings that held bytes that were not UTF-8.
     pub damaged: Vec<usize>,
 }
 
@@ -77,7 +77,7 @@ pub fn outline(raw: &str) -> Outline {
     Outline { text, root, damaged }
 }
 
-/// Reads up to the end of the enclosing message.
+/// Reads fields up to the end of the enclosing message.
 fn fields(tokens: &mut Tokens, depth: usize) -> Vec<Entry> {
     let mut entries = Vec::new();
     while let Some((offset, token)) = tokens.next() {

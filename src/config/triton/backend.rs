@@ -1,4 +1,4 @@
-//! Which engine runs a model, from which file, and with which `parameters`.
+//! Decides which engine runs a model, from which file, and with which `parameters`.
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +25,7 @@ pub enum Kind {
     Ensemble,
 }
 
-/// A backend's name, its platform, its usual file, and what runs it here.
+/// Each backend's name, platform and default file, and the engine that runs it here if there is one.
 const BACKENDS: [(&str, &str, &str, Option<Kind>); 10] = [
     ("tensorrt", "tensorrt_plan", "model.plan", Some(Kind::TensorRt)),
     ("onnxruntime", "onnxruntime_onnx", "model.onnx", Some(Kind::Onnx)),
@@ -50,7 +50,7 @@ fn unsupported(field: &str, name: &str) -> String {
     format!("the {field} {name:?} is not supported; {advice}. The backends are onnxruntime, tensorrt and identity")
 }
 
-/// Up to a dozen.
+/// Returns the names of up to a dozen entries of `folder`.
 fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten().take(12);
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
@@ -60,7 +60,7 @@ fn names_in(folder: &Path) -> Vec<String> {
 pub struct Parameters(BTreeMap<String, (Option<String>, Origin)>);
 
 impl Parameters {
-    /// `place` holds them in its field `parameters`.
+    /// Wraps `pairs`, which are written in the field `parameters` of `place`.
     pub fn new(place: Place, pairs: impl ExactSizeIterator<Item = (String, String)>) -> Self {
         let count = pairs.len();
         Self(
@@ -111,7 +111,7 @@ impl Parameters {
 }
 
 impl Reader<'_> {
-    /// From the config or else from the files of the `latest` version. It fills in the config's names for it.
+    /// Finds the engine from the config, or else from the files of the `latest` version, and completes the config.
     pub fn kind(&mut self, latest: Option<u64>) -> Option<Kind> {
         let backend = self.config.backend.clone();
         let platform = self.config.platform.clone();
@@ -167,14 +167,14 @@ impl Reader<'_> {
         }
     }
 
-    /// All but what belongs to one version.
+    /// Builds the parts of the model's spec that all of its versions share.
     pub fn model(&mut self, kind: Kind, mut interface: InterfaceSpec, reload: ReloadSpec, gpus: u32) -> ModelSpec {
         let pairs = self.config.parameters.clone().into_iter().map(|(key, value)| (key, value.string_value));
         let mut parameters = Parameters::new(self.place, pairs);
         let (backend, precision, threads) = self.placement(kind, &interface, gpus);
         let mut batching = self.batching(threads);
         self.extend_batching(&mut parameters, &mut interface, &mut batching);
-        batching.is_rough = backend != Backend::Cpu || precision != Precision::Own;
+        batching.is_low_precision = backend != Backend::Cpu || precision != Precision::Own;
 
         let mut session = SessionSpec::on_threads(1);
         let mut delay = 0_u32;
@@ -247,7 +247,7 @@ impl Reader<'_> {
         }
     }
 
-    /// A relative name is sought in the model's folder, and then left to the dynamic loader, as in Triton.
+    /// Returns the custom operators' libraries. As in Triton, one not in the model's folder is left to `dlopen`.
     fn op_libraries(&self) -> Vec<PathBuf> {
         let names = self.config.model_operations.iter().flat_map(|operations| &operations.op_library_filename);
         let in_folder = |name: &String| std::path::absolute(self.folder.join(name)).ok().filter(|file| file.is_file());
@@ -287,7 +287,8 @@ impl Reader<'_> {
             "one ONNX file serves every GPU",
         );
         if let Some(target) = file.read_link().ok().filter(|_| !file.exists()) {
-            let (file, target) = (file.display(), target.display());
+            let file = file.display();
+            let target = target.display();
             self.report.error(
                 &at,
                 format!("{file} is a link to {target}, which is missing; copy with `cp -L`, or mount that too"),

@@ -1,4 +1,4 @@
-//! `ensemble_scheduling`, checked and put in the order of its data.
+//! Reads and checks `ensemble_scheduling`, and orders its steps by the tensors that they need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -77,7 +77,7 @@ impl Reader<'_> {
         Some(EnsembleSpec { inputs, outputs, max_batch: self.max_batch(), stages })
     }
 
-    /// Each tensor has one maker, and a use.
+    /// Checks that each tensor has exactly one source, and that something uses it.
     fn check_tensors(&mut self, inputs: &[PortSpec], outputs: &[PortSpec], steps: &[StepSpec]) {
         let given = inputs.iter().map(|port| (&port.name, &port.origin));
         let made = || steps.iter().flat_map(|step| step.outputs.iter().map(|pair| (&pair.1, &step.origin)));

@@ -1,4 +1,4 @@
-//! A model's folder: its versions, what has changed in it, and names that must stay inside it.
+//! Inspects a model's folder: finds its versions, detects changes, and keeps file names from reaching outside it.
 
 use std::{
     collections::BTreeSet,
@@ -14,17 +14,17 @@ use crate::base::error::{Error, Result, bail, error, quote};
 
 pub const CONFIG: &str = "config.pbtxt";
 
-/// What a client sends in place of the repository's files.
+/// The config and the files that a client sends in place of the repository's.
 #[derive(Default)]
 pub struct Upload {
-    /// As JSON.
+    /// The model's config, as JSON.
     pub config: Option<String>,
-    /// By their paths in the model's folder. With any, the repository's folder is not read.
+    /// The files, each with its path in the model's folder. If there are any, the repository's folder is not read.
     pub files: Vec<(String, Vec<u8>)>,
 }
 
 impl Upload {
-    /// A private folder with the files, if there are any.
+    /// Writes the files to a private temporary folder. Returns `None` if there are no files.
     pub(super) fn write(&self) -> Result<Option<TempDir>> {
         if self.files.is_empty() {
             return Ok(None);
@@ -44,7 +44,7 @@ impl Upload {
     }
 }
 
-/// An error unless `name` is one visible entry of a folder.
+/// Checks that `name` is a single file name that is not hidden.
 pub fn check_name(name: &str) -> Result<()> {
     if name.is_empty() || name.len() > 255 || name.starts_with('.') || name.contains(['/', '\0']) {
         bail!(Config, "{} is no name: one has 1 to 255 bytes, no slash, and no dot at its start", quote(name));
@@ -52,7 +52,7 @@ pub fn check_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// `name` below `folder`, which it cannot leave except by a link that someone has put there.
+/// Joins `name` to `folder`, and refuses a name that would leave it. Links inside the folder are not checked.
 pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if name.is_empty() || !Path::new(name).components().all(stays) {
@@ -61,9 +61,10 @@ pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     Ok(folder.join(name))
 }
 
-/// The versions that `folder` has, and the folders that look like one but are none.
+/// Returns the versions in `folder`, and the names of the folders that look like a version but are not one.
 pub fn versions(folder: &Path) -> Result<(BTreeSet<u64>, BTreeSet<String>)> {
-    let (mut versions, mut odd) = (BTreeSet::new(), BTreeSet::new());
+    let mut versions = BTreeSet::new();
+    let mut odd = BTreeSet::new();
     for entry in
         fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten().filter(|entry| entry.path().is_dir())
     {
@@ -77,8 +78,9 @@ pub fn versions(folder: &Path) -> Result<(BTreeSet<u64>, BTreeSet<String>)> {
     Ok((versions, odd))
 }
 
+/// Hashes the names, inodes, sizes and change times of the visible files below `folders`.
 pub fn stamp(folders: impl IntoIterator<Item = PathBuf>) -> u64 {
-    /// Links may go in a circle.
+    /// The depth limit, which is needed because links may go in a circle.
     const DEEPEST: usize = 5;
     fn add(path: &Path, depth: usize, hasher: &mut DefaultHasher) {
         let Ok(meta) = fs::metadata(path) else { return };

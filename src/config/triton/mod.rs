@@ -1,4 +1,4 @@
-//! Triton's dialect: a repository of model folders, each read by itself, whenever it is to be loaded.
+//! Reads Triton's dialect: a repository of model folders. Each folder is read separately, whenever its model loads.
 
 mod backend;
 mod ensemble;
@@ -40,18 +40,19 @@ pub enum Mode {
     Explicit,
 }
 
+/// A model repository, with the flags that say how to load from it.
 #[derive(Clone, Debug)]
 pub struct Source {
     roots: Vec<PathBuf>,
     pub mode: Mode,
-    /// What loads at start; `None` for everything.
+    /// The models to load at start, or `None` for all.
     pub chosen: Option<Vec<Name>>,
     pub exits_on_error: bool,
     pub has_strict_readiness: bool,
     pub default_model: Option<Name>,
-    /// How long a folder must stay unchanged before a poll takes it.
+    /// How long a folder must stay unchanged before a poll loads it.
     pub settle: Duration,
-    /// The batch limit of a completed config; `None` if configs are not completed.
+    /// The batch limit of an auto-completed config, or `None` if configs are not auto-completed.
     completion: Option<usize>,
     config_name: Option<String>,
     has_cache: bool,
@@ -72,7 +73,7 @@ const IN_THE_CONFIG: &str = "inferservice_path inferservice_file workflow_path w
     min_input_shape opt_input_shape max_input_shape trt_workspace_size trt_use_static precision use_calib calib_dir \
     num_threads reload_interval_s";
 
-/// `None` without `--model-repository`. It may set the cache's size in `spec`.
+/// Reads the repository's flags, or returns `None` without `--model-repository`. It may set the cache size in `spec`.
 pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Source> {
     let mut inert = |names: &mut dyn Iterator<Item = &str>, reason: &str| {
         for (name, origin) in names.filter_map(|name| Some((name, flags.origin(name)?))) {
@@ -80,7 +81,7 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
         }
     };
     let Some(named_at) = flags.origin("model_repository") else {
-        inert(&mut triton::OF_REPOSITORIES.iter().map(|flag| flag.name), "without --model-repository");
+        inert(&mut triton::REPOSITORY_FLAGS.iter().map(|flag| flag.name), "without --model-repository");
         return None;
     };
     inert(&mut IN_THE_CONFIG.split_whitespace(), "with --model-repository: each model's config.pbtxt decides");
@@ -179,12 +180,12 @@ fn default_max_batch(flags: &Flags, report: &mut Report) -> usize {
 }
 
 impl Source {
-    /// Every model's name.
+    /// Returns the name of every model.
     pub fn names(&self) -> Result<BTreeSet<Name>> {
         Ok(self.listings()?.into_iter().flat_map(|listing| listing.names).collect())
     }
 
-    /// One for each folder of the repository. Hidden folders are copies in progress, or a volume's own.
+    /// Lists each of the repository's folders. It skips hidden folders, which are copies in progress or a volume's own.
     pub fn listings(&self) -> Result<Vec<Listing>> {
         let mut listings = Vec::new();
         for root in &self.roots {
@@ -192,8 +193,8 @@ impl Source {
             for entry in fs::read_dir(root).map_err(Error::file("list", root))? {
                 let entry = entry.map_err(Error::file("list", root))?;
                 let name = entry.file_name().to_string_lossy().into_owned();
-                let is_litter = name.starts_with('.') || ["lost+found", "__MACOSX", "__pycache__"].contains(&&*name);
-                names.extend((!is_litter && entry.path().is_dir()).then(|| name.into()));
+                let is_ignored = name.starts_with('.') || ["lost+found", "__MACOSX", "__pycache__"].contains(&&*name);
+                names.extend((!is_ignored && entry.path().is_dir()).then(|| name.into()));
             }
             let meta = fs::metadata(root).map_err(Error::file("list", root))?;
             listings.push(Listing { root: root.clone(), identity: (meta.dev(), meta.ino()), names });
@@ -214,7 +215,7 @@ impl Source {
         }
     }
 
-    /// Differs whenever a file of the model has been written, replaced, added or removed.
+    /// Returns a value that changes whenever a file of the model is written, replaced, added or removed.
     pub fn stamp(&self, name: &str) -> u64 {
         folder::stamp(self.roots.iter().map(|root| root.join(name)))
     }

@@ -1,4 +1,4 @@
-//! One model's folder and config, to what serves it.
+//! Turns one model's folder and config into the specs of its versions and services.
 
 use std::{
     collections::BTreeSet,
@@ -31,26 +31,26 @@ use crate::{
     config::prototxt::{self, Document, Place},
 };
 
-/// How often a broken engine gets another trial.
-const UPKEEP: Duration = Duration::from_secs(10);
+/// The time between attempts to recover a broken engine.
+const RECOVERY_INTERVAL: Duration = Duration::from_secs(10);
 
-/// All versions of one name, which go live together.
+/// The specs of all versions of one model, which go live together.
 #[derive(Clone, Default)]
 pub struct Entry {
     pub models: Vec<ModelSpec>,
     pub services: Vec<ServiceSpec>,
     /// The models that an ensemble calls.
     pub members: BTreeSet<Name>,
-    /// Whether its config says anything.
+    /// Whether the model has a config that is not empty.
     pub has_config: bool,
-    /// Whether a client sent its config.
+    /// Whether a client sent the model's config.
     pub is_uploaded: bool,
-    /// Holds the files that a client sent, which are needed until the models have loaded.
+    /// The files that a client sent, which must exist until the models have loaded.
     pub _files: Option<Arc<TempDir>>,
 }
 
 impl Source {
-    /// `gpus` is how many there are. The error is all that is wrong; `notices` gets the rest.
+    /// Reads one model for a machine with `gpus` GPUs. The error lists every mistake, and `notices` gets the warnings.
     pub fn read(&self, name: &str, upload: &Upload, gpus: u32, notices: &mut Vec<String>) -> Result<Entry> {
         folder::check_name(name)?;
         let uploaded = upload.write()?.map(Arc::new);
@@ -59,7 +59,7 @@ impl Source {
         let mut report = Report::default();
         let read = match &upload.config {
             Some(json) => Some((from_json(json)?, Document::blank("the `config` parameter".into()))),
-            // A link that leads nowhere is a config that was meant to be there.
+            // A dangling link counts as a config, so that it is reported rather than skipped.
             None if file.symlink_metadata().is_ok() || self.completion.is_none() => {
                 prototxt::read(&file, &Origin::CommandLine, &mut report)
             }
@@ -90,7 +90,7 @@ impl Source {
     }
 }
 
-/// A client's config may name only the libraries in the model's `folder` in the repository, so it brings no native code.
+/// Checks that a client's config names only libraries in the repository's `folder`, so that it brings no native code.
 fn check_libraries(entry: &Entry, folder: Option<&PathBuf>) -> Result<()> {
     let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
     let is_inside = |library: &&PathBuf| {
@@ -148,7 +148,7 @@ pub fn check_file(path: &Path, report: &mut Report) {
         Some(Kind::Ensemble) => _ = reader.ensemble(inputs, outputs),
         Some(kind) => {
             let interface = reader.interface(inputs, outputs, Some(1));
-            reader.model(kind, interface, ReloadSpec::never(UPKEEP), gpus);
+            reader.model(kind, interface, ReloadSpec::never(RECOVERY_INTERVAL), gpus);
             let name = reader.config.default_model_filename.clone();
             if !name.is_empty() {
                 reader.file("", &name, &place.at("default_model_filename"));
@@ -169,7 +169,7 @@ impl Reader<'_> {
         }
     }
 
-    /// A file of the model's, by a name that the setting `at` gave. `None` for a wrong name, and without files.
+    /// Resolves a file name that the setting `at` gave. Returns `None` if it is invalid, or without `has_files`.
     pub fn file(&mut self, below: &str, name: &str, at: &Origin) -> Option<PathBuf> {
         self.report
             .keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
@@ -208,7 +208,8 @@ impl Reader<'_> {
             service.ensemble = Some(ensemble);
         } else {
             let interface = self.interface(inputs, outputs, source.completion);
-            let reload = ReloadSpec { is_guarded: matches!(source.mode, Mode::Poll(_)), ..ReloadSpec::never(UPKEEP) };
+            let reload =
+                ReloadSpec { is_guarded: matches!(source.mode, Mode::Poll(_)), ..ReloadSpec::never(RECOVERY_INTERVAL) };
             let model = self.model(kind, interface, reload, gpus);
             for &version in &versions {
                 let key = ModelKey { name: name.into(), version };
@@ -287,9 +288,10 @@ impl Reader<'_> {
         }
     }
 
-    /// What Triton's checksum agent does.
+    /// Verifies the MD5 sums of the model's files, as Triton's checksum agent does.
     fn check_files(&mut self) {
-        let (at, agents) = (self.place.at("model_repository_agents"), self.config.model_repository_agents.clone());
+        let at = self.place.at("model_repository_agents");
+        let agents = self.config.model_repository_agents.clone();
         for (key, wanted) in agents.iter().flat_map(|all| &all.agents).flat_map(|agent| &agent.parameters) {
             let Some((_, name)) = key.split_once(':').filter(|(method, _)| method.eq_ignore_ascii_case("md5")) else {
                 self.report.error(&at, format!("the checksum key {key:?} is not MD5:FILE"));
@@ -303,7 +305,7 @@ impl Reader<'_> {
         }
     }
 
-    /// For a config alone. With its folder, [`versions`](Self::versions) says more.
+    /// Checks the version policy of a config alone. With the folder, [`versions`](Self::versions) checks more.
     fn check_version_policy(&mut self) {
         let picks_none = match self.config.version_policy.as_ref().and_then(|policy| policy.policy_choice.as_ref()) {
             Some(PolicyChoice::Latest(latest)) => latest.num_versions == 0,
@@ -315,7 +317,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Those that the policy picks.
+    /// Returns the versions in `found` that the version policy picks.
     fn versions(&mut self, mut found: BTreeSet<u64>, odd: &BTreeSet<String>, kind: Kind) -> Vec<u64> {
         let folder = self.folder.display();
         let here = Origin::File(self.folder.display().to_string());
@@ -323,7 +325,7 @@ impl Reader<'_> {
             self.report
                 .notice(&here, format!("skipped {}: a version's folder is a plain number, such as 1", list(odd)));
         }
-        // Version control drops the empty folder that these would have.
+        // These kinds have only an empty version folder, which version control drops.
         if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {
             found.insert(1);
         }

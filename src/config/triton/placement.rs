@@ -1,4 +1,4 @@
-//! Where a model runs, and how many at once: `instance_group` and `optimization`.
+//! Reads `instance_group` and `optimization`, which say where a model runs and how many runs it has at once.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ const RANGE_ADVICE: &str = "give the tensorrt accelerator the parameters trt_pro
     trt_profile_max_shapes, each such as \"input_ids:1x1,attention_mask:1x1\"";
 
 impl Reader<'_> {
-    /// The last is the number of instances.
+    /// Returns the model's backend, its precision and its number of instances.
     pub fn placement(&mut self, kind: Kind, interface: &InterfaceSpec, gpus: u32) -> (Backend, Precision, usize) {
         let (on_cpu, ids) = self.instances(kind, gpus);
         let threads = on_cpu + ids.len();
@@ -56,7 +56,7 @@ impl Reader<'_> {
         (Backend::TensorRt(gpu, plan), precision, threads)
     }
 
-    /// How many are on the CPU, and the GPU of each of the others.
+    /// Returns the number of instances on the CPU, and the GPU of each other instance.
     fn instances(&mut self, kind: Kind, gpus: u32) -> (usize, Vec<u32>) {
         let mut groups = self.config.instance_group.clone();
         let mut on_cpu = 0;
@@ -114,7 +114,7 @@ impl Reader<'_> {
         self.inert(place, &of_triton, "instances run whenever they have work, on any core");
     }
 
-    /// The parameters of the TensorRT accelerator, if it is asked for and `applies`.
+    /// Returns the parameters of the TensorRT accelerator, if the config asks for it and it `applies`.
     fn accelerator(&mut self, applies: bool) -> Option<Parameters> {
         let all = self.config.optimization.clone()?;
         let place = self.place.nth("optimization", 0);
@@ -186,7 +186,8 @@ impl Reader<'_> {
                 continue;
             };
             let with_rows = |rows| is_batched.then_some(rows).into_iter().chain(item.clone()).collect();
-            let (name, origin) = (port.name.clone(), port.origin.clone());
+            let name = port.name.clone();
+            let origin = port.origin.clone();
             let [least, usual, most] = [1, interface.max_batch, interface.max_batch].map(with_rows);
             if interface.completion.is_none() {
                 shapes.entry(name.to_string()).or_insert(ShapeRange { name, least, usual, most, origin });

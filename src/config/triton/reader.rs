@@ -7,12 +7,12 @@ use crate::{
     config::prototxt::Place,
 };
 
-/// A config being read. It is completed on the way, as clients will be shown it.
+/// A config that is being read. Defaults are filled in on the way, since clients are shown the completed config.
 pub(super) struct Reader<'a> {
     pub config: ModelConfig,
     pub place: Place<'a>,
     pub folder: &'a Path,
-    /// False while a config is checked alone, and no file that it names is read.
+    /// Whether the files that the config names may be read. It is false while a config is checked alone.
     pub has_files: bool,
     pub report: &'a mut Report,
     /// Whether the model's file may supply what the config lacks.

@@ -1,4 +1,4 @@
-//! `dynamic_batching`, and the parameters by which Oarlock batches beyond Triton.
+//! Reads `dynamic_batching`, and the parameters for the batching features that Oarlock adds to Triton's.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ impl Reader<'_> {
         if shown.preferred_batch_size.is_empty() && most > 0 {
             shown.preferred_batch_size.push(most);
         }
-        // With 0 the model may yet complete it.
+        // A `max_batch_size` of 0 is no bound here, since the model may still fill it in.
         if let Some(size) = batching.preferred_batch_size.iter().find(|&&size| size < 1 || (most > 0 && size > most)) {
             let problem = format!("`preferred_batch_size` has {size}, but must be from 1 to `max_batch_size`, {most}");
             self.report.error(&place.at("preferred_batch_size"), problem);
@@ -49,7 +49,8 @@ impl Reader<'_> {
         );
 
         let narrow = |level: u64| level.min(u32::MAX.into()) as u32;
-        let (last, default) = (batching.priority_levels, batching.default_priority_level);
+        let last = batching.priority_levels;
+        let default = batching.default_priority_level;
         if last > 0 && !(1..=last).contains(&default) {
             let problem = format!("`default_priority_level` must be from 1 to `priority_levels`, {last}");
             self.report.error(&place.at("default_priority_level"), problem);
@@ -72,7 +73,7 @@ impl Reader<'_> {
         spec
     }
 
-    /// Takes Oarlock's own parameters out of `parameters`.
+    /// Reads Oarlock's own batching parameters into `interface` and `spec`, and takes them out of `parameters`.
     pub fn extend_batching(
         &mut self,
         parameters: &mut super::backend::Parameters,

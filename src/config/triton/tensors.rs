@@ -1,4 +1,4 @@
-//! A config's `input`, `output`, `batch_input` and `batch_output` blocks, and its label files.
+//! Reads a config's `input`, `output`, `batch_input` and `batch_output` blocks, and its label files.
 
 use super::reader::Reader;
 use crate::{

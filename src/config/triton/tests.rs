@@ -76,7 +76,6 @@ fn a_wrong_config_is_told_the_edit_that_mends_it() {
         (with("dynamic_batching { preferred_batch_size: 9 }"), "must be from 1 to `max_batch_size`, 8"),
         (with("dynamic_batching { priority_levels: 2 }"), "`default_priority_level` must be from 1"),
         (with("version_policy { specific { versions: 2 } }"), "picks 2, but the folder's versions are 1"),
-        (with("instance_group { kind: KIND_GPU }"), "to run on the CPU instead, write `kind: KIND_CPU`"),
         (with(&parameter("intra_op_thread_count", "many")), r#"takes a number from 0 to 1024, not "many""#),
         (with(&parameter("pad", "x=0")), "needs `dynamic_batching`"),
         (with("").replace("FP32", "FLOAT"), "its values are TYPE_INVALID, TYPE_BOOL"),

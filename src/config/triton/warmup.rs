@@ -1,4 +1,4 @@
-//! `model_warmup`.
+//! Reads `model_warmup`, the requests that run before a version serves.
 
 use std::fs;
 
@@ -31,7 +31,7 @@ impl Reader<'_> {
                 self.report.error(&place.at("count"), format!("`count` is over {MOST_RUNS}; lower it"));
             }
             self.check_against_ports(warmup, place, interface);
-            // Triton wants these given too, but here they are always worked out.
+            // Triton needs a value for each `batch_input` too, but Oarlock always computes those.
             for (name, input) in
                 warmup.inputs.iter().filter(|(name, _)| interface.made_inputs.iter().all(|made| made.name != **name))
             {
@@ -92,7 +92,7 @@ impl Reader<'_> {
         match &input.input_data_type {
             Some(InputDataType::ZeroData(_)) => made.values = vec![0.0],
             Some(InputDataType::RandomData(_)) => {
-                // Whole numbers stay 0 or 1, which every table of embeddings has.
+                // Integers are only 0 or 1, which are valid indices into any embedding table.
                 let mut random = fastrand::Rng::with_seed(1);
                 made.values =
                     (0..1021).map(|_| if dtype.is_float() { random.f64() } else { random.f64().round() }).collect();

@@ -1,4 +1,4 @@
-//! Errors as C sees them.
+//! The error type and the error codes of the C interface.
 
 use std::{
     ffi::{CString, c_char},
@@ -20,7 +20,7 @@ pub const OARLOCK_OK: oarlock_code = 0;
 pub const OARLOCK_INVALID_ARGUMENT: oarlock_code = 1;
 /// A flag, config file or model folder is wrong.
 pub const OARLOCK_CONFIG: oarlock_code = 2;
-/// An engine library or converter is not to be had.
+/// An engine library or converter can be neither found nor fetched.
 pub const OARLOCK_MISSING_LIBRARY: oarlock_code = 3;
 /// The request does not fit the model.
 pub const OARLOCK_INVALID_INPUT: oarlock_code = 4;
@@ -84,12 +84,12 @@ fn code_of(kind: Kind) -> oarlock_code {
         Kind::Op | Kind::Coded(_) => OARLOCK_OP_FAILED,
         Kind::Forked => OARLOCK_FORKED,
         Kind::Internal => OARLOCK_INTERNAL,
-        // Only a port refuses so, and a host's own calls pass none.
+        // Only the network server gives these kinds, and a host's own calls do not pass through it.
         Kind::Unsecured | Kind::Unauthenticated | Kind::Forbidden => OARLOCK_INTERNAL,
     }
 }
 
-/// Runs the body of a function that C calls, so that no panic leaves it.
+/// Runs the body of a function that C calls, and returns its error as a handle, or null. A panic becomes an error.
 pub(crate) fn answer(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
     catch_panic(body).map_or_else(|error| pointers::into_handle((&error).into()), |()| ptr::null_mut())
 }
@@ -103,7 +103,7 @@ pub(super) unsafe extern "C" fn new(code: oarlock_code, message: *const c_char) 
     })
 }
 
-/// What an op's function returned.
+/// Converts the error that an op's function returned to a `Result`, and frees it.
 ///
 /// # Safety
 /// `returned` is null, or an error that is ours to free.

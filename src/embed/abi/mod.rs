@@ -1,6 +1,6 @@
-//! The C types of `oarlock.h`, and ops written in C. `serving` needs these too; only hosts need `ffi`.
+//! The C types of `oarlock.h`, and ops written in C. Unlike `ffi`, these are also used by the `serving` command.
 //!
-//! Comments on public items here are the header's. Every layout and number is frozen.
+//! Doc comments on public items here are copied into the header. Every layout and number is frozen.
 #![allow(non_camel_case_types)]
 
 pub mod error;

@@ -1,4 +1,4 @@
-//! Ops written in C, whether a host registers them or a plug-in holds them.
+//! Registers and runs ops written in C, whether they come from a host or from a plug-in.
 
 use std::{
     ffi::{CString, c_char, c_void},
@@ -28,11 +28,11 @@ pub struct oarlock_op {
     /// sizeof(oarlock_op).
     pub struct_size: usize,
     pub r#type: *const c_char,
-    /// Passed to `create`. It must last until the runtime has closed.
+    /// The pointer that is passed to `create`. It must last until the runtime has closed.
     pub user: *mut c_void,
-    /// Called for each node of this type, before the node first runs. It reads the node's parameters, declares at least
-    /// one input and one output, and may set `*state`, which starts as `user`. An error keeps the node from serving,
-    /// and `destroy` is then not called for it.
+    /// Creates the op for one node of this type, before the node first runs. It reads the node's parameters, declares
+    /// at least one input and one output, and may set `*state`, which starts as `user`. An error keeps the node from
+    /// serving, and `destroy` is then not called for it.
     pub create: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -41,8 +41,8 @@ pub struct oarlock_op {
             state: *mut *mut c_void,
         ) -> *mut oarlock_error,
     >,
-    /// Called for each request, on as many threads at once as the node's `concurrency`. `inputs` are in the order of
-    /// their declaration, fit it, and last until it returns. It sets every output. An error fails this request alone.
+    /// Runs one request, on as many threads at once as the node's `concurrency`. `inputs` fit their declarations, are
+    /// in that order, and last until it returns. It sets every output. An error fails this request alone.
     pub run: Option<
         unsafe extern "C" fn(
             state: *mut c_void,
@@ -52,7 +52,7 @@ pub struct oarlock_op {
             input_count: usize,
         ) -> *mut oarlock_error,
     >,
-    /// Called after a node's last `run`. May be NULL.
+    /// Frees a node's state after its last `run`. It may be NULL.
     pub destroy: Option<unsafe extern "C" fn(state: *mut c_void)>,
 }
 
@@ -61,21 +61,21 @@ unsafe impl SizeTagged for oarlock_op {
     const FIRST_SIZE: usize = 48;
 }
 
-/// What an op may call. It comes as a table so that a plug-in links to nothing, and it lasts for ever.
+/// The functions that an op may call, as a table so that a plug-in links to nothing. The table lasts for ever.
 /// A `setup` or `call` lasts until the function that got it returns, and is for one thread at a time.
 #[repr(C)]
 pub struct oarlock_op_api {
     /// The size of this table, which later releases extend at its end.
     pub struct_size: usize,
-    /// An error for the op to return; `message` is copied. A client gets OARLOCK_INVALID_INPUT, OARLOCK_TOO_LARGE,
-    /// OARLOCK_OVERLOADED, OARLOCK_UNAVAILABLE and OARLOCK_DEADLINE_EXCEEDED as they are, and OARLOCK_OP_FAILED for any
-    /// other code.
+    /// Makes an error for the op to return; `message` is copied. A client gets OARLOCK_INVALID_INPUT,
+    /// OARLOCK_TOO_LARGE, OARLOCK_OVERLOADED, OARLOCK_UNAVAILABLE and OARLOCK_DEADLINE_EXCEEDED as they are, and
+    /// OARLOCK_OP_FAILED for any other code.
     pub error_new: unsafe extern "C" fn(code: oarlock_code, message: *const c_char) -> *mut oarlock_error,
     /// Frees an error from this table that the op does not return.
     pub error_free: unsafe extern "C" fn(error: *mut oarlock_error),
-    /// The node's name, which lasts as long as `setup`; NULL if that is NULL.
+    /// Returns the node's name, which lasts as long as `setup`. Returns NULL if `setup` is NULL.
     pub node_name: unsafe extern "C" fn(setup: *mut oarlock_op_setup) -> *const c_char,
-    /// The value of the node's parameter `key`, which lasts as long as `setup`; NULL if there is none.
+    /// Returns the value of the node's parameter `key`, which lasts as long as `setup`, or NULL if there is none.
     /// A parameter that the op never asks for is logged as having no effect.
     pub parameter: unsafe extern "C" fn(setup: *mut oarlock_op_setup, key: *const c_char) -> *const c_char,
     /// Declares the next input; `info` is copied. The op sees LoD offsets only if it declares their levels.
@@ -87,8 +87,8 @@ pub struct oarlock_op_api {
     /// Sets the output of this name to a copy of `tensor`.
     pub set_output:
         unsafe extern "C" fn(call: *mut oarlock_op_call, tensor: *const oarlock_tensor) -> *mut oarlock_error,
-    /// Like `set_output`, without the copy and not for strings. `tensor` has no `data` and no `size`; instead `*data`
-    /// gets aligned, zeroed memory for its elements, which the op fills before it returns.
+    /// Sets an output like `set_output`, but without the copy and not for strings. `tensor` has no `data` and no
+    /// `size`; instead `*data` gets aligned, zeroed memory for its elements, which the op fills before it returns.
     pub new_output: unsafe extern "C" fn(
         call: *mut oarlock_op_call,
         tensor: *const oarlock_tensor,
@@ -108,37 +108,37 @@ static API: oarlock_op_api = oarlock_op_api {
     new_output,
 };
 
-/// One node while its op is created. Borrowed.
+/// A borrowed handle to one node while its op is created.
 pub struct oarlock_op_setup<'a> {
     setup: &'a mut Setup,
-    /// What has been handed out.
+    /// The strings that the op has been given, kept alive for as long as the setup lasts.
     texts: Vec<CString>,
 }
 
-/// One request while an op runs on it. Borrowed.
+/// A borrowed handle to one request while an op runs on it.
 pub struct oarlock_op_call<'a> {
     call: &'a mut Call,
     /// Outputs that the op is filling, each with the part of its buffer that holds the elements.
     unfinished: Vec<(Feed, Buffer, Range<usize>)>,
 }
 
-/// Whose code an op is.
+/// The source of an op's code.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Author {
+pub(crate) enum OpSource {
     Host,
-    /// A library that we loaded, and so must keep threads out of during `exit`.
+    /// A library that Oarlock loaded, and so must keep threads out of during `exit`.
     Plugin,
 }
 
-impl Author {
-    fn enter(self) -> Result<Option<exit::Pass>> {
+impl OpSource {
+    fn enter(self) -> Result<Option<exit::ExitGuard>> {
         (self == Self::Plugin).then(exit::enter).transpose()
     }
 }
 
 /// # Safety
 /// `op` is null or as the header asks, and its functions last as long as `types` and all that is made from it.
-pub(crate) unsafe fn register(op: *const oarlock_op, author: Author, types: &mut OpTypes) -> Result<()> {
+pub(crate) unsafe fn register(op: *const oarlock_op, source: OpSource, types: &mut OpTypes) -> Result<()> {
     // SAFETY: as the caller promises.
     let op = unsafe { pointers::size_tagged(op, "op") }?;
     // SAFETY: as the caller promises.
@@ -150,15 +150,15 @@ pub(crate) unsafe fn register(op: *const oarlock_op, author: Author, types: &mut
     let user = User::new(op.user);
     let destroy = op.destroy;
     let create = move |setup: &mut Setup| -> Result<Run> {
-        let _pass = author.enter()?;
+        let _guard = source.enter()?;
         let mut state = user.get();
         // SAFETY: the arguments are as the header says, and the error is ours.
         unsafe {
             error::take(create(user.get(), &API, &mut oarlock_op_setup { setup, texts: Vec::new() }, &mut state))
         }?;
-        let instance = Instance { state: User::new(state), destroy, author };
+        let instance = Instance { state: User::new(state), destroy, source };
         Ok(Box::new(move |call| {
-            let _pass = author.enter()?;
+            let _guard = source.enter()?;
             let given = call.signature.inputs.iter().zip(call.inputs.drain(..));
             let views: Vec<View> = given.map(|(info, tensor)| View::new(&info.name, tensor)).collect();
             let inputs: Vec<oarlock_tensor> = views.iter().map(View::raw).collect();
@@ -176,7 +176,7 @@ pub(crate) unsafe fn register(op: *const oarlock_op, author: Author, types: &mut
 struct Instance {
     state: User,
     destroy: Option<unsafe extern "C" fn(state: *mut c_void)>,
-    author: Author,
+    source: OpSource,
 }
 
 impl Instance {
@@ -190,7 +190,7 @@ impl Drop for Instance {
         let Some(destroy) = self.destroy else { return };
         // SAFETY: `create` made the state, and nothing runs on it any more.
         let destroy = || unsafe { destroy(self.state()) };
-        if self.author == Author::Plugin { exit::release(self.state(), destroy) } else { destroy() }
+        if self.source == OpSource::Plugin { exit::release(self.state(), destroy) } else { destroy() }
     }
 }
 
@@ -234,7 +234,7 @@ unsafe extern "C" fn add_output(setup: *mut oarlock_op_setup, info: *const oarlo
 }
 
 unsafe extern "C" fn set_output(call: *mut oarlock_op_call, tensor: *const oarlock_tensor) -> *mut oarlock_error {
-    blaming_the_op(|| {
+    with_op_errors(|| {
         // SAFETY: the header asks this of the op, and the data is copied.
         let (call, feed) =
             unsafe { (pointers::borrow_mut(call, "call")?, pointers::borrow(tensor, "tensor")?.read(tensor::copy)?) };
@@ -248,7 +248,7 @@ unsafe extern "C" fn new_output(
     tensor: *const oarlock_tensor,
     data: *mut *mut c_void,
 ) -> *mut oarlock_error {
-    blaming_the_op(|| {
+    with_op_errors(|| {
         // SAFETY: the header asks this of the op.
         let (call, tensor, data) = unsafe {
             (pointers::borrow_mut(call, "call")?, pointers::borrow(tensor, "tensor")?, pointers::place(data, "data")?)
@@ -264,7 +264,8 @@ unsafe extern "C" fn new_output(
         }
         call.check_unset(&feed)?;
         let count = checked_count(&tensor::sizes(&feed.shape)?)?;
-        let (size, alignment) = (count * feed.dtype.size(), feed.dtype.size());
+        let size = count * feed.dtype.size();
+        let alignment = feed.dtype.size();
         let mut buffer = Buffer::try_with_capacity(size + alignment)?;
         let start = buffer.as_ptr().align_offset(alignment);
         buffer.resize(start + size, 0);
@@ -274,8 +275,8 @@ unsafe extern "C" fn new_output(
     })
 }
 
-/// A wrong output is no fault of the client's, whatever it would be in a request.
-fn blaming_the_op(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
+/// Runs `body` and reports any error as the op's failure, since a wrong output is never the client's fault.
+fn with_op_errors(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
     answer(|| {
         body().map_err(
             |cause| if cause.kind == Kind::Op { cause } else { error!(Op, "the op's output is wrong: {cause}") },

@@ -1,10 +1,10 @@
-//! `--op_library`: shared libraries that hold ops.
+//! Loads the shared libraries that `--op_library` names, and registers their ops.
 
 use std::{ffi::c_void, path::Path};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::op::{self, Author, oarlock_op};
+use super::op::{self, OpSource, oarlock_op};
 use crate::{
     base::error::{Error, Kind, Report, Result, bail, error, loader_reason},
     config::flags::Flags,
@@ -30,7 +30,7 @@ fn load(path: &Path, types: &mut OpTypes) -> Result<()> {
     }
     // An absolute path is never searched for.
     let path = std::path::absolute(path).map_err(Error::file("find", path))?;
-    let _pass = exit::enter()?;
+    let _guard = exit::enter()?;
     // SAFETY: the user vouches for the library, its initialisers and its entry point. It is never unloaded, since its
     // threads and exit handlers could outlive it.
     unsafe {
@@ -54,7 +54,7 @@ fn load(path: &Path, types: &mut OpTypes) -> Result<()> {
         }
         ops.enumerate().try_for_each(|(index, op)| match index > 0 && op == entry(index - 1) {
             true => bail!(Config, "{ENTRY} gives one op again and again; it must return NULL after its last"),
-            false => op::register(op, Author::Plugin, types),
+            false => op::register(op, OpSource::Plugin, types),
         })
     }
 }

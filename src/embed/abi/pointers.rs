@@ -37,7 +37,7 @@ fn checked<T>(pointer: *const T, name: &str) -> Result<NonNull<T>> {
 }
 
 /// # Safety
-/// `pointer` is null, or valid and unchanged for `'a`. The same holds for every reader below.
+/// `pointer` is null, or valid and unchanged for `'a`.
 pub(crate) unsafe fn borrow<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: as the caller promises.
     Ok(unsafe { checked(pointer, name)?.as_ref() })
@@ -50,7 +50,7 @@ pub(crate) unsafe fn borrow_mut<'a, T>(pointer: *mut T, name: &str) -> Result<&'
     Ok(unsafe { checked(pointer, name)?.as_mut() })
 }
 
-/// A place for a result, which may be uninitialised.
+/// Borrows the place for a result, which may be uninitialised.
 ///
 /// # Safety
 /// As for [`borrow_mut`].
@@ -59,7 +59,7 @@ pub(crate) unsafe fn place<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut
     unsafe { borrow_mut(pointer.cast(), name) }
 }
 
-/// An empty array may be null.
+/// Borrows an array of `count` items, which may be at most `most`. An empty array may be null.
 ///
 /// # Safety
 /// As for [`borrow`].
@@ -80,7 +80,7 @@ pub(crate) unsafe fn bytes<'a>(start: *const c_void, size: usize, name: &str) ->
     unsafe { array(start.cast(), size, 1 << 48, name) }
 }
 
-/// An array whose length is given in bytes.
+/// Borrows an array whose length is given in bytes.
 ///
 /// # Safety
 /// As for [`borrow`].
@@ -126,11 +126,11 @@ pub(crate) unsafe fn path(path: *const c_char, name: &str) -> Result<PathBuf> {
 /// # Safety
 /// All zeros is a valid value, it has no padding, and its first field is a `usize`.
 pub(crate) unsafe trait SizeTagged: Sized {
-    /// Its size in ABI 1.0, which must never change.
+    /// The struct's size in ABI 1.0. This value must never change.
     const FIRST_SIZE: usize;
 }
 
-/// Fields that the caller's header lacks read as zero. Fields that ours lacks must be zero, so that none is ignored.
+/// Copies a struct. Fields that the caller's header lacks read as zero, and fields that ours lacks must be zero.
 ///
 /// # Safety
 /// As for [`borrow`], for as many bytes as the struct says.
@@ -155,7 +155,7 @@ pub(crate) unsafe fn size_tagged<T: SizeTagged>(pointer: *const T, name: &str) -
     }
 }
 
-/// A pointer that only the host's own functions look behind.
+/// A user-data pointer, which only the host's own functions dereference.
 #[derive(Clone, Copy)]
 pub(crate) struct User(*mut c_void);
 
@@ -174,7 +174,7 @@ impl User {
     }
 }
 
-/// Text for C, where a NUL would end it early.
+/// Converts `text` to a C string. It escapes each NUL, which would end the string early.
 pub(crate) fn to_c(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()
 }
@@ -199,12 +199,12 @@ pub(crate) unsafe fn from_text(text: *mut c_char) -> Option<CString> {
     (!text.is_null()).then(|| unsafe { CString::from_raw(text) })
 }
 
-/// The start of an array for C to read, whatever it calls the items; null if it is empty.
+/// Returns a pointer for C to read `items` through, cast to C's item type, or null if there are none.
 pub(crate) fn start_of<T, U>(items: &[T]) -> *const U {
     if items.is_empty() { ptr::null() } else { items.as_ptr().cast() }
 }
 
-/// The start of bytes for C to fill.
+/// Returns a pointer for C to fill `bytes` through.
 pub(crate) fn writable(bytes: &mut [u8]) -> *mut c_void {
     bytes.as_mut_ptr().cast()
 }

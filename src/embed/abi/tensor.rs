@@ -95,7 +95,7 @@ pub struct oarlock_tensor {
     pub lod_levels: usize,
 }
 
-/// What a model, service or op takes or gives. It owns nothing.
+/// A description of a tensor that a model, service or op takes or gives. It owns nothing.
 #[repr(C)]
 pub struct oarlock_tensor_info {
     pub name: *const c_char,
@@ -120,7 +120,7 @@ fn code_of(dtype: DType) -> oarlock_type {
 }
 
 impl oarlock_tensor {
-    /// `take` gets dense data whose size suits the shape. Any other is never read, since it may not all be there.
+    /// Reads the tensor as a feed, and passes dense data to `take`. Data of the wrong size is never read.
     ///
     /// # Safety
     /// The pointers are as the header asks, and `take` keeps the bytes no longer than their owner does.
@@ -152,7 +152,7 @@ impl oarlock_tensor {
         Ok(feed)
     }
 
-    /// Everything but the data.
+    /// Reads everything but the data.
     ///
     /// # Safety
     /// The pointers other than `data` are as the header asks.
@@ -221,7 +221,7 @@ impl oarlock_tensor_info {
     }
 }
 
-/// A tensor, with all else that C's view of it points to.
+/// A tensor, together with the other memory that its `oarlock_tensor` points to.
 pub(crate) struct View {
     name: ShortText,
     tensor: Tensor,
@@ -243,7 +243,7 @@ impl View {
         Self { name: pointers::to_short_c(name), tensor, strings, lod }
     }
 
-    /// Valid until `self` moves.
+    /// Returns the tensor as C sees it. Its pointers are valid until `self` moves.
     pub fn raw(&self) -> oarlock_tensor {
         let Self { name, tensor, strings, lod } = self;
         let (data, size) = match tensor.dtype() {
@@ -264,7 +264,7 @@ impl View {
     }
 }
 
-/// Descriptions laid out for C, with all that they point to.
+/// Tensor descriptions laid out for C, together with the memory that they point to.
 pub(crate) struct InfoViews {
     pub raw: Vec<oarlock_tensor_info>,
     _held: Vec<(CString, Option<Vec<i64>>)>,

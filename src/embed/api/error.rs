@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::base::error::{self, Kind};
 
-/// A kind, and a message that says what to do. A network client would get the same message.
+/// An error, with a kind and a message that says what to do. A network client would get the same message.
 #[derive(Clone, Debug)]
 pub struct Error(pub(super) error::Error);
 
@@ -14,7 +14,7 @@ pub enum ErrorKind {
     InvalidArgument,
     /// A flag, config file or model folder is wrong.
     Config,
-    /// An engine library or converter is not to be had.
+    /// An engine library or converter can be neither found nor fetched.
     MissingLibrary,
     /// The request does not fit the model.
     InvalidInput,
@@ -42,7 +42,7 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// Where two rows share a public kind, the first is what it stands for.
+/// The public kind of each internal kind. Where rows share a public kind, `Error::new` uses the first.
 const KINDS: [(Kind, ErrorKind); 19] = [
     (Kind::InvalidArgument, ErrorKind::InvalidArgument),
     (Kind::Config, ErrorKind::Config),
@@ -66,14 +66,14 @@ const KINDS: [(Kind, ErrorKind); 19] = [
 ];
 
 impl Error {
-    /// An error for an [`Op`](crate::Op) to return. A client gets `InvalidInput`, `TooLarge`, `Overloaded`,
+    /// Makes an error for an [`Op`](crate::Op) to return. A client gets `InvalidInput`, `TooLarge`, `Overloaded`,
     /// `Unavailable` and `DeadlineExceeded` as they are, and `OpFailed` for any other kind.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let kind = KINDS.iter().find(|row| row.1 == kind).map_or(Kind::Internal, |row| row.0);
         Self(error::Error { kind, message: message.to_string() })
     }
 
-    /// What went wrong.
+    /// Returns what went wrong.
     pub fn kind(&self) -> ErrorKind {
         let kind = if let Kind::Coded(_) = self.0.kind { Kind::Op } else { self.0.kind };
         KINDS.iter().find(|row| row.0 == kind).map_or(ErrorKind::Internal, |row| row.1)

@@ -45,12 +45,12 @@ pub trait Op: Send + Sync + 'static {
 pub struct OpSetup<'a>(pub(super) &'a mut Setup);
 
 impl OpSetup<'_> {
-    /// The node's name.
+    /// Returns the node's name.
     pub fn node(&self) -> &str {
         self.0.node()
     }
 
-    /// The value of one of the node's `params`. One that is never asked for is logged as having no effect.
+    /// Returns the value of one of the node's `params`. One that is never asked for is logged as having no effect.
     pub fn parameter(&mut self, key: &str) -> Option<String> {
         self.0.parameter(key).map(String::from)
     }
@@ -70,7 +70,7 @@ impl OpSetup<'_> {
 pub struct OpCall<'a>(pub(super) &'a mut Call);
 
 impl OpCall<'_> {
-    /// A declared input, which fits its declaration.
+    /// Returns a declared input. It has been checked against its declaration.
     pub fn input(&self, name: &str) -> Result<Tensor, Error> {
         let declared = &self.0.signature.inputs;
         match declared.iter().position(|info| info.name == name) {

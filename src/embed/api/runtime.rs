@@ -11,7 +11,7 @@ use crate::{
     runtime,
 };
 
-/// How to open a [`Runtime`].
+/// The options for opening a [`Runtime`].
 #[must_use]
 pub struct Options {
     arguments: Vec<String>,
@@ -39,12 +39,12 @@ impl Options {
         self
     }
 
-    /// Whether to serve brpc, HTTP and gRPC on `--host` and `--port` too.
+    /// Sets whether to also serve brpc, HTTP and gRPC on `--host` and `--port`.
     pub fn listen(self, listen: bool) -> Self {
         Self { listen, ..self }
     }
 
-    /// Returns when the runtime serves.
+    /// Loads the models, and returns when the runtime serves.
     pub fn open(self) -> Result<Runtime, Error> {
         let mut options = embed::Options { listen: self.listen, ..embed::Options::default() };
         self.ops.into_iter().try_for_each(|(name, create)| options.op_types.add(&name, create)).map_err(Error)?;
@@ -67,7 +67,7 @@ impl Options {
 pub struct Runtime(Embedded);
 
 impl Runtime {
-    /// Waits for the answer. Requests from several threads are merged as a network client's are.
+    /// Runs `request` and waits for the answer. Requests from several threads are merged as a network client's are.
     pub fn infer(&self, request: Request) -> Result<Response, Error> {
         self.0.infer(&mut request.start()).map(Response::new).map_err(Error)
     }
@@ -78,22 +78,22 @@ impl Runtime {
         async { answer.await.map(Response::new).map_err(Error) }
     }
 
-    /// Loads the files of one model, or of all, whatever their markers say. After an error the old version serves on.
+    /// Reloads one model, or all for `None`, whatever their markers say. After an error the old version keeps serving.
     pub fn reload(&self, model: Option<&str>) -> Result<(), Error> {
         self.0.reload(model).map_err(Error)
     }
 
-    /// The services, the models and their tensors and counters, as JSON.
+    /// Returns the services, the models and their tensors and counters, as JSON.
     pub fn status(&self) -> Result<String, Error> {
         self.0.inspect(|runtime| format!("{:#}\n", runtime.status())).map_err(Error)
     }
 
-    /// The metrics, in Prometheus's text format.
+    /// Returns the metrics in Prometheus's text format.
     pub fn metrics(&self) -> Result<String, Error> {
         self.0.inspect(runtime::Runtime::prometheus).map_err(Error)
     }
 
-    /// The port for `protocol`, while one is open.
+    /// Returns the port for `protocol`, if one is open.
     pub fn port(&self, protocol: Protocol) -> Option<u16> {
         self.0.port(protocol).ok()?
     }
@@ -115,7 +115,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// A request for every output of the default service, with no inputs yet.
+    /// Makes a request for every output of the default service, with no inputs yet.
     pub fn new() -> Self {
         Self::default()
     }
@@ -131,13 +131,13 @@ impl Request {
         self
     }
 
-    /// Asks for the output that has this alias or name, and for none that is not asked for.
+    /// Asks for the output that has this alias or name. Once any output is asked for, the others are left out.
     pub fn fetch(mut self, name: &str) -> Self {
         self.request.fetches.push(name.into());
         self
     }
 
-    /// The time limit, from the call, in place of `--request_timeout_ms`.
+    /// Sets the time limit, counted from the call, in place of `--request_timeout_ms`.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -158,12 +158,12 @@ impl Response {
         Self(response.into_outputs(|label, tensor| (label, Tensor::wrap(tensor))))
     }
 
-    /// The one output that has this alias or, failing that, name.
+    /// Returns the one output that has this alias or, failing that, this name.
     pub fn output(&self, name: &str) -> Result<&Tensor, Error> {
         find_output(self.0.iter().map(|output| &output.0), name).map(|index| &self.0[index].1).map_err(Error)
     }
 
-    /// Each output's node, alias and tensor.
+    /// Returns each output's node, alias and tensor.
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, &str, &Tensor)> {
         self.0.iter().map(|(label, tensor)| (&*label.node, &*label.alias, tensor))
     }

@@ -65,7 +65,7 @@ impl Tensor {
         Self::of(T::DTYPE, shape, Data::Dense(Bytes::from_owner(Values(values))))
     }
 
-    /// Little-endian elements of any type but [`DType::String`].
+    /// Makes a tensor from little-endian elements of any type but [`DType::String`].
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Self, Error> {
         if dtype == DType::String {
             return Err(Error(error!(
@@ -76,7 +76,7 @@ impl Tensor {
         Self::of(dtype, shape, Data::Dense(bytes.into()))
     }
 
-    /// Strings of any bytes.
+    /// Makes a tensor of strings, which may hold any bytes.
     pub fn from_strings(shape: &[usize], strings: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Result<Self, Error> {
         Self::of(DType::String, shape, Data::Strings(strings.into_iter().map(|string| string.into().into()).collect()))
     }
@@ -86,22 +86,22 @@ impl Tensor {
         self.0.with_lod(Lod::new(levels)).map(Self).map_err(Error)
     }
 
-    /// The type of the elements.
+    /// Returns the type of the elements.
     pub fn dtype(&self) -> DType {
         self.0.dtype()
     }
 
-    /// The size of each dimension.
+    /// Returns the size of each dimension.
     pub fn shape(&self) -> &[usize] {
         self.0.shape()
     }
 
-    /// The levels of offsets, outermost first.
+    /// Returns the levels of offsets, outermost first.
     pub fn lod(&self) -> impl ExactSizeIterator<Item = &[usize]> {
         self.0.lod().levels().iter().map(Vec::as_slice)
     }
 
-    /// The elements, unless they are of another type.
+    /// Returns the elements, or an error if they are not of type `T`.
     pub fn values<T: Element>(&self) -> Result<&[T], Error> {
         if self.dtype() != T::DTYPE {
             return Err(Error(error!(InvalidArgument, "the tensor holds {}, not {}", self.dtype(), T::DTYPE)));
@@ -110,18 +110,18 @@ impl Tensor {
         Ok(unsafe { self.0.bytes().align_to().1 })
     }
 
-    /// The elements' bytes; none for strings.
+    /// Returns the bytes of the elements. They are empty for a string tensor.
     pub fn bytes(&self) -> &[u8] {
         self.0.bytes()
     }
 
-    /// The elements of a string tensor; none for any other.
+    /// Returns the elements of a string tensor. They are empty for any other type.
     pub fn strings(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.0.strings().iter().map(AsRef::as_ref)
     }
 }
 
-/// What an [`Op`](crate::Op) takes or gives.
+/// A description of a tensor that an [`Op`](crate::Op) takes or gives.
 #[derive(Clone, Debug)]
 pub struct TensorInfo {
     name: String,
@@ -131,7 +131,7 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
-    /// A tensor of any shape, without LoD offsets.
+    /// Describes a tensor of any shape, without LoD offsets.
     pub fn new(name: &str, dtype: DType) -> Self {
         Self { name: name.into(), dtype, shape: None, lod_levels: 0 }
     }

@@ -1,4 +1,4 @@
-//! Versions, errors and text.
+//! The C functions for versions, errors and text.
 
 use std::ffi::{CStr, c_char};
 
@@ -7,24 +7,24 @@ use crate::embed::abi::{
     pointers,
 };
 
-/// Changes only if a program built against an earlier header could stop working. It is the SONAME's number.
+/// The ABI's major version, and the SONAME's number. It changes only if a program built earlier could stop working.
 pub const OARLOCK_ABI_MAJOR: u32 = 1;
-/// Grows when functions, fields or codes are added.
+/// The ABI's minor version. It grows when functions, fields or codes are added.
 pub const OARLOCK_ABI_MINOR: u32 = 0;
 
-/// The OARLOCK_ABI_MAJOR of the library that is running. Any thread.
+/// Returns the OARLOCK_ABI_MAJOR of the library that is running. Any thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn oarlock_abi_major() -> u32 {
     OARLOCK_ABI_MAJOR
 }
 
-/// The OARLOCK_ABI_MINOR of the library that is running. Any thread.
+/// Returns the OARLOCK_ABI_MINOR of the library that is running. Any thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn oarlock_abi_minor() -> u32 {
     OARLOCK_ABI_MINOR
 }
 
-/// The release, such as "1.2.3". The text lasts for ever. Any thread.
+/// Returns the release, such as "1.2.3". The text lasts for ever. Any thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn oarlock_version() -> *const c_char {
     const VERSION: &CStr = match CStr::from_bytes_with_nul(concat!(env!("CARGO_PKG_VERSION"), "\0").as_bytes()) {
@@ -34,15 +34,15 @@ pub extern "C" fn oarlock_version() -> *const c_char {
     VERSION.as_ptr()
 }
 
-/// OARLOCK_OK for NULL. Borrows `error`. Any thread.
+/// Returns the code of `error`, or OARLOCK_OK for NULL. Borrows `error`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_error_code(error: *const oarlock_error) -> oarlock_code {
     // SAFETY: the header asks this of the caller.
     unsafe { pointers::borrow(error, "error") }.map_or(OARLOCK_OK, oarlock_error::code)
 }
 
-/// What went wrong and what to do, in UTF-8 and in a network client's words; "" for NULL. It may have several lines.
-/// The text lasts as long as `error`. Any thread.
+/// Returns what went wrong and what to do, in UTF-8, as a network client would be told; "" for NULL. It may have
+/// several lines. The text lasts as long as `error`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_error_message(error: *const oarlock_error) -> *const c_char {
     // SAFETY: the header asks this of the caller.

@@ -1,4 +1,4 @@
-//! Requests: by blocking call or by callback, with a deadline and cancellation.
+//! The C functions that run a request, by a blocking call or with a callback, and that cancel one.
 
 use std::{
     ffi::{c_char, c_void},
@@ -15,7 +15,7 @@ use crate::{
         tensor::Name,
     },
     embed::{
-        Call, Flag,
+        Call, Latch,
         abi::{
             error::oarlock_error,
             pointers::{self, Boxed, SizeTagged, User},
@@ -25,15 +25,15 @@ use crate::{
     os::fork,
 };
 
-/// Up to this size a copy costs less than keeping track of a loan.
+/// The largest input that is always copied. Up to this size, a copy costs less than tracking borrowed memory.
 const COPIED_INPUT: usize = 1024;
 
 /// For oarlock_request.flags: copy the inputs' data, so that it is free again when the call returns, and a deadline or
 /// a cancellation never waits for an engine that is reading it.
 pub const OARLOCK_COPY_INPUTS: u64 = 1;
 
-/// Cancels the requests that name it.
-pub struct oarlock_cancel(Arc<Flag>);
+/// A token that cancels the requests that name it.
+pub struct oarlock_cancel(Arc<Latch>);
 
 impl Boxed for oarlock_cancel {}
 
@@ -47,7 +47,7 @@ pub struct oarlock_request {
     pub flags: u64,
     /// The service's name, or NAME:VERSION for an older version in a repository; NULL for the default.
     pub service: *const c_char,
-    /// Each is named like a feed or its alias.
+    /// The input tensors, each named like a feed or its alias.
     pub inputs: *const oarlock_tensor,
     pub input_count: usize,
     /// The aliases or names of the outputs wanted; none means all.
@@ -55,9 +55,9 @@ pub struct oarlock_request {
     pub fetch_count: usize,
     /// Microseconds from the call until OARLOCK_DEADLINE_EXCEEDED; 0 leaves it to --request_timeout_ms.
     pub timeout_us: u64,
-    /// May be NULL.
+    /// The token that can cancel this request. It may be NULL.
     pub cancel: *const oarlock_cancel,
-    /// Shown in the log if the request fails.
+    /// A number of the caller's choice, which the log shows if the request fails.
     pub log_id: u64,
 }
 
@@ -75,7 +75,7 @@ unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
         if given.flags & !OARLOCK_COPY_INPUTS != 0 {
             bail!(InvalidArgument, "`request.flags` is {:#x}, but only OARLOCK_COPY_INPUTS is known", given.flags);
         }
-        let Call { service, request, loans, cancel } = call;
+        let Call { service, request, borrowed, cancel } = call;
         *service = pointers::optional_text(given.service, "request.service")?.map(Name::from);
         if given.timeout_us > 0 {
             request.context.deadline = Some(deadline_after(Duration::from_micros(given.timeout_us)));
@@ -88,9 +88,9 @@ unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
         request.feeds.reserve_exact(inputs.len());
         for input in inputs {
             let copies = |bytes: &[u8]| given.flags & OARLOCK_COPY_INPUTS != 0 || bytes.len() <= COPIED_INPUT;
-            request
-                .feeds
-                .push(input.read(|bytes| if copies(bytes) { tensor::copy(bytes) } else { Ok(loans.borrow(bytes)) })?);
+            request.feeds.push(
+                input.read(|bytes| if copies(bytes) { tensor::copy(bytes) } else { Ok(borrowed.borrow(bytes)) })?,
+            );
         }
         for &fetch in pointers::array(given.fetches, given.fetch_count, MOST_TENSORS, "request.fetches")? {
             request.fetches.push(pointers::text(fetch, "a fetch")?.into());
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn oarlock_infer(
     export(|| {
         fork::check()?;
         let mut call = Call::default();
-        // SAFETY: the header asks this of the caller, and `infer` returns only when every loan is back.
+        // SAFETY: the header asks this of the caller, and `infer` returns only when nothing borrows the inputs.
         let (runtime, (), place) = unsafe {
             (pointers::borrow(runtime, "runtime")?, read(request, &mut call)?, pointers::place(response, "response")?)
         };
@@ -119,14 +119,14 @@ pub unsafe extern "C" fn oarlock_infer(
     })
 }
 
-/// Gets the answer to a request: either `response` or `error` is NULL, and the callback owns the other.
+/// The callback that gets a request's answer. Either `response` or `error` is NULL, and the callback owns the other.
 pub type oarlock_done =
     Option<unsafe extern "C" fn(user: *mut c_void, response: *mut oarlock_response, error: *mut oarlock_error)>;
 
 /// Starts `request` without waiting. If this returns NULL, `done` is called exactly once, perhaps before that, and the
 /// inputs' data is borrowed until then. If it returns an error, `done` is never called and nothing is borrowed.
-/// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each until
-/// its `done` starts. Other errors go to `done`. Any thread, any number at once.
+/// The call itself refuses bad arguments, a closed runtime, and requests past --max_concurrency, which counts each
+/// until its `done` starts. Other errors go to `done`. Any thread, any number at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_infer_async(
     runtime: *const oarlock_runtime,
@@ -145,13 +145,13 @@ pub unsafe extern "C" fn oarlock_infer_async(
             unsafe { done(user.get(), response, error) }
         };
         let mut call = Call::default();
-        // SAFETY: the header asks this of the caller, and `deliver` runs only when every loan is back.
+        // SAFETY: the header asks this of the caller, and `deliver` runs only when nothing borrows the inputs.
         let (runtime, ()) = unsafe { (pointers::borrow(runtime, "runtime")?, read(request, &mut call)?) };
         runtime.0.submit(call, deliver)
     })
 }
 
-/// A token that any number of requests, on any runtimes, can name. The caller frees `*cancel`. Any thread.
+/// Makes a token that any number of requests, on any runtimes, can name. The caller frees `*cancel`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_cancel_new(cancel: *mut *mut oarlock_cancel) -> *mut oarlock_error {
     export(|| {

@@ -1,4 +1,4 @@
-//! Lists of models and of services.
+//! The C functions that list models and services.
 
 use std::{
     ffi::{CString, c_char},
@@ -21,9 +21,9 @@ use crate::{
 pub struct oarlock_entry {
     pub struct_size: usize,
     pub name: *const c_char,
-    /// As in oarlock_reload; 0 for a service.
+    /// The generation of a model, as in oarlock_reload; 0 for a service.
     pub generation: u64,
-    /// NULL, or why it cannot answer and so has no tensors here.
+    /// NULL if it can answer. Otherwise this is the reason why not, and the entry has no tensors.
     pub error: *const oarlock_error,
     pub inputs: *const oarlock_tensor_info,
     pub input_count: usize,
@@ -76,7 +76,7 @@ unsafe fn make(
     Ok(())
 }
 
-/// The models, by name, each with its own tensors. The caller frees `*list`. Any thread.
+/// Lists the models by name, each with its own tensors. The caller frees `*list`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_models(
     runtime: *const oarlock_runtime,
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn oarlock_runtime_models(
     export(|| unsafe { make(runtime, list, Runtime::models) })
 }
 
-/// The services, the default first, each with the tensors that a request sends and may fetch.
+/// Lists the services, the default first, each with the tensors that a request sends and may fetch.
 /// The caller frees `*list`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_services(
@@ -97,14 +97,14 @@ pub unsafe extern "C" fn oarlock_runtime_services(
     export(|| unsafe { make(runtime, list, Runtime::services) })
 }
 
-/// The number of entries; 0 for NULL. Borrows `list`. Any thread.
+/// Returns the number of entries, or 0 for NULL. Borrows `list`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_list_count(list: *const oarlock_list) -> usize {
     // SAFETY: the header asks this of the caller.
     unsafe { pointers::borrow(list, "list") }.map_or(0, |list| list.entries.len())
 }
 
-/// The entry at `index`, which lasts as long as `list`. Any thread.
+/// Gets the entry at `index`, which lasts as long as `list`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_list_get(
     list: *const oarlock_list,

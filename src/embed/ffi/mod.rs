@@ -1,4 +1,4 @@
-//! The functions of `oarlock.h`. Comments on public items here are the header's, and every signature is frozen.
+//! The functions of `oarlock.h`. Doc comments on public items are copied into the header. Every signature is frozen.
 //!
 //! Every `unsafe` block rests on the same promise: the caller's pointers are null or as the header asks.
 #![allow(non_camel_case_types)]
@@ -17,16 +17,16 @@ use crate::{
     os::fork,
 };
 
-/// The body of a function that can fail.
+/// Runs the body of an exported function that can fail, and returns its error as a handle, or null.
 fn export(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
     static QUIET: Once = Once::new();
-    // A panic is reported as an error, so it need not be printed. The libraries have their own copy of Rust's standard
-    // library, so a Rust host's hook is another.
+    // A panic is reported as an error, so it need not be printed. The C libraries have their own copy of Rust's
+    // standard library, so this does not replace a Rust host's hook.
     QUIET.call_once(|| std::panic::set_hook(Box::new(|_| {})));
     answer(body)
 }
 
-/// The body of a function that frees. After a fork, a thread that is gone may hold the locks that this would need.
+/// Drops `value` for a `_free` function. After a fork it leaks it, since a thread that is gone may hold a lock.
 fn discard<T>(value: T) {
     if fork::has_happened() {
         return std::mem::forget(value);

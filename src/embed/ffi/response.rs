@@ -1,4 +1,4 @@
-//! The outputs of a request.
+//! The C functions that read the outputs of a request.
 
 use std::ffi::c_char;
 
@@ -19,7 +19,7 @@ use crate::{
 
 /// The outputs of one request. It never changes, shares no memory with the request, and outlives its runtime.
 pub struct oarlock_response {
-    /// Never changed, so that the pointers into it hold.
+    /// The outputs. They never change, so that the pointers in `tensors` stay valid.
     outputs: Vec<Output>,
     tensors: SmallVec<[oarlock_tensor; 1]>,
 }
@@ -45,7 +45,7 @@ impl From<Response> for oarlock_response {
     }
 }
 
-/// The number of outputs; 0 for NULL. Borrows `response`. Any thread.
+/// Returns the number of outputs, or 0 for NULL. Borrows `response`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_response_count(response: *const oarlock_response) -> usize {
     // SAFETY: the header asks this of the caller.
@@ -67,7 +67,7 @@ unsafe fn give<T>(
     })
 }
 
-/// The output at `index`, named by its alias. It lasts as long as `response`. Any thread.
+/// Gets the output at `index`, named by its alias. It lasts as long as `response`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_response_get(
     response: *const oarlock_response,
@@ -78,7 +78,7 @@ pub unsafe extern "C" fn oarlock_response_get(
     unsafe { give(response, (tensor, "tensor"), |response| Ok(item(&response.tensors, index)?)) }
 }
 
-/// The one output with this alias or, failing that, name. It lasts as long as `response`. Any thread.
+/// Gets the one output with this alias or, failing that, this name. It lasts as long as `response`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_response_find(
     response: *const oarlock_response,
@@ -95,7 +95,7 @@ pub unsafe extern "C" fn oarlock_response_find(
     }
 }
 
-/// The name of the workflow node that made the output at `index`. It lasts as long as `response`. Any thread.
+/// Gets the name of the workflow node that made the output at `index`. It lasts as long as `response`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_response_node(
     response: *const oarlock_response,

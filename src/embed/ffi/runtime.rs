@@ -1,4 +1,4 @@
-//! A runtime's life, and what can be asked of it besides inference.
+//! The C functions that open, close, reload and inspect a runtime.
 
 use std::{
     ffi::{c_char, c_void},
@@ -15,7 +15,7 @@ use crate::{
         Arguments, Embedded, Options, Protocol,
         abi::{
             error::oarlock_error,
-            op::{self, Author, oarlock_op},
+            op::{self, OpSource, oarlock_op},
             pointers::{self, Boxed, SizeTagged, User},
         },
     },
@@ -40,31 +40,31 @@ pub const OARLOCK_LOG_INFO: oarlock_log_level = 3;
 /// For oarlock_options.flags: also serve brpc, HTTP and gRPC on --host and --port, and metrics if the flags ask.
 pub const OARLOCK_LISTEN: u64 = 1;
 
-/// One try at a reload. Later releases may add fields at its end.
+/// The outcome of one attempt at a reload. Later releases may add fields at its end.
 #[repr(C)]
 pub struct oarlock_reload {
     pub struct_size: usize,
     pub model: *const c_char,
-    /// Of the version that serves now: 1 for the first, one more with each reload, and 0 if there is none.
+    /// The generation that is serving: 1 for the first version, one more with each reload, and 0 if there is none.
     pub generation: u64,
     /// NULL if the new version is serving; otherwise the old one still is.
     pub error: *const oarlock_error,
 }
 
-/// What a host chooses in code; everything else is a flag. Zero it, set `struct_size`, then set what you need.
+/// The options that a host sets in code; all others are flags. Zero it, set `struct_size`, then set what you need.
 #[repr(C)]
 pub struct oarlock_options {
     /// sizeof(oarlock_options).
     pub struct_size: usize,
     /// 0 or OARLOCK_LISTEN.
     pub flags: u64,
-    /// Passed to the three callbacks.
+    /// The pointer that is passed to the three callbacks.
     pub user: *mut c_void,
     /// Gets each log line of at least --log_level, which lasts until it returns. Without it nothing is logged.
     pub log: Option<unsafe extern "C" fn(user: *mut c_void, level: oarlock_log_level, line: *const c_char)>,
-    /// Hears of each try at a reload, after the fact. `reload` lasts until it returns.
+    /// Is called after each attempt at a reload. `reload` lasts until it returns.
     pub on_reload: Option<unsafe extern "C" fn(user: *mut c_void, reload: *const oarlock_reload)>,
-    /// The last callback of a runtime that opened: every request is answered and every op destroyed.
+    /// Is called last, if the runtime opened. By then every request is answered and every op is destroyed.
     pub release: Option<unsafe extern "C" fn(user: *mut c_void)>,
     /// `op_count` op types for the workflows to use. The tables are copied.
     pub ops: *const *const oarlock_op,
@@ -93,7 +93,7 @@ unsafe fn read(options: *const oarlock_options) -> Result<Options> {
     // SAFETY: as the caller promises.
     unsafe {
         for &op in pointers::array(given.ops, given.op_count, MOST_ITEMS, "options.ops")? {
-            op::register(op, Author::Host, &mut read.op_types)?;
+            op::register(op, OpSource::Host, &mut read.op_types)?;
         }
     }
     let callbacks =
@@ -209,7 +209,7 @@ pub unsafe extern "C" fn oarlock_runtime_reload(
     export(|| unsafe { pointers::borrow(runtime, "runtime")?.0.reload(pointers::optional_text(model, "model")?) })
 }
 
-/// NULL if every service can answer, as for /ready. Borrows `runtime`. Any thread.
+/// Returns NULL if every service can answer, as /ready does. Borrows `runtime`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_ready(runtime: *const oarlock_runtime) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
@@ -224,7 +224,7 @@ pub const OARLOCK_GRPC: oarlock_protocol = 2;
 pub const OARLOCK_BRPC: oarlock_protocol = 3;
 pub const OARLOCK_METRICS: oarlock_protocol = 4;
 
-/// The port in use, which --port=0 leaves to the system; 0 if none is open. Borrows `runtime`. Any thread.
+/// Gets the port in use, which --port=0 leaves to the system, or 0 if none is open. Borrows `runtime`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_port(
     runtime: *const oarlock_runtime,
@@ -259,7 +259,7 @@ unsafe fn describe(
     Ok(())
 }
 
-/// The runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
+/// Gets the runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_status(
     runtime: *const oarlock_runtime,
@@ -269,7 +269,7 @@ pub unsafe extern "C" fn oarlock_runtime_status(
     export(|| unsafe { describe(runtime, text, |runtime| format!("{:#}\n", runtime.status())) })
 }
 
-/// The metrics, in Prometheus's text format. The caller frees `*text` with oarlock_text_free. Any thread.
+/// Gets the metrics in Prometheus's text format. The caller frees `*text` with oarlock_text_free. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_runtime_metrics(
     runtime: *const oarlock_runtime,

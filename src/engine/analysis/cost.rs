@@ -1,4 +1,5 @@
-//! Whether a run's cost follows from its inputs' shapes alone, so that a time measured for a shape holds for all values.
+//! Decides whether a run's cost follows from its inputs' shapes alone, so that a time measured once holds for all
+//! values.
 //!
 //! It is an allow-list. Every node must be listed here, and each input that sets a size or a trip count must be
 //! computed from constants and shapes.
@@ -49,9 +50,9 @@ const OPERATORS: &[(&str, &str, &[usize])] = &[
 ];
 
 impl Model {
-    /// Whether no output size or trip count depends on the values of a request.
+    /// Returns whether no output size or trip count depends on the values of a request.
     pub fn cost_follows_shapes(&self) -> bool {
-        // A function may bear the name of a listed operator.
+        // A model with functions is refused, since a function may have the name of a listed operator.
         let Some(graph) = self.graph.as_ref().filter(|_| self.functions.is_empty()) else { return false };
         // These tensors have the same values in all runs whose inputs have the same shapes.
         let mut fixed: HashSet<&str> = graph.weights.iter().map(|weight| &*weight.0.name).chain([""]).collect();
@@ -72,7 +73,7 @@ impl Model {
     }
 }
 
-/// Returns `None` for an operator that is not listed.
+/// Returns the positions of the inputs whose values decide the node's work, or `None` if its operator is not listed.
 fn sizing_inputs(node: &Node) -> Option<&'static [usize]> {
     static TABLE: LazyLock<HashMap<(&str, &str), &[usize]>> = LazyLock::new(|| {
         let entries = OPERATORS.iter();

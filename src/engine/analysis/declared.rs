@@ -1,7 +1,7 @@
-//! The shapes that a file declares for its tensors.
+//! Checks the shapes that a file declares for its tensors.
 //!
-//! The analysis takes no fact from them, since converters and people who edit a graph leave wrong ones behind. But an
-//! engine's optimiser does: it turns a `Shape` of such a tensor into a constant. So a declared size must be true.
+//! The analysis never trusts them, since converters and graph editors leave wrong ones behind. But an engine's
+//! optimiser does: it turns a `Shape` of such a tensor into a constant. So a declared size must be true.
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,7 +14,7 @@ use super::{
 
 const STALE: Stop = Stop::Unknown("is declared with a shape that not every batch gives it, which the engine relies on");
 
-/// By the name of each tensor.
+/// The declared shape of each tensor, by name.
 pub type Declared<'a> = HashMap<&'a str, &'a [Dimension]>;
 
 pub fn of_ports<'a>(ports: impl IntoIterator<Item = &'a Port>) -> Declared<'a> {
@@ -25,7 +25,7 @@ pub fn in_subgraph(graph: &Graph) -> Declared<'_> {
     of_ports(graph.declarations.iter().chain(&graph.inputs).chain(&graph.outputs))
 }
 
-/// Leaves out the inputs, which requests are held to, and the outputs that no node reads, from which nothing follows.
+/// Returns the shapes to check. It omits inputs, which requests must match anyway, and outputs that no node reads.
 pub fn in_main_graph(graph: &Graph) -> Declared<'_> {
     let mut read = HashSet::new();
     add_read(&graph.nodes, &mut read);
@@ -46,7 +46,7 @@ fn add_read<'a>(nodes: &'a [Node], read: &mut HashSet<&'a str>) {
     }
 }
 
-/// An error if `declared` contradicts `value`. An inner size that it fixes, and that may vary, is put in doubt.
+/// Fails if `declared` contradicts `value`. If it fixes an inner size that may vary, that size is marked as doubted.
 pub fn check(declared: &[Dimension], value: &Value, fixed_rows: Option<i64>, symbols: &Symbols) -> Outcome<()> {
     let Some(dims) = &value.dims else { return Ok(()) };
     if dims.len() != declared.len() {

@@ -27,7 +27,7 @@ use self::{
     walk::Walk,
 };
 
-/// Why rows are not proven independent. Each text is a clause that names the place in the graph.
+/// The reason that rows are not proven independent. Each text is a clause that names the place in the graph.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
     Mixed(String),
@@ -35,45 +35,46 @@ pub enum Finding {
 }
 
 impl Finding {
-    /// The first that is `Mixed`, or else the first of all.
-    pub fn gravest<'a, F: Borrow<Self>>(findings: impl Iterator<Item = &'a F>) -> Option<&'a F> {
+    /// Returns the first finding that is `Mixed`, or else the first of all.
+    pub fn most_severe<'a, F: Borrow<Self>>(findings: impl Iterator<Item = &'a F>) -> Option<&'a F> {
         findings.min_by_key(|&finding| matches!(finding.borrow(), Self::Unknown(_)))
     }
 }
 
-/// How an input reaches the engine in a batch.
+/// The way in which an input reaches the engine in a batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Feed {
-    /// The rows of all requests, joined in its first dimension.
+    /// The rows of all requests are joined along the first dimension.
     Rows,
-    /// Once, since all requests have the same.
+    /// The input is passed once, since it is the same in all requests.
     Shared,
-    /// Once, with one row that stands for all.
+    /// The input is passed once, as one row that is broadcast to all.
     OneRow,
-    /// Not at all.
+    /// The input is left out.
     Absent,
 }
 
 pub struct Input<'a> {
     pub name: &'a str,
     pub feed: Feed,
-    /// The sizes that every request is held to; `None` if even the rank may vary.
+    /// The sizes that every request must have, or `None` if even the rank may vary.
     pub dims: Option<&'a [Option<usize>]>,
 }
 
-/// Where an output has the answers of the rows.
+/// The place in an output where each row's answer is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flow {
     /// Each row has one entry of the first dimension.
     Rows,
-    /// Each row has an equal stretch of this axis.
+    /// Each row has an equal slice of this axis.
     Along(usize),
-    /// Nowhere: it is the same for every request.
+    /// The output has no rows, and is the same for every request.
     Shared,
 }
 
 impl Model {
-    /// The flow of each of `outputs`. `fixed_rows` is the only number of rows that the model takes, if it has one.
+    /// Returns the flow of each of `outputs`. `fixed_rows` is the only number of rows that the model takes, if it has
+    /// one.
     pub fn follow_rows(
         &self,
         inputs: &[Input],

@@ -1,10 +1,10 @@
-//! A short notation for the graphs of unit tests.
+//! Parses a short notation for the graphs of unit tests.
 //!
 //! A case is `inputs; statements => expectation`, as in `x[N,4] w[4,3]; Relu(MatMul(x, w)) => [N,3]`.
 //!
 //! - An input whose first size is `N` has rows, and any other is shared. `?` is a size that may vary.
 //! - `a b = Op<name=value>(arguments)` names outputs. `ms.` and `ml.` choose a domain, and `_` leaves an argument out.
-//! - `3` is a scalar, `{1,2}` a list, and `(a b: statements -> c d)` a subgraph. `@name` refers to a function's attribute.
+//! - `3` is a scalar, `{1,2}` a list, and `(a b: statements -> c d)` a subgraph. `@name` is a function's attribute.
 //! - A leading `opset 11` sets the version, `fixed 4` the only number of rows, and `fn Name (…)` defines a function.
 //! - After the inputs, `declare h[1,4]` gives a tensor the shape that a file might declare for it.
 //! - The expectation has the shape of each output of the last statement, or `mixed` or `unknown`.
@@ -120,7 +120,7 @@ impl Parser {
         attribute
     }
 
-    /// After its opening bracket. An input named `i` is declared as a scalar.
+    /// Parses a subgraph, starting after its opening bracket. An input named `i` is declared as a scalar.
     fn graph(&mut self) -> Graph {
         let declared = |name: String| port(name.clone(), (name == "i").then(Vec::new));
         let ports = |names: Vec<String>| names.into_iter().map(declared).collect();
@@ -196,7 +196,7 @@ impl Case {
         follow(&self.model, &inputs, self.fixed_rows, &self.outputs.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
-    /// In the form of an expectation. `/3` after a shape says that three entries of its row axis lie outside the rows.
+    /// Returns the result, written as an expectation. `/3` after a shape says that its [`Value::outer`] is 3.
     pub fn outcome(&self) -> String {
         let shape = |value: Rc<Value>| {
             independent(&value).map_err(|stop| stop.at(String::new))?;
@@ -214,7 +214,7 @@ impl Case {
     }
 }
 
-/// Checks a case on each line, and that each entry of `rules` has one.
+/// Checks the case on each line, and that each entry of `rules` has a case.
 pub fn check(rules: Table, cases: &str) {
     let mut faults = Vec::new();
     let mut used = Vec::new();

@@ -1,4 +1,4 @@
-//! The parts of an ONNX file that the analysis needs. The reader seeks past weights, so its time follows the nodes.
+//! Reads the parts of an ONNX file that the analysis needs. It seeks past weights, so their size costs no time.
 
 use std::{
     fs::File,
@@ -12,7 +12,7 @@ use prost::{
     encoding::{DecodeContext, WireType, skip_field},
 };
 
-/// The values of a tensor with more elements are never read. Shapes, axes and paddings are far shorter.
+/// The values of a tensor with more elements than this are never read. Shapes, axes and paddings are far shorter.
 pub const MOST_ELEMENTS: usize = 64;
 /// A list in an attribute is cut off after this many entries. Only trees and vocabularies are that long.
 pub const MOST_ENTRIES: usize = 4096;
@@ -113,7 +113,7 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = "9")]
     pub texts: Vec<Vec<u8>>,
-    /// In a function's body, the name of the caller's attribute that stands here.
+    /// In a function's body, the name of the caller's attribute whose value this one takes.
     #[prost(string, tag = "21")]
     pub reference: String,
 }
@@ -134,7 +134,7 @@ pub struct Tensor {
     pub name: String,
     #[prost(bytes = "vec", tag = "9")]
     pub raw: Vec<u8>,
-    /// 1 if the values are in another file.
+    /// ONNX's `data_location`, which is 1 if the values are in another file.
     #[prost(int32, tag = "14")]
     pub location: i32,
 }
@@ -250,16 +250,16 @@ impl Model {
     }
 }
 
-/// A file as a buffer, of which only the part at the position is in memory. Mapping the file would do the same, but
-/// would end the process if someone shortened the file meanwhile.
+/// A file read as a buffer, with only the current page in memory. A memory map would do the same, but would crash the
+/// process if someone truncated the file.
 struct Window<R> {
     source: R,
     length: usize,
-    /// Where `bytes` begin in the file.
+    /// The offset in the file at which `bytes` begin.
     start: usize,
     bytes: Vec<u8>,
     position: usize,
-    /// A buffer cannot fail, so after a failed read it holds zeros, which no message is.
+    /// The error of a failed read. A `Buf` cannot fail, so it then gives zeros, which are not a valid message.
     failure: Option<io::Error>,
 }
 

@@ -1,4 +1,4 @@
-//! Whole numbers in terms of the number of rows, and of symbols that do not depend on it.
+//! Represents whole numbers in terms of the number of rows, and of symbols that do not depend on it.
 //!
 //! A symbol stands for a number that only the inner dimensions and the shared inputs decide. Requests merge only where
 //! those agree, so a symbol has one value in a merged run and in the lone run of each member.
@@ -10,10 +10,10 @@ use std::{
 
 use smallvec::SmallVec;
 
-/// Bounds the symbols in a product and the members of a broadcast, and so the work for each node.
+/// The most symbols in a product, and the most members of a broadcast. It bounds the work for each node.
 const MOST_SYMBOLS: usize = 12;
 
-/// What is known of a number, from least to most.
+/// The known sign of a number, ordered from the least information to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Sign {
     Any,
@@ -32,7 +32,7 @@ struct Symbol {
 pub struct Size {
     factor: i64,
     pub has_rows: bool,
-    /// Sorted, so that equal products compare equal.
+    /// The symbols, sorted so that equal products compare equal.
     symbols: SmallVec<[Symbol; 2]>,
 }
 
@@ -49,7 +49,7 @@ impl From<Symbol> for Size {
 }
 
 impl Size {
-    /// The number of rows, which is at least 1.
+    /// Returns the number of rows, which is at least 1.
     pub fn rows() -> Self {
         Self { has_rows: true, ..1.into() }
     }
@@ -62,17 +62,17 @@ impl Size {
         self.constant() == Some(number)
     }
 
-    /// The constant that it is, given the only number of rows that the model takes, if it has one.
+    /// Returns the size as a constant, if it is one once the rows are replaced by `fixed_rows`.
     pub fn resolved(&self, fixed_rows: Option<i64>) -> Option<i64> {
         self.per_row().constant()?.checked_mul(if self.has_rows { fixed_rows? } else { 1 })
     }
 
-    /// Whether it stays within 32 bits, as the real sizes of tensors do.
+    /// Returns whether the size stays within 32 bits, as the real sizes of tensors do.
     pub fn is_narrow(&self) -> bool {
         self.factor.unsigned_abs() < if self.constant().is_some() { 1 << 31 } else { 1 << 24 }
     }
 
-    /// What it is for one row.
+    /// Returns the size for a batch of one row.
     pub fn per_row(&self) -> Self {
         Self { has_rows: false, ..self.clone() }
     }
@@ -85,7 +85,7 @@ impl Size {
         }
     }
 
-    /// `None` if the product has the rows twice, or is too large to follow.
+    /// Returns the product, or `None` if it would have the rows twice or is too large to track.
     pub fn times(&self, other: &Self) -> Option<Self> {
         if self.factor == 0 || other.factor == 0 {
             return Some(0.into());
@@ -102,19 +102,19 @@ impl Size {
     }
 }
 
-/// Makes the symbols of one analysis.
+/// The table of the symbols of one analysis.
 #[derive(Default)]
 pub struct Symbols {
     count: Cell<u32>,
     defined: RefCell<HashMap<(&'static str, Vec<Size>), Size>>,
     /// For each symbol that is a broadcast, the sizes that it joins, sorted.
     members: RefCell<HashMap<Size, Vec<Size>>>,
-    /// The symbols that an engine may take for a constant, on the word of a declaration.
+    /// The symbols that an engine may replace by a constant, because the file declares one for them.
     doubted: RefCell<HashSet<u32>>,
 }
 
 impl Symbols {
-    /// A symbol that is known to equal no other.
+    /// Returns a new symbol, which is not known to equal any other.
     pub fn fresh(&self, sign: Sign) -> Size {
         Symbol { id: self.count.replace(self.count.get() + 1), sign }.into()
     }
@@ -127,7 +127,7 @@ impl Symbols {
         size.symbols.iter().any(|symbol| self.doubted.borrow().contains(&symbol.id))
     }
 
-    /// Runs `work`, and puts the symbols that it makes in doubt, as they follow from one that is.
+    /// Runs `work` and marks the symbols that it makes as doubted, for when they derive from a doubted one.
     pub fn doubting<T>(&self, work: impl FnOnce() -> T) -> T {
         let first = self.count.get();
         let result = work();
@@ -135,7 +135,7 @@ impl Symbols {
         result
     }
 
-    /// What a `Shape` node gives for a dimension. For one in doubt that need not be its real size.
+    /// Returns what a `Shape` node gives for a dimension. For a doubted one, that may differ from its real size.
     pub fn as_read(&self, size: &Size) -> Size {
         match self.is_doubted(size) {
             true => Size { has_rows: size.has_rows, ..self.fresh(size.sign()) },
@@ -143,12 +143,12 @@ impl Symbols {
         }
     }
 
-    /// The one symbol for `function` of these arguments, none of which has rows.
+    /// Returns the symbol for `function` of these arguments, which have no rows. Equal calls get the same symbol.
     pub fn defined(&self, function: &'static str, arguments: Vec<Size>, sign: Sign) -> Size {
         self.defined.borrow_mut().entry((function, arguments)).or_insert_with(|| self.fresh(sign)).clone()
     }
 
-    /// `None` if the sum depends on the rows without being a multiple of them.
+    /// Returns the sum, or `None` if it depends on the rows without being a multiple of them.
     pub fn sum(&self, a: &Size, b: &Size) -> Option<Size> {
         if a.is(0) || b.is(0) {
             return Some(if a.is(0) { b } else { a }.clone());
@@ -162,7 +162,7 @@ impl Symbols {
         (!a.has_rows && !b.has_rows).then(|| self.defined("sum", vec![a.min(b).clone(), a.max(b).clone()], sign))
     }
 
-    /// The size that two dimensions without rows broadcast to.
+    /// Returns the size that two dimensions without rows broadcast to.
     pub fn broadcast(&self, a: &Size, b: &Size) -> Size {
         // A constant other than 1 is the result, since the other size must be the same or 1.
         if a == b || b.is(1) || a.constant().is_some_and(|size| size != 1) {
@@ -187,7 +187,7 @@ impl Symbols {
         self.members.borrow().get(size).cloned().unwrap_or_else(|| vec![size.clone()])
     }
 
-    /// `a` over `b`, if that is a whole number whatever the symbols and the rows are.
+    /// Returns `a` divided by `b`, if that is a whole number whatever the symbols and the rows are.
     pub fn quotient(&self, a: &Size, b: &Size) -> Option<Size> {
         if a.factor.checked_rem(b.factor)? != 0 || (b.has_rows && !a.has_rows) {
             return None;

@@ -1,7 +1,7 @@
-//! One node, as its rule sees it.
+//! Presents one node to its rule.
 //!
-//! A rule infers shapes, and says by which method it takes each input. [`Step::finish`] then holds the outputs against
-//! what was taken, so a rule that forgets an input or loses the row axis proves nothing.
+//! A rule infers shapes, and must take each input through one of [`Step`]'s methods. [`Step::finish`] then checks the
+//! outputs against what was taken, so a rule that forgets an input or loses the row axis proves nothing.
 
 use std::{
     cell::{Cell, RefCell},
@@ -16,7 +16,7 @@ use super::{
     value::{Content, Dims, Element, Grid, MOST_AXES, Value, positions, small_shape},
 };
 
-/// Why the rows cannot be followed through a node. Each text completes a sentence that starts with the node.
+/// The reason that the rows cannot be followed through a node. Each text completes a sentence about the node.
 #[derive(Clone, Debug)]
 pub enum Stop {
     Mixed(&'static str),
@@ -36,24 +36,24 @@ pub const LOST_SHAPE: Stop = Stop::Unknown("has shapes that the analysis cannot 
 
 pub type Outcome<T = Vec<Value>> = Result<T, Stop>;
 
-/// The size of the axis that has the rows, and how much of that axis lies outside them.
+/// The size of the axis that has the rows, and its [`Value::outer`] factor.
 pub type Layout = (Size, Size);
 
 pub struct Step<'a> {
     pub node: &'a Node,
-    /// Of the operator set that the node belongs to.
+    /// The version of the operator set that the node belongs to.
     pub version: i64,
     pub symbols: &'a Symbols,
-    /// The number of rows, if the model takes only one.
+    /// The model's fixed batch size, if it has one.
     pub fixed_rows: Option<i64>,
     attributes: Vec<(&'a str, &'a Attribute)>,
     inputs: Vec<Option<Rc<Value>>>,
     is_taken: Vec<Cell<bool>>,
-    /// That of the rows which the rule has taken, and so that of its outputs.
+    /// The layout of the rows that the rule has taken, which its outputs must have too.
     layout: RefCell<Option<Layout>>,
-    /// Whether the batch axes of the operands so far have rows.
+    /// Whether the batch axes of the operands taken so far have rows.
     is_batched: Cell<Option<bool>>,
-    /// Why the outputs' values depend on the batch, if an operand's do.
+    /// The reason that the outputs' values depend on the batch, if an operand's values do.
     taint: RefCell<Option<Stop>>,
 }
 
@@ -96,7 +96,7 @@ impl<'a> Step<'a> {
         self.attribute(name).map(|attribute| &attribute.ints[..])
     }
 
-    /// Empty if the attribute is missing.
+    /// Returns a string attribute, which is empty if the attribute is missing.
     pub fn text(&self, name: &str) -> &'a [u8] {
         self.attribute(name).map_or(&[], |attribute| &attribute.text)
     }
@@ -117,7 +117,7 @@ impl<'a> Step<'a> {
         self.inputs.iter().flatten().all(|input| input.is_shared())
     }
 
-    /// Takes an input with no check. The rule answers for its rows and for its values.
+    /// Takes an input with no check. The rule is then responsible for its rows and its values.
     pub fn peek(&self, input: usize) -> Outcome<&Value> {
         let value = self.inputs.get(input).and_then(Option::as_deref).ok_or(UNUSUAL)?;
         self.is_taken[input].set(true);
@@ -139,7 +139,7 @@ impl<'a> Step<'a> {
         value.dims.clone().ok_or(LOST_SHAPE)
     }
 
-    /// Takes an operand of an operator that treats the entries of `axis` apart, and mixes all else.
+    /// Takes an operand of an operator that treats each entry of `axis` separately, and mixes along all other axes.
     pub fn batched(&self, input: usize, axis: usize) -> Outcome<Dims> {
         let dims = self.data(input)?;
         let has_rows = dims.get(axis).ok_or(ACROSS_ROWS)?.has_rows;
@@ -150,7 +150,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Takes an optional operand in the same way.
+    /// Takes an operand as [`batched`](Self::batched) does, if it is given.
     pub fn batched_if_given(&self, input: usize, axis: usize) -> Outcome<()> {
         if self.has(input) { self.batched(input, axis).map(drop) } else { Ok(()) }
     }
@@ -166,19 +166,19 @@ impl<'a> Step<'a> {
         self.shared(input)?.dims.clone().ok_or(LOST_SHAPE)
     }
 
-    /// Takes those of these inputs that are given, as [`shared`](Self::shared).
+    /// Takes each of these inputs that is given, as [`shared`](Self::shared) does.
     pub fn all_shared(&self, inputs: impl RangeBounds<usize>) -> Outcome<()> {
         let mut given = (0..self.inputs.len()).filter(|input| inputs.contains(input) && self.has(*input));
         given.try_for_each(|input| self.shared(input).map(drop))
     }
 
-    /// The same for inputs that must also have one element, such as the scale of a whole tensor.
+    /// Takes each of these inputs that is given. It must be shared and have one element, like a whole tensor's scale.
     pub fn all_single(&self, inputs: &[usize]) -> Outcome<()> {
         let is_single = |&input: &usize| if self.shared(input)?.count() == Some(1) { Ok(()) } else { Err(UNUSUAL) };
         inputs.iter().filter(|&&input| self.has(input)).try_for_each(is_single)
     }
 
-    /// The elements of a small input, with a fresh symbol for each that is not known.
+    /// Returns the elements of a small input, with a fresh symbol for each that is not known.
     pub fn grid(&self, input: usize) -> Option<Grid> {
         let value = self.inputs.get(input)?.as_ref()?;
         let shape = small_shape(value.dims.as_ref()?)?;
@@ -203,17 +203,17 @@ impl<'a> Step<'a> {
         self.sizes(input)?.iter().map(Size::constant).collect::<Option<_>>().ok_or(LOST_SHAPE)
     }
 
-    /// A list that older operator sets have as an attribute, and newer ones as an input.
+    /// Takes a list that older operator sets have as an attribute, and newer ones as an input.
     pub fn list(&self, name: &str, input: usize) -> Outcome<Option<Vec<i64>>> {
         if self.has(input) { self.constants(input).map(Some) } else { Ok(self.ints(name).map(<[i64]>::to_vec)) }
     }
 
-    /// A dimension that does not depend on the rows, and of which nothing else is known.
+    /// Returns a dimension that does not depend on the rows, and of which nothing else is known.
     pub fn some_size(&self) -> Size {
         self.symbols.fresh(Sign::NotNegative)
     }
 
-    /// The dimensions that two operands broadcast to.
+    /// Returns the dimensions that two operands broadcast to.
     pub fn broadcast(&self, a: &[Size], b: &[Size]) -> Outcome<Dims> {
         let one = Size::from(1);
         let rank = a.len().max(b.len());
@@ -230,7 +230,7 @@ impl<'a> Step<'a> {
         (0..rank).map(join).collect()
     }
 
-    /// For an operand that has an axis of its own where another has the rows.
+    /// Returns the reason to stop when one operand has an unrelated axis where another has the rows.
     pub fn misaligned(&self) -> Stop {
         match self.fixed_rows {
             // Exporters fold what is the same for every row into a constant of the batch's size.
@@ -239,23 +239,23 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// The constant that a size is, where the model takes only one number of rows.
+    /// Returns the size as a constant, using the model's fixed batch size if it has one.
     pub fn resolved(&self, size: &Size) -> Option<i64> {
         size.resolved(self.fixed_rows)
     }
 
-    /// Says that the outputs hold the rows in another way than the operands.
+    /// Declares that the outputs hold the rows in another layout than the operands do.
     pub fn lay_out(&self, size: Size, outer: Size) {
         self.layout.replace(Some((size, outer)));
     }
 
-    /// An output whose content tells in full how it depends on the batch.
+    /// Returns an output whose `content` fully describes how it depends on the batch, and so clears the taint.
     pub fn exact(&self, dims: Dims, content: Content) -> Value {
         self.taint.take();
         Value::from(dims).with(content)
     }
 
-    /// An output with an `element` for each position, if it is small and all are known.
+    /// Returns an output that lists the `element` at each position, if it is small and all of them are known.
     pub fn computed(&self, dims: Dims, is_integer: bool, element: impl Fn(&[usize]) -> Option<Element>) -> Value {
         match small_shape(&dims).and_then(|shape| positions(&shape).map(|position| element(&position)).collect()) {
             Some(elements) => self.exact(dims, Content::Listed { elements, is_integer }),
@@ -263,7 +263,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// An output that holds elements of the first input, each within its row. `pick` finds the one for a position.
+    /// Returns an output of the first input's elements, each kept within its row. `pick` finds the one for a position.
     pub fn moved(&self, dims: Dims, pick: impl Fn(&Grid, &[usize]) -> Option<Element>) -> Outcome<Value> {
         let source = self.peek(0)?;
         Ok(match (&source.content, self.grid(0)) {
@@ -310,7 +310,7 @@ impl<'a> Step<'a> {
 }
 
 impl Stop {
-    /// `subject` starts the sentence, unless the cause lies earlier.
+    /// Turns the reason into a finding whose sentence starts with `subject`. An inherited finding stays as it is.
     pub fn at(self, subject: impl FnOnce() -> String) -> Rc<Finding> {
         match self {
             Self::Mixed(what) => Rc::new(Finding::Mixed(format!("{} {what}", subject()))),
@@ -328,7 +328,7 @@ pub fn describe(node: &Node) -> String {
     }
 }
 
-/// An error if the values depend on the batch.
+/// Fails if the tensor's values depend on the batch.
 pub fn independent(value: &Value) -> Outcome<()> {
     match &value.content {
         Content::Absent => Err(UNUSUAL),
@@ -339,12 +339,12 @@ pub fn independent(value: &Value) -> Outcome<()> {
     }
 }
 
-/// An error if one of the dimensions that an operator works along has the rows.
+/// Fails if any of `dims`, which an operator works along, has the rows.
 pub fn without_rows<'a>(dims: impl IntoIterator<Item = &'a Size>) -> Outcome<()> {
     if dims.into_iter().any(|size| size.has_rows) { Err(ACROSS_ROWS) } else { Ok(()) }
 }
 
-/// The place of an axis that may count from the end.
+/// Returns the index of an axis that may count from the end.
 pub fn axis_of(axis: i64, rank: usize) -> Outcome<usize> {
     let place = if axis < 0 { axis + rank as i64 } else { axis };
     usize::try_from(place).ok().filter(|&place| place < rank).ok_or(UNUSUAL)
@@ -354,13 +354,13 @@ pub fn axes_of(axes: &[i64], rank: usize) -> Outcome<Vec<usize>> {
     axes.iter().map(|&axis| axis_of(axis, rank)).collect()
 }
 
-/// The place of an axis that an operator works along.
+/// Returns the index of an axis that an operator works along. It fails if that axis has the rows.
 pub fn inner_axis(axis: i64, dims: &[Size]) -> Outcome<usize> {
     let place = axis_of(axis, dims.len())?;
     without_rows([&dims[place]]).map(|()| place)
 }
 
-/// The dimensions of an operand that must have this rank.
+/// Returns the dimensions of an operand that must have this rank.
 pub fn ranked<const RANK: usize>(dims: Dims) -> Outcome<[Size; RANK]> {
     dims.try_into().map_err(|_| UNUSUAL)
 }

@@ -1,4 +1,4 @@
-//! The walk through a graph, and what is said of its outputs. Each rule's cases are beside the rule.
+//! Tests the walk through a graph, and the findings for its outputs. Each rule's cases are beside the rule.
 
 use super::{
     Finding, Flow, Model,

@@ -1,4 +1,4 @@
-//! What the analysis knows of one tensor.
+//! Represents what the analysis knows of one tensor.
 //!
 //! A tensor depends on the rows only if exactly one of its dimensions [has rows](Size::has_rows). That axis is then
 //! laid out as `outer` × rows × the rest, and each row's part of the tensor is what the row would give alone.
@@ -12,33 +12,34 @@ use super::{
 };
 
 pub type Dims = Vec<Size>;
-/// An element of a small tensor. `None` depends on the number of rows in a way that is not followed.
+/// An element of a small tensor. It is `None` if it depends on the number of rows in a way that is not tracked.
 pub type Element = Option<Size>;
 /// A tensor, or why the rows cannot be followed into it.
 pub type Known = Result<Rc<Value>, Rc<Finding>>;
 
-/// No exporter comes near it, and it bounds the work for each node.
+/// The highest rank that is analysed. No exporter comes near it, and it bounds the work for each node.
 pub const MOST_AXES: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Value {
-    /// `None` if even the rank is unknown, which is allowed only for a tensor without rows.
+    /// The dimensions, or `None` if even the rank is unknown. Only a tensor without rows may have an unknown rank.
     pub dims: Option<Dims>,
+    /// The factor of the row axis that lies outside the rows. It is 1 unless the rows are interleaved.
     pub outer: Size,
     pub content: Content,
 }
 
 #[derive(Clone, Debug)]
 pub enum Content {
-    /// Any values.
+    /// Nothing is known of the values, except that they do not depend on the batch.
     Data,
-    /// A small tensor without rows, such as a shape. Only for whole numbers is arithmetic on it followed.
+    /// The elements of a small tensor without rows, such as a shape. Arithmetic on them is tracked only for integers.
     Listed { elements: Vec<Element>, is_integer: bool },
     /// Each element is its row's place in the batch times `stride`, plus a number from 0 to just under `below`.
     Indices { stride: Size, below: Size },
     /// The last axis holds coordinates, of which the one at `place` is the row's place in the batch.
     Coordinates { place: usize },
-    /// The values depend on the batch, though the shape is sound.
+    /// The values depend on the batch, though the shape is still known.
     Mixed(Rc<Finding>),
     /// An optional input that is not given.
     Absent,
@@ -51,7 +52,7 @@ impl From<Dims> for Value {
 }
 
 impl Value {
-    /// A tensor without rows, of which nothing else is known.
+    /// Returns a tensor without rows, of which nothing else is known.
     pub fn unranked() -> Self {
         Self { dims: None, outer: 1.into(), content: Content::Data }
     }
@@ -110,7 +111,7 @@ impl Value {
         if elements.len() == count { self.with(Content::Listed { elements, is_integer }) } else { self }
     }
 
-    /// The number of elements, if they are few enough to list.
+    /// Returns the number of elements, if they are few enough to list.
     pub fn count(&self) -> Option<usize> {
         Some(small_shape(self.dims.as_ref()?)?.iter().product())
     }
@@ -127,7 +128,7 @@ impl Value {
         matches!(self.content, Content::Listed { is_integer: true, .. } | Content::Indices { .. })
     }
 
-    /// Whether its values would differ in another batch, with the same inputs for each row.
+    /// Returns whether a row's values would differ in another batch, given the same inputs for that row.
     pub fn depends_on_batch(&self) -> bool {
         match &self.content {
             Content::Data | Content::Absent => false,
@@ -139,12 +140,12 @@ impl Value {
         }
     }
 
-    /// Whether it is the same in every run, whatever the rows are.
+    /// Returns whether the tensor is the same in every run, whatever the rows are.
     pub fn is_shared(&self) -> bool {
         self.row_axis().is_none() && !self.depends_on_batch()
     }
 
-    /// The `stride` and `below` of [`Content::Indices`], also for a list of constants that are not negative.
+    /// Returns the `stride` and `below` of [`Content::Indices`], also for a list of constants that are not negative.
     pub fn as_indices(&self) -> Option<(Size, Size)> {
         match &self.content {
             Content::Indices { stride, below } => Some((stride.clone(), below.clone())),
@@ -158,14 +159,14 @@ impl Value {
     }
 }
 
-/// The sizes, if they are constants and the elements are few enough to list.
+/// Returns the sizes, if they are constants and the elements are few enough to list.
 pub fn small_shape(dims: &[Size]) -> Option<Vec<usize>> {
     let shape: Vec<usize> = dims.iter().map(|size| size.constant()?.try_into().ok()).collect::<Option<_>>()?;
     let count = shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size.max(1)))?;
     (count <= MOST_ELEMENTS).then_some(shape)
 }
 
-/// Every position in a small shape, in row-major order.
+/// Returns every position in a small shape, in row-major order.
 pub fn positions(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
     (0..shape.iter().product()).map(move |mut rest: usize| {
         let mut position = vec![0; shape.len()];
@@ -184,14 +185,14 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// `None` for a position outside it.
+    /// Returns the element at `position`, or `None` if that is out of bounds.
     pub fn at(&self, position: &[usize]) -> Option<Element> {
         let step = |offset: usize, (&place, &size): (&usize, &usize)| (place < size).then(|| offset * size + place);
         let offset = position.iter().zip(&self.shape).try_fold(0, step).filter(|_| position.len() == self.shape.len());
         self.elements.get(offset?).cloned()
     }
 
-    /// The element that broadcasting puts at `position` of a larger shape.
+    /// Returns the element that broadcasting puts at `position` of a larger shape.
     pub fn broadcast_at(&self, position: &[usize]) -> Option<Element> {
         let own = position.get(position.len().checked_sub(self.shape.len())?..)?;
         self.at(&own

@@ -18,12 +18,12 @@ use super::{
 
 /// Subgraphs and functions may nest this deep, which bounds the stack.
 const DEEPEST: usize = 32;
-/// Loops are visited more than once and functions for each call. The limit keeps the time in step with the nodes.
+/// Loops and functions are visited repeatedly. This bounds the visits as a multiple of the model's size.
 const MOST_PASSES: usize = 64;
 const SPARE_VISITS: usize = 400_000;
 
-/// Operators that no value can make fail. Exporters apply them to row numbers, to read only the shape of the result.
-const BLIND_TO_VALUES: [&str; 8] = ["Add", "Cast", "Expand", "Identity", "Max", "Min", "Mul", "Unsqueeze"];
+/// The operators that no value can make fail. Exporters apply them to row numbers, and read only the result's shape.
+const INFALLIBLE_OPERATORS: [&str; 8] = ["Add", "Cast", "Expand", "Identity", "Max", "Min", "Mul", "Unsqueeze"];
 
 const TOO_DEEP: Stop = Stop::Unknown("is nested or repeated more than the analysis follows");
 const UNDEFINED: Stop = Stop::Unknown("reads a tensor that nothing before it makes");
@@ -32,7 +32,7 @@ pub struct Walk<'m> {
     pub symbols: Symbols,
     fixed_rows: Option<i64>,
     opsets: &'m [Opset],
-    /// By domain, name and overload.
+    /// The model's functions, by domain, name and overload.
     functions: HashMap<[&'m str; 3], &'m Function>,
     visits_left: Cell<usize>,
     /// The first node that could fail in one batch and not in another. Engines run it even if no output needs it.
@@ -41,13 +41,13 @@ pub struct Walk<'m> {
 
 /// The tensors of a graph or of a function's body.
 struct Scope<'a> {
-    /// `None` until the node that makes it has been visited.
+    /// The tensors by name. Each is `None` until the node that makes it has been visited.
     tensors: HashMap<&'a str, Option<Known>>,
     declared: Declared<'a>,
     /// For a subgraph, the scope that its node is in.
     around: Option<&'a Scope<'a>>,
     opsets: &'a [Opset],
-    /// Those of the function call that this is inside.
+    /// The attributes of the function call that this scope is inside.
     attributes: &'a [(&'a str, &'a Attribute)],
     depth: usize,
 }
@@ -77,7 +77,7 @@ impl<'m> Walk<'m> {
         }
     }
 
-    /// What is known of the `outputs` of a model's main graph. `inputs` take the place of weights of the same name.
+    /// Returns what is known of the main graph's `outputs`. `inputs` replace any weights of the same name.
     pub fn main(&self, graph: &Graph, inputs: Vec<(&str, Known)>, outputs: &[&str]) -> Vec<Known> {
         let mut scope = Scope {
             tensors: HashMap::new(),
@@ -118,7 +118,7 @@ impl<'m> Walk<'m> {
         left.map(drop).ok_or(TOO_DEEP)
     }
 
-    /// Engines accept nodes in any order, so one whose input is still to come waits for it.
+    /// Visits each node after those that make its inputs, since engines accept nodes in any order.
     fn visit_all<'a>(&self, nodes: &'a [Node], scope: &mut Scope<'a>) {
         let made = |node: &'a Node| node.outputs.iter().filter(|name| !name.is_empty());
         scope.tensors.extend(nodes.iter().flat_map(made).map(|name| (name.as_str(), None)));
@@ -137,7 +137,7 @@ impl<'m> Walk<'m> {
                     Err(finding) => Err(finding.clone()),
                 };
                 match known.as_ref().map(|value| &value.content) {
-                    Ok(Content::Mixed(_)) if BLIND_TO_VALUES.contains(&&*node.operator) => {}
+                    Ok(Content::Mixed(_)) if INFALLIBLE_OPERATORS.contains(&&*node.operator) => {}
                     Ok(Content::Mixed(finding)) | Err(finding) => _ = self.hazard.set(finding.clone()),
                     Ok(_) => {}
                 }
@@ -169,7 +169,7 @@ impl<'m> Walk<'m> {
             _ => None,
         });
         let findings = inputs.iter().flatten().filter_map(|known| known.as_ref().err()).chain(mixed_values);
-        if let Some(finding) = Finding::gravest(findings) {
+        if let Some(finding) = Finding::most_severe(findings) {
             return Err(Stop::Inherited(finding.clone()));
         }
         let is_given = |value: &Rc<Value>| !matches!(value.content, Content::Absent);
@@ -238,7 +238,7 @@ impl<'m> Walk<'m> {
     }
 }
 
-/// The node's attributes, with those that refer to its function's call replaced.
+/// Returns the node's attributes, with each reference replaced by the attribute of the enclosing function call.
 fn resolve<'a>(node: &'a Node, scope: &Scope<'a>) -> Outcome<Vec<(&'a str, &'a Attribute)>> {
     let mut attributes = Vec::new();
     for Abridged(own) in &node.attributes {
@@ -253,19 +253,19 @@ fn resolve<'a>(node: &'a Node, scope: &Scope<'a>) -> Outcome<Vec<(&'a str, &'a A
     Ok(attributes)
 }
 
-/// 0 if the domain is not imported, or is imported in two versions.
+/// Returns the domain's operator set version, or 0 if it is not imported or is imported in two versions.
 fn version_of<'a>(domain: &str, opsets: impl Iterator<Item = &'a Opset>) -> i64 {
     let is_same = |opset: &&Opset| rules::canonical(&opset.domain) == rules::canonical(domain);
     let mut versions = opsets.filter(is_same).map(|opset| opset.version);
     versions.next().filter(|&first| versions.all(|other| other == first)).unwrap_or(0)
 }
 
-/// The work of entering a subgraph, beside that of its nodes.
+/// Returns the work of entering a subgraph, without that of its nodes.
 fn entries(graph: &Graph) -> usize {
     graph.weights.len() + graph.inputs.len() + graph.outputs.len() + graph.declarations.len()
 }
 
-/// The work of one visit to each of these nodes, and to those of their subgraphs.
+/// Returns the work of one visit to each of these nodes, and to those of their subgraphs.
 fn work(nodes: &[Node]) -> usize {
     let subgraphs = nodes.iter().flat_map(|node| &node.attributes).filter_map(|attribute| attribute.0.graph.as_ref());
     let own: usize = nodes.iter().map(|node| 1 + node.inputs.len() + node.outputs.len()).sum();

@@ -1,9 +1,9 @@
-//! An engine behind the interface that its config declares: reshaped, with ragged and optional inputs, and with only
+//! Adapts an engine to the interface that its config declares: reshaped tensors, ragged and optional inputs, and only
 //! the listed outputs.
 
-mod agreement;
 #[cfg(test)]
 mod tests;
+mod validate;
 
 use std::sync::Arc;
 
@@ -16,48 +16,51 @@ use crate::base::{
     tensor::{Gather, Shape, Signature, Tensor},
 };
 
-struct Fronted {
+/// An engine behind its declared interface.
+struct Adapter {
     inner: Arc<dyn Engine>,
     spec: InterfaceSpec,
     signature: Signature,
-    /// For each of the inner engine's inputs.
-    supplies: Vec<Supply>,
-    /// For each visible output, the inner engine's.
-    picks: Vec<usize>,
+    /// The source of each of the inner engine's inputs.
+    input_sources: Vec<InputSource>,
+    /// For each visible output, its position among the inner engine's outputs.
+    output_positions: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
-enum Supply {
-    /// A visible input.
+enum InputSource {
+    /// The visible input at this position.
     Given(usize),
-    /// The one value that all rows of a visible input have.
+    /// The single value that all rows of the visible input at this position have.
     Shared(usize),
-    /// A made input, and the visible one that it measures.
+    /// The position of an input that the server makes, and that of the visible input that it measures.
     Made(usize, usize),
-    /// An optional one that the config does not offer.
+    /// An optional input that the config does not offer.
     Absent,
 }
 
-/// Also returns the interface as the model completed it.
+/// Wraps the engine in the `declared` interface. Also returns that interface, completed from the model.
 pub fn wrap(inner: Arc<dyn Engine>, declared: &InterfaceSpec) -> Result<(Arc<dyn Engine>, InterfaceSpec)> {
     let real = inner.signature();
-    let spec = agreement::complete(declared, real)?;
-    let signature = agreement::check(&spec, real)?;
+    let spec = validate::complete(declared, real)?;
+    let signature = validate::check(&spec, real)?;
     let visible = |name: &str| spec.inputs.iter().position(|port| port.name == name);
-    let supply = |name: &str| {
+    let input_source = |name: &str| {
         let made = spec.made_inputs.iter().position(|made| made.name == name);
-        let made = made.and_then(|made| Some(Supply::Made(made, visible(&spec.made_inputs[made].source)?)));
-        let given =
-            |index: usize| if spec.inputs[index].is_shared { Supply::Shared(index) } else { Supply::Given(index) };
-        visible(name).map(given).or(made).unwrap_or(Supply::Absent)
+        let made = made.and_then(|made| Some(InputSource::Made(made, visible(&spec.made_inputs[made].source)?)));
+        let given = |index: usize| {
+            if spec.inputs[index].is_shared { InputSource::Shared(index) } else { InputSource::Given(index) }
+        };
+        visible(name).map(given).or(made).unwrap_or(InputSource::Absent)
     };
-    let supplies = real.inputs.iter().map(|info| supply(&info.name)).collect();
-    let picks = spec.outputs.iter().filter_map(|port| real.outputs.iter().position(|info| info.name == port.name));
-    let picks = picks.collect();
-    Ok((Arc::new(Fronted { inner, spec: spec.clone(), signature, supplies, picks }), spec))
+    let input_sources = real.inputs.iter().map(|info| input_source(&info.name)).collect();
+    let output_positions =
+        spec.outputs.iter().filter_map(|port| real.outputs.iter().position(|info| info.name == port.name));
+    let output_positions = output_positions.collect();
+    Ok((Arc::new(Adapter { inner, spec: spec.clone(), signature, input_sources, output_positions }), spec))
 }
 
-impl Engine for Fronted {
+impl Engine for Adapter {
     fn describe(&self) -> String {
         self.inner.describe()
     }
@@ -85,32 +88,33 @@ impl Engine for Fronted {
 /// For each output that is shaped like an input, that input's shape, if one request makes up the run.
 type LoneShapes = SmallVec<[(usize, Shape); 1]>;
 
-impl Fronted {
+impl Adapter {
     fn changes_nothing(&self) -> bool {
-        let is_as_given = |(place, supply): (usize, &Supply)| matches!(supply, Supply::Given(index) if *index == place);
+        let is_as_given =
+            |(place, source): (usize, &InputSource)| matches!(source, InputSource::Given(index) if *index == place);
         let mut ports = self.spec.inputs.iter().chain(&self.spec.outputs);
         ports.all(|port| port.reshape.is_none() && !port.is_ragged && port.shaped_like.is_none())
-            && self.supplies.len() == self.spec.inputs.len()
-            && self.supplies.iter().enumerate().all(is_as_given)
-            && self.picks.iter().copied().eq(0..self.inner.signature().outputs.len())
+            && self.input_sources.len() == self.spec.inputs.len()
+            && self.input_sources.iter().enumerate().all(is_as_given)
+            && self.output_positions.iter().copied().eq(0..self.inner.signature().outputs.len())
     }
 
     fn with_inner_inputs<T>(&self, inputs: &[Gather], run: impl FnOnce(&[Gather]) -> Result<T>) -> Result<T> {
         let absent = Tensor::absent();
         let batch = usize::from(self.spec.max_batch > 0);
         let mut made: SmallVec<[Tensor; 1]> = SmallVec::new();
-        for supply in &self.supplies {
-            match *supply {
-                Supply::Made(index, source) => made.push(measure(&self.spec.made_inputs[index], &inputs[source])),
-                Supply::Shared(index) => made.push(one_value(&self.spec.inputs[index].name, &inputs[index])?),
-                Supply::Given(_) | Supply::Absent => {}
+        for input_source in &self.input_sources {
+            match *input_source {
+                InputSource::Made(index, source) => made.push(measure(&self.spec.made_inputs[index], &inputs[source])),
+                InputSource::Shared(index) => made.push(one_value(&self.spec.inputs[index].name, &inputs[index])?),
+                InputSource::Given(_) | InputSource::Absent => {}
             }
         }
         let mut made = made.iter();
         let mut inner = SmallVec::<[Gather; 4]>::new();
-        for supply in &self.supplies {
-            inner.push(match *supply {
-                Supply::Given(index) => {
+        for input_source in &self.input_sources {
+            inner.push(match *input_source {
+                InputSource::Given(index) => {
                     let port = &self.spec.inputs[index];
                     let input = inputs[index].view();
                     let shape = match &port.reshape {
@@ -120,8 +124,10 @@ impl Fronted {
                     };
                     input.seen_as(shape)
                 }
-                Supply::Made(..) | Supply::Shared(_) => Gather::single(made.next().expect("one was made for each")),
-                Supply::Absent => Gather::single(&absent),
+                InputSource::Made(..) | InputSource::Shared(_) => {
+                    Gather::single(made.next().expect("one was made for each"))
+                }
+                InputSource::Absent => Gather::single(&absent),
             });
         }
         run(&inner)
@@ -135,9 +141,9 @@ impl Fronted {
 
     fn visible_outputs(&self, inner: &[Tensor], lone: &LoneShapes) -> Result<Vec<Tensor>> {
         let batch = usize::from(self.spec.max_batch > 0);
-        let mut outputs = Vec::with_capacity(self.picks.len());
-        for (index, (port, &pick)) in self.spec.outputs.iter().zip(&self.picks).enumerate() {
-            let tensor = inner[pick].clone();
+        let mut outputs = Vec::with_capacity(self.output_positions.len());
+        for (index, (port, &position)) in self.spec.outputs.iter().zip(&self.output_positions).enumerate() {
+            let tensor = inner[position].clone();
             let shape = match (&port.reshape, lone.iter().find(|lone| lone.0 == index)) {
                 _ if tensor.is_absent() => None,
                 (_, Some((_, shape))) => Some(Some(shape.clone())),
@@ -150,7 +156,7 @@ impl Fronted {
                 None => tensor,
                 Some(shape) => shape.and_then(|shape| tensor.reshaped(shape)).ok_or_else(|| {
                     let name = &port.name;
-                    let came = inner[pick].shape();
+                    let came = inner[position].shape();
                     let setting = if port.shaped_like.is_some() { "batch_output" } else { "reshape" };
                     error!(Engine, "the model gave {name:?} the shape {came:?}, which its `{setting}` does not fit")
                 })?,
@@ -160,7 +166,7 @@ impl Fronted {
     }
 }
 
-/// The scalar that every row of `input` holds.
+/// Returns the scalar that every row of `input` holds. It fails if the rows differ.
 fn one_value(name: &str, input: &Gather) -> Result<Tensor> {
     if input.is_absent() {
         return Ok(Tensor::absent());

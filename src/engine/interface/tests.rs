@@ -1,6 +1,6 @@
 //! What a config that disagrees with its model is told.
 
-use super::agreement;
+use super::validate;
 use crate::{
     base::tensor::{DType, Signature, TensorInfo},
     config::{
@@ -15,7 +15,7 @@ fn disagreement(config: &str, dims: &[i64]) -> String {
     let real = Signature { inputs: side("x"), outputs: side("y") };
     let entry = read(config).unwrap();
     let declared = entry.models[0].interface.as_ref().unwrap();
-    let outcome = agreement::complete(declared, &real).and_then(|spec| agreement::check(&spec, &real));
+    let outcome = validate::complete(declared, &real).and_then(|spec| validate::check(&spec, &real));
     outcome.err().map(|error| error.message).unwrap_or_default()
 }
 

@@ -1,6 +1,6 @@
-//! ONNX Runtime's C API, loaded once for the process.
+//! Wraps ONNX Runtime's C API, which is loaded once for the process.
 //!
-//! The C API rather than the `ort` crate, because it lets many threads run one session and so share its weights.
+//! The C API is used instead of the `ort` crate because it lets many threads run one session and share its weights.
 
 use std::{
     ffi::{CStr, c_void},
@@ -44,7 +44,7 @@ macro_rules! call {
     ($ort:expr, $function:ident($($argument:expr),* $(,)?)) => { $ort.check(($ort.api.$function)($($argument),*)) };
 }
 
-/// Like `call!`, for a function whose last parameter receives a new object: `create!(ort, Create(a), Release)`.
+/// `create!(ort, Create(a), Release)` is like `call!`, for a function whose last parameter receives a new object.
 macro_rules! create {
     ($ort:expr, $function:ident($($argument:expr),* $(,)?), $release:ident) => {{
         let mut object = std::ptr::null_mut();
@@ -86,7 +86,7 @@ impl<T> Drop for Owned<T> {
 }
 
 impl Ort {
-    /// The process's ONNX Runtime, loaded on first use. A failure is not remembered.
+    /// Returns the process's ONNX Runtime, and loads it on first use. After a failure, the next call tries again.
     pub fn get(libraries: &Libraries) -> Result<&'static Self> {
         static LOADED: Mutex<Option<&'static Ort>> = Mutex::new(None);
         let mut loaded = LOADED.lock();
@@ -102,7 +102,7 @@ impl Ort {
             }
             return Ok(ort);
         }
-        // Without a GPU its models fail anyway, and the others need no large download for that.
+        // Without a GPU, the CUDA models fail anyway, so the large GPU build is not downloaded.
         let for_gpus = libraries.needs_cuda() && cuda::device_count().is_ok();
         let package = if for_gpus { &ONNXRUNTIME_GPU } else { &ONNXRUNTIME };
         let ort = match libraries.find(package)? {
@@ -161,7 +161,7 @@ impl Ort {
         let ort = Self { api, env, cpu, allocator, version, path };
         // SAFETY: each call gets a valid place for its result, and `env` is used only after it was made.
         unsafe {
-            // Errors come back as statuses. Its own log would repeat them, with tensor values.
+            // Errors come back as statuses. The library's own log would repeat them, with tensor values.
             call!(ort, CreateEnv(sys::OrtLoggingLevel::ORT_LOGGING_LEVEL_FATAL, c"oarlock".as_ptr(), &mut env))?;
             call!(ort, DisableTelemetryEvents(env))?;
             call!(

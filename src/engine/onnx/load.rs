@@ -12,7 +12,7 @@ use crate::{
         spec::{Backend, GpuSpec, ModelSpec},
     },
     engine::{
-        Engine, Load, Loaded, Traits, companion, cuda,
+        Engine, Load, Loaded, Traits, cuda, lod_offsets,
         multi_gpu::MultiGpu,
         prepare::{
             Graph, Onnx,
@@ -22,7 +22,7 @@ use crate::{
     os::libraries::Libraries,
 };
 
-/// Takes every model that has files and does not ask for TensorRT.
+/// Loads any model that has files and does not ask for TensorRT.
 pub fn load(&Load { spec, ref contents, libraries, .. }: &Load) -> Result<Option<Loaded>> {
     let (contents, gpu) = match (contents, &spec.backend) {
         (Some(contents), Backend::Cpu) => (contents, None),
@@ -70,9 +70,9 @@ fn open(
     traits: Traits,
     libraries: &Libraries,
 ) -> Result<Arc<dyn Engine>> {
-    let session = |model: Model| companion::wrap(Arc::new(OnnxEngine::load(libraries, model, spec, gpu, traits)?));
-    if onnx.survey.external.is_empty() {
-        return session(if onnx.survey.is_ort_format { Model::OrtFile(&onnx.file) } else { Model::File(&onnx.file) });
+    let session = |model: Model| lod_offsets::wrap(Arc::new(OnnxEngine::load(libraries, model, spec, gpu, traits)?));
+    if onnx.summary.external.is_empty() {
+        return session(if onnx.summary.is_ort_format { Model::OrtFile(&onnx.file) } else { Model::File(&onnx.file) });
     }
     // The engine maps external weights instead of reading them, so overwriting the user's files would change
     // live answers. It gets private copies, which stay mapped after their names are gone.

@@ -1,4 +1,4 @@
-//! ONNX Runtime on the CPU or on one GPU: one session, run by every executor at once.
+//! Runs a model in ONNX Runtime, on the CPU or on one GPU. All executors run the same session at once.
 
 mod api;
 mod load;
@@ -35,13 +35,13 @@ use crate::{
 
 type Few<T> = SmallVec<[T; 4]>;
 
-/// What a session is made from.
+/// The form of the model that a session is made from.
 #[derive(Clone, Copy)]
 pub enum Model<'a> {
     File(&'a Path),
-    /// In ONNX Runtime's own format, whatever its name.
+    /// A file in ONNX Runtime's own format, whatever its name.
     OrtFile(&'a Path),
-    /// With the content of each file of external weights, by the name that the graph gives it.
+    /// An encoded graph, with the content of each file of external weights under the name that the graph gives it.
     Memory {
         graph: &'a [u8],
         weights: &'a [(String, Bytes)],
@@ -53,7 +53,6 @@ pub struct OnnxEngine {
     session: Owned<sys::OrtSession>,
     signature: Signature,
     gpu: Option<u32>,
-    /// As its graph has them, on the CPU.
     traits: Traits,
     input_names: Names,
     output_names: Names,
@@ -88,7 +87,7 @@ impl OnnxEngine {
         let (inputs, outputs) = spec.interface.as_ref().map_or((&[][..], &[][..]), |own| (&own.inputs, &own.outputs));
         let lists = |ports: &[PortSpec], name: &CStr| ports.iter().any(|port| port.name.as_bytes() == name.to_bytes());
         let mut ports = engine.ports(api.SessionGetInputCount, api.SessionGetInputName, api.SessionGetInputTypeInfo)?;
-        // A weight that the graph lists as an input too is one with a default value.
+        // A weight that the graph also lists as an input can be served as an optional input with a default value.
         if inputs.iter().any(|input| ports.iter().all(|port| port.0.to_bytes() != input.name.as_bytes())) {
             let weights = engine.ports(
                 api.SessionGetOverridableInitializerCount,
@@ -107,7 +106,7 @@ impl OnnxEngine {
         }
         let mut ports =
             engine.ports(api.SessionGetOutputCount, api.SessionGetOutputName, api.SessionGetOutputTypeInfo)?;
-        // Only the listed ones are computed. With a wrong name all stay, for the message that it will get.
+        // Only the listed outputs are computed. If a name is wrong, all are kept so that its error can list them.
         if !outputs.is_empty() && ports.iter().filter(|port| lists(outputs, &port.0)).count() == outputs.len() {
             ports.retain(|port| lists(outputs, &port.0));
         }
@@ -138,7 +137,7 @@ impl OnnxEngine {
         Ok(engine)
     }
 
-    /// The inputs or the outputs, given the three functions that tell of them.
+    /// Returns the inputs or the outputs, given the three API functions that describe them.
     fn ports(
         &self,
         get_count: unsafe extern "system" fn(*const sys::OrtSession, *mut usize) -> sys::OrtStatusPtr,
@@ -160,8 +159,9 @@ impl OnnxEngine {
         // SAFETY: the session is live.
         unsafe { ort.check(get_count(session, &mut count))? };
         let port = |index| {
-            let (mut raw_name, mut raw_type) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: `index` is below the count. The name is copied before it is freed, and the type is ours to release.
+            let mut raw_name = ptr::null_mut();
+            let mut raw_type = ptr::null_mut();
+            // SAFETY: `index` is below the count. The name is copied before it is freed; the type is ours to release.
             let (name, kind) = unsafe {
                 ort.check(get_name(session, index, ort.allocator, &mut raw_name))?;
                 let name = CStr::from_ptr(raw_name).to_owned();
@@ -178,7 +178,7 @@ impl OnnxEngine {
         (0..count).map(port).collect()
     }
 
-    /// What `kind` holds, if it is ONNX's optional type.
+    /// Returns the type inside `kind`, if `kind` is ONNX's optional type.
     fn inside_optional(&self, kind: &Owned<sys::OrtTypeInfo>) -> Result<Option<Owned<sys::OrtTypeInfo>>> {
         let ort = self.ort;
         let mut optional = ptr::null();
@@ -192,7 +192,7 @@ impl OnnxEngine {
         }
     }
 
-    /// `None` for a sequence, a map, or an element type that no protocol carries.
+    /// Describes a tensor type. Returns `None` for a sequence, a map, or an element type that no protocol carries.
     fn tensor_info(&self, name: &CStr, kind: &Owned<sys::OrtTypeInfo>) -> Result<Option<TensorInfo>> {
         let ort = self.ort;
         let mut tensor = ptr::null();
@@ -222,7 +222,7 @@ impl OnnxEngine {
         Ok(())
     }
 
-    /// `inputs` are from [`prepare`](Self::prepare).
+    /// Runs the session on `inputs`, which come from [`prepare`](Self::prepare).
     fn run(&self, inputs: &[Input]) -> Result<Vec<Tensor>> {
         let ort = self.ort;
         let mut names = Few::new();
@@ -321,7 +321,7 @@ fn tune(ort: &Ort, options: &Owned<sys::OrtSessionOptions>, spec: &SessionSpec) 
     Ok(())
 }
 
-/// A provider that cannot be loaded is an error here, so a session never falls back to the CPU.
+/// Adds the CUDA provider. It fails if that cannot be loaded, so a session never falls back to the CPU.
 fn use_cuda(ort: &Ort, session: &Owned<sys::OrtSessionOptions>, gpu: u32) -> Result<()> {
     let id = CString::new(gpu.to_string()).unwrap_or_default();
     // An exhaustive search for convolution kernels would stall the first request of every new shape.
@@ -339,7 +339,7 @@ fn use_cuda(ort: &Ort, session: &Owned<sys::OrtSessionOptions>, gpu: u32) -> Res
     })
 }
 
-/// Names as the C API takes them.
+/// A list of names, as the array of C strings that the C API takes.
 #[derive(Default)]
 struct Names {
     pointers: Vec<*const c_char>,

@@ -1,4 +1,4 @@
-//! Libraries of custom operators, which a config names for its model.
+//! Registers the libraries of custom operators that a config names for its model.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,7 @@ use crate::base::error::{Result, bail, error};
 type State = (u64, u64, i64, i64);
 
 pub fn register(ort: &Ort, options: &Owned<sys::OrtSessionOptions>, library: &Path) -> Result<()> {
-    // The dynamic loader knows a library by its name, so it would go on giving the code that it loaded first.
+    // The dynamic loader knows a library by its name, so after a change it would still give the old code.
     static LOADED: Mutex<BTreeMap<PathBuf, State>> = Mutex::new(BTreeMap::new());
     let shown = library.display();
     let state = fs::metadata(library).ok().map(|meta| (meta.ino(), meta.len(), meta.mtime(), meta.mtime_nsec()));

@@ -1,14 +1,14 @@
 //! Keeps ONNX Runtime's telemetry off.
 //!
-//! The library decides by one environment variable as it starts, and the switch in its API comes too late. `serving`
-//! sets that variable before it has threads. In a host's process that would be unsafe, so there the library's own calls
-//! of `getenv`, and nobody else's, are answered here.
+//! The library reads one environment variable as it starts, and the switch in its API comes too late. `serving` sets
+//! that variable before it has threads. In a host's process that would be unsafe, so there this module intercepts the
+//! calls of `getenv` that come from the library, and no others.
 
 use std::ffi::{CStr, c_char, c_void};
 
 use crate::{
     base::error::{Result, bail},
-    os::imports,
+    os::{imports, process},
 };
 
 const SWITCH: &CStr = c"ORT_DISABLE_TELEMETRY";
@@ -16,11 +16,12 @@ const SWITCH: &CStr = c"ORT_DISABLE_TELEMETRY";
 /// # Safety
 /// `address` lies in an ONNX Runtime that is never unloaded.
 pub unsafe fn turn_off(address: *const c_void) -> Result<()> {
-    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_some_and(|value| value == "1") {
+    let is_off = || std::env::var_os("ORT_DISABLE_TELEMETRY").is_some_and(|value| value == "1");
+    if process::is_standalone() && is_off() {
         return Ok(());
     }
     // SAFETY: the replacement has `getenv`'s type and contract.
-    if !unsafe { imports::redirect(address, c"getenv", getenv as *const c_void) } {
+    if !unsafe { imports::redirect(address, c"getenv", getenv as *const c_void) } && !is_off() {
         bail!(
             MissingLibrary,
             "cannot turn off this ONNX Runtime's telemetry from inside the process; start it with ORT_DISABLE_TELEMETRY=1"

@@ -1,4 +1,4 @@
-//! Tensors to and from ONNX Runtime's values.
+//! Converts tensors to and from ONNX Runtime's values.
 
 use std::{ptr, slice};
 
@@ -30,16 +30,16 @@ const TYPES: [(DType, Element); 14] = [
 /// An output up to this size is copied, so that its memory goes back to the engine from the thread that took it.
 const COPIED_OUTPUT: usize = 1024;
 
-/// The code is a plain integer, because a newer library knows types that the bindings' enum does not.
+/// Maps an ONNX element type. It takes an integer, since a newer library has types that the bindings' enum lacks.
 pub fn dtype_of(code: i32) -> Option<DType> {
     TYPES.iter().find(|entry| entry.1 as i32 == code).map(|entry| entry.0)
 }
 
 pub struct Input {
-    /// In the signature.
+    /// The input's position in the signature.
     pub position: usize,
     pub value: Owned<sys::OrtValue>,
-    /// What `value` points into. Declared after it, so dropped after it.
+    /// The memory that `value` points into. It is declared after `value`, so it is dropped after it.
     bytes: Bytes,
 }
 
@@ -93,7 +93,7 @@ impl AsRef<[u8]> for Elements {
     }
 }
 
-/// Takes over one output, of type `dtype`, of a run that had these `inputs`.
+/// Turns one output of type `dtype` into a tensor. `inputs` are those of the same run, which the output may alias.
 pub fn output(ort: &Ort, value: Owned<sys::OrtValue>, dtype: DType, inputs: &[Input]) -> Result<Tensor> {
     let mut element = 0_i32;
     let mut dims = ptr::null();

@@ -1,4 +1,4 @@
-//! What tells one state of a model's files from another, without reading their weights.
+//! Tells one state of a model's files from another, without reading their weights.
 
 use std::{
     fs,
@@ -10,27 +10,27 @@ use std::{
 use super::{labels, layout::Contents};
 use crate::base::spec::ModelSpec;
 
-/// How long files must stay unchanged when only some of a model's have changed, and no marker says that the copy is
-/// done. A new graph must not go live on the old weights while those are still on their way.
+/// The settle time when only some of a model's files have changed, and no marker says that the copy is done. It keeps a
+/// new graph from going live on the old weights while the new ones are still being copied.
 const PARTIAL_SETTLE: Duration = Duration::from_secs(10);
 
-/// Differs whenever a file of the model has been written, replaced, added or removed.
+/// The state of a model's files. It differs whenever one of them has been written, replaced, added or removed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fingerprint {
     Files {
         /// The graph and its weights, which are right only together.
         parts: Vec<Stamp>,
-        /// Plans and word lists.
+        /// The TensorRT plans and the label files.
         others: Vec<Stamp>,
     },
-    /// Why the files are no model.
+    /// The reason that the files do not make a model.
     Unusable(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stamp {
     pub file: PathBuf,
-    /// The inode, the size and the change time; `None` while the file is missing.
+    /// The inode, the size and the change time, or `None` while the file is missing.
     pub state: Option<(u64, u64, i64, i64)>,
 }
 
@@ -57,7 +57,7 @@ impl Fingerprint {
         if let Self::Files { parts, .. } = self { parts } else { &[] }
     }
 
-    /// Returns how long the files must stay as they are: `usual`, or longer if only some parts differ from the `live` ones.
+    /// Returns how long the files must stay as they are: `usual`, or longer if only some parts differ from `live`.
     pub fn settle_time(&self, live: Option<&Self>, usual: Duration) -> Duration {
         let kept = self.parts().iter().filter(|part| live.is_some_and(|live| live.parts().contains(part))).count();
         if (1..self.parts().len()).contains(&kept) { usual.max(PARTIAL_SETTLE) } else { usual }

@@ -1,4 +1,4 @@
-//! A model's word for each of its classes: labels, or the characters of a recogniser.
+//! Reads the text for each of a model's classes: its labels, or the characters of a recogniser.
 
 use std::{
     collections::BTreeMap,
@@ -18,14 +18,14 @@ use crate::{
     config::yaml,
 };
 
-/// Where PaddleOCR 3 and PaddleX keep a model's words.
+/// The file in which PaddleOCR 3 and PaddleX keep a model's labels.
 const PADDLEX_FILE: &str = "inference.yml";
 
-/// `path` is a file of words, or a recogniser that comes with its dictionary.
+/// Reads the labels at `path`, which is a label file or a recogniser that comes with its dictionary.
 pub fn read(path: &Path) -> Result<Labels> {
     let file = find(path)?;
-    let words = match ending(&file).as_str() {
-        "onnx" => lines(&onnx_file::survey(&file)?.characters.ok_or_else(|| no_dictionary(path))?, &file)?,
+    let labels = match ending(&file).as_str() {
+        "onnx" => lines(&onnx_file::scan(&file)?.characters.ok_or_else(|| no_dictionary(path))?, &file)?,
         "yml" | "yaml" => of_paddlex(&file)?,
         ending => {
             let content = text::decode_exactly(&text::read_bytes(&file)?, &file)?;
@@ -40,13 +40,13 @@ pub fn read(path: &Path) -> Result<Labels> {
             }
         }
     };
-    if words.is_empty() {
+    if labels.is_empty() {
         bail!(Config, "{} is empty; write a line for each of the model's classes", file.display());
     }
-    Ok(words.into())
+    Ok(labels.into())
 }
 
-/// The file that [`read`] reads.
+/// Returns the file that [`read`] reads.
 pub fn find(path: &Path) -> Result<PathBuf> {
     if !path.is_dir() && !["pdmodel", "plan"].contains(&ending(path).as_str()) {
         return Ok(path.into());
@@ -85,7 +85,7 @@ fn ending(file: &Path) -> String {
     file.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Whether it starts as a list or a map does in JSON or Python. A dictionary may start with a lone bracket and quote.
+/// Returns whether the text starts like a JSON or Python list or map. A lone bracket or quote is only a character.
 fn is_code(text: &str) -> bool {
     let is_name = |name: &str| name.trim_end().chars().all(|c| c.is_alphanumeric() || c == '_');
     let value = text.split_once('=').filter(|parts| is_name(parts.0)).map_or(text, |parts| parts.1);
@@ -94,34 +94,34 @@ fn is_code(text: &str) -> bool {
     first.len() > 1 && (first.starts_with(['"', '\'']) || numbered(first).is_some())
 }
 
-/// The parts of `7 cat`, `7: cat`, `7. cat` or `7,"cat"`.
+/// Splits a line such as `7 cat`, `7: cat`, `7. cat` or `7,"cat"` into its number and its label.
 fn numbered(line: &str) -> Option<(usize, &str)> {
-    let (number, word) = line.trim_start().split_once([' ', '\t', ':', ',']).filter(|parts| !parts.1.is_empty())?;
-    let unquoted = word.trim().strip_prefix('"').and_then(|word| word.strip_suffix('"'));
-    Some((number.trim_end_matches('.').parse().ok()?, unquoted.unwrap_or(word)))
+    let (number, label) = line.trim_start().split_once([' ', '\t', ':', ',']).filter(|parts| !parts.1.is_empty())?;
+    let unquoted = label.trim().strip_prefix('"').and_then(|label| label.strip_suffix('"'));
+    Some((number.trim_end_matches('.').parse().ok()?, unquoted.unwrap_or(label)))
 }
 
-/// Lines that all start with a number, as PaddleClas's do, go by it.
+/// Reads one label from each line. If all lines start with a number, as PaddleClas's do, that number is the class.
 ///
-/// A line of spaces is the character. Blank lines at the end are dropped, but for a first that is one space, since that
-/// is how PaddleOCR's dictionaries end.
+/// A line of spaces is the space character. Blank lines at the end are dropped, unless the first of them is one space,
+/// since that is how PaddleOCR's dictionaries end.
 fn lines(text: &str, file: &Path) -> Result<Vec<String>> {
     let all: Vec<&str> = text.lines().collect();
     let count = all.iter().rposition(|line| !line.trim_matches([' ', '\t']).is_empty()).map_or(0, |last| last + 1);
     let (all, blank) = all.split_at(count);
-    let trimmed = |word: &str| match word.trim_matches([' ', '\t']) {
-        "" => word.chars().take(1).collect(),
-        word => String::from(word),
+    let trimmed = |label: &str| match label.trim_matches([' ', '\t']) {
+        "" => label.chars().take(1).collect(),
+        label => String::from(label),
     };
-    // Numbers that start higher are a part of the labels, as in `30 mph`.
+    // Numbers that start above 1 are part of the labels, as in `30 mph`.
     let pairs = all.iter().map(|line| numbered(line)).collect::<Option<Vec<_>>>();
     let Some(pairs) = pairs.filter(|pairs| pairs.iter().any(|pair| pair.0 <= 1)) else {
         let space = blank.first().filter(|line| **line == " " && count > 0);
         return Ok(all.iter().chain(space).copied().map(trimmed).collect());
     };
     let by_number: BTreeMap<usize, &str> = pairs.into_iter().collect();
-    let word = |class| {
-        by_number.get(&class).map(|word| trimmed(word)).ok_or_else(|| {
+    let label = |class| {
+        by_number.get(&class).map(|label| trimmed(label)).ok_or_else(|| {
             error!(
                 Config,
                 r#"the lines of {} are numbered, but none is {class}; number them from 0 without gaps, or if the numbers are a part of the labels, write ["1 star", "2 stars"]"#,
@@ -129,36 +129,36 @@ fn lines(text: &str, file: &Path) -> Result<Vec<String>> {
             )
         })
     };
-    (0..all.len()).map(word).collect()
+    (0..all.len()).map(label).collect()
 }
 
-/// A list, or a map from numbers, which a Hugging Face config has under `id2label`.
+/// Reads a JSON list, or a map from class numbers. A Hugging Face config has such a map under `id2label`.
 fn of_json(json: &Value) -> Result<Vec<String>> {
-    let words = json.get("id2label").unwrap_or(json);
-    let count = words.as_array().map(Vec::len).or(words.as_object().map(serde_json::Map::len)).unwrap_or(0);
-    let word = |index: usize| {
-        let entry = words.get(index).or_else(|| words.get(index.to_string()));
+    let labels = json.get("id2label").unwrap_or(json);
+    let count = labels.as_array().map(Vec::len).or(labels.as_object().map(serde_json::Map::len)).unwrap_or(0);
+    let label = |index: usize| {
+        let entry = labels.get(index).or_else(|| labels.get(index.to_string()));
         // Keras's index has a pair of an id and a name.
         let text = entry.and_then(|entry| entry.as_array().map_or(Some(entry), |pair| pair.last())?.as_str());
         text.map(String::from).ok_or_else(|| {
             error!(Config, r#"there is no text for class {index}; write ["a", "b"] or {{"0": "a", "1": "b"}}"#)
         })
     };
-    (0..count).map(word).collect()
+    (0..count).map(label).collect()
 }
 
 fn of_paddlex(file: &Path) -> Result<Vec<String>> {
     let document = yaml::Document::read(file)?;
     let post = document.root.get("PostProcess");
-    let words = post.and_then(|post| post.get("character_dict").or_else(|| post.get("Topk")?.get("label_list")));
-    let Some(yaml::Value::List(words)) = words.map(|node| &node.value) else {
+    let labels = post.and_then(|post| post.get("character_dict").or_else(|| post.get("Topk")?.get("label_list")));
+    let Some(yaml::Value::List(labels)) = labels.map(|node| &node.value) else {
         let keys = "`PostProcess.character_dict` or `PostProcess.Topk.label_list`";
         bail!(Config, "{} has no {keys}; name a file with a line for each class", file.display());
     };
-    let word = |node: &yaml::Node| {
+    let label = |node: &yaml::Node| {
         node.text().map(String::from).ok_or_else(|| document.origin(node).error("this is no text; put it in quotes"))
     };
-    words.iter().map(word).collect()
+    labels.iter().map(label).collect()
 }
 
 #[cfg(test)]
@@ -166,7 +166,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn blank_lines_at_the_end_are_no_words() {
+    fn blank_lines_at_the_end_are_no_labels() {
         let cases: [(&str, &[&str]); 6] = [
             ("a\nb\n  \n", &["a", "b"]),
             ("a\nb\n\t\n\n \n", &["a", "b"]),
@@ -175,8 +175,8 @@ mod tests {
             ("a\n \n\u{3000}\n", &["a", " ", "\u{3000}"]),
             (" \n", &[]),
         ];
-        for (text, words) in cases {
-            assert_eq!(lines(text, Path::new("f")).unwrap(), words, "{text:?}");
+        for (text, labels) in cases {
+            assert_eq!(lines(text, Path::new("f")).unwrap(), labels, "{text:?}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which files make up the model at a path.
+//! Finds the files that make up the model at a path.
 
 use std::{
     collections::BTreeSet,
@@ -18,15 +18,15 @@ use crate::base::{
     spec::{Backend, ModelSpec},
 };
 
-/// Where a Paddle 3 program lists its operations.
+/// The JSON pointer to the operations of a Paddle 3 program.
 pub const JSON_OPERATIONS: &str = "/program/regions/0/blocks/0/ops";
 
-/// What a model's path leads to: TensorRT plans, a model that they can be built from, or both.
+/// The files at a model's path: TensorRT plans, a model that they can be built from, or both.
 pub struct Contents {
     pub plans: Vec<PathBuf>,
-    /// Whether the path is the one plan itself, and not a folder.
+    /// Whether the path names a plan's file, and not a folder.
     pub is_named_plan: bool,
-    /// `None` only beside a plan.
+    /// The ONNX or Paddle model. It is `None` only if there is a plan.
     source: Option<Result<Layout>>,
 }
 
@@ -58,7 +58,7 @@ impl Contents {
         self.source.as_ref().map(|source| source.as_ref().map_err(Clone::clone)).transpose()
     }
 
-    /// Whether the model is a Paddle detector whose converted form is right only for one image a run.
+    /// Returns whether the model is a Paddle detector whose converted form is right only for one image a run.
     pub fn takes_one_image(&self) -> bool {
         let is_nms = |name: &String| name.starts_with("multiclass_nms");
         matches!(&self.source, Some(Ok(Layout::Paddle(files))) if files.operators.iter().any(is_nms))
@@ -77,7 +77,7 @@ pub enum Layout {
 
 pub struct PaddleFiles {
     pub program: PathBuf,
-    /// The files that, one after another, are the combined parameter file.
+    /// The files that make the combined parameter file when they are concatenated.
     pub parameters: Vec<PathBuf>,
     pub parameter_count: usize,
     /// Whether the program is Paddle 3's JSON.
@@ -155,7 +155,7 @@ pub fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Hidden files are left out: they are copies in progress, or macOS's `._` twins.
+/// Lists a folder's files. It leaves out hidden ones, which are copies in progress or macOS's `._` files.
 fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     let entries = fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten();
     let names =
@@ -163,7 +163,7 @@ fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     Ok(names.filter(|name| !name.starts_with('.')).collect())
 }
 
-/// Advice for someone who named the folder above the model's.
+/// Returns advice for someone who named the folder above the model's.
 fn inner_folders(folder: &Path) -> String {
     let inner =
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
@@ -186,7 +186,7 @@ fn is_program(name: &str, names: &BTreeSet<String>) -> bool {
     }
 }
 
-/// The combined parameter file of `program`: its namesake, or else the only one.
+/// Returns the combined parameter file of `program`: the one with the same stem, `__params__`, or else the only one.
 fn combined<'a>(program: &str, names: &'a BTreeSet<String>) -> Option<&'a String> {
     let stem = program.rsplit_once('.').map_or(program, |parts| parts.0);
     let mut all = names.iter().filter(|name| name.ends_with("params") || name.ends_with("__params__"));

@@ -1,4 +1,4 @@
-//! From a user's model files, which are only ever read, to an ONNX graph that an engine can load.
+//! Turns a user's model files into an ONNX graph that an engine can load. It never writes to those files.
 
 pub mod edits;
 mod fingerprint;
@@ -23,7 +23,7 @@ use std::{
     time::Instant,
 };
 
-use self::onnx_file::Survey;
+use self::onnx_file::Summary;
 pub use self::{
     fingerprint::{Fingerprint, Stamp},
     layout::{Contents, Layout, PaddleFiles, folder_of},
@@ -39,21 +39,21 @@ use crate::{
 
 /// An ONNX file that is whole, or a model in ONNX Runtime's own format.
 pub struct Onnx {
-    /// The graph that serves. An edited one is a file in memory, whose path holds while this value lives.
+    /// The path of the graph that serves. An edited graph is a file in memory, whose path is valid while this lives.
     pub file: PathBuf,
-    /// The file on disk, beside which its external weights are.
+    /// The file on disk. Any external weights are beside it.
     pub source: PathBuf,
     /// The file in memory, if the graph was edited.
     pub edited: Option<File>,
-    pub survey: Survey,
+    pub summary: Summary,
 }
 
 impl Onnx {
     fn read(file: PathBuf) -> Result<Self> {
-        onnx_file::survey(&file).map(|survey| Self { source: file.clone(), file, edited: None, survey })
+        onnx_file::scan(&file).map(|summary| Self { source: file.clone(), file, edited: None, summary })
     }
 
-    /// The file with the [`edits`] that it needs.
+    /// Reads the file, and applies any [`edits`] that it needs.
     pub fn read_edited(file: PathBuf) -> Result<Self> {
         let onnx = Self::read(file)?;
         let Some(bytes) = edits::apply(&onnx)? else { return Ok(onnx) };
@@ -62,15 +62,15 @@ impl Onnx {
         Ok(Self { source: onnx.source, edited: Some(edited), ..Self::read(path.into())? })
     }
 
-    /// Its own file first, then those of its external weights, all relative to its folder.
+    /// Returns the name of the graph's file and then those of its external weights, all relative to its folder.
     fn names(&self) -> impl Iterator<Item = &Path> {
         [Path::new(self.source.file_name().unwrap_or_default())]
             .into_iter()
-            .chain(self.survey.external.iter().map(AsRef::as_ref))
+            .chain(self.summary.external.iter().map(AsRef::as_ref))
     }
 
     fn files(&self) -> Vec<PathBuf> {
-        let weights = self.survey.external.iter().map(|name| folder_of(&self.source).join(name));
+        let weights = self.summary.external.iter().map(|name| folder_of(&self.source).join(name));
         [self.file.clone()].into_iter().chain(weights).collect()
     }
 
@@ -78,12 +78,12 @@ impl Onnx {
         cache::sha256(self.files())
     }
 
-    /// The ending by which a folder's file is known to be of this format.
+    /// Returns the file extension of the model's format.
     pub fn extension(&self) -> &'static str {
-        if self.survey.is_ort_format { "ort" } else { "onnx" }
+        if self.summary.is_ort_format { "ort" } else { "onnx" }
     }
 
-    /// Returns the copy of its own file.
+    /// Copies the graph and its external weights into `folder`, and returns the path of the graph's copy.
     pub fn copy_to(&self, folder: &Path) -> Result<PathBuf> {
         for (name, from) in self.names().zip(self.files()) {
             let to = folder.join(name);
@@ -103,7 +103,7 @@ fn file_in_memory(bytes: &[u8]) -> io::Result<File> {
     }
     // SAFETY: the descriptor is new, and nothing else owns it.
     let mut file = unsafe { File::from_raw_fd(descriptor) };
-    // Its copies get these too.
+    // Copies of the file inherit these permissions.
     file.set_permissions(Permissions::from_mode(0o644))?;
     file.write_all(bytes).map(|()| file)
 }
@@ -111,9 +111,9 @@ fn file_in_memory(bytes: &[u8]) -> io::Result<File> {
 /// A model as ONNX, in the precision that is asked for.
 pub struct Graph {
     pub onnx: Onnx,
-    /// What it was rewritten from, if it was.
+    /// The graph before its precision was changed, if it was.
     pub original: Option<Onnx>,
-    /// The graph's nodes, for the analysis. A model in ONNX Runtime's own format does not parse, and has `None`.
+    /// The graph's nodes, for the analysis. It is `None` for a model in ONNX Runtime's own format.
     pub model: Option<analysis::Model>,
     /// Whether the analysis shows that only the inputs' shapes, and not their values, decide a run's cost.
     pub cost_follows_shapes: bool,
@@ -134,7 +134,7 @@ impl Graph {
             Layout::Onnx(onnx) => onnx.file.clone(),
             Layout::Paddle(files) => paddle::to_onnx(files, libraries)?,
         })?;
-        if onnx.survey.is_ort_format
+        if onnx.summary.is_ort_format
             && (spec.precision != Precision::Own || matches!(spec.backend, Backend::TensorRt(..)))
         {
             let problem = "is in ONNX Runtime's own format, which neither TensorRT nor --precision can read";

@@ -17,31 +17,32 @@ use crate::base::{
 const DEEPEST: usize = 64;
 const LONGEST_ENTRY: u64 = 4096;
 const LONGEST_METADATA: u64 = 1 << 20;
-/// `dim { dim_param: "?" }`.
+/// The encoding of `dim { dim_param: "?" }`.
 const PLACEHOLDER: &[u8] = b"\x0a\x03\x12\x01?";
 
+/// The facts that one scan of a model's file finds.
 #[derive(Default)]
-pub struct Survey {
+pub struct Summary {
     /// The files that hold external weights, relative to the model's folder.
     pub external: BTreeSet<PathBuf>,
     pub is_quantised: bool,
-    /// Whether it has an operator that [`edits`] may change.
+    /// Whether the model has an operator that [`edits`] may change.
     pub may_need_edits: bool,
-    /// If so, nothing else is known of it.
+    /// Whether the file is in ONNX Runtime's own format. The other fields are then empty.
     pub is_ort_format: bool,
-    /// What we rewrote it as, if we did.
+    /// The precision that Oarlock rewrote the model in, if it did.
     pub precision: Option<String>,
-    /// A recogniser's dictionary, a character on each line, where RapidOCR's exports keep it.
+    /// A recogniser's dictionary, with a character on each line, from the metadata where RapidOCR's exports keep it.
     pub characters: Option<String>,
-    /// Without those that are weights.
+    /// The graph's inputs, without those that are also weights.
     pub inputs: Vec<Input>,
-    /// Where the file names an input's dimension "?": the offset of each such field's key.
+    /// The file offset of the key of each field that names an input's dimension "?".
     pub placeholders: Vec<u64>,
 }
 
 pub struct Input {
     pub name: Name,
-    /// `None` when even the rank is unknown; a `None` inside is a variable dimension.
+    /// The dimensions, with `None` for each that varies. The whole is `None` if even the rank is unknown.
     pub dims: Option<Vec<Option<usize>>>,
 }
 
@@ -57,12 +58,12 @@ enum Message {
     ExternalData,
     Input,
     Metadata,
-    /// These two are strings, not messages.
+    /// `OperatorType` and `TensorName` are strings, not messages.
     OperatorType,
     TensorName,
 }
 
-/// The message in a field that can lead to a tensor, by the field numbers of ONNX's schema.
+/// Returns what a field of `message` holds, if the scan needs it. The numbers are those of ONNX's schema.
 fn inner(message: Message, field: u64) -> Option<Message> {
     use Message::*;
     match (message, field) {
@@ -110,15 +111,16 @@ message!(TensorType: message, optional, tag = "2"; Option<Shape>);
 message!(Shape: message, repeated, tag = "1"; Vec<Dimension>);
 message!(Dimension: int64, optional, tag = "1"; Option<i64>);
 
-pub fn survey(path: &Path) -> Result<Survey> {
+/// Scans the file. It fails if the file is cut short, or keeps weights outside its folder.
+pub fn scan(path: &Path) -> Result<Summary> {
     let file = File::open(path).map_err(Error::file("read", path))?;
     let length = file.metadata().map_err(Error::file("read", path))?.len();
     let mut identifier = [0; 4];
     if file.read_exact_at(&mut identifier, 4).is_ok() && identifier == *b"ORTM" {
-        return Ok(Survey { is_ort_format: true, ..Survey::default() });
+        return Ok(Summary { is_ort_format: true, ..Summary::default() });
     }
     let mut walk =
-        Walk { reader: BufReader::new(file), position: 0, found: Survey::default(), weights: BTreeSet::new() };
+        Walk { reader: BufReader::new(file), position: 0, found: Summary::default(), weights: BTreeSet::new() };
     let walked =
         if length == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { walk.message(Message::Model, length, 0) };
     walked.map_err(|cause| match cause.kind() {
@@ -145,7 +147,7 @@ pub fn survey(path: &Path) -> Result<Survey> {
 struct Walk {
     reader: BufReader<File>,
     position: u64,
-    found: Survey,
+    found: Summary,
     weights: BTreeSet<Vec<u8>>,
 }
 
@@ -172,7 +174,7 @@ impl Walk {
                     self.found.is_quantised |= name.ends_with(b"uantizeLinear");
                     self.found.may_need_edits |= edits::OPERATORS.iter().any(|known| known.as_bytes() == name);
                 }
-                // The depths are those of the main graph.
+                // The main graph's inputs are at depth 1, and the names of its weights at depth 2.
                 Some(Message::Input) if depth == 1 => {
                     let bytes = self.bytes(length)?;
                     let places = (self.position..).zip(bytes.windows(PLACEHOLDER.len()));
@@ -214,7 +216,7 @@ impl Walk {
         self.bytes(length)
     }
 
-    /// `length` is within the file.
+    /// Reads `length` bytes. The caller has checked that the file has that many.
     fn bytes(&mut self, length: u64) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; length as usize];
         self.reader.read_exact(&mut bytes).map(|()| bytes)

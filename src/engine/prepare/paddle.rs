@@ -1,4 +1,4 @@
-//! Paddle models to ONNX, by the official converter in a child process, since it aborts on what it cannot convert.
+//! Converts Paddle models to ONNX. The official converter runs in a child process, since it aborts on bad input.
 
 use std::{
     fs::{self, File},
@@ -29,8 +29,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(1800);
 const CACHED_BYTES: u64 = 8 << 30;
 const CONVERTED: &str = "model.onnx";
 
-/// The ONNX file for this content, from the cache if it was ever converted. The error is `Unsupported` if the
-/// converter lacks one of its operators, or would get one wrong.
+/// Returns the converted ONNX file, from the cache if the same content was converted before. The error is `Unsupported`
+/// if the converter lacks one of the model's operators, or would get one wrong.
 pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
     if let Some(Mistranslation { operator, problem }) = &files.mistranslation {
         bail!(
@@ -41,16 +41,16 @@ pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
     }
     let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
     let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
-    let shelf = libraries.cache_folder("converted")?;
+    let cache_folder = libraries.cache_folder("converted")?;
     let key = cache::sha256_of(format!("{digest} {SCRIPT}"));
-    let entry = shelf.entry(&format!("{}-{}-{key}", package.name, package.version), |into| {
-        shelf.prune(CACHED_BYTES);
-        convert(files, &digest, package, libraries, shelf.scratch()?.path(), into)
+    let entry = cache_folder.entry(&format!("{}-{}-{key}", package.name, package.version), |into| {
+        cache_folder.prune(CACHED_BYTES);
+        convert(files, &digest, package, libraries, cache_folder.scratch()?.path(), into)
     })?;
     Ok(entry.join(CONVERTED))
 }
 
-/// The program and one file of all parameters.
+/// Copies the model into `scratch`, and returns the program and one file of all its parameters.
 pub fn copy(files: &PaddleFiles, scratch: &Path) -> Result<[PathBuf; 2]> {
     let program = scratch.join(if files.is_json { "model.json" } else { "model.pdmodel" });
     let parameters = scratch.join("model.pdiparams");
@@ -132,8 +132,8 @@ fn convert(
     })
 }
 
-/// The converter for JSON programs does not say which operator it lacks, so this finds the shortest start of the
-/// program that it `refuses`. `copy` is overwritten with each try.
+/// Finds the operator that the converter for JSON programs lacks, since that does not name it. It searches for the
+/// shortest prefix of the program that the converter `refuses`, and overwrites `copy` with each try.
 fn first_unsupported(copy: &Path, mut refuses: impl FnMut() -> bool) -> Option<String> {
     let mut program: serde_json::Value = serde_json::from_slice(&fs::read(copy).ok()?).ok()?;
     let all = program.pointer(JSON_OPERATIONS)?.as_array()?.clone();

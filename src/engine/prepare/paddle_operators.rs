@@ -1,4 +1,4 @@
-//! The uses of Paddle's operators that the converter accepts and then gets wrong, so that they are refused first.
+//! Finds the uses of Paddle's operators that the converter accepts but gets wrong, so that they can be refused.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,23 +10,23 @@ use crate::base::proto::paddle_program::{Attribute, Block, Operand};
 #[derive(Default)]
 struct Operation<'a> {
     kind: &'a str,
-    /// The shapes of its main input and its main output.
+    /// The shape of the operation's main input. `output` is that of its main output.
     input: Vec<i64>,
     output: Vec<i64>,
     /// The attributes that are whole numbers, lists of them, or switches.
     numbers: BTreeMap<&'a str, Vec<i64>>,
-    words: BTreeMap<&'a str, &'a str>,
+    strings: BTreeMap<&'a str, &'a str>,
 }
 
 /// An operator that would not give Paddle's answers once converted.
 #[derive(Clone, Debug)]
 pub struct Mistranslation {
     pub operator: String,
-    /// Follows the operator's name in a sentence, and ends with what to do.
+    /// A clause that follows the operator's name in the error, and ends with what to do.
     pub problem: &'static str,
 }
 
-/// The first in a `__model__` or `.pdmodel` program.
+/// Returns the first mistranslation in a `__model__` or `.pdmodel` program.
 pub fn check_blocks(blocks: &[Block]) -> Option<Mistranslation> {
     let variables = blocks.iter().flat_map(|block| &block.variables);
     let shapes: HashMap<&str, &[i64]> = variables
@@ -46,13 +46,13 @@ pub fn check_blocks(blocks: &[Block]) -> Option<Mistranslation> {
             input: shape(&operator.inputs, ["X", "Input"]),
             output: shape(&operator.outputs, ["Out", "Output"]),
             numbers: operator.attributes.iter().map(|each| (each.name(), numbers(each))).collect(),
-            words: operator.attributes.iter().map(|each| (each.name(), each.word())).collect(),
+            strings: operator.attributes.iter().map(|each| (each.name(), each.word())).collect(),
         };
         operation.mistranslation()
     })
 }
 
-/// The first among the operations of a Paddle 3 program.
+/// Returns the first mistranslation among the operations of a Paddle 3 program.
 pub fn check_json(operations: &[Value]) -> Option<Mistranslation> {
     let mut all: Vec<&Value> = operations.iter().collect();
     let mut visited = 0;
@@ -73,7 +73,7 @@ pub fn check_json(operations: &[Value]) -> Option<Mistranslation> {
             input: source(0).map(|(_, output)| shape(output)).unwrap_or_default(),
             output: shape(&json["O"][0]),
             numbers: json_attributes(json).map(|(name, value)| (name, json_numbers(value))).collect(),
-            words: json_attributes(json).filter_map(|(name, value)| Some((name, value.as_str()?))).collect(),
+            strings: json_attributes(json).filter_map(|(name, value)| Some((name, value.as_str()?))).collect(),
         };
         // A pool's window is an attribute of its own, or else the constant that is its second input.
         let constant = source(1).and_then(|(maker, _)| json_attributes(maker).find(|each| each.0 == "value"));
@@ -112,7 +112,7 @@ impl Operation<'_> {
                 "whose last window with `ceil_mode` the converter drops; export the model without `ceil_mode`"
             }
             "conv2d_transpose" | "conv3d_transpose" | "depthwise_conv2d_transpose"
-                if self.words.get("padding_algorithm") == Some(&"SAME") && !self.strides_divide_input() =>
+                if self.strings.get("padding_algorithm") == Some(&"SAME") && !self.strides_divide_input() =>
             {
                 "whose SAME padding converts only for sizes that the stride divides; export the model for such a size, \
                  or with explicit padding"
@@ -144,9 +144,9 @@ impl Operation<'_> {
         self.list(name) == [1]
     }
 
-    /// The input's sizes along the axes that a window moves on.
+    /// Returns the input's sizes along the axes that a window moves on.
     fn sides(&self) -> &[i64] {
-        let has_channels_last = self.words.get("data_format").is_some_and(|format| format.ends_with('C'));
+        let has_channels_last = self.strings.get("data_format").is_some_and(|format| format.ends_with('C'));
         let axes = if has_channels_last { 1..self.input.len().saturating_sub(1) } else { 2..self.input.len() };
         self.input.get(axes).unwrap_or(&[])
     }
@@ -155,12 +155,12 @@ impl Operation<'_> {
         self.input.iter().zip(&self.output).all(|(&size, &count)| count <= 1 || are_even_windows(size, count))
     }
 
-    /// Paddle keeps a last window that starts past the input, and ONNX does not.
+    /// Returns whether the last window may start past the input. Paddle keeps such a window, and ONNX does not.
     fn may_pool_only_padding(&self) -> bool {
         let windows = self.list("ksize");
         let paddings = self.list("paddings");
         let per_axis = paddings.len() / windows.len().max(1);
-        let is_explicit = self.words.get("padding_algorithm").is_none_or(|word| *word == "EXPLICIT");
+        let is_explicit = self.strings.get("padding_algorithm").is_none_or(|word| *word == "EXPLICIT");
         let axes = self.sides().iter().zip(windows).zip(self.list("strides")).zip(paddings.chunks(per_axis.max(1)));
         is_explicit
             && axes.into_iter().any(|(((&size, &window), &stride), padding)| {
@@ -176,7 +176,7 @@ impl Operation<'_> {
         axes.all(|(&size, &stride)| stride <= 1 || (size > 0 && size % stride == 0))
     }
 
-    /// Paddle adds one axis after another, and ONNX all at once.
+    /// Returns whether the new axes ascend. Otherwise Paddle, which adds them in turn, differs from ONNX.
     fn adds_axes_in_order(&self) -> bool {
         let ranks = self.input.len() as i64 + 1..;
         let places = self.list("axes").iter().zip(ranks).map(|(&axis, rank)| if axis < 0 { axis + rank } else { axis });
@@ -184,7 +184,7 @@ impl Operation<'_> {
     }
 }
 
-/// Whether the `count` windows that adaptive pooling lays over `size` places have one width and one stride.
+/// Returns whether the `count` windows that adaptive pooling lays over `size` places have one width and one stride.
 fn are_even_windows(size: i64, count: i64) -> bool {
     let stride = size / count;
     let width = size - (count - 1) * stride;
@@ -198,8 +198,8 @@ mod tests {
 
     fn is_refused(kind: &str, [input, output]: [&[i64]; 2], numbers: &[(&str, &[i64])], padding: &str) -> bool {
         let numbers = numbers.iter().map(|(name, values)| (*name, values.to_vec())).collect();
-        let words = [("padding_algorithm", padding)].into();
-        Operation { kind, input: input.into(), output: output.into(), numbers, words }.mistranslation().is_some()
+        let strings = [("padding_algorithm", padding)].into();
+        Operation { kind, input: input.into(), output: output.into(), numbers, strings }.mistranslation().is_some()
     }
 
     #[test]

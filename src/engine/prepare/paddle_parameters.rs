@@ -14,7 +14,7 @@ struct TensorHead {
     dims: Vec<i64>,
 }
 
-/// The error completes the sentence "the parameters ...".
+/// Checks that the file holds at least `expected` tensors. An error completes the sentence "the parameters ...".
 pub fn check_whole(path: &Path, expected: usize) -> Result<(), String> {
     match count_tensors(path) {
         Ok(count) if count >= expected => Ok(()),
@@ -23,7 +23,7 @@ pub fn check_whole(path: &Path, expected: usize) -> Result<(), String> {
     }
 }
 
-/// Each tensor is a version, its LoD levels, another version, a protobuf head, and its elements.
+/// Counts the tensors. Each is a version, its LoD levels, another version, a protobuf head, and its elements.
 fn count_tensors(path: &Path) -> io::Result<usize> {
     let mut reader = BufReader::new(File::open(path)?);
     let length = reader.get_ref().metadata()?.len();

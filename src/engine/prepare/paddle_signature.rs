@@ -1,4 +1,4 @@
-//! The inputs and outputs that a Paddle program declares.
+//! Reads the inputs and outputs that a Paddle program declares.
 
 use std::{fs, path::Path};
 

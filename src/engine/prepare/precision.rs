@@ -1,4 +1,4 @@
-//! An ONNX model in FP16 or INT8, rewritten once by a Python script in a child process.
+//! Rewrites an ONNX model in FP16 or INT8 with a Python script in a child process, and caches the result.
 
 use std::{
     fs,
@@ -17,17 +17,17 @@ use crate::{
 };
 
 const SCRIPT: &str = include_str!("precision.py");
-/// The script's exit statuses: its packages do not load; its last line is all that the user needs.
+/// The script exits with `CANNOT_IMPORT` if its packages do not load, and `EXPLAINED` if its last line is the error.
 const CANNOT_IMPORT: i32 = 3;
 const EXPLAINED: i32 = 4;
 const TIME_LIMIT: Duration = Duration::from_secs(4 * 3600);
 const CACHED_BYTES: u64 = 16 << 30;
 const REWRITTEN: &str = "model.onnx";
 const PER_ROW: &str = "int8-per-row";
-/// What older releases wrote in its place. Their prepared folders still load.
+/// The mode that older releases wrote instead of `PER_ROW`. Their prepared folders still load.
 const PER_BATCH: &str = "int8-dynamic";
 
-/// `None` if `onnx` is to be served as it is.
+/// Returns the model in the spec's precision, or `None` if `onnx` is to be served as it is.
 pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<Option<Onnx>> {
     let Some(mode) = mode(onnx, spec)? else { return Ok(None) };
     let samples = match &spec.precision {
@@ -36,12 +36,12 @@ pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<O
     };
     let digest = || Ok::<_, Error>(format!("{} {}", onnx.digest()?, cache::sha256(&samples)?));
     let before = digest()?;
-    let shelf = libraries.cache_folder("precision")?;
+    let cache_folder = libraries.cache_folder("precision")?;
     let key = cache::sha256_of(format!("{before} {mode} {:?} {SCRIPT}", catalog::ONNX_TOOLS));
-    let entry = shelf.entry(&format!("{mode}-{key}"), |into| {
-        shelf.prune(CACHED_BYTES);
+    let entry = cache_folder.entry(&format!("{mode}-{key}"), |into| {
+        cache_folder.prune(CACHED_BYTES);
 let tools = libraries.onnx_tools()?;
-let scratch = shelf.scratch()?;
+let scratch = cache_folder.scratch()?;
 let source = onnx.source.display();
         // The tools write beside what they read, and the user's folder is not ours to write in.
         let copy = onnx.copy_to(scratch.path())?;
@@ -65,11 +65,11 @@ let source = onnx.source.display();
     Onnx::read_edited(entry.join(REWRITTEN)).map(Some)
 }
 
-/// The script's name for what the settings ask of this model.
+/// Returns the script's name for the rewrite that the spec asks for, or `None` if the model needs none.
 fn mode(onnx: &Onnx, spec: &ModelSpec) -> Result<Option<&'static str>> {
     let model = &spec.key.name;
-    let survey = &onnx.survey;
-    let has_own = survey.precision.as_deref().or(survey.is_quantised.then_some("int8"));
+    let summary = &onnx.summary;
+    let has_own = summary.precision.as_deref().or(summary.is_quantised.then_some("int8"));
     if matches!(has_own, Some(PER_ROW | PER_BATCH)) && matches!(spec.backend, Backend::TensorRt(..)) {
         bail!(Config, "TensorRT runs INT8 only with calibrated ranges, but this is dynamic; start from the FP32 model");
     }
@@ -107,7 +107,7 @@ fn mode(onnx: &Onnx, spec: &ModelSpec) -> Result<Option<&'static str>> {
     }))
 }
 
-/// Those in the folder's subfolder of the model's name, if it has one.
+/// Lists the calibration samples in `folder`, or in its subfolder of the model's name if it has one.
 fn samples(folder: &Path, model: &str) -> Result<Vec<PathBuf>> {
     let folder = Some(folder.join(model)).filter(|own| own.is_dir()).unwrap_or(folder.into());
     let is_sample = |path: &PathBuf| {

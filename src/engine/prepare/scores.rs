@@ -1,4 +1,4 @@
-//! Whether a model's outputs are logits or probabilities. Its graph says so; the values of one row cannot.
+//! Tells from a model's graph whether its outputs are logits or probabilities, which one row's values cannot show.
 
 use std::collections::HashMap;
 
@@ -11,23 +11,23 @@ pub enum ScoreKind {
     Probabilities,
 }
 
-/// By the name of each output whose kind the graph shows.
+/// The kind of each output whose kind the graph shows, by name.
 pub type ScoreKinds = HashMap<String, ScoreKind>;
 
 const GIVE_PROBABILITIES: &str = "Softmax Sigmoid HardSigmoid QLinearSoftmax QLinearSigmoid";
-/// A softmax of log-probabilities gives the probabilities, so they count as logits.
+/// The operators that give logits. Log-probabilities count too, since their softmax gives the probabilities.
 const GIVE_LOGITS: &str = "Conv ConvInteger DynamicQuantizeMatMul FusedConv FusedGemm FusedMatMul Gemm MatMul \
     MatMulInteger MatMulIntegerToFloat MatMulNBits QGemm QLinearConv QLinearMatMul LogSoftmax Log Constant";
-/// They move, pick or average the values of their first input, which so keep their kind.
+/// The operators that move, pick or average the values of their first input, and so keep its kind.
 const KEEP_FIRST: &str = "Identity Cast Dropout Flatten Reshape Squeeze Unsqueeze Transpose Gather Slice Split \
     QuantizeLinear DequantizeLinear AveragePool MaxPool GlobalAveragePool GlobalMaxPool QLinearGlobalAveragePool \
     ReduceMean ReduceMax";
-/// The same for inputs that are all of one kind.
+/// The operators that keep their inputs' kind if all the inputs have the same.
 const KEEP_ALL: &str = "Concat Mean Max";
-/// They make logits of logits. What they make of probabilities depends on their constants.
+/// The operators that turn logits into logits. What they make of probabilities depends on their constants.
 const KEEP_LOGITS: &str = "Add Sub Mul Div Sum Neg Relu LeakyRelu BatchNormalization QLinearAdd DynamicQuantizeLinear";
 
-/// Without an ONNX graph nothing is known. A change of precision keeps the kinds, so they are read from before it.
+/// Returns the outputs' kinds, or none without an ONNX graph. It reads the graph from before any change of precision.
 pub fn read(graph: Option<&super::Graph>) -> ScoreKinds {
     let model = graph.and_then(|graph| Model::read(&graph.original.as_ref().unwrap_or(&graph.onnx).file).ok());
     model.and_then(|model| model.graph).map(|graph| of_outputs(&graph)).unwrap_or_default()
@@ -55,7 +55,7 @@ fn of_node(operator: &str, inputs: &[Option<ScoreKind>]) -> Option<ScoreKind> {
     let common = first.filter(|_| inputs.iter().all(|&kind| kind == first));
     match () {
         _ if is_in(GIVE_PROBABILITIES) => Some(ScoreKind::Probabilities),
-        // After a softmax or a sigmoid, this may be one more layer, or a sum of classes into groups.
+        // After a softmax or a sigmoid, a `MatMul` may be one more layer, or a sum of classes into groups.
         _ if operator == "MatMul" && first == Some(ScoreKind::Probabilities) => None,
         _ if is_in(GIVE_LOGITS) => Some(ScoreKind::Logits),
         _ if is_in(KEEP_FIRST) => first,
@@ -70,7 +70,7 @@ mod tests {
     use super::{ScoreKind::*, *};
     use crate::engine::analysis::onnx::{Node, Port};
 
-    /// Each line is an output, its operator and its inputs. The graph gives `y`.
+    /// Returns the kind of the output `y`. Each line is a node: its output, its operator and its inputs.
     fn kind(lines: &[&str]) -> Option<ScoreKind> {
         let node = |line: &&str| {
             let words: Vec<String> = line.split(' ').map(String::from).collect();

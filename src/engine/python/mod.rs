@@ -1,4 +1,4 @@
-//! Engines whose work is done by Python child processes: a user's ops, and Paddle's own predictor.
+//! Starts the engines that run in Python child processes: a user's ops, and Paddle's own predictor.
 
 pub mod op;
 pub mod paddle;
@@ -20,7 +20,7 @@ macro_rules! package {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../python/oarlock/", $name)))),+] };
 }
 
-/// The `oarlock` package, so that the workers that we start need nothing of ours installed.
+/// The files of the `oarlock` Python package, embedded so that workers do not need it installed.
 const PACKAGE: &[(&str, &str)] = package!(
     "__init__.py",
     "__main__.py",

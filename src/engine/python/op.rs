@@ -1,4 +1,4 @@
-//! A user's Python op, which runs in workers and may call its model back in the server.
+//! Runs a user's Python op in workers, and serves the op's calls to its model.
 
 use std::{
     sync::Arc,
@@ -25,9 +25,9 @@ use crate::{
     },
 };
 
-/// Of the feeds that one worker sends at once, this many are in the model's queue together.
+/// The most model calls from one worker that are in the model's queue at once.
 const CALLS_AT_ONCE: usize = 256;
-/// The same traceback is logged once in this time.
+/// A repeated traceback is logged only once in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 struct PythonOp {
@@ -81,7 +81,7 @@ impl RequestEngine for PythonOp {
         let ids: Vec<_> = requests.iter().map(|request| (request.context.data_id, request.context.log_id)).collect();
         let (mut session, mut answer) =
             self.workers.begin(&ids, requests.iter().flat_map(|request| &request.inputs))?;
-        // The errors of the model's calls are kept, so that one which the op passes on keeps its kind.
+        // The errors of the model's calls are kept, so that an error that the op passes on keeps its kind.
         let mut model_errors = Vec::new();
         loop {
             match answer {

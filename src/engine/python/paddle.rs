@@ -1,4 +1,4 @@
-//! Paddle's own predictor, in workers, for the models that cannot be converted to ONNX.
+//! Runs Paddle's own predictor in workers, for the models that cannot be converted to ONNX.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -24,13 +24,13 @@ use crate::{
     },
 };
 
-/// What a worker fails with when it cannot import Paddle.
+/// The kind of error that a worker fails with when it cannot import Paddle.
 const NO_PADDLE: Kind = Kind::Coded(3000);
 
 struct PaddleEngine {
     workers: Workers,
     signature: Signature,
-    /// A worker that is replaced must load this version, whatever has become of the user's files.
+    /// A private copy of the model, so that a restarted worker loads this version even if the user's files change.
     _copy: TempDir,
 }
 
@@ -42,7 +42,7 @@ enum Message {
     Failed(Failure),
 }
 
-/// Takes a Paddle 2 model that the converter has refused.
+/// Loads a Paddle 2 model that the converter has refused.
 pub fn load(Load { spec, contents, unsupported, libraries, .. }: &Load) -> Result<Option<Loaded>> {
     let (Some(contents), Some(unconverted)) = (contents, unsupported) else { return Ok(None) };
     let Some(Layout::Paddle(files @ PaddleFiles { is_json: false, .. })) = contents.source()? else { return Ok(None) };
@@ -66,7 +66,7 @@ impl PaddleEngine {
         let outputs: Vec<&str> = signature.outputs.iter().map(|info| &*info.name).collect();
         let settings = json!({"files": files, "threads": spec.session.intra_op_threads, "outputs": outputs});
         let launch = launch(&spec.key.name, own_command("predictor", libraries)?, settings);
-        // Each holds all of Paddle, so there are no more of them than can run at once.
+        // Each worker holds all of Paddle in memory, so there are no more workers than cores.
         let count = spec.batching.threads.min(std::thread::available_parallelism().map_or(1, usize::from));
         let workers = Workers::start(launch, count).map_err(|error| match error.kind {
             Kind::Coded(_) if error.kind != NO_PADDLE => error!(Config, "Paddle could not load it: {error}"),
@@ -100,7 +100,7 @@ impl PaddleEngine {
             );
         }
         let output = |(((_, value), levels), info): (((_, Value), _), &crate::base::tensor::TensorInfo)| {
-            // An operator may hand on offsets that say nothing of its output.
+            // An operator may pass on offsets that do not describe its output, so only declared ones are kept.
             value.to_tensor()?.with_lod(if info.lod_levels > 0 { Lod::new(levels) } else { Lod::default() })
         };
         let outputs = outputs.into_iter().zip(levels).zip(&self.signature.outputs).map(output);
@@ -108,7 +108,7 @@ impl PaddleEngine {
     }
 }
 
-/// Paddle puts the stack of the code that once built the model before the reason.
+/// Returns the reason in a Paddle error, without the stack trace of the model's export that precedes it.
 fn summary(message: &str) -> String {
     let lines: Vec<&str> = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let reason = lines.iter().rposition(|line| line.contains("Error: ")).unwrap_or(0);

@@ -1,6 +1,6 @@
-//! One batch at a time through a context: gather into pinned memory, copy in, run, copy out.
+//! Runs one batch at a time through a context: gathers it into pinned memory, copies it in, runs it and copies it out.
 //!
-//! Copies have a stream of their own, tied to the context's by events, so they overlap the run of the thread's other executor.
+//! Copies have their own stream, ordered by events, so they overlap the run of the thread's other executor.
 
 use std::sync::Arc;
 
@@ -12,12 +12,12 @@ use crate::{
     },
     engine::{
         Executor,
-        cuda::{Device, Event, Mirror, Stream},
+        cuda::{Device, Event, StagedBuffer, Stream},
     },
 };
 
 pub struct PlanExecutor {
-    inputs: Vec<Mirror>,
+    inputs: Vec<StagedBuffer>,
     outputs: Outputs,
     copies: Stream,
     event: Event,
@@ -26,18 +26,18 @@ pub struct PlanExecutor {
     worker: Arc<Worker>,
 }
 
-/// Where one run's outputs go. The shim asks for room as their sizes become known.
+/// The buffers for one run's outputs. The shim allocates each as its size becomes known.
 pub struct Outputs {
     each: Vec<Output>,
-    /// Buffers that were outgrown during this run, which it may still be using.
-    outgrown: Vec<Mirror>,
+    /// The buffers that were outgrown during this run. They are kept, since the run may still be using them.
+    outgrown: Vec<StagedBuffer>,
     device: &'static Device,
     failure: Option<Error>,
 }
 
 struct Output {
     dtype: DType,
-    mirror: Mirror,
+    buffer: StagedBuffer,
     shape: Option<Shape>,
 }
 
@@ -48,28 +48,28 @@ impl Output {
 }
 
 impl Outputs {
-    /// An address on the device, or 0 for none.
-    pub(super) fn room(&mut self, output: usize, bytes: u64) -> u64 {
-        let Some(Output { mirror, .. }) = self.each.get_mut(output) else { return 0 };
+    /// Returns the device address of at least `bytes` for the output, or 0 if that cannot be allocated.
+    pub(super) fn allocate(&mut self, output: usize, bytes: u64) -> u64 {
+        let Some(Output { buffer, .. }) = self.each.get_mut(output) else { return 0 };
         let bytes = bytes as usize;
-        let capacity = mirror.capacity();
+        let capacity = buffer.capacity();
         if bytes > capacity || capacity == 0 {
-            self.outgrown.push(std::mem::replace(mirror, Mirror::new(self.device)));
-            if let Err(error) = mirror.reserve(bytes.max(2 * capacity)) {
+            self.outgrown.push(std::mem::replace(buffer, StagedBuffer::new(self.device)));
+            if let Err(error) = buffer.reserve(bytes.max(2 * capacity)) {
                 self.failure = Some(error);
                 return 0;
             }
         }
-        mirror.address()
+        buffer.address()
     }
 
-    pub(super) fn shaped(&mut self, output: usize, shape: &[i64]) {
+    pub(super) fn set_shape(&mut self, output: usize, shape: &[i64]) {
         self.each.get_mut(output).into_iter().for_each(|output| output.shape = shape_from(shape));
     }
 
-    pub(super) fn room_for(&mut self, output: usize, shape: &[i64]) -> u64 {
-        self.shaped(output, shape);
-        self.each.get(output).and_then(Output::size).map_or(0, |size| self.room(output, size as u64))
+    pub(super) fn allocate_for_shape(&mut self, output: usize, shape: &[i64]) -> u64 {
+        self.set_shape(output, shape);
+        self.each.get(output).and_then(Output::size).map_or(0, |size| self.allocate(output, size as u64))
     }
 }
 
@@ -78,10 +78,13 @@ impl PlanExecutor {
         let device = worker.loaded.device;
         let signature = &worker.loaded.signature;
         let _pass = device.enter()?;
-        let each =
-            signature.outputs.iter().map(|info| Output { dtype: info.dtype, mirror: Mirror::new(device), shape: None });
+        let each = signature.outputs.iter().map(|info| Output {
+            dtype: info.dtype,
+            buffer: StagedBuffer::new(device),
+            shape: None,
+        });
         Ok(Self {
-            inputs: signature.inputs.iter().map(|_| Mirror::new(device)).collect(),
+            inputs: signature.inputs.iter().map(|_| StagedBuffer::new(device)).collect(),
             outputs: Outputs { each: each.collect(), outgrown: Vec::new(), device, failure: None },
             copies: Stream::new(device)?,
             event: Event::new(device)?,
@@ -91,42 +94,42 @@ impl PlanExecutor {
     }
 
     fn start(&mut self, inputs: &[Gather]) -> Result<()> {
-        let Self { inputs: mirrors, outputs, copies, event, worker, .. } = self;
+        let Self { inputs: buffers, outputs, copies, event, worker, .. } = self;
         let library = worker.loaded.library;
-        for (input, mirror) in inputs.iter().zip(&mut *mirrors) {
-            mirror.reserve(input.byte_len())?;
-            input.write_to(&mut mirror.host());
+        for (input, buffer) in inputs.iter().zip(&mut *buffers) {
+            buffer.reserve(input.byte_len())?;
+            input.write_to(&mut buffer.host());
             // SAFETY: `is_busy` keeps the buffers untouched until the stream has finished.
-            unsafe { copies.upload(mirror, input.byte_len()) }?;
+            unsafe { copies.upload(buffer, input.byte_len()) }?;
         }
         outputs.each.iter_mut().for_each(|output| output.shape = None);
 
         let mut context = worker.context.lock();
-        for (index, (input, mirror)) in inputs.iter().zip(&*mirrors).enumerate() {
+        for (index, (input, buffer)) in inputs.iter().zip(&*buffers).enumerate() {
             context
                 .0
                 .pin_mut()
-                .bind_input(index, input.shape(), mirror.address())
-                .map_err(|cause| library.said(&cause))?;
+                .bind_input(index, input.shape(), buffer.address())
+                .map_err(|cause| library.error_from(&cause))?;
         }
-        worker.stream.follow(copies, event)?;
-        // SAFETY: as above, since the copies' stream goes on only after the run.
+        worker.stream.wait_for(copies, event)?;
+        // SAFETY: `is_busy` keeps the buffers untouched until `copies` has finished, which waits for this run.
         let enqueued = unsafe { context.0.pin_mut().enqueue(worker.stream.raw(), outputs) };
-        outputs.failure.take().map_or_else(|| enqueued.map_err(|cause| library.said(&cause)), Err)?;
-        copies.follow(&worker.stream, event)?;
+        outputs.failure.take().map_or_else(|| enqueued.map_err(|cause| library.error_from(&cause)), Err)?;
+        copies.wait_for(&worker.stream, event)?;
         drop(context);
 
         for (output, info) in outputs.each.iter().zip(&worker.loaded.signature.outputs) {
-            let size = output.size().filter(|&size| size <= output.mirror.capacity());
+            let size = output.size().filter(|&size| size <= output.buffer.capacity());
             let size =
                 size.ok_or_else(|| error!(Engine, "{} gave no usable shape for the output {info}", library.name))?;
-            // SAFETY: as above.
-            unsafe { copies.download(&output.mirror, size) }?;
+            // SAFETY: `is_busy` keeps the buffers untouched until the stream has finished.
+            unsafe { copies.download(&output.buffer, size) }?;
         }
         Ok(())
     }
 
-    /// Whatever failed, the buffers are free again afterwards.
+    /// Waits until the device has stopped using the buffers after `error`, and returns the error to report.
     fn recover(&mut self, error: Error) -> Error {
         self.is_busy = false;
         self.worker.loaded.device.recover(&[&self.worker.stream, &self.copies], error)
@@ -144,18 +147,18 @@ impl Executor for PlanExecutor {
         }
         let _pass = self.worker.loaded.device.enter()?;
         if self.is_busy {
-            // Only a panic leaves a run behind.
+            // An earlier run panicked, and the device may still be using the buffers.
             self.recover(error!(Engine, "a run was abandoned"));
         }
         self.is_busy = true;
         self.start(inputs).and_then(|()| self.copies.finish(&mut self.event)).map_err(|error| self.recover(error))?;
         self.is_busy = false;
         self.outputs.outgrown.clear();
-        // Copied, so that no answer holds on to pinned memory, of which there is little.
+        // The outputs are copied, so that no answer holds on to pinned memory, which is scarce.
         let tensor = |output: &mut Output| {
             let size = output.size().unwrap_or_default();
             let mut bytes = Buffer::with_capacity(size);
-            bytes.extend_from_slice(&output.mirror.host()[..size]);
+            bytes.extend_from_slice(&output.buffer.host()[..size]);
             Tensor::new(output.dtype, output.shape.take().unwrap_or_default(), Data::Dense(bytes.freeze()))
         };
         self.outputs.each.iter_mut().map(tensor).collect()

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tracing::{Dispatch, dispatcher};
 
 use super::{
-    bridge::ffi::{self, Entries, Flavour, Plan, Range, Recipe},
+    bridge::ffi::{self, BuildOptions, Entries, Flavour, Plan, Range},
     progress::{Build, PROGRESS_EVERY},
 };
 use crate::{
@@ -31,14 +31,14 @@ use crate::{
 };
 
 const RTX_FILE: &str = "libtensorrt_rtx.so";
-/// In the order in which a folder is searched. The lean runtime has no builder.
+/// The library files, in the order in which a folder is searched. The lean runtime has no builder.
 const FILES: [&str; 3] = ["libnvinfer.so", RTX_FILE, "libnvinfer_lean.so"];
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct Version([i32; 3]);
 
 impl Version {
-    /// Before 10.0 the major version counted thousands. No TensorRT-RTX has a number that low.
+    /// Decodes a version number. Before 10.0 the major version counted thousands; no TensorRT-RTX number is that low.
     fn of(number: i32) -> Self {
         let unit = if number < 10_000 { 1000 } else { 10_000 };
         Self([number / unit, number % unit / 100, number % 100])
@@ -52,12 +52,12 @@ impl fmt::Display for Version {
 }
 
 pub struct Library {
-    /// Such as "TensorRT-RTX 1.7.1".
+    /// The product and version, such as "TensorRT-RTX 1.7.1".
     pub name: String,
     pub is_rtx: bool,
     flavour: &'static Flavour,
     entries: Entries,
-    /// Why it cannot build plans, if it cannot.
+    /// The reason that the library cannot build plans, if it cannot.
     no_builder: Option<String>,
 }
 
@@ -66,7 +66,8 @@ impl Library {
         Self::open(&Self::locate(libraries)?)
     }
 
-    /// The one that the user chose; or else the system's TensorRT, a fetched TensorRT-RTX, or the system's.
+    /// Finds the user's chosen library, or else the system's TensorRT, a fetched TensorRT-RTX, or the system's
+    /// TensorRT-RTX.
     pub fn locate(libraries: &Libraries) -> Result<PathBuf> {
         if let Some(chosen) = libraries.chosen(&TENSORRT_RTX) {
             let found = chosen
@@ -112,7 +113,7 @@ impl Library {
         });
         let is_rtx = version.0[0] < 5;
         let (product, flavour) = if is_rtx { ("TensorRT-RTX", ffi::rtx()) } else { ("TensorRT", ffi::standard()) };
-        // A release of TensorRT keeps what its major version has had. TensorRT-RTX is held to its minor one.
+        // TensorRT is backward compatible within a major version. TensorRT-RTX must match the minor version too.
         let [major, minor, _] = version.0;
         let built_for = Version::of(flavour.header_version()).0;
         if major != built_for[0] || minor < built_for[1] || (is_rtx && minor != built_for[1]) {
@@ -134,7 +135,7 @@ impl Library {
             _ => entries(&parser, ["createNvOnnxParser_INTERNAL"])
                 .map_err(|reason| format!("its ONNX parser does not load: {reason}")),
         };
-        // Without them, a plan that needs one says so as it loads.
+        // The plugins are optional. A plan that needs a missing one reports that as it loads.
         let plugins = (!is_rtx)
             .then(|| entries(&beside(format!("libnvinfer_plugin.so.{major}")), ["initLibNvInferPlugins"]).ok())
             .flatten();
@@ -152,7 +153,7 @@ impl Library {
         Ok(open.entry(path.into()).or_insert(Box::leak(Box::new(library))))
     }
 
-    /// What sets apart the GPUs that need different plans. `None` only suits TensorRT-RTX.
+    /// Names the class of GPUs that share a plan with `device`. Only TensorRT-RTX can build without a device.
     pub fn target(&self, device: Option<&Device>) -> String {
         match device {
             Some(device) if !self.is_rtx => {
@@ -182,7 +183,7 @@ impl Library {
             usual: range.usual.clone(),
             most: range.most.clone(),
         };
-        let recipe = Recipe {
+        let options = BuildOptions {
             onnx_file: onnx_file.as_os_str().as_bytes().into(),
             profile: profile.iter().map(range).collect(),
             workspace: workspace.unwrap_or(0),
@@ -196,17 +197,17 @@ impl Library {
             written: Mutex::new(Ok(())),
         };
         // SAFETY: `open` chose the flavour by the library's version, and found both entries.
-        unsafe { self.flavour.build(&self.entries, &recipe, &build) }.map_err(|cause| self.said(&cause))?;
+        unsafe { self.flavour.build(&self.entries, &options, &build) }.map_err(|cause| self.error_from(&cause))?;
         build.written.into_inner().map_err(Error::file("write", plan_file))
     }
 
     pub(super) fn load(&self, plan: &[u8], device: &Device) -> Result<UniquePtr<Plan>> {
         let _pass = device.enter()?;
         // SAFETY: `open` chose the flavour by the library's version, and the device is current.
-        unsafe { self.flavour.load(&self.entries, plan) }.map_err(|cause| self.said(&cause))
+        unsafe { self.flavour.load(&self.entries, plan) }.map_err(|cause| self.error_from(&cause))
     }
 
-    pub(super) fn said(&self, cause: &cxx::Exception) -> Error {
+    pub(super) fn error_from(&self, cause: &cxx::Exception) -> Error {
         error!(Engine, "{} said: {}", self.name, cause.what().trim().replace('\n', "\n    "))
     }
 }
@@ -220,7 +221,7 @@ fn file_in(folder: &Path, start: &str) -> Option<PathBuf> {
     files.filter(|file| file.file_name().as_bytes().starts_with(start.as_bytes())).map(|file| file.path()).min()
 }
 
-/// Loads a library for good, and gives these functions' addresses; 0 for one that it lacks.
+/// Loads a library for the life of the process, and returns these functions' addresses, with 0 for one that it lacks.
 fn entries<const N: usize>(path: &Path, names: [&str; N]) -> Result<[usize; N], String> {
     // SAFETY: the user or the pinned hash vouches for the library, and nothing is called here.
     unsafe {

@@ -1,4 +1,4 @@
-//! TensorRT: one deserialised plan for each GPU, and a context for each runtime thread.
+//! Runs a model in TensorRT, with one deserialised plan for each GPU and a context for each runtime thread.
 
 mod bridge;
 mod executor;
@@ -31,7 +31,7 @@ use crate::base::{
     tensor::{DType, Signature, TensorInfo},
 };
 
-/// By the numbers of `nvinfer1::DataType`. The rest have less than a byte, or no protocol carries them.
+/// The element types by their `nvinfer1::DataType` number. The others are smaller than a byte, or fit no protocol.
 const TYPES: [(i32, DType); 8] = [
     (0, DType::F32),
     (1, DType::F16),
@@ -49,7 +49,7 @@ struct OnDevice<T: UniquePtrTarget>(UniquePtr<T>, &'static Device);
 impl<T: UniquePtrTarget> Drop for OnDevice<T> {
     fn drop(&mut self) {
         let object = std::mem::replace(&mut self.0, UniquePtr::null()).into_raw();
-        // SAFETY: the pointer was just taken out of one.
+        // SAFETY: the pointer has just come from `UniquePtr::into_raw`.
         self.1.release(object.cast(), || drop(unsafe { UniquePtr::from_raw(object) }));
     }
 }
@@ -57,7 +57,7 @@ impl<T: UniquePtrTarget> Drop for OnDevice<T> {
 /// A plan on one GPU, which holds its weights once.
 pub struct Plan {
     plan: Mutex<OnDevice<ffi::Plan>>,
-    /// Where every context runs, unless each has a stream of its own.
+    /// The stream on which every context runs, unless each has a stream of its own.
     stream: Arc<Stream>,
     device: &'static Device,
     library: &'static Library,
@@ -73,7 +73,7 @@ impl Plan {
             tracing::warn!("the plan has {count} optimisation profiles, and only the first is used");
         }
         let mut signature = Signature::default();
-        for port in plan.0.ports().map_err(|cause| library.said(&cause))? {
+        for port in plan.0.ports().map_err(|cause| library.error_from(&cause))? {
             if port.is_input { &mut signature.inputs } else { &mut signature.outputs }.push(info(&port)?);
         }
         if signature.inputs.is_empty() || signature.outputs.is_empty() {
@@ -102,12 +102,12 @@ fn info(port: &Port) -> Result<TensorInfo> {
 struct Worker {
     context: Mutex<OnDevice<ffi::Context>>,
     stream: Arc<Stream>,
-    /// Last, since a context must go before its plan.
+    /// The plan. It is declared last, since a context must be dropped before its plan.
     loaded: Arc<Plan>,
 }
 
 pub struct TensorRtEngine {
-    /// One for each of `gpu_ids`, which may repeat.
+    /// The plan for each of the spec's GPU ids, which may repeat.
     gpus: Vec<Arc<Plan>>,
     workers: Mutex<BTreeMap<usize, Weak<Worker>>>,
     threads: usize,
@@ -116,7 +116,7 @@ pub struct TensorRtEngine {
 }
 
 impl TensorRtEngine {
-    /// `load` is called once for each GPU.
+    /// Creates the engine, and calls `load` once for each distinct GPU.
     pub fn new(
         gpu: &GpuSpec,
         batching: &BatchSpec,
@@ -135,7 +135,7 @@ impl TensorRtEngine {
                 "one GPU's plan has {one}, but another's has {another}; remove the plan from the model's folder"
             );
         }
-        // While one lane's batch runs, the other's is gathered and copied.
+        // With two batches in flight, one is gathered and copied while the other runs.
         let batches_in_flight = if batching.max_items.is_some() { 2 } else { 1 };
         Ok(Self {
             gpus,
@@ -156,7 +156,7 @@ impl TensorRtEngine {
         // SAFETY: a worker drops its context before its share of the plan.
         let context = unsafe { loaded.plan.lock().0.context() }.map_err(|cause| {
             let advice = "each thread has its own, so if memory ran out, use fewer or lower the largest shapes";
-            loaded.library.said(&cause).about(format_args!("no context on GPU {} ({advice})", loaded.device.id))
+            loaded.library.error_from(&cause).about(format_args!("no context on GPU {} ({advice})", loaded.device.id))
         })?;
         let context = Mutex::new(OnDevice(context, loaded.device));
         let stream = if self.multi_stream { Arc::new(Stream::new(loaded.device)?) } else { loaded.stream.clone() };

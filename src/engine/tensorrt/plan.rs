@@ -1,4 +1,4 @@
-//! TensorRT plans: the user's own if one loads, or else one that is built once and cached.
+//! Chooses a TensorRT plan: the user's own if one loads, or else one that is built once and cached.
 
 use std::{
     fs::{self, File, Permissions},
@@ -15,8 +15,9 @@ use crate::{
         spec::{Backend, GpuSpec, ModelSpec, PlanSpec, Precision, ShapeRange},
     },
     engine::{
-        Load, Loaded, companion,
+        Load, Loaded,
         cuda::{self, Device},
+        lod_offsets,
         prepare::{Contents, Graph, Layout, Onnx},
     },
     os::libraries::{Libraries, cache},
@@ -24,7 +25,7 @@ use crate::{
 
 const CACHED_BYTES: u64 = 16 << 30;
 const PLAN: &str = "model.plan";
-/// In a prepared folder: a line for each plan, with its SHA-256 and that of the model that it was built from.
+/// The file in a prepared folder that has a line for each plan, with its SHA-256 and that of its source model.
 const SOURCES: &str = "plans.sources";
 
 /// A model's ONNX form, with all else that decides its plan.
@@ -37,11 +38,11 @@ struct Source {
 
 impl Source {
     pub fn new(graph: Graph, plan: &PlanSpec, spec: &ModelSpec) -> Result<Self> {
-        let profile = profile::resolve(&graph.onnx.survey.inputs, plan, &spec.batching)?;
+        let profile = profile::resolve(&graph.onnx.summary.inputs, plan, &spec.batching)?;
         Ok(Self { digest: graph.onnx.digest()?, graph, profile, workspace: plan.workspace })
     }
 
-    /// The plan for `device`, from the cache if it was ever built.
+    /// Returns the plan for `device`, which it builds unless the cache has it.
     fn plan(&self, library: &Library, device: Option<&Device>, libraries: &Libraries) -> Result<PathBuf> {
         let target = library.target(device);
         let folder = libraries.cache_folder("plans")?;
@@ -80,7 +81,7 @@ impl Source {
         Ok(entry.join(PLAN))
     }
 
-    /// One plan for each kind of GPU among `gpu`'s, without loading any.
+    /// Builds a plan for each kind of GPU that `gpu` names, without loading any.
     pub fn build_ahead(&self, library: &Library, gpu: &GpuSpec, libraries: &Libraries) -> Result<Vec<PathBuf>> {
         let devices: Vec<Option<&Device>> = match cuda::device_count() {
             Err(_) if library.is_rtx => vec![None],
@@ -96,19 +97,19 @@ impl Source {
     }
 }
 
-/// TensorRT takes dimensions of one name to be equal, but some exporters name every unknown one "?". Such a model is
-/// built from a copy in `scratch`, where each of those names is a `denotation`, which means nothing to TensorRT.
-/// So is an edited one, since its weights must be beside it.
+/// Returns the file to build from. TensorRT takes dimensions of one name to be equal, but some exporters name every
+/// unknown one "?". Such a model is copied to `scratch`, where each of those names becomes a `denotation`, which
+/// TensorRT ignores. An edited model is copied too, since its weights must be beside it.
 fn without_placeholders(onnx: &Onnx, scratch: &Path) -> Result<PathBuf> {
     const DENOTATION: u8 = 0x1a;
-    if onnx.survey.placeholders.is_empty() && onnx.edited.is_none() {
+    if onnx.summary.placeholders.is_empty() && onnx.edited.is_none() {
         return Ok(onnx.file.clone());
     }
     let copy = onnx.copy_to(scratch)?;
     let rename = || {
         fs::set_permissions(&copy, Permissions::from_mode(0o600))?;
         let file = File::options().write(true).open(&copy)?;
-        onnx.survey.placeholders.iter().try_for_each(|&offset| file.write_all_at(&[DENOTATION], offset))
+        onnx.summary.placeholders.iter().try_for_each(|&offset| file.write_all_at(&[DENOTATION], offset))
     };
     rename().map_err(Error::file("write", &copy))?;
     Ok(copy)
@@ -124,12 +125,12 @@ pub fn record_source(folder: &Path, graph: &Graph, plans: &[PathBuf]) -> Result<
 /// The plans in a model's folder.
 struct OwnPlans {
     files: Vec<PathBuf>,
-    /// The model beside them, if `serving prepare` built all of them from it.
+    /// The model beside the plans, if `serving prepare` built all of them from it.
     source: Option<Onnx>,
 }
 
-/// The folder's own plans, but for those that may be of another model than the one beside them. A plan that the
-/// config names is the model itself, so its age does not count.
+/// Returns the folder's plans, except those that may come from another model than the one beside them. A plan that the
+/// config names directly is the model itself, so its age does not count.
 fn current(contents: &Contents) -> Result<OwnPlans> {
     let files = contents.source_files().unwrap_or_default();
     let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else {
@@ -164,7 +165,7 @@ fn current(contents: &Contents) -> Result<OwnPlans> {
     Ok(OwnPlans { files: kept, source: onnx })
 }
 
-/// Says at once all that this machine lacks.
+/// Checks for the GPUs and returns the TensorRT library. If both are missing, the error says so at once.
 fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library> {
     let gpus = gpu.ids.iter().try_for_each(|&id| cuda::check_id(id));
     match gpus {
@@ -192,7 +193,7 @@ pub fn build_ahead(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Resu
     Ok((source.graph, plans))
 }
 
-/// Takes every model that asks for TensorRT. Its graph is prepared only if a plan has to be built.
+/// Loads any model that asks for TensorRT. Its graph is prepared only if none of its own plans loads.
 pub fn load(&Load { spec, ref contents, libraries, .. }: &Load) -> Result<Option<Loaded>> {
     let (Some(contents), Backend::TensorRt(gpu, plan)) = (contents, &spec.backend) else { return Ok(None) };
     let own = current(contents)?;
@@ -239,5 +240,5 @@ pub fn load(&Load { spec, ref contents, libraries, .. }: &Load) -> Result<Option
         Some(built) => Some(built.graph).filter(|_| !serves_own),
         None => own.source.map(|onnx| Graph::new(onnx, None)),
     };
-    Ok(Some(Loaded::Tensors(companion::wrap(Arc::new(engine))?, graph.map(Box::new))))
+    Ok(Some(Loaded::Tensors(lod_offsets::wrap(Arc::new(engine))?, graph.map(Box::new))))
 }

@@ -1,4 +1,4 @@
-//! The shapes that a plan is built for: those of the config, held against the model, or else derived.
+//! Decides the shapes that a plan is built for: those of the config, checked against the model, or else derived ones.
 
 use crate::base::{
     error::{Result, bail, error, list},
@@ -6,13 +6,13 @@ use crate::base::{
 };
 use crate::engine::prepare::onnx_file::Input;
 
-/// A range for each input with a variable dimension.
+/// Returns a range for each input with a variable dimension.
 pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Result<Vec<ShapeRange>> {
     let inner = plan.shapes.iter().filter(|range| inputs.iter().all(|input| input.name != range.name));
     let inner: Vec<&ShapeRange> = inner.collect();
     if let Some(first) = inner.first() {
-        let (names, inputs) =
-            (list(inner.iter().map(|range| &range.name)), list(inputs.iter().map(|input| &input.name)));
+        let names = list(inner.iter().map(|range| &range.name));
+        let inputs = list(inputs.iter().map(|input| &input.name));
         let notice = format!("the shapes of {names} have no effect: TensorRT needs only those of the inputs, {inputs}");
         tracing::warn!("{}", first.origin.brief(notice));
     }
@@ -28,7 +28,8 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
         let most = *range.most.first()?;
         Some([*range.least.first()?, range.usual.first().copied().unwrap_or(most), most])
     });
-    let (mut profile, mut missing) = (Vec::new(), Vec::new());
+    let mut profile = Vec::new();
+    let mut missing = Vec::new();
     for input in inputs {
         let Some(dims) = &input.dims else {
             bail!(
@@ -66,7 +67,8 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
         };
         dims.iter().enumerate().map(|dim| size(dim).to_string()).collect::<Vec<_>>().join(between)
     };
-    let (mut lines, mut flags) = (String::new(), String::new());
+    let mut lines = String::new();
+    let mut flags = String::new();
     for (which, bound) in ["min", "opt", "max"].into_iter().enumerate() {
         flags += &format!(" --{bound}_input_shape");
         for (name, dims) in &missing {

@@ -1,4 +1,4 @@
-//! Logs how a build of a plan goes, and saves the plan.
+//! Logs the progress of a plan's build, and saves the plan.
 
 use std::{
     fs, io,
@@ -23,7 +23,8 @@ pub struct Build {
 }
 
 impl Build {
-    pub(super) fn goes_on(&self, phase: String, step: i32) -> bool {
+    /// Logs the progress now and then. Returns `false`, which cancels the build, once the process is exiting.
+    pub(super) fn report_progress(&self, phase: String, step: i32) -> bool {
         let time = self.started.elapsed();
         let mut next_line = self.next_line.lock();
         if time >= *next_line {

@@ -1,5 +1,5 @@
-// The calls into TensorRT. Its flavours' virtual tables differ, so build.rs compiles this once for each, with FLAVOUR
-// naming it and with NVIDIA's namespaces renamed, which keeps the linker from mixing their inline functions.
+// Makes the calls into TensorRT. Its flavours' virtual tables differ, so build.rs compiles this once for each. FLAVOUR
+// names the flavour, and NVIDIA's namespaces are renamed so that the linker does not mix their inline functions.
 #include <NvInfer.h>
 #include <NvOnnxParser.h>
 
@@ -17,16 +17,16 @@ namespace {
 
 namespace nv = nvinfer1;
 
-// What TensorRT logs while this lives. It keeps one logger for the process, so lines are sorted by their thread.
-class Said {
+// Captures what TensorRT logs while it lives. TensorRT has one logger for the process, so lines are routed by thread.
+class LogCapture {
  public:
-  // A build also hears the threads that nobody else listens on, since it has workers.
-  explicit Said(bool has_workers = false) : has_workers_(has_workers) {
+  // With `has_workers`, it also captures the threads that have no capture of their own, as a build's workers do.
+  explicit LogCapture(bool has_workers = false) : has_workers_(has_workers) {
     const std::lock_guard held(logger().lock);
     logger().listeners.push_back(this);
   }
-  Said(const Said &) = delete;
-  ~Said() {
+  LogCapture(const LogCapture &) = delete;
+  ~LogCapture() {
     const std::lock_guard held(logger().lock);
     auto &all = logger().listeners;
     all.erase(std::find(all.begin(), all.end(), this));
@@ -34,21 +34,22 @@ class Said {
 
   struct Logger final : nv::ILogger {
     std::mutex lock;
-    std::vector<Said *> listeners;
+    std::vector<LogCapture *> listeners;
 
     void log(Severity severity, const char *text) noexcept override try {
       if (severity > Severity::kWARNING) return;
       const std::lock_guard held(lock);
-      const auto is_here = [](const Said *said) { return said->thread_ == std::this_thread::get_id(); };
-      const bool is_heard_here = std::any_of(listeners.begin(), listeners.end(), is_here);
-      for (Said *said : listeners) {
-        if (is_heard_here ? is_here(said) : said->has_workers_) said->add(severity < Severity::kWARNING, text);
+      const auto is_here = [](const LogCapture *capture) { return capture->thread_ == std::this_thread::get_id(); };
+      const bool is_captured_here = std::any_of(listeners.begin(), listeners.end(), is_here);
+      for (LogCapture *capture : listeners) {
+        const bool is_wanted = is_captured_here ? is_here(capture) : capture->has_workers_;
+        if (is_wanted) capture->add(severity < Severity::kWARNING, text);
       }
     } catch (...) {
     }
   };
 
-  // Never destroyed, since TensorRT may log from its own static destructors.
+  // Returns the process's logger. It is never destroyed, since TensorRT may log from its own static destructors.
   static Logger &logger() {
     static Logger *const one = new Logger;
     return *one;
@@ -57,7 +58,7 @@ class Said {
   std::string errors() const { return read(errors_); }
   std::string warnings() const { return read(warnings_); }
 
-  // Throws what TensorRT said, unless `result` shows success.
+  // Returns `result` if it shows success, and otherwise throws what TensorRT logged.
   template <class Result>
   Result require(Result result, const char *call) const {
     if (result) return result;
@@ -65,7 +66,7 @@ class Said {
     throw std::runtime_error(reason.empty() ? std::string(call) + " failed, and gave no reason" : reason);
   }
 
-  // Without a driver that suits it, TensorRT can log an error and return a pointer that is neither null nor usable.
+  // Calls a factory. A logged error counts as failure, since with a bad driver the pointer is not null but unusable.
   template <class Object>
   std::unique_ptr<Object> create(uintptr_t entry, const char *call) const {
     void *made =
@@ -110,7 +111,7 @@ rust::Vec<int64_t> owned(const nv::Dims &dims) {
 void register_plugins(const Entries &entries) {
   using Init = bool (*)(void *, const char *);
   if (entries.init_plugins)
-    reinterpret_cast<Init>(entries.init_plugins)(static_cast<nv::ILogger *>(&Said::logger()), "");
+    reinterpret_cast<Init>(entries.init_plugins)(static_cast<nv::ILogger *>(&LogCapture::logger()), "");
 }
 
 struct Monitor final : nv::IProgressMonitor {
@@ -120,19 +121,19 @@ struct Monitor final : nv::IProgressMonitor {
   void phaseStart(const char *, const char *, int32_t) noexcept override {}
   void phaseFinish(const char *) noexcept override {}
   bool stepComplete(const char *phase, int32_t step) noexcept override {
-    return build.goes_on(rust::String::lossy(phase ? phase : ""), step);
+    return build.report_progress(rust::String::lossy(phase ? phase : ""), step);
   }
 };
 
-// Serves one output whose shape is known only as it is computed.
+// Allocates one output whose shape is known only as it is computed.
 struct LateOutput final : nv::IOutputAllocator {
   size_t index = 0;
   Outputs *outputs = nullptr;
 
   void *reallocateOutputAsync(const char *, void *, uint64_t size, uint64_t, cudaStream_t) noexcept override {
-    return reinterpret_cast<void *>(outputs->room(index, size));
+    return reinterpret_cast<void *>(outputs->allocate(index, size));
   }
-  void notifyShape(const char *, const nv::Dims &dims) noexcept override { outputs->shaped(index, sizes_of(dims)); }
+  void notifyShape(const char *, const nv::Dims &dims) noexcept override { outputs->set_shape(index, sizes_of(dims)); }
 };
 
 class RealContext final : public Context {
@@ -143,31 +144,32 @@ class RealContext final : public Context {
       (engine.getTensorIOMode(name) == nv::TensorIOMode::kINPUT ? inputs_ : outputs_).push_back(name);
     }
     late_ = std::make_unique<LateOutput[]>(outputs_.size());
-    const Said said;
-    context_.reset(said.require(engine.createExecutionContext(), "createExecutionContext"));
+    const LogCapture capture;
+    context_.reset(capture.require(engine.createExecutionContext(), "createExecutionContext"));
   }
 
   void bind_input(size_t input, rust::Slice<const size_t> shape, uint64_t address) override {
-    const Said said;
+    const LogCapture capture;
     const char *name = inputs_.at(input).c_str();
-    said.require(context_->setInputShape(name, dims_of(shape)), "setInputShape");
-    said.require(context_->setTensorAddress(name, reinterpret_cast<void *>(address)), "setTensorAddress");
+    capture.require(context_->setInputShape(name, dims_of(shape)), "setInputShape");
+    capture.require(context_->setTensorAddress(name, reinterpret_cast<void *>(address)), "setTensorAddress");
   }
 
   void enqueue(size_t stream, Outputs &outputs) override {
-    const Said said;
+    const LogCapture capture;
     for (size_t index = 0; index < outputs_.size(); index++) {
       const char *name = outputs_[index].c_str();
       const nv::Dims dims = context_->getTensorShape(name);
-      said.require(dims.nbDims >= 0, "getTensorShape");
+      capture.require(dims.nbDims >= 0, "getTensorShape");
       const auto sizes = sizes_of(dims);
       const bool is_late = std::any_of(sizes.begin(), sizes.end(), [](int64_t size) { return size < 0; });
       late_[index].index = index, late_[index].outputs = &outputs;
-      const uint64_t address = is_late ? 0 : said.require(outputs.room_for(index, sizes), "allocating an output");
-      said.require(context_->setOutputAllocator(name, is_late ? &late_[index] : nullptr), "setOutputAllocator");
-      said.require(context_->setTensorAddress(name, reinterpret_cast<void *>(address)), "setTensorAddress");
+      const uint64_t address =
+          is_late ? 0 : capture.require(outputs.allocate_for_shape(index, sizes), "allocating an output");
+      capture.require(context_->setOutputAllocator(name, is_late ? &late_[index] : nullptr), "setOutputAllocator");
+      capture.require(context_->setTensorAddress(name, reinterpret_cast<void *>(address)), "setTensorAddress");
     }
-    said.require(context_->enqueueV3(reinterpret_cast<cudaStream_t>(stream)), "enqueueV3");
+    capture.require(context_->enqueueV3(reinterpret_cast<cudaStream_t>(stream)), "enqueueV3");
   }
 
  private:
@@ -179,11 +181,11 @@ class RealContext final : public Context {
 class RealPlan final : public Plan {
  public:
   RealPlan(const Entries &entries, rust::Slice<const uint8_t> plan) {
-    const Said said;
-    runtime_ = said.create<nv::IRuntime>(entries.create_runtime, "createInferRuntime");
+    const LogCapture capture;
+    runtime_ = capture.create<nv::IRuntime>(entries.create_runtime, "createInferRuntime");
     register_plugins(entries);
-    engine_.reset(said.require(runtime_->deserializeCudaEngine(plan.data(), plan.size()), "deserializeCudaEngine"));
-    warnings_ = said.warnings();
+    engine_.reset(capture.require(runtime_->deserializeCudaEngine(plan.data(), plan.size()), "deserializeCudaEngine"));
+    warnings_ = capture.warnings();
   }
 
   rust::Vec<Port> ports() const override {
@@ -216,9 +218,9 @@ class RealPlan final : public Plan {
   std::string warnings_;
 };
 
-void parse(nvonnxparser::IParser &parser, const std::string &file, const Said &said) {
+void parse(nvonnxparser::IParser &parser, const std::string &file, const LogCapture &capture) {
   if (parser.parseFromFile(file.c_str(), static_cast<int>(nv::ILogger::Severity::kWARNING))) return;
-  // Its log repeats these among many lines of context.
+  // The parser's own errors are used, since the log buries them in many lines of context.
   std::string reasons;
   for (int index = 0; index < std::min(parser.getNbErrors(), 5); index++) {
     const auto &error = *parser.getError(index);
@@ -226,7 +228,7 @@ void parse(nvonnxparser::IParser &parser, const std::string &file, const Said &s
                       op = error.nodeOperator() ? error.nodeOperator() : "";
     reasons += (index ? "\n" : "") + (op.empty() ? "" : op + " node \"" + node + "\": ") + error.desc();
   }
-  said.require(!reasons.empty(), "parseFromFile");
+  capture.require(!reasons.empty(), "parseFromFile");
   throw std::runtime_error(reasons);
 }
 
@@ -234,48 +236,50 @@ class RealFlavour final : public Flavour {
  public:
   int32_t header_version() const override { return NV_TENSORRT_VERSION; }
 
-  void build(const Entries &entries, const Recipe &recipe, const Build &build) const override {
-    const Said said(true);
+  void build(const Entries &entries, const BuildOptions &options, const Build &build) const override {
+    const LogCapture capture(true);
     Monitor monitor(build);
-    const auto builder = said.create<nv::IBuilder>(entries.create_builder, "createInferBuilder");
+    const auto builder = capture.create<nv::IBuilder>(entries.create_builder, "createInferBuilder");
     register_plugins(entries);
-    // Precision is the graph's own. From TensorRT 11 on, every network is like that.
+    // A strongly typed network keeps the graph's own precision. From TensorRT 11 on, every network is strongly typed.
     const auto typed = 1U << static_cast<uint32_t>(nv::NetworkDefinitionCreationFlag::kSTRONGLY_TYPED);
     const std::unique_ptr<nv::INetworkDefinition> network(
-        said.require(builder->createNetworkV2(typed), "createNetworkV2"));
+        capture.require(builder->createNetworkV2(typed), "createNetworkV2"));
     const auto create_parser = reinterpret_cast<void *(*)(void *, void *, int)>(entries.create_parser);
-    void *made = create_parser(network.get(), static_cast<nv::ILogger *>(&Said::logger()), NV_ONNX_PARSER_VERSION);
+    void *made =
+        create_parser(network.get(), static_cast<nv::ILogger *>(&LogCapture::logger()), NV_ONNX_PARSER_VERSION);
     const std::unique_ptr<nvonnxparser::IParser> parser(
-        static_cast<nvonnxparser::IParser *>(said.require(made, "createParser")));
-    parse(*parser, std::string(recipe.onnx_file.begin(), recipe.onnx_file.end()), said);
+        static_cast<nvonnxparser::IParser *>(capture.require(made, "createParser")));
+    parse(*parser, std::string(options.onnx_file.begin(), options.onnx_file.end()), capture);
 
     const std::unique_ptr<nv::IBuilderConfig> config(
-        said.require(builder->createBuilderConfig(), "createBuilderConfig"));
+        capture.require(builder->createBuilderConfig(), "createBuilderConfig"));
     config->setProgressMonitor(&monitor);
-    if (recipe.workspace) config->setMemoryPoolLimit(nv::MemoryPoolType::kWORKSPACE, recipe.workspace);
+    if (options.workspace) config->setMemoryPoolLimit(nv::MemoryPoolType::kWORKSPACE, options.workspace);
 #ifdef TRT_MAJOR_RTX
-    // Its plans run on every GPU that it supports, but for the oldest, which must be asked for.
-    if (recipe.is_for_turing) {
-      said.require(config->setNbComputeCapabilities(1) && config->setComputeCapability(nv::ComputeCapability::kSM75, 0),
-                   "setComputeCapability");
+    // TensorRT-RTX's plans run on every GPU that it supports, except Turing, which must be asked for.
+    if (options.is_for_turing) {
+      capture.require(config->setNbComputeCapabilities(1) &&
+                          config->setComputeCapability(nv::ComputeCapability::kSM75, 0),
+                      "setComputeCapability");
     }
 #endif
-    if (!recipe.profile.empty()) {
+    if (!options.profile.empty()) {
       nv::IOptimizationProfile *profile =
-          said.require(builder->createOptimizationProfile(), "createOptimizationProfile");
-      for (const auto &range : recipe.profile) {
+          capture.require(builder->createOptimizationProfile(), "createOptimizationProfile");
+      for (const auto &range : options.profile) {
         const std::string name(range.name);
         using Which = nv::OptProfileSelector;
-        said.require(profile->setDimensions(name.c_str(), Which::kMIN, dims_of(range.least)) &&
-                         profile->setDimensions(name.c_str(), Which::kOPT, dims_of(range.usual)) &&
-                         profile->setDimensions(name.c_str(), Which::kMAX, dims_of(range.most)),
-                     "setDimensions");
+        capture.require(profile->setDimensions(name.c_str(), Which::kMIN, dims_of(range.least)) &&
+                            profile->setDimensions(name.c_str(), Which::kOPT, dims_of(range.usual)) &&
+                            profile->setDimensions(name.c_str(), Which::kMAX, dims_of(range.most)),
+                        "setDimensions");
       }
-      said.require(config->addOptimizationProfile(profile) >= 0, "addOptimizationProfile");
+      capture.require(config->addOptimizationProfile(profile) >= 0, "addOptimizationProfile");
     }
     const std::unique_ptr<nv::IHostMemory> plan(
-        said.require(builder->buildSerializedNetwork(*network, *config), "buildSerializedNetwork"));
-    build.finished({static_cast<const uint8_t *>(plan->data()), plan->size()}, rust::String::lossy(said.warnings()));
+        capture.require(builder->buildSerializedNetwork(*network, *config), "buildSerializedNetwork"));
+    build.finished({static_cast<const uint8_t *>(plan->data()), plan->size()}, rust::String::lossy(capture.warnings()));
   }
 
   std::unique_ptr<Plan> load(const Entries &entries, rust::Slice<const uint8_t> plan) const override {

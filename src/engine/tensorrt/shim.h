@@ -1,5 +1,4 @@
-// TensorRT's C++ interface as bridge.rs sees it. It names no type of NVIDIA's, so that it is the same for every
-// flavour.
+// Declares TensorRT's C++ interface as bridge.rs sees it. It names no NVIDIA type, so it suits every flavour.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +9,7 @@
 
 namespace rust::behavior {
 
-// cxx itself would let an exception that is no std::exception end the process.
+// This replaces cxx's handler, which lets any exception but a std::exception end the process.
 template <typename Try, typename Fail>
 static void trycatch(Try &&work, Fail &&fail) noexcept try {
   work();
@@ -26,7 +25,7 @@ namespace oarlock::tensorrt {
 
 struct Entries;
 struct Port;
-struct Recipe;
+struct BuildOptions;
 struct Build;
 struct Outputs;
 
@@ -49,7 +48,7 @@ class Plan {
 class Flavour {
  public:
   virtual int32_t header_version() const = 0;
-  virtual void build(const Entries &entries, const Recipe &recipe, const Build &build) const = 0;
+  virtual void build(const Entries &entries, const BuildOptions &options, const Build &build) const = 0;
   virtual std::unique_ptr<Plan> load(const Entries &entries, rust::Slice<const uint8_t> plan) const = 0;
 
  protected:

@@ -1,4 +1,4 @@
-//! A stage's call of its model, here or on another server: a record in, a record out.
+//! Calls a stage's model, in this runtime or on another server. A call takes a record and returns a record.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::{
     Op, Scope,
     declared::output_of,
     infer::Infer,
-    pool::Share,
+    pool::Reservation,
     reader::{check_lod, check_shape},
     remote::Remote,
 };
@@ -29,18 +29,18 @@ pub struct Call {
     spec: CallSpec,
     target: Target,
     reactor: Arc<Reactor>,
-    /// By the names in records. `None` for another server's model.
+    /// The model's tensors, by the names that they have in records. It is `None` for another server's model.
     pub signature: Option<Signature>,
 }
 
 enum Target {
-    /// With each output's other names and its position.
-    Here(Infer, Vec<(Name, usize)>),
+    /// A model of this runtime, with every name and alias of its outputs and the position that each refers to.
+    Local(Infer, Vec<(Name, usize)>),
     Remote(Remote, Vec<Declared>),
 }
 
 impl Call {
-    /// `model` is the callee, if that is a model of this runtime.
+    /// Binds a call. `model` is the callee, if that is a model of this runtime.
     pub fn new(spec: &CallSpec, model: Option<Infer>, reactor: &Arc<Reactor>) -> Result<Self> {
         spec.timeout.map_or(Ok(()), |_| reactor.start())?;
         let mut spec = spec.clone();
@@ -80,13 +80,13 @@ impl Call {
                 let inputs = own.inputs.iter().zip(&aliases).map(input).collect();
                 let signature =
                     Signature { inputs, outputs: outputs.map_err(|error| error!(Config, "`fetch_list`: {error}"))? };
-                (Target::Here(model, names), Some(signature))
+                (Target::Local(model, names), Some(signature))
             }
         };
         Ok(Self { spec, target, reactor: reactor.clone(), signature })
     }
 
-    async fn here(
+    async fn call_local(
         &self,
         model: &Infer,
         names: &[(Name, usize)],
@@ -103,16 +103,16 @@ impl Call {
             checked.map(|()| tensor).map_err(|error| error.about(format_args!("feed {name:?}")))
         };
         let inputs = wanted.map(input).collect::<Result<_>>()?;
-        let share = &Share::default();
+        let reservation = &Reservation::default();
         let outputs = match self.spec.timeout {
-            None => model.run(inputs, Scope { context, share }).await,
+            None => model.run(inputs, Scope { context, reservation }).await,
             Some(timeout) => {
                 let own = deadline_after(timeout);
                 let context = RequestContext {
                     deadline: Some(context.deadline.map_or(own, |deadline| deadline.min(own))),
                     ..context
                 };
-                self.reactor.before(own, model.run(inputs, Scope { context, share })).await.unwrap_or_else(|| {
+                self.reactor.before(own, model.run(inputs, Scope { context, reservation })).await.unwrap_or_else(|| {
                     Err(error!(
                         DeadlineExceeded,
                         "its model took over its `timeout` of {} ms; raise that, or add capacity",
@@ -128,7 +128,7 @@ impl Call {
         Ok(record)
     }
 
-    async fn elsewhere(
+    async fn call_remote(
         &self,
         remote: &Remote,
         declared: &[Declared],
@@ -138,7 +138,7 @@ impl Call {
     ) -> Result<Record> {
         let value_name = |alias: &Name| self.spec.feed_names.get(alias).unwrap_or(alias).clone();
         let typed = |own: &Declared| {
-            // A config's shape has no batch dimension, and may have lost others, so it only helps to read text.
+            // A config's shape has no batch dimension and may lack others, so it is used only to parse text.
             let dims = [None].into_iter().chain(own.shape.iter().map(|&size| size.try_into().ok()));
             let dims = if own.has_lod { vec![None, Some(1)] } else { dims.collect() };
             let tensor =
@@ -179,9 +179,9 @@ impl engine::Callee for Call {
             let mut tries = self.spec.tries;
             loop {
                 let outcome = match &self.target {
-                    Target::Here(model, names) => self.here(model, names, &feed, fetch, context).await,
+                    Target::Local(model, names) => self.call_local(model, names, &feed, fetch, context).await,
                     Target::Remote(remote, declared) => {
-                        Box::pin(self.elsewhere(remote, declared, &feed, fetch, context)).await
+                        Box::pin(self.call_remote(remote, declared, &feed, fetch, context)).await
                     }
                 };
                 tries -= 1;
@@ -202,7 +202,7 @@ fn position(names: &[(Name, usize)], name: &Name) -> Result<usize> {
     })
 }
 
-/// The value of this name, with its offsets, in the type of `info`. Text is read as numbers where those are wanted.
+/// Returns the named value, with its offsets, as a tensor of `info`'s type. It parses text if numbers are wanted.
 pub fn tensor_for(record: &Record, name: &str, info: &TensorInfo) -> Result<Tensor> {
     let Some(value) = record.get(name) else {
         let came = list(record.names().take(16).map(|name| quote(name)));

@@ -1,7 +1,7 @@
-//! Holds what a config declares against a model's real signature.
+//! Checks the tensors that a config declares against a model's real signature.
 //!
-//! Real configs are loose: their shapes drop variable dimensions and their LoD flags are often wrong. So those only
-//! warn, and names and types are errors only where `strict`, which is where the reader feeds the model directly.
+//! Real configs are loose: their shapes drop variable dimensions and their LoD flags are often wrong, so those only
+//! warn. A wrong name or type is an error only if `strict`, which is where the reader feeds the model directly.
 
 use crate::base::{
     error::{Report, list},
@@ -14,7 +14,8 @@ pub fn check(model: &ModelSpec, signature: &Signature, strict: bool, report: &mu
         [("feed", "inputs", &model.feeds, &signature.inputs), ("fetch", "outputs", &model.fetches, &signature.outputs)];
     for (side, ports, all_declared, real) in sides {
         for (index, declared) in all_declared.iter().enumerate() {
-            let (name, at) = (&declared.name, &declared.origin);
+            let name = &declared.name;
+            let at = &declared.origin;
             let mut problem = |text: String| if strict { report.error(at, text) } else { report.notice(at, text) };
             let Some(info) = real.iter().find(|info| info.name == *name) else {
                 let both = format!(
@@ -65,7 +66,7 @@ pub fn check(model: &ModelSpec, signature: &Signature, strict: bool, report: &mu
     }
 }
 
-/// The output that a declared fetch stands for: its namesake or, as in Paddle, the one in its position.
+/// Returns the output for a declared fetch: the one of the same name or else, as in Paddle, the one in its position.
 pub fn output_of(fetch: &Declared, position: usize, signature: &Signature) -> Option<usize> {
     let outputs = &signature.outputs;
     outputs.iter().position(|info| info.name == fetch.name).or((position < outputs.len()).then_some(position))

@@ -1,4 +1,4 @@
-//! GeneralInferOp: one version of one model.
+//! Implements GeneralInferOp, which runs one version of one model.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::{
     scheduler::Version,
 };
 
-/// The metrics are those of the service that it is part of.
+/// A model version, with the metrics of the service that it is part of.
 pub struct Infer(pub Arc<Version>, pub Arc<ServiceMetrics>);
 
 impl Op for Infer {
@@ -24,7 +24,7 @@ impl Op for Infer {
 
     fn run<'a>(&'a self, mut inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
-            // As in Paddle, an output that keeps an input's rows keeps its sequences, whether or not the engine saw them.
+            // As in Paddle, an output with as many rows as an input inherits its offsets, even if the engine has none.
             let mut sequences: Vec<(usize, Lod)> = Vec::new();
             for (input, info) in
                 inputs.iter_mut().zip(&self.signature().inputs).filter(|(input, _)| !input.lod().is_empty())

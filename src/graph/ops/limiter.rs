@@ -1,4 +1,4 @@
-//! A bound on what is in progress, with a bounded line of requests that wait their turn.
+//! Bounds the work in progress, and the number of requests that wait to start.
 
 use std::sync::{
     Arc,
@@ -12,20 +12,20 @@ use crate::base::error::{Result, bail};
 const MOST_WAITING: usize = 1024;
 
 pub struct Limiter {
-    room: Arc<Semaphore>,
+    semaphore: Arc<Semaphore>,
     capacity: u32,
     waiting: AtomicUsize,
-    /// The setting that makes it wider.
+    /// The name of the setting that raises the capacity, for error messages.
     setting: &'static str,
 }
 
 impl Limiter {
     pub fn new(capacity: usize, setting: &'static str) -> Self {
         let capacity = capacity.try_into().unwrap_or(u32::MAX);
-        Self { room: Arc::new(Semaphore::new(capacity as usize)), capacity, waiting: AtomicUsize::new(0), setting }
+        Self { semaphore: Arc::new(Semaphore::new(capacity as usize)), capacity, waiting: AtomicUsize::new(0), setting }
     }
 
-    /// Requests enter in their order. One that needs more than there is enters alone.
+    /// Waits for `size` units of capacity, in order of arrival. A request that needs more than there is runs alone.
     pub async fn enter(&self, size: usize) -> Result<OwnedSemaphorePermit> {
         struct Waiting<'a>(&'a AtomicUsize);
 
@@ -40,12 +40,12 @@ impl Limiter {
         if others >= MOST_WAITING {
             bail!(Overloaded, "{MOST_WAITING} requests wait for room in {}; retry shortly", self.setting);
         }
-        let permit = self.room.clone().acquire_many_owned(size.min(self.capacity as usize) as u32).await;
+        let permit = self.semaphore.clone().acquire_many_owned(size.min(self.capacity as usize) as u32).await;
         Ok(permit.expect("the semaphore is never closed"))
     }
 
     pub fn taken(&self) -> usize {
-        self.capacity as usize - self.room.available_permits()
+        self.capacity as usize - self.semaphore.available_permits()
     }
 
     pub fn waiting(&self) -> usize {

@@ -1,4 +1,4 @@
-//! The nodes of a workflow. The reader and the response stand at its ends; everything between is an [`Op`].
+//! Defines the nodes of a workflow. The reader and the response are its ends, and every node between is an [`Op`].
 
 pub mod call;
 pub mod declared;
@@ -19,17 +19,17 @@ use crate::base::{
     tensor::{Signature, Tensor},
 };
 
-/// What an op knows of the request that it runs for.
+/// The context and resources of the request that an op runs for.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
     pub context: RequestContext,
-    pub share: &'a pool::Share,
+    pub reservation: &'a pool::Reservation,
 }
 
-/// Named tensors in, named tensors out. The names are in the signature and are matched up once, at load.
+/// A node that maps tensors to tensors. Their names are in the signature, and are matched up once, at load.
 pub trait Op: Send + Sync {
     fn signature(&self) -> &Signature;
 
-    /// Both lists are in the signature's order, and the inputs fit it. Dropping the future cancels the work.
+    /// Runs the op. Both lists are in the signature's order, and the inputs fit it. Dropping the future cancels it.
     fn run<'a>(&'a self, inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>>;
 }

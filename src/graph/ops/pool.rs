@@ -1,4 +1,4 @@
-//! The threads and the memory that a runtime's image ops share.
+//! Provides the threads and the memory budget that a runtime's image ops share.
 
 use std::{
     collections::BTreeMap,
@@ -27,12 +27,12 @@ pub struct Pool {
     pub spec: PoolSpec,
     shared: Arc<Shared>,
     threads: Mutex<Vec<JoinHandle<()>>>,
-    /// In KiB.
+    /// The memory budget, in KiB.
     memory: Limiter,
     numbers: AtomicU64,
 }
 
-/// Priority, then the request's age, so that a request under way is finished before a new one is begun.
+/// A job's sort key: its priority, its request's age, then its own. So a request finishes before a newer one starts.
 type Rank = (u32, u64, u64);
 
 #[derive(Default)]
@@ -47,22 +47,22 @@ struct Queue {
     is_closed: bool,
 }
 
-/// What one request holds of the pool, until its workflow and its last job have ended.
+/// A request's place in the pool's order and its memory, held until its workflow and its last job have ended.
 #[derive(Default)]
-pub struct Share {
+pub struct Reservation {
     number: Mutex<Option<u64>>,
     memory: OnceCell<Arc<OwnedSemaphorePermit>>,
 }
 
-impl Share {
-    /// Its next job goes behind those of the requests that have come since its first.
-    pub fn give_way(&self) {
+impl Reservation {
+    /// Puts the request's next job behind those of the requests that have arrived in the meantime.
+    pub fn yield_turn(&self) {
         *self.number.lock() = None;
     }
 }
 
 impl Pool {
-    /// It has no threads until it is [started](Self::start).
+    /// Creates a pool, which has no threads until it is [started](Self::start).
     pub fn new(spec: PoolSpec) -> Self {
         Self {
             spec,
@@ -82,14 +82,14 @@ impl Pool {
         Ok(())
     }
 
-    /// Waits until the request may use `bytes`; one that needs more than there is runs alone. Only a request's first
-    /// claim counts, since two that each held one and waited for another would wait for ever.
+    /// Waits until the request may use `bytes`. One that needs more than there is runs alone. Only a request's first
+    /// claim counts, since two requests that each held one claim and waited for another would deadlock.
     pub async fn claim(&self, scope: Scope<'_>, bytes: usize) -> Result<()> {
         let enter = || async { self.memory.enter(bytes.div_ceil(KIB)).await.map(Arc::new) };
-        scope.share.memory.get_or_try_init(enter).await.map(drop)
+        scope.reservation.memory.get_or_try_init(enter).await.map(drop)
     }
 
-    /// Dropping the future takes `work` out of the queue, unless it has begun. So it should be one image's at most.
+    /// Runs `work` on a pool thread. Dropping the future cancels it only before it starts, so keep it to one image.
     pub async fn run<T: Send + 'static>(
         &self,
         scope: Scope<'_>,
@@ -105,9 +105,10 @@ impl Pool {
 
         let number = self.numbers.fetch_add(1, Relaxed);
         let (reply, outcome) = oneshot::channel();
-        // Priority 0, which is none, goes last.
-        let rank = (scope.context.priority.wrapping_sub(1), *scope.share.number.lock().get_or_insert(number), number);
-        let memory = scope.share.memory.get().cloned();
+        // Priority 0 means that none was set, and sorts last.
+        let rank =
+            (scope.context.priority.wrapping_sub(1), *scope.reservation.number.lock().get_or_insert(number), number);
+        let memory = scope.reservation.memory.get().cloned();
         let work = move || {
             let _held = memory;
             work()

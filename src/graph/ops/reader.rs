@@ -1,4 +1,4 @@
-//! GeneralReaderOp: a request's feeds to the tensors that the next ops take, checked against their real signatures.
+//! Implements GeneralReaderOp, which checks a request's feeds and turns them into the tensors that the next ops take.
 
 use crate::base::{
     error::{Result, bail, error, list, quote},
@@ -11,15 +11,15 @@ pub struct InputBinding {
     /// The op's input, under the name that a request gives it.
     pub info: TensorInfo,
     pub alias: Name,
-    /// The names of the op's other inputs; a feed that bears one is never taken for this one by alias.
+    /// The names of the op's other inputs. A feed with such a name is never matched to this input by alias.
     pub siblings: Vec<Name>,
-    /// The first dimension that the model was exported with, where `info` takes any number of rows in its place.
+    /// The first dimension that the model was exported with, if `info` accepts any number of rows instead.
     pub fixed_batch: Option<usize>,
     pub slot: usize,
 }
 
 impl InputBinding {
-    /// The position of this input's feed in `feeds`, unless it is absent, and its tensor.
+    /// Returns the position of this input's feed, which is `None` for an absent optional input, and its tensor.
     pub fn read(&self, feeds: &[Feed]) -> Result<(Option<usize>, Tensor)> {
         let by_alias = |feed: &Feed| {
             !self.siblings.contains(&feed.name)
@@ -58,7 +58,7 @@ impl InputBinding {
         if !feed.lod.is_empty() {
             tensor = tensor.with_lod(feed.lod.clone())?;
         }
-        check_hollow(&self.info, tensor.shape())?;
+        check_empty_size(&self.info, tensor.shape())?;
         if tensor.dtype() == DType::Bool && tensor.bytes().iter().any(|&byte| byte > 1) {
             bail!(InvalidInput, "raw BOOL bytes must be 0 or 1");
         }
@@ -98,8 +98,8 @@ pub fn check_shape(info: &TensorInfo, shape: &[usize]) -> Result<()> {
     bail!(InvalidInput, "expected shape {}, but {shape:?} came{advice}", info.shape_text())
 }
 
-/// A tensor with a 0 in its shape costs nothing to send, while its other dimensions can still size a model's outputs.
-fn check_hollow(info: &TensorInfo, shape: &[usize]) -> Result<()> {
+/// Refuses an empty tensor with huge other dimensions. It costs nothing to send, but can size a model's outputs.
+fn check_empty_size(info: &TensorInfo, shape: &[usize]) -> Result<()> {
     const MOST: usize = 1 << 22;
     let is_chosen = |axis: usize| info.dims.as_ref().is_none_or(|dims| dims[axis].is_none());
     let chosen = shape.iter().enumerate().filter(|&(axis, &size)| size > 0 && is_chosen(axis)).map(|(_, size)| size);
@@ -120,8 +120,8 @@ pub fn check_lod(info: &TensorInfo, tensor: &Tensor) -> Result<()> {
     Ok(())
 }
 
-/// For byte types Paddle's client sends its config's shape, which has no batch dimension and may have lost, or kept
-/// as -1, a variable one. Finds the shape that the data fills, where only one dimension is left to work out.
+/// Infers the shape that the data fills, if at most one dimension is unknown. For byte types Paddle's client sends its
+/// config's shape, which has no batch dimension and may have dropped a variable one or kept it as -1.
 fn complete(feed: &Feed, as_sent: Option<&Shape>, binding: &InputBinding) -> Option<Shape> {
     let info = &binding.info;
     let count = feed.data.elements(feed.dtype);
@@ -134,7 +134,7 @@ fn complete(feed: &Feed, as_sent: Option<&Shape>, binding: &InputBinding) -> Opt
     }
     let restored = exported.filter(|dims| dims.iter().filter(|&&size| size >= 0).eq(&feed.shape));
     let patterns = [[&[-1], &feed.shape[..]].concat(), feed.shape.to_vec(), [&[1], &feed.shape[..]].concat()];
-    // A config's `[-1]` or `[1]` stands for rows of whatever the model takes.
+    // A config's `[-1]` or `[1]` means any number of rows of the model's own shape.
     let rows = info.signed_dims().filter(|_| matches!(feed.shape[..], [-1 | 1]));
     restored.into_iter().chain(patterns).chain(rows).find_map(|pattern| {
         let known: Shape = pattern.iter().filter_map(|&size| usize::try_from(size).ok()).collect();

@@ -1,4 +1,4 @@
-//! Calls to other servers over brpc, with pooled connections and fail-over.
+//! Calls other servers over brpc, with pooled connections and fail-over.
 
 use std::{
     io,
@@ -33,16 +33,16 @@ use crate::{
 };
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(2);
-/// A server that has failed is asked last for this long.
-const SHUNNED: Duration = Duration::from_secs(3);
+/// For this long after a failure, a server is tried last.
+const FAILURE_COOLDOWN: Duration = Duration::from_secs(3);
 const MOST_IDLE: usize = 64;
 
 pub struct Remote {
     spec: RemoteSpec,
-    /// One for each address.
+    /// The state of the server at each of the spec's addresses.
     servers: Vec<Mutex<Server>>,
-    turns: AtomicUsize,
-    /// Last, so that it outlives the connections.
+    next_server: AtomicUsize,
+    /// The reactor that drives the connections. It is declared last, so that it outlives them.
     reactor: Arc<Reactor>,
 }
 
@@ -57,18 +57,18 @@ impl Remote {
         Caller::read(&spec.caller)?;
         reactor.start()?;
         let servers = spec.addresses.iter().map(|_| Mutex::default()).collect();
-        Ok(Self { spec: spec.clone(), servers, turns: AtomicUsize::new(0), reactor: reactor.clone() })
+        Ok(Self { spec: spec.clone(), servers, next_server: AtomicUsize::new(0), reactor: reactor.clone() })
     }
 
-    /// The servers take turns. One that cannot be reached, is too slow, is stopping or is overloaded hands the call
-    /// to the next; any other answer is final.
+    /// Calls the servers in round-robin order. If one is unreachable, too slow, stopping or overloaded, the next is
+    /// tried. Any other answer is final.
     pub async fn call(&self, request: &Request) -> Result<Response> {
         let payload = protobuf_writer::write_request(request)?;
-        let first = self.turns.fetch_add(1, Relaxed);
+        let first = self.next_server.fetch_add(1, Relaxed);
         let count = self.servers.len();
         let mut order: Vec<usize> = (0..count).map(|step| (first + step) % count).collect();
         order.sort_by_cached_key(|&index| {
-            self.servers[index].lock().failed_at.is_some_and(|time| time.elapsed() < SHUNNED)
+            self.servers[index].lock().failed_at.is_some_and(|time| time.elapsed() < FAILURE_COOLDOWN)
         });
         let mut failures: Vec<Error> = Vec::new();
         for index in order {
@@ -77,7 +77,7 @@ impl Remote {
             let deadline = request.context.deadline.map_or(own, |deadline| deadline.min(own));
             let time = deadline.saturating_duration_since(started);
             let frame = |token| brpc::write_call(&self.spec.service, request.context.log_id, time, token, &payload);
-            let outcome = self.reactor.before(deadline, self.ask(index, frame)).await;
+            let outcome = self.reactor.before(deadline, self.call_server(index, frame)).await;
             let outcome =
                 outcome.unwrap_or_else(|| Err(error!(DeadlineExceeded, "no answer came in {} ms", time.as_millis())));
             let error = match outcome {
@@ -88,7 +88,7 @@ impl Remote {
                 return Err(error);
             }
             let is_out_of_time = error.kind == Kind::DeadlineExceeded && deadline < own;
-            // A request that allows little time says nothing of a server.
+            // A server is not blamed when it was the request's own short deadline that passed.
             if !is_out_of_time {
                 self.servers[index].lock().failed_at = Some(Instant::now());
             }
@@ -103,7 +103,7 @@ impl Remote {
         })
     }
 
-    async fn ask(&self, index: usize, frame: impl Fn(Option<String>) -> Chunks) -> Result<Response> {
+    async fn call_server(&self, index: usize, frame: impl Fn(Option<String>) -> Chunks) -> Result<Response> {
         let unreachable = |cause: io::Error| error!(Unavailable, "{}", tls::explain(&cause));
         loop {
             let pooled = self.servers[index].lock().idle.pop();
@@ -130,7 +130,7 @@ impl Remote {
             let reply = match brpc::read_reply(body, meta_length) {
                 // The token that opened this connection may have been replaced since.
                 Err(error) if error.kind == Kind::Unauthenticated && is_pooled => continue,
-                // It is no fault of our own client's, whose token was not passed on.
+                // The error changes kind, since the refused token is this server's and not its client's.
                 Err(error) if error.kind == Kind::Unauthenticated => {
                     return Err(error!(
                         Op,
@@ -155,8 +155,8 @@ impl Remote {
         }
     }
 
-    /// On the reactor, so that the connection belongs to it and a slow resolver holds up no other thread.
-    /// As in brpc, only its first call carries the token.
+    /// Connects on the reactor, so that the connection belongs to it and a slow resolver holds up no other thread. Also
+    /// returns the token, which, as in brpc, only a connection's first call carries.
     async fn connect(&self, address: &str) -> io::Result<(Stream, Option<String>)> {
         let (host, port) = address.rsplit_once(':').expect("the config has checked it");
         let host = host.to_owned();

@@ -1,11 +1,11 @@
-//! GeneralResponseOp: the outputs that a request asked for, grouped by the node that made them.
+//! Implements GeneralResponseOp, which collects the requested outputs, grouped by the node that made them.
 
 use crate::base::{
     request::{Fetched, NodeOutput},
     tensor::{Name, Tensor, TensorInfo},
 };
 
-/// What one predecessor of the response has to give.
+/// The outputs of one node that the response depends on.
 pub struct Source {
     pub node: Name,
     pub outputs: Vec<OutputBinding>,
@@ -15,13 +15,13 @@ pub struct OutputBinding {
     pub alias: Name,
     pub slot: usize,
     pub info: TensorInfo,
-    /// Whether a request that names no fetches gets it.
+    /// Whether a request that names no fetches gets this output.
     pub by_default: bool,
     pub with_lod: bool,
 }
 
 impl Source {
-    /// An alias wins over a name.
+    /// Returns the output with this alias or, failing that, with this name.
     pub fn output(&self, fetch: &str) -> Option<&OutputBinding> {
         self.outputs
             .iter()
@@ -29,7 +29,7 @@ impl Source {
             .or_else(|| self.outputs.iter().find(|binding| binding.info.name == fetch))
     }
 
-    /// Adds nothing to `outputs` if it has nothing that was asked for.
+    /// Appends this node's requested tensors to `outputs`, unless there are none.
     pub fn respond(&self, fetches: &[Name], slots: &[Option<Tensor>], outputs: &mut Vec<NodeOutput>) {
         let mut tensors = Vec::with_capacity(if fetches.is_empty() { self.outputs.len() } else { fetches.len() });
         let defaults = self.outputs.iter().filter(|binding| fetches.is_empty() && binding.by_default);

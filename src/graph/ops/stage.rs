@@ -1,4 +1,4 @@
-//! One op of a pipeline: Python code, a model, or the one around the other. It is also a workflow's PythonOp.
+//! Runs one op of a pipeline: Python code, a model, or code that calls a model. It also implements PythonOp.
 
 use std::sync::Arc;
 
@@ -41,12 +41,12 @@ impl Stage {
         Ok(Self { workers: spec.code.as_ref().map(infer), call: call.map(Arc::new) })
     }
 
-    /// Known only for a model of this runtime with no code around it.
+    /// Returns the stage's signature, which is known only for a model of this runtime with no code around it.
     pub fn signature(&self) -> Option<&Signature> {
         self.call.as_ref().filter(|_| self.workers.is_none())?.signature.as_ref()
     }
 
-    /// `inputs` has a record for each source.
+    /// Runs the stage on `inputs`, which has one record for each of its sources.
     pub async fn run(&self, inputs: Vec<Record>, context: RequestContext) -> Result<Record> {
         let Some(Infer(version, metrics)) = &self.workers else {
             let joined = join(inputs, self.signature())?;
@@ -73,7 +73,7 @@ fn join(mut inputs: Vec<Record>, signature: Option<&Signature>) -> Result<Record
     Ok(joined)
 }
 
-/// A stage among a workflow's nodes, where it has the tensors that its class declares.
+/// A stage used as a workflow's node. Its inputs and outputs are the tensors that its Python class declares.
 pub struct PythonNode(pub Stage);
 
 impl Op for PythonNode {

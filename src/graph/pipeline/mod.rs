@@ -1,4 +1,4 @@
-//! A pipeline: stages that pass records on, each running as soon as its sources have.
+//! Runs a pipeline, whose stages pass records on. Each stage starts as soon as its sources have finished.
 
 mod recorder;
 
@@ -22,17 +22,17 @@ use crate::{
 pub struct Pipeline {
     spec: PipelineSpec,
     stages: Vec<Stage>,
-    lasting: Arc<Lasting>,
+    persistent: Arc<Persistent>,
 }
 
-/// What a reload leaves as it is.
-struct Lasting {
+/// The state of a pipeline that survives a reload of its models.
+struct Persistent {
     limiter: Limiter,
     recorder: Option<Recorder>,
 }
 
 impl Pipeline {
-    /// `None` after an error in `report`.
+    /// Binds the stages. Returns `None` after adding an error to `report`.
     pub fn bind(spec: &PipelineSpec, bindings: &Bindings, report: &mut Report) -> Option<Self> {
         let stage = |own: &StageSpec| {
             let stage = Stage::new(own, bindings.version, &bindings.metrics, bindings.reactor);
@@ -40,19 +40,19 @@ impl Pipeline {
         };
         let stages: Vec<Option<Stage>> = spec.stages.iter().map(stage).collect();
         let before = bindings.before.and_then(|before| before.pipeline.as_ref()).filter(|before| before.spec == *spec);
-        let lasting = match before {
-            Some(before) => before.lasting.clone(),
-            None => Arc::new(Lasting {
-                limiter: Limiter::new(spec.width, "the pipeline's `worker_num`"),
+        let persistent = match before {
+            Some(before) => before.persistent.clone(),
+            None => Arc::new(Persistent {
+                limiter: Limiter::new(spec.max_in_flight, "the pipeline's `worker_num`"),
                 recorder: report.keep(Recorder::start(spec))?,
             }),
         };
-        let pipeline = Self { spec: spec.clone(), stages: stages.into_iter().collect::<Option<_>>()?, lasting };
+        let pipeline = Self { spec: spec.clone(), stages: stages.into_iter().collect::<Option<_>>()?, persistent };
         pipeline.check_wiring(report);
         Some(pipeline)
     }
 
-    /// Where only models of this runtime feed one, what is missing shows before any request.
+    /// Reports missing or mismatched inputs at load, for each stage that only models of this runtime feed.
     fn check_wiring(&self, report: &mut Report) {
         for (spec, stage) in self.spec.stages.iter().zip(&self.stages) {
             let sources: Option<Vec<&Signature>> =
@@ -79,7 +79,7 @@ impl Pipeline {
         !self.spec.stages.iter().any(|other| other.sources.contains(&Some(index)))
     }
 
-    /// As far as models of this runtime show it.
+    /// Returns the pipeline's inputs and outputs, as far as the models of this runtime show them.
     pub fn signature(&self) -> Signature {
         let mut signature = Signature::default();
         for (index, (spec, stage)) in self.spec.stages.iter().zip(&self.stages).enumerate() {
@@ -96,7 +96,7 @@ impl Pipeline {
     }
 
     pub async fn answer(&self, request: &Request) -> Result<Response> {
-        let Lasting { limiter, recorder } = &*self.lasting;
+        let Persistent { limiter, recorder } = &*self.persistent;
         let sent = Record::of_feeds(&request.feeds)?;
         let start = epoch_micros();
         let context = request.context.numbered();
@@ -110,15 +110,15 @@ impl Pipeline {
                 break outcome;
             }
         };
-        recorder.iter().for_each(|recorder| recorder.note(context, start, &spans, outcome.is_ok()));
+        recorder.iter().for_each(|recorder| recorder.record(context, start, &spans, outcome.is_ok()));
         let spans = if request.profile || request.debug { spans } else { Vec::new() };
         Ok(Response { outputs: self.respond(request, outcome?)?, spans, is_from_cache: false })
     }
 
-    /// Returns each stage's result.
+    /// Runs all the stages once, and returns the result of each.
     async fn run(&self, sent: &Record, context: RequestContext, spans: &mut Vec<Span>) -> Result<Vec<Option<Record>>> {
         let specs = &self.spec.stages;
-        // On the caller's one thread, stages would run in turn.
+        // Several stages must not borrow the caller's thread, or they could not run in parallel.
         let context = RequestContext { lends_thread: context.lends_thread && specs.len() == 1, ..context };
         let mut results = vec![None::<Record>; specs.len()];
         let mut running = FuturesUnordered::new();
@@ -141,10 +141,12 @@ impl Pipeline {
             let Some((index, start, outcome)) = running.next().await else { return Ok(results) };
             let node = specs[index].name.clone();
             spans.push(Span { node: node.clone(), start, end: epoch_micros(), description: String::new() });
-            // An op's own words for its client stay as they are.
-            let named =
-                |error: Error| if error.kind.is_products() { error } else { error.about(format_args!("op {node:?}")) };
-            (results[index], ended) = (Some(outcome.map_err(named)?), Some(index));
+            // An op's own error for its client is passed on unchanged.
+            let named = |error: Error| {
+                if error.kind.is_op_defined() { error } else { error.about(format_args!("op {node:?}")) }
+            };
+            results[index] = Some(outcome.map_err(named)?);
+            ended = Some(index);
         }
     }
 
@@ -168,7 +170,7 @@ impl Pipeline {
     pub fn status(&self) -> serde_json::Value {
         let source = |source: &Option<usize>| source.map_or("request", |index| &self.spec.stages[index].name);
         let stage = |spec: &StageSpec| serde_json::json!({"name": &*spec.name, "input_ops": spec.sources.iter().map(source).collect::<Vec<_>>()});
-        let limiter = &self.lasting.limiter;
+        let limiter = &self.persistent.limiter;
         let stages = self.spec.stages.iter().map(stage).collect::<Vec<_>>();
         serde_json::json!({"ops": stages, "inside": limiter.taken(), "waiting": limiter.waiting()})
     }

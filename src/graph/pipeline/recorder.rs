@@ -1,4 +1,4 @@
-//! A pipeline's periodic summary in the log, and its Chrome trace. One thread writes both, so no request waits for it.
+//! Writes a pipeline's periodic log summary and its Chrome trace, on one thread so that no request waits for them.
 
 use std::{
     collections::BTreeMap,
@@ -28,27 +28,27 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(200);
-/// Requests that wait to be written. Past this the disk is too slow, and the rest are left out of the trace.
+/// The most requests that wait to be written. If the disk is too slow for that, the rest are left out of the trace.
 const MOST_UNWRITTEN: usize = 1 << 16;
-/// Then the file becomes `NAME.1`, and a new one begins.
+/// At this size the trace file is renamed to `NAME.1`, and a new one begins.
 const LARGEST_TRACE: u64 = 64 << 20;
 
 pub struct Recorder {
-    notes: Arc<Mutex<Notes>>,
+    stats: Arc<Mutex<Stats>>,
     keeps_spans: bool,
-    /// Dropping the sender ends the thread.
+    /// The writing thread, with a sender whose drop ends it.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 #[derive(Default)]
-struct Notes {
+struct Stats {
     requests: Times,
     failures: u64,
     ops: BTreeMap<Name, Times>,
     unwritten: Vec<(RequestContext, Vec<Span>)>,
 }
 
-/// In microseconds.
+/// The count, sum and maximum of some durations, in microseconds.
 #[derive(Default)]
 struct Times {
     count: i64,
@@ -69,22 +69,22 @@ impl std::fmt::Display for Times {
 }
 
 impl Recorder {
-    /// `None` if nothing is to be recorded.
+    /// Starts the writing thread. Returns `None` if nothing is to be recorded.
     pub fn start(spec: &PipelineSpec) -> Result<Option<Self>> {
         let interval = spec.summary_interval;
         let mut trace = spec.trace_file.clone().map(|path| Trace { path, open: None });
         if interval.is_none() && trace.is_none() {
             return Ok(None);
         }
-        let notes = Arc::<Mutex<Notes>>::default();
+        let stats = Arc::<Mutex<Stats>>::default();
         let (stop, stopped) = mpsc::channel();
         let keeps_spans = trace.is_some();
-        let shared = notes.clone();
+        let shared = stats.clone();
         let work = move || {
             let mut since = Instant::now();
-            let mut goes_on = true;
-            while goes_on {
-                goes_on = stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout);
+            let mut is_running = true;
+            while is_running {
+                is_running = stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout);
                 let requests = std::mem::take(&mut shared.lock().unwritten);
                 if let Some((own, Err(cause))) = trace.as_mut().map(|own| (own.path.clone(), own.write(&requests))) {
                     tracing::error!("`use_profile` ends here, since {} cannot be written: {cause}", own.display());
@@ -95,18 +95,18 @@ impl Recorder {
                 }
             }
         };
-        Ok(Some(Self { notes, keeps_spans, thread: Some((stop, threads::spawn("recorder", work)?)) }))
+        Ok(Some(Self { stats, keeps_spans, thread: Some((stop, threads::spawn("recorder", work)?)) }))
     }
 
-    pub fn note(&self, context: RequestContext, start: i64, spans: &[Span], is_success: bool) {
+    pub fn record(&self, context: RequestContext, start: i64, spans: &[Span], is_success: bool) {
         let end = epoch_micros();
-        let mut notes = self.notes.lock();
-        notes.requests.add(end - start);
-        notes.failures += u64::from(!is_success);
-        spans.iter().for_each(|span| notes.ops.entry(span.node.clone()).or_default().add(span.end - span.start));
-        if self.keeps_spans && notes.unwritten.len() < MOST_UNWRITTEN {
+        let mut stats = self.stats.lock();
+        stats.requests.add(end - start);
+        stats.failures += u64::from(!is_success);
+        spans.iter().for_each(|span| stats.ops.entry(span.node.clone()).or_default().add(span.end - span.start));
+        if self.keeps_spans && stats.unwritten.len() < MOST_UNWRITTEN {
             let description = if is_success { String::new() } else { "failed".into() };
-            notes
+            stats
                 .unwritten
                 .push((context, [&[Span { node: "request".into(), start, end, description }], spans].concat()));
         }
@@ -122,11 +122,11 @@ impl Drop for Recorder {
     }
 }
 
-fn summarise(notes: &Mutex<Notes>, time: Duration) {
-    let Notes { requests, failures, ops, .. } = {
-        let notes = &mut *notes.lock();
-        let unwritten = std::mem::take(&mut notes.unwritten);
-        std::mem::replace(notes, Notes { unwritten, ..Notes::default() })
+fn summarise(stats: &Mutex<Stats>, time: Duration) {
+    let Stats { requests, failures, ops, .. } = {
+        let stats = &mut *stats.lock();
+        let unwritten = std::mem::take(&mut stats.unwritten);
+        std::mem::replace(stats, Stats { unwritten, ..Stats::default() })
     };
     if requests.count > 0 {
         let count = requests.count;
@@ -138,12 +138,12 @@ fn summarise(notes: &Mutex<Notes>, time: Duration) {
 
 struct Trace {
     path: PathBuf,
-    /// With where the bracket that closes it is.
+    /// The open file, with the offset of its closing bracket.
     open: Option<(File, u64)>,
 }
 
 impl Trace {
-    /// Each request is a track of its own. The file is whole JSON after every write.
+    /// Appends the requests' spans, with a track for each request. The file is valid JSON after every write.
     fn write(&mut self, requests: &[(RequestContext, Vec<Span>)]) -> io::Result<()> {
         if requests.is_empty() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Connections to another server.
+//! Opens connections to another server, with TLS if the spec asks for it.
 
 use std::{io, sync::Arc};
 
@@ -9,10 +9,10 @@ use tokio_rustls::TlsConnector;
 use super::{Stream, tls, tokens};
 use crate::base::{error::Result, spec::CallerSpec};
 
-/// A [`CallerSpec`]'s files, as they were when it was read.
+/// The contents of a [`CallerSpec`]'s files. They are read once and never reloaded.
 pub struct Caller {
     tls: Option<Arc<ClientConfig>>,
-    /// The first of its file.
+    /// The token to send, which is the first in the token file.
     pub token: Option<String>,
 }
 

@@ -1,19 +1,19 @@
-//! TLS and tokens, for a server and for a caller of one.
+//! TLS and bearer tokens, for the server and for calls to other servers.
 
 mod caller;
-mod live;
 mod pem;
 mod stream;
 pub mod tls;
 mod tokens;
+mod watched;
 
 use std::fmt;
 
 pub use self::{
     caller::Caller,
-    live::Live,
     stream::Stream,
     tokens::{Digest, Role, Tokens},
+    watched::Watched,
 };
 use crate::base::{
     error::{Error, Result, error},
@@ -21,13 +21,13 @@ use crate::base::{
     text,
 };
 
-/// The file's text; `None` if it is binary.
+/// Returns the text of the secret's file, or `None` if it is binary.
 fn read(secret: &Secret) -> Result<Option<String>> {
     let bytes = text::read_bytes(&secret.path).map_err(|error| error.about(format!("--{}", secret.flag)))?;
     Ok(text::decode(&bytes))
 }
 
-/// "--flag: path `fault`". It never quotes the file.
+/// Makes the error "--flag: path `fault`". It never quotes the file's content.
 fn unusable(secret: &Secret, fault: impl fmt::Display) -> Error {
     error!(Config, "--{}: {} {fault}", secret.flag, secret.path.display())
 }

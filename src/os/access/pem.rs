@@ -1,4 +1,4 @@
-//! Certificates and keys from PEM files.
+//! Reads certificates and keys from PEM files.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::base::{
     spec::{Identity, Secret},
 };
 
-/// Without the indent that pasting from YAML brings.
+/// Reads a PEM file, and strips the indent that pasting from YAML leaves on each line.
 fn text(secret: &Secret, converter: &str) -> Result<String> {
     let binary = || unusable(secret, format!("is not PEM text; if it is DER, convert it with `openssl {converter}`"));
     let text = read(secret)?.ok_or_else(binary)?;
@@ -72,7 +72,7 @@ pub fn identity(Identity { chain, key: key_file }: &Identity) -> Result<Arc<Sing
     }
 }
 
-/// Its dates are checked before any authority is looked for.
+/// Returns whether `certificate` has expired. No authority is needed, because rustls checks the dates first.
 fn has_expired(certificate: &CertificateDer) -> bool {
     let checked = ParsedCertificate::try_from(certificate).and_then(|parsed| {
         verify_server_cert_signed_by_trust_anchor(&parsed, &RootCertStore::empty(), &[], UnixTime::now(), &[])
@@ -80,7 +80,7 @@ fn has_expired(certificate: &CertificateDer) -> bool {
     matches!(checked, Err(InvalidCertificate(CertificateError::Expired | CertificateError::ExpiredContext { .. })))
 }
 
-/// Words for the two faults that OpenSSL's defaults cause, of which rustls gives only the names.
+/// Explains the two faults that OpenSSL's defaults cause, for which rustls gives only a name.
 pub fn common_fault(error: &rustls::Error) -> Option<&'static str> {
     let InvalidCertificate(CertificateError::Other(cause)) = error else { return None };
     let faults = [

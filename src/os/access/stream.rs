@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_rustls::TlsStream;
 
-/// With TLS, what has been written may not leave until it is flushed.
+/// A TCP connection. With TLS, written bytes may stay buffered until the stream is flushed.
 pub enum Stream {
     Plain(TcpStream),
     Tls(Box<TlsStream<TcpStream>>),
@@ -28,8 +28,8 @@ macro_rules! either {
 }
 
 impl Stream {
-    /// Whether the other side has closed its end. If it has sent nothing, the task is woken when it does either.
-    pub fn has_left(&mut self, cx: &mut Context<'_>) -> bool {
+    /// Returns whether the peer has closed its end. If it has sent nothing, the task is woken when it sends or closes.
+    pub fn is_peer_closed(&mut self, cx: &mut Context<'_>) -> bool {
         match self {
             Self::Plain(stream) => {
                 matches!(stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])), Poll::Ready(Ok(0) | Err(_)))

@@ -1,4 +1,4 @@
-//! TLS 1.2 and 1.3, with rustls's own choice of ciphers.
+//! Builds server and client configs for TLS 1.2 and 1.3, with rustls's own choice of ciphers.
 
 use std::{io, sync::Arc};
 
@@ -14,32 +14,32 @@ use crate::base::{
     spec::{CallerSpec, TlsSpec},
 };
 
-/// The first byte of a handshake. No other protocol of ours starts with it.
+/// The first byte of a TLS handshake. No other protocol that Oarlock serves starts with it.
 pub const FIRST_BYTE: u8 = 0x16;
 
 const HAS_BOTH: &str = "ring has ciphers for both versions";
 
-/// Named each time, since the process-wide default is a host's to choose.
+/// Returns the crypto provider. Each config names it, because the process-wide default is the host's to choose.
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but aws-lc takes minutes to build")]
 fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
-/// With `lets_strangers_in`, a client that shows no certificate still completes its handshake.
-pub fn server(spec: &TlsSpec, lets_strangers_in: bool) -> Result<ServerConfig> {
+/// Builds a server's config. With `allows_anonymous`, a client without a certificate still completes its handshake.
+pub fn server(spec: &TlsSpec, allows_anonymous: bool) -> Result<ServerConfig> {
     let identity = pem::identity(&spec.identity)?;
     let verifier = match &spec.client_ca {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(ca) => {
             let builder = WebPkiClientVerifier::builder_with_provider(pem::authorities(ca)?.into(), provider());
-            let builder = if lets_strangers_in { builder.allow_unauthenticated() } else { builder };
+            let builder = if allows_anonymous { builder.allow_unauthenticated() } else { builder };
             builder.build().map_err(|cause| unusable(ca, format!("cannot be used ({cause}); check the path")))?
         }
     };
     let builder =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().expect(HAS_BOTH);
     let mut config = builder.with_client_cert_verifier(verifier).with_cert_resolver(identity);
-    // A connection's first bytes choose its protocol, but gRPC's clients insist on hearing theirs named.
+    // A connection's first bytes choose its protocol, but gRPC clients insist that ALPN confirms theirs.
     config.alpn_protocols = ["h2", "http/1.1", "http/1.0", "baidu_std"].map(Into::into).into();
     Ok(config)
 }
@@ -64,7 +64,7 @@ fn system_authorities() -> Result<RootCertStore> {
     Ok(store)
 }
 
-/// Why a handshake failed, from either side, with what to do.
+/// Explains why a handshake failed and what to do about it. It serves both the client's side and the server's.
 pub fn explain(cause: &io::Error) -> String {
     use rustls::{
         AlertDescription::{BadCertificate, CertificateRequired, CertificateUnknown, UnknownCA},

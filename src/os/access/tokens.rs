@@ -1,4 +1,4 @@
-//! Bearer tokens, and what each allows.
+//! Checks bearer tokens, and finds the role that each grants.
 
 use sha2::{Digest as _, Sha256};
 use subtle::{Choice, ConstantTimeEq};
@@ -10,12 +10,12 @@ use crate::base::{
     text::is_blank,
 };
 
-/// Tokens are compared as hashes, so that the time taken tells neither their bytes nor their lengths.
+/// The hash of a token. Hashes are compared, so that timing reveals neither a token's bytes nor its length.
 #[derive(Clone, Copy)]
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    /// Of a token, which may follow `Bearer `.
+    /// Hashes a token, after removing an optional `Bearer ` prefix.
     pub fn of(credential: &[u8]) -> Self {
         let credential = credential.trim_ascii();
         let token = match credential.split_at_checked("Bearer ".len()) {
@@ -71,7 +71,7 @@ impl Tokens {
         }
     }
 
-    /// `place` is where this protocol's clients put a token.
+    /// Returns the role that the token `shown` grants. `place` tells a refused client where its protocol puts a token.
     pub fn role(&self, shown: Option<Digest>, place: &str) -> Result<Role> {
         let [is_client, is_admin] = [&self.clients, &self.admins].map(|all| shown.is_some_and(|own| own.is_among(all)));
         match shown {
@@ -83,7 +83,7 @@ impl Tokens {
     }
 }
 
-/// The file's tokens: at least one.
+/// Reads the tokens of a file, one a line. A file with none is an error.
 pub fn lines(secret: &Secret) -> Result<Vec<String>> {
     const MAKE_ONE: &str = "write one with `openssl rand -hex 32`";
     let text = read(secret)?.ok_or_else(|| unusable(secret, format!("is not text; {MAKE_ONE}")))?;

@@ -13,13 +13,13 @@ use tempfile::TempDir;
 use super::checksums;
 use crate::base::error::{Error, Result, error};
 
-/// Changes whenever what an entry holds does, so that releases never read each other's entries.
+/// The version of the cache's layout. Change it with any entry's format, so that releases never misread each other.
 const LAYOUT: &str = "v1";
-/// The shelf of what is fetched.
+/// The name of the cache folder that holds fetched libraries.
 pub const LIBRARIES: &str = "libraries";
 const ADVICE: &str = "set --cache_dir or OARLOCK_CACHE to a folder that can be written";
 
-/// One kind of entry.
+/// A folder of the cache that holds one kind of entry.
 pub struct CacheFolder(PathBuf);
 
 impl CacheFolder {
@@ -40,13 +40,13 @@ impl CacheFolder {
         error!(Config, "cannot write to the cache at {}: {cause}; {ADVICE}", self.0.display())
     }
 
-    /// A folder for work in progress, removed when dropped.
+    /// Creates a folder for work in progress, which is removed when dropped.
     pub fn scratch(&self) -> Result<TempDir> {
         self.create()?;
         TempDir::with_prefix_in("scratch-", &self.0).map_err(|cause| self.unwritable(cause))
     }
 
-    /// The entry `name`. If it is missing or damaged, `fill` makes it, while other processes that want it wait.
+    /// Returns the path of the entry `name`. If it is missing or damaged, `fill` makes it while other processes wait.
     pub fn entry(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let entry = self.0.join(name);
         if entry.is_dir() {
@@ -61,7 +61,7 @@ impl CacheFolder {
         self.make(name, fill)
     }
 
-    /// What is wrong with an entry that exists, if anything.
+    /// Returns what is wrong with an existing entry, if anything.
     pub fn damage(&self, entry: &Path) -> Option<String> {
         // Older releases listed no checksums, and their libraries may be on a machine that cannot fetch them again.
         if self.0.ends_with(LIBRARIES) && !checksums::has_list(entry) {
@@ -100,7 +100,7 @@ impl CacheFolder {
         Ok(entry)
     }
 
-    /// Removes the least recently used entries beyond `bytes`, and scratch folders that a killed process left.
+    /// Removes the least recently used entries that exceed `bytes`, and scratch folders that a killed process left.
     pub fn prune(&self, bytes: u64) {
         const IN_USE: Duration = Duration::from_secs(3600);
         const LONGEST_WORK: Duration = Duration::from_secs(24 * 3600);
@@ -121,7 +121,7 @@ impl CacheFolder {
     }
 }
 
-/// The SHA-256 of the files' bytes, one after another, in hexadecimal.
+/// Returns the SHA-256 of the concatenated files, in hexadecimal.
 pub fn sha256<P: AsRef<Path>>(files: impl IntoIterator<Item = P>) -> Result<String> {
     let mut hasher = Sha256::new();
     let mut block = vec![0; 64 << 10];
@@ -150,17 +150,17 @@ mod tests {
     #[test]
     fn pruning_removes_the_oldest_entries_and_spares_those_in_use() {
         let root = TempDir::new().unwrap();
-        let shelf = CacheFolder::new(Some(root.path()), "things").unwrap();
+        let cache_folder = CacheFolder::new(Some(root.path()), "things").unwrap();
         let entries = [("fresh", 0), ("older", 2), ("oldest", 3)].map(|(name, hours)| {
-            let entry = shelf
+            let entry = cache_folder
                 .entry(name, |folder| fs::write(folder.join("file"), [0; 10]).map_err(Error::file("fill", folder)))
                 .unwrap();
             File::open(&entry).unwrap().set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
             entry
         });
-        shelf.prune(2 * (10 + fs::metadata(entries[0].join("checksums.txt")).unwrap().len()));
+        cache_folder.prune(2 * (10 + fs::metadata(entries[0].join("checksums.txt")).unwrap().len()));
         assert_eq!(entries.each_ref().map(|entry| entry.exists()), [true, true, false]);
-        shelf.prune(0);
+        cache_folder.prune(0);
         assert_eq!(entries.each_ref().map(|entry| entry.exists()), [true, false, false]);
     }
 }

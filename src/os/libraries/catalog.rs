@@ -1,12 +1,12 @@
-//! The pinned wheels. Only their shared libraries are used, so one wheel a processor serves every Python.
+//! The pinned wheels. Only their shared libraries are used, so one wheel for each architecture serves every Python.
 
 pub struct Package {
-    /// Its name for `serving fetch`.
+    /// The package's name in `serving fetch`.
     pub name: &'static str,
-    /// The flag that points at it.
+    /// The flag by which a user names their own copy.
     pub flag: &'static str,
     pub version: &'static str,
-    /// How the name of its main library starts.
+    /// The prefix of the main library's file name.
     pub library: &'static str,
     pub wheels: &'static [Wheel],
 }
@@ -14,7 +14,7 @@ pub struct Package {
 pub struct Wheel {
     pub arch: &'static str,
     pub requirement: &'static str,
-    /// The platform tag, without the processor.
+    /// The wheel's platform tag, without the architecture.
     pub platform: &'static str,
     pub sha256: &'static str,
 }
@@ -55,7 +55,7 @@ pub const ONNXRUNTIME_GPU: Package = Package {
     }],
 };
 
-/// It has a licence of NVIDIA's own, so it is fetched only by name.
+/// TensorRT for RTX. It is under NVIDIA's own licence, so it is fetched only when a user asks for it by name.
 pub const TENSORRT_RTX: Package = Package {
     name: "tensorrt-rtx",
     flag: "tensorrt",
@@ -81,7 +81,7 @@ pub const ONNX_TOOLS: [&str; 8] = [
     "typing_extensions==4.16.0",
 ];
 
-/// Converts `__model__` and `.pdmodel` programs.
+/// The converter for `__model__` and `.pdmodel` programs.
 pub const PADDLE2ONNX: Package = Package {
     name: "paddle2onnx",
     flag: "paddle2onnx",
@@ -103,7 +103,7 @@ pub const PADDLE2ONNX: Package = Package {
     ],
 };
 
-/// Converts Paddle 3's `.json` programs, which it reads through Paddle's own libraries.
+/// The converter for Paddle 3's `.json` programs, which it reads through Paddle's own libraries.
 pub const PADDLE3: Package = Package {
     name: "paddle3",
     flag: "paddle3",
@@ -125,7 +125,7 @@ pub const PADDLE3: Package = Package {
     ],
 };
 
-/// Whether a wheel's member of this name is unpacked: shared libraries and licences, less large unused ones.
+/// Returns whether to unpack this file of a wheel. Licences and shared libraries are kept, except large unused ones.
 pub fn is_kept(file_name: &str) -> bool {
     let unused = [
         "onnxruntime_pybind11_state",

@@ -1,4 +1,4 @@
-//! A list of a cache entry's files with their checksums, by which damage is found before the entry is used.
+//! Writes and verifies the checksums of a cache entry's files, so that damage is found before the entry is used.
 //!
 //! A CRC is enough for a failing disk or a stray write, and takes a fraction of the time of a hash at each start.
 
@@ -9,7 +9,7 @@ use std::{
 };
 
 const LIST: &str = "checksums.txt";
-/// The list's last line, so that one that is cut short does not pass for a shorter one.
+/// The last line of a list. It shows that the list was not cut short.
 const END: &str = "end\n";
 
 pub fn has_list(entry: &Path) -> bool {
@@ -28,7 +28,7 @@ pub fn write_list(entry: &Path) -> io::Result<()> {
     scratch.persist(entry.join(LIST)).map(drop).map_err(|failure| failure.error)
 }
 
-/// What is wrong with `entry`, if anything.
+/// Returns what is wrong with `entry`, if anything.
 pub fn damage(entry: &Path) -> Option<String> {
     let list = fs::read_to_string(entry.join(LIST)).unwrap_or_default();
     let Some(lines) = list.strip_suffix(END) else { return Some("it has no list of checksums".into()) };
@@ -42,7 +42,7 @@ pub fn damage(entry: &Path) -> Option<String> {
     })
 }
 
-/// The file's CRC-32, its length and its name.
+/// Returns a file's line in the list: its CRC-32, its length and its name.
 fn line(entry: &Path, name: &str) -> io::Result<String> {
     let mut file = File::open(entry.join(name))?;
     let mut crc = flate2::Crc::new();
@@ -53,7 +53,7 @@ fn line(entry: &Path, name: &str) -> io::Result<String> {
     Ok(format!("{:08x} {} {name}\n", crc.sum(), file.metadata()?.len()))
 }
 
-/// Hidden files are lists in the making, and Python rewrites its bytecode at will.
+/// Collects the files to list. It skips the list, its hidden drafts, and bytecode, which Python rewrites at will.
 fn find_files(entry: &Path, below: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
     for each in fs::read_dir(entry.join(below))? {
         let each = each?;

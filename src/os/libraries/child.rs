@@ -1,4 +1,4 @@
-//! Helper programs: run to their end, within a time limit, and never outliving this process.
+//! Runs helper programs to their end, within a time limit, and never lets them outlive this process.
 
 use std::{
     io::{self, Read, Seek},
@@ -13,7 +13,7 @@ use std::{
 };
 
 pub struct Finished {
-    /// `None` if a host's own handling of SIGCHLD took it, which leaves the program's files to judge by.
+    /// The exit status, or `None` if the host's own SIGCHLD handling took it. Judge the program by its files then.
     pub status: Option<ExitStatus>,
     /// Standard output and standard error together.
     pub output: String,
@@ -24,14 +24,14 @@ impl Finished {
         self.status.is_some_and(|status| !status.success())
     }
 
-    /// The last lines of output, indented for an error message.
+    /// Returns the last lines of output, indented for an error message.
     pub fn tail(&self) -> String {
         let lines: Vec<&str> = self.output.lines().filter(|line| !line.trim().is_empty()).collect();
         lines[lines.len().saturating_sub(8)..].iter().map(|line| format!("\n    {line}")).collect()
     }
 }
 
-/// The program is killed when this thread ends, even by SIGKILL. It inherits no blocked signal, and dumps no core.
+/// Makes the program die with this thread, even after a SIGKILL. It also inherits no blocked signal and dumps no core.
 pub fn tie_to_this_thread(command: &mut Command) {
     let parent = std::process::id();
     // SAFETY: the closure makes only system calls, which are safe between fork and exec.
@@ -43,13 +43,13 @@ pub fn tie_to_this_thread(command: &mut Command) {
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-            // The parent may have ended before that was set.
+            // The parent may have ended before the death signal was set.
             if libc::getppid() as u32 == parent { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
         });
     }
 }
 
-/// Calls `tick` with the time so far, every few seconds. The output is held in a file under `scratch`.
+/// Runs `command` for at most `limit`, with its output in a file under `scratch`. Calls `tick` every few seconds.
 pub fn run(
     command: &mut Command,
     scratch: &Path,
@@ -86,8 +86,8 @@ pub fn run(
     Ok(Finished { status, output: String::from_utf8_lossy(&output).into_owned() })
 }
 
-/// When these are closed, as they are however this process ends, the kernel kills every process of that group.
-/// Each end of a pipe is told of the other's closing by a signal, and here that signal is SIGKILL.
+/// Returns two descriptors whose closing makes the kernel kill the process `group`, however this process ends.
+/// They are the ends of a pipe, and each is set to send SIGKILL to the group when the other closes.
 pub fn kill_at_exit(group: u32) -> io::Result<[OwnedFd; 2]> {
     const F_SETSIG: libc::c_int = 10;
     let ends: [OwnedFd; 2] = io::pipe().map(|(reader, writer)| [reader.into(), writer.into()])?;

@@ -17,8 +17,8 @@ use crate::base::error::{Result, bail, error};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
-pub fn unpack_wheel(wheel: &Wheel, python: &Path, shelf: &CacheFolder, into: &Path) -> Result<()> {
-    let scratch = shelf.scratch()?;
+pub fn unpack_wheel(wheel: &Wheel, python: &Path, cache_folder: &CacheFolder, into: &Path) -> Result<()> {
+    let scratch = cache_folder.scratch()?;
     let file = download(wheel, python, scratch.path())?;
     let digest = cache::sha256([&file])?;
     if digest != wheel.sha256 {
@@ -35,7 +35,7 @@ pub fn unpack_wheel(wheel: &Wheel, python: &Path, shelf: &CacheFolder, into: &Pa
         bytes_under(scratch.path()) >> 20
     );
     unpack(&file, into)
-        .map_err(|cause| error!(MissingLibrary, "cannot unpack into {}: {cause}", shelf.path().display()))
+        .map_err(|cause| error!(MissingLibrary, "cannot unpack into {}: {cause}", cache_folder.path().display()))
 }
 
 fn download(wheel: &Wheel, python: &Path, scratch: &Path) -> Result<PathBuf> {

@@ -36,7 +36,7 @@ impl Libraries {
         self.0.python.as_deref().unwrap_or(Path::new("python3"))
     }
 
-    /// Where the user said that the package is.
+    /// Returns the path that the user gave for the package, by a flag or an environment variable.
     pub fn chosen(&self, package: &Package) -> Option<&Path> {
         let ToolSpec { onnxruntime, paddle2onnx, paddle3, tensorrt, .. } = &self.0;
         let paths =
@@ -48,15 +48,15 @@ impl Libraries {
         self.0.needs_cuda
     }
 
-    /// The folder of the Python packages that change precision, fetched first if need be.
+    /// Returns the folder of the Python packages that change precision, and fetches them first if need be.
     pub fn onnx_tools(&self) -> Result<PathBuf> {
         if let Some(chosen) = &self.0.onnx_tools {
             return Ok(chosen.clone());
         }
-        let shelf = self.cache_folder(cache::LIBRARIES)?;
-        shelf.entry(&python_tools::entry_name(self.python(), &shelf)?, |into| {
+        let cache_folder = self.cache_folder(cache::LIBRARIES)?;
+        cache_folder.entry(&python_tools::entry_name(self.python(), &cache_folder)?, |into| {
             self.may_fetch("onnx-tools", "onnx_tools")?;
-            python_tools::install(self.python(), &shelf, into)
+            python_tools::install(self.python(), &cache_folder, into)
         })
     }
 
@@ -68,7 +68,8 @@ impl Libraries {
         )
     }
 
-    /// The package's main library: where the user said, beside the program, its wheel or `liboarlock.so`, or in the cache.
+    /// Finds the package's main library. It tries the user's path; then beside the program, `liboarlock.so` or their
+    /// wheel; then the cache. A damaged cache entry is fetched again.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
@@ -97,16 +98,16 @@ impl Libraries {
         if let Some(found) = beside.chain(of_wheel).find_map(|folder| library_in(&folder, package)) {
             return Ok(Some(found));
         }
-        let Ok(shelf) = self.cache_folder(cache::LIBRARIES) else { return Ok(None) };
-        let entry = shelf.path().join(entry_name(package));
-        let Some(damage) = entry.is_dir().then(|| shelf.damage(&entry)).flatten() else {
+        let Ok(cache_folder) = self.cache_folder(cache::LIBRARIES) else { return Ok(None) };
+        let entry = cache_folder.path().join(entry_name(package));
+        let Some(damage) = entry.is_dir().then(|| cache_folder.damage(&entry)).flatten() else {
             return Ok(library_in(&entry, package));
         };
         let fetched = self.fetch(package).map(Some);
         fetched.map_err(|error| error.about(format_args!("{} cannot be used, since {damage}", entry.display())))
     }
 
-    /// The package's main library in the cache, fetched first if it is not there.
+    /// Returns the package's main library in the cache, and fetches it first if it is not there.
     pub fn fetch(&self, package: &Package) -> Result<PathBuf> {
         let Package { name, flag, .. } = package;
         let wheels: Vec<_> = package.wheels.iter().filter(|wheel| wheel.arch == env::consts::ARCH).collect();
@@ -114,10 +115,10 @@ impl Libraries {
             bail!(MissingLibrary, "{name} has no pinned build for {}; point --{flag} at your own", env::consts::ARCH);
         }
         self.may_fetch(name, flag)?;
-        let fetched = self.cache_folder(cache::LIBRARIES).and_then(|shelf| {
-            shelf.prune(u64::MAX);
-            shelf.entry(&entry_name(package), |into| {
-                wheels.iter().try_for_each(|wheel| fetch::unpack_wheel(wheel, self.python(), &shelf, into))
+        let fetched = self.cache_folder(cache::LIBRARIES).and_then(|cache_folder| {
+            cache_folder.prune(u64::MAX);
+            cache_folder.entry(&entry_name(package), |into| {
+                wheels.iter().try_for_each(|wheel| fetch::unpack_wheel(wheel, self.python(), &cache_folder, into))
             })
         });
         let folder = fetched.map_err(|error| Error { kind: Kind::MissingLibrary, ..error })?;
@@ -127,7 +128,7 @@ impl Libraries {
     }
 }
 
-/// Where pip put ONNX Runtime, if it was pip that installed `program`. Another Python's copy may be of any age.
+/// Finds the ONNX Runtime of the Python whose pip installed `program`. Another Python's copy could be of any age.
 fn engine_beside_wheel(program: &Path) -> Option<PathBuf> {
     let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_named =

@@ -1,4 +1,4 @@
-//! The Python packages that change a model's precision. They are built for one Python, so pip chooses their wheels.
+//! Installs the Python packages that change a model's precision. Each Python needs its own wheels, so pip chooses them.
 
 use std::{
     path::{Path, PathBuf},
@@ -12,11 +12,11 @@ use crate::base::error::{Result, bail, error};
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const LEAST_PYTHON: u32 = 11;
 
-/// The cache entry's name for the packages of this Python.
-pub fn entry_name(python: &Path, shelf: &CacheFolder) -> Result<String> {
+/// Returns the name of the cache entry that holds the packages for this Python.
+pub fn entry_name(python: &Path, cache_folder: &CacheFolder) -> Result<String> {
     let mut ask = Command::new(python);
     ask.args(["-I", "-S", "-c", "import sys; print(sys.version_info.minor)"]);
-    let minor: u32 = run(&mut ask, shelf)?.output.trim().parse().unwrap_or(0);
+    let minor: u32 = run(&mut ask, cache_folder)?.output.trim().parse().unwrap_or(0);
     if minor < LEAST_PYTHON {
         bail!(
             MissingLibrary,
@@ -28,12 +28,12 @@ pub fn entry_name(python: &Path, shelf: &CacheFolder) -> Result<String> {
     Ok(format!("onnx-tools-{}-py3.{minor}-{}", &pins[..8], std::env::consts::ARCH))
 }
 
-pub fn install(python: &Path, shelf: &CacheFolder, into: &Path) -> Result<()> {
+pub fn install(python: &Path, cache_folder: &CacheFolder, into: &Path) -> Result<()> {
     let mut pip = Command::new(python);
     pip.args(["-m", "pip", "install", "--no-deps", "--only-binary=:all:", "--disable-pip-version-check", "--no-input"]);
     pip.args(["--no-user", "--no-compile", "--target"]).arg(into).args(ONNX_TOOLS);
     tracing::info!("fetching onnx-tools through pip: {}", ONNX_TOOLS.join(" "));
-    let finished = run(&mut pip, shelf)?;
+    let finished = run(&mut pip, cache_folder)?;
     if finished.has_failed() || !into.join("onnxruntime").is_dir() {
         bail!(
             MissingLibrary,
@@ -44,10 +44,10 @@ pub fn install(python: &Path, shelf: &CacheFolder, into: &Path) -> Result<()> {
     Ok(())
 }
 
-fn run(python: &mut Command, shelf: &CacheFolder) -> Result<child::Finished> {
+fn run(python: &mut Command, cache_folder: &CacheFolder) -> Result<child::Finished> {
     let name = PathBuf::from(python.get_program());
     let progress = |time: Duration| tracing::info!("onnx-tools: still fetching after {} s", time.as_secs());
-    child::run(python, shelf.scratch()?.path(), TIME_LIMIT, progress).map_err(|cause| {
+    child::run(python, cache_folder.scratch()?.path(), TIME_LIMIT, progress).map_err(|cause| {
         let advice = "install Python with pip, set --python, or serve what `serving prepare` made";
         error!(MissingLibrary, "cannot run {} to change a model's precision: {cause}; {advice}", name.display())
     })

@@ -1,7 +1,7 @@
 //! The server's end of the socket and the shared memory that lead to one worker. The two sides take turns.
 //!
-//! A frame is the sizes of its header and of its body, in eight bytes each; the header, which is JSON; and the body.
-//! The header is a head and a list of records, each a list of its values' names, kinds, shapes and places in the body.
+//! A frame has four parts: the header's size and the body's size, in eight bytes each, a JSON header, and the body.
+//! The header holds a head and a list of records, each with its values' names, kinds, shapes and places in the body.
 //! A large body goes through shared memory instead of the socket. That memory has no name, so nothing can leak it.
 
 use std::{
@@ -22,18 +22,18 @@ use crate::base::{
     tensor::{Buffer, DType, Data, Shape, Tensor},
 };
 
-/// The format's version. It changes with the format, and is also in `oarlock/_channel.py`.
+/// The version of the frame format. Change it with the format, here and in `oarlock/_channel.py`.
 pub const VERSION: u32 = 1;
 const PREFIX: usize = 16;
 const LARGEST_INLINE: usize = 32 << 10;
 const LARGEST_HEADER: usize = 64 << 20;
-/// Shared memory beyond this is given back after use.
+/// The largest body whose shared memory is kept after use. A larger body's memory is given back.
 const LARGEST_KEPT: usize = 64 << 20;
 const ALIGNMENT: usize = 16;
 
 pub struct Channel {
     pub socket: UnixStream,
-    /// If this is set, it is logged whenever the timeout passes, and the wait goes on.
+    /// A warning to log whenever the timeout passes. If it is set, the wait goes on instead of failing.
     pub warning: Option<String>,
     timeout: Duration,
     memory: File,
@@ -41,7 +41,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Also returns the worker's ends of the socket and of the memory.
+    /// Opens a channel, and returns it with the worker's ends of the socket and of the shared memory.
     pub fn open() -> io::Result<(Self, [OwnedFd; 2])> {
         // SAFETY: the name is a C string, and a new descriptor is ours to close.
         let memory = unsafe {
@@ -104,12 +104,13 @@ impl Channel {
         self.socket.write_all(frame)
     }
 
-    /// A worker runs a user's code, so nothing that it sends is trusted to be well formed.
+    /// Receives one message. A worker runs a user's code, so nothing that it sends is trusted to be well formed.
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<Record>)> {
         let malformed = || io::Error::from(ErrorKind::InvalidData);
         let mut filled = self.read(0, PREFIX)?;
         let mut prefix = &self.frame[..PREFIX];
-        let (header, size) = (prefix.get_u64_le() as usize, prefix.get_u64_le() as usize);
+        let header = prefix.get_u64_le() as usize;
+        let size = prefix.get_u64_le() as usize;
         if header > LARGEST_HEADER || (size > LARGEST_INLINE && size as u64 > self.memory.metadata()?.len()) {
             return Err(malformed());
         }

@@ -36,13 +36,13 @@ const TIME_TO_END: Duration = Duration::from_millis(500);
 /// How long idle workers get to exit by themselves when the pool stops.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
-/// How to start a worker.
+/// The description of how to start a worker.
 pub struct Launch {
     /// The model or op that the workers run, for the log.
     pub name: Name,
-    /// What the workers are written in, as errors name it.
+    /// The language that the workers are written in, for error messages.
     pub language: &'static str,
-    /// What to do if the command cannot be run.
+    /// The advice to give if the command cannot be run.
     pub advice: &'static str,
     pub environment: &'static [(&'static str, &'static str)],
     pub command: Vec<String>,
@@ -60,7 +60,7 @@ pub type Answer<T> = (T, Vec<Record>);
 #[derive(Deserialize)]
 pub struct Failure(pub i32, pub String, pub String);
 
-/// Dropping the pool ends its workers.
+/// A pool of worker processes. Dropping it ends them.
 pub struct Workers {
     shared: Arc<Shared>,
     supervisors: Vec<JoinHandle<()>>,
@@ -85,10 +85,10 @@ struct State {
 
 #[derive(Default)]
 struct Slot {
-    /// It is set only while the process has not been reaped, so that its number is still its own.
+    /// The process id. It is cleared when the process is reaped, since the kernel may then reuse the number.
     process: Option<u32>,
     is_ready: bool,
-    /// Why the last start failed, until one succeeds.
+    /// The reason why the last start failed. It is cleared when a start succeeds.
     failure: Option<Error>,
     /// The last process to end in this slot, and how it ended.
     ended: Option<(u32, String)>,
@@ -101,7 +101,7 @@ struct Worker {
 }
 
 impl Workers {
-    /// Returns when all workers are ready, or as soon as one fails to start.
+    /// Starts `count` workers. Returns when all are ready, or as soon as one fails to start.
     pub fn start(launch: Launch, count: usize) -> Result<Self> {
         let state = Mutex::new(State { slots: (0..count).map(|_| Slot::default()).collect(), ..State::default() });
         let shared = Arc::new(Shared { launch, state, changed: Condvar::new() });
@@ -124,7 +124,7 @@ impl Workers {
     }
 
     /// Sends a first message to a worker, waiting for one that is starting, and returns its first answer.
-    /// If the worker ends with that message unread, which a reset of the socket shows, another gets it.
+    /// If the worker dies with that message unread, which a reset of the socket shows, another worker gets it.
     pub fn begin<'a, T: DeserializeOwned>(
         &self,
         head: &impl Serialize,
@@ -149,7 +149,7 @@ impl Workers {
     fn take(&self) -> Result<Worker> {
         let mut state = self.shared.state.lock();
         loop {
-            // The one that worked last has its memory in the caches.
+            // The worker that ran last is taken first, since its memory is still in the CPU caches.
             if let Some(worker) = state.idle.pop() {
                 return Ok(worker);
             }
@@ -161,7 +161,7 @@ impl Workers {
         }
     }
 
-    /// Ends all workers for good. An idle one finds its socket closed, and gets a moment to flush its files and run its exit handlers.
+    /// Ends all workers for good. An idle one sees its socket close, and gets a moment to flush files and exit cleanly.
     pub fn stop(&self) {
         let Shared { state, changed, .. } = &*self.shared;
         let is_ready = |slot: &Slot| slot.is_ready;

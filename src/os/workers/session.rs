@@ -10,7 +10,7 @@ use crate::base::{
     record::Record,
 };
 
-/// The sole use of one worker. Unless the session is [finished](Self::finish) without an error, the worker is replaced.
+/// Exclusive use of one worker, which is replaced unless the session is [finished](Self::finish) without an error.
 pub struct Session<'a> {
     shared: &'a Shared,
     worker: Option<Worker>,

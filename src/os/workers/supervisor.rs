@@ -29,9 +29,9 @@ use crate::{
 
 /// How long a worker may take to load its code and its model.
 const TIME_TO_START: Duration = Duration::from_secs(600);
-/// The pause before a start that follows a failed one doubles from the first of these to the second.
+/// The first and the longest pause after a failed start. The pause doubles with each failure.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
-/// With no timeout, a worker that is silent for this long is logged, again and again.
+/// The interval at which a silent worker is logged, if it has no timeout.
 const SILENCE_WARNING: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
@@ -42,7 +42,7 @@ enum Handshake {
 }
 
 impl Shared {
-    /// Runs until the pool is stopped.
+    /// Keeps a worker running in `slot` until the pool is stopped.
     pub(super) fn supervise(&self, slot: usize) {
         let name = &self.launch.name;
         let mut pause = PAUSES.0;
@@ -60,7 +60,7 @@ impl Shared {
                     pause = PAUSES.0;
                 }
                 Err(error) => {
-                    // A failure at the first start is told by whoever asked for that start.
+                    // A failure of the first start is reported by the caller of `Workers::start`.
                     if has_served {
                         tracing::error!(model = %name, "a worker did not start; the next try is in {pause:?}: {error}");
                     }
@@ -140,7 +140,7 @@ impl Shared {
             .args(&arguments[1..])
             .stdin(Stdio::null())
             .env("OARLOCK_WORKER", format!("{},{}", descriptors[0], descriptors[1]));
-        // In a group of its own, a terminal's Ctrl-C does not end it while the server drains.
+        // The worker gets its own process group, so that a terminal's Ctrl-C does not end it while the server drains.
         command.envs(self.launch.environment.iter().copied()).process_group(0);
         folder.iter().for_each(|folder| _ = command.current_dir(folder));
         child::tie_to_this_thread(&mut command);
@@ -171,7 +171,7 @@ impl Shared {
         self.state.lock().slots[slot].kill();
     }
 
-    /// Waits for the process to end, and says how it did.
+    /// Waits for the process to end, frees its slot, and returns a description of how it ended.
     fn reap(&self, slot: usize, child: &mut Child, socket: &UnixStream) -> String {
         while !has_ended(child.id(), 0) {}
         // A process that it forked may still hold its end of the socket.

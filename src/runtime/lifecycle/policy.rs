@@ -1,4 +1,4 @@
-//! When a change is loaded. The policy is pure: the time and the changes go in, and what is due comes out.
+//! Decides when a change is loaded. The policy is pure: the time and the changes go in, and what is due comes out.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,14 +21,14 @@ pub struct Change<S> {
 /// A change that is to be loaded now.
 pub struct Due<S> {
     pub stamp: S,
-    /// How long until the next try, should this one fail.
+    /// The time until the next try, should this one fail.
     pub retry_in: Duration,
 }
 
 struct Waiting<S> {
     stamp: S,
     settle: Duration,
-    /// When the stamp was first seen, or when its last load failed.
+    /// The time at which the stamp was first seen, or at which its last load failed.
     since: Instant,
     failures: u32,
 }
@@ -50,7 +50,7 @@ impl<K: Ord + Clone, S: PartialEq + Clone> Policy<K, S> {
         Self(BTreeMap::new())
     }
 
-    /// Takes all of a source's changes, and returns those that are due. One that is no longer listed is forgotten.
+    /// Takes all of a source's changes, and returns those that are due. It forgets any change that is not in the list.
     pub fn due(&mut self, now: Instant, changes: Vec<(K, Change<S>)>) -> BTreeMap<K, Due<S>> {
         let mut before = std::mem::take(&mut self.0);
         for (key, Change { stamp, settle, has_failed }) in changes {
@@ -59,8 +59,8 @@ impl<K: Ord + Clone, S: PartialEq + Clone> Policy<K, S> {
             self.0.insert(key, Waiting { stamp, settle, since, failures: failures.max(has_failed.into()) });
         }
         let due = |waiting: &Waiting<S>| Due { stamp: waiting.stamp.clone(), retry_in: backoff(waiting.failures + 1) };
-        let ripe = self.0.iter().filter(|(_, waiting)| waiting.due_at() <= now);
-        ripe.map(|(key, waiting)| (key.clone(), due(waiting))).collect()
+        let ready = self.0.iter().filter(|(_, waiting)| waiting.due_at() <= now);
+        ready.map(|(key, waiting)| (key.clone(), due(waiting))).collect()
     }
 
     /// Returns the models whose files may still be being written.
@@ -92,7 +92,7 @@ mod tests {
     const SETTLE: Duration = Duration::from_millis(100);
 
     /// Reports each change as a name and a stamp, and returns the names that are due.
-    fn look(policy: &mut Policy<char, u32>, now: Instant, changes: &[(char, u32)]) -> String {
+    fn check(policy: &mut Policy<char, u32>, now: Instant, changes: &[(char, u32)]) -> String {
         let change = |&(name, stamp)| (name, Change { stamp, settle: SETTLE, has_failed: false });
         policy.due(now, changes.iter().map(change).collect()).into_keys().collect()
     }
@@ -101,22 +101,22 @@ mod tests {
     fn each_model_is_due_once_its_own_files_have_stopped_changing() {
         let mut policy = Policy::new();
         let start = Instant::now();
-        assert_eq!(look(&mut policy, start, &[('a', 1), ('b', 1)]), "");
-        assert_eq!(look(&mut policy, start + SETTLE, &[('a', 1), ('b', 2)]), "a");
+        assert_eq!(check(&mut policy, start, &[('a', 1), ('b', 1)]), "");
+        assert_eq!(check(&mut policy, start + SETTLE, &[('a', 1), ('b', 2)]), "a");
         assert_eq!(policy.settling(start + SETTLE), ['b'].into());
         assert_eq!(policy.next_due(start + SETTLE), Some(start + 2 * SETTLE));
         // A load that was put off stays due.
-        assert_eq!(look(&mut policy, start + 2 * SETTLE, &[('a', 1), ('b', 2)]), "ab");
+        assert_eq!(check(&mut policy, start + 2 * SETTLE, &[('a', 1), ('b', 2)]), "ab");
     }
 
     #[test]
     fn a_change_that_was_loaded_or_withdrawn_settles_anew_when_it_comes_back() {
         let mut policy = Policy::new();
         let start = Instant::now();
-        look(&mut policy, start, &[('a', 1), ('b', 1)]);
-        assert_eq!(look(&mut policy, start + SETTLE, &[('a', 1)]), "a");
+        check(&mut policy, start, &[('a', 1), ('b', 1)]);
+        assert_eq!(check(&mut policy, start + SETTLE, &[('a', 1)]), "a");
         policy.finished(&'a', start + SETTLE, true);
-        assert_eq!(look(&mut policy, start + SETTLE, &[('a', 1), ('b', 1)]), "");
+        assert_eq!(check(&mut policy, start + SETTLE, &[('a', 1), ('b', 1)]), "");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A model's latest loads.
+//! Records a model's latest loads.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -17,7 +17,7 @@ pub struct Attempt {
     pub took: Duration,
     pub version: u64,
     pub is_reload: bool,
-    /// The generation that it became.
+    /// The generation of the loaded version, or the reason that the load failed.
     pub outcome: Result<u64, Error>,
 }
 
@@ -29,7 +29,7 @@ impl Attempt {
 }
 
 impl History {
-    /// A failure that repeats the one before takes its place, so that retries do not push out the rest.
+    /// Records a load. A failure that repeats the last one replaces it, so that retries do not push out the rest.
     pub fn add(&self, attempt: Attempt) {
         let mut all = self.0.lock();
         if all.back().is_some_and(|last| last.outcome.is_err() && last.outcome == attempt.outcome) {
@@ -40,7 +40,7 @@ impl History {
         all.push_back(attempt);
     }
 
-    /// The oldest first.
+    /// Returns the recorded loads, oldest first.
     pub fn read(&self) -> Vec<Attempt> {
         self.0.lock().iter().cloned().collect()
     }

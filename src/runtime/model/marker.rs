@@ -1,4 +1,4 @@
-//! The marker file, whose change asks for a reload.
+//! Reads the marker file, whose change asks for a reload.
 
 use std::{fs, time::SystemTime};
 
@@ -10,15 +10,15 @@ use crate::{
     os::libraries::cache::sha256,
 };
 
-/// What the trigger looks at.
+/// The part of the marker file's state that the trigger compares.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Mark {
+pub enum MarkerState {
     Time(SystemTime),
     Content(Vec<u8>),
 }
 
-impl Mark {
-    /// `None` while the marker is missing or unreadable, which never asks for anything.
+impl MarkerState {
+    /// Reads the marker. Returns `None`, which never asks for a reload, if it is missing, unreadable or not watched.
     pub fn read(spec: &ReloadSpec) -> Option<Self> {
         let metadata = fs::metadata(&spec.marker).ok().filter(fs::Metadata::is_file)?;
         Some(match spec.trigger {
@@ -28,14 +28,14 @@ impl Mark {
             Trigger::Text => {
                 let bytes = fs::read(&spec.marker).ok()?;
                 let text = encoding::text(&bytes);
-                // Two revisions in another encoding could decode to the same text.
+                // Two revisions in an unknown encoding could decode to the same text, so their bytes are compared.
                 let revision = if text.is_lossy { &bytes } else { text.content.as_bytes() };
                 Self::Content(revision.trim_ascii().into())
             }
         })
     }
 
-    /// Whether this asks for a reload of the version that was loaded at `loaded`.
+    /// Returns whether this state asks for a reload of a version that was loaded when the state was `loaded`.
     pub fn supersedes(&self, loaded: Option<&Self>, trigger: Trigger) -> bool {
         match (self, loaded) {
             (Self::Time(now), Some(Self::Time(then))) if trigger == Trigger::TimeLater => now > then,
@@ -52,7 +52,7 @@ mod tests {
 
     #[test]
     fn any_other_time_asks_for_a_reload_unless_it_must_be_later() {
-        let mark = |seconds| Mark::Time(UNIX_EPOCH + Duration::from_secs(seconds));
+        let mark = |seconds| MarkerState::Time(UNIX_EPOCH + Duration::from_secs(seconds));
         let asks = |trigger| [4, 5, 6].map(|now| mark(now).supersedes(Some(&mark(5)), trigger));
         assert_eq!(asks(Trigger::TimeDiffers), [true, false, true]);
         assert_eq!(asks(Trigger::TimeLater), [false, false, true]);

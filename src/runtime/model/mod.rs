@@ -1,4 +1,4 @@
-//! One model of the runtime: its first load, its history, and the source that follows its marker file.
+//! Holds one model of the runtime: its first load, its history, and the source that follows its marker file.
 
 mod history;
 mod marker;
@@ -11,7 +11,7 @@ use std::{
 };
 
 pub use self::{history::Attempt, source::Reloader};
-use self::{history::History, marker::Mark, notifier::Notifier};
+use self::{history::History, marker::MarkerState, notifier::Notifier};
 use crate::{
     base::{
         error::{Error, Result},
@@ -24,11 +24,11 @@ use crate::{
     scheduler::Version,
 };
 
-/// What outlives a model's versions.
+/// The state of a model that outlives its versions.
 pub struct Model {
     pub spec: Arc<ModelSpec>,
     pub metrics: Arc<ModelMetrics>,
-    /// All the models that have followed one another under this name share it.
+    /// The recent loads, shared by all the models that have followed one another under this name.
     pub history: Arc<History>,
 }
 
@@ -36,16 +36,16 @@ pub struct Model {
 pub struct FirstLoad {
     pub model: Arc<Model>,
     pub version: Result<Arc<Version>>,
-    /// The marker is read before the files, so that a touch during the load is not missed.
-    mark: Option<Mark>,
-    /// This is `None` for a model without files.
+    /// The marker's state, read before the files so that a touch during the load is not missed.
+    mark: Option<MarkerState>,
+    /// The state of the model's files, or `None` for a model without files.
     files: Option<Fingerprint>,
     took: Duration,
     replaces: bool,
 }
 
 impl FirstLoad {
-    /// `live` is the version that it is to replace, with that one's model.
+    /// Loads the model of `spec`. `live` is the model and version that it is to replace.
     pub fn run(spec: ModelSpec, live: Option<(&Model, &Version)>, resources: &SharedResources) -> Self {
         let same = live.filter(|(model, _)| model.spec.key == spec.key);
         let metrics = same.map_or_else(Arc::default, |(model, _)| model.metrics.clone());
@@ -54,9 +54,9 @@ impl FirstLoad {
         let model = Arc::new(Model { spec: Arc::new(spec), metrics, history });
         let Model { spec, metrics, .. } = &*model;
         let live = live.map(|(_, version)| version);
-        let mark = Mark::read(&spec.reload);
+        let mark = MarkerState::read(&spec.reload);
         let files = spec.path().map(|path| Fingerprint::of(path, spec));
-        // An op is made anew, and need not be like the one before it.
+        // An op is created anew, and need not be compatible with the one that it replaces.
         let predecessor = live.filter(|_| !spec.is_op());
         let loaded =
             Version::load(spec, files.as_ref(), predecessor, &resources.libraries, &resources.op_types, metrics);
@@ -69,14 +69,14 @@ impl FirstLoad {
         Self { version: version.map(Arc::new), took: started.elapsed(), replaces: live.is_some(), model, mark, files }
     }
 
-    /// Adds it to the model's history. `refusal` is why the spec that it belongs to was not applied.
+    /// Adds this load to the model's history. `refusal` is the reason that its spec was not applied, if any.
     pub fn record(&self, refusal: Option<&Error>) {
         let outcome = self.version.as_ref().and_then(|version| refusal.map_or(Ok(version.generation), Err));
         self.model.history.add(Attempt::now(&self.model.spec, self.replaces, self.took, outcome));
     }
 }
 
-/// One try at a reload.
+/// The outcome of one attempt at a reload.
 pub struct ReloadEvent {
     pub model: Name,
     /// The generation of the version that serves now, or 0 if there is none.
@@ -86,12 +86,12 @@ pub struct ReloadEvent {
 
 pub type OnReload = dyn Fn(ReloadEvent) + Send + Sync;
 
-/// What all loads of one runtime share.
+/// The resources that all loads of one runtime share.
 #[derive(Clone)]
 pub struct SharedResources {
     pub libraries: Arc<Libraries>,
     pub op_types: Arc<OpTypes>,
     pub notifier: Arc<Notifier>,
-    /// This is called on a reloader's thread, so it must not wait for a reload.
+    /// The host's callback. It is called on a reloader's thread, so it must not wait for a reload.
     pub on_reload: Option<Arc<OnReload>>,
 }

@@ -1,6 +1,6 @@
 //! Wakes a model's reloader when a folder that concerns it changes. Polling covers whatever this misses.
 //!
-//! One watcher serves every model, because a user may have only about 128 of them.
+//! One watcher serves every model, because Linux allows a user only 128 inotify instances by default.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,18 +27,18 @@ type Subscribers = BTreeMap<usize, (BTreeSet<PathBuf>, SyncSender<()>)>;
 
 #[derive(Default)]
 pub struct Notifier {
-    /// Apart from `watches`, because changing a watch waits for the thread that reads this.
+    /// The subscribers. They have their own lock, because changing a watch waits for the thread that reads them.
     subscribers: Arc<Mutex<Subscribers>>,
     watches: Mutex<Watches>,
-    /// After `watches`, whose watcher tells its thread to end but does not wait for it.
+    /// The watcher's thread. It must drop after `watches`, whose watcher tells the thread to end but does not wait.
     thread: WatcherThread,
 }
 
-/// Dropping it waits for the thread's end, so that a closed runtime leaves no thread or descriptor behind.
+/// A guard whose drop waits for the watcher's thread, so that a closed runtime leaves no thread or descriptor behind.
 #[derive(Default)]
 struct WatcherThread(Mutex<Option<Receiver<libc::pid_t>>>);
 
-/// Says which thread drops it.
+/// A guard that sends the id of the thread that drops it.
 struct ExitNotice(Sender<libc::pid_t>);
 
 impl Drop for ExitNotice {
@@ -49,23 +49,23 @@ impl Drop for ExitNotice {
 
 impl Drop for WatcherThread {
     fn drop(&mut self) {
-        const PATIENCE: Duration = Duration::from_secs(5);
-        if let Some(id) = self.0.get_mut().take().and_then(|notice| notice.recv_timeout(PATIENCE).ok()) {
-            threads::wait_for_end(id, PATIENCE);
+        const TIMEOUT: Duration = Duration::from_secs(5);
+        if let Some(id) = self.0.get_mut().take().and_then(|notice| notice.recv_timeout(TIMEOUT).ok()) {
+            threads::wait_for_end(id, TIMEOUT);
         }
     }
 }
 
 #[derive(Default)]
 struct Watches {
-    /// Made on first use; `Some(None)` if that failed.
+    /// The watcher, which is created on first use. It is `Some(None)` if that failed.
     watcher: Option<Option<RecommendedWatcher>>,
-    /// A watch follows an inode, so a path needs a new one when its inode changes.
+    /// The inode of each watched path. A watch follows an inode, so a path needs a new watch when its inode changes.
     inodes: BTreeMap<PathBuf, u64>,
 }
 
 impl Notifier {
-    /// From now on `wake` hears of changes to `paths`, and to the folders and links that lead to them.
+    /// Signals `wake` on every later change to `paths`, or to the folders and links that lead to them.
     pub fn follow(&self, subscriber: usize, paths: &[&Path], wake: &SyncSender<()>) {
         let folders = paths.iter().flat_map(|path| folders_leading_to(path)).collect();
         self.subscribers.lock().insert(subscriber, (folders, wake.clone()));
@@ -108,7 +108,7 @@ impl Notifier {
         let notice = ExitNotice(notice);
         let handle = move |event: notify::Result<Event>| {
             let _dropped_by_the_watchers_thread = &notice;
-            // Reading a file is an event too, and the reloader reads.
+            // Reads are ignored, or the reloader would wake itself by reading the files.
             let changes = |event: &Event| {
                 !event.kind.is_access() || event.kind == EventKind::Access(AccessKind::Close(AccessMode::Write))
             };
@@ -127,7 +127,7 @@ impl Notifier {
     }
 }
 
-/// The path itself if it is a folder, the two folders above it, and the folder of every link on the way.
+/// Returns the folders to watch for `path`: its folder, that folder's parent, and the folder of each link on the way.
 fn folders_leading_to(path: &Path) -> Vec<PathBuf> {
     let path = std::path::absolute(path).unwrap_or_default();
     let real = path.canonicalize().unwrap_or_default();

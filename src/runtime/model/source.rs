@@ -1,5 +1,5 @@
-//! The source of a model that is reloaded when its marker file changes. Each such model has a manager of its own, so a
-//! slow or failing one holds up no other.
+//! Reloads a model when its marker file changes. Each such model has a manager of its own, so a slow or failing one
+//! holds up no other.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{FirstLoad, Model, ReloadEvent, SharedResources, history::Attempt, marker::Mark};
+use super::{FirstLoad, Model, ReloadEvent, SharedResources, history::Attempt, marker::MarkerState};
 use crate::{
     base::{error::Result, metrics::Reloaded, spec::Trigger, tensor::buffer},
     engine::prepare::{Fingerprint, Stamp},
@@ -18,11 +18,11 @@ use crate::{
     scheduler::Version,
 };
 
-/// How often a replaced version is checked for its last request.
+/// The interval at which a replaced version is checked for requests that still hold it.
 const RETIRE_POLL: Duration = Duration::from_millis(20);
 
-/// Its one order is to load the files as they are, whatever the marker says. Dropping it waits for the model's last
-/// request, and then frees the model.
+/// The manager of one model. Its only command loads the files as they are, whatever the marker says. Dropping it waits
+/// for the model's last request, and then frees the model.
 pub type Reloader = Manager<()>;
 
 impl FirstLoad {
@@ -44,7 +44,7 @@ impl FirstLoad {
                 other_parts: Vec::new(),
                 mark: None,
                 failed_mark: None,
-                requests: 0,
+                retry_requests: 0,
                 retired: Vec::new(),
                 resources,
                 publish: Box::new(publish),
@@ -64,19 +64,19 @@ struct MarkerSource {
     path: PathBuf,
     live: Option<Arc<Version>>,
     /// The marker as it was when the live version was loaded.
-    live_mark: Option<Mark>,
+    live_mark: Option<MarkerState>,
     /// The live version's files, if its marker is one of them. A change to any of them then asks for a reload.
     own_files: Option<Fingerprint>,
-    /// Those of `own_files` that are not the marker.
+    /// The parts of `own_files` other than the marker.
     other_parts: Vec<Stamp>,
-    /// The marker at the last look.
-    mark: Option<Mark>,
-    /// The marker as it was when the last load failed, until it changes.
-    failed_mark: Option<Option<Mark>>,
-    /// How often the marker has changed after a failure. Each such change ends the wait for a retry, whereas a marker
-    /// that is touched again and again must not put off a first try.
-    requests: u64,
-    /// Replaced versions are held until their last request is done, so that no request pays for freeing one.
+    /// The marker as it was at the last check.
+    mark: Option<MarkerState>,
+    /// The marker as it was when the last load failed. It is cleared when the marker changes.
+    failed_mark: Option<Option<MarkerState>>,
+    /// The number of times that the marker has changed after a failure. It is part of the stamp, so such a change ends
+    /// the wait for a retry. The marker itself is not, or repeated touches could put off a first try for ever.
+    retry_requests: u64,
+    /// The replaced versions. Each is held until its last request is done, so that no request pays for freeing it.
     retired: Vec<Arc<Version>>,
     resources: SharedResources,
     publish: Box<dyn Fn(Arc<Version>) -> Result<()> + Send>,
@@ -86,18 +86,18 @@ struct MarkerSource {
 impl ModelSource for MarkerSource {
     type Key = ();
     type Stamp = (Fingerprint, u64);
-    type Order = ();
+    type Command = ();
 
-    const ORDERS_ARE_ALIKE: bool = true;
+    const MERGES_COMMANDS: bool = true;
 
     fn changes(&mut self) -> Result<Vec<((), Change<Self::Stamp>)>> {
         self.subscribe();
         self.read_marker();
         let spec = &self.model.spec;
         if self.failed_mark.take_if(|failed| *failed != self.mark).is_some() {
-            self.requests += 1;
+            self.retry_requests += 1;
         }
-        // As with a marker, a file that is missing asks for nothing.
+        // A missing file does not ask for a reload, just as a missing marker does not.
         let is_new = |part: &Stamp| Stamp::of(part.file.clone()).state.is_some_and(|now| Some(now) != part.state);
         let is_asked =
             self.mark.as_ref().is_some_and(|mark| mark.supersedes(self.live_mark.as_ref(), spec.reload.trigger));
@@ -106,26 +106,26 @@ impl ModelSource for MarkerSource {
         }
         let files = Fingerprint::of(&self.path, spec);
         let settle = files.settle_time(self.own_files.as_ref(), spec.reload.settle);
-        Ok(vec![((), Change { stamp: (files, self.requests), settle, has_failed: false })])
+        Ok(vec![((), Change { stamp: (files, self.retry_requests), settle, has_failed: false })])
     }
 
     fn load(&mut self, due: BTreeMap<(), Due<Self::Stamp>>, _: BTreeSet<()>) -> Vec<((), bool)> {
         let Due { stamp: (files, _), retry_in } = &due[&()];
         let outcome = self.reload(files);
         self.failed_mark = outcome.is_err().then(|| self.mark.clone());
-        self.announce(&outcome, &format!(", and the next try is in {} s", retry_in.as_secs()));
+        self.report_reload(&outcome, &format!(", and the next try is in {} s", retry_in.as_secs()));
         vec![((), outcome.is_ok())]
     }
 
-    /// A failure is for those who asked to act on, so it is not tried again.
-    fn obey(&mut self, (): ()) -> Result<()> {
+    /// Reloads the model at once. A failure goes to the caller, and is not retried.
+    fn execute(&mut self, (): ()) -> Result<()> {
         self.read_marker();
         let outcome = self.reload(&Fingerprint::of(&self.path, &self.model.spec));
-        self.announce(&outcome, "");
+        self.report_reload(&outcome, "");
         outcome.map_err(|error| error.about(&self.model.spec.key))
     }
 
-    fn rest(&mut self, _is_settling: bool) -> Duration {
+    fn maintain(&mut self, _is_settling: bool) -> Duration {
         let is_retiring = self.free_retired();
         self.live.iter().filter_map(|live| live.batcher()).for_each(|batcher| batcher.retry_if_broken());
         buffer::release_older_than(buffer::KEPT_IDLE);
@@ -139,7 +139,7 @@ impl MarkerSource {
         Arc::as_ptr(&self.model).addr()
     }
 
-    /// Asks to be woken by changes to the model's files. It is repeated at each look, since folders may be replaced.
+    /// Asks to be woken by changes to the model's files. Each check repeats this, since folders may be replaced.
     fn subscribe(&self) {
         let reload = &self.model.spec.reload;
         if reload.trigger != Trigger::Never {
@@ -151,7 +151,7 @@ impl MarkerSource {
 
     fn read_marker(&mut self) {
         let spec = &self.model.spec;
-        if std::mem::replace(&mut self.mark, Mark::read(&spec.reload)).is_some() && self.mark.is_none() {
+        if std::mem::replace(&mut self.mark, MarkerState::read(&spec.reload)).is_some() && self.mark.is_none() {
             let marker = spec.reload.marker.display();
             tracing::warn!(model = %spec.key.name, "the marker {marker} is gone; the loaded version stays");
         }
@@ -174,7 +174,7 @@ impl MarkerSource {
         Ok(())
     }
 
-    /// A marker that is one of the model's own `files` cannot say that the others are ready, so they are watched too.
+    /// Watches all of `files` if the marker is one of them, since it then cannot signal that the others are ready.
     fn follow(&mut self, files: &Fingerprint) {
         let reload = &self.model.spec.reload;
         let marker = reload.marker.canonicalize().ok().filter(|_| reload.trigger != Trigger::Never);
@@ -185,7 +185,7 @@ impl MarkerSource {
     }
 
     /// Tells the log and the host how a load ended.
-    fn announce(&self, outcome: &Result<()>, retry: &str) {
+    fn report_reload(&self, outcome: &Result<()>, retry: &str) {
         let model = self.model.spec.key.name.clone();
         let error = outcome.clone().err();
         if let Some(error) = &error {

@@ -1,4 +1,4 @@
-//! A runtime with what keeps it in step with its configs: nothing for a fixed spec, and a thread for a repository.
+//! Starts a runtime, either on a fixed spec or with a thread that keeps it in step with a model repository.
 
 mod source;
 mod volumes;
@@ -22,21 +22,22 @@ use crate::{
 /// A runtime, and the repository that it serves if there is one.
 #[derive(Clone)]
 pub struct Serving {
-    /// This field comes first, so that its thread lets go of the runtime before this does.
+    /// The repository. It is declared first, so that its thread releases the runtime before `runtime` is dropped.
     pub repository: Option<Arc<Repository>>,
     pub runtime: Arc<Runtime>,
 }
 
 impl Serving {
-    /// Returns when all the models that load at start have loaded.
+    /// Starts a runtime, and returns once the models that load at start have loaded.
     pub fn start(
         (spec, source): (Spec, Option<Source>),
         mut tools: ToolSpec,
         op_types: OpTypes,
         on_reload: Option<Arc<OnReload>>,
     ) -> Result<Self, Vec<Error>> {
-        // One build of ONNX Runtime serves all models, those that load later too.
-        let models = source.iter().filter(|_| gpus() > 0).flat_map(|source| survey(source, &mut Report::default()));
+        // One build of ONNX Runtime serves all models, so the CUDA build is chosen if any model may need it later.
+        let models =
+            source.iter().filter(|_| gpus() > 0).flat_map(|source| read_models(source, &mut Report::default()));
         tools.needs_cuda |= models.into_iter().any(|model| matches!(model.backend, Backend::Cuda(_)));
         let runtime = Arc::new(Runtime::new(tools, op_types, on_reload));
         let Some(source) = source else { return runtime.apply(spec).map(|()| Self { repository: None, runtime }) };
@@ -51,7 +52,7 @@ impl Serving {
     /// Loads the files of the model of this name, or of every model, whether or not they have changed.
     pub async fn reload(&self, name: Option<&str>) -> Result<()> {
         match &self.repository {
-            Some(repository) => repository.order(Order::Reload(name.map(Into::into))).await,
+            Some(repository) => repository.submit(Command::Reload(name.map(Into::into))).await,
             None => self.runtime.reload(name).await,
         }
     }
@@ -61,8 +62,8 @@ fn gpus() -> u32 {
     cuda::device_count().unwrap_or(0)
 }
 
-/// Returns the models of every config that is sound, without loading any.
-pub fn survey(source: &Source, report: &mut Report) -> Vec<ModelSpec> {
+/// Returns the models of every valid config, without loading any.
+pub fn read_models(source: &Source, report: &mut Report) -> Vec<ModelSpec> {
     let mut models = Vec::new();
     for name in report.keep(source.names()).unwrap_or_default() {
         let entry = source.read(&name, &Upload::default(), gpus(), &mut report.notices);
@@ -71,16 +72,16 @@ pub fn survey(source: &Source, report: &mut Report) -> Vec<ModelSpec> {
     models
 }
 
-/// Dropping it waits for a load in progress.
+/// A model repository with its manager. Dropping it waits for a load in progress.
 pub struct Repository {
     source: Arc<Source>,
-    manager: Manager<Order>,
+    manager: Manager<Command>,
 }
 
-/// What a client or a host asks of a repository.
-pub enum Order {
+/// A command from a client or a host to a repository.
+pub enum Command {
     Load(Name, Upload),
-    /// The flag says whether the members that were loaded only for this ensemble go too.
+    /// Unloads a model. If the flag is set, it also unloads the members that were loaded only for this ensemble.
     Unload(Name, bool),
     Reload(Option<Name>),
 }
@@ -97,7 +98,7 @@ impl Repository {
         Ok(())
     }
 
-    pub async fn order(&self, order: Order) -> Result<()> {
-        self.manager.order(order).await
+    pub async fn submit(&self, command: Command) -> Result<()> {
+        self.manager.submit(command).await
     }
 }

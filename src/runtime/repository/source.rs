@@ -1,4 +1,4 @@
-//! The source of a Triton repository's models. It decides which should serve, and hands each change to the runtime as one transaction.
+//! Decides which of a Triton repository's models should serve, and hands each change to the runtime as one transaction.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Order, volumes::Volumes};
+use super::{Command, volumes::Volumes};
 use crate::{
     base::{
         error::{Error, Kind, Result, bail, error, list, quote},
@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Keeps a settle time of 0 from making a busy loop of the wait for a model's other files.
+/// The shortest wait between checks while a model settles, so that a settle time of 0 does not make a busy loop.
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 
 pub const NO_MODELS: &str = "the repository has no model folders; a model's file goes at REPOSITORY/NAME/1/model.onnx";
@@ -29,7 +29,7 @@ pub const NO_MODELS: &str = "the repository has no model folders; a model's file
 pub struct RepositorySource {
     source: Arc<Source>,
     runtime: Arc<Runtime>,
-    /// The runtime's limits, with nothing to serve.
+    /// The spec that every published one starts from. It has the runtime's limits, and no models.
     base: Spec,
     gpus: u32,
     live: BTreeMap<Name, Entry>,
@@ -37,7 +37,7 @@ pub struct RepositorySource {
     dependencies: BTreeSet<Name>,
     /// Each folder's stamp at its last try.
     tried: BTreeMap<Name, u64>,
-    /// The model folders that were there at the last look.
+    /// The model folders that were present at the last check.
     present: BTreeSet<Name>,
     /// In poll mode, the files of each live model's versions as they were loaded.
     loaded_files: BTreeMap<Name, Vec<Fingerprint>>,
@@ -45,31 +45,32 @@ pub struct RepositorySource {
     is_starting: bool,
 }
 
-/// Loads that are asked for together, so that each model is read once and a member comes before its ensemble.
+/// A group of loads that are asked for together. It reads each model once, and loads a member before its ensemble.
 #[derive(Default)]
-struct Round {
-    /// The members that may be read, or `None` if any may.
+struct LoadGroup {
+    /// The members that may be loaded in this group, or `None` if any may.
     open: Option<BTreeSet<Name>>,
     /// Whether files that have not changed are loaded again.
     is_forced: bool,
     done: BTreeMap<Name, Result<()>>,
 }
 
+/// One model's load, as it is recorded once the outcome is known.
 struct Attempt {
     name: Name,
     stamp: u64,
     /// The versions that were live, if any were.
     before: Option<BTreeSet<u64>>,
-    /// The versions that the config asks for. There are none if it could not be read.
+    /// The versions that the config asks for. The set is empty if the config could not be read.
     wanted: BTreeSet<u64>,
 }
 
 impl ModelSource for RepositorySource {
     type Key = Name;
     type Stamp = u64;
-    type Order = Order;
+    type Command = Command;
 
-    const ORDERS_ARE_ALIKE: bool = false;
+    const MERGES_COMMANDS: bool = false;
 
     /// Lists the folders that are new, changed or gone since their last try, and those whose last try failed.
     fn changes(&mut self) -> Result<Vec<(Name, Change<u64>)>> {
@@ -89,28 +90,28 @@ impl ModelSource for RepositorySource {
         Ok(self.present.iter().chain(known).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect())
     }
 
-    /// Models that an ensemble ties together change at one moment, so each waits until all of them have settled.
+    /// Loads the due changes. Models that an ensemble links change at one moment, so each waits until all have settled.
     fn load(&mut self, due: BTreeMap<Name, Due<u64>>, mut settling: BTreeSet<Name>) -> Vec<(Name, bool)> {
         let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) =
             due.into_keys().partition(|name| self.present.contains(name));
         let (updated, new): (BTreeSet<Name>, BTreeSet<Name>) =
             kept.into_iter().partition(|name| self.live.contains_key(name));
-        let mut round = Round { open: Some(new.clone()), ..Round::default() };
-        new.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut round));
+        let mut group = LoadGroup { open: Some(new.clone()), ..LoadGroup::default() };
+        new.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut group));
         for name in &updated {
             let linked = self.linked(name);
             if linked.iter().any(|other| settling.contains(other) && !updated.contains(other)) {
                 settling.insert(name.clone());
-            } else if !round.done.contains_key(name) {
-                // A change that was refused may have been waiting for this one.
+            } else if !group.done.contains_key(name) {
+                // A linked model whose last load failed may have needed this change, so it is tried with it.
                 let (due, rest): (Vec<Name>, Vec<Name>) = linked.into_iter().partition(|other| updated.contains(other));
                 let all = [due.clone(), rest.into_iter().filter(|other| self.has_failed(other)).collect()].concat();
-                if self.load_together(all.clone(), &Upload::default(), &mut round).is_err() && all != due {
-                    _ = self.load_together(due, &Upload::default(), &mut round);
+                if self.load_together(all.clone(), &Upload::default(), &mut group).is_err() && all != due {
+                    _ = self.load_together(due, &Upload::default(), &mut group);
                 }
             }
         }
-        if round.done.values().any(Result::is_ok) {
+        if group.done.values().any(Result::is_ok) {
             self.retry_ensembles(&settling);
         }
         let unloaded = self.unload(&gone);
@@ -118,42 +119,43 @@ impl ModelSource for RepositorySource {
             Ok(()) => self.tried.retain(|name, _| !gone.contains(name)),
             Err(error) => tracing::error!("{} stayed loaded: {error}", list(&gone)),
         }
-        let loads = round.done.into_iter().map(|(name, outcome)| (name, outcome.is_ok()));
+        let loads = group.done.into_iter().map(|(name, outcome)| (name, outcome.is_ok()));
         loads.chain(gone.into_iter().map(|name| (name, unloaded.is_ok()))).collect()
     }
 
-    fn obey(&mut self, order: Order) -> Result<()> {
-        match order {
-            Order::Load(name, upload) => {
+    fn execute(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Load(name, upload) => {
                 let is_broken = self
                     .runtime
                     .routes()
                     .versions(&name)
                     .any(|(_, each)| each.as_ref().is_ok_and(|each| each.readiness().is_err()));
-                let outcome = self.load_one(&name, &upload, &mut Round { is_forced: is_broken, ..Round::default() });
+                let outcome =
+                    self.load_one(&name, &upload, &mut LoadGroup { is_forced: is_broken, ..LoadGroup::default() });
                 self.dependencies.remove(&name);
                 outcome.map_err(|error| Error {
                     kind: Kind::Config,
                     ..error.about(format_args!("failed to load '{name}'"))
                 })
             }
-            Order::Unload(name, with_members) => self.unload(&self.unloaded_with(name, with_members)),
-            Order::Reload(name) => {
+            Command::Unload(name, with_members) => self.unload(&self.unloaded_with(name, with_members)),
+            Command::Reload(name) => {
                 let known = self.source.names()?;
                 if let Some(name) = name.as_ref().filter(|name| !known.contains(*name)) {
                     bail!(NotFound, "there is no model {}; the models are {}", quote(name), list(&known));
                 }
-                let mut round = Round { is_forced: true, ..Round::default() };
+                let mut group = LoadGroup { is_forced: true, ..LoadGroup::default() };
                 let own = self.live.iter().filter(|(_, entry)| !entry.is_uploaded).map(|(name, _)| name.clone());
                 let names: Vec<Name> = name.map_or_else(|| own.collect(), |name| vec![name]);
-                names.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut round));
-                let errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+                names.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut group));
+                let errors: Vec<Error> = group.done.into_values().filter_map(Result::err).collect();
                 if errors.is_empty() { Ok(()) } else { Err(Error::all(errors)) }
             }
         }
     }
 
-    fn rest(&mut self, is_settling: bool) -> Duration {
+    fn maintain(&mut self, is_settling: bool) -> Duration {
         let interval = self.poll_interval().unwrap_or(Duration::MAX);
         if is_settling { interval.min(self.source.settle.max(SHORTEST_WAIT)) } else { interval }
     }
@@ -192,25 +194,26 @@ impl RepositorySource {
         if all.is_empty() {
             tracing::warn!("{NO_MODELS}");
         }
-        let mut round = Round::default();
+        let mut group = LoadGroup::default();
         for name in self.source.chosen.clone().unwrap_or_else(|| all.into_iter().collect()) {
-            _ = self.load_one(&name, &Upload::default(), &mut round);
+            _ = self.load_one(&name, &Upload::default(), &mut group);
             self.dependencies.remove(&name);
         }
-        let mut errors: Vec<Error> = round.done.into_values().filter_map(Result::err).collect();
+        let mut errors: Vec<Error> = group.done.into_values().filter_map(Result::err).collect();
         if !errors.is_empty() && self.source.exits_on_error {
             if !self.live.is_empty() {
-                let sound = list(self.live.keys().take(50));
+                let loaded = list(self.live.keys().take(50));
                 errors.push(error!(
                     Config,
-                    "not every model loaded; to serve those that did ({sound}), add --exit-on-error=false"
+                    "not every model loaded; to serve those that did ({loaded}), add --exit-on-error=false"
                 ));
             }
             return Err(errors);
         }
         // The default service is fixed now, so that a model that comes later cannot take over another's clients.
-        let mut tops = self.live.keys().filter(|name| self.live.values().all(|entry| !entry.members.contains(*name)));
-        let only = tops.next().filter(|_| tops.next().is_none() && errors.is_empty()).cloned();
+        let mut top_level =
+            self.live.keys().filter(|name| self.live.values().all(|entry| !entry.members.contains(*name)));
+        let only = top_level.next().filter(|_| top_level.next().is_none() && errors.is_empty()).cloned();
         self.base.default_service = self.base.default_service.take().or(only);
         self.is_starting = false;
         self.publish(self.live.clone()).map_err(|error| vec![error])
@@ -220,7 +223,7 @@ impl RepositorySource {
         if let Mode::Poll(interval) = self.source.mode { Some(interval) } else { None }
     }
 
-    /// Waits longer if a live version's graph has changed and its weights have not, or the reverse.
+    /// Returns how long a model must settle. It is longer if only the graph, or only the weights, have changed.
     fn settle_time(&self, name: &Name) -> Duration {
         let now = self.live.get(name).map(|entry| fingerprints(&entry.models)).unwrap_or_default();
         let pairs = now.iter().zip(self.loaded_files.get(name).into_iter().flatten());
@@ -236,8 +239,8 @@ impl RepositorySource {
         };
         let waiting = self.tried.keys().filter(|name| self.has_failed(name) && !settling.contains(*name));
         let waiting: BTreeSet<Name> = waiting.filter(|name| is_ensemble(name)).cloned().collect();
-        let mut round = Round { open: Some(waiting.clone()), ..Round::default() };
-        waiting.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut round));
+        let mut group = LoadGroup { open: Some(waiting.clone()), ..LoadGroup::default() };
+        waiting.iter().for_each(|name| _ = self.load_one(name, &Upload::default(), &mut group));
     }
 
     /// Returns `name` and the models that live ensembles tie to it.
@@ -260,12 +263,14 @@ impl RepositorySource {
         self.runtime.load_states.get(name).failure.is_some()
     }
 
-    /// Returns `name`, the ensembles that need it and, if asked, the members that nothing else wants.
+    /// Returns `name`, the ensembles that need it and, if asked, the members that nothing else needs.
     fn unloaded_with(&self, name: Name, with_members: bool) -> BTreeSet<Name> {
-        let mut going = BTreeSet::from([name]);
+        let mut to_unload = BTreeSet::from([name]);
         loop {
-            let is_called_by = |name: &Name, is_going: bool| {
-                self.live.iter().any(|(other, entry)| going.contains(other) == is_going && entry.members.contains(name))
+            let is_called_by = |name: &Name, is_unloading: bool| {
+                self.live
+                    .iter()
+                    .any(|(other, entry)| to_unload.contains(other) == is_unloading && entry.members.contains(name))
             };
             let is_spare = |name| {
                 with_members
@@ -273,10 +278,10 @@ impl RepositorySource {
                     && is_called_by(name, true)
                     && !is_called_by(name, false)
             };
-            let mut state = self.live.iter().filter(|(name, _)| !going.contains(*name));
-            match state.find(|(name, entry)| !entry.members.is_disjoint(&going) || is_spare(name)) {
-                Some((name, _)) => going.insert(name.clone()),
-                None => return going,
+            let mut state = self.live.iter().filter(|(name, _)| !to_unload.contains(*name));
+            match state.find(|(name, entry)| !entry.members.is_disjoint(&to_unload) || is_spare(name)) {
+                Some((name, _)) => to_unload.insert(name.clone()),
+                None => return to_unload,
             };
         }
     }
@@ -302,24 +307,24 @@ impl RepositorySource {
         Ok(())
     }
 
-    fn load_one(&mut self, name: &Name, upload: &Upload, round: &mut Round) -> Result<()> {
-        round.done.get(name).cloned().unwrap_or_else(|| self.load_together(vec![name.clone()], upload, round))
+    fn load_one(&mut self, name: &Name, upload: &Upload, group: &mut LoadGroup) -> Result<()> {
+        group.done.get(name).cloned().unwrap_or_else(|| self.load_together(vec![name.clone()], upload, group))
     }
 
-    /// All of `names` go live at one moment, or none does. `upload` is for the first.
-    fn load_together(&mut self, mut names: Vec<Name>, upload: &Upload, round: &mut Round) -> Result<()> {
+    /// Loads `names` so that all go live at one moment, or none does. `upload` belongs to the first of them.
+    fn load_together(&mut self, mut names: Vec<Name>, upload: &Upload, group: &mut LoadGroup) -> Result<()> {
         let mut attempts = Vec::new();
         let mut entries = Vec::new();
         let mut errors = Vec::new();
         while let Some(name) = names.get(attempts.len()).cloned() {
-            round.done.insert(name.clone(), Err(error!(Config, "it leads back to this ensemble; remove the circle")));
+            group.done.insert(name.clone(), Err(error!(Config, "it leads back to this ensemble; remove the circle")));
             let stamp = self.source.stamp(&name);
             let entry =
                 if attempts.is_empty() { self.read(&name, upload) } else { self.read(&name, &Upload::default()) };
-            // When an ensemble is asked for, so are its members, but for those that a client has sent.
+            // Loading an ensemble on request also reloads its live members, except those that a client uploaded.
             let is_asked = |member: &&Name| {
                 let is_own = self.live.get(*member).is_some_and(|live| !live.is_uploaded);
-                is_own && round.open.is_none() && !round.done.contains_key(*member) && !names.contains(member)
+                is_own && group.open.is_none() && !group.done.contains_key(*member) && !names.contains(member)
             };
             names.extend(entry.iter().flat_map(|entry| &entry.members).filter(is_asked).cloned().collect::<Vec<_>>());
             let wanted = entry.as_ref().map(versions).unwrap_or_default();
@@ -327,9 +332,9 @@ impl RepositorySource {
             attempts.push(Attempt { before: self.live.get(&name).map(versions), wanted, stamp, name: name.clone() });
             entry.map_or_else(|error| errors.push(error), |entry| entries.push((name, entry)));
         }
-        let outcome = if errors.is_empty() { self.install(entries, round) } else { Err(Error::all(errors)) };
+        let outcome = if errors.is_empty() { self.install(entries, group) } else { Err(Error::all(errors)) };
         for attempt in attempts {
-            round.done.insert(attempt.name.clone(), outcome.clone());
+            group.done.insert(attempt.name.clone(), outcome.clone());
             self.record(attempt, outcome.as_ref().err());
         }
         outcome
@@ -349,19 +354,20 @@ impl RepositorySource {
         entry
     }
 
-    fn install(&mut self, mut entries: Vec<(Name, Entry)>, round: &mut Round) -> Result<()> {
+    /// Loads any members that `entries` lack, and then publishes the entries together.
+    fn install(&mut self, mut entries: Vec<(Name, Entry)>, group: &mut LoadGroup) -> Result<()> {
         for (name, entry) in &mut entries {
             for member in &entry.members {
-                if self.live.contains_key(member) || round.open.as_ref().is_some_and(|open| !open.contains(member)) {
+                if self.live.contains_key(member) || group.open.as_ref().is_some_and(|open| !open.contains(member)) {
                     continue;
                 }
-                if let Err(cause) = self.load_one(member, &Upload::default(), round) {
+                if let Err(cause) = self.load_one(member, &Upload::default(), group) {
                     let reason = cause.message.lines().next().unwrap_or_default();
                     bail!(Config, "the ensemble {name:?} needs {member:?}, which did not load: {reason}");
                 }
                 self.dependencies.insert(member.clone());
             }
-            entry.models.iter_mut().filter(|_| round.is_forced).for_each(|model| model.revision = fastrand::u64(..));
+            entry.models.iter_mut().filter(|_| group.is_forced).for_each(|model| model.revision = fastrand::u64(..));
         }
         let mut all = self.live.clone();
         all.extend(entries.iter().map(|(name, entry)| (name.clone(), Entry { _files: None, ..entry.clone() })));
@@ -373,7 +379,7 @@ impl RepositorySource {
     }
 
     fn record(&mut self, Attempt { name, stamp, before, wanted }: Attempt, error: Option<&Error>) {
-        // A name that a client made up leaves no trace.
+        // A failed load of a name that is not in the repository is not recorded, since a client may make up any name.
         if wanted.is_empty() && !self.is_starting && self.source.names().is_ok_and(|all| !all.contains(&name)) {
             return;
         }
@@ -393,7 +399,7 @@ impl RepositorySource {
             tracing::error!(model = %name, "did not load{state}: {error}");
         }
         if !self.is_starting {
-            self.runtime.announce(&name, error.cloned());
+            self.runtime.report_reload(&name, error.cloned());
         }
     }
 

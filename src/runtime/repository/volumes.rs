@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{base::tensor::Name, config::triton::Listing};
 
-/// For each folder of the repository, its last listing that was believed, and whether it has looked lost since.
+/// For each folder of the repository, its last trusted listing, and whether its volume has seemed lost since.
 #[derive(Default)]
 pub struct Volumes(Vec<(Listing, bool)>);
 
@@ -16,7 +16,8 @@ impl Volumes {
         }
         let mut names = BTreeSet::new();
         for ((known, was_lost), now) in self.0.iter_mut().zip(listings) {
-            // One model that leaves the same folder empty was removed. A mount may keep its identity as it fails.
+            // A folder that loses its only model and keeps its identity is trusted. One that loses several at once is
+            // not, since a failed mount may keep its identity.
             let is_suspect = known.names.len() > 1 || (known.names.len() == 1 && known.identity != now.identity);
             let is_lost = now.names.is_empty() && is_suspect;
             if is_lost && !*was_lost {
@@ -35,7 +36,7 @@ impl Volumes {
 mod tests {
     use super::*;
 
-    /// How many models count as unreachable after each listing, which is an inode and a letter for each model.
+    /// Returns how many models are unreachable after each listing, which is an inode and a letter for each model.
     fn unreachable<const N: usize>(listings: [(u64, &str); N]) -> [usize; N] {
         let mut volumes = Volumes::default();
         listings.map(|(inode, names)| {

@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    probe::{HARSH_SLACK, differs},
+    probe::{EXTREME_SLACK, differs},
     rows::{Rows, Work},
 };
 use crate::{
@@ -19,50 +19,52 @@ use crate::{
     engine::Executor,
 };
 
-/// The engine runs this many times as long for requests as for audits.
+/// The engine spends at least this many times as long on requests as on audits.
 const RATIO: i64 = 100;
 
+/// The auditor of one model's live batches. It earns credit from runs for requests, and spends it on audits.
 pub struct Audit {
     outputs: Vec<Name>,
-    is_rough: bool,
-    /// The nanoseconds of runs for requests that no audit has yet been set against.
+    is_low_precision: bool,
+    /// The nanoseconds spent on requests, less `RATIO` times those spent on audits.
     credit: AtomicI64,
-    /// A member of a batch, with the answer that it got there.
+    /// The request to audit next, with the answer that it got in its batch.
     sample: Mutex<Option<(Work, Vec<Tensor>)>>,
     pub count: AtomicU64,
 }
 
 impl Audit {
-    pub fn new(outputs: Vec<Name>, is_rough: bool) -> Self {
-        Self { outputs, is_rough, credit: 0.into(), sample: Mutex::default(), count: 0.into() }
+    pub fn new(outputs: Vec<Name>, is_low_precision: bool) -> Self {
+        Self { outputs, is_low_precision, credit: 0.into(), sample: Mutex::default(), count: 0.into() }
     }
 
-    /// Counts a run for requests.
-    pub fn earn(&self, time: Duration) {
+    /// Adds the time of a run for requests to the credit that pays for audits.
+    pub fn add_credit(&self, time: Duration) {
         self.credit.fetch_add(time.as_nanos() as i64, Relaxed);
     }
 
-    fn spend(&self, time: Duration) {
+    fn charge(&self, time: Duration) {
         self.credit.fetch_sub(time.as_nanos() as i64 * RATIO, Relaxed);
     }
 
-    /// Keeps a copy for [`run`](Self::run), if there is credit for a run that takes up to `time`.
+    /// Copies a request and its answer for [`run`](Self::run), if the credit covers a run that takes `time`.
     pub fn offer(&self, work: &Work, answer: &[Tensor], time: Duration) {
         if self.credit.load(Relaxed) / RATIO >= time.as_nanos() as i64 {
             let started = Instant::now();
             self.sample.lock().get_or_insert_with(|| (work.detached(), answer.iter().map(Tensor::detached).collect()));
-            self.spend(started.elapsed());
+            self.charge(started.elapsed());
         }
     }
 
-    /// Runs the sample alone, if there is one. Returns why merging must stop, if it must.
+    /// Runs the sampled request alone, if there is one. Returns a reason to stop merging if its answer differs.
     pub fn run(&self, rows: &Rows, executor: &mut dyn Executor) -> Option<String> {
         let (work, answer) = self.sample.lock().take()?;
         let started = Instant::now();
         let finding = match catch_panic(|| rows.run(executor, &[&work])) {
             Ok(Some(alone)) => {
                 let mut pairs = answer.iter().zip(&alone[0]);
-                let output = pairs.position(|(together, alone)| differs(together, alone, self.is_rough, HARSH_SLACK));
+                let output =
+                    pairs.position(|(together, alone)| differs(together, alone, self.is_low_precision, EXTREME_SLACK));
                 output.map(|output| {
                     format!("output {:?} of a live request was not what it gets alone", self.outputs[output])
                 })
@@ -71,7 +73,7 @@ impl Audit {
             Err(error) if matches!(error.kind, Kind::Unavailable | Kind::EngineBroken | Kind::Overloaded) => None,
             Err(_) => Some("a live request that was answered in a batch fails alone".into()),
         };
-        self.spend(started.elapsed());
+        self.charge(started.elapsed());
         self.count.fetch_add(1, Relaxed);
         finding.map(|finding| format!("an audit found that {finding}"))
     }
@@ -89,12 +91,12 @@ mod tests {
             audit.offer(&Work::whole(Vec::new()), &[], run);
             audit.sample.lock().take().is_some()
         };
-        audit.earn(99 * run);
+        audit.add_credit(99 * run);
         assert!(!takes_sample());
-        audit.earn(run);
+        audit.add_credit(run);
         assert!(takes_sample());
-        audit.spend(run);
-        audit.earn(99 * run);
+        audit.charge(run);
+        audit.add_credit(99 * run);
         assert!(!takes_sample());
     }
 }

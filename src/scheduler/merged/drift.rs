@@ -1,4 +1,4 @@
-//! How far a model in a lower precision strays from its original, on the trial input.
+//! Measures how far a model in a lower precision deviates from its original, on the trial input.
 
 use std::{fmt, sync::Arc};
 
@@ -11,7 +11,7 @@ use crate::{
     engine::Engine,
 };
 
-/// Of the output that strays most.
+/// The worst case over all outputs: the largest relative deviation, and the lowest cosine similarity.
 pub struct Drift {
     share: f64,
     cosine: f64,
@@ -33,7 +33,7 @@ impl fmt::Display for Drift {
     }
 }
 
-/// `trial` is in the order of `lowered`'s inputs; without it, one is made up.
+/// Runs both engines on `trial`, which is in the order of `lowered`'s inputs, or else on made-up input.
 pub fn measure(original: Arc<dyn Engine>, lowered: Arc<dyn Engine>, trial: Option<Vec<Tensor>>) -> Result<Drift> {
     let ours = lowered.signature();
     let theirs = original.signature();

@@ -1,4 +1,4 @@
-//! One model's executors, and which of them a run takes.
+//! Holds one model's executors, and chooses one for each run.
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -15,7 +15,7 @@ use crate::{
 type Held<'a> = MutexGuard<'a, Box<dyn Executor>>;
 
 pub struct Executors {
-    /// Each is locked while it runs, so that an idle one can be borrowed for a run in place.
+    /// Every executor, each locked while it runs, so that an idle one can be borrowed for a run in place.
     all: Vec<Mutex<Box<dyn Executor>>>,
     /// The number of runtime threads. Each has an equal share of the executors, one for each batch in flight.
     threads: usize,
@@ -26,12 +26,12 @@ impl Executors {
         Self { all: all.into_iter().map(Mutex::new).collect(), threads }
     }
 
-    /// Whether every executor of the runtime thread that `slot` belongs to is free.
+    /// Returns whether every executor of the runtime thread that `slot` belongs to is free.
     pub fn is_idle(&self, slot: usize) -> bool {
         self.all[slot % self.threads..].iter().step_by(self.threads).all(|executor| !executor.is_locked())
     }
 
-    /// Takes a free executor, searching from `slot`. One of an idle thread goes before a busy thread's second one.
+    /// Locks a free executor, searching from `slot`, and prefers that of an idle thread to a busy thread's second one.
     /// The permit guarantees that one is free.
     pub fn take<'a>(&'a self, slot: usize, _: &'a Permit<Work>) -> Held<'a> {
         let all = &self.all;
@@ -40,8 +40,8 @@ impl Executors {
         idle.or_else(|| all.iter().cycle().skip(slot).find_map(Mutex::try_lock)).expect("there are executors")
     }
 
-    /// Returns an executor that takes a free one for each run, and frees it before the answers leave, so that a
-    /// caller's next request finds it idle. One that fails is kept, so that the trial which follows tests the same one.
+    /// Returns an executor that locks a free one for each run and frees it before the answers are sent, so that a
+    /// caller's next request finds it idle. After a failure it keeps the lock, so the trial tests the same executor.
     pub fn on_demand<'a>(&'a self, slot: usize, permit: &'a Permit<Work>) -> impl Executor {
         let mut held = None;
         move |inputs: &[Gather]| -> Result<Vec<Tensor>> {

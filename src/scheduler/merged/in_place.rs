@@ -1,4 +1,4 @@
-//! Remembers the input shapes that run so fast that handing them to a runtime thread would cost more than the run.
+//! Tracks the input shapes that are fast enough to run in place, on the caller's thread, where no hand-off is paid.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -12,33 +12,35 @@ use crate::base::tensor::{DType, Tensor};
 const FAST: Duration = Duration::from_micros(50);
 /// A run in place this long shows that the model's time depends on values after all, or that the machine paused.
 const STALL: Duration = Duration::from_millis(20);
-/// Nothing then runs in place for this many times as long.
+/// After a stall, nothing runs in place for this many times the stall's length.
 const PENALTY: u32 = 100;
-/// Fast runs in a row that a shape needs. The count shares a word with the shape's hash.
+/// A shape counts as fast after this many fast runs in a row. The count is kept in the low bits of the shape's hash.
 const STREAK: u64 = 7;
 
+/// A small hash table of input shapes, each with its streak of fast runs.
 #[derive(Default)]
 pub struct FastShapes {
     slots: [AtomicU64; 32],
-    /// Whether `barred_until` is set.
+    /// Whether `disabled_until` is set. It can be read without the lock.
     stalled: AtomicBool,
-    barred_until: Mutex<Option<Instant>>,
+    disabled_until: Mutex<Option<Instant>>,
 }
 
 impl FastShapes {
     pub fn contains(&self, inputs: &[Tensor]) -> bool {
-        !(self.stalled.load(Relaxed) && self.is_barred(Instant::now()))
+        !(self.stalled.load(Relaxed) && self.is_disabled(Instant::now()))
             && self.slot(inputs).is_some_and(|(slot, hash)| slot.load(Relaxed) == hash | STREAK)
     }
 
-    fn is_barred(&self, now: Instant) -> bool {
-        let mut until = self.barred_until.lock();
+    fn is_disabled(&self, now: Instant) -> bool {
+        let mut until = self.disabled_until.lock();
         until.take_if(|until| *until <= now);
         self.stalled.store(until.is_some(), Relaxed);
         until.is_some()
     }
 
-    /// A batch's time is an upper bound for each request in it, so only a run `alone` can count against a shape.
+    /// Records a run's time. A batch's time only bounds that of each member, so a slow run counts only if it ran
+    /// `alone`.
     pub fn measured(&self, inputs: &[Tensor], time: Duration, alone: bool) {
         let Some((slot, hash)) = self.slot(inputs).filter(|_| time < FAST || alone) else { return };
         let old = slot.load(Relaxed);
@@ -46,7 +48,7 @@ impl FastShapes {
         let new = hash
             | match time {
                 _ if time < FAST => (streak + 1).min(STREAK),
-                // An interrupt costs about this much, and says little of the model.
+                // An interrupt can cost this much, so such a run shortens the streak without ending it.
                 _ if time < FAST * 10 => streak.saturating_sub(2),
                 _ => 0,
             };
@@ -58,19 +60,20 @@ impl FastShapes {
     pub fn measured_in_place(&self, inputs: &[Tensor], time: Duration) {
         if time >= FAST {
             self.measured(inputs, time, true);
-            self.held_caller_for(time);
+            self.record_stall(time);
         }
     }
 
-    pub fn held_caller_for(&self, time: Duration) {
+    /// Disables runs in place for a while if one held its caller for `STALL` or longer.
+    pub fn record_stall(&self, time: Duration) {
         if time >= STALL {
-            let mut until = self.barred_until.lock();
+            let mut until = self.disabled_until.lock();
             *until = Some(Instant::now() + time * PENALTY);
             self.stalled.store(true, Relaxed);
         }
     }
 
-    /// `None` with strings, whose shape says nothing of their size.
+    /// Returns the shapes' slot and hash, or `None` if an input holds strings, whose size the shape does not give.
     fn slot(&self, inputs: &[Tensor]) -> Option<(&AtomicU64, u64)> {
         let sizes = inputs.iter().flat_map(|input| input.shape().iter().copied().chain([input.items()]));
         let hash =
@@ -80,22 +83,22 @@ impl FastShapes {
     }
 }
 
-/// Whether fast requests have been arriving together. Finding out costs a lone one a little, so it is seldom tried.
+/// Tracks whether fast requests arrive together. Checking delays a lone request, so checks back off when they fail.
 #[derive(Default)]
 pub struct Arrivals {
-    /// How many more requests run alone before the next try.
+    /// The number of requests that run alone before the next check.
     alone: AtomicU64,
-    /// Tries in a row that found no company.
+    /// The number of consecutive checks that found no other request.
     misses: AtomicU64,
 }
 
 impl Arrivals {
-    pub fn may_have_company(&self) -> bool {
+    pub fn may_be_concurrent(&self) -> bool {
         self.alone.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
     }
 
-    pub fn saw(&self, has_company: bool) {
-        let misses = if has_company { 0 } else { (self.misses.load(Relaxed) + 1).min(7) };
+    pub fn record(&self, was_concurrent: bool) {
+        let misses = if was_concurrent { 0 } else { (self.misses.load(Relaxed) + 1).min(7) };
         self.misses.store(misses, Relaxed);
         self.alone.store((1 << misses) / 2, Relaxed);
     }
@@ -119,6 +122,6 @@ mod tests {
         shapes.measured_in_place(&zeros(1), STALL);
         learn();
         assert!(!shapes.contains(&zeros(1)));
-        assert!(!shapes.is_barred(Instant::now() + STALL * PENALTY) && shapes.contains(&zeros(1)));
+        assert!(!shapes.is_disabled(Instant::now() + STALL * PENALTY) && shapes.contains(&zeros(1)));
     }
 }

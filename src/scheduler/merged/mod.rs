@@ -1,11 +1,10 @@
-//! The scheduler of merged rows: requests' tensors are joined into one run, and its outputs are divided among them.
+//! Schedules merged rows: joins the tensors of several requests into one run, and divides its outputs among them.
 //!
 //! A request gets the answer that it would get alone, or an error that says why not. Where `proof` and `probe` do not
 //! allow merging, each request runs whole and alone.
 
 mod audit;
 pub mod drift;
-mod examine;
 mod executors;
 mod in_place;
 mod padding;
@@ -16,6 +15,7 @@ mod runner;
 mod sample;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::{
     ops::RangeInclusive,
@@ -26,16 +26,16 @@ use std::{
 
 use self::{
     audit::Audit,
-    examine::Findings,
     executors::Executors,
     in_place::Arrivals,
     rows::{Cut, Rows, Work},
     runner::Runner,
-    sample::Outline,
+    sample::InputShapes,
+    trial::Findings,
 };
 pub use self::{
-    examine::TrialPlan,
     proof::{Graph, Independence},
+    trial::TrialPlan,
 };
 use super::{
     Scheduler,
@@ -72,7 +72,7 @@ impl Scheduler for MergedRows {
 
     fn run(&self, batch: Vec<Piece<Work>>, slot: usize, permit: &Permit<Work>) -> Duration {
         let time = self.runner.run_batch(&mut self.executors.on_demand(slot, permit), &batch);
-        // A host's call ends only when its inputs are let go, so that must not wait for an audit.
+        // An embedding host's call ends only when its inputs are dropped, so drop them before the audit.
         drop(batch);
         self.runner.audit(&mut self.executors.on_demand(slot, permit));
         time
@@ -85,15 +85,15 @@ pub struct Batcher {
     engine: Arc<dyn Engine>,
     /// Whether a shape that has measured fast may run on its caller's thread.
     may_run_in_place: bool,
-    /// Whether such requests may wait for the others that their thread has ready, and merge with them.
-    may_gather: bool,
+    /// Whether a fast request may wait for the other ready tasks of its thread, and merge with their requests.
+    may_coalesce: bool,
     arrivals: Arrivals,
-    /// Whether any request may run on a thread that its caller lends, since it would merge with no other anyway.
+    /// Whether even a slow request may run on a thread that its caller lends. That is so only if nothing merges.
     may_borrow_threads: bool,
     /// The engine's signature, but with any number of rows where requests are filled or split.
     pub signature: Signature,
-    /// Why no trial run could be made, if none could.
-    pub untried: Option<Error>,
+    /// The reason that no trial run could be made, or `None` if one was made.
+    pub trial_error: Option<Error>,
     /// How far padding moved the probe's answer, as a share of its largest value.
     pub padding_deviation: Option<f64>,
     pub independence: Independence,
@@ -113,8 +113,8 @@ impl Batcher {
         let mut executors = (0..slots).map(|slot| engine.clone().executor(slot)).collect::<Result<Vec<_>>>()?;
         let warmups = if traits.is_on_gpu { plan.warmups.clone() } else { Vec::new() };
         let findings = match traits.has_side_effects {
-            false => examine::examine(spec, engine.signature(), &mut *executors[0], plan)?,
-            true => examine::leave_alone(spec, engine.signature())?,
+            false => trial::run(spec, engine.signature(), &mut *executors[0], plan)?,
+            true => trial::skip(spec, engine.signature())?,
         };
         if let Some(trial) = findings.trial.as_ref().ok().filter(|_| traits.is_on_gpu) {
             let more = warmups.into_iter().skip(1).map(|inputs| findings.rows.fit(inputs));
@@ -136,18 +136,18 @@ impl Batcher {
             limits.for_each(|rows| *rows = *rows.start()..=usize::MAX);
         }
         let outputs = || signature.outputs.iter().map(|info| info.name.clone()).collect();
-        let audit = findings.probed_items.map(|_| Audit::new(outputs(), spec.is_rough));
-        // Gathering must not be what fills a small queue, and only runtime threads audit.
-        let may_gather =
+        let audit = findings.probed_items.map(|_| Audit::new(outputs(), spec.is_low_precision));
+        // Coalescing must not fill a small queue, and must not bypass audits, which only runtime threads run.
+        let may_coalesce =
             policy.merge && audit.is_none() && spec.levels.least_bound().min(spec.max_queue) / 4 >= policy.max_items;
         Ok(Self {
             engine,
             may_run_in_place: traits.time_follows_shape && spec.delay.is_zero(),
-            may_gather,
+            may_coalesce,
             arrivals: Arrivals::default(),
             may_borrow_threads: !(traits.has_side_effects || traits.is_on_gpu || policy.merge),
             signature,
-            untried: findings.trial.as_ref().err().filter(|_| !traits.has_side_effects).cloned(),
+            trial_error: findings.trial.as_ref().err().filter(|_| !traits.has_side_effects).cloned(),
             padding_deviation: findings.padding_deviation,
             independence: findings.independence.clone(),
             dispatcher: {
@@ -158,26 +158,26 @@ impl Batcher {
         })
     }
 
-    /// `inputs` are in the signature's order. Dropping the future takes the request out of the queue.
+    /// Runs one request, whose `inputs` are in the signature's order. Dropping the future takes it out of the queue.
     pub async fn infer(&self, inputs: Vec<Tensor>, context: RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
         let MergedRows { runner, executors } = &*self.dispatcher.scheduler;
         let queue = &*self.dispatcher.queue;
         let policy = &queue.policy;
         let work = runner.classify(inputs);
         let since = Instant::now();
-        // A run in place cannot be left at a deadline, so with a deadline it has to be fast.
+        // A run in place cannot be abandoned at a deadline, so a request with a deadline runs in place only if fast.
         let is_lent = self.may_borrow_threads && context.lends_thread && context.deadline.is_none();
         let may_stay = (is_lent || self.may_run_in_place)
             && context.deadline.is_none_or(|deadline| since < deadline)
             && runner.runs_as_is(&work)
             && work.items.is_none_or(|items| items <= policy.max_items)
             && (is_lent || runner.fast_shapes.contains(&work.inputs));
-        let gathers = may_stay
-            && self.may_gather
+        let coalesces = may_stay
+            && self.may_coalesce
             && work.items.is_some()
-            && (queue.len() > 0 || self.arrivals.may_have_company());
+            && (queue.len() > 0 || self.arrivals.may_be_concurrent());
         if may_stay
-            && !gathers
+            && !coalesces
             && queue.len() == 0
             && let Some(permit) = queue.try_permit()
         {
@@ -192,16 +192,16 @@ impl Batcher {
             );
         }
         let (job, receiver) = Job::new(work, context, since);
-        let duty =
-            if gathers { queue.push_without_waking(job.clone())? } else { queue.push(job.clone()).map(|()| None)? };
+        let guard =
+            if coalesces { queue.push_without_waking(job.clone())? } else { queue.push(job.clone()).map(|()| None)? };
         let pending = Pending::new(queue, job);
-        if let Some(_duty) = duty {
-            let_others_go_first().await;
+        if let Some(_guard) = guard {
+            yield_to_ready_tasks().await;
             let count = queue.len();
-            self.arrivals.saw(count > 1 || pending.is_answered());
-            // Other threads may go on adding, and must not keep this one here.
+            self.arrivals.record(count > 1 || pending.is_answered());
+            // The loop is bounded, since other threads may keep adding requests.
             _ = (0..count).all(|_| queue.len() > 0 && self.run_batch_in_place());
-        } else if gathers && queue.len() >= policy.max_items {
+        } else if coalesces && queue.len() >= policy.max_items {
             self.run_batch_in_place();
         }
         pending.answer(receiver, spent).await
@@ -214,7 +214,7 @@ impl Batcher {
         let Some((batch, permit)) = self.dispatcher.queue.try_batch(|a, b| runner.rows.joins(a, b), is_fast) else {
             return false;
         };
-        runner.fast_shapes.held_caller_for(runner.run_batch(&mut executors.on_demand(0, &permit), &batch));
+        runner.fast_shapes.record_stall(runner.run_batch(&mut executors.on_demand(0, &permit), &batch));
         true
     }
 
@@ -222,7 +222,7 @@ impl Batcher {
         &self.dispatcher.scheduler.runner
     }
 
-    /// Whether different requests share batches.
+    /// Returns whether different requests share batches.
     pub fn merges(&self) -> bool {
         self.dispatcher.queue.policy.merge && self.unmerged().is_none()
     }
@@ -255,7 +255,7 @@ impl Batcher {
         self.dispatcher.queue.len()
     }
 
-    pub fn recent_shapes(&self) -> Vec<Outline> {
+    pub fn recent_shapes(&self) -> Vec<InputShapes> {
         self.runner().recent.lock().iter().cloned().collect()
     }
 
@@ -302,8 +302,9 @@ fn open_fixed_batch(signature: &mut Signature, rows: &Rows) {
     }
 }
 
-/// Goes to the back of this thread's ready tasks. Tokio's own yield would also poll the network, which costs more.
-async fn let_others_go_first() {
+/// Moves the task to the back of this thread's ready tasks. Tokio's `yield_now` also polls the network, which is
+/// slower.
+async fn yield_to_ready_tasks() {
     let mut has_waited = false;
     std::future::poll_fn(|cx| match std::mem::replace(&mut has_waited, true) {
         true => Poll::Ready(()),

@@ -1,4 +1,4 @@
-//! Opt-in padding: the element that pads each input, and which output axes must be cropped back.
+//! Sets up opt-in padding: finds the element that pads each input, and the output axes that must be cropped back.
 
 use super::{
     rows::{Crop, Rows},
@@ -17,7 +17,7 @@ fn variable_axes(info: &TensorInfo) -> impl Iterator<Item = usize> {
     info.dims.iter().flatten().enumerate().skip(1).filter(|(_, dim)| dim.is_none()).map(|(axis, _)| axis)
 }
 
-/// Empty for an input that is not padded.
+/// Returns the encoded element that pads the input, or no bytes if the input is not padded.
 pub fn fill(info: &TensorInfo, spec: &BatchSpec) -> Result<Vec<u8>> {
     let Some((_, value)) = spec.pad.iter().find(|pad| pad.0 == info.name) else { return Ok(Vec::new()) };
     if variable_axes(info).next().is_none() || spec.shared_inputs.contains(&info.name) {
@@ -32,7 +32,7 @@ pub fn fill(info: &TensorInfo, spec: &BatchSpec) -> Result<Vec<u8>> {
     Ok(info.dtype.encode(*value))
 }
 
-/// The configured buckets, or else one within which padding adds at most 4096 places to a row.
+/// Returns the configured buckets, or else one within which padding adds at most 4096 places to a row.
 pub fn buckets(signature: &Signature, spec: &BatchSpec) -> Vec<usize> {
     let padded = signature.inputs.iter().filter(|info| spec.pad.iter().any(|pad| pad.0 == info.name));
     let axes = padded.map(|info| variable_axes(info).count()).max().unwrap_or(1).max(1);
@@ -44,7 +44,7 @@ pub fn learn(rows: &mut Rows, signature: &Signature, sampler: &Sampler, executor
     let padded_inputs = signature.inputs.iter().enumerate().filter(|(index, _)| !rows.fills[*index].is_empty());
     let padded: Vec<(usize, usize)> =
         padded_inputs.flat_map(|(index, info)| variable_axes(info).map(move |axis| (index, axis))).collect();
-    // Within a plan's range, which may be narrower than this.
+    // Sizes are clamped to the engine's limits, since a TensorRT plan may take only a narrow range.
     let size = |size| padded.iter().fold(size, |size, &(input, axis)| signature.inputs[input].clamp(axis, size));
     let longest = size(2 * size(sampler.length));
     let length = if longest > size(sampler.length) { size(sampler.length) } else { size(longest / 2) };

@@ -13,18 +13,19 @@ use crate::{
     engine::Executor,
 };
 
-/// Large inputs magnify rounding, while rows that interact differ by far more.
-pub const HARSH_SLACK: f64 = 10.0;
+/// The factor on the tolerance for extreme inputs. They magnify rounding, but rows that interact differ by far more.
+pub const EXTREME_SLACK: f64 = 10.0;
 const MOST_ITEMS: usize = 1 << 16;
 
+/// A comparison of merged runs with solo runs, on made-up input.
 pub struct Probe<'a> {
     pub signature: &'a Signature,
-    /// For each output, whether it is in doubt.
-    pub open: Vec<bool>,
-    pub is_rough: bool,
+    /// For each output, whether the graph leaves its independence unproven.
+    pub unproven: Vec<bool>,
+    pub is_low_precision: bool,
 }
 
-/// The model's batch limit, or less if a made-up batch of that size would take too much memory.
+/// Returns the model's batch limit, or less if a made-up batch of that size would take too much memory.
 pub fn largest_batch(spec: &BatchSpec, rows: &Rows, sampler: &Sampler) -> usize {
     let request = sampler.request(REQUESTS - 1).unwrap_or_default();
     let elements: usize = request.iter().map(|input| input.shape().iter().product::<usize>()).sum();
@@ -32,13 +33,13 @@ pub fn largest_batch(spec: &BatchSpec, rows: &Rows, sampler: &Sampler) -> usize 
     rows.fixed.unwrap_or(spec.max_items.unwrap_or(1).min(rows.most()).min(affordable))
 }
 
-/// The probe's requests, each with what it gives alone.
-struct Round {
+/// The probe's requests, each with the answer that it gets alone.
+struct SoloRuns {
     works: Vec<Work>,
     solos: Vec<Vec<Tensor>>,
 }
 
-impl Round {
+impl SoloRuns {
     fn run(rows: &Rows, sampler: &Sampler, executor: &mut dyn Executor) -> Result<Self> {
         let works = single_items(rows, (0..REQUESTS).map(|number| sampler.request(number)).collect::<Result<_>>()?);
         let solos =
@@ -46,19 +47,19 @@ impl Round {
         Ok(Self { works, solos })
     }
 
-    /// An output that is always the same, or always NaN, would agree however the rows mixed.
-    fn shows(&self, output: usize) -> bool {
+    /// Returns whether the output can reveal mixing. One that is always the same, or always NaN, cannot.
+    fn can_reveal_mixing(&self, output: usize) -> bool {
         let all = || self.solos.iter().map(|solo| &solo[output..=output]);
         all().any(|own| !has_nan(own)) && all().any(|own| own[0] != self.solos[0][output])
     }
 }
 
 impl Probe<'_> {
-    fn open_outputs(&self) -> impl Iterator<Item = usize> {
-        (0..self.open.len()).filter(|&output| self.open[output])
+    fn unproven_outputs(&self) -> impl Iterator<Item = usize> {
+        (0..self.unproven.len()).filter(|&output| self.unproven[output])
     }
 
-    /// Learns the cuts, then tests batches of up to `limit` items. The error is why rows may not share a batch.
+    /// Learns the cuts, then tests batches of up to `limit` items. An error says why rows may not share a batch.
     pub fn compare(
         &self,
         rows: &mut Rows,
@@ -67,7 +68,7 @@ impl Probe<'_> {
         executor: &mut dyn Executor,
     ) -> Result<(), String> {
         let name = |output: usize| &self.signature.outputs[output].name;
-        let plain = Round::run(rows, sampler, executor).map_err(failed)?;
+        let plain = SoloRuns::run(rows, sampler, executor).map_err(failed)?;
         if let Some(&output) = self.learn_cuts(rows, &plain).first() {
             return Err(self.without_rows(output));
         }
@@ -76,16 +77,19 @@ impl Probe<'_> {
             return Ok(());
         }
         self.check(rows, &plain, limit, 1.0, executor)?;
-        // A model may well refuse the harsher values.
-        let harsh = Round::run(rows, &sampler.harsher(), executor).ok();
-        harsh.iter().try_for_each(|round| self.check(rows, round, limit, HARSH_SLACK, executor))?;
-        for sampler in sampler.sparser() {
-            let round = Round::run(rows, &sampler, executor).ok();
+        // A model may refuse the extreme values, which is not a failure.
+        let extreme = SoloRuns::run(rows, &sampler.with_extreme_values(), executor).ok();
+        extreme.iter().try_for_each(|round| self.check(rows, round, limit, EXTREME_SLACK, executor))?;
+        for sampler in sampler.without_optional_inputs() {
+            let round = SoloRuns::run(rows, &sampler, executor).ok();
             if let Some(round) = round.filter(|round| round.works.iter().all(|work| work.items.is_some())) {
                 self.check(rows, &round, REQUESTS, 1.0, executor)?;
             }
         }
-        match self.open_outputs().find(|&output| !harsh.iter().chain([&plain]).any(|round| round.shows(output))) {
+        match self
+            .unproven_outputs()
+            .find(|&output| !extreme.iter().chain([&plain]).any(|round| round.can_reveal_mixing(output)))
+        {
             Some(output) => Err(format!(
                 "all made-up input gives output {:?} the same value or NaN, so the probe shows nothing of it",
                 name(output)
@@ -94,14 +98,14 @@ impl Probe<'_> {
         }
     }
 
-    /// Finds what the first dimension of each open output counts. Returns the outputs where it counts nothing.
-    fn learn_cuts(&self, rows: &mut Rows, round: &Round) -> Vec<usize> {
+    /// Finds what the first dimension of each unproven output counts. Returns the outputs for which no cut fits.
+    fn learn_cuts(&self, rows: &mut Rows, round: &SoloRuns) -> Vec<usize> {
         let inputs = self.signature.inputs.iter().enumerate();
         let lod_inputs = inputs.filter(|(index, info)| info.lod_levels > 0 && !rows.shared[*index]);
         let by_input = lod_inputs.flat_map(|(index, _)| [Cut::RowsOf(index), Cut::InnerSequencesOf(index)]);
         let candidates: Vec<Cut> = [Cut::Items].into_iter().chain(by_input).collect();
         let mut unexplained = Vec::new();
-        for output in self.open_outputs().filter(|&output| self.signature.outputs[output].like.is_none()) {
+        for output in self.unproven_outputs().filter(|&output| self.signature.outputs[output].like.is_none()) {
             let explains = |cut: &&Cut| {
                 let mut runs = round.works.iter().zip(&round.solos);
                 runs.all(|(work, solo)| rows.fixed.or(cut.share(work)) == Some(solo[output].items()))
@@ -114,11 +118,11 @@ impl Probe<'_> {
         unexplained
     }
 
-    /// Holds merged runs against the solo runs, with `slack` times the usual tolerance.
+    /// Compares merged runs with the solo runs, within `slack` times the usual tolerance.
     fn check(
         &self,
         rows: &Rows,
-        round: &Round,
+        round: &SoloRuns,
         limit: usize,
         slack: f64,
         executor: &mut dyn Executor,
@@ -129,15 +133,15 @@ impl Probe<'_> {
             let merged = merged.ok_or("the rows of its outputs do not follow the rows of the input")?;
             for (answer, &number) in merged.iter().zip(&group) {
                 let differs = |&output: &usize| {
-                    let differs = |alone: &Tensor| differs(&answer[output], alone, self.is_rough, slack);
+                    let differs = |alone: &Tensor| differs(&answer[output], alone, self.is_low_precision, slack);
                     let alone = &round.solos[number][output];
-                    // A fixed batch's solo run has the row in every place, and each place must agree.
+                    // With a fixed batch, the solo run repeats the row in every position, and each position must agree.
                     match rows.fixed.filter(|_| rows.cuts[output] == Cut::Items) {
                         Some(size) => (0..size).any(|place| differs(&alone.slice_items(place..place + 1))),
                         None => differs(alone),
                     }
                 };
-                if let Some(output) = self.open_outputs().find(differs) {
+                if let Some(output) = self.unproven_outputs().find(differs) {
                     let name = &self.signature.outputs[output].name;
                     return Err(format!("output {name:?} of a row changes with the rows beside it"));
                 }
@@ -146,7 +150,7 @@ impl Probe<'_> {
         Ok(())
     }
 
-    /// For a model that the config declares independent: learns the cuts, and compares nothing. The error names an
+    /// Learns the cuts of a model that the config declares independent, without testing that claim. An error names an
     /// output that cannot be divided among requests.
     ///
     /// An output's declared shape plays no part, since converters write `[1]` for outputs with a row for each row.
@@ -161,18 +165,21 @@ impl Probe<'_> {
         let warmed = |executor: &mut dyn Executor| {
             let solo = executor.run_whole(warmup?).ok()?;
             let work = Some(rows.classify(warmup?.clone())).filter(|work| work.items.is_some())?;
-            Some(Round { works: vec![work], solos: vec![solo] })
+            Some(SoloRuns { works: vec![work], solos: vec![solo] })
         };
-        let round = sampler.and_then(|sampler| Round::run(rows, sampler, executor).ok()).or_else(|| warmed(executor));
+        let round =
+            sampler.and_then(|sampler| SoloRuns::run(rows, sampler, executor).ok()).or_else(|| warmed(executor));
         let Some(round) = round else { return Ok(()) };
         let mut unexplained = self.learn_cuts(rows, &round);
-        // An output goes whole to every request if batches of other rows, and of another size, all give that very tensor.
+        // Every request gets the whole of an output that stays the same for other rows and for another batch size.
         let last = &round.works[round.works.len() - 1];
         let uncut = Rows { cuts: vec![Cut::Whole; rows.cuts.len()], ..rows.clone() };
         let pair = (last.items.is_some() && 2 * last.size() <= rows.most()).then(|| uncut.run(executor, &[last, last]));
         let pair = pair.and_then(|answers| answers.ok()?);
-        for output in
-            self.open_outputs().filter(|&output| !mixed[output] && rows.cuts[output] == Cut::Items).collect::<Vec<_>>()
+        for output in self
+            .unproven_outputs()
+            .filter(|&output| !mixed[output] && rows.cuts[output] == Cut::Items)
+            .collect::<Vec<_>>()
         {
             let first = &round.solos[0][output];
             let is_constant = pair.iter().flatten().chain(&round.solos).all(|answer| answer[output] == *first);
@@ -191,7 +198,7 @@ impl Probe<'_> {
     }
 }
 
-/// The requests of each batch that is compared: three, five, and then twice as many each time, up to `limit`.
+/// Returns the request numbers of each batch to compare: three, five, then twice as many each time, up to `limit`.
 fn groups(limit: usize, most: usize) -> impl Iterator<Item = Vec<usize>> {
     let small = [vec![0, 1, 2], vec![4, 3, 2, 1, 0]].map(|group| group.into_iter().take(most).collect());
     let sizes = std::iter::successors(Some(REQUESTS), move |&size| (size < limit).then(|| limit.min(2 * size)));
@@ -203,11 +210,11 @@ fn failed(error: Error) -> String {
     format!("a probe run failed ({error})")
 }
 
-/// Kernels add in an order that depends on the batch size, so floats need agree only to `slack` times a tolerance.
-pub fn differs(together: &Tensor, alone: &Tensor, is_rough: bool, slack: f64) -> bool {
+/// Returns whether two answers differ. Floats get `slack` times a tolerance, since rounding depends on the batch size.
+pub fn differs(together: &Tensor, alone: &Tensor, is_low_precision: bool, slack: f64) -> bool {
     let tolerance = match alone.dtype() {
         DType::F16 | DType::BF16 => 1e-2,
-        DType::F32 | DType::F64 if is_rough => 1e-2,
+        DType::F32 | DType::F64 if is_low_precision => 1e-2,
         DType::F32 | DType::F64 => 1e-4,
         _ => 0.0,
     };

@@ -1,4 +1,4 @@
-//! What a model's graph proves of its rows, for the inputs and outputs that its clients see.
+//! Applies the graph analysis to the inputs and outputs that clients see, to prove that a model's rows are independent.
 
 use std::fmt;
 
@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub const NO_GRAPH: &str = "there is no ONNX graph to analyse";
-/// Each unusual way to feed the inputs takes an analysis of its own. Requests that use any other run whole.
+/// The most unusual ways of feeding the inputs that are analysed. A request that feeds them in another way runs whole.
 const MOST_VARIANTS: usize = 8;
 
 /// The graph that an engine runs.
@@ -20,7 +20,7 @@ pub struct Graph {
     pub model: Model,
     /// For each input of the signature, the sizes that reach the graph.
     pub dims: Vec<Option<Vec<Option<usize>>>>,
-    /// The outputs whose inner axes the config reshapes on their way out.
+    /// The names of the outputs whose inner axes the config reshapes.
     pub reshaped: Vec<Name>,
 }
 
@@ -36,12 +36,12 @@ pub enum Independence {
 }
 
 impl Independence {
-    /// Why requests must run whole, unless the config or a probe may decide.
+    /// Returns why requests must run whole, or `None` if the proof, the config or a probe may allow merging.
     pub fn forbids(&self, spec: &BatchSpec) -> Option<String> {
         match self {
             _ if spec.independent == Some(true) => None,
             Self::Mixed(reason) => Some(reason.clone()),
-            Self::Unknown(_) if spec.is_unasked => {
+            Self::Unknown(_) if spec.is_implicit => {
                 Some("its rows are not proven independent, and the config does not ask for merging".into())
             }
             _ => None,
@@ -63,7 +63,7 @@ impl fmt::Display for Independence {
 
 pub struct Analysis<'a> {
     pub independence: Independence,
-    /// One for each output.
+    /// For each output, where its rows are, or why that is not proven.
     flows: Vec<Result<Flow, Finding>>,
     graph: Option<&'a Graph>,
     signature: &'a Signature,
@@ -77,7 +77,7 @@ pub fn analyse<'a>(graph: Option<&'a Graph>, signature: &'a Signature, rows: &Ro
         (_, Some(info)) => unknown(format!("{:?} holds sequences, which the analysis does not follow", info.name)),
         (Some(graph), None) => graph.follow(signature, rows, &usual_feeds(rows)),
     };
-    let independence = match Finding::gravest(flows.iter().filter_map(|flow| flow.as_ref().err())) {
+    let independence = match Finding::most_severe(flows.iter().filter_map(|flow| flow.as_ref().err())) {
         _ if rows.shared.iter().all(|&shared| shared) => Independence::NoRows,
         None => Independence::Proven,
         Some(_) if rows.fixed == Some(1) => Independence::OneRow,
@@ -88,7 +88,8 @@ pub fn analyse<'a>(graph: Option<&'a Graph>, signature: &'a Signature, rows: &Ro
 }
 
 impl Analysis<'_> {
-    /// Has `rows` divide each proven output as the proof says, and merge only the requests that it covers.
+    /// Sets `rows` to divide each proven output as the proof says, and to merge only the requests that the proof
+    /// covers.
     pub fn apply(&self, rows: &mut Rows) {
         for (cut, flow) in rows.cuts.iter_mut().zip(&self.flows) {
             *cut = match flow {
@@ -107,12 +108,12 @@ impl Analysis<'_> {
         }
     }
 
-    /// For each output, whether it is not proven.
-    pub fn open_outputs(&self) -> Vec<bool> {
+    /// Returns, for each output, whether its independence is unproven.
+    pub fn unproven_outputs(&self) -> Vec<bool> {
         self.flows.iter().map(Result::is_err).collect()
     }
 
-    /// For each output, whether it is known to depend on several rows.
+    /// Returns, for each output, whether it is known to depend on several rows.
     pub fn mixed_outputs(&self) -> Vec<bool> {
         self.flows.iter().map(|flow| matches!(flow, Err(Finding::Mixed(_)))).collect()
     }
@@ -139,7 +140,8 @@ fn usual_feeds(rows: &Rows) -> Vec<Feed> {
     rows.shared.iter().map(|&shared| if shared { Feed::Shared } else { Feed::Rows }).collect()
 }
 
-/// Without the optional inputs, without each of them, and with one row that stands for all in each input.
+/// Lists unusual ways to feed the inputs: all optional ones absent, each one absent, and each input as one broadcast
+/// row.
 fn variants(signature: &Signature, rows: &Rows) -> impl Iterator<Item = Vec<Feed>> {
     let usual = usual_feeds(rows);
     let optional: Vec<usize> = (0..usual.len()).filter(|&index| signature.inputs[index].is_optional).collect();

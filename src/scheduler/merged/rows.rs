@@ -1,4 +1,4 @@
-//! How one model's inputs merge and its outputs divide: the one place that decides whose rows are whose.
+//! Merges one model's inputs and divides its outputs. It is the only place that decides which rows belong to whom.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -13,45 +13,48 @@ use crate::{
     scheduler::job::Payload,
 };
 
-/// A request with more rows is never padded, since its cost would grow with a stranger's length times all of them.
+/// A request with more rows than this is never padded, since another request's length would multiply its cost.
 const MOST_PADDED_ROWS: usize = 1024;
 
+/// The layout of a model's rows: how its inputs are joined and its outputs are divided.
 #[derive(Clone, Debug, Default)]
 pub struct Rows {
     /// For each input, whether it is always passed once for a batch.
     pub shared: Vec<bool>,
-    /// For each input, whether requests of any shapes join in it.
+    /// For each input, whether it is ragged, so that requests of any shapes can be joined in it.
     pub ragged: Vec<bool>,
     /// The only batch size that the engine takes, if it has one.
     pub fixed: Option<usize>,
     /// The batch sizes that the engine takes, if they may vary but are bounded.
     pub range: Option<RangeInclusive<usize>>,
-    /// For each output, what its first dimension counts.
+    /// For each output, how it is divided among the requests of a batch.
     pub cuts: Vec<Cut>,
-    /// For each input, the element that pads it; empty if it is not padded.
+    /// For each input, the encoded element that pads it, or no bytes if it is not padded.
     pub fills: Vec<Vec<u8>>,
-    /// Ascending upper lengths. Past the last, each doubling is a bucket, so that padding at most doubles a length.
+    /// The buckets' upper lengths, ascending. Past the last, each doubling is a bucket, so padding at most doubles a
+    /// length.
     pub buckets: Vec<usize>,
     pub crops: Vec<Crop>,
-    /// Outputs that go whole to every request with no proof, each with the only value for which that is allowed.
+    /// The unproven outputs that go whole to every request, each with the only value for which that is allowed.
     pub constants: Vec<(usize, Tensor)>,
-    /// Set if merging rests on a proof. It lists how a request may feed the inputs, beside the usual way.
+    /// The unusual ways of feeding the inputs that the proof also covers, or `None` if merging rests on no proof.
     pub proven_feeds: Option<Vec<Vec<Feed>>>,
 }
 
+/// The way in which one output of a batch is divided among its requests.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cut {
-    /// One row, or one sequence of its own offsets, for each item.
+    /// Each item gets one row, or one sequence if the output has its own offsets.
     Items,
-    /// An equal stretch of this axis for each item.
+    /// Each item gets an equal slice of this axis.
     Along(usize),
-    /// One row for each row of this LoD input.
+    /// A request gets one row for each of its rows in this LoD input.
     RowsOf(usize),
-    /// One row for each inner sequence of this two-level input.
+    /// A request gets one row for each of its inner sequences in this two-level input.
     InnerSequencesOf(usize),
-    /// Not rows: each request has as many elements as it has in this input, and gets them in that shape.
+    /// A request gets as many elements as it has in this input, in that input's shape.
     Like(usize),
-    /// Nothing: every request gets all of it.
+    /// Every request gets the whole output.
     Whole,
 }
 
@@ -69,7 +72,7 @@ pub struct Crop {
 #[derive(Debug)]
 pub struct Work {
     pub inputs: Vec<Tensor>,
-    /// `None` when the inputs have no common count, and so run whole and alone.
+    /// The number of items, or `None` if the inputs have no common count and so must run whole and alone.
     pub items: Option<usize>,
     shared: SmallVec<[bool; 8]>,
 }
@@ -94,7 +97,7 @@ impl Work {
         Self { inputs, items: Some(items.len()), shared: self.shared.clone() }
     }
 
-    /// A copy that keeps none of the request's memory alive.
+    /// Returns a copy that keeps none of the request's memory alive.
     pub fn detached(&self) -> Self {
         Self {
             inputs: self.inputs.iter().map(Tensor::detached).collect(),
@@ -103,14 +106,14 @@ impl Work {
         }
     }
 
-    /// The items, or else the first input's, for metrics.
+    /// Returns the number of items, or that of the first input if the inputs have no common count.
     pub fn size(&self) -> usize {
         self.items.unwrap_or_else(|| self.inputs[0].items().max(1))
     }
 }
 
 impl Cut {
-    /// How many of the output's items, stretches or elements belong to `work`.
+    /// Returns how many of the output's items, slices or elements belong to `work`.
     pub fn share(self, work: &Work) -> Option<usize> {
         match self {
             Self::Items | Self::Along(_) => work.items,
@@ -123,12 +126,12 @@ impl Cut {
 }
 
 impl Rows {
-    /// The most items that the engine takes at once.
+    /// Returns the most items that the engine takes at once.
     pub fn most(&self) -> usize {
         self.fixed.or(self.range.as_ref().map(|range| *range.end())).unwrap_or(usize::MAX)
     }
 
-    /// Every input that is not shared must have the same count of items, or have one that stands for them all.
+    /// Counts a request's items. It runs whole unless each unshared input has that count, or one item to broadcast.
     pub fn classify(&self, inputs: Vec<Tensor>) -> Work {
         let counted = |(input, shared): (&Tensor, &bool)| (!shared && !input.is_absent()).then(|| input.items());
         let counts = || inputs.iter().zip(&self.shared).filter_map(counted);
@@ -145,7 +148,7 @@ impl Rows {
         }
     }
 
-    /// Whether the proof holds for a request. It does not for an empty input, whose sizes kernels treat in their own ways.
+    /// Returns whether the proof covers a request. It never covers an empty input, which kernels treat specially.
     fn is_covered(&self, work: &Work, proven: &[Vec<Feed>]) -> bool {
         let feed = |(index, input): (usize, &Tensor)| match () {
             _ if input.is_absent() => Feed::Absent,
@@ -172,11 +175,12 @@ impl Rows {
         inputs.into_iter().zip(&self.shared).map(fitted).collect()
     }
 
-    /// Whether an output of the wrong size says something of the model, rather than of this one odd request.
+    /// Returns whether `work` is usual enough that an output of the wrong size is a property of the model.
     pub fn is_ordinary(&self, work: &Work) -> bool {
         work.shared[..] == self.shared[..] && self.crops.is_empty()
     }
 
+    /// Returns whether two requests may share a batch: their shared inputs are equal, and their shapes can be joined.
     pub fn joins(&self, a: &Work, b: &Work) -> bool {
         let bucket = |&size: &usize| match self.buckets.partition_point(|&bound| bound < size) {
             past if past == self.buckets.len() => past + size.next_power_of_two().ilog2() as usize,
@@ -193,7 +197,7 @@ impl Rows {
             })
     }
 
-    /// Whether `work` is padded when it runs beside `other`.
+    /// Returns whether `work` is padded when it runs beside `other`.
     pub fn pads(&self, work: &Work, other: &Work) -> bool {
         let is_shorter = |(own, other): (&Tensor, &Tensor)| {
             own.shape().iter().zip(other.shape()).skip(1).any(|(own, other)| own < other)
@@ -216,7 +220,8 @@ impl Rows {
         };
         let inputs: SmallVec<[Gather; 4]> = (0..self.shared.len()).map(gather).collect();
         let mut outputs = executor.run(&inputs)?;
-        // A shared input that the model passes through would hand one request's memory, maybe borrowed, to the others.
+        // An output that aliases a shared input is copied, or other requests would hold the first one's borrowed
+        // memory.
         for output in outputs.iter_mut().filter(|_| parts.len() > 1) {
             if parts[0].inputs.iter().any(|input| output.shares_memory_with(input)) {
                 *output = output.detached();
@@ -269,7 +274,7 @@ impl Rows {
         Ok(Some(parts.iter().map(answer).collect()))
     }
 
-    /// Joins the outputs of a split request's pieces, in order; `None` if their inner shapes differ.
+    /// Joins the outputs of a split request's pieces in order. Returns `None` if their inner shapes differ.
     pub fn rejoin(&self, pieces: &[&[Tensor]]) -> Option<Vec<Tensor>> {
         let join = |(index, cut): (usize, &Cut)| {
             let parts: Vec<&Tensor> = pieces.iter().map(|piece| &piece[index]).collect();

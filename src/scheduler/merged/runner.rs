@@ -14,10 +14,10 @@ use smallvec::SmallVec;
 
 use super::{
     audit::Audit,
-    examine::Findings,
     in_place::FastShapes,
     rows::{Rows, Work},
-    sample::Outline,
+    sample::InputShapes,
+    trial::Findings,
 };
 use crate::{
     base::{
@@ -29,21 +29,21 @@ use crate::{
     scheduler::job::Piece,
 };
 
-/// After this many lone requests fail in a row, the engine itself is tested.
+/// After this many failures in a row, the engine itself is tested on its trial input.
 const SUSPICIOUS_FAILURES: u32 = 3;
 const RECENT_SHAPES: usize = 4;
-/// A request in more pieces is not audited, since running it whole could take more memory than the config allows for.
+/// A request in more pieces than this is not audited, since running it whole could take too much memory.
 const MOST_AUDITED_PIECES: usize = 4;
 
 pub struct Runner {
     pub rows: Rows,
     pub fast_shapes: FastShapes,
-    /// Why requests run whole and alone, if they do. It can be set while serving, but never cleared.
+    /// The reason that requests run whole and alone, if they do. It can be set while serving, but never cleared.
     pub unmerged: OnceLock<String>,
-    /// Set when the engine fails its trial input, cleared by any success.
+    /// Whether the engine has failed on its trial input. Any success clears it.
     pub broken: AtomicBool,
-    pub recent: Mutex<VecDeque<Outline>>,
-    /// Set if merging rests on the probe alone.
+    pub recent: Mutex<VecDeque<InputShapes>>,
+    /// The auditor of live batches, which exists only if merging rests on the probe alone.
     pub audit: Option<Audit>,
     trial: Option<Vec<Tensor>>,
     failures: AtomicU32,
@@ -75,12 +75,12 @@ impl Runner {
         if self.unmerged.get().is_some() { Work::whole(inputs) } else { self.rows.classify(inputs) }
     }
 
-    /// Whether the engine takes `work` as it is.
+    /// Returns whether the engine takes `work` without filling or splitting.
     pub fn runs_as_is(&self, work: &Work) -> bool {
         work.items.is_none() || self.rows.fixed.is_none_or(|size| work.items == Some(size))
     }
 
-    /// A thread that `is_lent` expects nothing of the run's time.
+    /// Runs one request on the caller's thread. If the thread `is_lent`, a slow run does not count against the shape.
     pub fn run_in_place(
         &self,
         executor: &mut dyn Executor,
@@ -104,7 +104,7 @@ impl Runner {
         Ok(outputs)
     }
 
-    /// Answers every piece, or records its share of an answer. Returns how long that took.
+    /// Runs a batch and answers each job, or stores a split job's partial answer. Returns how long that took.
     pub fn run_batch(&self, executor: &mut dyn Executor, batch: &[Piece<Work>]) -> Duration {
         let started = Instant::now();
         let outcome = catch_panic(|| {
@@ -128,7 +128,7 @@ impl Runner {
         started.elapsed()
     }
 
-    /// After `parts` failed together, halves them until the error belongs to one. At most two runs a part.
+    /// Halves `parts`, which failed together, until the error belongs to one. It takes at most two runs for each part.
     fn bisect(&self, executor: &mut dyn Executor, parts: &[Part], error: Error) {
         if parts.len() == 1 || error.kind == Kind::EngineBroken {
             return parts.iter().for_each(|part| part.piece.job.finish(Err(error.clone())));
@@ -146,9 +146,9 @@ impl Runner {
         }
     }
 
-    /// One engine run. On success every part is delivered; on failure none is.
+    /// Runs `parts` as one batch. On success it delivers every part's answer, and on failure none.
     fn attempt(&self, executor: &mut dyn Executor, parts: &[Part]) -> Result<()> {
-        // These were queued before merging stopped.
+        // These parts were queued before merging stopped.
         if self.unmerged.get().is_some() && parts[0].work.items.is_some() {
             self.run_each_whole(executor, parts);
             return Ok(());
@@ -169,10 +169,10 @@ impl Runner {
             self.run_each_whole(executor, parts);
             return Ok(());
         };
-        self.remember(parts);
+        self.record_shapes(parts);
         if let Some(audit) = self.audit.as_ref().filter(|_| parts.len() > 1) {
             let member = fastrand::usize(..parts.len());
-            // Padding may change an answer, which whoever asks for it accepts.
+            // A padded request is not audited, since padding may change its answer and the config accepts that.
             if !parts.iter().any(|other| self.rows.pads(parts[member].work, other.work)) {
                 audit.offer(parts[member].work, &answers[member], time);
             }
@@ -210,7 +210,7 @@ impl Runner {
         }
     }
 
-    /// For a runtime thread to call once a batch's answers have left.
+    /// Runs a pending audit, and stops merging if it fails. A runtime thread calls this after a batch is answered.
     pub fn audit(&self, executor: &mut dyn Executor) {
         if let Some(reason) = self.audit.as_ref().and_then(|audit| audit.run(&self.rows, executor)) {
             self.stop_merging(reason);
@@ -223,7 +223,7 @@ impl Runner {
         }
     }
 
-    /// For outputs that cannot be divided among their requests: they are never sliced by guesswork.
+    /// Runs each part's whole request alone, for when a batch's outputs cannot be divided without guessing.
     fn run_each_whole(&self, executor: &mut dyn Executor, parts: &[Part]) {
         for part in parts.iter().filter(|part| part.is_live(Instant::now())) {
             self.metrics.reruns.add(1);
@@ -233,7 +233,7 @@ impl Runner {
 
     fn succeeded(&self, size: usize, time: Duration) {
         self.metrics.runs.record(time);
-        self.audit.iter().for_each(|audit| audit.earn(time));
+        self.audit.iter().for_each(|audit| audit.add_credit(time));
         self.metrics.runs_by_size.record(size, time);
         if self.failures.load(Relaxed) > 0 {
             self.failures.store(0, Relaxed);
@@ -241,7 +241,7 @@ impl Runner {
         }
     }
 
-    /// Tells a broken engine from a bad request, by whether the input that passed at load still does.
+    /// Tells a broken engine from a bad request by rerunning the trial input, and returns the error to report.
     fn diagnose(&self, executor: &mut dyn Executor, error: Error, requests: usize) -> Error {
         if error.kind == Kind::Unavailable {
             return error;
@@ -256,7 +256,7 @@ impl Runner {
         error!(EngineBroken, "the engine fails even on input that it took before, so try another replica: {error}")
     }
 
-    /// With no trial input there is nothing to hold against the engine.
+    /// Returns whether the engine still runs its trial input. An engine without a trial input passes.
     pub fn passes_trial(&self, executor: &mut dyn Executor) -> bool {
         let Some(trial) = &self.trial else { return true };
         self.metrics.reruns.add(1);
@@ -268,19 +268,19 @@ impl Runner {
         passed
     }
 
-    /// Keeps the shapes, never the values, that the next version warms up with.
-    fn remember(&self, parts: &[Part]) {
+    /// Records a request's shapes, but never its values, for the next version to warm up with.
+    fn record_shapes(&self, parts: &[Part]) {
         let inputs = &parts[0].work.inputs;
         if let Some(mut recent) =
-            self.recent.try_lock().filter(|recent| !recent.iter().any(|outline| outline.matches(inputs)))
+            self.recent.try_lock().filter(|recent| !recent.iter().any(|shapes| shapes.matches(inputs)))
         {
             recent.truncate(RECENT_SHAPES - 1);
-            recent.push_front(Outline::of(inputs));
+            recent.push_front(InputShapes::of(inputs));
         }
     }
 }
 
-/// A piece with the inputs that it stands for.
+/// A piece of a job, with the slice of the inputs that it covers.
 #[derive(Clone, Copy)]
 struct Part<'a> {
     piece: &'a Piece<Work>,
@@ -288,7 +288,7 @@ struct Part<'a> {
 }
 
 impl Part<'_> {
-    /// Answers a late one, so that it reaches the engine no more.
+    /// Returns whether the part should still run. A job that is past its deadline is failed here.
     fn is_live(&self, now: Instant) -> bool {
         let job = &self.piece.job;
         if job.is_late(now) {

@@ -1,4 +1,4 @@
-//! Made-up inputs that a model accepts, for the trial run, the probe and warm-up, and how their answers compare.
+//! Makes up inputs that a model accepts, for the trial run, the probe and warm-up, and compares their answers.
 
 use super::rows::{Rows, Work};
 use crate::{
@@ -9,17 +9,17 @@ use crate::{
     engine::Executor,
 };
 
-/// Sizes tried for variable inner dimensions: small first, then multiples that image models need.
+/// The sizes to try for variable inner dimensions: a small one first, then the multiples that image models need.
 const LENGTHS: [usize; 5] = [8, 32, 64, 224, 1];
 pub const MOST_ELEMENTS: usize = 1 << 25;
-/// How many different requests the probe uses. The last holds the widest values.
+/// The number of different requests that the probe uses. The last has the widest range of values.
 pub const REQUESTS: usize = 5;
 
 /// The shapes and offsets of one request, without its values.
 #[derive(Clone, Debug)]
-pub struct Outline(Vec<(Shape, Lod)>);
+pub struct InputShapes(Vec<(Shape, Lod)>);
 
-impl Outline {
+impl InputShapes {
     pub fn of(inputs: &[Tensor]) -> Self {
         Self(inputs.iter().map(|input| (input.shape().into(), input.lod().clone())).collect())
     }
@@ -29,8 +29,8 @@ impl Outline {
     }
 }
 
-/// Every style but `Ones` and `Zeros` differs from request to request, and `Signed` and `Counts` grow, so that
-/// anything computed across a batch shows.
+/// The kind of values that fill an input. All but `Ones` and `Zeros` differ from request to request, and `Signed` and
+/// `Counts` also grow, so that anything computed across a batch shows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Style {
     Signed,
@@ -41,6 +41,7 @@ enum Style {
     Zeros,
 }
 
+/// A generator of made-up requests for one model.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     inputs: Vec<TensorInfo>,
@@ -48,7 +49,7 @@ pub struct Sampler {
     pub length: usize,
     /// Whether all LoD inputs have the same sequence lengths.
     tied: bool,
-    harsh: bool,
+    extreme: bool,
     /// The optional inputs that are left out.
     omitted: Vec<usize>,
 }
@@ -57,7 +58,7 @@ pub fn has_nan(outputs: &[Tensor]) -> bool {
     outputs.iter().any(|output| output.dtype().is_float() && output.values().any(f64::is_nan))
 }
 
-/// One item of each of `requests`, with the shared inputs of the first.
+/// Returns the first item of each of `requests`, with the shared inputs of the first request.
 pub fn single_items(rows: &Rows, requests: Vec<Vec<Tensor>>) -> Vec<Work> {
     let single = |request: &Vec<Tensor>| {
         let pick = |index: usize| {
@@ -72,9 +73,9 @@ pub fn single_items(rows: &Rows, requests: Vec<Vec<Tensor>>) -> Vec<Work> {
     requests.iter().map(single).collect()
 }
 
-/// The largest difference, as a share of the largest value in `reference`; infinite if they cannot be compared.
+/// Returns the largest difference as a share of `reference`'s largest value, or infinity if they cannot be compared.
 pub fn deviation(tensor: &Tensor, reference: &Tensor) -> f64 {
-    /// Below this, a whole tensor is rounding noise around zero.
+    /// A tensor whose values are all below this is only rounding noise around zero.
     const SMALLEST_SCALE: f64 = 1e-3;
     if tensor == reference {
         return 0.0;
@@ -89,13 +90,14 @@ pub fn deviation(tensor: &Tensor, reference: &Tensor) -> f64 {
 }
 
 impl Sampler {
-    /// The first recipe that the model runs, preferring one whose outputs are numbers. The error is the first refusal.
+    /// Finds input that the model runs, preferably with no NaN in its outputs. Otherwise returns the first refusal.
     pub fn find(signature: &Signature, executor: &mut dyn Executor) -> Result<Self> {
         let inputs = &signature.inputs;
         let variable =
             inputs.iter().any(|info| info.dims.as_ref().is_none_or(|dims| dims.iter().skip(1).any(Option::is_none)));
         let several_lod = inputs.iter().filter(|info| info.lod_levels > 0).count() > 1;
-        let (mut refusal, mut fallback) = (None, None);
+        let mut refusal = None;
+        let mut fallback = None;
         for &length in &LENGTHS[..if variable { LENGTHS.len() } else { 1 }] {
             let mut tried = Vec::new();
             // Whole numbers start as ones, which are safe both as indices and as divisors.
@@ -115,7 +117,7 @@ impl Sampler {
                         styles: styles.clone(),
                         length,
                         tied,
-                        harsh: false,
+                        extreme: false,
                         omitted: Vec::new(),
                     };
                     match sampler.request(REQUESTS - 1).and_then(|request| executor.run_whole(&request)) {
@@ -152,26 +154,27 @@ impl Sampler {
         }
     }
 
-    /// The same with large floats, and rows that end in zeros as padded ones do, each request's at another place.
-    pub fn harsher(&self) -> Self {
-        Self { harsh: true, ..self.clone() }
+    /// Returns a sampler with large floats, whose rows end in zeros as if padded, at a different length in each
+    /// request.
+    pub fn with_extreme_values(&self) -> Self {
+        Self { extreme: true, ..self.clone() }
     }
 
-    /// The same without each optional input in turn, and without them all.
-    pub fn sparser(&self) -> Vec<Self> {
+    /// Returns samplers that leave out each optional input in turn, and one that leaves out all of them.
+    pub fn without_optional_inputs(&self) -> Vec<Self> {
         let all: Vec<usize> = (0..self.inputs.len()).filter(|&index| self.inputs[index].is_optional).collect();
         let choices = all.iter().map(|&index| vec![index]).chain((all.len() > 1).then(|| all.clone()));
         choices.map(|omitted| Self { omitted, ..self.clone() }).collect()
     }
 
-    /// Request number `number`: one item, or as many as a fixed first dimension asks for.
+    /// Makes the request with this `number`. It has one item, or as many as a fixed first dimension needs.
     pub fn request(&self, number: usize) -> Result<Vec<Tensor>> {
         self.request_with(number, |input, _| self.length + if self.inputs[input].is_ragged { number } else { 0 })
     }
 
-    /// `length` gives the size of a variable inner dimension from the input's index and the axis.
+    /// Makes a request in which `length(input, axis)` gives the size of each variable inner dimension.
     pub fn request_with(&self, number: usize, length: impl Fn(usize, usize) -> usize) -> Result<Vec<Tensor>> {
-        let outline = |(index, info): (usize, &TensorInfo)| {
+        let shapes = |(index, info): (usize, &TensorInfo)| {
             let steps = 2 + number + if self.tied { 0 } else { index };
             let (rows, levels) = match info.lod_levels {
                 0 => (1, vec![]),
@@ -184,10 +187,10 @@ impl Sampler {
             };
             (dims.into_iter().enumerate().map(size).collect(), Lod::new(levels))
         };
-        self.fill(&Outline(self.inputs.iter().enumerate().map(outline).collect()), number)
+        self.fill(&InputShapes(self.inputs.iter().enumerate().map(shapes).collect()), number)
     }
 
-    pub fn fill(&self, outline: &Outline, number: usize) -> Result<Vec<Tensor>> {
+    pub fn fill(&self, shapes: &InputShapes, number: usize) -> Result<Vec<Tensor>> {
         let tensor = |(index, ((shape, lod), info)): (usize, (&(Shape, Lod), &TensorInfo))| {
             if self.omitted.contains(&index) {
                 return Ok(Tensor::absent());
@@ -209,13 +212,13 @@ impl Sampler {
             });
             let width = shape.last().copied().filter(|_| shape.len() > 1 || !lod.is_empty()).unwrap_or(1);
             let values = values.enumerate().map(|(place, value)| match () {
-                _ if !self.harsh => value,
+                _ if !self.extreme => value,
                 _ if place % width > width * number / REQUESTS || (width == 1 && number == 1) => 0.0,
                 _ if info.dtype.is_float() => value * 20.0,
                 _ => value,
             });
             Tensor::from_values(info.dtype, shape, values).with_lod(lod.clone())
         };
-        outline.0.iter().zip(&self.inputs).enumerate().map(tensor).collect()
+        shapes.0.iter().zip(&self.inputs).enumerate().map(tensor).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The batcher's promise as a seeded property, against a test double of an engine.
+//! Tests, with seeded random requests and a fake engine, that each request gets the answer that it would get alone.
 
 use std::{
     pin::pin,
@@ -16,7 +16,7 @@ use fastrand::Rng;
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 
-use super::{Batcher, MergedRows, examine::TrialPlan};
+use super::{Batcher, MergedRows, trial::TrialPlan};
 use crate::{
     base::{
         error::{Kind, Result, bail},
@@ -35,21 +35,21 @@ const PANIC: f64 = 667.0;
 /// A batch with this value gives one row too few, as a detector might.
 const VANISH: f64 = 668.0;
 
-/// Takes `x` [n, width], `scale` [1] and, with LoD levels, `words` [rows, 1].
-/// Gives each row's scaled sum and its negation and, with LoD, each word plus its row's first value, twice: once
-/// plain and once with offsets.
-struct Double {
+/// A fake engine. It takes `x` [n, width], `scale` [1] and, with LoD levels, `words` [rows, 1]. It gives each row's
+/// scaled sum and its negation. With LoD it also gives each word plus its row's first value, both without and with
+/// offsets.
+struct FakeEngine {
     signature: Signature,
     fixed: Option<usize>,
     runs: AtomicUsize,
     broken: AtomicBool,
-    /// Held to keep the engine busy.
+    /// A test holds this lock to keep the engine busy.
     gate: Mutex<()>,
     /// The `x` of each run.
     seen: Mutex<Vec<Tensor>>,
 }
 
-fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
+fn fake_engine(fixed: Option<usize>, lod_levels: usize) -> Arc<FakeEngine> {
     let info = |name: &str, dims: &[Option<usize>], lod_levels| TensorInfo {
         lod_levels,
         ..TensorInfo::new(name, DType::F32, Some(dims.into()))
@@ -62,7 +62,7 @@ fn double(fixed: Option<usize>, lod_levels: usize) -> Arc<Double> {
         signature.inputs.push(info("words", &[None, Some(1)], lod_levels));
         signature.outputs.extend([info("tags", &[None, Some(1)], 0), info("phrases", &[None, Some(1)], lod_levels)]);
     }
-    Arc::new(Double {
+    Arc::new(FakeEngine {
         signature,
         fixed,
         runs: 0.into(),
@@ -98,7 +98,7 @@ fn compute(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     Ok(outputs)
 }
 
-impl Engine for Double {
+impl Engine for FakeEngine {
     fn describe(&self) -> String {
         "double".into()
     }
@@ -116,7 +116,7 @@ impl Engine for Double {
     }
 }
 
-impl Executor for Arc<Double> {
+impl Executor for Arc<FakeEngine> {
     fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
         let engine = self;
         let inputs: Vec<Tensor> = inputs.iter().map(Gather::to_tensor).collect();
@@ -147,7 +147,7 @@ fn spec() -> BatchSpec {
     }
 }
 
-fn start(engine: &Arc<Double>, spec: &BatchSpec) -> (Batcher, Arc<ModelMetrics>) {
+fn start(engine: &Arc<FakeEngine>, spec: &BatchSpec) -> (Batcher, Arc<ModelMetrics>) {
     let metrics = Arc::<ModelMetrics>::default();
     (Batcher::start(&"test".into(), engine.clone(), spec, TrialPlan::default(), metrics.clone()).unwrap(), metrics)
 }
@@ -200,7 +200,7 @@ fn every_answer_equals_the_solo_answer() {
             buckets: random.bool().then_some(2).into_iter().collect(),
             ..spec()
         };
-        let (batcher, metrics) = start(&double(fixed, lod_levels), &spec);
+        let (batcher, metrics) = start(&fake_engine(fixed, lod_levels), &spec);
         assert_eq!(
             batcher.unmerged().is_some(),
             spec.max_items.is_none() && fixed.is_none(),
@@ -232,7 +232,7 @@ fn row(value: f64) -> Vec<Tensor> {
     vec![Tensor::from_values(DType::F32, &[1, 1], [value]), Tensor::from_values(DType::F32, &[1], [1.0])]
 }
 
-/// Polls once, which queues the request.
+/// Polls the request once, which queues it.
 fn queued(batcher: &Batcher, value: f64, context: RequestContext) -> impl Future<Output = Result<Vec<Tensor>>> {
     let answer = batcher.infer(row(value), context, &SPENT).shared();
     _ = answer.clone().now_or_never();
@@ -241,7 +241,7 @@ fn queued(batcher: &Batcher, value: f64, context: RequestContext) -> impl Future
 
 #[test]
 fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
-    let engine = double(None, 0);
+    let engine = fake_engine(None, 0);
     let (batcher, _) = start(&engine, &BatchSpec { delay: Duration::from_secs(30), ..spec() });
     engine.broken.store(true, Relaxed);
     engine.runs.store(0, Relaxed);
@@ -256,7 +256,7 @@ fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
 
 #[test]
 fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_the_refused() {
-    let engine = double(None, 0);
+    let engine = fake_engine(None, 0);
     let (batcher, _) = start(&engine, &BatchSpec { max_items: None, max_queue: 4, ..spec() });
     engine.seen.lock().clear();
     engine.runs.store(0, Relaxed);
@@ -280,18 +280,18 @@ fn the_queue_orders_by_priority_and_the_engine_never_sees_the_late_the_gone_or_t
 
 #[test]
 fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_values() {
-    let (live, _) = start(&double(None, 0), &spec());
+    let (live, _) = start(&fake_engine(None, 0), &spec());
     let request = vec![Tensor::from_values(DType::F32, &[3, 11], [77.0; 33]), row(0.0).remove(1)];
     block_on(live.infer(request, RequestContext::default(), &SPENT)).unwrap();
 
-    let next = double(None, 0);
+    let next = fake_engine(None, 0);
     let trial_plan = TrialPlan { recent: live.recent_shapes(), ..TrialPlan::default() };
     Batcher::start(&"test".into(), next.clone(), &spec(), trial_plan, Arc::default()).unwrap();
     let last = next.seen.lock().pop().unwrap();
     assert!(last.shape() == [3, 11] && last.values().all(|value| value != 77.0));
 }
 
-/// Otherwise the caller's next request would find every device busy, and could queue behind a long run.
+/// If it were not, the caller's next request would find every device busy, and could queue behind a long run.
 #[test]
 fn an_executor_is_idle_again_before_its_answer_leaves() {
     struct Witness(Arc<MergedRows>, mpsc::Sender<bool>);
@@ -301,7 +301,7 @@ fn an_executor_is_idle_again_before_its_answer_leaves() {
         }
     }
 
-    let engine = double(None, 0);
+    let engine = fake_engine(None, 0);
     let (batcher, _) = start(&engine, &spec());
     let (sender, was_idle) = mpsc::channel();
     let waker = Waker::from(Arc::new(Witness(batcher.dispatcher.scheduler.clone(), sender)));

@@ -1,4 +1,4 @@
-//! What a loaded version must pass before it goes live.
+//! Checks a loaded version before it goes live.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::base::{
     tensor::TensorInfo,
 };
 
-/// Checks those settings that only the loaded model can show to be possible.
+/// Checks the settings that can be validated only against the loaded model.
 pub fn honours_config(version: &Version) -> Result<()> {
     let Some((interface, batcher)) = version.interface.as_ref().zip(version.batcher()) else { return Ok(()) };
     let spec = &version.batch_spec;
@@ -37,7 +37,7 @@ pub fn may_replace(version: &Version, live: &Version) -> Result<()> {
         return Ok(());
     }
     passed_trial(version, live)?;
-    // A config that states other tensors than before means the change.
+    // If the config states other tensors than before, the change of signature is deliberate.
     let stated = |version: &Version| version.spec.interface.as_ref().and_then(InterfaceSpec::stated_tensors);
     if stated(version).is_none() || stated(version) == stated(live) {
         keeps_signature(version, live)?;
@@ -47,7 +47,7 @@ pub fn may_replace(version: &Version, live: &Version) -> Result<()> {
 
 fn passed_trial(version: &Version, live: &Version) -> Result<()> {
     let Some((batcher, live)) = version.batcher().zip(live.batcher()) else { return Ok(()) };
-    if let Some(error) = batcher.untried.as_ref().filter(|_| live.untried.is_none()) {
+    if let Some(error) = batcher.trial_error.as_ref().filter(|_| live.trial_error.is_none()) {
         let setting = if version.interface.is_some() { "model_warmup" } else { "warmup" };
         bail!(
             Config,
@@ -57,9 +57,10 @@ fn passed_trial(version: &Version, live: &Version) -> Result<()> {
     Ok(())
 }
 
-/// Every request that `live` accepts must still be accepted, and get the outputs that it asks for.
+/// Checks that every request that `live` accepts is still accepted, and still gets the outputs that it asks for.
 fn keeps_signature(version: &Version, live: &Version) -> Result<()> {
-    let (new, old) = (version.signature(), live.signature());
+    let new = version.signature();
+    let old = live.signature();
     let like = |a: &TensorInfo, b: &TensorInfo| (&a.name, a.dtype, a.lod_levels) == (&b.name, b.dtype, b.lod_levels);
     let as_wide = |new: &TensorInfo, old: &TensorInfo| match (&new.dims, &old.dims) {
         (Some(new), Some(old)) => {

@@ -1,4 +1,4 @@
-//! What the log, `serving check` and the status say of a version.
+//! Describes a version for the log, `serving check` and the status.
 
 use super::{Batching, Version};
 use crate::{
@@ -15,7 +15,7 @@ impl Version {
         }
     }
 
-    /// Says whether a row's answer depends on the rows beside it, and how that is known. Whole requests have no rows.
+    /// Says whether a row's answer depends on other rows, and how that is known. Returns `None` for a request engine.
     pub fn rows(&self) -> Option<String> {
         let batcher = self.batcher()?;
         let independence = &batcher.independence;
@@ -57,21 +57,21 @@ impl Version {
     /// Logs that the version has gone live, and how it runs.
     pub fn log_live(&self) {
         let model = &self.spec.key.name;
-        let BatchSpec { threads, is_unasked, independent, .. } = self.batch_spec;
+        let BatchSpec { threads, is_implicit, independent, .. } = self.batch_spec;
         let Some(batcher) = self.batcher() else {
             return tracing::info!(%model, "{threads} Python worker(s) are ready");
         };
         let files = self.spec.path().map(|path| format!("{} on ", path.display())).unwrap_or_default();
         tracing::info!(%model, generation = self.generation, "loaded {files}{}: {}", self.engine(), self.signature());
         self.rows().iter().filter(|_| !self.spec.is_op()).for_each(|rows| tracing::info!(%model, "{rows}"));
-        if batcher.unmerged().is_some() && !is_unasked && independent != Some(false) {
+        if batcher.unmerged().is_some() && !is_implicit && independent != Some(false) {
             let advice = if independent.is_none() { "; `row_independence` overrides this finding" } else { "" };
             tracing::warn!(%model, "requests run {}{advice}", self.batching());
         } else {
             tracing::info!(%model, "requests run {}", self.batching());
         }
         self.drift.iter().for_each(|drift| tracing::info!(%model, "in this precision, {drift}"));
-        if let Some(error) = &batcher.untried {
+        if let Some(error) = &batcher.trial_error {
             tracing::warn!(%model, "there was no trial run; add a `warmup`, since made-up input was refused: {error}");
         }
     }

@@ -23,7 +23,7 @@ use crate::{
 };
 
 impl Version {
-    /// Fails unless the model's files stay as `files` has them throughout, and the result can take over from `live`.
+    /// Loads a version. It fails if the model's files differ from `files` afterwards, or if it cannot replace `live`.
     pub fn load(
         spec: &Arc<ModelSpec>,
         files: Option<&Fingerprint>,
@@ -71,7 +71,7 @@ impl Version {
     }
 }
 
-/// Also returns the spec's interface, as the model completed it.
+/// Tries the engine and starts its batcher. Also returns the spec's interface, completed from the model.
 fn start_batcher(
     spec: &ModelSpec,
     engine: Arc<dyn Engine>,
@@ -97,7 +97,7 @@ fn with_interface(engine: Arc<dyn Engine>, spec: &ModelSpec) -> Result<(Arc<dyn 
     interface::wrap(engine, declared).map(|(engine, completed)| (engine, Some(completed)))
 }
 
-/// Returns the graph with the sizes that requests are held to, or `None` if its rows need not be those that clients send.
+/// Returns the graph with the input sizes that requests must have, or `None` if a reshape may change what a row is.
 fn graph(
     model: analysis::Model,
     real: &Signature,
@@ -126,25 +126,25 @@ fn graph(
     Some(Graph { dims: visible.inputs.iter().map(dims).collect(), reshaped, model })
 }
 
-/// Fills in what a config leaves open about batches until its interface is `complete`.
+/// Returns the spec's batch settings, with those filled in that depend on the `complete` interface.
 fn batch_spec(spec: &ModelSpec, complete: Option<&InterfaceSpec>) -> BatchSpec {
     let stated = &spec.batching;
     let Some((declared, interface)) = spec.interface.as_ref().zip(complete) else {
-        return BatchSpec { is_unasked: stated.max_items.is_none(), ..stated.clone() };
+        return BatchSpec { is_implicit: stated.max_items.is_none(), ..stated.clone() };
     };
     let merges = interface.merges == Some(true);
     let has_rows = interface.max_batch > 0 || interface.fills;
     BatchSpec {
         max_items: (has_rows && (merges || stated.split)).then_some(interface.max_batch.max(1)),
         alone: !merges,
-        is_unasked: !(declared.merges == Some(true) || declared.fills || stated.split),
+        is_implicit: !(declared.merges == Some(true) || declared.fills || stated.split),
         shared_inputs: interface.shared_inputs(),
         independent: if has_rows { stated.independent } else { Some(false) },
         ..stated.clone()
     }
 }
 
-/// Says in a sentence how far the `lowered` model strays from its `original`, on the first `warmup` or on made-up input.
+/// Says in a sentence how far the `lowered` model deviates from its `original`, on the first warm-up or made-up input.
 pub fn describe_drift(spec: &ModelSpec, original: Result<Arc<dyn Engine>>, lowered: Result<Arc<dyn Engine>>) -> String {
     let measured = lowered.and_then(|lowered| {
         let (lowered, interface) = with_interface(lowered, spec)?;

@@ -1,4 +1,4 @@
-//! One loaded, tried and warmed version of a model, with the scheduler that runs its requests.
+//! Holds one loaded, tried and warmed version of a model, with the scheduler that runs its requests.
 
 mod checks;
 mod describe;
@@ -24,13 +24,13 @@ use crate::{
 
 pub struct Version {
     pub spec: Arc<ModelSpec>,
-    /// This is 1 for the model's first version, and one more with each reload.
+    /// The count of loads: 1 for the model's first version, and one more with each reload.
     pub generation: u64,
-    /// The model's versions share these.
+    /// The model's metrics, which all its versions share.
     pub metrics: Arc<ModelMetrics>,
-    /// What a change of precision does to the answers, if there was one.
+    /// A sentence on how a change of precision affects the answers, if the precision was changed.
     pub drift: Option<String>,
-    /// The spec's interface, as the model completed it.
+    /// The spec's interface, completed from the model.
     pub interface: Option<InterfaceSpec>,
     /// The contents of each of the spec's label files.
     label_files: Vec<Labels>,
@@ -40,7 +40,7 @@ pub struct Version {
     batching: Batching,
 }
 
-/// The scheduler follows from the kind of engine.
+/// The version's scheduler, which depends on the kind of engine.
 enum Batching {
     Rows(Box<Batcher>),
     Requests(RequestBatcher),
@@ -63,7 +63,7 @@ impl Version {
         batcher.invoke(request, spent).await
     }
 
-    /// Returns `None` for an engine that takes whole requests, and so has no rows to merge.
+    /// Returns the row batcher, or `None` for an engine that takes whole requests.
     pub fn batcher(&self) -> Option<&Batcher> {
         if let Batching::Rows(batcher) = &self.batching { Some(batcher) } else { None }
     }
@@ -89,7 +89,7 @@ impl Version {
         }
     }
 
-    /// Whether different requests share batches.
+    /// Returns whether different requests share batches.
     pub fn merges(&self) -> bool {
         self.batcher().map_or(self.batch_spec.max_items.is_some(), Batcher::merges)
     }

@@ -1,4 +1,4 @@
-//! A config's warm-ups, as requests.
+//! Turns a config's warm-ups into requests.
 
 use crate::base::{
     error::{Result, bail, list},
@@ -8,7 +8,7 @@ use crate::base::{
 
 const MOST_ELEMENTS: usize = 1 << 28;
 
-/// Each as often as it is to run.
+/// Returns the request of each warm-up, repeated as often as it is to run.
 pub fn requests(all: &[Warmup], signature: &Signature, interface: Option<&InterfaceSpec>) -> Result<Vec<Vec<Tensor>>> {
     let mut requests = Vec::new();
     for warmup in all {

@@ -17,7 +17,7 @@ use bytes::{Buf, BytesMut};
 use http::{Method, header::CONNECTION};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::watched::{InFlight, Watched};
+use super::socket::{InFlight, TrackedSocket};
 use crate::{
     base::tensor::buffer::copy_of,
     server::{
@@ -89,7 +89,7 @@ fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) 
     Found::Whole(Head { method, path, query, is_http2: false, headers: request.headers }, body, end)
 }
 
-pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
+pub async fn serve(socket: &mut TrackedSocket<'_>, peer: Peer) -> Ending {
     let state = socket.state;
     let mut bytes = std::mem::take(&mut socket.unread);
     let mut out = Vec::new();
@@ -116,7 +116,7 @@ pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
             let mut answer = pin!(routes::route(&state.server, peer, &head, body));
             // If the client leaves, dropping the future cancels its request.
             let answered = poll_fn(|cx| match answer.as_mut().poll(cx) {
-                Poll::Pending if bytes.len() == length && socket.stream.has_left(cx) => Poll::Ready(None),
+                Poll::Pending if bytes.len() == length && socket.stream.is_peer_closed(cx) => Poll::Ready(None),
                 outcome => outcome.map(Some),
             });
             let Some(reply) = answered.await else { return Ending::Closed };
@@ -147,7 +147,7 @@ pub async fn serve(socket: &mut Watched<'_>, peer: Peer) -> Ending {
 }
 
 /// Reads more bytes. Returns false if the client has left, or the connection is to close.
-async fn wait_for_more(socket: &mut Watched<'_>, bytes: &mut BytesMut) -> bool {
+async fn wait_for_more(socket: &mut TrackedSocket<'_>, bytes: &mut BytesMut) -> bool {
     let state = socket.state;
     bytes.reserve(READ);
     let mut read = pin!(socket.read_buf(bytes));

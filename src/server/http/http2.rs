@@ -21,7 +21,7 @@ use h2::{
 };
 use http::{Method, Request, header::CONTENT_LENGTH};
 
-use super::watched::{Connection, InFlight, Watched};
+use super::socket::{Connection, InFlight, TrackedSocket};
 use crate::{
     codec::chunks::Chunks,
     server::{
@@ -52,7 +52,7 @@ impl Wake for PausableWaker {
     }
 }
 
-pub async fn serve(socket: Watched<'_>, state: &Arc<Connection>, peer: Peer) {
+pub async fn serve(socket: TrackedSocket<'_>, state: &Arc<Connection>, peer: Peer) {
     let mut builder = Builder::new();
     builder.initial_window_size(4 << 20).initial_connection_window_size(16 << 20).max_frame_size(1 << 20);
     builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD);

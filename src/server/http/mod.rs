@@ -2,7 +2,7 @@
 
 mod direct;
 pub mod http2;
-mod watched;
+mod socket;
 
 use std::{
     convert::Infallible,
@@ -23,7 +23,7 @@ use tokio::io::AsyncWriteExt;
 
 use self::{
     direct::Ending,
-    watched::{Connection, InFlight, Watched},
+    socket::{Connection, InFlight, TrackedSocket},
 };
 use super::{
     body::{Incoming, RequestBody},
@@ -49,7 +49,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<Serv
         unsent: Arc::default(),
     });
     let is_http2 = first_bytes.starts_with(http2::START);
-    let mut socket = Watched { stream, unread: first_bytes, state: &state };
+    let mut socket = TrackedSocket { stream, unread: first_bytes, state: &state };
     if is_http2 {
         _ = drive(http2::serve(socket, &state, peer), |_| {}, &state, false).await;
         return;

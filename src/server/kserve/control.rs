@@ -12,7 +12,7 @@ use crate::{
     codec::budget::Charge,
     config::triton::Upload,
     os::access::Role,
-    runtime::repository::{Order, Repository},
+    runtime::repository::{Command, Repository},
     server::{
         driver::{self, Message, Size},
         exchange::Exchange,
@@ -130,10 +130,10 @@ pub async fn answer(
     body: Value,
 ) -> Result<Value> {
     let order = match operation {
-        Operation::Load => Order::Load(name.into(), driver::run(true, None, move || upload(&body)).await?),
+        Operation::Load => Command::Load(name.into(), driver::run(true, None, move || upload(&body)).await?),
         Operation::Unload => {
             let with_members = field(&body["parameters"], "unload_dependents", "true or false", Value::as_bool)?;
-            Order::Unload(name.into(), with_members.unwrap_or(false))
+            Command::Unload(name.into(), with_members.unwrap_or(false))
         }
         Operation::Index => {
             let only_ready = field(&body, "ready", "true or false", Value::as_bool)?.unwrap_or(false);
@@ -148,7 +148,7 @@ pub async fn answer(
         }
         _ => return answer_now(server, operation, [name, version], &body),
     };
-    repository(server)?.order(order).await.map(|()| Value::Null)
+    repository(server)?.submit(order).await.map(|()| Value::Null)
 }
 
 fn answer_now(server: &ServerState, operation: Operation, [name, version]: [&str; 2], body: &Value) -> Result<Value> {

@@ -84,7 +84,7 @@ impl From<ImageError> for Failure {
 
 impl Encoded {
     /// Reads the header of an image file, or of one in base64. It allocates nothing for the pixels.
-    pub fn survey(sent: Bytes, max_pixels: usize) -> Result<Self> {
+    pub fn read_header(sent: Bytes, max_pixels: usize) -> Result<Self> {
         let file = if Format::of(&sent).is_some() { sent } else { from_base64(&sent)? };
         let format = Format::of(&file).ok_or_else(|| unknown(&file))?;
         let file = if format == Format::Png { png::without_packed_notes(file) } else { file };

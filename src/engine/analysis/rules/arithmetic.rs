@@ -1,4 +1,4 @@
-//! The arithmetic that exporters do on shapes and on indices.
+//! Evaluates the arithmetic that exporters do on shapes and on indices.
 
 use std::cmp::Ordering;
 
@@ -8,14 +8,14 @@ use super::super::{
     value::{Content, Dims, Element, Grid, Value},
 };
 
-/// The result of an elementwise operator, with its elements or its range where those follow from the operands'.
+/// Returns an elementwise operator's result, with its elements or its range where those follow from the operands.
 pub fn result(step: &Step, dims: Dims) -> Value {
     let operator = &*step.node.operator;
     let operands: Vec<&Value> = (0..step.input_count()).filter_map(|input| step.peek(input).ok()).collect();
     let is_listed = operands.iter().any(|operand| matches!(operand.content, Content::Listed { .. }));
     let grids = || (0..step.input_count()).map(|input| step.grid(input)).collect::<Option<Vec<Grid>>>();
     if let Some(grids) = is_listed.then(grids).flatten() {
-        // The operands have one type, but for the condition of a `Where` and the exponent of a `Pow`.
+        // The operands have one type, except for the condition of a `Where` and the exponent of a `Pow`.
         let typed = &operands[usize::from(operator == "Where").min(operands.len())..];
         let are_integers = operator != "Pow" && typed.iter().any(|operand| operand.is_integer());
         let value = step.computed(dims.clone(), are_integers, |position| {
@@ -55,7 +55,7 @@ fn element(operator: &str, operands: &[Element], are_integers: bool, symbols: &S
         return if condition != 0 { yes } else { no }.clone();
     }
     let operands: Vec<&Size> = operands.iter().map(Option::as_ref).collect::<Option<_>>()?;
-    // Beyond 32 bits a result depends on the type, which is not followed.
+    // Beyond 32 bits a result depends on the element type, which the analysis does not track.
     let exact = are_integers.then(|| exact(operator, &operands, symbols)).flatten().filter(Size::is_narrow);
     exact.or_else(|| operands.iter().all(|size| !size.has_rows).then(|| symbols.fresh(Sign::Any)))
 }
@@ -110,7 +110,7 @@ fn exact(operator: &str, operands: &[&Size], symbols: &Symbols) -> Option<Size> 
     }
 }
 
-/// The least value that a size can have.
+/// Returns the least value that a size can have.
 fn least(size: &Size) -> Option<i64> {
     size.constant().or(match size.sign() {
         Sign::Positive => Some(1),

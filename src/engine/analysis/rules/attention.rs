@@ -1,4 +1,4 @@
-//! The fused operators of transformers, which treat the entries of the first axis apart.
+//! Holds the rules for the fused operators of transformers, which treat each entry of the first axis separately.
 
 use super::{
     super::{
@@ -35,7 +35,7 @@ fn batched_or_repeated(step: &Step, input: usize, rank: usize) -> Outcome<()> {
     }
 }
 
-/// The keys or the values of the steps so far, for each head.
+/// Returns the shape of a cache of the keys or the values of earlier steps, for each head.
 fn cache(step: &Step, batch: &Size) -> Value {
     vec![batch.clone(), step.some_size(), step.some_size(), step.some_size()].into()
 }
@@ -64,7 +64,7 @@ fn standard(step: &Step) -> Outcome {
     Ok([dims.into()].into_iter().chain(caches).collect())
 }
 
-/// Self-attention with the projections inside. The inputs are the tokens, the weights and their bias.
+/// Handles self-attention that includes its projections. The inputs are the tokens, the weights and their bias.
 fn self_attention(step: &Step, mask: usize, past: usize) -> Outcome {
     let [batch, length, _] = ranked(step.batched(0, 0)?)?;
     let [_, projections] = ranked(step.shared_dims(1)?)?;
@@ -108,7 +108,7 @@ fn grouped(step: &Step) -> Outcome {
     let [batch, length, width] = ranked(step.batched(0, 0)?)?;
     (1..6).try_for_each(|input| step.batched_if_given(input, 0))?;
     step.all_shared(6..9)?;
-    // Without keys of their own, the first input holds the queries, the keys and the values.
+    // If there is no separate input of keys, the first input holds the queries, the keys and the values.
     let width = if step.has(1) { width } else { step.some_size() };
     Ok(vec![vec![batch.clone(), length, width].into(), cache(step, &batch), cache(step, &batch)])
 }
@@ -125,7 +125,7 @@ fn standard_rotary(step: &Step) -> Outcome {
     one(dims)
 }
 
-/// The positions are those of each token, or else one number from which they count.
+/// Handles Microsoft's `RotaryEmbedding`, which takes a position for each token or one position to count from.
 fn rotary(step: &Step) -> Outcome {
     let dims = step.batched(0, 0)?;
     step.all_shared(2..4)?;

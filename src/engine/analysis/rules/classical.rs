@@ -1,4 +1,4 @@
-//! Trees, linear models, support vector machines and their feature steps, as scikit-learn's converters write them.
+//! Holds the rules for trees, linear models, support vector machines and the feature steps of scikit-learn.
 
 use super::{
     super::{
@@ -22,14 +22,14 @@ pub const RULES: Table = &[
     (ONNX, "StringNormalizer", Pure(string_normaliser)),
 ];
 
-/// Takes a table with a line for each sample. These operators read a vector as one sample, which would mix its rows.
+/// Takes a matrix with a row for each sample. These operators read a vector as one sample, which would mix its rows.
 fn table(step: &Step, input: usize) -> Outcome<[Size; 2]> {
     let dims = step.batched(input, 0)?;
     if dims.len() == 1 { Err(ACROSS_ROWS) } else { ranked(dims) }
 }
 
 fn classifier(step: &Step) -> Outcome {
-    // For two classes ONNX Runtime then writes the rows' scores one after another, into the first rows of the output.
+    // With PROBIT and two classes, ONNX Runtime packs all rows' scores into the first rows of the output.
     if step.text("post_transform") == b"PROBIT" && step.node.operator == "LinearClassifier" {
         return Err(Stop::Mixed("puts one row's score in another's place"));
     }
@@ -47,7 +47,7 @@ fn regressor(step: &Step) -> Outcome {
     one(vec![samples, targets.map_or_else(|| step.some_size(), Size::from)])
 }
 
-/// A `ZipMap` gives a map for each sample, which is served as that sample's line.
+/// Handles operators that keep a matrix's shape. `ZipMap` is one, since each sample's map is served as a row.
 fn features(step: &Step) -> Outcome {
     one(table(step, 0)?.to_vec())
 }
@@ -68,7 +68,7 @@ fn one_hot_encoder(step: &Step) -> Outcome {
     one([step.data(0)?, vec![if is_whole { (categories as i64).into() } else { step.some_size() }]].concat())
 }
 
-/// Picks along the last axis by all the indices in a line, and gives a vector the shape of one sample.
+/// Handles `ArrayFeatureExtractor`, which picks along the last axis by flattened indices. A vector is one sample.
 fn extractor(step: &Step) -> Outcome {
     let mut dims = step.data(0)?;
     inner_axis(-1, &dims)?;

@@ -1,4 +1,4 @@
-//! Operators that make a tensor from attributes or from shapes.
+//! Holds the rules for operators that make a tensor from attributes or from shapes.
 
 use super::{
     super::{
@@ -45,7 +45,7 @@ fn constant(step: &Step) -> Outcome {
     one(value)
 }
 
-/// A size with rows gives each row the same values, which is what it would get alone.
+/// Handles `ConstantOfShape`. A size with rows is safe, since each row gets the values that it would get alone.
 fn constant_of_shape(step: &Step) -> Outcome {
     let dims = step.sizes(0)?;
     let fill = step.attribute("value").and_then(|own| own.tensor.as_ref());

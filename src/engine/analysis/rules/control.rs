@@ -1,4 +1,4 @@
-//! Branches and loops. All rows must take the same path, and take it whatever the other rows are.
+//! Holds the rules for branches and loops. All rows must take the same path, whatever the other rows are.
 
 use std::rc::Rc;
 
@@ -21,7 +21,7 @@ fn subgraph<'a>(step: &Step<'a>, name: &str) -> Outcome<&'a Graph> {
     step.attribute(name).and_then(|attribute| attribute.graph.as_ref()).ok_or(UNUSUAL)
 }
 
-/// The tensor without what is known of its values, which must not depend on the batch.
+/// Returns the tensor without what is known of its values. It fails if those depend on the batch.
 fn plain(value: &Value) -> Outcome<Value> {
     independent(value).map(|()| value.clone().with(Content::Data))
 }
@@ -30,7 +30,7 @@ fn plain_result(known: &Known) -> Outcome<Value> {
     plain(known.as_ref().map_err(|finding| Stop::Inherited(finding.clone()))?)
 }
 
-/// What holds for both of two plain tensors. They must hold their rows in the same way.
+/// Returns a value that describes both of two plain tensors. They must hold their rows in the same way.
 fn either(step: &Step, a: &Value, b: &Value) -> Outcome<Value> {
     if (a.row_axis(), a.row_size(), &a.outer) != (b.row_axis(), b.row_size(), &b.outer) {
         return Err(LOST_SHAPE);
@@ -59,20 +59,20 @@ fn branch(step: &Step, enter: Enter) -> Outcome<Vec<Known>> {
     let joined = |(a, b): (Known, Known)| match (plain_result(&a), plain_result(&b)) {
         (Ok(a), Ok(b)) => either(step, &a, &b),
         (Err(stop), Ok(_)) | (Ok(_), Err(stop)) => Err(stop),
-        (Err(a), Err(b)) => Err(graver(step, a, b)),
+        (Err(a), Err(b)) => Err(more_severe(step, a, b)),
     };
     Ok(pairs.map(|pair| known(step, joined(pair))).collect())
 }
 
-fn graver(step: &Step, a: Stop, b: Stop) -> Stop {
+fn more_severe(step: &Step, a: Stop, b: Stop) -> Stop {
     let findings = [step.finding(a), step.finding(b)];
-    Stop::Inherited(Finding::gravest(findings.iter()).unwrap_or(&findings[0]).clone())
+    Stop::Inherited(Finding::most_severe(findings.iter()).unwrap_or(&findings[0]).clone())
 }
 
 /// Visits a loop's body until the shapes of the tensors that it carries hold for every round.
 ///
-/// `round` gives the body's outputs, with the carried tensors first. Returns those, and what is known of the rest.
-fn settle(
+/// `round` gives the body's outputs, carried tensors first. Returns the carried tensors and the other outputs.
+fn fixed_point(
     step: &Step,
     first: Vec<Value>,
     round: impl Fn(&[Value]) -> Outcome<Vec<Known>>,
@@ -99,7 +99,7 @@ fn settle(
     }
 }
 
-/// The loop's own outputs: what it carried, and then what each round gave, stacked along a new axis.
+/// Returns the loop's outputs: the carried tensors, then each round's other outputs, stacked along a new axis.
 fn results(step: &Step, (carried, stacked): (Vec<Value>, Vec<Known>), rounds: &Size, axes: &[i64]) -> Vec<Known> {
     let stack = |(place, each): (usize, &Known)| {
         let mut value = plain_result(each)?;
@@ -123,13 +123,13 @@ fn repeat(step: &Step, enter: Enter) -> Outcome<Vec<Known>> {
     };
     let round = |carried: &[Value]| {
         let mut outputs = enter(body, [&[counter.clone(), Value::unranked()], carried].concat())?;
-        let goes_on = plain_result(outputs.first().ok_or(UNUSUAL)?)?;
-        if goes_on.row_axis().is_some() {
+        let condition = plain_result(outputs.first().ok_or(UNUSUAL)?)?;
+        if condition.row_axis().is_some() {
             return Err(Stop::Mixed("ends for the whole batch by the rows' values"));
         }
         Ok(outputs.split_off(1))
     };
-    Ok(results(step, settle(step, first, round)?, &step.some_size(), &[]))
+    Ok(results(step, fixed_point(step, first, round)?, &step.some_size(), &[]))
 }
 
 fn scan(step: &Step, enter: Enter) -> Outcome<Vec<Known>> {
@@ -145,7 +145,7 @@ fn scan(step: &Step, enter: Enter) -> Outcome<Vec<Known>> {
         let axis = step.ints("scan_input_axes").and_then(|axes| axes.get(place).copied()).unwrap_or(0);
         rounds = dims.remove(inner_axis(axis, dims)?);
     }
-    let settled = settle(step, inputs, |carried| enter(body, [carried, &slices].concat()))?;
+    let settled = fixed_point(step, inputs, |carried| enter(body, [carried, &slices].concat()))?;
     Ok(results(step, settled, &rounds, step.ints("scan_output_axes").unwrap_or_default()))
 }
 

@@ -1,4 +1,4 @@
-//! Operators that compute each element from those at the same place.
+//! Holds the rules for operators that compute each element from the elements at the same position.
 
 use super::{
     super::{
@@ -54,7 +54,7 @@ fn with_bias(step: &Step) -> Outcome {
     one(broadcast_all(step)?)
 }
 
-/// The other inputs are single values, such as bounds.
+/// Handles a unary operator whose other inputs are settings for all rows, such as bounds.
 fn with_settings(step: &Step) -> Outcome {
     step.all_shared(1..)?;
     unary(step)
@@ -90,7 +90,7 @@ fn cast(step: &Step) -> Outcome {
     })
 }
 
-/// Only the type of the second input counts.
+/// Handles `CastLike`, which reads only the type of its second input.
 fn cast_like(step: &Step) -> Outcome {
     step.peek(1)?;
     unary(step)
@@ -104,7 +104,7 @@ fn dropout(step: &Step) -> Outcome {
     Ok(vec![step.data(0)?.into(); 2])
 }
 
-/// The scale is one number, a number for each entry of `axis`, or one for each block.
+/// Handles quantising and dequantising. There is one scale in all, for each entry of `axis`, or for each block.
 fn quantise(step: &Step) -> Outcome {
     let dims = step.data(0)?;
     step.all_shared(1..)?;

@@ -1,4 +1,4 @@
-//! Operators that read or write at places that a tensor's values choose.
+//! Holds the rules for operators that read or write at positions that a tensor's values choose.
 
 use super::{
     super::{
@@ -50,7 +50,7 @@ fn gather(step: &Step) -> Outcome {
     one(step.computed(dims, source.is_integer(), |position| pick(&grid, position)))
 }
 
-/// A `Gather` along the rows, which is sound only if every row reads within its own stretch of the axis.
+/// Handles a `Gather` along the row axis, which is safe only if every row reads within its own slice of that axis.
 fn gather_own(step: &Step, size: &Size, gathered: impl Fn(Dims) -> Dims) -> Outcome {
     let (stride, below) = step.peek(1)?.as_indices().ok_or(CHOOSES_ROWS)?;
     let stays_within = match below.constant().zip(stride.constant()) {
@@ -68,12 +68,12 @@ fn gather_quantised(step: &Step) -> Outcome {
     let table = step.shared_dims(0)?;
     step.all_shared(2..4)?;
     let axis = axis_of(step.int("gather_axis", 0), table.len())?;
-    // Several elements may be packed into one of the table's.
+    // Several elements may be packed into one element of the table, so the result's sizes are unknown.
     let unpacked = |dims: &[Size]| dims.iter().map(|_| step.some_size()).collect::<Dims>();
     one([unpacked(&table[..axis]), step.data(1)?, unpacked(&table[axis + 1..])].concat())
 }
 
-/// An error unless two operands that are read at the same positions have their rows in the same axis.
+/// Fails unless two operands that are read at the same positions have their rows on the same axis.
 fn aligned(step: &Step, a: &[Size], b: &[Size]) -> Outcome<()> {
     let agree = a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.has_rows == b.has_rows);
     if agree { Ok(()) } else { Err(step.misaligned()) }
@@ -98,7 +98,7 @@ fn scatter_elements(step: &Step) -> Outcome {
 }
 
 /// Takes the target and the coordinates of a `GatherND` or `ScatterND`, whose first `batch_dims` axes go together.
-/// Returns the dimensions of the slices that are addressed, and whether each row addresses itself by its place.
+/// Returns the dimensions of the addressed slices, and whether each row addresses only itself.
 fn addressed(step: &Step, batch_dims: usize) -> Outcome<(Dims, bool)> {
     let target = step.data(0)?;
     let indices = step.data(1)?;
@@ -125,7 +125,7 @@ fn addressed(step: &Step, batch_dims: usize) -> Outcome<(Dims, bool)> {
     Ok(([positions, &target[end..]].concat(), is_own))
 }
 
-/// The output of an operator that has used its coordinates only to address each row's own place, if `is_own`.
+/// Returns the output of an indexing operator. If `is_own`, its coordinates do not make it depend on the batch.
 fn untainted(step: &Step, dims: Dims, is_own: bool) -> Outcome {
     let others = [0, 2].into_iter().filter_map(|input| step.peek(input).ok());
     let is_exact = is_own && !others.into_iter().any(Value::depends_on_batch);
@@ -168,7 +168,7 @@ fn non_zero(step: &Step) -> Outcome {
     one(vec![(step.shared_dims(0)?.len().max(1) as i64).into(), step.some_size()])
 }
 
-/// For operators that no row may reach.
+/// Handles operators that work on the whole batch, and so are safe only on shared inputs.
 fn over_the_batch(step: &Step) -> Outcome {
     step.all_shared(..).map_err(|_| SIZED_BY_VALUES)?;
     Ok(vec![Value::unranked(); step.node.outputs.len()])

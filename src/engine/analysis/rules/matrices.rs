@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Holds the rules for matrix products.
 
 use super::{
     super::{
@@ -36,7 +36,7 @@ fn operand(step: &Step, input: usize, transposed: &str) -> Outcome<Dims> {
     Ok(dims)
 }
 
-/// The dimensions of the product of two inputs, of which a vector counts as one row or one column.
+/// Returns the dimensions of the product of two inputs, of which a vector counts as one row or one column.
 fn product(step: &Step, left: usize, right: usize) -> Outcome<Dims> {
     if step.is_set("transBatchA") || step.is_set("transBatchB") {
         return Err(UNUSUAL);
@@ -53,7 +53,7 @@ fn mat_mul(step: &Step) -> Outcome {
     one(product(step, 0, 1)?)
 }
 
-/// Takes the scales and zero points of a right operand, which may have one for each column if it is a weight.
+/// Takes the scales and zero points of a right operand. Only a weight may have one for each column.
 fn column_settings(step: &Step, right: usize, settings: &[usize]) -> Outcome<()> {
     if !step.peek(right)?.is_shared() {
         return step.all_single(settings);
@@ -70,7 +70,7 @@ fn mat_mul_integer(step: &Step) -> Outcome {
 fn mat_mul_integer_to_float(step: &Step) -> Outcome {
     step.all_single(&[2, 4])?;
     column_settings(step, 1, &[3, 5, 6])?;
-    // The bias is not broadcast over the columns.
+    // The kernel does not broadcast the bias over the columns, so the columns must not be the rows of the batch.
     if step.has(6) {
         step.shared(1)?;
     }
@@ -122,13 +122,13 @@ fn distances(step: &Step) -> Outcome {
     one(vec![a, b])
 }
 
-/// Stands for the axes of an ellipsis in an equation.
+/// The character that stands for an ellipsis in an equation.
 const ELLIPSIS: char = '.';
 
 fn einsum(step: &Step) -> Outcome {
     let equation = String::from_utf8_lossy(step.text("equation")).replace(' ', "").replace("...", ".");
     let (terms, result) = equation.split_once("->").map_or((&*equation, None), |(terms, result)| (terms, Some(result)));
-    // Each letter with its size, and the ellipsis with its sizes.
+    // This list holds each letter with its size, and the ellipsis with its sizes.
     let mut bound: Vec<(char, Dims)> = Vec::new();
     for (input, term) in terms.split(',').enumerate() {
         let dims = step.data(input)?;
@@ -147,7 +147,7 @@ fn einsum(step: &Step) -> Outcome {
             }
         }
     }
-    // Without a stated result, it has the ellipsis and then the letters that occur once, in the order of their codes.
+    // An implied result has the ellipsis, and then the letters that occur once, in alphabetical order.
     bound.sort_by_key(|entry| entry.0);
     let implied = bound.iter().map(|entry| entry.0).filter(|&own| own == ELLIPSIS || terms.matches(own).count() == 1);
     if result.is_none() && terms.contains(|letter: char| letter.is_ascii_uppercase()) {

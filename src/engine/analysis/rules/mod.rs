@@ -1,4 +1,4 @@
-//! The allow-list: what each operator does to the rows. An operator that is not here gives an unknown result.
+//! Lists what each known operator does to the rows. An operator that is not listed gives an unknown result.
 
 mod arithmetic;
 mod attention;
@@ -22,16 +22,16 @@ use super::{
     value::{Known, Value},
 };
 
-/// Follows the rows through a subgraph of the node, given its inputs.
+/// A callback that follows the rows through a subgraph of the node, given the subgraph's inputs.
 pub type Enter<'a> = &'a dyn Fn(&Graph, Vec<Value>) -> Outcome<Vec<Known>>;
 
 #[derive(Clone, Copy)]
 pub enum Rule {
-    /// For an operator whose outputs follow from its inputs alone.
+    /// The rule of an operator whose outputs follow from its inputs alone.
     Pure(fn(&Step) -> Outcome),
-    /// For one that draws random numbers in some uses, which the rule must refuse.
+    /// The rule of an operator that draws random numbers in some uses. The rule must refuse those uses.
     Random(fn(&Step) -> Outcome),
-    /// For one with subgraphs.
+    /// The rule of an operator with subgraphs.
     Nested(fn(&Step, Enter) -> Outcome<Vec<Known>>),
 }
 
@@ -71,7 +71,7 @@ pub fn canonical(domain: &str) -> &str {
     if domain.is_empty() { ONNX } else { domain }
 }
 
-/// Whether engines have operators of their own in this domain.
+/// Returns whether engines have operators of their own in this domain.
 pub fn is_built_in(domain: &str) -> bool {
     VERSIONS.iter().any(|entry| entry.0 == canonical(domain))
 }

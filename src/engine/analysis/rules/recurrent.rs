@@ -1,4 +1,4 @@
-//! Recurrent layers, which run along time and treat the entries of their batch axis apart.
+//! Holds the rules for recurrent layers, which run along time and treat each entry of their batch axis separately.
 
 use super::{
     super::step::{Outcome, Step, UNUSUAL, axis_of, inner_axis, one, ranked},

@@ -1,4 +1,4 @@
-//! Operators that work along some axes: reductions, rankings, running sums and normalisations.
+//! Holds the rules for operators that work along some axes: reductions, rankings, running sums and normalisations.
 
 use super::{
     super::{
@@ -71,7 +71,7 @@ fn top_k(step: &Step) -> Outcome {
     Ok(vec![dims.into(); 2])
 }
 
-/// Before operator set 13 it works on all axes from `axis` on.
+/// Handles a softmax of operator set `version`. Before set 13, it works on all axes from `axis` on.
 fn softmax_of(step: &Step, version: i64) -> Outcome {
     let dims = step.data(0)?;
     let first = inner_axis(step.int("axis", if version < 13 { 1 } else { -1 }), &dims)?;
@@ -114,7 +114,7 @@ fn mean_variance_norm(step: &Step) -> Outcome {
     }
 }
 
-/// The dimensions of the mean and the deviation over the axes from `first` on.
+/// Returns the shape of the mean, and of the deviation, over the axes from `first` on.
 fn statistics(dims: &[Size], first: usize) -> Value {
     dims.iter()
         .enumerate()
@@ -134,7 +134,7 @@ fn layer_norm(step: &Step) -> Outcome {
     Ok(vec![dims.into(), statistics.clone(), statistics])
 }
 
-/// The second input is added first. The last output is that sum.
+/// Handles a layer normalisation of the sum of the first two inputs. Its last output is that sum.
 fn skip_layer_norm(step: &Step) -> Outcome {
     let dims = step.data(0)?;
     let last = inner_axis(-1, &dims)?;
@@ -150,14 +150,14 @@ fn skip_layer_norm(step: &Step) -> Outcome {
 }
 
 fn batch_norm(step: &Step) -> Outcome {
-    // In training it normalises by the batch's own statistics.
+    // In training mode the operator normalises by the statistics of the whole batch.
     if step.is_set("training_mode") || step.node.outputs.len() > 1 {
         return Err(ACROSS_ROWS);
     }
     norm_of_each(step)
 }
 
-/// Normalises each entry of the first axis by itself.
+/// Handles operators that normalise each entry of the first axis separately.
 fn norm_of_each(step: &Step) -> Outcome {
     step.all_shared(1..5)?;
     one(step.batched(0, 0)?)

@@ -1,4 +1,4 @@
-//! Operators that move elements between axes, or repeat them.
+//! Holds the rules for operators that move elements between axes, or repeat them.
 
 use super::{
     super::{
@@ -23,7 +23,7 @@ pub const RULES: Table = &[
 
 const CUTS_ROWS: Stop = Stop::Mixed("gives the batch a shape that does not keep the rows apart");
 
-/// The first input's elements in the same order, with other dimensions.
+/// Returns an output with the first input's elements in the same order, and with the dimensions `dims`.
 fn in_order(step: &Step, dims: Dims) -> Outcome {
     let shape = small_shape(&dims).unwrap_or_default();
     let offset =
@@ -31,11 +31,11 @@ fn in_order(step: &Step, dims: Dims) -> Outcome {
     one(step.moved(dims, |grid, position| grid.elements.get(offset(position)).cloned())?)
 }
 
-/// Where the rows lie once `source` has the dimensions `to`.
+/// Returns where the rows lie once `source` has the dimensions `to`.
 ///
 /// In memory the elements are `before` × rows × `after`. The rows stay apart if the new axis with rows begins within
 /// `before` and ends within `after`. The element counts agree in any run that succeeds, so one exact end is enough.
-fn relaid(step: &Step, source: &Value, to: &[Size]) -> Outcome<Option<Layout>> {
+fn reshaped_layout(step: &Step, source: &Value, to: &[Size]) -> Outcome<Option<Layout>> {
     let (Some(from), Some(old)) = (&source.dims, source.row_axis()) else {
         // A shared tensor cannot fill a shape that grows with the rows.
         return if to.iter().any(|size| size.has_rows) { Err(step.misaligned()) } else { Ok(None) };
@@ -62,7 +62,7 @@ fn relaid(step: &Step, source: &Value, to: &[Size]) -> Outcome<Option<Layout>> {
 }
 
 fn reshaped(step: &Step, to: Dims) -> Outcome {
-    if let Some((size, outer)) = relaid(step, step.peek(0)?, &to)? {
+    if let Some((size, outer)) = reshaped_layout(step, step.peek(0)?, &to)? {
         step.lay_out(size, outer);
     }
     in_order(step, to)
@@ -86,7 +86,7 @@ fn reshape(step: &Step) -> Outcome {
     (0..asked.len()).find_map(with_rows_at).map_or(outcome, Ok)
 }
 
-/// The dimensions that a `Reshape` asks for, where 0 copies the input's and -1 takes what is left.
+/// Returns the dimensions that a `Reshape` asks for, where 0 copies the input's and -1 takes what is left.
 fn resolve(step: &Step, from: &[Size], asked: &[Size]) -> Outcome<Dims> {
     let open = asked.iter().position(|size| size.is(-1));
     let dimension = |(axis, size): (usize, &Size)| {
@@ -97,7 +97,7 @@ fn resolve(step: &Step, from: &[Size], asked: &[Size]) -> Outcome<Dims> {
             _ if size.sign() == Sign::Positive => Ok(size.clone()),
             Some(copied) if size.is(0) => Ok(copied.clone()),
             None if !may_be_open => Ok(size.clone()),
-            // If it turns out 0, then so is the dimension that it copies.
+            // If the size turns out to be 0, then so is the dimension that it would copy.
             Some(copied) if !may_be_open && step.symbols.quotient(copied, &size.per_row()).is_some() => {
                 Ok(size.clone())
             }
@@ -185,7 +185,7 @@ fn expand(step: &Step) -> Outcome {
     one(step.moved(step.broadcast(&from, &asked)?, Grid::broadcast_at)?)
 }
 
-/// A count with rows gives each row whole copies, which is what it would get alone.
+/// Handles `Tile`. A repeat count with rows is safe, since each row gets the whole copies that it would get alone.
 fn tile(step: &Step) -> Outcome {
     let from = step.data(0)?;
     let repeats = step.sizes(1)?;

@@ -1,4 +1,4 @@
-//! Operators that cut, join or extend an axis at places that the rows' values do not choose.
+//! Holds the rules for operators that cut, join or extend an axis at positions that the rows' values do not choose.
 
 use super::{
     super::{
@@ -19,16 +19,16 @@ pub const RULES: Table = &[
     (MICROSOFT, "QLinearConcat", Pure(quantised_concat)),
 ];
 
-/// Exporters write "to the end" as the largest number of 32 or of 64 bits.
+/// An end at least this large means "to the end", which exporters write as the largest number of 32 or 64 bits.
 const FAR: i64 = i32::MAX as i64;
 
-/// How many steps from `start` stay before `end`.
+/// Returns how many steps from `start` stay before `end`.
 pub fn steps_between(start: i64, end: i64, step: i64) -> Option<i64> {
     let span = end.checked_sub(start)?.checked_mul(step.signum())?;
     span.checked_add(step.checked_abs()? - 1)?.checked_div(step.abs()).map(|count| count.max(0))
 }
 
-/// Sizes that older operator sets have as an attribute, and newer ones as an input.
+/// Takes sizes that older operator sets have as an attribute, and newer ones as an input.
 fn sizes(step: &Step, name: &str, input: usize) -> Outcome<Option<Vec<Size>>> {
     match step.has(input) {
         true => step.sizes(input).map(Some),
@@ -44,7 +44,7 @@ fn slice(step: &Step) -> Outcome {
     if [ends.len(), axes.len(), strides.len()] != [starts.len(); 3] {
         return Err(UNUSUAL);
     }
-    // For each axis, the first place that is taken and the distance to the next, where those are constants.
+    // This holds each axis's first position and stride, where those are constants.
     let mut taken = vec![Some((0, 1)); dims.len()];
     for (((axis, start), end), stride) in axes.into_iter().zip(starts).zip(ends).zip(strides) {
         let size = &dims[axis];
@@ -71,11 +71,11 @@ fn slice(step: &Step) -> Outcome {
     one(step.moved(dims, pick)?)
 }
 
-/// The first place and the number of places.
+/// Returns a slice's first position and its length, if both are constants.
 fn constant_span(size: &Size, start: &Size, end: &Size, stride: i64) -> Option<(i64, i64)> {
     let size = size.constant().filter(|&size| size > 0)?;
     let from_front = |place: i64| if place < 0 { place + size } else { place };
-    // Going backwards, ONNX Runtime takes such an end as the front, and the standard as the back.
+    // With a negative stride, ONNX Runtime reads an end of `FAR` as the front, but the standard as the back.
     let end = from_front(end.constant().filter(|&end| stride > 0 || end < FAR)?);
     let start = from_front(start.constant()?);
     let [start, end] = match stride > 0 {
@@ -123,10 +123,10 @@ fn split(step: &Step) -> Outcome {
     Ok(parts.iter().map(part).collect::<Outcome<Vec<_>>>()?.concat())
 }
 
-/// The dimensions of these inputs, joined along the node's axis, and that axis.
+/// Returns the dimensions of these inputs when joined along the node's axis, and that axis.
 fn joined(step: &Step, inputs: impl Iterator<Item = usize>) -> Outcome<(Dims, usize)> {
     let parts: Vec<Dims> = inputs.map(|input| step.data(input)).collect::<Outcome<_>>()?;
-    // The other axes agree, but for those of an empty input, which ONNX Runtime lets pass.
+    // The other axes agree, unless an input is empty: ONNX Runtime does not check the shape of such an input.
     let are_filled = parts.iter().flatten().all(|size| size.sign() == Sign::Positive);
     let mut dims = parts.first().ok_or(UNUSUAL)?.clone();
     let axis = inner_axis(step.int("axis", 0), &dims)?;
@@ -171,7 +171,7 @@ fn concat(step: &Step) -> Outcome {
     }))
 }
 
-/// Which of some columns holds each row's place in the batch, if the others do not depend on the batch.
+/// Returns which of `columns` holds each row's position in the batch, if the others do not depend on the batch.
 fn row_coordinate(columns: &[&Value]) -> Option<usize> {
     let place = columns.iter().position(|column| column.depends_on_batch())?;
     let is_row_number = columns[place].as_indices() == Some((1.into(), 1.into()));
@@ -180,7 +180,7 @@ fn row_coordinate(columns: &[&Value]) -> Option<usize> {
         .then_some(place)
 }
 
-/// After the output's scale and zero point, each input comes with its own.
+/// Handles `QLinearConcat`. The output's scale and zero point come first, and then each tensor with its own.
 fn quantised_concat(step: &Step) -> Outcome {
     let (tensors, settings): (Vec<usize>, Vec<usize>) = (0..step.input_count()).partition(|input| input % 3 == 2);
     step.all_single(&settings)?;

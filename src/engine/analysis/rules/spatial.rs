@@ -1,4 +1,4 @@
-//! Convolutions, pooling and resampling, which treat the entries of the first axis apart.
+//! Holds the rules for convolutions, pooling and resampling, which treat each entry of the first axis separately.
 
 use super::{
     super::{
@@ -26,7 +26,7 @@ pub const RULES: Table = &[
     (MICROSOFT, "QLinearGlobalAveragePool", Pure(global_pool)),
 ];
 
-/// Takes the images: their count, their channels and their sides.
+/// Takes the first input as images, and returns their count, their channels and their sides.
 fn images(step: &Step) -> Outcome<(Size, Size, Dims)> {
     match &step.batched(0, 0)?[..] {
         [count, channels, sides @ ..] if !step.is_set("channels_last") => {
@@ -36,8 +36,8 @@ fn images(step: &Step) -> Outcome<(Size, Size, Dims)> {
     }
 }
 
-/// The sides after a window has slid over them. `sign` is what the kernel checks of the result.
-fn slid(step: &Step, sides: &[Size], kernel: &[Size], sign: Sign) -> Outcome<Dims> {
+/// Returns the output's sides for a sliding window. `sign` is what the engine's kernel guarantees of them.
+fn window_sides(step: &Step, sides: &[Size], kernel: &[Size], sign: Sign) -> Outcome<Dims> {
     if kernel.len() != sides.len() {
         return Err(UNUSUAL);
     }
@@ -77,7 +77,7 @@ fn convolved(step: &Step, weights: usize) -> Outcome<Dims> {
     let (count, _, sides) = images(step)?;
     match &step.shared_dims(weights)?[..] {
         [filters, _, kernel @ ..] => {
-            Ok([vec![count, filters.clone()], slid(step, &sides, kernel, Sign::Positive)?].concat())
+            Ok([vec![count, filters.clone()], window_sides(step, &sides, kernel, Sign::Positive)?].concat())
         }
         _ => Err(UNUSUAL),
     }
@@ -93,7 +93,7 @@ fn quantised_conv(step: &Step) -> Outcome {
     one(convolved(step, 3)?)
 }
 
-/// The last input is added to the result.
+/// Handles `FusedConv`, whose last input is added to the result.
 fn fused_conv(step: &Step) -> Outcome {
     step.all_shared(2..3)?;
     step.batched_if_given(3, 0)?;
@@ -116,7 +116,7 @@ fn pool(step: &Step) -> Outcome {
     let (count, channels, sides) = images(step)?;
     step.all_single(&[1, 2, 3, 4])?;
     let kernel: Dims = step.ints("kernel_shape").ok_or(UNUSUAL)?.iter().map(|&size| size.into()).collect();
-    one([vec![count, channels], slid(step, &sides, &kernel, Sign::NotNegative)?].concat())
+    one([vec![count, channels], window_sides(step, &sides, &kernel, Sign::NotNegative)?].concat())
 }
 
 fn global_pool(step: &Step) -> Outcome {
@@ -133,7 +133,7 @@ fn resize(step: &Step) -> Outcome {
         step.text("coordinate_transformation_mode"),
         b"" | b"half_pixel" | b"half_pixel_symmetric" | b"pytorch_half_pixel" | b"align_corners" | b"asymmetric"
     );
-    // Interpolation gives a neighbour the weight 0, which does not hide its infinity. Only an image's first axis is safe.
+    // Interpolation weights a neighbour by 0, which still spreads its infinity. Only an image's first axis is safe.
     let spares_rows = matches!(step.text("mode"), b"" | b"nearest") || (dims.len() >= 4 && step.batched(0, 0).is_ok());
     let is_stretched = matches!(step.text("keep_aspect_ratio_policy"), b"" | b"stretch");
     if !is_stretched || !(step.has_only_shared_inputs() || (keeps_places && spares_rows)) {

@@ -1,4 +1,4 @@
-//! ONNX Runtime's `StringNormalizer` changes case by a locale of the system, which slim images lack.
+//! Replaces the locale of a `StringNormalizer` node if the system lacks it, as slim container images do.
 
 use std::{ffi::CString, ptr};
 
@@ -8,14 +8,14 @@ use super::{
 };
 use crate::base::error::{Result, bail};
 
-/// What ONNX Runtime uses where a node names none.
+/// The locale that ONNX Runtime uses if a node names none.
 const USUAL: &str = "en_US.UTF-8";
-/// It comes with the C library, and has the same upper and lower case as every language but those below.
+/// A locale that comes with the C library, and has the case rules of every language not in `OWN_CASE_RULES`.
 const NEUTRAL: &str = "C.UTF-8";
-/// These have a dotted and a dotless I.
+/// The languages that have a dotted and a dotless I.
 const OWN_CASE_RULES: [&str; 5] = ["tr", "az", "crh", "ku", "tt"];
 
-/// Returns whether it changed the node.
+/// Gives the node the neutral locale if its own is not installed. Returns whether it changed the node.
 pub fn replace_if_missing(node: &mut Message) -> Result<bool> {
     if !is_operator(node, "StringNormalizer") {
         return Ok(false);

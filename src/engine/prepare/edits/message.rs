@@ -1,4 +1,5 @@
-//! A protobuf message as a list of fields, so that part of an ONNX file can change while the rest keeps its bytes.
+//! Holds a protobuf message as a list of fields, so that part of an ONNX file can change while the rest keeps its
+//! bytes.
 
 use bytes::{Buf, Bytes};
 use prost::encoding::{decode_varint, encode_varint};
@@ -13,9 +14,9 @@ pub struct Message(Vec<Field>);
 
 #[derive(Clone)]
 struct Field {
-    /// Its number and its wire type.
+    /// The field's number and wire type.
     key: u64,
-    /// Without the length, for a delimited field.
+    /// The field's encoded value, without the length prefix of a delimited field.
     content: Bytes,
 }
 
@@ -55,12 +56,12 @@ impl Message {
         bytes.into()
     }
 
-    /// Each string, or encoded message, in the field `number`.
+    /// Returns each string, or encoded message, in the field `number`.
     pub fn all(&self, number: u64) -> impl Iterator<Item = &Bytes> {
         self.0.iter().filter(move |field| field.key == number << 3 | DELIMITED).map(|field| &field.content)
     }
 
-    /// The string in a field that is not repeated, or an empty one. As in protobuf, the last counts.
+    /// Returns the string in a field that is not repeated, or an empty one. As in protobuf, the last value counts.
     pub fn text(&self, number: u64) -> &[u8] {
         self.all(number).last().map_or(&[], |text| text)
     }
@@ -69,7 +70,7 @@ impl Message {
         self.all(number).cloned().map(Self::parse).collect()
     }
 
-    /// The whole numbers in the field `number`, packed or not.
+    /// Returns the whole numbers in the field `number`, packed or not.
     pub fn integers(&self, number: u64) -> Vec<i64> {
         let contents = self.0.iter().filter(|field| field.key >> 3 == number).map(|field| field.content.clone());
         let values = contents.flat_map(|mut content| std::iter::from_fn(move || decode_varint(&mut content).ok()));
@@ -96,13 +97,13 @@ impl Message {
         self.0.retain(|field| field.key >> 3 != number);
     }
 
-    /// Puts `contents` in the place of all that the field `number` holds.
+    /// Replaces all values of the field `number` with `contents`.
     pub fn set(&mut self, number: u64, contents: impl IntoIterator<Item = Bytes>) {
         self.remove(number);
         self.0.extend(contents.into_iter().map(|content| Field { key: number << 3 | DELIMITED, content }));
     }
 
-    /// Lets `edit` change each message in the field `number`. Both return whether anything changed.
+    /// Applies `edit` to each message in the field `number`. Like `edit`, it returns whether anything changed.
     pub fn edit(&mut self, number: u64, mut edit: impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
         let mut has_changed = false;
         for field in self.0.iter_mut().filter(|field| field.key == number << 3 | DELIMITED) {

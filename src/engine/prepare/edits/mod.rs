@@ -1,4 +1,4 @@
-//! Changes to an ONNX graph that let it serve what its author meant. They are made in memory, never to a user's file.
+//! Edits an ONNX graph so that it serves what its author meant. Edits are made in memory, never to a user's file.
 
 mod locale;
 mod message;
@@ -19,17 +19,17 @@ use self::{
 use super::Onnx;
 use crate::base::error::{Error, Result};
 
-/// The operators whose presence makes a file worth reading whole.
+/// The operators that may need an edit. Only a file that has one of them is read whole.
 pub const OPERATORS: [&str; 3] = ["NonMaxSuppression", "StringNormalizer", "ZipMap"];
 
-/// The edited file, or `None` if it needs no edit.
+/// Returns the edited file, or `None` if it needs no edit.
 pub fn apply(onnx: &Onnx) -> Result<Option<Bytes>> {
-    if !onnx.survey.may_need_edits {
+    if !onnx.summary.may_need_edits {
         return Ok(None);
     }
     let bytes = fs::read(&onnx.file).map_err(Error::file("read", &onnx.file))?;
     let is_variable = |dims: &Vec<Option<usize>>| dims.iter().skip(1).any(Option::is_none);
-    let takes_any_size = onnx.survey.inputs.iter().any(|input| input.dims.as_ref().is_none_or(is_variable));
+    let takes_any_size = onnx.summary.inputs.iter().any(|input| input.dims.as_ref().is_none_or(is_variable));
     let edit = || {
         let mut model = Message::parse(bytes.into())?;
         let in_graph =
@@ -40,7 +40,7 @@ pub fn apply(onnx: &Onnx) -> Result<Option<Bytes>> {
     edit().map_err(|error: Error| error.about(onnx.source.display()))
 }
 
-/// Returns whether it changed the node.
+/// An edit of one node, which returns whether it changed the node.
 type NodeEdit<'a> = dyn FnMut(&mut Message) -> Result<bool> + 'a;
 
 /// Applies `edit` to every node of the model, those of its subgraphs and functions included.
@@ -66,12 +66,12 @@ fn is_operator(node: &Message, operator: &str) -> bool {
     node.text(node::OPERATOR) == operator.as_bytes()
 }
 
-/// The name of a node's input, or an empty one.
+/// Returns the name of a node's input, or an empty one.
 fn input(node: &Message, position: usize) -> Bytes {
     node.all(node::INPUT).nth(position).cloned().unwrap_or_default()
 }
 
-/// The name of a node's first output, or an empty one.
+/// Returns the name of a node's first output, or an empty one.
 fn output(node: &Message) -> Bytes {
     node.all(node::OUTPUT).next().cloned().unwrap_or_default()
 }

@@ -11,13 +11,13 @@ use super::{
 };
 use crate::base::error::Result;
 
-/// Returns whether it changed the graph. `takes_any_size` is whether an input has a variable size besides its rows.
+/// Repairs the graph, and returns whether it changed. `takes_any_size` says that an inner input dimension varies.
 pub fn repair(graph: &mut Message, takes_any_size: bool) -> Result<bool> {
     let nodes = graph.messages(graph::NODE)?;
     let makers: HashMap<Bytes, &Message> = nodes.iter().map(|node| (output(node), node)).collect();
-    // Each value that holds the numbers of the kept boxes or their classes, with the scores that they index.
+    // This maps each value that holds the indices of the kept boxes or their classes to the scores that they index.
     let mut scores_of: HashMap<Bytes, Bytes> = HashMap::new();
-    // Those among them that have one dimension.
+    // These are the values in `scores_of` that have one dimension.
     let mut flat: HashSet<Bytes> = HashSet::new();
     let mut repaired = Vec::new();
     for node in &nodes {
@@ -32,7 +32,7 @@ pub fn repair(graph: &mut Message, takes_any_size: bool) -> Result<bool> {
         };
         let is_stale = || match makers.get(&input(node, 1)) {
             Some(maker) => only_integer(maker).is_some_and(|count| count <= 0 || takes_any_size),
-            // A tool has made a weight of the constant.
+            // No node makes the constant, so a tool has turned it into a weight.
             None => takes_any_size,
         };
         if is_operator(node, "Mul") && is_stale() {
@@ -43,7 +43,7 @@ pub fn repair(graph: &mut Message, takes_any_size: bool) -> Result<bool> {
             repaired.push(node.clone());
         }
         if is_operator(node, "Mul") {
-            // Whatever follows the converter's one product is the model's own.
+            // The converter writes only one `Mul`, so any later one is the model's own and is left alone.
             scores_of.retain(|_, own| *own != scores);
         }
         if is_operator(node, "Squeeze") || flat.contains(&first) {
@@ -61,8 +61,8 @@ pub fn repair(graph: &mut Message, takes_any_size: bool) -> Result<bool> {
     Ok(true)
 }
 
-/// A kept box's score is at `class * candidates + box`. The converter writes the count of candidates that the program
-/// declares, which is -1 for any image size; these nodes take it from the scores' real shape.
+/// Returns nodes that multiply `classes` by the real number of candidates, since a box's score is at `class *
+/// candidates + box`. The converter uses the declared number, which is -1 if the image size varies.
 fn times_candidates(classes: &[u8], scores: &[u8], product: &[u8]) -> [Message; 4] {
     let [shape, axis, count] = ["shape", "axis", "candidates"].map(|part| derived(product, part));
     [
@@ -73,8 +73,8 @@ fn times_candidates(classes: &[u8], scores: &[u8], product: &[u8]) -> [Message; 
     ]
 }
 
-/// Version 2 of the converter looks for the background among a column of classes. NonZero then gives a second list of
-/// indices, all 0, and each repeats the first box.
+/// Returns nodes that flatten `classes` before `NonZero`. Version 2 of the converter passes it a column, which gives a
+/// second list of indices that are all 0, so the first box is repeated.
 fn nonzero_of_flat(classes: &[u8], indices: &[u8]) -> [Message; 3] {
     let [shape, flat] = ["shape", "flat"].map(|part| derived(indices, part));
     [constant(-1, &shape), new_node("Reshape", &[classes, &shape], &flat), new_node("NonZero", &[&flat], indices)]
@@ -84,7 +84,7 @@ fn derived(name: &[u8], part: &str) -> Vec<u8> {
     [name, b".oarlock.", part.as_bytes()].concat()
 }
 
-/// A node that gives a list of one whole number.
+/// Returns a node that gives a list of one whole number.
 fn constant(value: i64, name: &[u8]) -> Message {
     let list = Message::default().with_integer(tensor::DIMS, 1).with_integer(tensor::DATA_TYPE, tensor::INT64);
     let attribute = Message::default()
@@ -94,7 +94,7 @@ fn constant(value: i64, name: &[u8]) -> Message {
     new_node("Constant", &[], name).with_message(node::ATTRIBUTE, &attribute)
 }
 
-/// The value of a Constant node that holds one whole number.
+/// Returns the value of a Constant node that holds one whole number.
 fn only_integer(constant: &Message) -> Option<i64> {
     let attribute = constant.messages(node::ATTRIBUTE).ok()?.pop().filter(|_| is_operator(constant, "Constant"))?;
     let tensor = attribute.messages(attribute::TENSOR).ok()?.pop()?;

@@ -1,4 +1,4 @@
-//! The numbers of the fields of ONNX's messages that the edits touch.
+//! Lists the field numbers of the ONNX messages that the edits touch.
 
 pub mod model {
     pub const GRAPH: u64 = 7;
@@ -31,7 +31,7 @@ pub mod attribute {
     pub const INTS: u64 = 8;
     pub const STRINGS: u64 = 9;
     pub const TYPE: u64 = 20;
-    /// Values of `TYPE`.
+    /// The `IS_` constants are values of the field `TYPE`.
     pub const IS_STRING: i64 = 3;
     pub const IS_TENSOR: i64 = 4;
 }
@@ -43,7 +43,7 @@ pub mod tensor {
     pub const RAW_DATA: u64 = 9;
     pub const EXTERNAL_DATA: u64 = 13;
     pub const DATA_LOCATION: u64 = 14;
-    /// Values of `DATA_TYPE`.
+    /// `FLOAT` and `INT64` are values of the field `DATA_TYPE`.
     pub const FLOAT: i64 = 1;
     pub const INT64: i64 = 7;
 }

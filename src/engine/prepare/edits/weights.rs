@@ -1,4 +1,4 @@
-//! A model with external weights, read into memory, for where no private copy of its files can be written.
+//! Reads a model with external weights into memory, for when no private copy of its files can be written.
 
 use std::{collections::BTreeMap, fs};
 
@@ -19,11 +19,11 @@ pub struct InMemory {
     pub weights: Vec<(String, Bytes)>,
 }
 
-/// ONNX Runtime takes only the main graph's weights from memory, so all other tensors are written into the graph.
+/// Reads the model. ONNX Runtime takes only the main graph's weights from memory, so other tensors are embedded.
 pub fn read_with_weights(onnx: &Onnx) -> Result<InMemory> {
     let read = |file: &std::path::Path| fs::read(file).map(Bytes::from).map_err(Error::file("read", file));
     let mut files = BTreeMap::new();
-    for name in &onnx.survey.external {
+    for name in &onnx.summary.external {
         files.insert(name.to_string_lossy().into_owned(), read(&folder_of(&onnx.source).join(name))?);
     }
     let mut model = Message::parse(read(&onnx.file)?)?;
@@ -44,14 +44,14 @@ pub fn read_with_weights(onnx: &Onnx) -> Result<InMemory> {
     Ok(InMemory { graph: model.encode(), weights: files.into_iter().collect() })
 }
 
-/// The `location`, `offset` and `length` of an external tensor; empty for any other.
+/// Returns the `location`, `offset` and `length` of an external tensor, or an empty map for any other tensor.
 fn place_of(tensor: &Message) -> Result<BTreeMap<String, String>> {
     let text = |entry: &Message, field| String::from_utf8_lossy(entry.text(field)).into_owned();
     let entries = tensor.messages(tensor::EXTERNAL_DATA)?;
     Ok(entries.iter().map(|each| (text(each, entry::KEY), text(each, entry::VALUE))).collect())
 }
 
-/// Returns whether the tensor was external.
+/// Copies an external tensor's data into the tensor itself. Returns whether the tensor was external.
 fn embed(tensor: &mut Message, files: &BTreeMap<String, Bytes>) -> Result<bool> {
     let place = place_of(tensor)?;
     let Some(name) = place.get("location") else { return Ok(false) };

@@ -1,5 +1,5 @@
-//! Classifiers from scikit-learn and LightGBM end in `ZipMap`, which turns their probabilities into a list of maps.
-//! No protocol carries one, so the output keeps its name and becomes the tensor itself: a column for each class.
+//! Removes the `ZipMap` with which scikit-learn and LightGBM classifiers turn their probabilities into a list of maps.
+//! No protocol carries maps, so the output keeps its name and becomes a tensor with a column for each class.
 
 use std::collections::BTreeMap;
 
@@ -11,17 +11,17 @@ use super::{
 };
 use crate::base::error::{Result, list};
 
-/// Returns whether there was one to remove.
+/// Replaces each `ZipMap` with an `Identity`. Returns whether it changed the graph.
 pub fn remove(graph: &mut Message) -> Result<bool> {
     let mut nodes = graph.messages(graph::NODE)?;
-    // The classes of each value that is a list of maps.
+    // This holds the classes of each value that is a list of maps.
     let mut maps: BTreeMap<Bytes, Vec<String>> = BTreeMap::new();
     for node in &mut nodes {
         if is_operator(node, "ZipMap") {
             maps.insert(output(node), classes(node)?);
             *node = new_node("Identity", &[&input(node, 0)], &output(node));
         } else if let Some(classes) = node.all(node::INPUT).find_map(|name| maps.get(name)).cloned() {
-            // Any other operator needs the maps themselves.
+            // Any operator but `Identity` needs the maps themselves, so the graph is left as it is.
             if !is_operator(node, "Identity") {
                 return Ok(false);
             }
@@ -57,7 +57,7 @@ fn classes(zip_map: &Message) -> Result<Vec<String>> {
     Ok(classes)
 }
 
-/// The type of FP32 tensors with any number of rows, each of this width.
+/// Returns the type of FP32 tensors with any number of rows, each of this width.
 fn rows_of(width: usize) -> Message {
     let empty = Message::default;
     let columns = empty().with_integer(value_info::DIM_VALUE, width as i64);

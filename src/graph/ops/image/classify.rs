@@ -1,4 +1,4 @@
-//! ClassifyOp: a model's scores to its best classes.
+//! Implements ClassifyOp, which turns a model's scores into its best classes.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::{
     scheduler::Version,
 };
 
-/// Fewer scores take less time than the hand-off to another thread.
+/// Fewer scores than this are ranked on the caller's thread, since that is faster than a hand-off.
 const FEW_SCORES: usize = 4096;
 
 pub struct Classify {
@@ -55,7 +55,7 @@ impl Classify {
             }
             None => None,
         };
-        // A dependency may rename the output, but it lists the model's outputs in their order.
+        // An edge may rename the output, so it is found by position: `before` lists a model's outputs in their order.
         let is_own =
             |(_, other): &&(_, Option<Arc<Version>>)| other.as_ref().is_some_and(|other| Arc::ptr_eq(other, model));
         let outputs = &model.signature().outputs;
@@ -146,7 +146,7 @@ impl Ranking {
         Ok(labels.into_iter().chain([scores, classes]).collect())
     }
 
-    /// Of equal scores, the lower class comes first.
+    /// Returns the `count` best classes of a row with their scores. Among equal scores, the lower class comes first.
     fn best(&self, row: &[f64], count: usize) -> Vec<(usize, f64)> {
         let mut best: Vec<(usize, f64)> = row.iter().copied().enumerate().collect();
         let order = |a: &(usize, f64), b: &(usize, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));

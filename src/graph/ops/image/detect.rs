@@ -1,4 +1,4 @@
-//! TextDetectionOp: an encoded image to the boxes of its text, by a DB detector.
+//! Implements TextDetectionOp, which finds the boxes of text in an encoded image with a DB detector.
 
 use std::sync::Arc;
 
@@ -52,7 +52,7 @@ impl Detector {
         let spec = self.regions;
         let (image, placement) = placements[0];
         let find = move || {
-            // A detector that was exported for training has more maps after this one.
+            // Only the first map is read. A detector that was exported for training has more after it.
             let size = match *output.shape() {
                 [_, height, width, 1] | [_, _, height, width] => Size { width, height },
                 _ => unreachable!("the rank was checked"),
@@ -70,7 +70,7 @@ fn check_sides(size: Size) -> Result<()> {
     Ok(())
 }
 
-/// The tensors that go from one text op to the next.
+/// Describes the tensors that go from one text op to the next.
 pub fn page_infos() -> [TensorInfo; 2] {
     [info("boxes", DType::I16, &[-1, 4, 2]), info(PIXELS, DType::U8, &[-1, -1, 3])]
 }

@@ -1,4 +1,4 @@
-//! ImageInputOp: encoded images to the tensor that the next model takes.
+//! Implements ImageInputOp, which turns encoded images into the tensor that the next model takes.
 
 use std::sync::Arc;
 
@@ -15,23 +15,23 @@ use crate::{
     codec::vision::{
         decode::{Encoded, Picture},
         fit::Placement,
-        normalise::{Form, Sheet},
+        normalise::{Form, ImageBatch},
     },
     graph::ops::{Op, Scope, pool::Pool},
 };
 
-/// Outputs beside the images, each with a height and a width for each. PaddleDetection's models take the first two.
+/// The extra outputs, each with a height and a width for every image. PaddleDetection's models take the first two.
 const GEOMETRY: [&str; 3] = ["im_shape", "scale_factor", "offset"];
 
-/// What a model's input says of the images that it takes.
-pub struct Wanted {
+/// The image format that a model's input asks for.
+pub struct InputFormat {
     pub form: Form,
     pub width: Option<usize>,
     pub height: Option<usize>,
 }
 
-impl Wanted {
-    pub fn by(input: &TensorInfo, colours: &Colours, channels_last: Option<bool>) -> Result<Self> {
+impl InputFormat {
+    pub fn of(input: &TensorInfo, colours: &Colours, channels_last: Option<bool>) -> Result<Self> {
         let dims = input.dims.clone().unwrap_or(vec![None; 4]);
         let (&[_, a, b, c], true) = (&dims[..], Form::TYPES.contains(&input.dtype)) else {
             bail!(Config, "it makes images of {} with four dimensions, but the model takes {input}", list(Form::TYPES));
@@ -55,7 +55,7 @@ impl Wanted {
     }
 }
 
-/// Decodes, resizes and normalises for one model.
+/// The decoding, resizing and normalising of images for one model.
 pub struct Preparer {
     form: Arc<Form>,
     spec: ImageInputSpec,
@@ -72,7 +72,7 @@ pub struct Prepared {
 
 impl Preparer {
     pub fn new(spec: &ImageInputSpec, input: &TensorInfo, notices: &mut Vec<String>) -> Result<Arc<Self>> {
-        let Wanted { form, width, height } = Wanted::by(input, &spec.colours, spec.channels_last)?;
+        let InputFormat { form, width, height } = InputFormat::of(input, &spec.colours, spec.channels_last)?;
         let mut spec = spec.clone();
         let fixed = width.zip(height).map(|(width, height)| Size { width, height });
         let fit = &mut spec.fit;
@@ -90,7 +90,7 @@ impl Preparer {
                     "no model after it fixes the images' size; add the parameter `size`, or `resize` by \"limit\""
                 )
             }
-            // A limit never loses a part of the image, so what it cannot fit is shrunk.
+            // Resizing by a limit must never crop, so an image that exceeds the model's fixed size is letterboxed.
             Some(_) if matches!(fit.resize, Resize::Limit { .. }) && fit.canvas == fixed => {
                 notices.extend(spec.limits.iter().map(|key| overruled(key, input)));
                 fit.resize = Resize::Letterbox
@@ -101,7 +101,7 @@ impl Preparer {
             ),
             _ => {}
         }
-        // A long image stays within what the model's plan takes.
+        // The longest side is capped at what the model's TensorRT plan takes.
         if let Resize::Limit { longest, .. } = &mut fit.resize {
             let sides = if form.channels_last { [1, 2] } else { [2, 3] };
             *longest = sides.map(|axis| input.clamp(axis, *longest)).into_iter().fold(*longest, usize::min);
@@ -114,7 +114,7 @@ impl Preparer {
         form.arrange(-1, form.channels as i64, side(|size| size.height), side(|size| size.width))
     }
 
-    /// `check` sees each image's size before it is decoded.
+    /// Decodes, resizes and normalises a request's images. `check` may refuse each image's size before it is decoded.
     pub async fn prepare(
         self: &Arc<Self>,
         sent: &[Bytes],
@@ -132,23 +132,23 @@ impl Preparer {
         let canvas = surveyed[0].1.canvas;
         pool.claim(scope, surveyed.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
         let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
-        // A job for each image lets a request stop between them, and lets other requests in.
+        // Each image is a job of its own, so that a request can be cancelled, and others can run, between images.
         let mut begun = None;
         for (row, (image, placement)) in surveyed.into_iter().enumerate() {
             let this = self.clone();
-            let sheet = begun.take();
+            let batch = begun.take();
             let paint = move || {
                 let ImageInputSpec { backdrop, fit, .. } = this.spec;
-                let mut sheet = sheet.unwrap_or_else(|| Sheet::new(&this.form, count, canvas));
+                let mut batch = batch.unwrap_or_else(|| ImageBatch::new(&this.form, count, canvas));
                 let picture = image.decode(backdrop).map_err(numbered(row, count))?;
-                sheet.paint(row, &placement.render(&picture, fit.filter, fit.antialias)?, &placement, Some(fit.pad));
-                Ok((sheet, (row + 1 == count).then_some(picture)))
+                batch.paint(row, &placement.render(&picture, fit.filter, fit.antialias)?, &placement, Some(fit.pad));
+                Ok((batch, (row + 1 == count).then_some(picture)))
             };
             match pool.run(scope, paint).await? {
-                (sheet, Some(picture)) => return Ok(Prepared { tensor: sheet.finish(), placements, picture }),
-                (sheet, None) => begun = Some(sheet),
+                (batch, Some(picture)) => return Ok(Prepared { tensor: batch.finish(), placements, picture }),
+                (batch, None) => begun = Some(batch),
             }
-            scope.share.give_way();
+            scope.reservation.yield_turn();
         }
         unreachable!("there is a last image")
     }
@@ -158,7 +158,7 @@ impl Preparer {
         let count = sent.len();
         let mut all: Vec<(Encoded, Placement)> = Vec::new();
         for (index, sent) in sent.into_iter().enumerate() {
-            let image = Encoded::survey(sent, *max_pixels).map_err(numbered(index, count))?;
+            let image = Encoded::read_header(sent, *max_pixels).map_err(numbered(index, count))?;
             check(image.size)?;
             let placement = Placement::of(image.size, fit);
             let canvas = placement.canvas;
@@ -192,7 +192,7 @@ fn numbered(index: usize, count: usize) -> impl Fn(Error) -> Error {
     move |error| if count > 1 { error.about(format_args!("image {index}")) } else { error }
 }
 
-/// `input`, with the dimensions that only `other` fixes.
+/// Returns `input` with each variable dimension fixed where `other` fixes it.
 fn narrowed(mut input: TensorInfo, other: &TensorInfo) -> TensorInfo {
     if let Some(theirs) = &other.dims {
         let ours = input.dims.get_or_insert_with(|| theirs.clone());

@@ -1,4 +1,4 @@
-//! The image ops. Each is made anew whenever its workflow is bound, from the versions of the models around it.
+//! Binds the image ops. Each is made anew whenever its workflow is bound, from the versions of the models around it.
 
 mod classify;
 mod detect;
@@ -18,21 +18,21 @@ use crate::{
     scheduler::Version,
 };
 
-/// The feed that holds encoded images.
+/// The name of the feed that holds encoded images.
 const IMAGE: &str = "image";
-/// The decoded image, on its way from the detector to the ops that cut lines out of it.
+/// The name of the decoded image, which the detector passes to the ops that cut lines out of it.
 pub const PIXELS: &str = "pixels";
 
-/// What a node is bound to. Tensors go by the names that they have at this node.
+/// The things that an image node is bound to. Tensors have the names that they have at this node.
 pub struct Neighbours<'a> {
     /// The engine that is named like the node, for an op that runs one.
     pub own: Option<Infer>,
-    /// The outputs of the nodes before it, each with its node's model.
+    /// The outputs of the preceding nodes, each with its node's model.
     pub before: Vec<(TensorInfo, Option<Arc<Version>>)>,
-    /// The inputs of the models after it.
+    /// The inputs of the following models.
     pub after: Vec<TensorInfo>,
     pub pool: Arc<Pool>,
-    /// Gets a line for each parameter that a model overrules.
+    /// The list that receives a notice for each parameter that a model overrules.
     pub notices: &'a mut Vec<String>,
 }
 
@@ -57,10 +57,11 @@ pub fn bind(spec: &ImageOpSpec, neighbours: Neighbours) -> Result<Box<dyn Op>> {
 struct Network(Infer);
 
 impl Network {
-    /// `kind` and `gives` describe the model that is wanted, whose first output has `rank` dimensions.
+    /// Checks that the model's first output has `rank` dimensions. `kind` and `gives` describe it in the error.
     fn new(own: Option<Infer>, kind: &str, rank: usize, gives: &str) -> Result<Self> {
         let own = own.expect("the config gives this op a model");
-        let (inputs, output) = (&own.signature().inputs, &own.signature().outputs[0]);
+        let inputs = &own.signature().inputs;
+        let output = &own.signature().outputs[0];
         let has_rank = |info: &TensorInfo, rank| info.dims.as_ref().is_none_or(|dims| dims.len() == rank);
         if !(inputs.len() == 1 && has_rank(&inputs[0], 4) && has_rank(output, rank) && output.dtype == DType::F32) {
             bail!(
@@ -80,7 +81,7 @@ impl Network {
         &self.0.signature().outputs[0]
     }
 
-    /// The first output, which has a row for each image and `rank` dimensions, none of them empty.
+    /// Runs the model and returns its first output, which must have a row for each image and `rank` non-empty axes.
     async fn run(&self, images: Tensor, rank: usize, scope: Scope<'_>) -> Result<Tensor> {
         reader::check_shape(self.input(), images.shape()).map_err(|error| error.about("the resized image"))?;
         let rows = images.rows();
@@ -92,12 +93,12 @@ impl Network {
     }
 }
 
-/// A dimension of -1 may vary.
+/// Describes a tensor, in which a dimension of -1 may vary.
 fn info(name: &str, dtype: DType, dims: &[i64]) -> TensorInfo {
     TensorInfo::new(name, dtype, Some(dims.iter().map(|&size| size.try_into().ok()).collect()))
 }
 
-/// `elements` fill `shape`.
+/// Makes a tensor from `elements`, which must fill `shape` exactly.
 fn tensor<const N: usize>(dtype: DType, shape: &[usize], elements: impl IntoIterator<Item = [u8; N]>) -> Tensor {
     Tensor::new(dtype, shape.into(), Data::Dense(elements.into_iter().flatten().collect())).expect("they fill it")
 }

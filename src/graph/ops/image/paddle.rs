@@ -1,4 +1,4 @@
-//! Paddle's GeneralDetectionOp and GeneralRecOp. Their clients get the recogniser's own scores, and decode them.
+//! Implements Paddle's GeneralDetectionOp and GeneralRecOp, whose clients decode the recogniser's scores themselves.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::{
     Neighbours,
     detect::Detector,
     info,
-    input::Wanted,
+    input::InputFormat,
     recognise::{LINE_HEIGHT, paint_lines, side},
     tensor,
 };
@@ -21,14 +21,14 @@ use crate::{
     codec::vision::{
         self, ctc,
         lines::Line,
-        normalise::{Form, Sheet},
+        normalise::{Form, ImageBatch},
     },
     graph::ops::{Op, Scope, infer::Infer, pool::Pool},
 };
 
-/// All of an image's lines make one tensor. PP-OCRv4 answers with 3.3 KB a column, so this is a reply of 870 MB.
+/// The most columns in all of an image's lines. PP-OCRv4 answers with 3.3 KB a column, so this is a reply of 870 MB.
 const MOST_COLUMNS: usize = 1 << 18;
-/// The narrowest line, in heights, that PP-OCR's recognisers were trained on.
+/// The width and height of the narrowest line that PP-OCR's recognisers were trained on.
 const LEAST_RATIO: (usize, usize) = (320, 48);
 
 pub struct Detection {
@@ -47,7 +47,7 @@ impl Detection {
     ) -> Result<Self> {
         let detector = Detector::new(spec, own, pool, notices)?;
         let next = after.first().cloned().unwrap_or(TensorInfo::new("x", DType::F32, None));
-        let wanted = Wanted::by(&next, &Colours::OF_LINES, None)?;
+        let wanted = InputFormat::of(&next, &Colours::OF_LINES, None)?;
         let form = wanted.form;
         let height = side("line_height", height, wanted.height, LINE_HEIGHT)?;
         let signature = Signature {
@@ -83,8 +83,8 @@ impl Op for Detection {
                 );
             }
             let paint = move || match lines.is_empty() {
-                // Paddle's brpc client raises on an empty tensor, while a blank line reads as no text.
-                true => Ok(Sheet::new(&form, 1, canvas).finish()),
+                // One blank line stands for no text, since Paddle's brpc client raises an exception on an empty tensor.
+                true => Ok(ImageBatch::new(&form, 1, canvas).finish()),
                 false => paint_lines(&picture, &lines, &form, canvas),
             };
             Ok(vec![self.detector.pool.run(scope, paint).await?])
@@ -127,8 +127,8 @@ impl Op for Recognition {
     }
 }
 
-/// For each line, the mean of the best probabilities that are not the blank's, which is the last class here.
-/// As in Paddle, a line's last step is left out.
+/// Returns each line's score: the mean of its steps' best probabilities, leaving out the steps where the blank, which
+/// is the last class, is best. As in Paddle, a line's last step is also left out.
 fn line_scores(steps: &Tensor) -> Tensor {
     let score = |line: usize| {
         let steps = steps.slice_items(line..line + 1);

@@ -1,4 +1,4 @@
-//! TextDirectionOp and TextRecognitionOp: each runs a model on every line that a detector found.
+//! Implements TextDirectionOp and TextRecognitionOp, which each run a model on every line that a detector found.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -8,7 +8,7 @@ use super::{
     Neighbours, Network,
     detect::{boxes_tensor, page_infos},
     info,
-    input::Wanted,
+    input::InputFormat,
     overruled, tensor, texts,
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
         decode::Picture,
         fit::Placement,
         lines::Line,
-        normalise::{Form, Sheet},
+        normalise::{Form, ImageBatch},
     },
     graph::ops::{Op, Scope, pool::Pool},
     scheduler::Version,
@@ -32,23 +32,23 @@ use crate::{
 pub const LINE_HEIGHT: usize = 48;
 const DIRECTION_WIDTH: usize = 192;
 const UPSIDE_DOWN: &str = "upside_down";
-/// Lines go to the model's queue in bundles of about this many columns, of which a request has a few under way at once.
-/// That bounds its memory, and lets other requests' lines in between.
+/// Lines go to the model's queue in bundles of about this many columns, and a request has only a few bundles in flight.
+/// That bounds its memory, and lets other requests' lines run in between.
 const BUNDLE_COLUMNS: usize = 2560;
 const BUNDLES_AT_ONCE: usize = 4;
 
-/// Each line scaled to the canvas's height, and padded or squeezed to its width.
+/// Returns a tensor with each line scaled to the canvas's height, and padded or squeezed to its width.
 pub fn paint_lines(picture: &Picture, lines: &[Line], form: &Arc<Form>, canvas: Size) -> Result<Tensor> {
-    let mut sheet = Sheet::new(form, lines.len(), canvas);
+    let mut batch = ImageBatch::new(form, lines.len(), canvas);
     for (row, line) in lines.iter().enumerate() {
         let scaled = Size { width: canvas.width.min(line.width_at(canvas.height).ceil() as usize), ..canvas };
         let placement = Placement::at_start(scaled, canvas);
-        sheet.paint(row, &placement.render(&line.cut(picture), Filter::Linear, false)?, &placement, None);
+        batch.paint(row, &placement.render(&line.cut(picture), Filter::Linear, false)?, &placement, None);
     }
-    Ok(sheet.finish())
+    Ok(batch.finish())
 }
 
-/// A stated size must agree with one that the model fixes.
+/// Returns the `stated` size, the one that the model fixes, or the `usual` one. It fails if the first two differ.
 pub fn side(name: &str, stated: Option<usize>, fixed: Option<usize>, usual: usize) -> Result<usize> {
     if let Some((stated, fixed)) = stated.zip(fixed).filter(|(stated, fixed)| stated != fixed) {
         bail!(Config, "the parameter `{name}` has {stated}, but the model takes only {fixed}; remove it");
@@ -62,7 +62,7 @@ struct Page {
 }
 
 impl Page {
-    /// The inputs of an op that reads lines.
+    /// Returns the inputs of an op that reads lines.
     fn inputs(before: &[(TensorInfo, Option<Arc<Version>>)], takes_direction: bool) -> Result<Vec<TensorInfo>> {
         let is_given = |wanted: &TensorInfo| before.iter().any(|(info, _)| info.name == wanted.name);
         if !page_infos().iter().all(is_given) {
@@ -72,7 +72,7 @@ impl Page {
         Ok(page_infos().into_iter().chain(direction).collect())
     }
 
-    /// A user's own op may have made these, so nothing of them is trusted.
+    /// Reads a page from the tensors of the node before. They are validated, since a user's op may have made them.
     fn read(inputs: &[Tensor]) -> Result<Self> {
         let boxes = &inputs[0];
         let pixels = &inputs[1];
@@ -91,7 +91,7 @@ impl Page {
     }
 }
 
-/// Runs a model on lines. Only lines on canvases of one size share a batch, so no page changes another's answer.
+/// A model that runs on lines. Only canvases of one size share a batch, so no page changes another's answer.
 struct LineReader {
     network: Network,
     rank: usize,
@@ -101,7 +101,7 @@ struct LineReader {
 }
 
 impl LineReader {
-    /// `interpret` gets one line's scores, and how many classes there are.
+    /// Runs the model on every line. `interpret` gets one line's scores and the number of classes.
     async fn read<T: Default + Send + 'static>(
         &self,
         page: &Page,
@@ -157,7 +157,7 @@ impl TextDirection {
         if !network.output().may_match(&info("", DType::F32, &[-1, 2])) {
             bail!(Config, "it tells 0 from 180 degrees, but its model gives {}; check `model_dir`", network.output());
         }
-        let Wanted { form, width, height } = Wanted::by(network.input(), &spec.colours, None)?;
+        let InputFormat { form, width, height } = InputFormat::of(network.input(), &spec.colours, None)?;
         let width = side("size", spec.size.map(|size| size.width), width, DIRECTION_WIDTH)?;
         let height = side("size", spec.size.map(|size| size.height), height, LINE_HEIGHT)?;
         let inputs = Page::inputs(&before, false)?;
@@ -201,7 +201,7 @@ impl TextRecognition {
         if let Some(&[.., Some(classes)]) = network.output().dims.as_deref() {
             check_dictionary(&characters, classes)?;
         }
-        let Wanted { form, width, height } = Wanted::by(network.input(), &spec.colours, None)?;
+        let InputFormat { form, width, height } = InputFormat::of(network.input(), &spec.colours, None)?;
         let axis = form.arrange(0, 1, 2, 3).iter().position(|&part| part == 3).unwrap_or(3);
         // A line that is too wide for the model, or for its plan, is squeezed.
         let taken = |own| width.unwrap_or(network.input().clamp(axis, own));
@@ -224,7 +224,7 @@ impl TextRecognition {
         })
     }
 
-    /// Each line's canvas. Padding sways a recogniser's doubtful spaces, so by default it is just what PaddleOCR's is.
+    /// Returns each line's canvas width. Padding affects which spaces are read, so the defaults match PaddleOCR's.
     fn widths(&self, lines: &[Line]) -> Vec<usize> {
         let RecogniseSpec { min_width, max_width, width_step, group_size, .. } = self.spec;
         let mut own: Vec<(f64, usize)> = lines.iter().map(|line| line.width_at(self.reader.height)).zip(0..).collect();
@@ -239,7 +239,7 @@ impl TextRecognition {
 }
 
 fn check_dictionary(characters: &[String], classes: usize) -> Result<()> {
-    // A line too many may pass for the space, and then shifts every character after it.
+    // An extra line could be mistaken for the space, and would then shift every character after it.
     let is_blank = |word: &str| ["blank", "blk"].iter().any(|name| word.to_lowercase().contains(name));
     if (0..=1).contains(&classes.wrapping_sub(characters.len()))
         && let Some((line, word)) =

@@ -1,4 +1,4 @@
-//! Holds a declared interface against a model's own tensors, and completes it from them.
+//! Checks a declared interface against a model's own tensors, and completes it from them.
 
 use crate::base::{
     error::{Error, Origin, Result, bail, error, list},
@@ -6,14 +6,14 @@ use crate::base::{
     tensor::{DType, Signature, TensorInfo},
 };
 
-/// The result has every port's type and dims, and says whether requests merge.
+/// Returns the interface with every port's type and dims filled in, and with whether requests merge.
 pub fn complete(declared: &InterfaceSpec, real: &Signature) -> Result<InterfaceSpec> {
     let mut spec = declared.clone();
     let is_made = |info: &TensorInfo| declared.made_inputs.iter().any(|made| made.name == info.name);
     if let Some(usual) = spec.completion {
         let can_batch =
             real.inputs.iter().chain(&real.outputs).all(|info| info.dims.is_some() && info.has_variable_rows());
-        // A port whose dims have the model's full rank has counted the first dimension as its own.
+        // A port whose dims have the model's full rank leaves no room for a batch dimension.
         let is_whole = |(ports, infos): (&[PortSpec], &[TensorInfo])| {
             let rank = |port: &PortSpec| infos.iter().find(|info| info.name == port.name)?.dims.as_ref().map(Vec::len);
             ports.iter().any(|port| !port.dims.is_empty() && rank(port) == Some(port.engine_dims().len()))
@@ -65,7 +65,7 @@ fn complete_dims(port: &mut PortSpec, info: &TensorInfo, is_batched: bool) -> Re
         port.dims = if own.is_empty() { vec![1] } else { own.clone() };
         port.reshape = port.reshape.take().or(own.is_empty().then(Vec::new));
     }
-    // A config cannot spell a scalar, so ones stand for it.
+    // A config cannot express a scalar, so dims that are all 1 stand for one.
     if !is_batched && own.is_some_and(|own| own.is_empty()) && port.engine_dims().iter().all(|&size| size == 1) {
         port.reshape = Some(Vec::new());
     }
@@ -81,7 +81,7 @@ fn at(origin: &Origin, error: Error) -> Error {
     Error { message: origin.brief(error.message), ..error }
 }
 
-/// The signature that clients see, or every disagreement. `spec` is complete.
+/// Returns the signature that clients see, or an error with every mismatch. `spec` must be [`complete`].
 pub fn check(spec: &InterfaceSpec, real: &Signature) -> Result<Signature> {
     let mut signature = Signature::default();
     let mut errors = Vec::new();
@@ -167,7 +167,7 @@ fn visible(spec: &InterfaceSpec, port: &PortSpec, info: &TensorInfo, is_input: b
     Ok(visible)
 }
 
-/// An output may be declared more loosely than the model has it, since engines differ in what they can infer.
+/// Checks a port's dims. An output may be declared more loosely, since engines differ in what they can infer.
 fn check_shape(spec: &InterfaceSpec, port: &PortSpec, own: &[i64], is_input: bool) -> Result<()> {
     let dims = port.engine_dims();
     let most = spec.max_batch;

@@ -48,13 +48,13 @@ impl<S: Deref<Target = Connection>> Drop for InFlight<S> {
 }
 
 /// The socket, with bytes that have been read put back in front.
-pub struct Watched<'a> {
+pub struct TrackedSocket<'a> {
     pub stream: &'a mut Stream,
     pub unread: BytesMut,
     pub state: &'a Connection,
 }
 
-impl Watched<'_> {
+impl TrackedSocket<'_> {
     fn wrote(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         /// A shorter write may be the answer to an HTTP/2 ping, which does not make a connection busy.
         const REPLY_BYTES: usize = 64;
@@ -65,7 +65,7 @@ impl Watched<'_> {
     }
 }
 
-impl AsyncRead for Watched<'_> {
+impl AsyncRead for TrackedSocket<'_> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
             ready!(Pin::new(&mut *self.stream).poll_read(cx, out))?;
@@ -78,7 +78,7 @@ impl AsyncRead for Watched<'_> {
     }
 }
 
-impl AsyncWrite for Watched<'_> {
+impl AsyncWrite for TrackedSocket<'_> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut *self.stream).poll_write(cx, bytes);
         self.wrote(written)

@@ -1,4 +1,4 @@
-//! `--model A B ...`: the chain that Paddle's launcher would have written, made in memory.
+//! Serves `--model A B ...` by building, in memory, the chain of models that Paddle's launcher would have written.
 
 use std::path::Path;
 
@@ -24,7 +24,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     let paths = flags.list("model");
     report_other_flags(flags, paths.len(), report);
     let kinds = kinds(flags, op_types, report);
-    // Nodes are numbered for each type.
+    // Nodes are numbered separately for each type.
     let name = |index: usize| {
         format!("{}_{}", kinds[index], kinds[..index].iter().filter(|kind| **kind == kinds[index]).count())
     };
@@ -41,14 +41,15 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
         let inner = spec.models.iter().zip(&kinds).map(|(ModelSpec { key, .. }, kind)| {
             (&*key.name, image_op::op(kind, &key.name, &[], flags, report).unwrap_or(OpSpec::Infer(key.clone())))
         });
-        let (reader, response) = (format!("{READER}_0"), format!("{RESPONSE}_0"));
+        let reader = format!("{READER}_0");
+        let response = format!("{RESPONSE}_0");
         let workflow = WorkflowSpec::chain("workflow1", [&reader, &response], inner);
         spec.services.push(ServiceSpec::new("GeneralModelService", vec![workflow]));
     }
     if flags.origin("port").is_some() { flags.number("port") as u16 } else { LAUNCHER_PORT }
 }
 
-/// The type of each model's node.
+/// Returns the op type of each model's node.
 fn kinds<'a>(flags: &'a Flags, op_types: &[&str], report: &mut Report) -> Vec<&'a str> {
     let models = flags.list("model");
     let at = flags.origin("op").unwrap_or(&Origin::CommandLine);
@@ -70,7 +71,7 @@ fn kinds<'a>(flags: &'a Flags, op_types: &[&str], report: &mut Report) -> Vec<&'
     if kinds.len() > models.len() {
         report.notice(at, "--op has more values than there are models; the rest have no effect");
     }
-    // Paddle's launcher knows its own OCR example by this name.
+    // Paddle's launcher recognises its own OCR example by this folder name.
     if kinds.is_empty() && matches!(models, [first, _] if first == "ocr_det_model") {
         kinds.push(image_op::PADDLE_DETECTION);
     }
@@ -97,7 +98,7 @@ fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
     }
 }
 
-/// `desc` with the marker and the aliases that its `model_dir` holds.
+/// Builds the spec of `desc`, taking the reload marker and the aliases from the files in its `model_dir`.
 pub fn model_in_folder(desc: EngineDesc, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
     let path = &desc.model_dir;
     let found = flags.resolve(&desc.model_dir);

@@ -1,7 +1,7 @@
-//! LoD offsets for engines that know only plain tensors.
+//! Passes LoD offsets to and from engines that know only plain tensors.
 //!
 //! An integer input or output named `X.lod` holds the offsets of `X`; `X.lod1` holds a second, inner level.
-//! This wrapper hides such companions from the signature, and fills and reads them on each run.
+//! This wrapper hides those offset tensors from the signature, and fills and reads them on each run.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -11,7 +11,7 @@ use crate::base::{
     tensor::{DType, Data, Gather, Lod, Signature, Tensor, TensorInfo},
 };
 
-/// What one of the inner engine's tensors is: a visible tensor by its index, or one level of that tensor's offsets.
+/// The role of one of the inner engine's tensors: a visible tensor, or one level of that tensor's offsets.
 #[derive(Clone, Copy)]
 struct Role {
     visible: usize,
@@ -25,7 +25,7 @@ struct WithOffsets {
     outputs: Vec<Role>,
 }
 
-/// `engine` itself if it has no companions.
+/// Wraps the engine, or returns it as it is if it has no offset tensors.
 pub fn wrap(engine: Arc<dyn Engine>) -> Result<Arc<dyn Engine>> {
     let (visible_inputs, inputs) = roles(&engine.signature().inputs)?;
     let (visible_outputs, outputs) = roles(&engine.signature().outputs)?;

@@ -1,4 +1,4 @@
-//! A value that is made again when its files change.
+//! Rebuilds a value, such as a TLS config, whenever the files that it is made from change.
 
 use std::{
     fs,
@@ -21,17 +21,17 @@ use crate::{
     os::threads,
 };
 
-/// Files must be the same at two looks in a row, so that none is taken while it is being written.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
+/// The time between polls. Files must be equal at two polls in a row, so that none is loaded half written.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-pub struct Live<T> {
+pub struct Watched<T> {
     current: Arc<ArcSwap<T>>,
-    /// Dropping the sender ends the thread.
+    /// The polling thread, and the sender that ends it when dropped.
     watcher: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-impl<T: Send + Sync + 'static> Live<T> {
-    /// The first value must be sound. Later, an unsound one is logged, and the last sound one stays.
+impl<T: Send + Sync + 'static> Watched<T> {
+    /// Makes the value and starts to watch `files`. If a later `make` fails, that is logged and the old value stays.
     pub fn follow(files: Vec<PathBuf>, make: impl Fn() -> Result<T> + Send + 'static) -> Result<Self> {
         let mut taken = contents(&files);
         let current = Arc::new(ArcSwap::from_pointee(make()?));
@@ -39,7 +39,7 @@ impl<T: Send + Sync + 'static> Live<T> {
         let (stop, stopped) = mpsc::channel();
         let thread = threads::spawn("secrets", move || {
             let mut seen = taken.clone();
-            while stopped.recv_timeout(BETWEEN_LOOKS) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let before = std::mem::replace(&mut seen, contents(&files));
                 if seen != before || seen == taken {
                     continue;
@@ -63,7 +63,7 @@ impl<T: Send + Sync + 'static> Live<T> {
     }
 }
 
-impl<T> Drop for Live<T> {
+impl<T> Drop for Watched<T> {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.watcher.take() {
             drop(stop);
@@ -72,7 +72,7 @@ impl<T> Drop for Live<T> {
     }
 }
 
-/// Contents rather than times, which a swapped link or a restored copy may leave unchanged. A pipe is left unread.
+/// Reads each regular file, and skips pipes. Times would not do: a swapped link or a restored copy may keep them.
 fn contents(files: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
     let read = |file: &PathBuf| fs::metadata(file).ok()?.is_file().then(|| text::read_bytes(file).ok())?;
     files.iter().map(read).collect()

@@ -1,4 +1,4 @@
-//! Decides for a freshly loaded model whether its rows may share a batch, and shows that it runs.
+//! Tries a freshly loaded model: shows that it runs, and decides whether its rows may share a batch.
 
 use std::time::Instant;
 
@@ -7,7 +7,7 @@ use super::{
     probe::{self, Probe},
     proof::{self, Graph, Independence},
     rows::{Cut, Rows},
-    sample::{Outline, REQUESTS, Sampler},
+    sample::{InputShapes, REQUESTS, Sampler},
 };
 use crate::{
     base::{
@@ -18,21 +18,22 @@ use crate::{
     engine::Executor,
 };
 
-/// What a new version runs before it serves.
+/// The inputs to a new version's trial, which it must pass before it serves.
 #[derive(Default)]
 pub struct TrialPlan {
-    /// Requests that must succeed.
+    /// The configured warm-up requests, each of which must succeed.
     pub warmups: Vec<Vec<Tensor>>,
-    /// Used when there are no `warmups`.
-    pub recent: Vec<Outline>,
-    /// What the engine runs, if that is known.
+    /// The shapes of the live version's recent requests, which are the warm-up if there are no `warmups`.
+    pub recent: Vec<InputShapes>,
+    /// The graph that the engine runs, if it is known.
     pub graph: Option<Graph>,
 }
 
+/// The results of a trial.
 pub struct Findings {
     pub rows: Rows,
     pub independence: Independence,
-    /// Why requests must run whole and alone, if they must.
+    /// The reason that requests must run whole and alone, or `None` if they may merge.
     pub unmerged: Option<String>,
     /// The largest batch that the probe passed, if merging rests on the probe alone.
     pub probed_items: Option<usize>,
@@ -43,7 +44,7 @@ pub struct Findings {
 }
 
 /// Analyses the graph, probes if that leaves a doubt, and warms up with `warmups`, or else with the `recent` shapes.
-pub fn examine(
+pub fn run(
     spec: &BatchSpec,
     signature: &Signature,
     executor: &mut dyn Executor,
@@ -72,7 +73,7 @@ pub fn examine(
     }
 
     let mut probed_items = None;
-    let probe = Probe { signature, open: analysis.open_outputs(), is_rough: spec.is_rough };
+    let probe = Probe { signature, unproven: analysis.unproven_outputs(), is_low_precision: spec.is_low_precision };
     match sampler.as_ref().filter(|_| is_in_doubt) {
         None => {}
         Some(sampler) if spec.independent == Some(true) => {
@@ -92,8 +93,8 @@ pub fn examine(
         _ => None,
     };
     if let Some(Ok(sampler)) = sampler.as_ref().filter(|_| warmed.is_empty()) {
-        // Made-up values may not suit a real request's shape, so a failure here says nothing of the model.
-        for inputs in recent.iter().filter_map(|outline| sampler.fill(outline, 0).ok()) {
+        // Made-up values may not suit a real request's shape, so a failure here does not count against the model.
+        for inputs in recent.iter().filter_map(|shapes| sampler.fill(shapes, 0).ok()) {
             _ = executor.run_whole(&rows.fit(inputs));
         }
     }
@@ -106,8 +107,8 @@ pub fn examine(
     Ok(Findings { rows, independence, unmerged, probed_items, trial, padding_deviation })
 }
 
-/// For an engine that must see nothing but real requests. It is held to the shapes that it declares.
-pub fn leave_alone(spec: &BatchSpec, signature: &Signature) -> Result<Findings> {
+/// Skips the trial of an engine that must see only real requests, and relies on the shapes that it declares.
+pub fn skip(spec: &BatchSpec, signature: &Signature) -> Result<Findings> {
     let reason = "it may have side effects";
     let mut rows = layout(spec, signature)?;
     for (cut, info) in rows.cuts.iter_mut().zip(&signature.outputs) {
@@ -125,7 +126,7 @@ pub fn leave_alone(spec: &BatchSpec, signature: &Signature) -> Result<Findings> 
     })
 }
 
-/// What the signature and the config say, before anything has run.
+/// Derives the layout of the rows from the signature and the config, before anything has run.
 fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
     let inputs = &signature.inputs;
     let named = spec
@@ -168,6 +169,7 @@ fn layout(spec: &BatchSpec, signature: &Signature) -> Result<Rows> {
     })
 }
 
+/// Returns why the config or the signature alone rules merging out, if either does.
 fn rule_out(spec: &BatchSpec, signature: &Signature, rows: &Rows) -> Option<String> {
     let unranked = signature.inputs.iter().find(|info| info.dims.is_none()).filter(|_| spec.independent.is_none());
     Some(match unranked {

@@ -1,4 +1,4 @@
-//! A workflow's nodes that leave this process: PythonOp and GeneralRemoteOp.
+//! Reads the workflow nodes that run outside this process: PythonOp and GeneralRemoteOp.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::{
     config::{
         address,
         prototxt::Place,
-        python::{self, Role},
+        python::{self, WorkerOptions},
     },
 };
 
@@ -29,7 +29,7 @@ fn millis(params: &mut Params, key: &'static str) -> Option<Duration> {
     params.whole(key, 1..=i32::MAX as usize).map(|time| Duration::from_millis(time as u64))
 }
 
-/// Its workers, named `WORKFLOW/NODE`, and the node. An engine of the node's name is its model.
+/// Builds a PythonOp's workers, named `WORKFLOW/NODE`, and its op. An engine named like the node is its model.
 pub fn python(
     workflow: &str,
     node: &DagNode,
@@ -49,8 +49,9 @@ pub fn python(
         let (file, name) = text.rsplit_once(':')?;
         Some((std::path::absolute(known.flags.resolve(file)).ok().filter(|file| file.is_file())?, name.to_owned()))
     });
-    let (timeout, wait) = (millis(&mut params, "timeout"), millis(&mut params, "auto_batching_timeout"));
-    let role = Role {
+    let timeout = millis(&mut params, "timeout");
+    let wait = millis(&mut params, "auto_batching_timeout");
+    let options = WorkerOptions {
         name: &node.name,
         script: None,
         concurrency: node.concurrency.unwrap_or(1) as usize,
@@ -67,7 +68,7 @@ pub fn python(
         "gives": "tensors",
         "params": given.iter().map(|param| (param.key.clone(), param.value.clone().into())).collect::<serde_json::Map<_, _>>(),
     });
-    let mut workers = python::workers(&format!("{workflow}/{}", node.name), role, settings);
+    let mut workers = python::workers(&format!("{workflow}/{}", node.name), options, settings);
     workers.batching.max_queue = node.max_queue_size() as usize;
     let call =
         has_model.then(|| CallSpec { timeout, ..CallSpec::of(Callee::Model(ModelKey::unversioned(&node.name))) });
@@ -79,7 +80,7 @@ pub fn python(
     ))
 }
 
-/// A workflow with a GeneralRemoteOp, which hands on the whole request and returns the whole reply.
+/// Builds a workflow with a GeneralRemoteOp, which forwards the whole request and returns the whole reply.
 pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Option<WorkflowSpec> {
     let node = &conf.nodes[index];
     let at = place.nth("nodes", index);

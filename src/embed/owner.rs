@@ -1,6 +1,6 @@
 //! The thread that owns an embedded runtime from its first load to its last callback.
 //!
-//! Since no host thread owns any of it, a close can be asked for from anywhere, or never.
+//! No host thread owns any part of the runtime, so the host may close it from any thread, or never.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::oneshot;
 use tracing::Dispatch;
 
-use super::{Flag, Open, Options, callbacks::CallbackThread};
+use super::{Latch, OpenRuntime, Options, callbacks::CallbackThread};
 use crate::{
     base::{
         error::{Error, Report, Result, error},
@@ -21,29 +21,29 @@ use crate::{
     server::{self, Bound},
 };
 
-pub struct Keeper {
+pub struct OwnerThread {
     pub flags: Flags,
     pub report: Report,
     pub options: Options,
     pub log: Option<Dispatch>,
-    pub stop: Arc<Flag>,
+    pub stop: Arc<Latch>,
     pub callback_thread: CallbackThread,
-    pub presence: fork::Presence,
+    pub runtime_guard: fork::RuntimeGuard,
 }
 
-impl Keeper {
-    /// Drops `opened` if it cannot open, and returns why.
-    pub fn run(mut self, opened: oneshot::Sender<Open>) -> Result<()> {
+impl OwnerThread {
+    /// Opens the runtime, sends it to `opened`, and serves until it is stopped. If it cannot open, `opened` is dropped.
+    pub fn run(mut self, opened: oneshot::Sender<OpenRuntime>) -> Result<()> {
         let mut opened = Some(opened);
         let outcome = self.configure().and_then(|config| self.serve(config, &mut opened));
         buffer::release_older_than(Duration::ZERO);
-        let Self { options, callback_thread, presence, .. } = self;
+        let Self { options, callback_thread, runtime_guard, .. } = self;
         options
             .release
             .filter(|_| opened.is_none())
             .into_iter()
             .for_each(|last| callback_thread.callbacks().finish_with(last));
-        drop((callback_thread, presence));
+        drop((callback_thread, runtime_guard));
         outcome
     }
 
@@ -61,13 +61,13 @@ impl Keeper {
     fn serve(
         &mut self,
         Config { spec, repository, server, tools }: Config,
-        opened: &mut Option<oneshot::Sender<Open>>,
+        opened: &mut Option<oneshot::Sender<OpenRuntime>>,
     ) -> Result<()> {
         let listens = self.options.listen;
         let time_limit = server.shutdown_timeout;
         let mut builder =
             if listens { server::threads(&server) } else { tokio::runtime::Builder::new_current_thread() };
-        let tokio = builder.enable_time().on_thread_start(threads::adopter()).build();
+        let tokio = builder.enable_time().on_thread_start(threads::context_inheritor()).build();
         let tokio = tokio.map_err(|cause| error!(Config, "cannot start the runtime's threads: {cause}"))?;
         let bound = listens.then(|| Bound::new(server)).transpose()?;
         let addresses = bound.as_ref().map_or(Vec::new(), |bound| bound.addresses.clone());
@@ -77,11 +77,11 @@ impl Keeper {
             Serving::start((spec, repository), tools, op_types, self.reload_observer()).map_err(Error::all)?;
         let outcome = tokio.block_on(async {
             let server = bound.map(|bound| bound.listen(serving.clone())).transpose()?;
-            addresses.iter().for_each(|(address, speaks)| tracing::info!("listening on {address} ({speaks})"));
-            let cut_off = Arc::new(Flag::default());
+            addresses.iter().for_each(|(address, protocols)| tracing::info!("listening on {address} ({protocols})"));
+            let cut_off = Arc::new(Latch::default());
             let (token, mut drained) = oneshot::channel();
             let callbacks = self.callback_thread.callbacks();
-            let open = Open {
+            let open = OpenRuntime {
                 serving: serving.clone(),
                 tokio: tokio.handle().clone(),
                 callbacks: callbacks.clone(),
@@ -90,7 +90,7 @@ impl Keeper {
                 addresses,
                 _drained: token,
             };
-            // By way of the callback thread, so that the host has had every line of the start when it gets this.
+            // The callback thread sends this, so that the host has every start-up log line when `open` returns.
             opened
                 .take()
                 .into_iter()
@@ -114,7 +114,7 @@ impl Keeper {
             let (drained, served) = tokio::join!(drain, served);
             drained.and(served.unwrap_or(Ok(())))
         });
-        // The network's tasks go first, so that the models are freed here.
+        // The network tasks are dropped first, so that this thread is the one that frees the models.
         drop(tokio);
         outcome
     }
