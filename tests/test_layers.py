@@ -1,4 +1,4 @@
-"""The imports of src/ against the table in docs/architecture.md."""
+"""The imports of src/ against the table in docs/architecture.md, and that page against src/."""
 
 import functools
 import re
@@ -76,3 +76,12 @@ def test_the_files_and_folders_in_one_folder_import_each_other_in_no_circle():
 
     circles = filter(None, (circle_from([module], set()) for module in sorted(siblings)))
     assert [" > ".join("::".join(module) for module in circle) for circle in circles] == []
+
+
+def test_the_files_and_the_code_that_the_page_shows_are_real():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`(\w+/[\w/]+\.rs)`", page)
+    assert len(named) > 30 and [name for name in named if not (SOURCE / name).is_file()] == []
+    source = "".join(file.read_text() for file in SOURCE.rglob("*.rs"))
+    lines = "".join(re.findall(r"```rust\n(.*?)```", page, re.DOTALL)).splitlines()
+    assert lines and [line for line in lines if line.strip() not in source] == []

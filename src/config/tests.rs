@@ -135,3 +135,10 @@ fn a_wrong_flag_is_named_with_its_fix() {
         assert_says(&tree.errors(flag), words);
     }
 }
+
+#[test]
+fn flag_files_that_nest_too_deep_are_not_called_a_circle() {
+    let tree = Tree::paddle();
+    (0..20).for_each(|depth| tree.write(&format!("{depth}.conf"), &format!("--flagfile={}.conf", depth + 1)));
+    assert_says(&tree.errors("--flagfile=0.conf"), "flag files nest over 16 deep");
+}

@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::base::spec::{
-    Callee, EnsembleSpec, ImageOpSpec, ModelKey, OpSpec, PipelineSpec, RemoteSpec, ServiceSpec, StageSpec, StepSpec,
-    WorkflowSpec,
+    Callee, EnsembleSpec, ModelKey, OpSpec, PipelineSpec, RemoteSpec, ServiceSpec, StageSpec, StepSpec, WorkflowSpec,
 };
 
 pub fn of(service: &ServiceSpec) -> Vec<Value> {
@@ -25,7 +24,7 @@ fn workflow(spec: &WorkflowSpec) -> Vec<Value> {
     let op = |op: &OpSpec| match op {
         OpSpec::Reader => "reader".into(),
         OpSpec::Infer(_) => "infer".into(),
-        OpSpec::Image(image, _) => image_op(image).into(),
+        OpSpec::Image(image, _) => image.description().into(),
         OpSpec::Python(stage) => stage_op(stage),
         OpSpec::Remote(remote) => remote_op(remote),
         OpSpec::Response => "response".into(),
@@ -34,16 +33,6 @@ fn workflow(spec: &WorkflowSpec) -> Vec<Value> {
     nodes
         .map(|each| node(&each.name, &op(&each.op), each.op.model(), each.edges.iter().map(|edge| edge.from)))
         .collect()
-}
-
-fn image_op(spec: &ImageOpSpec) -> &'static str {
-    match spec {
-        ImageOpSpec::Input(_) => "image input",
-        ImageOpSpec::Classify(_) => "classify",
-        ImageOpSpec::Detect(_) | ImageOpSpec::PaddleDetect(..) => "text detection",
-        ImageOpSpec::Direction(_) => "text direction",
-        ImageOpSpec::Recognise(_) | ImageOpSpec::PaddleRecognise => "text recognition",
-    }
 }
 
 fn remote_op(spec: &RemoteSpec) -> String {

@@ -17,6 +17,19 @@ pub enum ImageOpSpec {
     PaddleRecognise,
 }
 
+impl ImageOpSpec {
+    /// Returns the words that the status page shows for the op.
+    pub fn description(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "image input",
+            Self::Classify(_) => "classify",
+            Self::Detect(_) | Self::PaddleDetect(..) => "text detection",
+            Self::Direction(_) => "text direction",
+            Self::Recognise(_) | Self::PaddleRecognise => "text recognition",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Size {
     pub width: usize,

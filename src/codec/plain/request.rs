@@ -62,7 +62,7 @@ impl Query {
     }
 }
 
-/// Python code declares no inputs, so this stands for any of them. A bare body gets its name.
+/// A stand-in for any input of a service that declares none. A bare body is fed under this input's name, `data`.
 static UNDECLARED: LazyLock<TensorInfo> = LazyLock::new(|| TensorInfo::new("data", DType::String, None));
 
 /// The inputs that a service takes.

@@ -38,7 +38,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// Parses the command line and the flag files that it names. The last setting of a flag wins.
+    /// Parses the command line and its flag files. A flag's last setting wins, unless the flag accumulates.
     pub fn parse(arguments: &[String], report: &mut Report) -> Self {
         Self::default().read(arguments, None, report)
     }
@@ -98,8 +98,11 @@ impl Flags {
 
     fn take_file(&mut self, path: &Path, named_at: &Origin, open_files: &mut Vec<PathBuf>, report: &mut Report) {
         let identity = path.canonicalize().unwrap_or_else(|_| path.into());
-        if open_files.contains(&identity) || open_files.len() == DEEPEST_FLAG_FILE {
+        if open_files.contains(&identity) {
             return report.error(named_at, format!("{} includes itself; remove this --flagfile", path.display()));
+        }
+        if open_files.len() == DEEPEST_FLAG_FILE {
+            return report.error(named_at, format!("flag files nest over {DEEPEST_FLAG_FILE} deep; join some of them"));
         }
         let Some(bytes) =
             report.keep(text::read_bytes(path).map_err(|error| named_at.locate(error.about("--flagfile"))))
@@ -119,7 +122,7 @@ impl Flags {
         open_files.pop();
     }
 
-    /// Gives each flag that has no effect its notice, and each that cannot be honoured its refusal.
+    /// Reports a notice for each flag that has no effect, and an error for each that is not supported.
     pub fn report_effects(&self, report: &mut Report) {
         for (name, (values, origin)) in &self.set {
             let flag = known(name);
@@ -195,8 +198,8 @@ fn known(name: &str) -> Flag {
     table::find(name).expect("code asks only for flags of the table")
 }
 
-/// Gives a notice when a later setting replaces a text or a list, since the user may have meant both. Overriding a
-/// number, a switch or another file's setting is usual and gets none, but a replaced `--model` always does.
+/// Gives a notice when a text or a list is set twice in one file or on the command line, since the user may have
+/// meant both values. A replaced `--model` gets the notice wherever it was set.
 fn report_replaced(flag: Flag, earlier: &Setting, later: &Setting, report: &mut Report) {
     let is_same_source = match (&earlier.1, &later.1) {
         (Origin::Line { file, .. }, Origin::Line { file: other, .. }) => file == other,
@@ -217,8 +220,8 @@ fn report_replaced(flag: Flag, earlier: &Setting, later: &Setting, report: &mut 
     report.notice(&earlier.1, format!("--{name}={lost} has no effect: a later --{name} takes its place{advice}"));
 }
 
-/// Reports an unknown flag. As in gflags, it is only a notice in a flag file, which programs may share. A misspelt
-/// security flag is an error anywhere, so that it cannot leave the server open.
+/// Reports an unknown flag: an error on the command line, but a notice in a flag file, which other programs may share.
+/// A misspelt security flag is an error anywhere, so that it cannot leave the server open.
 fn report_unknown(name: &str, origin: &Origin, report: &mut Report) {
     const SECURITY_FLAGS: [&str; 10] = [
         "host",

@@ -28,7 +28,7 @@ impl Engines {
     }
 }
 
-/// Joins the two as Paddle does, so a `file` that starts with `/` is inside `folder`, if it exists there.
+/// Joins `folder` and `file`. As in Paddle, `/x` means `folder/x`; if that does not exist, it is an absolute path.
 pub fn join(folder: &str, file: &str) -> PathBuf {
     let inside = Path::new(folder).join(file.trim_start_matches('/'));
     if file.starts_with('/') && !inside.exists() { file.into() } else { inside }

@@ -1,7 +1,7 @@
 //! Checks the tensors that a config declares against a model's real signature.
 //!
 //! Real configs are loose: their shapes drop variable dimensions and their LoD flags are often wrong, so those only
-//! warn. A wrong name or type is an error only if `strict`, which is where the reader feeds the model directly.
+//! warn. A wrong name or type is an error only for a model that the reader feeds directly.
 
 use crate::base::{
     error::{Report, list},

@@ -1,7 +1,8 @@
 //! The server's end of the socket and the shared memory that lead to one worker. The two sides take turns.
 //!
 //! A frame has four parts: the header's size and the body's size, in eight bytes each, a JSON header, and the body.
-//! The header holds a head and a list of records, each with its values' names, kinds, shapes and places in the body.
+//! The header holds a head and a list of records. Each value in a record has a name, a kind and a shape, and then
+//! its start and end in the body if the server sends it, or its length if the worker does.
 //! A large body goes through shared memory instead of the socket. That memory has no name, so nothing can leak it.
 
 use std::{
@@ -33,7 +34,7 @@ const ALIGNMENT: usize = 16;
 
 pub struct Channel {
     pub socket: UnixStream,
-    /// A warning to log whenever the timeout passes. If it is set, the wait goes on instead of failing.
+    /// A warning to log each time a read times out. If it is set, the read keeps waiting instead of failing.
     pub warning: Option<String>,
     timeout: Duration,
     memory: File,
@@ -138,7 +139,7 @@ impl Channel {
         Ok((head, records.collect::<Option<_>>().ok_or_else(malformed)?))
     }
 
-    /// Waits for bytes with `poll`, because a thread that waits in `read` is also woken whenever the worker reads.
+    /// Waits for bytes with `poll`. A thread blocked in `read` would wake for nothing each time the worker reads.
     fn wait(&self) -> io::Result<()> {
         let mut line = libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         let millis = self.timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);

@@ -39,7 +39,7 @@ pub struct Findings {
     pub probed_items: Option<usize>,
     /// An input that the engine ran, or why none could be made up.
     pub trial: Result<Vec<Tensor>>,
-    /// How far padding moved the probe's answer, as a share of its largest value.
+    /// The largest change that padding caused in the probe's output, as a fraction of that output's largest value.
     pub padding_deviation: Option<f64>,
 }
 
