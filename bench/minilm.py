@@ -43,6 +43,16 @@ def serving(
             yield server, folder
 
 
+def checker(check: Callable[[Any], None]) -> Callable[[bytes], None]:
+    """Gives `check` each distinct answer once. A busy client would slow a server whose core shares its caches."""
+
+    @functools.lru_cache(64)
+    def check_output(output: bytes) -> None:
+        check(np.array(Response.FromString(output).outputs[0].tensor[0].float_data))
+
+    return lambda payload: check_output(Response(outputs=Response.FromString(payload).outputs).SerializeToString())
+
+
 class MiniLm:
     """The engine called directly, on one thread of the server's core."""
 
@@ -64,12 +74,11 @@ class MiniLm:
         return rows / took
 
     def call(self, timeout_ms: int | None = None) -> Call:
-        def check(payload: bytes) -> None:
-            served = np.array(Response.FromString(payload).outputs[0].tensor[0].float_data)
+        def check(served: Any) -> None:
             if np.abs(served - self.expected).max() > 1e-4:
                 raise ValueError("MiniLM gave a wrong answer")
 
-        return Call("minilm", request(**self.feed).SerializeToString(), check, timeout_ms)
+        return Call("minilm", request(**self.feed).SerializeToString(), checker(check), timeout_ms)
 
 
 def neighbour_call() -> Call:
@@ -96,15 +105,21 @@ def batching() -> Iterator[Row]:
             yield Row("  throughput / the baseline's", beside_baseline(model.call(), BASELINE))
 
 
+def throughput_ratios(first: tuple[Any, Call], second: tuple[Any, Call]) -> list[float]:
+    """The first server's throughput over the second's. The order of turns cancels a drift in the machine's speed."""
+
+    def gain() -> float:
+        turns = first, second, second, first
+        rates = [closed_loop(server.port, [call], 32, SECONDS / 2).rate() for server, call in turns]
+        return float((rates[0] + rates[3]) / (rates[1] + rates[2]))
+
+    return [gain() for _ in range(PASSES)]
+
+
 def beside_baseline(call: Call, baseline: Path) -> list[float]:
     engine = "runtime_thread_num: 1"
     with serving(engine) as (ours, _), on_cores(CORES), serving(engine, binary=baseline) as (theirs, _):
-
-        def gain() -> float:
-            rates = [closed_loop(each.port, [call], 32, SECONDS / 2).rate() for each in (ours, theirs, theirs, ours)]
-            return (rates[0] + rates[3]) / (rates[1] + rates[2])
-
-        return [gain() for _ in range(PASSES)]
+        return throughput_ratios((ours, call), (theirs, call))
 
 
 def memory() -> Iterator[Row]:
@@ -177,20 +192,17 @@ def int8() -> Iterator[Row]:
     """The target for throughput is for a CPU with VNNI, the instructions for 8-bit products."""
     model, lowest = MiniLm(32), [1.0]
 
-    def check(payload: bytes) -> None:
-        served = np.array(Response.FromString(payload).outputs[0].tensor[0].float_data)
+    def check(served: Any) -> None:
         lowest[0] = min(lowest[0], served @ model.expected / np.linalg.norm(served) / np.linalg.norm(model.expected))
 
     rough, tools = (
-        Call("minilm", request(**model.feed).SerializeToString(), check),
+        Call("minilm", request(**model.feed).SerializeToString(), checker(check)),
         f"--onnx_tools={hosts.SITE_PACKAGES}",
     )
     for mode, engine in ("merged", "runtime_thread_num: 1"), ("whole", ""):
-        flags, gains = (engine, "--thread=1"), []
+        flags = engine, "--thread=1"
         with serving(*flags) as (exact, _), on_cores(CORES), serving(*flags, "--precision=int8", tools) as (lowered, _):
-            for _pass in range(PASSES):
-                rate = closed_loop(lowered.port, [rough], 32, SECONDS).rate()
-                gains.append(rate / closed_loop(exact.port, [model.call()], 32, SECONDS).rate())
+            gains = throughput_ratios((lowered, rough), (exact, model.call()))
         yield Row(
             f"MiniLM, 32 tokens, 32 clients, {mode}: --precision=int8 / FP32 throughput",
             gains,

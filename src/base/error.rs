@@ -47,7 +47,7 @@ pub enum Kind {
     Op,
     /// A pipeline's op failed with this `err_no`.
     Coded(i32),
-    /// The runtime's threads stayed behind in a parent process.
+    /// The process was forked while a runtime was open, so it has none of that runtime's threads.
     Forked,
     Internal,
 }
@@ -216,7 +216,7 @@ impl Report {
     }
 }
 
-/// Returns the candidate that is spelled most like `word`.
+/// Returns the candidate that is spelled most like `word`, however unlike. It is `None` only without candidates.
 pub fn nearest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     let word: String = word.chars().take(100).collect::<String>().to_lowercase();
     let likeness = |candidate: &S| {

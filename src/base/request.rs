@@ -39,7 +39,7 @@ pub struct RequestContext {
     /// The server's number for the request, which Python ops see. It is 0 until [`numbered`](Self::numbered) sets it.
     pub data_id: u64,
     pub deadline: Option<Instant>,
-    /// Priority 1 goes first in a queue, and 0 means the queue's default.
+    /// The priority in a queue: 1 goes first, and 0 means the queue's default level.
     pub priority: u32,
     /// The most microseconds to wait in a queue that lets requests choose. It is 0 if the request sets no limit.
     pub queue_micros: u32,

@@ -97,7 +97,7 @@ fn unexpected_argument(word: &str) -> Error {
 
 fn configure(flags: &Flags, report: &mut Report) -> (Config, OpTypes) {
     let mut op_types = OpTypes::default();
-    // Loading on a thread without signals keeps them from a plug-in's threads. This thread can still be interrupted.
+    // Plug-ins load on a thread with signals blocked, so that their threads take none. This one stays interruptible.
     if flags.origin("op_library").is_some() {
         thread::scope(|scope| {
             _ = threads::without_signals(|| scope.spawn(|| plugin::load_all(flags, &mut op_types, report)))
@@ -120,7 +120,7 @@ fn start(flags: &Flags, report: &mut Report) {
 
 /// Runs `serving check FLAGS`: loads every model whose config is valid, as serving would.
 fn check_all(flags: &Flags, report: &mut Report) {
-    // Without the flags that name them, the default config files would only add false errors.
+    // If parsing failed and no flag names a config, reading the default config files would only add false errors.
     if !report.errors.is_empty()
         && flags
             .names()

@@ -21,7 +21,8 @@ use crate::{
     scheduler,
 };
 
-/// Prepares every model. With `output`, it also writes each as a self-contained folder: `output`, or one inside it.
+/// Prepares every model. With `output`, it also writes each as a self-contained folder inside `output`, or as `output`
+/// itself if it is the only model and not in a repository.
 pub fn run(config: Config, output: Option<PathBuf>, report: &mut Report) {
     let libraries = Libraries::new(config.tools);
     let models: Vec<(&ModelSpec, &Path)> =

@@ -37,7 +37,7 @@ pub struct Registration {
     _locked: File,
 }
 
-/// Returns the folder that groups the servers that one `stop` ends. As in Paddle, it is `$SERVING_HOME` or else `.`.
+/// Returns the folder by which `stop` picks its servers. As in Paddle, it is `$SERVING_HOME` or else `.`.
 fn home() -> String {
     let home = env::var_os("SERVING_HOME").filter(|home| !home.is_empty()).map_or(PathBuf::from("."), PathBuf::from);
     home.canonicalize().unwrap_or(home).to_string_lossy().into_owned()

@@ -17,7 +17,7 @@ pub struct Budget {
 pub struct Charge {
     budget: Arc<Budget>,
     bytes: usize,
-    /// These bytes have been added, but are too few yet to be worth an atomic operation.
+    /// The bytes that `add` has counted but not yet taken from the budget, which saves atomic operations.
     unbooked: usize,
 }
 

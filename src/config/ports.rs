@@ -9,7 +9,7 @@ use crate::base::{
     spec::{PortPlan, Protocols},
 };
 
-/// Plans the ports. `main` are those of Paddle's dialects. If there are none, Triton's ports open by default.
+/// Plans the ports. `main` holds those of Paddle's dialects. Without them or `--port`, Triton's ports open by default.
 pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
     let is_set = |name: &str| flags.origin(name).is_some();
     let plan = |host_flags: &[&'static str], port_flag, port, protocols| {

@@ -167,7 +167,7 @@ struct Open {
     start: Mark,
     anchor: Option<String>,
     items: Vec<Node>,
-    /// The number of values that had been read when it began.
+    /// The number of values in the document before this list or map began.
     count: usize,
 }
 

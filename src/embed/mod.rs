@@ -86,7 +86,7 @@ struct OpenRuntime {
     /// A latch that is set when the drain runs out of time. Calls in progress then fail.
     cut_off: Arc<Latch>,
     addresses: Vec<(SocketAddr, Protocols)>,
-    /// Dropping this ends the drain. It is the last field, so that the owner thread is the one to drop the runtime.
+    /// Dropping this ends the drain. It is declared after `serving`, so that the owner thread drops the runtime last.
     _drained: oneshot::Sender<()>,
 }
 
@@ -219,7 +219,8 @@ thread_local! {
     static CALLING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Marks a thread that is in a blocking call. If a signal handler there calls `exit`, `close` must not wait for it.
+/// Marks a thread that is in a blocking call. If a signal handler on that thread calls `exit`, `close` must not wait
+/// for the call, which can never end.
 struct Calling(bool);
 
 impl Calling {

@@ -1,6 +1,6 @@
 //! Wraps the CUDA driver, which is loaded at run time: devices, streams, events and memory.
 //!
-//! Using an object changes the thread's current device, so use them only on our own threads, never on a host's.
+//! Using one of these objects changes the thread's current device, so use them only on our threads, never on a host's.
 
 use std::{
     collections::BTreeMap,
@@ -144,8 +144,8 @@ impl Device {
         self.fault.get()
     }
 
-    /// Waits after `error` until `streams` are idle. If that fails too, the error is sticky and marks the device
-    /// faulty.
+    /// Waits until `streams` are idle after `error`, and returns the error to report. If an engine error also makes the
+    /// waiting fail, the device is marked as faulty for the rest of the process.
     pub fn recover(&self, streams: &[&Stream], error: Error) -> Error {
         let is_sticky = |stream: &&Stream| stream.synchronize().is_err() && stream.synchronize().is_err();
         if error.kind != Kind::Engine || !streams.iter().any(is_sticky) {
@@ -168,7 +168,7 @@ impl Device {
 /// A queue of work on one device. That device must be [entered](Device::enter) before any method is called.
 pub struct Stream(sys::CUstream, &'static Device);
 
-/// A point in a stream's work, for another to wait for.
+/// A point in a stream's work, which another stream or the host can wait for.
 pub struct Event(sys::CUevent, &'static Device);
 
 /// A buffer on the device, with a staging buffer of the same size in pinned host memory for asynchronous copies.
@@ -262,8 +262,7 @@ impl StagedBuffer {
         Self { host: ptr::null_mut(), address: 0, capacity: 0, device }
     }
 
-    /// Makes room for `size` bytes. Growing discards the contents, and at least doubles the capacity so that it is
-    /// rare.
+    /// Makes room for `size` bytes. Growing discards the contents and at least doubles the capacity.
     pub fn reserve(&mut self, size: usize) -> Result<()> {
         if self.capacity >= size.max(1) {
             return Ok(());

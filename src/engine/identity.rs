@@ -1,4 +1,4 @@
-//! Implements an engine with no model, whose outputs repeat its inputs. It measures the cost of all else in a request.
+//! Implements an engine with no model, whose outputs repeat its inputs, for measuring the server's own overhead.
 
 use std::{sync::Arc, thread, time::Duration};
 

@@ -84,7 +84,7 @@ pub trait Engine: Send + Sync {
 
     fn signature(&self) -> &Signature;
 
-    /// Returns the engine that this one wraps, if any. The next three methods then default to that engine's.
+    /// Returns the engine that this one wraps, if any. `traits`, `fault` and `workers` then default to that engine's.
     fn inner(&self) -> Option<&dyn Engine> {
         None
     }
@@ -93,7 +93,7 @@ pub trait Engine: Send + Sync {
         self.inner().map(Engine::traits).unwrap_or_default()
     }
 
-    /// Returns why the engine can run nothing, for as long as that is so.
+    /// Returns the error that keeps the engine from running anything, or `None` while it works.
     fn fault(&self) -> Option<Error> {
         self.inner().map_or_else(|| self.workers()?.fault(), Engine::fault)
     }

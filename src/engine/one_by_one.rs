@@ -1,5 +1,5 @@
-//! Paddle's converter makes a detector's `multiclass_nms` right only for one image. This wrapper gives the engine one
-//! row at a time and joins the outputs, which is what Paddle gives for a batch: all boxes, and a count for each image.
+//! Runs an engine on one row at a time, since Paddle's converter makes a detector's `multiclass_nms` right only for one
+//! image. The joined outputs are what Paddle gives for a batch: all the boxes, and a count for each image.
 
 use std::sync::Arc;
 

@@ -132,7 +132,8 @@ impl Binder<'_> {
         let inputs = signature.inputs.iter().filter_map(|info| self.wire(node, &signature, info)).collect();
         let first = self.take_slots(signature.outputs.len());
         let step = Step {
-            // Errors of a repository's model do not name the node: it is the only one, and clients match the prefix.
+            // Errors of a repository's model do not name the node, since it is the only step and clients match the
+            // start of the message.
             is_named: model.as_ref().is_none_or(|model| model.interface.is_none()),
             node: node.name.clone(),
             op,
@@ -212,7 +213,7 @@ impl Binder<'_> {
             slot: self.take_slots(1),
         };
         let wire = Wire { slot: binding.slot, from_reader: true };
-        // Readers are the first nodes, so a reader's index is the same in both lists.
+        // Readers are the first nodes, so a reader has the same index in `spec.nodes` and in `graph.readers`.
         self.graph.readers[edge.from].1.push(binding);
         wire
     }
@@ -224,7 +225,7 @@ impl Binder<'_> {
             side.is_some_and(|all| all.iter().all(|info| info.name != *name))
         };
         for (from, to) in &edge.renames {
-            // A node with several models before it may also rename a tensor only to avoid a clash.
+            // A rename whose `to` is no input is valid if its `from` is one: it moves a clashing tensor out of the way.
             let unwanted = lacks(inputs, to) && lacks(inputs, from);
             if lacks(outputs, from) || unwanted {
                 let sides = format!(
@@ -271,7 +272,7 @@ impl Binder<'_> {
     }
 }
 
-/// Returns the name before `edge` of the tensor that is `name` after it, or `None` if that name is renamed away.
+/// Undoes the renames of `edge`: returns the producer's name for `name`, or `None` if `name` is renamed away.
 fn name_before<'a>(edge: &'a Edge, name: &'a Name) -> Option<&'a Name> {
     let renamed = edge.renames.iter().find(|rename| rename.1 == *name).map(|rename| &rename.0);
     renamed.or(edge.renames.iter().all(|rename| rename.0 != *name).then_some(name))

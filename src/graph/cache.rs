@@ -89,7 +89,7 @@ impl Cache {
         self.held.lock().bytes
     }
 
-    /// Frees the entries on the caller's thread, so that no request pays for that.
+    /// Empties the cache. The entries are freed on the caller's thread, outside the lock, so that no request waits.
     pub fn clear(&self) {
         let _freed_after_unlock =
             std::mem::replace(&mut *self.held.lock(), Held { entries: LruCache::unbounded(), bytes: 0 });

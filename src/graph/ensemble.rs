@@ -121,7 +121,7 @@ fn fitted(tensor: Tensor, info: &TensorInfo, spare_axis: usize) -> Tensor {
     shape.and_then(|shape| tensor.clone().reshaped(shape)).unwrap_or(tensor)
 }
 
-/// Describes an input that the graph does not check, because the op first fits it to its shape.
+/// Describes an input of any shape, so that the graph lets it through and the op can make it fit with [`fitted`].
 fn unchecked(info: &TensorInfo) -> TensorInfo {
     TensorInfo { is_optional: true, ..TensorInfo::new(&info.name, info.dtype, None) }
 }

@@ -30,7 +30,7 @@ use crate::{
     scheduler::Version,
 };
 
-/// A bound workflow, ensemble or pipeline. A request keeps its service, and so the same versions from first op to last.
+/// A bound workflow, ensemble or pipeline. A request holds its service, so all its ops see the same model versions.
 pub struct Service {
     all: Arc<Spec>,
     /// The position of this service's spec in `all.services`.
@@ -63,8 +63,8 @@ pub struct Bindings<'a> {
 }
 
 impl Service {
-    /// Binds a service. It fails if an ensemble does not fit its members. If `report` gets errors, do not run the
-    /// result.
+    /// Binds a service, which must not be run if `report` gets errors. It fails if a relay cannot be set up, or if an
+    /// ensemble does not fit its members.
     pub fn bind(all: &Arc<Spec>, position: usize, bindings: Bindings, report: &mut Report) -> Result<Self> {
         let spec = &all.services[position];
         let relay = spec.relay().map(|remote| Remote::new(remote, bindings.reactor)).transpose()?;
@@ -136,7 +136,7 @@ impl Service {
         !self.graphs.is_empty()
     }
 
-    /// Returns the feeds, with each that matches an input parsed from text or converted to that input's type.
+    /// Parses or converts each feed to the type of the input that it names. Any other feed keeps its type.
     pub fn parse_texts(&self, feeds: &[Feed]) -> Result<Vec<Feed>> {
         let record = Record::of_feeds(feeds)?;
         let typed = |name: &Name| match self

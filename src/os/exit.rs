@@ -1,7 +1,7 @@
 //! Keeps threads out of a loaded library's code once `exit` starts to destroy its static objects.
 //!
-//! `exit` runs handlers newest first, and a C++ library adds one whenever it first uses a static object. So this module
-//! adds its own handler again after each of those, which makes it run first.
+//! `exit` runs handlers newest first, and a C++ library registers one whenever it first uses a static object. This
+//! module registers its own handler again each time that happens, so that its handler always runs first.
 
 use std::{
     cell::Cell,

@@ -1,4 +1,4 @@
-//! Detects a `fork`. The child of a process with an open runtime has its locks and queues, but none of its threads.
+//! Detects a `fork`. The child inherits an open runtime's locks and queues, but none of its threads.
 
 use std::sync::{
     Once,

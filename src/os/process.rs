@@ -47,8 +47,8 @@ pub fn open_files_limit(wanted: usize) -> usize {
     }
 }
 
-/// Returns the path from which the shared library at `address` was loaded, or `None` if that is not absolute. The
-/// loader's entry for the program itself has only the name that the program was called by.
+/// Returns the path of the shared library at `address`, or `None` if that path is not absolute. This rules out the bare
+/// name that the loader may report for the program itself.
 pub fn file_at(address: *const c_void) -> Option<PathBuf> {
     Some(PathBuf::from(OsStr::from_bytes(name_at(address)?.to_bytes()))).filter(|path| path.is_absolute())
 }

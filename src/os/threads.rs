@@ -78,7 +78,7 @@ pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 's
     thread.map_err(|cause| error!(Config, "cannot start the thread {name}: {cause}; ask for fewer threads"))
 }
 
-/// Calls `start` with signals blocked. The threads that it starts inherit that, as do theirs, such as an engine's.
+/// Calls `start` with signals blocked. Its threads and their descendants, such as an engine's, inherit the mask.
 pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let mut blocked = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();

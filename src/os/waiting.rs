@@ -60,7 +60,7 @@ impl BlockingExecutor {
     }
 
     pub fn block_on<F: Future>(&self, future: Pin<&mut F>) -> F::Output {
-        // A Rust host may call from a Tokio task, whose budget would otherwise run out here for good.
+        // A Rust host may call from a Tokio task. That task cannot yield here, so its budget would never be refilled.
         let mut future = pin!(tokio::task::unconstrained(future));
         // Work that runs in place is done at the first poll, and needs nothing to wake it.
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {

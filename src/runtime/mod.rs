@@ -119,7 +119,7 @@ impl Runtime {
                 Err(error) => report.errors.push(load.model.spec.origin.locate(error.clone())),
             }
         }
-        // An ensemble may become unable to answer only because a member was removed. It then waits for that member.
+        // A working ensemble may break only when a member is removed. That is logged, and it waits for the member.
         let is_removal = live.all().any(|(spec, _)| routes.versions(&spec.name).next().is_none());
         for (spec, service) in routes.all().filter(|(spec, _)| spec.ensemble.is_some()) {
             match (service, live.versions(&spec.name).find(|(old, _)| *old == spec)) {

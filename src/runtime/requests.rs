@@ -97,7 +97,7 @@ impl Runtime {
 pub struct Admission {
     pub deadline: Option<Instant>,
     pub started: Instant,
-    /// The routes at admission. Take them once the service is found, so that the request pins no other model.
+    /// The routes at admission. Drop them once the service is found, so that the request keeps no other model alive.
     pub routes: Option<Arc<Routes>>,
     pub permit: Option<ConcurrencyPermit>,
 }

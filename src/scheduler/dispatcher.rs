@@ -87,7 +87,7 @@ impl<'a, P: Payload> Pending<'a, P> {
             .await
             .unwrap_or_else(|_| Err(error!(Internal, "the request was lost in the queue; please report this")));
         let job = self.job.take().expect("it is held until here");
-        // A split request can be answered before all of it has run.
+        // A split request is answered early if one piece fails or it is rerun whole, so the rest must leave the queue.
         if job.is_partly_queued.load(Relaxed) {
             self.queue.remove(&job);
         }

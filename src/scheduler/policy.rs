@@ -104,7 +104,8 @@ impl Policy {
         end.map_or_else(Decision::WaitUntil, |closed| Decision::Run(takes, closed))
     }
 
-    /// Returns how many of `takes` make a preferred size, or else stay within the largest if together they exceed it.
+    /// Returns how many of `takes` add up to a preferred size. Failing that, if they exceed the largest preferred size,
+    /// it returns how many fit in that size, and at least one.
     fn preferred_count(&self, takes: &Takes) -> Option<usize> {
         let largest = *self.preferred.last()?;
         let mut size = 0;

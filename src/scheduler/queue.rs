@@ -46,7 +46,7 @@ struct State<P: Payload> {
     has_runner: bool,
     /// No waiting request expires before this.
     next_expiry: Option<Instant>,
-    /// The times of the last two batches. They are reset whenever a thread goes idle.
+    /// The run times of the last two batches. They are reset whenever a thread goes idle.
     recent_runs: [Duration; 2],
 }
 
@@ -108,8 +108,8 @@ impl<P: Payload> Queue<P> {
         Ok(())
     }
 
-    /// Queues the job without waking a runtime thread. Returns a guard to the first such caller, which must then run
-    /// the queue.
+    /// Queues the job without waking a runtime thread. If no caller holds the [`RunnerGuard`], this one gets it, and
+    /// must then run the queue.
     pub fn push_without_waking(&self, job: Arc<Job<P>>) -> Result<Option<RunnerGuard<'_, P>>> {
         let mut state = self.insert(job)?;
         Ok((!std::mem::replace(&mut state.has_runner, true)).then(|| RunnerGuard(self)))
@@ -255,10 +255,9 @@ impl<P: Payload> Queue<P> {
 
     /// Drops the requests of `takes` that are cancelled or cannot finish in time. Returns whether there were any.
     fn drop_too_late(&self, state: &mut State<P>, takes: &Takes, now: Instant) -> bool {
-        // Under a backlog the oldest requests are about to expire. Running them would spend all the engine's time on
-        // answers that come too late, so those that cannot finish give way to those that can.
-        // If more than one batch waits behind them, they must have time for two runs, since one slow run fails them
-        // all.
+        // Under a backlog the oldest requests are about to expire, and running them would only give late answers. So a
+        // request is dropped unless it has time for one run, if others wait behind it. If more than one batch waits, it
+        // needs time for two runs, since one slow run would make its whole batch late.
         let batches_behind = (state.waiting.len() - takes.len()).div_ceil(takes.len()).min(2);
         let needed = state.recent_runs[0].min(state.recent_runs[1]) * batches_behind as u32;
         let before = state.waiting.len();

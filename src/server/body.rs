@@ -65,7 +65,7 @@ impl Incoming {
 }
 
 impl RequestBody {
-    /// Reads the whole body, within the limits on size and time. For gRPC, `max_body_size` leaves out the prefix.
+    /// Reads the whole body, within the limits on size and time. gRPC's prefix does not count towards `max_body_size`.
     pub async fn read(
         &mut self,
         is_grpc: bool,
@@ -121,7 +121,7 @@ async fn gather(
     let mut length = 0;
     let mut charge = budget.charge();
     while !body.has_ended() {
-        // A small body has come with its head, and needs no clock.
+        // A small body usually comes with its head, so the clock is read only if a piece is not ready.
         let frame = match poll_fn(|cx| Poll::Ready(body.poll_next(cx))).await {
             Poll::Ready(frame) => frame,
             Poll::Pending => {
@@ -149,7 +149,7 @@ async fn gather(
             let now = Instant::now();
             allowed = allowed.map(|time| now + server.time_left(time.saturating_duration_since(now), data.len()));
             if !first.is_empty() {
-                // A raw tensor is usually last in its message.
+                // A raw tensor is usually last in its message, so aligning the message's end aligns the tensor.
                 joined = Buffer::aligned_at(declared);
             }
             joined.reserve_towards(first.len() + data.len(), declared.next_multiple_of(16));
@@ -163,9 +163,9 @@ async fn gather(
 #[derive(Default)]
 pub struct ReplyBody {
     pub data: Option<Chunks>,
-    /// These follow the data of a gRPC reply.
+    /// The trailers that follow the data of a gRPC reply.
     pub trailers: Option<HeaderMap>,
-    /// A gRPC stream has this in place of data and trailers.
+    /// The messages and trailers of a gRPC stream, which has no `data` or `trailers`.
     pub stream: Option<mpsc::Receiver<Streamed>>,
     /// The rest of an HTTP/2 request that was answered early.
     pub unread: Option<Box<RequestBody>>,

@@ -1,4 +1,4 @@
-//! One accepted socket: its handshake, its protocol, told by its first bytes, and a close that loses no reply.
+//! Serves one accepted socket: secures it, tells its protocol by its first bytes, and closes it without losing a reply.
 
 use std::{io::ErrorKind, sync::Arc, time::Duration};
 
@@ -22,7 +22,7 @@ use crate::{
     os::access::{Stream, tls},
 };
 
-/// How long a connection over the limit is kept, to be told so.
+/// How long a connection that is over the limit or lacks TLS is kept open, so that it can be told why it is refused.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const LONGEST_LINGER: Duration = Duration::from_secs(5);
 
@@ -72,7 +72,7 @@ async fn handshake(socket: TcpStream, server: &ServerState, port: &PortAccess) -
             Some((Stream::Tls(Box::new(stream.into())), lacks_certificate.then_some(Missing::Certificate)))
         }
         Err((cause, socket)) => {
-            // A load balancer's check may leave half way.
+            // Only bad TLS data is logged, since a load balancer's check may simply leave during the handshake.
             if cause.kind() == ErrorKind::InvalidData {
                 let from = socket.peer_addr().map_or("a client".into(), |address| address.ip().to_string());
                 server.refused(error!(Unauthenticated, "no TLS with {from}: {}", tls::explain(&cause)), 0);

@@ -40,7 +40,7 @@ pub trait Protocol: Default + Send + 'static {
     /// Reads an inflated body, on any thread. It gets the service if that [resolves first](Self::resolves_first).
     fn decode(&mut self, body: Bytes, service: Option<&Service>, charge: &mut Charge) -> Result<Request>;
 
-    /// Finishes a request with what takes both its body and its service to work out.
+    /// Completes the request once both its body and its service are known, just before it runs.
     async fn prepare(&mut self, _call: &mut Call<'_>) -> Result<()> {
         Ok(())
     }
@@ -85,9 +85,9 @@ pub struct Encoded<Info> {
     pub info: Info,
 }
 
-/// Serves one request, or takes the transport's reason for having none. Every failure is counted and logged once.
+/// Serves one request. If `message` is an error, that is the outcome. Every failure is counted and logged once.
 ///
-/// `log_id` comes from the transport, and stands for a request that has none in its body.
+/// `log_id` comes from the transport, and is used if the request's body has none.
 pub async fn serve<P: Protocol>(
     server: &ServerState,
     protocol: &mut P,
@@ -172,7 +172,7 @@ fn seal<Info>(body: Chunks, info: Info, accepted: Compression, charge: Charge) -
 #[derive(Clone, Copy)]
 pub struct Size {
     pub all: usize,
-    /// Those among them that are parsed or printed, and not only copied.
+    /// The part of `all` that is parsed or printed, and not only copied.
     pub text: usize,
 }
 

@@ -55,7 +55,7 @@ impl<'a> Exchange<'a> {
         Compression::from_header(self.header(if self.is_grpc { "grpc-encoding" } else { "content-encoding" }))
     }
 
-    /// Chooses the compression of the reply. Every gRPC client offers gzip, so only one that uses it is taken to want it.
+    /// Chooses the reply's compression. Every gRPC client offers gzip, so for gRPC the reply follows the request.
     fn accepted_encoding(&self) -> Compression {
         if self.is_grpc {
             return self.encoding().unwrap_or(Compression::None);

@@ -38,8 +38,8 @@ pub struct Guard(Option<Watched<Tokens>>);
 
 impl PortAccess {
     fn new(plan: &PortPlan) -> Result<Arc<Self>> {
-        // A kubelet has no certificate to show, so the metrics port lets it ask for health.
         let protocols = plan.protocols;
+        // A kubelet has no certificate to show, so the metrics port lets it ask for health.
         let allows_anonymous = plan.protocols == Protocols::METRICS;
         let tls = plan.tls.clone().map(|spec| {
             let files = [&spec.identity.chain, &spec.identity.key].into_iter().chain(&spec.client_ca);

@@ -49,7 +49,7 @@ use crate::{
 const REFUSED_AT_ONCE: usize = 64;
 const BACKLOG: u32 = 4096;
 
-/// Ports that are bound but not yet listening. So a clash shows before the models load, and no probe passes early.
+/// Ports that are bound but not yet listening, so that a clash shows before the models load and no probe passes early.
 pub struct Bound {
     spec: ServerSpec,
     /// There is one for each of the spec's ports.
@@ -98,7 +98,7 @@ pub fn threads(spec: &ServerSpec) -> Builder {
     builder
 }
 
-/// Keeps connections from using up the files that a reload needs.
+/// Lowers `max_connections` if need be, so that connections cannot use up the file descriptors that a reload needs.
 fn fit_descriptors(spec: &mut ServerSpec) {
     const RESERVED: usize = 128 + REFUSED_AT_ONCE;
     let files = process::open_files_limit(spec.max_connections + RESERVED);
@@ -235,7 +235,7 @@ fn spawn_connection(
         _ = server.check_connection(true).map_err(|error| server.refused(error, 0));
         return;
     }
-    // Metrics are not counted, so that they can be read while the main port is full.
+    // Connections to the metrics port are not counted, so that metrics can be read while the main port is full.
     let counted = port.protocols != Protocols::METRICS;
     let over_limit = counted && server.connections.load(Relaxed) >= server.spec.max_connections;
     let permit = (counted && !over_limit).then(|| ConnectionPermit::take(server));

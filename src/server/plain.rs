@@ -127,7 +127,7 @@ impl Protocol for Plain {
     }
 }
 
-/// The fetches of the form `NODE/NAME`, each with its node and its alias. A workflow knows only the alias.
+/// The fetches of the form `NODE/NAME`, each as `[fetch, node, alias]`. The workflow is asked only for the alias.
 #[derive(Default)]
 struct NodeFetches(Vec<[Name; 3]>);
 
@@ -156,7 +156,7 @@ impl NodeFetches {
         others
     }
 
-    /// Keeps only the `others` and the outputs of the named nodes, which get the names that asked for them.
+    /// Undoes [`widen`](Self::widen): keeps the plain fetches in `others`, and each `NODE/NAME` output under that name.
     fn narrow(&self, outputs: &mut [NodeOutput], others: &[Name]) {
         for NodeOutput { node, tensors } in outputs.iter_mut().filter(|_| !self.0.is_empty()) {
             let named = |[fetch, from, alias]: &[Name; 3]| {
@@ -215,7 +215,7 @@ fn describe(exchange: &Exchange, title: &str) -> Result<Reply> {
     };
     let [feeds, mut fetches]: [Value; 2] =
         [&service.signature.inputs, &service.signature.outputs].map(|side| side.iter().map(tensor).collect());
-    // The signature lists these outputs in the same order.
+    // `outputs` is in the signature's order, so its index is also the index into `fetches`.
     let outputs =
         || service.sources().flat_map(|source| source.outputs.iter().map(|output| (&source.node, &output.alias)));
     for (index, (node, alias)) in outputs().enumerate() {

@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// A client must send at least this fast, once it has used the time that `read_timeout` grants any request.
+/// The slowest pace at which a client may send a request. It may fall behind this pace by up to `read_timeout`.
 const BYTES_A_SECOND: f64 = 65536.0;
 
 /// A quiet connection stays open this long once the server is draining, for requests that are already on their way.

@@ -1,4 +1,4 @@
-//! A connection's two timers. Its task wakes for every request, so they are polled only after one of them has woken it.
+//! A connection's drain and idle timers. Its task wakes for every request, so they are polled only once one has fired.
 
 use std::{
     pin::Pin,

@@ -113,6 +113,14 @@ def test_with_no_config_only_a_proven_model_merges(repository):
     assert server.model("asked")["rows"] == f"{unknown}; the probe passed, and live batches are audited"
 
 
+def test_only_the_debug_log_times_the_analysis(check_repository):
+    logs = [
+        check_repository({"m": (None, models.plus(1))}, f"--log_level={each}", fails=False)
+        for each in ("info", "debug")
+    ]
+    assert [log.count("read the graph in") + log.count("analysed the rows in") for log in logs] == [0, 2]
+
+
 def test_check_says_what_was_decided_even_with_the_log_off(check_repository):
     all_models = {"proven": (None, table("y = Neg(x)")), "mixed": (None, MIXED["ten best"][0])}
     said = check_repository(all_models, "--log_level=error", fails=False).splitlines()

@@ -165,6 +165,20 @@ def test_an_op_may_call_its_model_itself(script, tmp_path):
         assert client.ask() == {"y": "array([[21.0]], dtype=float32)"}
 
 
+def test_a_flag_with_a_value_for_each_model_passes_over_the_workers(start, tmp_path):
+    onnx.save(models.plus(1), tmp_path / "m.onnx")
+    code = """
+    class Own(Op):
+        def preprocess(self, input_dicts, data_id, log_id):
+            return {"x": np.float32([[1]])}, False, None, ""
+    """
+    ops = {name: local("m.onnx") for name in "ab"}
+    command = write_script(tmp_path, code, 'Own("b", [Own("a", [read_op])])', op=ops)
+    flags = ENVIRONMENT["OARLOCK_FLAGS"] + " --cpu_math_thread_num 1 2"
+    server = start(command=command, **ENVIRONMENT | {"OARLOCK_FLAGS": flags})
+    assert [server.model(name)["config"]["cpu_math_thread_num"] for name in "ab"] == [1, 2]
+
+
 def test_a_batch_function_gets_a_list_and_fails_one_entry_alone(script):
     code = """
     def own(requests):

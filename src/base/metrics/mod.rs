@@ -148,7 +148,7 @@ pub struct ModelMetrics {
     /// Engine runs that succeeded.
     pub runs: Timer,
     pub runs_by_size: RunsBySize,
-    /// Engine runs spent on finding the request that failed a batch.
+    /// Extra engine runs: to find the request that failed a batch, to run a request whole, or to repeat the trial.
     pub reruns: Counter,
 }
 

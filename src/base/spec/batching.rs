@@ -11,7 +11,7 @@ pub struct BatchSpec {
     pub max_items: Option<usize>,
     /// Whether requests are never merged, so that `max_items` only splits long ones.
     pub alone: bool,
-    /// The batch sizes, ascending, at which a batch runs without waiting. If it is empty, only `max_items` does that.
+    /// The batch sizes, ascending, at which a batch runs without waiting. A full batch never waits either.
     pub preferred: Vec<usize>,
     pub split: bool,
     pub overrun: bool,
@@ -20,7 +20,7 @@ pub struct BatchSpec {
     /// The most requests that may wait in the queue.
     pub max_queue: usize,
     pub levels: Levels,
-    /// Whether merging, splitting or filling comes only from a default. It then needs a proof; a probe is not enough.
+    /// Whether batching is on by default, not by the config. Rows must then be proven independent, not just probed.
     pub is_implicit: bool,
     /// Whether rows are independent, if the config says so. It overrides the graph analysis and the probe.
     pub independent: Option<bool>,

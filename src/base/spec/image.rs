@@ -62,7 +62,7 @@ pub struct ImageInputSpec {
     pub colours: Colours,
     /// Whether the tensor is NHWC rather than NCHW. With `None`, the model's input shape decides.
     pub channels_last: Option<bool>,
-    /// The name of the model input to produce, for a model with several that could be meant.
+    /// The name of the model input to produce, for a model with several inputs that could take the image.
     pub output: Option<Name>,
     /// The size parameters that the config set. A model of a fixed size overrules them, and each then gets a notice.
     pub limits: Vec<&'static str>,
@@ -85,7 +85,8 @@ pub enum Resize {
     /// Resizes to exactly this size, or to the canvas's size if it is `None`.
     Exact(Option<Size>),
     ShortSide(usize),
-    /// Grows the short side to `least`, shrinks the long side to `most`, which wins, and rounds both to `multiple`.
+    /// Grows the short side to `least`, shrinks the long side to `most`, and rounds both sides to `multiple`. If the
+    /// bounds conflict, `most` wins.
     Limit {
         least: usize,
         most: usize,
@@ -165,7 +166,7 @@ pub struct RecogniseSpec {
     pub width_step: usize,
     /// The number of lines, taken in order of width, that are padded to the widest among them.
     pub group_size: usize,
-    /// The names of those of the four parameters above that the config set.
+    /// Which of `min_width`, `max_width`, `width_step` and `group_size` the config set.
     pub limits: Vec<&'static str>,
     pub colours: Colours,
     pub min_score: f64,

@@ -9,7 +9,8 @@ use crate::base::{
 pub struct InterfaceSpec {
     /// The largest batch. If it is above 0, every tensor has a leading batch dimension, which the ports leave out.
     pub max_batch: usize,
-    /// `Some` if the model fills in what the config omits. It holds the `max_batch` for a model with no batch limit.
+    /// This is `Some` if the model fills in what the config omits. Its value is the `max_batch` to use if the model
+    /// sets no batch limit.
     pub completion: Option<usize>,
     /// Whether requests may share a batch. With `None`, completing the config from the model decides.
     pub merges: Option<bool>,

@@ -40,7 +40,7 @@ pub struct Spec {
     pub services: Vec<ServiceSpec>,
     /// The service for a request that names none.
     pub default_service: Option<Name>,
-    /// Whether a model whose engine is not installed may be left out, while some service answers without it.
+    /// Whether a model whose engine is not installed may be left out, provided that some service can still answer.
     pub may_lack_engines: bool,
     /// The most requests in progress at once. With `None`, only the queues limit them.
     pub max_concurrency: Option<usize>,
@@ -91,7 +91,7 @@ pub struct ModelSpec {
     pub session: SessionSpec,
     pub batching: BatchSpec,
     pub reload: ReloadSpec,
-    /// The inputs as the config declares them. Like `fetches`, they may be imprecise or missing.
+    /// The inputs as the config declares them. These declarations, and those in `fetches`, may be imprecise or missing.
     pub feeds: Vec<Declared>,
     pub fetches: Vec<Declared>,
     pub warmups: Vec<Warmup>,
@@ -174,7 +174,7 @@ pub struct GpuSpec {
 pub struct PlanSpec {
     /// The shape ranges as the config gives them. They may be incomplete, or name tensors that are not inputs.
     pub shapes: Vec<ShapeRange>,
-    /// The most rows of an input that has no range.
+    /// The most rows that the plan takes in an input that has no entry in `shapes`.
     pub rows: usize,
     /// The workspace size in bytes. With `None`, TensorRT chooses.
     pub workspace: Option<usize>,
@@ -206,8 +206,8 @@ pub enum Precision {
 }
 
 impl Precision {
-    /// Returns whether this precision makes FP32 outputs less exact, which the probe must allow for. Row-scaled INT8
-    /// does not: it adds whole numbers, which give the same sum in any batch.
+    /// Returns whether the probe needs a wider tolerance for FP32 outputs in this precision. Row-scaled INT8 needs
+    /// none: it adds whole numbers, which give the same sum in any batch.
     pub fn is_low_precision(&self) -> bool {
         !matches!(self, Self::Own | Self::Int8 { samples: None })
     }
@@ -267,7 +267,7 @@ pub struct ReloadSpec {
     pub poll: Duration,
     /// How long the model's files must stay unchanged before they are loaded.
     pub settle: Duration,
-    /// Whether this model must pass a reload's checks to replace another of its name, so that no client breaks.
+    /// Whether this model may replace a live one of its name only if it passes a reload's trial and signature checks.
     pub is_guarded: bool,
 }
 

@@ -7,7 +7,7 @@ use crate::base::{error::Origin, tensor::Name};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PipelineSpec {
-    /// The stages, each after those that it reads. The reply holds the results of the stages that no other reads.
+    /// The stages, each listed after its sources. The reply holds the results of the stages that no other stage reads.
     pub stages: Vec<StageSpec>,
     /// The most requests in the pipeline at once. Others wait.
     pub max_in_flight: usize,

@@ -34,8 +34,8 @@ impl Buffer {
         Ok(Self(bytes))
     }
 
-    /// Returns a buffer that starts with enough zeros to align the byte that comes `offset` after them. A tensor that
-    /// starts or ends at that offset of a body can then reach the engine without a copy.
+    /// Returns a buffer that starts with enough zeros to align byte `offset` of whatever is appended to it. A tensor
+    /// that starts or ends at that byte can then reach the engine without a copy.
     pub fn aligned_at(offset: usize) -> Self {
         Self(vec![0; offset.wrapping_neg() % 16])
     }

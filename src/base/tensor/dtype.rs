@@ -180,7 +180,7 @@ impl DType {
         }
     }
 
-    /// Returns whether an element can hold `value` exactly. A float type holds any value, despite rounding.
+    /// Returns whether an element can hold `value`. A float type may round it, but any other must hold it exactly.
     pub(crate) fn holds(self, value: f64) -> bool {
         self.is_float() || (self != Self::String && self.decode(&self.encode(value)) == value)
     }

@@ -15,7 +15,7 @@ pub struct Gather<'a> {
 }
 
 impl<'a> Gather<'a> {
-    /// Joins one or more tensors of one type and rank. Inner dimensions may differ only if `fill` is an element.
+    /// Joins one or more tensors of one type and rank. Inner dimensions may differ only if `fill` is not empty.
     pub fn new(parts: impl IntoIterator<Item = &'a Tensor>, fill: &'a [u8]) -> Self {
         let parts: SmallVec<[&Tensor; 1]> = parts.into_iter().collect();
         let mut shape = parts[0].shape.clone();
@@ -35,7 +35,7 @@ impl<'a> Gather<'a> {
         Self { parts, shape: Shape::from_slice(&[count]), fill: &[], seen_as: None }
     }
 
-    /// Reports the joined elements in `shape`, which must have as many. `None` changes nothing.
+    /// Reports the joined elements in `shape`, which must hold the same number of elements. `None` changes nothing.
     pub fn seen_as(self, shape: Option<Shape>) -> Self {
         Self { seen_as: shape.or(self.seen_as), ..self }
     }

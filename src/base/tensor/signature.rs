@@ -58,7 +58,7 @@ impl TensorInfo {
         }) && self.limits.iter().zip(shape).all(|(limit, size)| limit.contains(size))
     }
 
-    /// Returns whether some shape fits the dimensions of both.
+    /// Returns whether some shape fits the dimensions of both `self` and `other`.
     pub fn may_match(&self, other: &Self) -> bool {
         let (Some(ours), Some(theirs)) = (&self.dims, &other.dims) else { return true };
         ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.is_none() || b.is_none() || a == b)

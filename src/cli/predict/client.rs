@@ -145,7 +145,7 @@ impl Client {
         }
     }
 
-    /// Sends on an idle connection if there is one. The server may have closed it, so a failure gets a new one.
+    /// Sends on an idle connection if there is one. If that fails, as when the server closed it, it tries a new one.
     async fn send(&self, request: &Request<Full<Bytes>>) -> Result<(StatusCode, Bytes), String> {
         let idle = self.idle.lock().pop();
         if let Some(connection) = idle

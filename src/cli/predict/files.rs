@@ -112,7 +112,7 @@ pub fn read(path: &Path) -> Result<Bytes> {
     Ok(fs::read(path).map_err(unreadable)?.into())
 }
 
-/// Chooses a path in `folder` for each picture's drawing: one that is free or has an old drawing, and is no input.
+/// Chooses a path in `folder` for each picture's drawing. It replaces only old drawings, and never an input.
 pub fn drawings(found: &[Found], folder: &Path) -> Result<Vec<Option<PathBuf>>> {
     fs::create_dir_all(folder).map_err(Error::file("make the --draw folder", folder))?;
     if found.iter().any(|each| has_ending(&each.path, &DATA)) {

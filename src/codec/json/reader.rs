@@ -147,7 +147,7 @@ impl<'a> Reader<'a> {
         self.dialect.error(self.json.as_bytes(), self.value_start, cause.to_string())
     }
 
-    /// Makes the error for a last value that is valid JSON, but is not what its field takes.
+    /// Makes the error for when the value that was read last is valid JSON, but is not what its field takes.
     #[cold]
     pub fn unexpected(&self, expected: impl fmt::Display) -> Error {
         let found = match self.last_value() {
@@ -201,14 +201,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Works as [`Self::value`] does, but gives every number as a `Float`. That is faster, and keeps the sign of `-0`.
-    #[inline]
+    #[inline(always)]
     pub fn float_value(&mut self, peek: Peek) -> Result<Value<'a>> {
         if !peek.is_num() {
             return self.value(peek);
         }
         self.value_start = self.position();
-        let value = self.parser.known_float(peek).map(Value::Float);
-        self.checked(value, peek)
+        match self.parser.known_float(peek) {
+            Ok(float) if float.is_finite() => Ok(Value::Float(float)),
+            other => self.checked(other.map(Value::Float), peek),
+        }
     }
 
     #[inline]
@@ -383,7 +385,7 @@ impl<'a> Reader<'a> {
 
     /// Charges for and allocates a buffer that holds the array of numbers that comes next, so that it never grows.
     ///
-    /// The array ends before the next key or the end of its object, so the commas up to there bound its length.
+    /// The array ends before the next `:` or `}`, so the number of commas up to there bounds its length.
     pub fn buffer_for_array(&self, dtype: DType, charge: &mut Charge) -> Result<Buffer> {
         let rest = &self.json.as_bytes()[self.position()..];
         let array = &rest[..memchr2(b':', b'}', rest).unwrap_or(rest.len())];

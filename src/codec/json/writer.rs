@@ -43,7 +43,7 @@ pub fn boolean(out: &mut Vec<u8>, byte: &u8) {
     out.extend_from_slice(if *byte == 0 { b"false" } else { b"true" });
 }
 
-/// Writes a float. JSON has none that is not finite, so `special` writes such a value's name in the dialect's way.
+/// Writes a float. JSON has no NaN or infinity, so `special` writes the name of such a value in the dialect's way.
 pub fn float(out: &mut Vec<u8>, value: f64, special: impl FnOnce(&mut Vec<u8>, &str)) {
     match value {
         f64::INFINITY => special(out, "Infinity"),

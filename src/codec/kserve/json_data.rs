@@ -59,22 +59,27 @@ fn numbers(reader: &mut Reader, dtype: DType, charge: &mut Charge) -> Result<Dat
     Ok(Data::Dense(out.freeze()))
 }
 
-#[inline]
+#[inline(always)]
 fn float(value: Value) -> Option<f64> {
     match value {
         Value::Float(float) => Some(float),
         // JavaScript and pandas write NaN as `null`.
         Value::Null => Some(f64::NAN),
-        // Only words such as "NaN" and "Infinity" may come in quotes.
-        Value::Text(text) if text.raw().ends_with(char::is_alphabetic) => text.raw().parse().ok(),
+        Value::Text(text) => non_finite(text.raw()),
         _ => None,
     }
 }
 
-/// Rounds the number that `reader` has just read as `wide` to the FP32 value nearest its text. Overflow gives `None`.
+/// Parses a word such as "NaN" or "Infinity". No other number may come in quotes.
+#[cold]
+fn non_finite(word: &str) -> Option<f64> {
+    word.parse().ok().filter(|_| word.ends_with(char::is_alphabetic))
+}
+
+/// Returns the FP32 value nearest to the text that `reader` has just parsed as `wide`, or `None` if it overflows.
 ///
-/// Rounding twice goes wrong only if the first lands halfway between two FP32 values. The text is parsed again there,
-/// and outside FP32's normal range, where halfway has other bits.
+/// Casting `wide` rounds a second time, which goes wrong only if `wide` lies halfway between two FP32 values. In that
+/// case the text is parsed again, as it is outside FP32's normal range, where the test for halfway does not hold.
 #[inline]
 fn narrow(wide: f64, reader: &Reader) -> Option<f32> {
     const HALFWAY: u64 = 1 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS - 1);

@@ -1,5 +1,5 @@
-//! Words the refusal of a request that does not fit its model as Triton does, since clients test for those words.
-//! The workflow's reader has already decided to refuse it.
+//! Gives Triton's wording for a request that does not fit its model, since clients test for those words. It decides
+//! nothing: the workflow's reader has already refused the request.
 
 use crate::base::{
     error::list,

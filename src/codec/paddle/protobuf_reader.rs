@@ -120,7 +120,7 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
     draft.finish()
 }
 
-/// Guesses the offset of the tensor data in which this incomplete `Request` breaks off, so that it can be aligned.
+/// Guesses where the tensor data begins in which this incomplete `Request` breaks off, so that the data can be aligned.
 pub fn large_data_at(start: &[u8]) -> Option<usize> {
     let mut rest = start;
     for _message_then_tensor in 0..2 {

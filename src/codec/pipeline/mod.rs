@@ -20,7 +20,7 @@ const TENSORS: &str = "pipeline.tensors";
 const STRING_TYPE: i64 = 12;
 const NPY_TYPE: i64 = 13;
 
-/// The index is an `elem_type`. Each entry has its type, and the number of the field that carries it.
+/// For each `elem_type`, by index, the element type and the number of the field that carries it.
 const TYPES: [(DType, u32); 12] = [
     (DType::I64, 1),
     (DType::F32, 2),

@@ -122,8 +122,8 @@ fn fitted(tensor: Tensor, info: &TensorInfo) -> Tensor {
         .unwrap_or(tensor)
 }
 
-/// Writes a scalar string as it is, and any other tensor as NumPy's `repr`.
-/// That is on one line and has all digits, because clients evaluate it.
+/// Writes a scalar string as it is, and any other tensor as NumPy's `repr`. The `repr` is on one line and has all
+/// digits, because clients evaluate it.
 pub fn write(tensor: &Tensor) -> Result<String> {
     let dtype = tensor.dtype();
     let shape = tensor.shape();

@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub struct Reader<'a> {
-    /// Each open document has its unread elements here, and whether it is an array.
+    /// For each open document, its unread elements and whether it is an array.
     open: Vec<(RawIter<'a>, bool)>,
     /// This is the value of the key that was returned last.
     pending: Option<RawBsonRef<'a>>,
@@ -88,7 +88,7 @@ impl<'a> Source<'a> for Reader<'a> {
 #[derive(Default)]
 pub struct Writer {
     out: Vec<u8>,
-    /// Each open document has its offset here and, if it is an array, its next index.
+    /// For each open document, its offset in `out` and, if it is an array, its next index.
     open: Vec<(usize, Option<usize>)>,
     /// The type byte of the value whose key was written last goes at this offset.
     type_at: usize,

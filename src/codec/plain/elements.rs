@@ -1,4 +1,4 @@
-//! Converts numbers to and from a tensor's bytes. A float is rounded to its type, and nothing else is ever changed.
+//! Converts numbers to and from a tensor's bytes. A float type rounds a value, and any other must hold it exactly.
 
 use half::{bf16, f16};
 

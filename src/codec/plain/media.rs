@@ -37,7 +37,8 @@ impl Format {
         Self::ALL.into_iter().find(|format| format.media_types().iter().any(is_named))
     }
 
-    /// Picks the format that `Accept` weighs highest. In a tie a named one beats a wildcard, and then the request's wins.
+    /// Picks the format that `Accept` weighs highest. A tie goes to a format that is named rather than matched by a
+    /// wildcard, and then to the request's own format.
     pub fn of_reply(accept: &str, content_type: &str) -> Self {
         let own = Self::named(content_type).unwrap_or(Self::Json);
         let rank = |format: Self| {

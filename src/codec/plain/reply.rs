@@ -15,7 +15,7 @@ use crate::{
     codec::chunks::Chunks,
 };
 
-/// An empty tensor of shape `[N, 0]` takes no memory but N lists to write, so N needs a limit of its own.
+/// The most empty lists in one output. A tensor of shape `[N, 0]` takes no memory, but is written as N lists.
 const MOST_EMPTY_LISTS: usize = 1 << 22;
 
 pub struct Reply {
@@ -49,7 +49,7 @@ impl Reply {
         Ok(Self { outputs, is_raw })
     }
 
-    /// Returns the bytes that there are to write, and whether they are written element by element.
+    /// Returns roughly how many bytes there are to write, and whether they must be encoded rather than only copied.
     pub fn weight(&self, format: Format) -> (usize, bool) {
         let offsets =
             |tensor: &Tensor| tensor.lod().levels().iter().map(|level| size_of_val(&level[..])).sum::<usize>();

@@ -15,7 +15,7 @@ pub fn completed(shape: &[usize], info: &TensorInfo) -> Result<Shape> {
     }
     let is_empty = shape.ends_with(&[0]);
     let with_ones = |parts: [&[usize]; 2]| Some(Shape::from(parts.concat())).filter(|each| info.fits(each));
-    // Behind an empty axis a 1 would be a guess, since no element shows that size.
+    // No 1 is appended after an empty axis, since no element shows that size and it would be a guess.
     let fitting = of_empty_lists(shape, info)
         .or_else(|| with_ones([&[1], shape]))
         .or_else(|| with_ones([shape, &[1]]).filter(|_| !is_empty));
@@ -33,7 +33,7 @@ pub fn completed(shape: &[usize], info: &TensorInfo) -> Result<Shape> {
     Ok(shape.into())
 }
 
-/// Takes the sizes behind an empty axis, which nested lists cannot show, from the input if it fixes them all.
+/// Completes a shape that ends in 0 with the input's later sizes, if all are fixed. Nested lists cannot show them.
 pub fn of_empty_lists(shape: &[usize], info: &TensorInfo) -> Option<Shape> {
     let dims = info.dims.as_ref().filter(|_| shape.ends_with(&[0]))?;
     let filled = |front: &[usize]| {

@@ -81,7 +81,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
         }
     }
 
-    /// A map is `{"b64": ...}` or a raw array. The msgpack-numpy package writes a raw array with `nd` and `kind` too.
+    /// Reads a map, which is `{"b64": ...}` or a raw array. The msgpack-numpy package adds the keys `nd` and `kind`.
     fn map(&mut self, builder: &mut Builder) -> Result<()> {
         const FORMS: &str = r#"a map in a value is {"b64": TEXT} or {"type": NAME, "shape": LIST, "data": BYTES}"#;
         let mut b64 = None;
@@ -94,7 +94,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
             let about = |error: Error| error.about(quote(&key));
             match (&*key, token) {
                 ("b64", _) if b64.is_none() => b64 = Some(self.base64(token).map_err(about)?),
-                // Older versions of msgpack pack bytes as a string, so a string is no base64 after `nd`.
+                // Older versions of msgpack pack bytes as a string, so after `nd` a string is raw bytes, not base64.
                 ("data", Token::Text(bytes)) if data.is_none() && is_array.is_some() => {
                     data = Some(self.body.slice_ref(bytes))
                 }

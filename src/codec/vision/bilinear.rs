@@ -1,7 +1,7 @@
 //! Linear interpolation in OpenCV's fixed-point arithmetic, so that it gives the same bytes as `cv2.resize`.
 //!
-//! A general resampler rounds between its two passes, and that one grey level changes what a recogniser reads in one
-//! line of twenty. This code also skips the rows that it does not need, and its vertical pass is vectorised.
+//! A general resampler rounds between its two passes and so can be one grey level off, which changes what a recogniser
+//! reads in one line of twenty. This code also skips the rows that it does not need, and vectorises its vertical pass.
 
 use super::decode::Picture;
 use crate::base::spec::Size;

@@ -73,7 +73,7 @@ impl Placement {
         Size { width: self.scaled.width.min(self.canvas.width), height: self.scaled.height.min(self.canvas.height) }
     }
 
-    /// Returns the size of the buffer between the two passes of [`render`](Self::render), for an image of the size `own`.
+    /// Returns the size of the buffer between the two passes of [`render`](Self::render), for an image of size `own`.
     pub fn halfway(&self, own: Size, fit: &Fit) -> Size {
         match (fit.filter, fit.antialias) {
             (Filter::Nearest, _) | (Filter::Linear, false) => Size::default(),

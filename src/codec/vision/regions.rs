@@ -11,7 +11,7 @@ use crate::base::{
     spec::{RegionSpec, Size},
 };
 
-/// A box with a shorter side is noise. The limits are for a region, its widened box, and that box in the image.
+/// The least side of a region, of its widened box, and of that box in the image. Anything thinner is noise.
 const LEAST_SIDES: [f64; 3] = [3.0, 5.0, 4.0];
 
 /// The detector's output, as rows of FP32 probabilities.
@@ -41,7 +41,7 @@ pub fn find(map: &Map, spec: &RegionSpec, placement: &Placement, image: Size) ->
         let (width, height) = geometry::sides(&core);
         let core = core.map(geometry::pixel);
         let score = Some(mean_inside(map, &core)).filter(|&score| score >= spec.box_threshold)?;
-        // The detector is trained to mark a shrunken text, by this margin.
+        // The detector is trained to mark text shrunk by this margin, so the box is widened by it again.
         let margin = width * height * spec.unclip_ratio / (2.0 * (width + height));
         let widened = geometry::tightest_rectangle(geometry::outline_around(&core, margin))?;
         let corners = geometry::ordered(widened.map(|[x, y]| {

@@ -111,7 +111,7 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
         }
         let Word { text, origin } = word;
         let (name, attached) = text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));
-        // Triton has no flag files, so only a command line can have its abbreviations.
+        // Triton has no flag files, so its abbreviations are expanded only on the command line.
         let name = if origin == Origin::CommandLine { unabbreviated(bare(name)) } else { bare(name) };
         let mut next_value = || words.next_if(|word| !is_flag(&word.text)).map(|word| word.text);
         let mut values: Vec<String> = attached.map(String::from).into_iter().collect();

@@ -140,7 +140,7 @@ pub const GROUPS: &[(&str, &[Flag])] = &[
         flag("enable_prometheus", Bool, "false", Works("Serve /metrics on the Prometheus port")),
         flag("prometheus_port", PORT, "19393", Works("Port of /metrics")),
         flag("prometheus_host", Text, "127.0.0.1", Works("Address of /metrics")),
-        flag("log_level", Choice(&["error", "warn", "info"]), "info", Works("The least severe lines to log")),
+        flag("log_level", Choice(&["error", "warn", "info", "debug"]), "info", Works("The least severe lines to log")),
         flag("log_format", Choice(&["text", "json", "default", "iso8601"]), "text", Works("The form of log lines; the last two are text")),
     ]),
     ("Engine libraries", &[

@@ -5,7 +5,7 @@ use crate::{
     config::{flags::Flags, prototxt::Place},
 };
 
-/// Fields that a flag of the same name overrides.
+/// The fields that a flag of the same name overrides. A shape flag overrides only the inputs that it names.
 const OVERRIDES: [&str; 11] = [
     "runtime_thread_num",
     "batch_infer_size",

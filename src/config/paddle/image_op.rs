@@ -150,8 +150,8 @@ fn recognise(params: &mut Params, flags: &Flags) -> RecogniseSpec {
     }
 }
 
-/// Tells each model what the ops need in order to read its output, so that it is loaded with each version: the labels
-/// or the dictionary, and whether the scores are logits.
+/// Records in each model's spec what the ops need in order to read its output: the labels or the dictionary, and
+/// whether the scores are logits. Each version of the model then loads these with it.
 pub fn attach_needs(Spec { services, models, .. }: &mut Spec) {
     for workflow in services.iter().flat_map(|service| &service.workflows) {
         for node in &workflow.nodes {

@@ -102,7 +102,7 @@ fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
 pub fn model_in_folder(desc: EngineDesc, index: usize, flags: &Flags, report: &mut Report) -> Option<ModelSpec> {
     let path = &desc.model_dir;
     let found = flags.resolve(&desc.model_dir);
-    // A bare file is its own marker.
+    // A model that is a single file is its own reload marker.
     let marker = if found.is_dir() { Path::new(path).join("fluid_time_file") } else { path.into() };
     let desc = EngineDesc {
         r#type: "PADDLE_INFER".into(),

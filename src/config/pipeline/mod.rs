@@ -19,7 +19,7 @@ use crate::base::{
     spec::{PipelineSpec, ServiceSpec, Spec},
 };
 
-/// The names that stand for the request in `input_ops`. The first is Paddle's, and is its key in `input_dicts`.
+/// The names that stand for the request in `input_ops`. The first is Paddle's, and keys the request in `input_dicts`.
 const REQUEST: [&str; 2] = ["@DAGExecutor", "request"];
 const DEFAULT_PORT: u16 = 9393;
 const TRACE_FILE: &str = "PipelineServingLogs/pipeline.trace.json";

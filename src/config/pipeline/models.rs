@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// The queue delay of a model behind Python workers, whose batch arrives request by request in about this time.
+/// The queue delay of a model behind Python workers. A worker's batch arrives one request at a time, within about this.
 const WORKER_BATCH_DELAY: Duration = Duration::from_micros(200);
 
 pub struct Builder<'a> {
@@ -55,7 +55,7 @@ impl<'a> Builder<'a> {
         self.concurrency(op) * self.batch_size(op)
     }
 
-    /// Builds the op's stage. `sources` holds their positions, and the names that the op's code knows them by.
+    /// Builds the op's stage. `sources` holds the positions of the stages that it reads, and their names in its code.
     pub fn stage(&mut self, op: &OpConf, sources: (Vec<Option<usize>>, Vec<&str>), is_last: bool) -> StageSpec {
         let script = self.script.filter(|_| self.in_script(op).is_some_and(|own| own.has_code));
         let model = op.local.as_ref().and_then(|local| self.model(op, local, script.is_some()));
@@ -143,7 +143,9 @@ impl<'a> Builder<'a> {
             max_input_shape: shapes("max_input_shape"),
             ..EngineDesc::default()
         };
-        let mut model = paddle::model_in_folder(desc, self.models.len(), self.flags, self.report)?;
+        // A flag with a value for each model must not count the entries of Python workers, which have no path.
+        let index = self.models.iter().filter(|model| model.path().is_some()).count();
+        let mut model = paddle::model_in_folder(desc, index, self.flags, self.report)?;
         model.origin = local.origin.clone();
         model.batching.max_items = model.batching.max_items.filter(|_| merges);
         if let Backend::Cuda(gpu) | Backend::TensorRt(gpu, _) = &mut model.backend {

@@ -1,4 +1,4 @@
-//! Reads the description of its pipeline that a Python script leaves when it hands its process over to `serving`.
+//! Reads the pipeline description that a Python script leaves when it hands its process over to `serving`.
 
 use std::{collections::BTreeMap, fs::File, io::Read, os::fd::FromRawFd, path::PathBuf};
 

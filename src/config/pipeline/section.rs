@@ -56,7 +56,7 @@ impl<'a> Section<'a> {
                 let origin = document.origin(key);
                 if let Some(earlier) = all[start..].iter().position(|entry| entry.0 == name) {
                     let (_, at, _) = all.remove(start + earlier);
-                    // An entry that was merged in is meant to be overridden.
+                    // An entry that came from a `<<` merge is meant to be overridden, so it gets no notice.
                     if !map.is_merged(name) {
                         report.notice(&at, format!("`{name}` has no effect here: it is set again below"));
                     }

@@ -247,7 +247,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Returns the custom operators' libraries. As in Triton, one not in the model's folder is left to `dlopen`.
+    /// Returns the custom operators' libraries. As in Triton, a name outside the model's folder is left to `dlopen`.
     fn op_libraries(&self) -> Vec<PathBuf> {
         let names = self.config.model_operations.iter().flat_map(|operations| &operations.op_library_filename);
         let in_folder = |name: &String| std::path::absolute(self.folder.join(name)).ok().filter(|file| file.is_file());

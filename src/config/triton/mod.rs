@@ -33,7 +33,7 @@ use crate::base::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
-    /// Everything loads at start, and nothing later.
+    /// Every model loads at start, and changes to the repository are not followed.
     Fixed,
     Poll(Duration),
     /// Clients load and unload.
@@ -185,7 +185,7 @@ impl Source {
         Ok(self.listings()?.into_iter().flat_map(|listing| listing.names).collect())
     }
 
-    /// Lists each of the repository's folders. It skips hidden folders, which are copies in progress or a volume's own.
+    /// Lists the models in each root. It skips hidden folders, which are copies in progress or belong to the volume.
     pub fn listings(&self) -> Result<Vec<Listing>> {
         let mut listings = Vec::new();
         for root in &self.roots {

@@ -169,7 +169,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Resolves a file name that the setting `at` gave. Returns `None` if it is invalid, or without `has_files`.
+    /// Resolves a file name that was set at `at`. Returns `None` if the name is invalid or `has_files` is false.
     pub fn file(&mut self, below: &str, name: &str, at: &Origin) -> Option<PathBuf> {
         self.report
             .keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
@@ -305,7 +305,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Checks the version policy of a config alone. With the folder, [`versions`](Self::versions) checks more.
+    /// Checks the version policy without the model's folder. [`versions`](Self::versions) checks it against the folder.
     fn check_version_policy(&mut self) {
         let picks_none = match self.config.version_policy.as_ref().and_then(|policy| policy.policy_choice.as_ref()) {
             Some(PolicyChoice::Latest(latest)) => latest.num_versions == 0,
@@ -325,7 +325,7 @@ impl Reader<'_> {
             self.report
                 .notice(&here, format!("skipped {}: a version's folder is a plain number, such as 1", list(odd)));
         }
-        // These kinds have only an empty version folder, which version control drops.
+        // An ensemble's or identity model's version folder is empty, so version control may have dropped it.
         if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {
             found.insert(1);
         }

@@ -46,7 +46,7 @@ impl Reader<'_> {
         all
     }
 
-    /// Finds what the config alone shows to be wrong. The rest is found when the model has completed `interface`.
+    /// Reports the mistakes that the config alone shows. Others are found once the model has completed `interface`.
     fn check_against_ports(&mut self, warmup: &ModelWarmup, place: Place, interface: &InterfaceSpec) {
         let rows = warmup.batch_size.max(1) as usize;
         let most = interface.max_batch;
@@ -100,7 +100,7 @@ impl Reader<'_> {
             Some(InputDataType::InputDataFile(name)) => {
                 let Some(file) = self.file("warmup", name, at) else { return Ok(None) };
                 let mut bytes = Bytes::from(fs::read(&file).map_err(Error::file("read", &file))?);
-                // As in Triton, a file may hold more than is needed.
+                // As in Triton, a file of numbers may hold more than is needed. Extra strings are an error.
                 made.data = Some(if dtype == DType::String {
                     Data::unpack_strings(bytes, count.min(MOST_STRINGS))?
                 } else {

@@ -32,7 +32,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The engine failed on this request.
     EngineFailed,
-    /// The engine fails whatever it is given. Reload the model.
+    /// The engine fails whatever it is given. Reload the model or, after a GPU fault, restart the process.
     EngineBroken,
     /// A user-defined op failed on this request.
     OpFailed,

@@ -1,4 +1,4 @@
-//! The public Rust interface. It is frozen, so each type wraps the runtime's own, which stays free to change.
+//! The public Rust interface. It must not change, so each type wraps an internal one, which may.
 
 mod error;
 mod op;

@@ -81,7 +81,8 @@ impl Tensor {
         Self::of(DType::String, shape, Data::Strings(strings.into_iter().map(|string| string.into().into()).collect()))
     }
 
-    /// Groups the rows into sequences. Each level, outermost first, has offsets from 0 into the next or into the rows.
+    /// Groups the rows into sequences. `levels` is outermost first. Each level's offsets start at 0 and index the next
+    /// level, or the rows for the last level.
     pub fn with_lod(self, levels: Vec<Vec<usize>>) -> Result<Self, Error> {
         self.0.with_lod(Lod::new(levels)).map(Self).map_err(Error)
     }

@@ -14,7 +14,7 @@ use super::{
     rules::{MICROSOFT, ML, ONNX, canonical},
 };
 
-/// From this version of the format on, a request may replace a weight that is also listed as an input.
+/// From this version of ONNX's file format on, a request may replace a weight that is also listed as an input.
 const REPLACEABLE_WEIGHTS: i64 = 4;
 
 /// Each entry has a domain, operators, and the positions of their inputs whose values decide how much work is done.
@@ -64,7 +64,7 @@ impl Model {
             let is_fixed = |name: &String| fixed.contains(&**name);
             let is_sized = positions.iter().filter_map(|&position| node.inputs.get(position)).all(is_fixed);
             let reads_only_shape = matches!(&*node.operator, "Shape" | "Size");
-            // Dropout may draw random numbers.
+            // `Dropout` may draw random numbers, so its outputs are not fixed even if its inputs are.
             if reads_only_shape || (node.operator != "Dropout" && node.inputs.iter().all(is_fixed)) {
                 fixed.extend(node.outputs.iter().map(String::as_str));
             }

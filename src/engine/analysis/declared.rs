@@ -1,7 +1,7 @@
 //! Checks the shapes that a file declares for its tensors.
 //!
-//! The analysis never trusts them, since converters and graph editors leave wrong ones behind. But an engine's
-//! optimiser does: it turns a `Shape` of such a tensor into a constant. So a declared size must be true.
+//! The analysis never trusts these shapes, since converters and graph editors leave wrong ones behind. But an engine's
+//! optimiser replaces a `Shape` node with the declared sizes, so those must be right for every batch.
 
 use std::collections::{HashMap, HashSet};
 
@@ -46,7 +46,7 @@ fn add_read<'a>(nodes: &'a [Node], read: &mut HashSet<&'a str>) {
     }
 }
 
-/// Fails if `declared` contradicts `value`. If it fixes an inner size that may vary, that size is marked as doubted.
+/// Fails if `declared` contradicts `value`. An inner size that is declared fixed but may vary is marked as doubted.
 pub fn check(declared: &[Dimension], value: &Value, fixed_rows: Option<i64>, symbols: &Symbols) -> Outcome<()> {
     let Some(dims) = &value.dims else { return Ok(()) };
     if dims.len() != declared.len() {

@@ -99,7 +99,7 @@ impl Model {
         // An input that is left out has the value of its weight, if there is one.
         let fed = inputs.iter().filter(|input| input.feed != Feed::Absent || !weights.contains(input.name));
         let fed = fed.map(|input| (input.name, value_of(input, walk)));
-        // The engine gets any other input from the server itself, which makes it anew for each batch.
+        // The server itself makes any other input anew for each batch, so nothing is known of it.
         let others = graph.inputs.iter().map(|port| &*port.name).filter(|name| !weights.contains(name));
         let made = |name| (name, Err(Stop::Unknown("is made for each batch").at(|| format!("input {name:?}"))));
         walk.main(graph, others.map(made).chain(fed).collect(), outputs)

@@ -259,7 +259,7 @@ struct Window<R> {
     start: usize,
     bytes: Vec<u8>,
     position: usize,
-    /// The error of a failed read. A `Buf` cannot fail, so it then gives zeros, which are not a valid message.
+    /// The error of a failed read. A `Buf` cannot report it, so the window gives zeros, which stop the decoding.
     failure: Option<io::Error>,
 }
 

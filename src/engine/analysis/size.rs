@@ -1,7 +1,7 @@
 //! Represents whole numbers in terms of the number of rows, and of symbols that do not depend on it.
 //!
-//! A symbol stands for a number that only the inner dimensions and the shared inputs decide. Requests merge only where
-//! those agree, so a symbol has one value in a merged run and in the lone run of each member.
+//! A symbol stands for a number that depends only on the inner dimensions and the shared inputs. Requests merge only if
+//! they agree on both, so a symbol has the same value in a merged run as when each request runs alone.
 
 use std::{
     cell::{Cell, RefCell},
@@ -127,7 +127,7 @@ impl Symbols {
         size.symbols.iter().any(|symbol| self.doubted.borrow().contains(&symbol.id))
     }
 
-    /// Runs `work` and marks the symbols that it makes as doubted, for when they derive from a doubted one.
+    /// Runs `work` and marks every symbol that it makes as doubted. Use it when an operand has a doubted size.
     pub fn doubting<T>(&self, work: impl FnOnce() -> T) -> T {
         let first = self.count.get();
         let result = work();
@@ -135,7 +135,8 @@ impl Symbols {
         result
     }
 
-    /// Returns what a `Shape` node gives for a dimension. For a doubted one, that may differ from its real size.
+    /// Returns what a `Shape` node gives for a dimension. A doubted one gets a new symbol, since the engine may give
+    /// the declared size instead of the real one.
     pub fn as_read(&self, size: &Size) -> Size {
         match self.is_doubted(size) {
             true => Size { has_rows: size.has_rows, ..self.fresh(size.sign()) },
@@ -201,7 +202,7 @@ impl Symbols {
             }
         }
         let mut quotient = Size { has_rows: a.has_rows && !b.has_rows, ..(a.factor / b.factor).into() };
-        // A broadcast is a multiple of each of its members, since each is either equal to it or 1.
+        // A broadcast size is a multiple of each size that it joins, since each of those equals it or is 1.
         for divisor in unmatched {
             let parts = self.members_of(&divisor);
             let joins_all = |whole: &Symbol| parts.iter().all(|part| self.members_of(&(*whole).into()).contains(part));

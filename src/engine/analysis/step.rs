@@ -249,7 +249,7 @@ impl<'a> Step<'a> {
         self.layout.replace(Some((size, outer)));
     }
 
-    /// Returns an output whose `content` fully describes how it depends on the batch, and so clears the taint.
+    /// Returns an output with this `content` and clears the taint, so `content` must show all dependence on the batch.
     pub fn exact(&self, dims: Dims, content: Content) -> Value {
         self.taint.take();
         Value::from(dims).with(content)
@@ -263,7 +263,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// Returns an output of the first input's elements, each kept within its row. `pick` finds the one for a position.
+    /// Returns an output that moves the first input's elements within their rows. `pick` finds each position's element.
     pub fn moved(&self, dims: Dims, pick: impl Fn(&Grid, &[usize]) -> Option<Element>) -> Outcome<Value> {
         let source = self.peek(0)?;
         Ok(match (&source.content, self.grid(0)) {

@@ -24,7 +24,7 @@ pub const MOST_AXES: usize = 32;
 pub struct Value {
     /// The dimensions, or `None` if even the rank is unknown. Only a tensor without rows may have an unknown rank.
     pub dims: Option<Dims>,
-    /// The factor of the row axis that lies outside the rows. It is 1 unless the rows are interleaved.
+    /// The number of times that the row axis runs through all the rows. It is 1 unless the rows are interleaved.
     pub outer: Size,
     pub content: Content,
 }

@@ -22,7 +22,8 @@ const DEEPEST: usize = 32;
 const MOST_PASSES: usize = 64;
 const SPARE_VISITS: usize = 400_000;
 
-/// The operators that no value can make fail. Exporters apply them to row numbers, and read only the result's shape.
+/// The operators that cannot fail on any value, and so are no hazard when their values depend on the batch. Exporters
+/// apply them to row numbers, and read only the result's shape.
 const INFALLIBLE_OPERATORS: [&str; 8] = ["Add", "Cast", "Expand", "Identity", "Max", "Min", "Mul", "Unsqueeze"];
 
 const TOO_DEEP: Stop = Stop::Unknown("is nested or repeated more than the analysis follows");
@@ -155,7 +156,8 @@ impl<'m> Walk<'m> {
         let input = |name: &String| if name.is_empty() { Ok(None) } else { scope.get(name).map(Some).ok_or(UNDEFINED) };
         let inputs: Vec<Option<Known>> = node.inputs.iter().map(input).collect::<Outcome<_>>()?;
         let attributes = resolve(node, scope)?;
-        // ONNX Runtime runs a function's body under the model's operator sets, and the standard under its own.
+        // ONNX Runtime runs a function's body under the model's operator sets, but the standard says to use the
+        // function's own. So the version counts only if both agree.
         let version = version_of(&node.domain, scope.opsets.iter().chain(self.opsets));
         if let Some(function) = self.functions.get(&[node.domain.as_str(), &node.operator, &node.overload]) {
             // An engine runs its own operator in place of a function of the same name.
@@ -245,7 +247,7 @@ fn resolve<'a>(node: &'a Node, scope: &Scope<'a>) -> Outcome<Vec<(&'a str, &'a A
         let referred = scope.attributes.iter().rfind(|entry| entry.0 == own.reference).map(|entry| entry.1);
         match referred {
             _ if own.reference.is_empty() => attributes.push((&*own.name, own)),
-            // A graph that is passed in reads the tensors of another scope.
+            // A graph that is passed in reads the caller's tensors, which the function's scope does not have.
             Some(referred) if referred.graph.is_some() => return Err(UNUSUAL),
             referred => attributes.extend(referred.map(|referred| (&*own.name, referred))),
         }

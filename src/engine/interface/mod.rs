@@ -33,7 +33,7 @@ enum InputSource {
     Given(usize),
     /// The single value that all rows of the visible input at this position have.
     Shared(usize),
-    /// The position of an input that the server makes, and that of the visible input that it measures.
+    /// An input that the server makes: its position in `made_inputs`, and that of the visible input that it measures.
     Made(usize, usize),
     /// An optional input that the config does not offer.
     Absent,
@@ -85,7 +85,7 @@ impl Engine for Adapter {
     }
 }
 
-/// For each output that is shaped like an input, that input's shape, if one request makes up the run.
+/// The position of each output that is shaped like an input, with that input's shape. A merged run has no entries.
 type LoneShapes = SmallVec<[(usize, Shape); 1]>;
 
 impl Adapter {

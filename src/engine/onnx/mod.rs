@@ -106,7 +106,7 @@ impl OnnxEngine {
         }
         let mut ports =
             engine.ports(api.SessionGetOutputCount, api.SessionGetOutputName, api.SessionGetOutputTypeInfo)?;
-        // Only the listed outputs are computed. If a name is wrong, all are kept so that its error can list them.
+        // Only the listed outputs are computed. If one is unknown, all are kept so that the error can list them.
         if !outputs.is_empty() && ports.iter().filter(|port| lists(outputs, &port.0)).count() == outputs.len() {
             ports.retain(|port| lists(outputs, &port.0));
         }

@@ -1,8 +1,8 @@
 //! Keeps ONNX Runtime's telemetry off.
 //!
-//! The library reads one environment variable as it starts, and the switch in its API comes too late. `serving` sets
-//! that variable before it has threads. In a host's process that would be unsafe, so there this module intercepts the
-//! calls of `getenv` that come from the library, and no others.
+//! The library reads `ORT_DISABLE_TELEMETRY` as it starts, before the switch in its API can be called. `serving` sets
+//! that variable before it has threads. Setting it in a host's process would be unsafe, so there this module intercepts
+//! the library's own calls of `getenv`.
 
 use std::ffi::{CStr, c_char, c_void};
 

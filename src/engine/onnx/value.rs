@@ -27,7 +27,7 @@ const TYPES: [(DType, Element); 14] = [
     (DType::String, Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING),
 ];
 
-/// An output up to this size is copied, so that its memory goes back to the engine from the thread that took it.
+/// An output of up to this many bytes is copied, so that the thread that allocated its memory also frees it.
 const COPIED_OUTPUT: usize = 1024;
 
 /// Maps an ONNX element type. It takes an integer, since a newer library has types that the bindings' enum lacks.

@@ -10,8 +10,8 @@ use std::{
 use super::{labels, layout::Contents};
 use crate::base::spec::ModelSpec;
 
-/// The settle time when only some of a model's files have changed, and no marker says that the copy is done. It keeps a
-/// new graph from going live on the old weights while the new ones are still being copied.
+/// How long the files must stay unchanged if only some of them are new and no marker says that the copy is done. It
+/// keeps a new graph from going live on the old weights while the new weights are still being copied.
 const PARTIAL_SETTLE: Duration = Duration::from_secs(10);
 
 /// The state of a model's files. It differs whenever one of them has been written, replaced, added or removed.

@@ -113,7 +113,7 @@ fn lines(text: &str, file: &Path) -> Result<Vec<String>> {
         "" => label.chars().take(1).collect(),
         label => String::from(label),
     };
-    // Numbers that start above 1 are part of the labels, as in `30 mph`.
+    // If no line is numbered 0 or 1, the numbers are part of the labels, as in `30 mph`.
     let pairs = all.iter().map(|line| numbered(line)).collect::<Option<Vec<_>>>();
     let Some(pairs) = pairs.filter(|pairs| pairs.iter().any(|pair| pair.0 <= 1)) else {
         let space = blank.first().filter(|line| **line == " " && count > 0);
@@ -138,7 +138,7 @@ fn of_json(json: &Value) -> Result<Vec<String>> {
     let count = labels.as_array().map(Vec::len).or(labels.as_object().map(serde_json::Map::len)).unwrap_or(0);
     let label = |index: usize| {
         let entry = labels.get(index).or_else(|| labels.get(index.to_string()));
-        // Keras's index has a pair of an id and a name.
+        // In Keras's class index, each entry is a pair of an id and a name.
         let text = entry.and_then(|entry| entry.as_array().map_or(Some(entry), |pair| pair.last())?.as_str());
         text.map(String::from).ok_or_else(|| {
             error!(Config, r#"there is no text for class {index}; write ["a", "b"] or {{"0": "a", "1": "b"}}"#)

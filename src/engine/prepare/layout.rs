@@ -122,7 +122,7 @@ impl Layout {
         let stem = |name: &str| name.rsplit_once('.').map_or(name, |parts| parts.0).to_owned();
         match (&programs[..], &onnx_files[..]) {
             ([program], []) => paddle(path.join(program), &names),
-            // Paddle 3 can save one program in both forms; the older needs the far smaller converter.
+            // Paddle 3 can save a program both as JSON and as protobuf. The protobuf needs a far smaller converter.
             ([json, older], []) if stem(json) == stem(older) && json.ends_with(".json") => {
                 paddle(path.join(older), &names)
             }

@@ -132,7 +132,7 @@ fn convert(
     })
 }
 
-/// Finds the operator that the converter for JSON programs lacks, since that does not name it. It searches for the
+/// Finds the unsupported operator in a JSON program, which the converter's error does not name. It searches for the
 /// shortest prefix of the program that the converter `refuses`, and overwrites `copy` with each try.
 fn first_unsupported(copy: &Path, mut refuses: impl FnMut() -> bool) -> Option<String> {
     let mut program: serde_json::Value = serde_json::from_slice(&fs::read(copy).ok()?).ok()?;

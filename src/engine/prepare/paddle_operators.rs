@@ -176,7 +176,7 @@ impl Operation<'_> {
         axes.all(|(&size, &stride)| stride <= 1 || (size > 0 && size % stride == 0))
     }
 
-    /// Returns whether the new axes ascend. Otherwise Paddle, which adds them in turn, differs from ONNX.
+    /// Returns whether the new axes ascend. Paddle adds them in turn and ONNX all at once, which agree only then.
     fn adds_axes_in_order(&self) -> bool {
         let ranks = self.input.len() as i64 + 1..;
         let places = self.list("axes").iter().zip(ranks).map(|(&axis, rank)| if axis < 0 { axis + rank } else { axis });

@@ -37,7 +37,7 @@ fn of_outputs(graph: &Graph) -> ScoreKinds {
     // `None` is an unknown kind. Inputs and weights have no entry, and count as logits.
     let mut kinds: HashMap<&str, Option<ScoreKind>> = HashMap::new();
     let kind_of = |kinds: &HashMap<_, _>, name: &str| kinds.get(name).copied().unwrap_or(Some(ScoreKind::Logits));
-    // ONNX lists a node after those that feed it. In a file that does not, such an input is unknown.
+    // ONNX lists a node after those that feed it. If a file breaks that order, a tensor that is read early is unknown.
     kinds.extend(
         graph.nodes.iter().flat_map(|node| &node.outputs).filter(|name| !name.is_empty()).map(|name| (&**name, None)),
     );

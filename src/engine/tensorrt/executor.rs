@@ -1,4 +1,4 @@
-//! Runs one batch at a time through a context: gathers it into pinned memory, copies it in, runs it and copies it out.
+//! Runs one batch at a time in TensorRT: gathers it into pinned memory, uploads it, runs it and downloads the outputs.
 //!
 //! Copies have their own stream, ordered by events, so they overlap the run of the thread's other executor.
 

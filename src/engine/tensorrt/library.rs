@@ -38,7 +38,8 @@ const FILES: [&str; 3] = ["libnvinfer.so", RTX_FILE, "libnvinfer_lean.so"];
 struct Version([i32; 3]);
 
 impl Version {
-    /// Decodes a version number. Before 10.0 the major version counted thousands; no TensorRT-RTX number is that low.
+    /// Decodes a version number. Its major version counts in units of 10000, or of 1000 before TensorRT 10.0.
+    /// TensorRT-RTX always counts in units of 10000.
     fn of(number: i32) -> Self {
         let unit = if number < 10_000 { 1000 } else { 10_000 };
         Self([number / unit, number % unit / 100, number % 100])

@@ -129,8 +129,8 @@ struct OwnPlans {
     source: Option<Onnx>,
 }
 
-/// Returns the folder's plans, except those that may come from another model than the one beside them. A plan that the
-/// config names directly is the model itself, so its age does not count.
+/// Returns the folder's plans, without those that are older than the model beside them or were prepared from another
+/// model. A plan that the config names directly is kept whatever its age.
 fn current(contents: &Contents) -> Result<OwnPlans> {
     let files = contents.source_files().unwrap_or_default();
     let Some(model) = files.first().filter(|_| !contents.plans.is_empty()) else {
@@ -165,7 +165,7 @@ fn current(contents: &Contents) -> Result<OwnPlans> {
     Ok(OwnPlans { files: kept, source: onnx })
 }
 
-/// Checks for the GPUs and returns the TensorRT library. If both are missing, the error says so at once.
+/// Checks for the GPUs and returns the TensorRT library. If a GPU and the library are missing, the error names both.
 fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library> {
     let gpus = gpu.ids.iter().try_for_each(|&id| cuda::check_id(id));
     match gpus {

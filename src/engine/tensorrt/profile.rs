@@ -22,7 +22,7 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
         !batching.shared_inputs.contains(&input.name) && !input.name.contains(".lod") && !inputs.iter().any(has_offsets)
     };
     let given = |input: &Input| plan.shapes.iter().find(|range| range.name == input.name);
-    // Inputs share their rows, so a range that is given for one holds for those that have none.
+    // All batched inputs have the same number of rows, so one input's range of rows also serves those without a range.
     let batched = inputs.iter().filter(|input| counts_rows(input) && input.dims.iter().flatten().next() == Some(&None));
     let rows = batched.filter_map(given).find_map(|range| {
         let most = *range.most.first()?;

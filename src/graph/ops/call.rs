@@ -34,7 +34,7 @@ pub struct Call {
 }
 
 enum Target {
-    /// A model of this runtime, with every name and alias of its outputs and the position that each refers to.
+    /// A model of this runtime, and a list that maps each name or alias of an output to that output's position.
     Local(Infer, Vec<(Name, usize)>),
     Remote(Remote, Vec<Declared>),
 }

@@ -25,7 +25,8 @@ impl Limiter {
         Self { semaphore: Arc::new(Semaphore::new(capacity as usize)), capacity, waiting: AtomicUsize::new(0), setting }
     }
 
-    /// Waits for `size` units of capacity, in order of arrival. A request that needs more than there is runs alone.
+    /// Waits for `size` units of capacity, in order of arrival, or fails if too many requests wait already. A request
+    /// that needs more than the whole capacity runs alone.
     pub async fn enter(&self, size: usize) -> Result<OwnedSemaphorePermit> {
         struct Waiting<'a>(&'a AtomicUsize);
 

@@ -32,7 +32,7 @@ pub struct Pool {
     numbers: AtomicU64,
 }
 
-/// A job's sort key: its priority, its request's age, then its own. So a request finishes before a newer one starts.
+/// A job's sort key: its priority, its request's number, then its own number. So older requests' jobs run first.
 type Rank = (u32, u64, u64);
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ struct Queue {
     is_closed: bool,
 }
 
-/// A request's place in the pool's order and its memory, held until its workflow and its last job have ended.
+/// A request's place in the pool's order, and its claim on memory. The claim lasts until its workflow and jobs end.
 #[derive(Default)]
 pub struct Reservation {
     number: Mutex<Option<u64>>,

@@ -13,13 +13,13 @@ pub struct InputBinding {
     pub alias: Name,
     /// The names of the op's other inputs. A feed with such a name is never matched to this input by alias.
     pub siblings: Vec<Name>,
-    /// The first dimension that the model was exported with, if `info` accepts any number of rows instead.
+    /// The fixed batch size that the model was exported with, if `info` hides it and accepts any number of rows.
     pub fixed_batch: Option<usize>,
     pub slot: usize,
 }
 
 impl InputBinding {
-    /// Returns the position of this input's feed, which is `None` for an absent optional input, and its tensor.
+    /// Returns the position of this input's feed, and its tensor. The position is `None` for an absent optional input.
     pub fn read(&self, feeds: &[Feed]) -> Result<(Option<usize>, Tensor)> {
         let by_alias = |feed: &Feed| {
             !self.siblings.contains(&feed.name)

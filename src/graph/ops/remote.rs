@@ -130,7 +130,7 @@ impl Remote {
             let reply = match brpc::read_reply(body, meta_length) {
                 // The token that opened this connection may have been replaced since.
                 Err(error) if error.kind == Kind::Unauthenticated && is_pooled => continue,
-                // The error changes kind, since the refused token is this server's and not its client's.
+                // The refused token is this server's own, so its client must not be told that it is unauthenticated.
                 Err(error) if error.kind == Kind::Unauthenticated => {
                     return Err(error!(
                         Op,

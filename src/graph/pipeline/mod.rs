@@ -52,7 +52,7 @@ impl Pipeline {
         Some(pipeline)
     }
 
-    /// Reports missing or mismatched inputs at load, for each stage that only models of this runtime feed.
+    /// Reports missing or mismatched inputs at load. It checks a stage only if it and its sources have signatures.
     fn check_wiring(&self, report: &mut Report) {
         for (spec, stage) in self.spec.stages.iter().zip(&self.stages) {
             let sources: Option<Vec<&Signature>> =

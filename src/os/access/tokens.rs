@@ -32,7 +32,7 @@ impl Digest {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Role {
-    /// A client without credentials may ask only for health.
+    /// A client without credentials on a server that requires them. It may ask only for health.
     #[default]
     Anonymous,
     Client,

@@ -72,7 +72,8 @@ impl<T> Drop for Watched<T> {
     }
 }
 
-/// Reads each regular file, and skips pipes. Times would not do: a swapped link or a restored copy may keep them.
+/// Reads each regular file, and skips pipes. Contents are compared because a swapped link or a
+/// restored copy may keep its modification time.
 fn contents(files: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
     let read = |file: &PathBuf| fs::metadata(file).ok()?.is_file().then(|| text::read_bytes(file).ok())?;
     files.iter().map(read).collect()

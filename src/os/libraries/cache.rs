@@ -63,7 +63,7 @@ impl CacheFolder {
 
     /// Returns what is wrong with an existing entry, if anything.
     pub fn damage(&self, entry: &Path) -> Option<String> {
-        // Older releases listed no checksums, and their libraries may be on a machine that cannot fetch them again.
+        // Libraries without a list of checksums are trusted and given one, since they may be impossible to fetch again.
         if self.0.ends_with(LIBRARIES) && !checksums::has_list(entry) {
             _ = checksums::write_list(entry);
             return None;
@@ -100,7 +100,8 @@ impl CacheFolder {
         Ok(entry)
     }
 
-    /// Removes the least recently used entries that exceed `bytes`, and scratch folders that a killed process left.
+    /// Removes the least recently used entries until the rest fit in `bytes`, but spares those used in the last hour.
+    /// It also removes scratch folders that a killed process left.
     pub fn prune(&self, bytes: u64) {
         const IN_USE: Duration = Duration::from_secs(3600);
         const LONGEST_WORK: Duration = Duration::from_secs(24 * 3600);

@@ -13,7 +13,7 @@ use std::{
 };
 
 pub struct Finished {
-    /// The exit status, or `None` if the host's own SIGCHLD handling took it. Judge the program by its files then.
+    /// The exit status, or `None` if the host's SIGCHLD handling took it. Only the program's files then show success.
     pub status: Option<ExitStatus>,
     /// Standard output and standard error together.
     pub output: String,

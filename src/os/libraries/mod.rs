@@ -68,8 +68,9 @@ impl Libraries {
         )
     }
 
-    /// Finds the package's main library. It tries the user's path; then beside the program, `liboarlock.so` or their
-    /// wheel; then the cache. A damaged cache entry is fetched again.
+    /// Finds the package's main library: at the user's path if one is set, or else beside the
+    /// program or `liboarlock.so`, in the Python that installed the program, or in the cache. A
+    /// damaged cache entry is fetched again.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };

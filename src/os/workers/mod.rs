@@ -123,8 +123,8 @@ impl Workers {
         Ok(workers)
     }
 
-    /// Sends a first message to a worker, waiting for one that is starting, and returns its first answer.
-    /// If the worker dies with that message unread, which a reset of the socket shows, another worker gets it.
+    /// Sends a first message to a worker, waiting until one is free, and returns its first answer. If the socket
+    /// resets, the worker died without reading the message, so another worker gets it.
     pub fn begin<'a, T: DeserializeOwned>(
         &self,
         head: &impl Serialize,

@@ -41,7 +41,8 @@ pub trait ModelSource: Send + 'static {
     /// Lists the models that do not serve as they should. A model must be listed on every call until it does.
     fn changes(&mut self) -> Result<Changes<Self>>;
 
-    /// Loads the `due` changes, and returns whether each succeeded. It omits any that waits for a `settling` model.
+    /// Loads the `due` changes, and returns whether each succeeded. A change that waits for a
+    /// `settling` model is omitted.
     fn load(
         &mut self,
         due: BTreeMap<Self::Key, Due<Self::Stamp>>,
@@ -111,8 +112,8 @@ impl<O> Drop for Manager<O> {
     }
 }
 
-/// Runs the manager's thread. The inbox drops before the source, which may wait for requests, so late commands fail at
-/// once.
+/// Runs the manager's thread. Dropping `source` may wait for requests, so `inbox` drops first and
+/// late commands fail at once.
 fn run<S: ModelSource>(mut source: S, inbox: Receiver<(S::Command, Reply)>, woken: &Receiver<()>, stop: &AtomicBool) {
     let mut policy = Policy::new();
     let mut next = None;
@@ -145,7 +146,7 @@ fn run<S: ModelSource>(mut source: S, inbox: Receiver<(S::Command, Reply)>, woke
     }
 }
 
-/// Asks the source for its changes, and has it load those that are due.
+/// Asks the source for its changes, and tells it to load those that are due.
 fn check<S: ModelSource>(source: &mut S, policy: &mut Policy<S::Key, S::Stamp>, now: Instant) -> Result<()> {
     let due = policy.due(now, source.changes()?);
     if !due.is_empty() {

@@ -73,8 +73,9 @@ struct MarkerSource {
     mark: Option<MarkerState>,
     /// The marker as it was when the last load failed. It is cleared when the marker changes.
     failed_mark: Option<Option<MarkerState>>,
-    /// The number of times that the marker has changed after a failure. It is part of the stamp, so such a change ends
-    /// the wait for a retry. The marker itself is not, or repeated touches could put off a first try for ever.
+    /// The number of times that the marker has changed after a failure. This count is part of the
+    /// stamp, so such a change ends the wait for a retry. The marker's state is left out, or
+    /// repeated touches could delay a first try for ever.
     retry_requests: u64,
     /// The replaced versions. Each is held until its last request is done, so that no request pays for freeing it.
     retired: Vec<Arc<Version>>,
@@ -174,7 +175,7 @@ impl MarkerSource {
         Ok(())
     }
 
-    /// Watches all of `files` if the marker is one of them, since it then cannot signal that the others are ready.
+    /// Watches all of `files` if the marker is one of them, since such a marker cannot signal that the rest are ready.
     fn follow(&mut self, files: &Fingerprint) {
         let reload = &self.model.spec.reload;
         let marker = reload.marker.canonicalize().ok().filter(|_| reload.trigger != Trigger::Never);

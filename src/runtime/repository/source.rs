@@ -90,7 +90,7 @@ impl ModelSource for RepositorySource {
         Ok(self.present.iter().chain(known).collect::<BTreeSet<_>>().into_iter().filter_map(change).collect())
     }
 
-    /// Loads the due changes. Models that an ensemble links change at one moment, so each waits until all have settled.
+    /// Loads the due changes. Models that an ensemble links go live together, so each waits until all have settled.
     fn load(&mut self, due: BTreeMap<Name, Due<u64>>, mut settling: BTreeSet<Name>) -> Vec<(Name, bool)> {
         let (kept, gone): (BTreeSet<Name>, BTreeSet<Name>) =
             due.into_keys().partition(|name| self.present.contains(name));
@@ -103,7 +103,7 @@ impl ModelSource for RepositorySource {
             if linked.iter().any(|other| settling.contains(other) && !updated.contains(other)) {
                 settling.insert(name.clone());
             } else if !group.done.contains_key(name) {
-                // A linked model whose last load failed may have needed this change, so it is tried with it.
+                // A linked model whose last load failed may have needed this change, so it is retried in the same load.
                 let (due, rest): (Vec<Name>, Vec<Name>) = linked.into_iter().partition(|other| updated.contains(other));
                 let all = [due.clone(), rest.into_iter().filter(|other| self.has_failed(other)).collect()].concat();
                 if self.load_together(all.clone(), &Upload::default(), &mut group).is_err() && all != due {

@@ -1,4 +1,4 @@
-//! Tells a volume that has dropped out, and left an empty folder, from models that someone has removed.
+//! Distinguishes a folder that is empty because its volume dropped out from one whose models were removed.
 
 use std::collections::BTreeSet;
 
@@ -16,8 +16,8 @@ impl Volumes {
         }
         let mut names = BTreeSet::new();
         for ((known, was_lost), now) in self.0.iter_mut().zip(listings) {
-            // A folder that loses its only model and keeps its identity is trusted. One that loses several at once is
-            // not, since a failed mount may keep its identity.
+            // An emptied folder is trusted if it had one model and keeps its device and inode. One that had several is
+            // not, since a failed mount may keep those too.
             let is_suspect = known.names.len() > 1 || (known.names.len() == 1 && known.identity != now.identity);
             let is_lost = now.names.is_empty() && is_suspect;
             if is_lost && !*was_lost {

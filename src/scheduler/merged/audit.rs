@@ -1,4 +1,4 @@
-//! Checks live batches of a model whose rows are not proven independent, by running one member again alone.
+//! Checks live batches of a model whose rows are not proven independent, by rerunning one of their requests alone.
 
 use std::{
     sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},

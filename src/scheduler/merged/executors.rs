@@ -31,7 +31,7 @@ impl Executors {
         self.all[slot % self.threads..].iter().step_by(self.threads).all(|executor| !executor.is_locked())
     }
 
-    /// Locks a free executor, searching from `slot`, and prefers that of an idle thread to a busy thread's second one.
+    /// Locks a free executor, searching from `slot`. An idle thread's executor is preferred to a busy thread's spare.
     /// The permit guarantees that one is free.
     pub fn take<'a>(&'a self, slot: usize, _: &'a Permit<Work>) -> Held<'a> {
         let all = &self.all;

@@ -1,4 +1,4 @@
-//! Tracks the input shapes that are fast enough to run in place, on the caller's thread, where no hand-off is paid.
+//! Tracks the input shapes that are fast enough to run in place: on the caller's thread, which saves a hand-off.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::base::tensor::{DType, Tensor};
 
 const FAST: Duration = Duration::from_micros(50);
-/// A run in place this long shows that the model's time depends on values after all, or that the machine paused.
+/// A run in place that takes this long is a stall: the model's time depends on input values, or the machine paused.
 const STALL: Duration = Duration::from_millis(20);
 /// After a stall, nothing runs in place for this many times the stall's length.
 const PENALTY: u32 = 100;
@@ -39,8 +39,7 @@ impl FastShapes {
         until.is_some()
     }
 
-    /// Records a run's time. A batch's time only bounds that of each member, so a slow run counts only if it ran
-    /// `alone`.
+    /// Records a run's time. A slow batch does not show which member is slow, so a slow run counts only if `alone`.
     pub fn measured(&self, inputs: &[Tensor], time: Duration, alone: bool) {
         let Some((slot, hash)) = self.slot(inputs).filter(|_| time < FAST || alone) else { return };
         let old = slot.load(Relaxed);
@@ -83,7 +82,7 @@ impl FastShapes {
     }
 }
 
-/// Tracks whether fast requests arrive together. Checking delays a lone request, so checks back off when they fail.
+/// Tracks whether fast requests arrive together. A check delays a lone request, so checks that find no other get rarer.
 #[derive(Default)]
 pub struct Arrivals {
     /// The number of requests that run alone before the next check.

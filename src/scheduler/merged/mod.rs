@@ -88,7 +88,7 @@ pub struct Batcher {
     /// Whether a fast request may wait for the other ready tasks of its thread, and merge with their requests.
     may_coalesce: bool,
     arrivals: Arrivals,
-    /// Whether even a slow request may run on a thread that its caller lends. That is so only if nothing merges.
+    /// Whether even a slow request may run on a lent thread. It needs a CPU engine, no merging and no side effects.
     may_borrow_threads: bool,
     /// The engine's signature, but with any number of rows where requests are filled or split.
     pub signature: Signature,
@@ -302,8 +302,7 @@ fn open_fixed_batch(signature: &mut Signature, rows: &Rows) {
     }
 }
 
-/// Moves the task to the back of this thread's ready tasks. Tokio's `yield_now` also polls the network, which is
-/// slower.
+/// Moves the task behind this thread's other ready tasks. Tokio's `yield_now` is slower, as it also polls the network.
 async fn yield_to_ready_tasks() {
     let mut has_waited = false;
     std::future::poll_fn(|cx| match std::mem::replace(&mut has_waited, true) {

@@ -32,7 +32,7 @@ pub fn fill(info: &TensorInfo, spec: &BatchSpec) -> Result<Vec<u8>> {
     Ok(info.dtype.encode(*value))
 }
 
-/// Returns the configured buckets, or else one within which padding adds at most 4096 places to a row.
+/// Returns the configured buckets. The default is one bucket, in which a row's padded axes multiply to at most 4096.
 pub fn buckets(signature: &Signature, spec: &BatchSpec) -> Vec<usize> {
     let padded = signature.inputs.iter().filter(|info| spec.pad.iter().any(|pad| pad.0 == info.name));
     let axes = padded.map(|info| variable_axes(info).count()).max().unwrap_or(1).max(1);

@@ -153,7 +153,7 @@ impl Probe<'_> {
     /// Learns the cuts of a model that the config declares independent, without testing that claim. An error names an
     /// output that cannot be divided among requests.
     ///
-    /// An output's declared shape plays no part, since converters write `[1]` for outputs with a row for each row.
+    /// An output's declared shape plays no part, since converters write `[1]` even where each input row gives one row.
     pub fn learn_declared(
         &self,
         rows: &mut Rows,

@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub const NO_GRAPH: &str = "there is no ONNX graph to analyse";
-/// The most unusual ways of feeding the inputs that are analysed. A request that feeds them in another way runs whole.
+/// The limit on how many unusual ways of feeding the inputs are analysed. A request that uses any other way runs whole.
 const MOST_VARIANTS: usize = 8;
 
 /// The graph that an engine runs.
@@ -88,8 +88,7 @@ pub fn analyse<'a>(graph: Option<&'a Graph>, signature: &'a Signature, rows: &Ro
 }
 
 impl Analysis<'_> {
-    /// Sets `rows` to divide each proven output as the proof says, and to merge only the requests that the proof
-    /// covers.
+    /// Makes `rows` divide each proven output as the proof says, and merge only the requests that the proof covers.
     pub fn apply(&self, rows: &mut Rows) {
         for (cut, flow) in rows.cuts.iter_mut().zip(&self.flows) {
             *cut = match flow {
@@ -140,8 +139,7 @@ fn usual_feeds(rows: &Rows) -> Vec<Feed> {
     rows.shared.iter().map(|&shared| if shared { Feed::Shared } else { Feed::Rows }).collect()
 }
 
-/// Lists unusual ways to feed the inputs: all optional ones absent, each one absent, and each input as one broadcast
-/// row.
+/// Lists unusual ways to feed the inputs: without all optional ones, without each, or with one as a broadcast row.
 fn variants(signature: &Signature, rows: &Rows) -> impl Iterator<Item = Vec<Feed>> {
     let usual = usual_feeds(rows);
     let optional: Vec<usize> = (0..usual.len()).filter(|&index| signature.inputs[index].is_optional).collect();

@@ -31,11 +31,10 @@ pub struct Rows {
     pub cuts: Vec<Cut>,
     /// For each input, the encoded element that pads it, or no bytes if it is not padded.
     pub fills: Vec<Vec<u8>>,
-    /// The buckets' upper lengths, ascending. Past the last, each doubling is a bucket, so padding at most doubles a
-    /// length.
+    /// The buckets' upper lengths, ascending. Beyond the last bucket, each power of two bounds a further one.
     pub buckets: Vec<usize>,
     pub crops: Vec<Crop>,
-    /// The unproven outputs that go whole to every request, each with the only value for which that is allowed.
+    /// The unproven outputs that go whole to every request, each with the constant value that it must have.
     pub constants: Vec<(usize, Tensor)>,
     /// The unusual ways of feeding the inputs that the proof also covers, or `None` if merging rests on no proof.
     pub proven_feeds: Option<Vec<Vec<Feed>>>,
@@ -131,7 +130,7 @@ impl Rows {
         self.fixed.or(self.range.as_ref().map(|range| *range.end())).unwrap_or(usize::MAX)
     }
 
-    /// Counts a request's items. It runs whole unless each unshared input has that count, or one item to broadcast.
+    /// Counts a request's items. The request runs whole unless each unshared input has that many, or one to broadcast.
     pub fn classify(&self, inputs: Vec<Tensor>) -> Work {
         let counted = |(input, shared): (&Tensor, &bool)| (!shared && !input.is_absent()).then(|| input.items());
         let counts = || inputs.iter().zip(&self.shared).filter_map(counted);
@@ -175,7 +174,7 @@ impl Rows {
         inputs.into_iter().zip(&self.shared).map(fitted).collect()
     }
 
-    /// Returns whether `work` is usual enough that an output of the wrong size is a property of the model.
+    /// Returns whether a wrong output size for `work` is the model's doing: no input is broadcast, and none is cropped.
     pub fn is_ordinary(&self, work: &Work) -> bool {
         work.shared[..] == self.shared[..] && self.crops.is_empty()
     }
@@ -220,8 +219,7 @@ impl Rows {
         };
         let inputs: SmallVec<[Gather; 4]> = (0..self.shared.len()).map(gather).collect();
         let mut outputs = executor.run(&inputs)?;
-        // An output that aliases a shared input is copied, or other requests would hold the first one's borrowed
-        // memory.
+        // An output that aliases a shared input is copied, or other requests would hold memory borrowed by the first.
         for output in outputs.iter_mut().filter(|_| parts.len() > 1) {
             if parts[0].inputs.iter().any(|input| output.shares_memory_with(input)) {
                 *output = output.detached();

@@ -128,7 +128,7 @@ impl Runner {
         started.elapsed()
     }
 
-    /// Halves `parts`, which failed together, until the error belongs to one. It takes at most two runs for each part.
+    /// Halves `parts`, which failed together, until each error is traced to one part. That takes at most two runs each.
     fn bisect(&self, executor: &mut dyn Executor, parts: &[Part], error: Error) {
         if parts.len() == 1 || error.kind == Kind::EngineBroken {
             return parts.iter().for_each(|part| part.piece.job.finish(Err(error.clone())));
@@ -148,7 +148,7 @@ impl Runner {
 
     /// Runs `parts` as one batch. On success it delivers every part's answer, and on failure none.
     fn attempt(&self, executor: &mut dyn Executor, parts: &[Part]) -> Result<()> {
-        // These parts were queued before merging stopped.
+        // Parts that were queued before merging stopped must now run whole too.
         if self.unmerged.get().is_some() && parts[0].work.items.is_some() {
             self.run_each_whole(executor, parts);
             return Ok(());
@@ -202,7 +202,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Offers the audit a request that ran in pieces, if the engine takes it whole. `time` is that of its last piece.
+    /// Offers a split request for auditing, if the engine can take it whole. `time` is the run time of its last piece.
     fn offer_split(&self, work: &Work, answer: &[Tensor], pieces: usize, time: Duration) {
         let is_fit = pieces <= MOST_AUDITED_PIECES && work.size() <= self.rows.most() && self.rows.crops.is_empty();
         if let Some(audit) = self.audit.as_ref().filter(|_| is_fit) {

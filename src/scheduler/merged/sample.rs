@@ -29,8 +29,8 @@ impl InputShapes {
     }
 }
 
-/// The kind of values that fill an input. All but `Ones` and `Zeros` differ from request to request, and `Signed` and
-/// `Counts` also grow, so that anything computed across a batch shows.
+/// The kind of values that fill an input. All but `Ones` and `Zeros` differ between requests. `Signed` and `Counts`
+/// also grow with the request's number, which exposes anything that is computed across a batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Style {
     Signed,
@@ -154,8 +154,7 @@ impl Sampler {
         }
     }
 
-    /// Returns a sampler with large floats, whose rows end in zeros as if padded, at a different length in each
-    /// request.
+    /// Returns a sampler with large floats. Its rows end in zeros as if padded, from a different place in each request.
     pub fn with_extreme_values(&self) -> Self {
         Self { extreme: true, ..self.clone() }
     }

@@ -31,7 +31,7 @@ pub fn honours_config(version: &Version) -> Result<()> {
     Ok(())
 }
 
-/// Checks the new version against the one that it is to replace.
+/// Checks the new version against `live`. A version of a changed spec is checked only if that spec `is_guarded`.
 pub fn may_replace(version: &Version, live: &Version) -> Result<()> {
     if !(Arc::ptr_eq(&version.spec, &live.spec) || version.spec.reload.is_guarded) {
         return Ok(());

@@ -1,7 +1,8 @@
-//! Small HTTP/1.1 requests of the plainest kind, answered without hyper, which would cost more than all else of ours.
+//! Answers small, plain HTTP/1.1 requests without hyper. Through hyper, a KServe JSON request of `bin/bench small`
+//! takes about 30% more CPU time on 32 connections.
 //!
-//! At the first request of any other kind, or one that is slow to arrive, hyper takes over the connection, with the
-//! bytes that have been read. So every rule of HTTP beyond these few lines, and every refusal of a head, is hyper's.
+//! At the first request that is of another kind or slow to arrive, hyper takes over the connection and the unanswered
+//! bytes. So hyper handles every other rule of HTTP, and refuses every malformed head.
 
 use std::{
     cell::RefCell,
@@ -31,7 +32,7 @@ use crate::{
 /// A request of more bytes than this, with its head, goes to hyper.
 const LARGEST: usize = 64 << 10;
 const MOST_HEADERS: usize = 32;
-/// Many clients send a head and its body apart.
+/// How long to wait for the rest of a request before hyper takes over. Many clients send head and body separately.
 const TIME_FOR_THE_REST: Duration = Duration::from_millis(50);
 const READ: usize = 4096;
 
@@ -160,7 +161,7 @@ async fn wait_for_more(socket: &mut TrackedSocket<'_>, bytes: &mut BytesMut) -> 
 
 fn write_head(Reply { status, headers, .. }: &Reply, length: usize, out: &mut Vec<u8>) {
     thread_local! {
-        /// The `date` header's line is reused until the time beside it.
+        /// The `date` header's line, and the time until which it is reused.
         static DATE: RefCell<(String, SystemTime)> = const { RefCell::new((String::new(), SystemTime::UNIX_EPOCH)) };
     }
     out.clear();

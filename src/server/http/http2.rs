@@ -56,7 +56,7 @@ pub async fn serve(socket: TrackedSocket<'_>, state: &Arc<Connection>, peer: Pee
     let mut builder = Builder::new();
     builder.initial_window_size(4 << 20).initial_connection_window_size(16 << 20).max_frame_size(1 << 20);
     builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD);
-    // A client whose deadlines all pass at once resets every stream, which is no attack.
+    // A client whose deadlines all pass at once resets every stream, and h2 must not take that for an attack.
     builder.max_pending_accept_reset_streams(MOST_STREAMS as usize);
     let Ok(mut connection) = builder.handshake(socket).await else { return };
     let mut has_said_goodbye = false;

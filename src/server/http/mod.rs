@@ -90,7 +90,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &Arc<Serv
 /// Why a connection was not left to end by itself.
 enum Cut {
     SlowHead,
-    /// It was idle, or the server is draining.
+    /// The connection was idle, or the server is draining.
     Unwanted,
 }
 
@@ -123,7 +123,8 @@ async fn drive<C: Future>(
                 if !std::mem::replace(&mut closing, true) {
                     shut_down(connection.as_mut());
                 }
-                // A polite HTTP/2 close waits for the client to answer a ping, which one that is not reading never does.
+                // A graceful HTTP/2 close waits for the client to answer a ping. A client that is not reading never
+                // does, so an idle connection is cut off.
                 let busy = state.in_flight.load(Relaxed) > 0 || Arc::strong_count(&state.unsent) > 1;
                 checks_left = if busy { IDLE_DRAIN_CHECKS } else { checks_left - 1 };
                 if checks_left == 0 {

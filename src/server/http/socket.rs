@@ -19,13 +19,13 @@ use crate::{os::access::Stream, server::state::ServerState};
 pub struct Connection {
     pub server: Arc<ServerState>,
     pub in_flight: AtomicUsize,
-    /// Requests and leaving replies set this, and each idle check clears it.
+    /// Whether a request has ended or a reply has been written since the last idle check.
     pub active: AtomicBool,
-    /// Whether bytes have come that are no request yet.
+    /// Whether bytes have been read since the last request ended. With none in flight, they are an unfinished head.
     pub unfinished_head: AtomicBool,
-    /// Whether it has been told to take no more requests.
+    /// Whether the connection has been told to take no more requests.
     pub is_closing: AtomicBool,
-    /// Each reply that has yet to leave holds a clone.
+    /// Each unsent reply holds a clone of this, so its count shows whether there are any.
     pub unsent: Arc<()>,
 }
 

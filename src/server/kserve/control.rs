@@ -32,7 +32,7 @@ const EXTENSIONS: [&str; 9] = [
     "statistics",
 ];
 
-/// Only a load may be longer, since it can carry a model's files.
+/// The most bytes in a request's body. A load is exempt, since it can carry a model's files.
 const LONGEST_BODY: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -93,7 +93,7 @@ fn authorise(role: Role, operation: Operation) -> Result<()> {
     }
 }
 
-/// Refuses what is not allowed before its body is read.
+/// Refuses an operation that this server does not offer or has turned off. It runs before the body is read.
 fn permit(server: &ServerState, operation: Operation) -> Result<()> {
     match operation {
         Operation::Load | Operation::Unload => repository(server)?.check_explicit(),

@@ -100,7 +100,7 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
         Ok(proto::to_json(&request))
     })
     .await?;
-    // Over HTTP a parameter is its value, not a message with one.
+    // gRPC wraps each parameter's value in a message. It is unwrapped, to match the JSON that comes over HTTP.
     for value in request.get_mut("parameters").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut) {
         *value =
             value.as_object_mut().and_then(|choice| choice.values_mut().next()).map(Value::take).unwrap_or_default();

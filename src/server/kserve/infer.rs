@@ -96,7 +96,7 @@ impl Protocol for KServe {
     /// Checks how the outputs are wanted before anything runs, and reads the inputs that are in shared memory.
     async fn prepare(&mut self, call: &mut Call<'_>) -> Result<()> {
         let Call { server, admission, service, request, .. } = call;
-        // Only a repository's config can say how its queue takes a timeout. Without one, the timeout is a deadline.
+        // A repository's config says what the queue does at a timeout. With no such config, the timeout is a deadline.
         if request.context.queue_micros > 0 && service.spec().config.is_none() {
             let own = admission.started + Duration::from_micros(request.context.queue_micros.into());
             admission.deadline = Some(admission.deadline.map_or(own, |deadline| deadline.min(own)));
@@ -125,7 +125,7 @@ impl Protocol for KServe {
     }
 
     fn explain(&self, error: Error, Call { service, request, .. }: &Call) -> Error {
-        // A tensor of Paddle's has two names, which only the reader's own message shows.
+        // A Paddle service keeps the reader's own message, since only that shows both a tensor's name and its alias.
         let is_triton = error.kind == Kind::InvalidInput && service.spec().config.is_some();
         let message = is_triton.then(|| refusal::explain(&self.infer.model, &service.signature, request)).flatten();
         Error { message: message.unwrap_or(error.message), ..error }

@@ -83,7 +83,7 @@ async fn serve(reader: Reader, is_strict: bool, out: &mpsc::Sender<Streamed>) ->
         if let Some(trailers) = end.take_if(|_| in_flight == 0) {
             return trailers;
         }
-        // A message that has been begun is read to its end, since its time is running.
+        // Once reading has started it goes on to the end of the message, since the message's read timeout is running.
         is_reading |= in_flight == 0 || (in_flight < MOST_IN_FLIGHT && !server.budget.is_half_spent());
         tokio::select! {
             biased;

@@ -29,12 +29,12 @@ use crate::{
     },
 };
 
-/// Past either of these the connection is not read, so the client waits instead of the server growing.
+/// At this many calls in flight, or `MOST_UNSENT` bytes of replies, the connection is not read, so its client waits.
 const MOST_IN_FLIGHT: usize = 4096;
 const MOST_UNSENT: usize = 16 << 20;
 
 pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerState, peer: Peer) {
-    // brpc sends its credential with a connection's first call alone. It is checked at each, since it may be revoked.
+    // brpc sends a credential only with the first call. It is checked again for every call, since it may be revoked.
     let mut credential = None;
     let over_limit = peer.over_limit;
     let mut admit = |shown: &[u8]| {
@@ -47,7 +47,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerSt
     let mut calls = FuturesUnordered::new();
     let mut out = Chunks::default();
     let mut timers = Timers::new(server).await;
-    // This time is counted in idle checks, so that a request reads no clock for them.
+    // The quiet time grows by one interval at each idle check, so that no request has to read the clock for it.
     let mut quiet_for = Duration::ZERO;
     // This holds the time that an unfinished frame has left, and its length at the last idle check.
     let mut arriving: Option<(Duration, usize)> = None;
@@ -59,7 +59,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerSt
     let mut just_answered = false;
     loop {
         while open && fresh_bytes {
-            // The flag is read once for a call, so that a drain cannot begin between the choices below and its refusal.
+            // The flag is read once for each frame, so that the match below and `answer` agree on whether it is set.
             let is_draining = server.is_draining();
             match decoder.next_frame(&mut admit) {
                 // A brpc client that gets error 2003 shuns the address, which may be a balancer's. If its connection
@@ -110,7 +110,7 @@ pub async fn serve(stream: &mut Stream, first_bytes: BytesMut, server: &ServerSt
         };
         match timer {
             Timer::DrainCheck if closing => {}
-            // brpc has no goodbye. A client that was just answered gets time to call again, and to be told why not.
+            // brpc cannot announce a close. A client that was just answered gets time to call again and be refused.
             Timer::DrainCheck => {
                 let uploading = decoder.unfinished().is_some() && !told_of_drain;
                 closing = calls.is_empty() && is_sent && !uploading && !std::mem::take(&mut just_answered);
@@ -154,7 +154,7 @@ fn poll_send(
     if !out.has_remaining() {
         return Pin::new(stream).poll_flush(cx).map_ok(|()| *is_flushed = true);
     }
-    // A vectored write costs the kernel more, so one piece goes without.
+    // A vectored write costs the kernel more, so a single piece is sent with a plain write.
     let count = task::ready!(match out.chunk().len() < out.remaining() {
         true => pin!(stream.write_buf(out)).poll(cx),
         false => Pin::new(&mut *stream).poll_write(cx, out.chunk()).map_ok(|count| {

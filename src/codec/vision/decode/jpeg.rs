@@ -1,4 +1,4 @@
-//! Decodes JPEG with libjpeg-turbo, as Pillow and OpenCV do. Where it would make up pixels, the file is refused.
+//! Decodes JPEG with libjpeg-turbo, as Pillow and OpenCV do. A file is refused if the library would make up pixels.
 //!
 //! The library reports an error through a callback that must not return. Ours unwinds through its C frames, which are
 //! compiled for that and declared `C-unwind`, up to [`catching`].
@@ -85,7 +85,7 @@ struct Callbacks {
 /// A decompressor that has read a file's header.
 struct Decoder<'a> {
     state: Box<jpeg_decompress_struct>,
-    /// It comes from a `Box`, and is freed after `state` is destroyed.
+    /// The pointer comes from a `Box`, and is freed after `state` is destroyed.
     callbacks: *mut Callbacks,
     file: PhantomData<&'a [u8]>,
 }

@@ -21,7 +21,7 @@ use crate::base::{
 const FORMATS: &str = "JPEG, PNG, WebP, BMP, GIF or TIFF";
 /// Resizing takes memory for each column and row, so a side has JPEG's limit in every format.
 const LONGEST_SIDE: usize = u16::MAX as usize;
-/// No image is shorter in base64, so a shorter text is more likely a name.
+/// No image has fewer characters than this in base64, so a shorter text is more likely a file name.
 const SHORTEST_BASE64: usize = 32;
 
 /// A decoded image, as rows of 8-bit RGB. It is never empty.
@@ -112,7 +112,7 @@ impl Encoded {
         Ok(Self { size, memory, file, format, orientation })
     }
 
-    /// Decodes the pixels. Transparent ones are laid over the grey `backdrop`, and without one the alpha is dropped.
+    /// Decodes the pixels. Transparent ones are laid over the grey level `backdrop`; if it is `None`, alpha is dropped.
     pub fn decode(&self, backdrop: Option<u8>) -> Result<Picture> {
         let mut image = DynamicImage::from(flatten(self.format.pixels(&self.file)?, backdrop));
         image.apply_orientation(self.orientation);

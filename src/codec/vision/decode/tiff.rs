@@ -1,5 +1,5 @@
-//! Decodes the first page of a TIFF with the `tiff` crate. That gives samples as they are stored, so only the kinds
-//! that are listed here are read, and any other is refused.
+//! Decodes the first page of a TIFF with the `tiff` crate. The crate gives samples as they are stored, so only the
+//! kinds that `Page::check_kind` lists are read, and any other is refused.
 
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
 

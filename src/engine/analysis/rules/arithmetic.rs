@@ -90,7 +90,7 @@ fn exact(operator: &str, operands: &[&Size], symbols: &Symbols) -> Option<Size> 
             None => symbols.quotient(a, b).or_else(|| named("div", least_sign.min(Sign::NotNegative))),
         },
         ("Mod", [a, b]) => match constants {
-            // The two kinds of remainder agree unless an operand is negative.
+            // `Mod` takes the sign of the dividend or of the divisor, which differ only if an operand is negative.
             Some((a, b)) => a.checked_rem(b).filter(|_| least_sign != Sign::Any).map(Size::from),
             None => symbols.quotient(a, b).map(|_| 0.into()),
         },

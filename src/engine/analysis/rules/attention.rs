@@ -35,7 +35,7 @@ fn batched_or_repeated(step: &Step, input: usize, rank: usize) -> Outcome<()> {
     }
 }
 
-/// Returns the shape of a cache of the keys or the values of earlier steps, for each head.
+/// Returns the shape of a key or value cache, in which only the batch axis is known.
 fn cache(step: &Step, batch: &Size) -> Value {
     vec![batch.clone(), step.some_size(), step.some_size(), step.some_size()].into()
 }

@@ -21,7 +21,7 @@ fn subgraph<'a>(step: &Step<'a>, name: &str) -> Outcome<&'a Graph> {
     step.attribute(name).and_then(|attribute| attribute.graph.as_ref()).ok_or(UNUSUAL)
 }
 
-/// Returns the tensor without what is known of its values. It fails if those depend on the batch.
+/// Returns the tensor without what is known of its values. It fails if the values depend on the batch.
 fn plain(value: &Value) -> Outcome<Value> {
     independent(value).map(|()| value.clone().with(Content::Data))
 }
@@ -30,7 +30,7 @@ fn plain_result(known: &Known) -> Outcome<Value> {
     plain(known.as_ref().map_err(|finding| Stop::Inherited(finding.clone()))?)
 }
 
-/// Returns a value that describes both of two plain tensors. They must hold their rows in the same way.
+/// Returns a value that describes both `a` and `b`, which are [`plain`]. It fails if they hold their rows differently.
 fn either(step: &Step, a: &Value, b: &Value) -> Outcome<Value> {
     if (a.row_axis(), a.row_size(), &a.outer) != (b.row_axis(), b.row_size(), &b.outer) {
         return Err(LOST_SHAPE);
@@ -77,7 +77,7 @@ fn fixed_point(
     first: Vec<Value>,
     round: impl Fn(&[Value]) -> Outcome<Vec<Known>>,
 ) -> Outcome<(Vec<Value>, Vec<Known>)> {
-    // A dimension that has changed once gets a symbol of its own, which stands for its size as any round begins.
+    // A dimension that changes in some round gets a new symbol, which stands for its size at the start of any round.
     let changed = |value: &Value, first: &Value| {
         let pairs = value.dims.as_ref().zip(first.dims.as_ref());
         pairs.map(|(now, first)| now.iter().zip(first).map(|(now, first)| now != first).collect::<Vec<_>>())

@@ -104,7 +104,7 @@ fn dropout(step: &Step) -> Outcome {
     Ok(vec![step.data(0)?.into(); 2])
 }
 
-/// Handles quantising and dequantising. There is one scale in all, for each entry of `axis`, or for each block.
+/// Handles quantising and dequantising, with one scale for each tensor, each entry of `axis` or each block.
 fn quantise(step: &Step) -> Outcome {
     let dims = step.data(0)?;
     step.all_shared(1..)?;

@@ -108,7 +108,7 @@ fn addressed(step: &Step, batch_dims: usize) -> Outcome<(Dims, bool)> {
     let chosen = target.get(batch_dims..end).ok_or(UNUSUAL)?;
     let batches = positions.get(..batch_dims).ok_or(UNUSUAL)?;
     aligned(step, &target[..batch_dims], batches)?;
-    // ONNX Runtime does not check that these agree, and pairs the wrong entries if they do not.
+    // ONNX Runtime does not check that the batch axes agree, and pairs the wrong entries if they differ.
     if target[..batch_dims] != *batches {
         return Err(LOST_SHAPE);
     }
@@ -125,7 +125,8 @@ fn addressed(step: &Step, batch_dims: usize) -> Outcome<(Dims, bool)> {
     Ok(([positions, &target[end..]].concat(), is_own))
 }
 
-/// Returns the output of an indexing operator. If `is_own`, its coordinates do not make it depend on the batch.
+/// Returns the output of an indexing operator. If each row addresses only itself (`is_own`), the row numbers in the
+/// coordinates do not make the output depend on the batch.
 fn untainted(step: &Step, dims: Dims, is_own: bool) -> Outcome {
     let others = [0, 2].into_iter().filter_map(|input| step.peek(input).ok());
     let is_exact = is_own && !others.into_iter().any(Value::depends_on_batch);

@@ -36,7 +36,7 @@ fn operand(step: &Step, input: usize, transposed: &str) -> Outcome<Dims> {
     Ok(dims)
 }
 
-/// Returns the dimensions of the product of two inputs, of which a vector counts as one row or one column.
+/// Returns the dimensions of the product of two inputs. A vector counts as a row on the left and a column on the right.
 fn product(step: &Step, left: usize, right: usize) -> Outcome<Dims> {
     if step.is_set("transBatchA") || step.is_set("transBatchB") {
         return Err(UNUSUAL);
@@ -53,7 +53,7 @@ fn mat_mul(step: &Step) -> Outcome {
     one(product(step, 0, 1)?)
 }
 
-/// Takes the scales and zero points of a right operand. Only a weight may have one for each column.
+/// Takes the scales and zero points of a right operand. They may differ by column only if that operand is shared.
 fn column_settings(step: &Step, right: usize, settings: &[usize]) -> Outcome<()> {
     if !step.peek(right)?.is_shared() {
         return step.all_single(settings);
@@ -95,7 +95,7 @@ fn mat_mul_packed(step: &Step) -> Outcome {
 }
 
 fn with_addend(step: &Step, dims: Dims, addend: usize) -> Outcome {
-    // ONNX Runtime takes a vector as a matrix of one row, which the rule for products does not.
+    // ONNX Runtime takes a vector as a matrix of one row, but `product` drops that axis, so a vector is refused.
     let dims = ranked::<2>(dims)?.to_vec();
     if step.has(addend)
         && step.broadcast(&dims, &step.data(addend)?)?.iter().zip(&dims).any(|(a, b)| a.has_rows != b.has_rows)

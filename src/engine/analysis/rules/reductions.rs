@@ -139,7 +139,7 @@ fn skip_layer_norm(step: &Step) -> Outcome {
     let dims = step.data(0)?;
     let last = inner_axis(-1, &dims)?;
     let skip = step.data(1)?;
-    // The kernel repeats a smaller operand from its start, which is a broadcast only in the leading axes.
+    // The kernel repeats a smaller `skip` from its start, which equals a broadcast only along the leading axes.
     let row_axis = step.broadcast(&dims, &skip)?.iter().position(|size| size.has_rows);
     if row_axis != step.peek(0)?.row_axis() || row_axis.is_some_and(|axis| axis > 0 && step.shared(1).is_ok()) {
         return Err(UNUSUAL);

@@ -33,8 +33,9 @@ fn in_order(step: &Step, dims: Dims) -> Outcome {
 
 /// Returns where the rows lie once `source` has the dimensions `to`.
 ///
-/// In memory the elements are `before` × rows × `after`. The rows stay apart if the new axis with rows begins within
-/// `before` and ends within `after`. The element counts agree in any run that succeeds, so one exact end is enough.
+/// In memory the elements are `before` × rows × `after`. The rows stay apart if the new row axis begins within `before`
+/// and ends within `after`. A run succeeds only if the element counts agree, so it is enough that the new axes in front
+/// of the row axis hold exactly `before`, or that those behind it hold exactly `after`.
 fn reshaped_layout(step: &Step, source: &Value, to: &[Size]) -> Outcome<Option<Layout>> {
     let (Some(from), Some(old)) = (&source.dims, source.row_axis()) else {
         // A shared tensor cannot fill a shape that grows with the rows.
@@ -97,7 +98,7 @@ fn resolve(step: &Step, from: &[Size], asked: &[Size]) -> Outcome<Dims> {
             _ if size.sign() == Sign::Positive => Ok(size.clone()),
             Some(copied) if size.is(0) => Ok(copied.clone()),
             None if !may_be_open => Ok(size.clone()),
-            // If the size turns out to be 0, then so is the dimension that it would copy.
+            // A size of 0 would copy the input's dimension. Here that is a multiple of the size, and so is 0 too.
             Some(copied) if !may_be_open && step.symbols.quotient(copied, &size.per_row()).is_some() => {
                 Ok(size.clone())
             }

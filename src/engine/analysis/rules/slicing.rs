@@ -110,7 +110,7 @@ fn split(step: &Step) -> Outcome {
     let part = |size: &Size| {
         let first = start;
         start = first.and_then(|first| first.checked_add(size.constant()?.try_into().ok()?));
-        // Each part takes the input anew, since one whose elements are followed clears the taint.
+        // Each part takes the input anew, since finishing the part before it has cleared the step's taint.
         let mut dims = step.data(0)?;
         dims[axis] = size.clone();
         let value = step.moved(dims, |grid, position| {
@@ -180,7 +180,7 @@ fn row_coordinate(columns: &[&Value]) -> Option<usize> {
         .then_some(place)
 }
 
-/// Handles `QLinearConcat`. The output's scale and zero point come first, and then each tensor with its own.
+/// Handles `QLinearConcat`. Its inputs are the output's scale and zero point, then each tensor with its own such pair.
 fn quantised_concat(step: &Step) -> Outcome {
     let (tensors, settings): (Vec<usize>, Vec<usize>) = (0..step.input_count()).partition(|input| input % 3 == 2);
     step.all_single(&settings)?;

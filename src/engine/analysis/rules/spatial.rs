@@ -36,7 +36,7 @@ fn images(step: &Step) -> Outcome<(Size, Size, Dims)> {
     }
 }
 
-/// Returns the output's sides for a sliding window. `sign` is what the engine's kernel guarantees of them.
+/// Returns the output's sides for a sliding window. `sign` is the sign that the engine guarantees for those sides.
 fn window_sides(step: &Step, sides: &[Size], kernel: &[Size], sign: Sign) -> Outcome<Dims> {
     if kernel.len() != sides.len() {
         return Err(UNUSUAL);
@@ -133,7 +133,8 @@ fn resize(step: &Step) -> Outcome {
         step.text("coordinate_transformation_mode"),
         b"" | b"half_pixel" | b"half_pixel_symmetric" | b"pytorch_half_pixel" | b"align_corners" | b"asymmetric"
     );
-    // Interpolation weights a neighbour by 0, which still spreads its infinity. Only an image's first axis is safe.
+    // Interpolation weights the next row by 0, which turns an infinity there into NaN. Only the first axis of a batch
+    // of images is never interpolated.
     let spares_rows = matches!(step.text("mode"), b"" | b"nearest") || (dims.len() >= 4 && step.batched(0, 0).is_ok());
     let is_stretched = matches!(step.text("keep_aspect_ratio_policy"), b"" | b"stretch");
     if !is_stretched || !(step.has_only_shared_inputs() || (keeps_places && spares_rows)) {

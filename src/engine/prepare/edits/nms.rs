@@ -15,9 +15,9 @@ use crate::base::error::Result;
 pub fn repair(graph: &mut Message, takes_any_size: bool) -> Result<bool> {
     let nodes = graph.messages(graph::NODE)?;
     let makers: HashMap<Bytes, &Message> = nodes.iter().map(|node| (output(node), node)).collect();
-    // This maps each value that holds the indices of the kept boxes or their classes to the scores that they index.
+    // This maps each tensor of kept boxes' indices or classes to the tensor of scores that it indexes.
     let mut scores_of: HashMap<Bytes, Bytes> = HashMap::new();
-    // These are the values in `scores_of` that have one dimension.
+    // These are the keys of `scores_of` that have one dimension.
     let mut flat: HashSet<Bytes> = HashSet::new();
     let mut repaired = Vec::new();
     for node in &nodes {
@@ -73,8 +73,8 @@ fn times_candidates(classes: &[u8], scores: &[u8], product: &[u8]) -> [Message; 
     ]
 }
 
-/// Returns nodes that flatten `classes` before `NonZero`. Version 2 of the converter passes it a column, which gives a
-/// second list of indices that are all 0, so the first box is repeated.
+/// Returns nodes that flatten `classes` before `NonZero`. Version 2 of the converter passes a column, for which
+/// `NonZero` gives a second list of indices that are all 0, so the first box is repeated.
 fn nonzero_of_flat(classes: &[u8], indices: &[u8]) -> [Message; 3] {
     let [shape, flat] = ["shape", "flat"].map(|part| derived(indices, part));
     [constant(-1, &shape), new_node("Reshape", &[classes, &shape], &flat), new_node("NonZero", &[&flat], indices)]

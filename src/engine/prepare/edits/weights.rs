@@ -19,7 +19,8 @@ pub struct InMemory {
     pub weights: Vec<(String, Bytes)>,
 }
 
-/// Reads the model. ONNX Runtime takes only the main graph's weights from memory, so other tensors are embedded.
+/// Reads the model. ONNX Runtime takes only the main graph's weights from memory, so any other external tensor is
+/// copied into the graph.
 pub fn read_with_weights(onnx: &Onnx) -> Result<InMemory> {
     let read = |file: &std::path::Path| fs::read(file).map(Bytes::from).map_err(Error::file("read", file));
     let mut files = BTreeMap::new();

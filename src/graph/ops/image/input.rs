@@ -90,7 +90,7 @@ impl Preparer {
                     "no model after it fixes the images' size; add the parameter `size`, or `resize` by \"limit\""
                 )
             }
-            // Resizing by a limit must never crop, so an image that exceeds the model's fixed size is letterboxed.
+            // Resizing by a limit must never crop, so if the model fixes the size, the images are letterboxed instead.
             Some(_) if matches!(fit.resize, Resize::Limit { .. }) && fit.canvas == fixed => {
                 notices.extend(spec.limits.iter().map(|key| overruled(key, input)));
                 fit.resize = Resize::Letterbox
@@ -125,7 +125,7 @@ impl Preparer {
         let this = self.clone();
         let sent = sent.to_vec();
         let surveyed = pool.run(scope, move || this.survey(sent, check)).await?;
-        // One image is decoded at a time, and a model's output may be as large as its input.
+        // The claim covers one image's decoding, since they take turns, and the tensor twice, to allow for the output.
         let memory =
             |(image, at): &(Encoded, Placement)| image.memory + 3 * at.halfway(image.size, &self.spec.fit).area();
         let count = surveyed.len();

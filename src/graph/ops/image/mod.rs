@@ -25,7 +25,7 @@ pub const PIXELS: &str = "pixels";
 
 /// The things that an image node is bound to. Tensors have the names that they have at this node.
 pub struct Neighbours<'a> {
-    /// The engine that is named like the node, for an op that runs one.
+    /// The op's own model, which is the config's engine of the node's name. It is `None` for an op without one.
     pub own: Option<Infer>,
     /// The outputs of the preceding nodes, each with its node's model.
     pub before: Vec<(TensorInfo, Option<Arc<Version>>)>,

@@ -26,7 +26,7 @@ use crate::{
     graph::ops::{Op, Scope, infer::Infer, pool::Pool},
 };
 
-/// The most columns in all of an image's lines. PP-OCRv4 answers with 3.3 KB a column, so this is a reply of 870 MB.
+/// The most pixel columns in all of an image's lines. At PP-OCRv4's 3.3 KB a column, that makes a reply of 870 MB.
 const MOST_COLUMNS: usize = 1 << 18;
 /// The width and height of the narrowest line that PP-OCR's recognisers were trained on.
 const LEAST_RATIO: (usize, usize) = (320, 48);

@@ -48,7 +48,7 @@ pub fn paint_lines(picture: &Picture, lines: &[Line], form: &Arc<Form>, canvas: 
     Ok(batch.finish())
 }
 
-/// Returns the `stated` size, the one that the model fixes, or the `usual` one. It fails if the first two differ.
+/// Returns the first of `stated`, the model's `fixed` size and `usual`. It fails if `stated` and `fixed` differ.
 pub fn side(name: &str, stated: Option<usize>, fixed: Option<usize>, usual: usize) -> Result<usize> {
     if let Some((stated, fixed)) = stated.zip(fixed).filter(|(stated, fixed)| stated != fixed) {
         bail!(Config, "the parameter `{name}` has {stated}, but the model takes only {fixed}; remove it");
@@ -239,7 +239,7 @@ impl TextRecognition {
 }
 
 fn check_dictionary(characters: &[String], classes: usize) -> Result<()> {
-    // An extra line could be mistaken for the space, and would then shift every character after it.
+    // A line for the blank makes the count look right for a model with a space, but shifts every character after it.
     let is_blank = |word: &str| ["blank", "blk"].iter().any(|name| word.to_lowercase().contains(name));
     if (0..=1).contains(&classes.wrapping_sub(characters.len()))
         && let Some((line, word)) =
