@@ -8,7 +8,7 @@ from support import ROOT, configs, downloads, pipelines, triton
 from support.clients import CLIENTS
 from support.server import Server, run
 
-# When tests run in two processes, each file stays in one. So do these, which share a folder or a slow build.
+# When tests run in several processes, each file stays in one. So do these, which share a folder or a slow build.
 TOGETHER = {
     **dict.fromkeys(["test_images", "test_ocr", "test_status_page"], "examples"),
     **dict.fromkeys(["test_embedding", "test_examples", "test_prepare", "test_tensorrt"], "builds"),

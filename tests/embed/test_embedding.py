@@ -120,8 +120,9 @@ def test_a_runtime_can_be_freed_in_any_callback(play, hooked, tmp_path):
     assert play("closing_from_callbacks", hooked) == ""
 
 
-def test_a_thousand_cycles_leave_no_thread_descriptor_or_memory(play, plus):
-    assert play("a_thousand_cycles", plus, seconds=600) == ""
+@pytest.mark.parametrize("scenario", ["a_hundred_cycles", pytest.param("a_thousand_cycles", marks=pytest.mark.full)])
+def test_cycles_leave_no_thread_descriptor_or_memory(play, plus, scenario):
+    assert play(scenario, plus, seconds=600) == ""
 
 
 @pytest.mark.parametrize("engine", ["", f"{MERGING} queue_delay_us: 2000"])

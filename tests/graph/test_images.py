@@ -576,6 +576,7 @@ def test_a_parameter_that_is_left_unused_is_logged(prepare):
     assert 'parameter "max_side" is overruled' in prepare(dims="N, 8, 8, 3", resize="limit", max_side=4).server.log
 
 
+@pytest.mark.full
 def test_resnet_from_the_hub_gives_the_top_five_of_python_preprocessing(start):
     server, folder = start(command=[ROOT / "bin/example", "classify", "--port=0"]), ROOT / "target/examples/classify"
     session, labels = (

@@ -79,12 +79,13 @@ def test_pages_read_as_in_rapidocr(serve):
     assert np.mean(overlaps >= 0.9) >= 0.98 and same >= 0.98
 
 
-def test_every_box_agrees_without_rapidocrs_rounding_error(serve):
+@pytest.mark.parametrize("pages", [3, pytest.param(21, marks=pytest.mark.full)])
+def test_every_box_agrees_without_rapidocrs_rounding_error(serve, pages):
     """It truncates OpenCV's corners, so a 241.99998 moves a whole box by a pixel."""
     reference = downloads.rapidocr()
     boxes = reference.text_det.postprocess_op
     boxes.get_mini_boxes = lambda points, stock=boxes.get_mini_boxes: (stock(points)[0].round(3), stock(points)[1])
-    overlaps, same = compare(serve(**chain(RAPIDOCR, direction=True)), reference, 21)
+    overlaps, same = compare(serve(**chain(RAPIDOCR, direction=True)), reference, pages)
     assert overlaps.min() >= 0.9 and same >= 0.98
 
 

@@ -45,6 +45,8 @@ void cycle(const Flags &flags, bool listen, int count) {
 
 }  // namespace
 
+SCENARIO(a_hundred_cycles) { cycle(flags, false, 100); }
+
 SCENARIO(a_thousand_cycles) { cycle(flags, false, 1000); }
 
 SCENARIO(cycles_with_ports) {

@@ -219,6 +219,7 @@ def test_a_dropped_page_gets_its_boxes_where_its_text_is(visit, start):
     shoot(page, "ocr")
 
 
+@pytest.mark.full
 def test_a_chosen_photograph_gets_its_labels(visit, start):
     page = visit(start(command=[ROOT / "bin/example", "classify", "--port=0"]))
     expect(page.locator("#drop")).to_be_visible()

@@ -259,9 +259,9 @@ class RealFlavour final : public Flavour {
 #ifdef TRT_MAJOR_RTX
     // TensorRT-RTX's plans run on every GPU that it supports, except Turing, which must be asked for.
     if (options.is_for_turing) {
-      capture.require(config->setNbComputeCapabilities(1) &&
-                          config->setComputeCapability(nv::ComputeCapability::kSM75, 0),
-                      "setComputeCapability");
+      capture.require(
+          config->setNbComputeCapabilities(1) && config->setComputeCapability(nv::ComputeCapability::kSM75, 0),
+          "setComputeCapability");
     }
 #endif
     if (!options.profile.empty()) {
