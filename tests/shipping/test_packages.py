@@ -52,7 +52,8 @@ def test_the_tarball_serves_by_itself(unpacked, start, tmp_path):
     crates = (unpacked / "licences/rust-crates.txt").read_text()
     assert all(f"\n{name} " in crates for name in ("rustls", "tokio", "trtx-sys")) and "\ncbindgen " not in crates
     assert "Apache License" in (unpacked / "LICENSE").read_text()
-    assert str(Path.home() / ".cargo").encode() not in (unpacked / "bin/serving").read_bytes()
+    built = [unpacked / "bin/serving", *unpacked.glob("lib/liboarlock.*")]
+    assert [file.name for file in built if str(Path.home() / ".cargo").encode() in file.read_bytes()] == []
 
 
 def test_the_tarball_runs_on_glibc_2_28(unpacked, start, tmp_path):
