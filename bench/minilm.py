@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 import shutil
 import statistics
@@ -75,7 +76,7 @@ class MiniLm:
 
     def call(self, timeout_ms: int | None = None) -> Call:
         def check(served: Any) -> None:
-            if np.abs(served - self.expected).max() > 1e-4:
+            if not np.allclose(served, self.expected, rtol=0, atol=1e-4):
                 raise ValueError("MiniLM gave a wrong answer")
 
         return Call("minilm", request(**self.feed).SerializeToString(), checker(check), timeout_ms)
@@ -83,7 +84,7 @@ class MiniLm:
 
 def neighbour_call() -> Call:
     def check(payload: bytes) -> None:
-        if abs(Response.FromString(payload).outputs[0].tensor[0].float_data[0] - HOUSE_PRICE) > 1e-5:
+        if not math.isclose(Response.FromString(payload).outputs[0].tensor[0].float_data[0], HOUSE_PRICE, abs_tol=1e-5):
             raise ValueError("the linear model gave a wrong answer")
 
     return Call("neighbour", request(x=[HOUSE]).SerializeToString(), check)
@@ -193,6 +194,8 @@ def int8() -> Iterator[Row]:
     model, lowest = MiniLm(32), [1.0]
 
     def check(served: Any) -> None:
+        if not np.isfinite(served).all() or not served.any():
+            raise ValueError("INT8 gave an answer that has no cosine")
         lowest[0] = min(lowest[0], served @ model.expected / np.linalg.norm(served) / np.linalg.norm(model.expected))
 
     rough, tools = (
