@@ -12,6 +12,7 @@ import tritonclient.http
 from google.protobuf import json_format
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from . import models
 from .clients import PATIENCE, Refused, http_connection
 
 # By KServe's names: NumPy's type, and ONNX's.
@@ -68,6 +69,15 @@ def step(model, inputs, outputs, version=-1):
 def ensemble(*steps, most=8, tensors=None):
     tensors = tensors or tensor("input", "x") + tensor("output", "y")
     return f'platform: "ensemble"\nmax_batch_size: {most}\n{tensors}ensemble_scheduling {{\n{"".join(steps)}}}\n'
+
+
+def identities():
+    """For each type, the model TYPE-0 with no batch dimension, and TYPE-8, which merges."""
+    all_models = {}
+    for kind, (_, onnx_type) in TYPES.items():
+        all_models[f"{kind}-0"] = config(0, kind, [2, -1]), models.identity(onnx_type)
+        all_models[f"{kind}-8"] = config(8, kind, more="dynamic_batching {}"), models.identity(onnx_type)
+    return all_models
 
 
 def write(folder, models):
