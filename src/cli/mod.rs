@@ -38,8 +38,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
     logging::start(&flags);
 
     let (command, operands) = flags.operands.split_first().map_or(("start", &[][..]), |(first, rest)| (first, rest));
-    if let Some(origin) = flags.origin("output_dir").filter(|_| command != "prepare") {
-        report.notice(origin, "--output_dir has no effect: it is for `serving prepare`");
+    if command != "prepare" {
+        flags.notice(["output_dir"], "has no effect: it is for `serving prepare`", &mut report);
     }
     if command != "predict" {
         settings::report_client_flags(&flags, &mut report);
@@ -56,7 +56,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
                 .spec
                 .models
                 .extend(config.repository.iter().flat_map(|source| repository::read_models(source, &mut report)));
-            let output = Some(flags.text("output_dir")).filter(|folder| !folder.is_empty());
+            let output = flags.given("output_dir");
             if report.errors.is_empty() {
                 prepare::run(config, output.map(Into::into), &mut report);
             }
@@ -67,7 +67,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
         }
         "start" if operands.is_empty() => start(&flags, &mut report),
         "stop" | "kill" if operands.is_empty() && report.errors.is_empty() => {
-            let port = flags.origin("port").map(|_| flags.number("port") as u16);
+            let port = flags.is_set("port").then(|| flags.port("port"));
             let signal = if command == "stop" { libc::SIGINT } else { libc::SIGKILL };
             report.keep(registry::stop(&Libraries::new(settings::tools(&flags)), port, signal));
         }
@@ -98,7 +98,7 @@ fn unexpected_argument(word: &str) -> Error {
 fn configure(flags: &Flags, report: &mut Report) -> (Config, OpTypes) {
     let mut op_types = OpTypes::default();
     // Plug-ins load on a thread with signals blocked, so that their threads take none. This one stays interruptible.
-    if flags.origin("op_library").is_some() {
+    if flags.is_set("op_library") {
         thread::scope(|scope| {
             _ = threads::without_signals(|| scope.spawn(|| plugin::load_all(flags, &mut op_types, report)))
         });

@@ -11,28 +11,19 @@ use crate::base::{
 
 /// Plans the ports. `main` holds those of Paddle's dialects. Without them or `--port`, Triton's ports open by default.
 pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
-    let is_set = |name: &str| flags.origin(name).is_some();
-    let plan = |host_flags: &[&'static str], port_flag, port, protocols| {
-        let host_flag = host_flags.iter().copied().find(|name| is_set(name)).unwrap_or("host");
-        PortPlan { host: flags.text(host_flag).into(), port, host_flag, port_flag, protocols, tls: None }
+    let plan = |host_flag, port_flag, port, protocols| {
+        let host = flags.text(host_flag).into();
+        PortPlan { host, port, host_flag, port_flag, protocols, tls: None }
     };
-    let mut ports: Vec<PortPlan> = Vec::new();
     let all = Protocols { http: true, grpc: true };
-    let by_flag = (main.is_empty() && is_set("port")).then(|| flags.number("port") as u16);
-    ports.extend(main.iter().copied().chain(by_flag).map(|port| plan(&[], "port", port, all)));
+    let by_flag = (main.is_empty() && flags.is_set("port")).then(|| flags.port("port"));
+    let mut ports: Vec<_> = main.iter().copied().chain(by_flag).map(|port| plan("host", "port", port, all)).collect();
+    let has_main = !ports.is_empty();
 
-    let prometheus = flags.is_on("enable_prometheus");
-    for name in ["prometheus_port", "prometheus_host"] {
-        if let Some(origin) = flags.origin(name).filter(|_| !prometheus) {
-            report.notice(origin, format!("--{name} has no effect without --enable_prometheus"));
-        }
-    }
-    if prometheus {
-        let host = flags.text("prometheus_host").into();
-        let port = flags.number("prometheus_port") as u16;
-        let host_flag = "prometheus_host";
-        let port_flag = "prometheus_port";
-        ports.push(PortPlan { host, port, host_flag, port_flag, protocols: Protocols::METRICS, tls: None });
+    if flags.is_on("enable_prometheus") {
+        ports.push(plan("prometheus_host", "prometheus_port", flags.port("prometheus_port"), Protocols::METRICS));
+    } else {
+        flags.notice(["prometheus_port", "prometheus_host"], "has no effect without --enable_prometheus", report);
     }
 
     for (allow_flag, port_flag, host_flags, protocols) in [
@@ -40,39 +31,26 @@ pub fn plan(flags: &Flags, main: &[u16], report: &mut Report) -> Vec<PortPlan> {
         ("allow_grpc", "grpc_port", &["grpc_address"], Protocols { http: false, ..all }),
         ("allow_metrics", "metrics_port", &["metrics_address", "http_address"], Protocols::METRICS),
     ] {
-        let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
-        let allow = spelled(allow_flag);
-        let port = spelled(port_flag);
-        if !flags.is_on(allow_flag)
-            && protocols != Protocols::METRICS
-            && ports.iter().any(|other| other.port_flag == "port")
-        {
-            report.error(
-                at(allow_flag),
-                format!("--{allow}=false cannot hold: --port speaks every protocol; remove one"),
-            );
-        }
-        // With --port alone, a repository is served as Paddle's configs are: on that one port.
-        if flags.is_on(allow_flag) && (is_set(port_flag) || (main.is_empty() && !is_set("port"))) {
-            let new = plan(host_flags, port_flag, flags.number(port_flag) as u16, protocols);
-            let serves = |plan: &PortPlan| plan.protocols != Protocols::METRICS && plan.port != 0;
-            match ports
-                .iter_mut()
-                .find(|old| (&old.host, old.port) == (&new.host, new.port) && serves(old) && serves(&new))
-            {
-                Some(old) => {
-                    old.protocols = Protocols {
-                        http: old.protocols.http || protocols.http,
-                        grpc: old.protocols.grpc || protocols.grpc,
-                    }
-                }
-                None => ports.push(new),
+        if !flags.is_on(allow_flag) {
+            let setting = format!("--{}=false", spelled(allow_flag));
+            if has_main && protocols != Protocols::METRICS {
+                let problem = format!("{setting} cannot hold: --port speaks every protocol; remove one");
+                report.error(flags.at(allow_flag), problem);
             }
+            flags.notice([port_flag, host_flags[0]], &format!("has no effect with {setting}"), report);
+        } else if has_main && !flags.is_set(port_flag) {
+            // With --port alone, a repository is served as Paddle's configs are: on that one port.
+            flags.notice([host_flags[0]], &format!("has no effect without --{}", spelled(port_flag)), report);
         } else {
-            let need =
-                if flags.is_on(allow_flag) { format!("without --{port}") } else { format!("with --{allow}=false") };
-            for name in [port_flag, host_flags[0]].into_iter().filter(|name| is_set(name)) {
-                report.notice(at(name), format!("--{} has no effect {need}", spelled(name)));
+            let host_flag = host_flags.iter().copied().find(|name| flags.is_set(name)).unwrap_or("host");
+            let new = plan(host_flag, port_flag, flags.port(port_flag), protocols);
+            let can_share = |plan: &PortPlan| plan.protocols != Protocols::METRICS && plan.port != 0;
+            let is_same = |old: &PortPlan| (&old.host, old.port) == (&new.host, new.port);
+            if let Some(old) = ports.iter_mut().find(|old| is_same(old) && can_share(old) && can_share(&new)) {
+                old.protocols.http |= protocols.http;
+                old.protocols.grpc |= protocols.grpc;
+            } else {
+                ports.push(new);
             }
         }
     }

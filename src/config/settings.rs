@@ -6,7 +6,7 @@ use tracing::Level;
 
 use super::{
     access,
-    flags::{Flags, spelled, table, triton},
+    flags::{Flags, table, triton},
     ports,
 };
 use crate::base::{
@@ -15,20 +15,17 @@ use crate::base::{
 };
 
 pub fn tools(flags: &Flags) -> ToolSpec {
-    let variable =
-        |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(|value| flags.anchor(value.into()));
-    let flag = |name| Some(flags.text(name)).filter(|value| !value.is_empty());
-    let path = |name, fallback| flag(name).map(|value| flags.resolve(value)).or_else(|| variable(fallback));
-    let user_cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let python = flag("python")
-        .map(Into::into)
-        .or_else(|| env::var_os("OARLOCK_PYTHON").filter(|name| !name.is_empty()))
-        .map(PathBuf::from);
+    let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let anchored = |name| variable(name).map(|path| flags.anchor(path));
+    let path = |name, fallback| flags.given(name).map(|value| flags.resolve(value)).or_else(|| anchored(fallback));
+    let user_cache = anchored("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let python = flags.given("python").map(PathBuf::from).or_else(|| variable("OARLOCK_PYTHON"));
     ToolSpec {
         cache_dir: path("cache_dir", "OARLOCK_CACHE").or(user_cache.map(|folder| folder.join("oarlock"))),
-        no_fetch: match flags.origin("fetch") {
-            None if flags.are_embedded => Some("an embedded runtime downloads only with --fetch"),
-            _ => (!flags.is_on("fetch")).then_some("--nofetch forbids fetching it"),
+        no_fetch: if flags.are_embedded && !flags.is_set("fetch") {
+            Some("an embedded runtime downloads only with --fetch")
+        } else {
+            (!flags.is_on("fetch")).then_some("--nofetch forbids fetching it")
         },
         onnxruntime: path("onnxruntime", "OARLOCK_ONNXRUNTIME"),
         paddle2onnx: path("paddle2onnx", "OARLOCK_PADDLE2ONNX"),
@@ -43,52 +40,43 @@ pub fn tools(flags: &Flags) -> ToolSpec {
 
 /// Returns a spec with the runtime's limits, and nothing yet to serve.
 pub fn empty_spec(flags: &Flags) -> Spec {
-    let positive = |name| Some(flags.number(name)).filter(|&number| number > 0);
     Spec {
-        max_concurrency: positive("max_concurrency"),
-        default_timeout: positive("request_timeout_ms").map(|millis| Duration::from_millis(millis as u64)),
+        max_concurrency: flags.positive("max_concurrency"),
+        default_timeout: flags.positive("request_timeout_ms").map(|millis| Duration::from_millis(millis as u64)),
         cache_bytes: flags.number("request_cache_size"),
         image_pool: PoolSpec {
-            threads: positive("image_threads").unwrap_or_else(cores),
+            threads: flags.positive("image_threads").unwrap_or_else(cores),
             bytes: flags.number("max_image_bytes"),
         },
         ..Spec::default()
     }
 }
 
-fn cores() -> usize {
+pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
 pub fn server(flags: &Flags, main_ports: &[u16], report: &mut Report) -> ServerSpec {
-    let seconds = |name| Duration::from_secs(flags.number(name) as u64);
     let max_body_size = flags.number("max_body_size");
-    let max_buffered_bytes = match flags.number("max_buffered_bytes") {
-        0 => max_body_size.saturating_mul(2).max(1 << 30),
-        bytes => bytes,
-    };
+    let max_buffered_bytes =
+        flags.positive("max_buffered_bytes").unwrap_or(max_body_size.saturating_mul(2).max(1 << 30));
     if max_buffered_bytes < max_body_size {
-        report.error(
-            flags.origin("max_buffered_bytes").unwrap_or(&Origin::CommandLine),
-            format!("--max_buffered_bytes must hold one request; raise it to --max_body_size, {max_body_size}, or lower that"),
-        );
+        let advice = format!("raise it to --max_body_size, {max_body_size}, or lower that");
+        report.error(flags.at("max_buffered_bytes"), format!("--max_buffered_bytes must hold one request; {advice}"));
     }
     ServerSpec {
         name: flags.text("id").into(),
         ports: ports::plan(flags, main_ports, report),
         tokens: access::tokens(flags, report),
         allows_shared_memory: flags.is_on("allow_client_shm"),
-        io_threads: Some(flags.number("bthread_concurrency"))
-            .filter(|&count| count > 0)
-            .unwrap_or(usize::MAX)
-            .min(cores()),
+        io_threads: flags.positive("bthread_concurrency").unwrap_or(usize::MAX).min(cores()),
         max_body_size,
         max_buffered_bytes,
         max_connections: flags.number("max_connections"),
-        idle_timeout: Some(seconds("idle_timeout_s")).filter(|timeout| !timeout.is_zero()),
-        read_timeout: seconds("read_timeout_s"),
-        shutdown_grace: seconds("shutdown_grace_s"),
-        shutdown_timeout: seconds("shutdown_timeout_s"),
+        idle_timeout: Some(flags.seconds("idle_timeout_s")).filter(|timeout| !timeout.is_zero()),
+        read_timeout: flags.seconds("read_timeout_s"),
+        shutdown_grace: flags.seconds("shutdown_grace_s"),
+        shutdown_timeout: flags.seconds("shutdown_timeout_s"),
         closes_brpc: flags.text("brpc_drain") == "close",
     }
 }
@@ -103,11 +91,8 @@ pub fn log_level(flags: &Flags) -> Level {
 
 /// Gives a notice for each flag of `serving predict` that is set. Every other command calls this.
 pub fn report_client_flags(flags: &Flags, report: &mut Report) {
-    for flag in table::CLIENT_FLAGS {
-        if let Some(origin) = flags.origin(flag.name) {
-            report.notice(origin, format!("--{} has no effect: it is for `serving predict`", flag.name));
-        }
-    }
+    let names = table::CLIENT_FLAGS.iter().map(|flag| flag.name);
+    flags.notice(names, "has no effect: it is for `serving predict`", report);
 }
 
 /// Reports what only the `serving` command, or only a runtime that listens, can honour.
@@ -123,17 +108,10 @@ pub fn report_embedded(flags: &Flags, listens: bool, report: &mut Report) {
         report.error(&Origin::CommandLine, format!("--{name} is for the `serving` command; remove it"));
     }
     report_client_flags(flags, report);
-    let listener_flags = LISTENER_FLAGS
-        .split_whitespace()
-        .chain(triton::PORT_FLAGS.iter().map(|flag| flag.name))
-        .filter(|_| !listens)
-        .map(|name| (name, "the host opens no port without OARLOCK_LISTEN"));
-    for (name, reason) in listener_flags
-        .chain([("log_format", "log lines go to the host"), ("output_dir", "it is for `serving prepare`")])
-    {
-        flags
-            .origin(name)
-            .into_iter()
-            .for_each(|at| report.notice(at, format!("--{} has no effect: {reason}", spelled(name))));
+    if !listens {
+        let names = LISTENER_FLAGS.split_whitespace().chain(triton::PORT_FLAGS.iter().map(|flag| flag.name));
+        flags.notice(names, "has no effect: the host opens no port without OARLOCK_LISTEN", report);
     }
+    flags.notice(["log_format"], "has no effect: log lines go to the host", report);
+    flags.notice(["output_dir"], "has no effect: it is for `serving prepare`", report);
 }

@@ -26,7 +26,7 @@ use crate::{
     base::error::{Error, Report, Result, bail, catch_panic, error},
     config::{
         access,
-        flags::{Flags, spelled, table},
+        flags::{Flags, table},
     },
 };
 
@@ -43,12 +43,11 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
     report_unused(flags, report);
     report.log_notices();
     let concurrency = flags.number("concurrency");
-    let timeout = Duration::from_secs(flags.number("timeout_s") as u64);
     let caller = access::caller(flags, access::CLIENT_FLAGS, report);
     if !report.errors.is_empty() {
         return Ok(());
     }
-    let client = Arc::new(Client::new(flags.text("url"), caller, concurrency, timeout)?);
+    let client = Arc::new(Client::new(flags.text("url"), caller, concurrency, flags.seconds("timeout_s"))?);
     let folder = path(flags, "draw")?;
     let found = files::find(operands, folder.is_some())?;
 
@@ -83,24 +82,23 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
 }
 
 fn path<'a>(flags: &'a Flags, name: &str) -> Result<Option<&'a Path>> {
-    match (flags.origin(name), flags.text(name)) {
-        (Some(_), "") => bail!(Config, "--{name} is empty; give it a path"),
-        (origin, text) => Ok(origin.map(|_| Path::new(text))),
+    if flags.is_set(name) && flags.text(name).is_empty() {
+        bail!(Config, "--{name} is empty; give it a path");
     }
+    Ok(flags.given(name).map(Path::new))
 }
 
 fn report_unused(flags: &Flags, report: &mut Report) {
     for name in flags.names() {
         let reason = match name {
-            "font" if flags.origin("draw").is_none() => "it is for --draw",
+            "font" if !flags.is_set("draw") => "it is for --draw",
             "host" | "port" => "`serving predict` finds its server by --url",
             "flagfile" | "undefok" | "log_level" | "log_format" | "output_dir" => continue,
             _ if access::CLIENT_FLAGS.contains(&name) => continue,
             _ if table::CLIENT_FLAGS.iter().any(|flag| flag.name == name) => continue,
             _ => "it is for a server, and `serving predict` is a client",
         };
-        let origin = flags.origin(name).expect("it is set");
-        report.notice(origin, format!("--{} has no effect: {reason}", spelled(name)));
+        flags.notice([name], &format!("has no effect: {reason}"), report);
     }
 }
 

@@ -8,6 +8,7 @@ pub mod triton;
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 pub use self::triton::spelled;
@@ -15,8 +16,10 @@ use self::{
     syntax::{Item, Word},
     table::{Effect, Flag, Type},
 };
-use crate::base::error::{Origin, Report};
-use crate::base::text;
+use crate::base::{
+    error::{Origin, Report},
+    text,
+};
 
 const DEEPEST_FLAG_FILE: usize = 16;
 
@@ -47,21 +50,20 @@ impl Flags {
         Self { are_embedded: true, ..Self::default() }.read(arguments, file, report)
     }
 
-    fn read(self, arguments: &[String], file: Option<&Path>, report: &mut Report) -> Self {
-        let mut flags = self;
+    fn read(mut self, arguments: &[String], file: Option<&Path>, report: &mut Report) -> Self {
         if let Some(file) = file {
-            flags.take_file(&flags.resolve(file), &Origin::CommandLine, &mut Vec::new(), report);
+            self.take_file(&self.resolve(file), &Origin::CommandLine, &mut Vec::new(), report);
         }
         let words = arguments.iter().map(|text| Word { text: text.clone(), origin: Origin::CommandLine });
-        flags.take(syntax::parse(words.collect(), report), &mut Vec::new(), report);
-        for (name, origin) in &flags.unknown {
-            if flags.text("undefok").split(',').any(|allowed| allowed == name) {
+        self.take(syntax::parse(words.collect(), report), &mut Vec::new(), report);
+        for (name, origin) in &self.unknown {
+            if self.text("undefok").split(',').any(|allowed| allowed == name) {
                 report.notice(origin, format!("--{name} has no effect: it is unknown, and --undefok lets it pass"));
             } else {
                 report_unknown(name, origin, report);
             }
         }
-        flags
+        self
     }
 
     /// Checks one flag file for syntax and types, without following what it names.
@@ -137,6 +139,13 @@ impl Flags {
         }
     }
 
+    /// Gives the notice "--NAME `text`" for each of these flags that is set.
+    pub fn notice<'a>(&self, names: impl IntoIterator<Item = &'a str>, text: &str, report: &mut Report) {
+        for name in names.into_iter().filter(|name| self.is_set(name)) {
+            report.notice(self.at(name), format!("--{} {text}", spelled(name)));
+        }
+    }
+
     /// Resolves a relative path against the working directory or, failing that, against the folder of a flag file.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
@@ -170,9 +179,13 @@ impl Flags {
         self.set.keys().copied()
     }
 
-    /// Returns where the flag was set, or `None` if it was not.
-    pub fn origin(&self, name: &str) -> Option<&Origin> {
-        self.set.get(known(name).name).map(|setting| &setting.1)
+    pub fn is_set(&self, name: &str) -> bool {
+        self.set.contains_key(known(name).name)
+    }
+
+    /// Returns where the flag was set, or the command line if it was not.
+    pub fn at(&self, name: &str) -> &Origin {
+        self.set.get(known(name).name).map_or(&Origin::CommandLine, |setting| &setting.1)
     }
 
     /// Returns the flag's values. There are none if it is not set, whatever its default.
@@ -184,6 +197,11 @@ impl Flags {
         self.list(name).first().map_or(known(name).default, String::as_str)
     }
 
+    /// Returns the flag's text, unless that is empty.
+    pub fn given(&self, name: &str) -> Option<&str> {
+        Some(self.text(name)).filter(|text| !text.is_empty())
+    }
+
     pub fn is_on(&self, name: &str) -> bool {
         self.text(name) == "true"
     }
@@ -191,6 +209,19 @@ impl Flags {
     /// Returns the flag's value as a number. A negative number reads as 0.
     pub fn number(&self, name: &str) -> usize {
         self.text(name).parse().unwrap_or(0)
+    }
+
+    /// Returns the flag's number, unless that is 0 or less.
+    pub fn positive(&self, name: &str) -> Option<usize> {
+        Some(self.number(name)).filter(|&number| number > 0)
+    }
+
+    pub fn port(&self, name: &str) -> u16 {
+        self.number(name) as u16
+    }
+
+    pub fn seconds(&self, name: &str) -> Duration {
+        Duration::from_secs(self.number(name) as u64)
     }
 }
 

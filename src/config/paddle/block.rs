@@ -31,8 +31,10 @@ pub(super) struct Block<'a> {
 impl Block<'_> {
     /// Returns where `field` got its value. A flag of the same name wins over the file.
     pub fn at(&self, field: &str) -> Origin {
-        let by_flag = OVERRIDES.contains(&field).then(|| self.flags.origin(field)).flatten();
-        by_flag.cloned().or(self.place.map(|place| place.at(field))).unwrap_or_default()
+        if OVERRIDES.contains(&field) && self.flags.is_set(field) {
+            return self.flags.at(field).clone();
+        }
+        self.place.map(|place| place.at(field)).unwrap_or_default()
     }
 
     pub fn error(&mut self, field: &str, message: String) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::block::Block;
 use crate::{
     base::{
-        error::{Origin, Report},
+        error::Report,
         proto::configure::EngineDesc,
         spec::{Backend, GpuSpec, PlanSpec, Precision, ShapeRange},
     },
@@ -16,31 +16,30 @@ const SHAPE_FIELDS: [&str; 3] = ["min_input_shape", "opt_input_shape", "max_inpu
 
 /// Reads the precision flags, which apply to all models alike.
 pub fn precision(flags: &Flags, report: &mut Report) -> Precision {
-    let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
     let name = flags.text("precision");
-    let has_samples = !flags.text("calib_dir").is_empty();
+    let samples = flags.given("calib_dir");
     let calibrates = name == "int8" && flags.is_on("use_calib");
     if flags.is_on("use_calib") && !calibrates {
-        report.notice(at("use_calib"), "--use_calib has no effect without --precision=int8");
+        flags.notice(["use_calib"], "has no effect without --precision=int8", report);
     }
-    if has_samples && !calibrates {
-        report.notice(at("calib_dir"), "--calib_dir has no effect without --precision=int8 and --use_calib");
+    if samples.is_some() && !calibrates {
+        flags.notice(["calib_dir"], "has no effect without --precision=int8 and --use_calib", report);
     }
     match name {
         "fp16" => Precision::Fp16,
-        "int8" if calibrates && !has_samples => {
+        "int8" if calibrates && samples.is_none() => {
             let advice = "point --calib_dir at a folder of .npz files, or drop --use_calib";
             report.error(
-                at("use_calib"),
+                flags.at("use_calib"),
                 format!("--use_calib calibrates from samples, not from live requests; {advice}"),
             );
             Precision::Own
         }
-        "int8" => Precision::Int8 { samples: calibrates.then(|| flags.resolve(flags.text("calib_dir"))) },
+        "int8" => Precision::Int8 { samples: samples.filter(|_| calibrates).map(|folder| flags.resolve(folder)) },
         "bf16" => {
             let advice = "use fp16, int8 or fp32, or serve a model that was exported in BF16";
             report.error(
-                at("precision"),
+                flags.at("precision"),
                 format!("--precision=bf16 is not supported: no tool here rewrites a model to it; {advice}"),
             );
             Precision::Own
@@ -58,11 +57,11 @@ impl Block<'_> {
                 Err(_) => self.error("gpu_ids", format!("--gpu_ids takes numbers such as 0,1 or -1, not {text:?}")),
             }
         }
-        let switch = |name| flags.origin(name).map(|_| flags.is_on(name));
+        let switch = |name| flags.is_set(name).then(|| flags.is_on(name));
         desc.use_trt = switch("use_trt").or(desc.use_trt);
         desc.gpu_multi_stream = switch("gpu_multi_stream").or(desc.gpu_multi_stream);
         desc.trt_use_static = switch("trt_use_static").or(desc.trt_use_static);
-        let workspace = flags.origin("trt_workspace_size").map(|_| flags.number("trt_workspace_size") as i64);
+        let workspace = flags.positive("trt_workspace_size").map(|bytes| bytes as i64);
         desc.trt_workspace_size = workspace.or(desc.trt_workspace_size);
         let maps = [&mut desc.min_input_shape, &mut desc.opt_input_shape, &mut desc.max_input_shape];
         for (field, map) in SHAPE_FIELDS.into_iter().zip(maps) {
@@ -138,7 +137,7 @@ impl Block<'_> {
         let maps = [&desc.min_input_shape, &desc.opt_input_shape, &desc.max_input_shape];
         for (which, (field, map)) in SHAPE_FIELDS.into_iter().zip(maps).enumerate() {
             for (name, text) in map {
-                let in_file = self.place.filter(|_| self.flags.origin(field).is_none());
+                let in_file = self.place.filter(|_| !self.flags.is_set(field));
                 let origin = in_file.map_or_else(|| self.at(field), |place| place.entry_at(field, name, map.len()));
                 let words =
                     text.split(|c: char| c.is_whitespace() || ",x[]".contains(c)).filter(|word| !word.is_empty());

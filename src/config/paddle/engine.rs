@@ -66,7 +66,7 @@ pub fn model(
 
 /// Returns how many requests a synchronous model runs at once.
 pub fn sync_concurrency(flags: &Flags) -> usize {
-    Some(flags.number("num_threads")).filter(|&count| count > 0).unwrap_or(DEFAULT_THREADS)
+    flags.positive("num_threads").unwrap_or(DEFAULT_THREADS)
 }
 
 /// Returns the fields of `desc` that are set, as JSON.
@@ -214,7 +214,7 @@ impl Block<'_> {
         ReloadSpec {
             marker,
             trigger,
-            poll: Duration::from_secs(self.flags.number("reload_interval_s") as u64).max(SHORTEST_POLL),
+            poll: self.flags.seconds("reload_interval_s").max(SHORTEST_POLL),
             settle: Duration::from_millis(self.flags.number("reload_settle_ms") as u64),
             is_guarded: false,
         }

@@ -34,7 +34,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     for name in op_types.iter().filter(|name| known::BUILT_IN.contains(name)) {
         report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
     }
-    let load = if flags.origin("model").is_some() { model_flag::load } else { load_files };
+    let load = if flags.is_set("model") { model_flag::load } else { load_files };
     let port = load(flags, op_types, spec, report);
     image_op::attach_needs(spec);
     spec.default_service = spec.services.first().map(|first| first.name.clone());
@@ -49,9 +49,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
 }
 
 fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
-    if let Some(origin) = flags.origin("op") {
-        report.notice(origin, "--op has no effect without --model: the workflow file names the ops");
-    }
+    flags.notice(["op"], "has no effect without --model: the workflow file names the ops", report);
     let service_file = read::<InferServiceConf>(flags, "inferservice", report);
     let workflow_file = read::<WorkflowConf>(flags, "workflow", report);
     let resource_file = read::<ResourceConf>(flags, "resource", report);
@@ -64,7 +62,7 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
         workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), known, &mut ops, report));
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
 
-    let Some((conf, document)) = service_file else { return flags.number("port") as u16 };
+    let Some((conf, document)) = service_file else { return flags.port("port") };
     let sound = |service: &ServiceSpec| {
         service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
     };
@@ -88,7 +86,7 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
 fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(M, Document)> {
     let folder_flag = format!("{stem}_path");
     let file_flag = format!("{stem}_file");
-    let origin = flags.origin(&file_flag).or(flags.origin(&folder_flag)).unwrap_or(&Origin::CommandLine);
+    let origin = flags.at(if flags.is_set(&file_flag) { &file_flag } else { &folder_flag });
     let path = flags.resolve(resource::join(flags.text(&folder_flag), flags.text(&file_flag)));
     if !path.exists() {
         let advice =
@@ -199,11 +197,11 @@ fn report_unused(
 
 /// Returns the port to listen on. As in Paddle, a port in the service file wins over the flag.
 fn port(in_file: Option<u32>, place: Place, flags: &Flags, report: &mut Report) -> u16 {
-    let by_flag = flags.number("port") as u16;
+    let by_flag = flags.port("port");
     match in_file.filter(|&port| port != 0).map(u16::try_from) {
         None => by_flag,
         Some(Ok(port)) => {
-            if flags.origin("port").is_some() && port != by_flag {
+            if flags.is_set("port") && port != by_flag {
                 report.notice(&place.at("port"), format!("--port={by_flag} has no effect: `port: {port}` here wins"));
             }
             port

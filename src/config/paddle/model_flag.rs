@@ -46,13 +46,13 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
         let workflow = WorkflowSpec::chain("workflow1", [&reader, &response], inner);
         spec.services.push(ServiceSpec::new("GeneralModelService", vec![workflow]));
     }
-    if flags.origin("port").is_some() { flags.number("port") as u16 } else { LAUNCHER_PORT }
+    if flags.is_set("port") { flags.port("port") } else { LAUNCHER_PORT }
 }
 
 /// Returns the op type of each model's node.
 fn kinds<'a>(flags: &'a Flags, op_types: &[&str], report: &mut Report) -> Vec<&'a str> {
     let models = flags.list("model");
-    let at = flags.origin("op").unwrap_or(&Origin::CommandLine);
+    let at = flags.at("op");
     let mut kinds: Vec<&str> =
         flags.list("op").iter().map(String::as_str).filter(|op| ![READER, RESPONSE].contains(op)).collect();
     for &op in &kinds {
@@ -80,22 +80,14 @@ fn kinds<'a>(flags: &'a Flags, op_types: &[&str], report: &mut Report) -> Vec<&'
 }
 
 fn report_other_flags(flags: &Flags, models: usize, report: &mut Report) {
-    for name in ["inferservice", "workflow", "resource"]
-        .iter()
-        .flat_map(|stem| [format!("{stem}_path"), format!("{stem}_file")])
-    {
-        if let Some(origin) = flags.origin(&name) {
-            report.notice(origin, format!("--{name} has no effect: --model takes the place of the config files"));
-        }
+    for stem in ["inferservice", "workflow", "resource"] {
+        let names = [&*format!("{stem}_path"), &*format!("{stem}_file")];
+        flags.notice(names, "has no effect: --model takes the place of the config files", report);
     }
-    for name in ["runtime_thread_num", "batch_infer_size", "cpu_math_thread_num", "gpu_ids"] {
-        if let Some(origin) = flags.origin(name).filter(|_| flags.list(name).len() > models) {
-            report.notice(origin, format!("--{name} has more values than there are models; the rest have no effect"));
-        }
-    }
-    if let Some(origin) = flags.origin("op_library") {
-        report.notice(origin, "--op_library has no effect with --model: only a workflow file can use its ops");
-    }
+    let per_model = ["runtime_thread_num", "batch_infer_size", "cpu_math_thread_num", "gpu_ids"];
+    let too_long = per_model.into_iter().filter(|name| flags.list(name).len() > models);
+    flags.notice(too_long, "has more values than there are models; the rest have no effect", report);
+    flags.notice(["op_library"], "has no effect with --model: only a workflow file can use its ops", report);
 }
 
 /// Builds the spec of `desc`, taking the reload marker and the aliases from the files in its `model_dir`.

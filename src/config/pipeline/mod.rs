@@ -25,7 +25,7 @@ const DEFAULT_PORT: u16 = 9393;
 const TRACE_FILE: &str = "PipelineServingLogs/pipeline.trace.json";
 
 pub fn is_chosen(flags: &Flags) -> bool {
-    flags.origin("pipeline").or(flags.origin("pipeline_script_fd")).is_some()
+    flags.is_set("pipeline") || flags.is_set("pipeline_script_fd")
 }
 
 pub fn is_config(path: &Path, content: &str) -> bool {
@@ -52,23 +52,19 @@ pub fn check_file(path: &Path, report: &mut Report) {
 
 /// Fills in the models and the service, and returns the ports.
 pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
-    for name in ["model", "op", "model_repository", "inferservice_path", "workflow_path", "resource_path", "op_library"]
-    {
-        flags
-            .origin(name)
-            .into_iter()
-            .for_each(|at| report.error(at, format!("--{name} cannot go with a pipeline; remove one")));
+    let others =
+        ["model", "op", "model_repository", "inferservice_path", "workflow_path", "resource_path", "op_library"];
+    for name in others.into_iter().filter(|name| flags.is_set(name)) {
+        report.error(flags.at(name), format!("--{name} cannot go with a pipeline; remove one"));
     }
     let Some((conf, script)) = read(flags, report) else { return vec![DEFAULT_PORT] };
-    let ports = match flags.origin("port") {
-        Some(_) if !conf.ports.is_empty() => {
-            report
-                .notice(&conf.port_origin, "`http_port` and `rpc_port` have no effect: --port takes the place of both");
-            vec![flags.number("port") as u16]
-        }
-        Some(_) => vec![flags.number("port") as u16],
-        None if conf.ports.is_empty() => vec![DEFAULT_PORT],
-        None => conf.ports.clone(),
+    if flags.is_set("port") && !conf.ports.is_empty() {
+        report.notice(&conf.port_origin, "`http_port` and `rpc_port` have no effect: --port takes the place of both");
+    }
+    let ports = match () {
+        _ if flags.is_set("port") => vec![flags.port("port")],
+        _ if conf.ports.is_empty() => vec![DEFAULT_PORT],
+        _ => conf.ports.clone(),
     };
     let errors = report.errors.len();
     let name = script.as_ref().map(|script| &script.name).or(conf.name.as_ref()).filter(|name| !name.is_empty());
@@ -120,12 +116,12 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
 }
 
 fn read(flags: &Flags, report: &mut Report) -> Option<(Conf, Option<Script>)> {
-    if flags.origin("pipeline_script_fd").is_none() {
+    if !flags.is_set("pipeline_script_fd") {
         let document = report.keep(Document::read(&flags.resolve(flags.text("pipeline"))))?;
         return Some((keys::read((&document, &document.root), &Vec::new(), report), None));
     }
-    if let Some(at) = flags.origin("pipeline") {
-        report.error(at, "--pipeline cannot go with a script, which names its own config; remove it");
+    if flags.is_set("pipeline") {
+        report.error(flags.at("pipeline"), "--pipeline cannot go with a script, which names its own config; remove it");
     }
     let script = report.keep(Script::read(flags.number("pipeline_script_fd") as i32))?;
     let document = report.keep(script.config())?;

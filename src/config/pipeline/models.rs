@@ -152,7 +152,7 @@ impl<'a> Builder<'a> {
             gpu.asked_by = "`device_type` or `devices`".into();
             gpu.cpu_edit = "set `device_type: 0`";
         }
-        let samples = Some(self.flags.text("calib_dir")).filter(|folder| local.use_calib && !folder.is_empty());
+        let samples = self.flags.given("calib_dir").filter(|_| local.use_calib);
         if local.use_calib && local.precision == "int8" && samples.is_none() {
             let advice = "point --calib_dir at a folder of .npz files, or remove it";
             self.report

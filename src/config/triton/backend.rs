@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
-    thread,
     time::Duration,
 };
 
@@ -14,7 +13,7 @@ use crate::{
         error::{Origin, list, quote},
         spec::{Backend, InterfaceSpec, ModelKey, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
     },
-    config::{flags::table::MOST_THREADS, prototxt::Place},
+    config::{flags::table::MOST_THREADS, prototxt::Place, settings::cores},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -222,18 +221,15 @@ impl Reader<'_> {
     }
 
     fn session(&mut self, parameters: &mut Parameters) -> SessionSpec {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
         let is_parallel = parameters.switch(self, "execution_mode") == Some(true);
         let inter_op_threads = is_parallel.then(|| parameters.threads(self, "inter_op_thread_count").unwrap_or(0));
         if parameters.threads(self, "inter_op_thread_count").is_some_and(|count| count > 1) {
             let notice = "the parameter `inter_op_thread_count` has no effect unless `execution_mode` is \"1\"";
             self.report.notice(&parameters.at("inter_op_thread_count"), notice);
         }
+        let intra_op_threads = parameters.threads(self, "intra_op_thread_count").filter(|&count| count > 0);
         SessionSpec {
-            intra_op_threads: parameters
-                .threads(self, "intra_op_thread_count")
-                .filter(|&count| count > 0)
-                .unwrap_or(cores),
+            intra_op_threads: intra_op_threads.unwrap_or_else(cores),
             inter_op_threads,
             optimisation: match self.config.optimization.as_ref().and_then(|all| all.graph).map(|graph| graph.level) {
                 Some(-1) => Optimisation::Basic,

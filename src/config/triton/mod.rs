@@ -24,7 +24,7 @@ pub use self::{
     folder::Upload,
     model::{Entry, check_file},
 };
-use super::flags::{Flags, spelled, triton};
+use super::flags::{Flags, triton};
 use crate::base::{
     error::{Error, Origin, Report, Result, bail, list, quote},
     spec::Spec,
@@ -75,34 +75,32 @@ const IN_THE_CONFIG: &str = "inferservice_path inferservice_file workflow_path w
 
 /// Reads the repository's flags, or returns `None` without `--model-repository`. It may set the cache size in `spec`.
 pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Source> {
-    let mut inert = |names: &mut dyn Iterator<Item = &str>, reason: &str| {
-        for (name, origin) in names.filter_map(|name| Some((name, flags.origin(name)?))) {
-            report.notice(origin, format!("--{} has no effect {reason}", spelled(name)));
-        }
-    };
-    let Some(named_at) = flags.origin("model_repository") else {
-        inert(&mut triton::REPOSITORY_FLAGS.iter().map(|flag| flag.name), "without --model-repository");
+    if !flags.is_set("model_repository") {
+        let names = triton::REPOSITORY_FLAGS.iter().map(|flag| flag.name);
+        flags.notice(names, "has no effect without --model-repository", report);
         return None;
-    };
-    inert(&mut IN_THE_CONFIG.split_whitespace(), "with --model-repository: each model's config.pbtxt decides");
+    }
+    let notice = "has no effect with --model-repository: each model's config.pbtxt decides";
+    flags.notice(IN_THE_CONFIG.split_whitespace(), notice, report);
     let mode = match flags.text("model_control_mode") {
         "poll" => polling(flags, report),
         other => {
-            inert(&mut ["repository_poll_secs"].into_iter(), "without --model-control-mode=poll");
+            flags.notice(["repository_poll_secs"], "has no effect without --model-control-mode=poll", report);
             if other == "explicit" { Mode::Explicit } else { Mode::Fixed }
         }
     };
-    if flags.origin("model").is_some() {
-        report.error(named_at, "--model and --model-repository cannot be served together; remove one");
+    if flags.is_set("model") {
+        let problem = "--model and --model-repository cannot be served together; remove one";
+        report.error(flags.at("model_repository"), problem);
     }
-    if let Some(origin) = flags.origin("load_model").filter(|_| mode != Mode::Explicit) {
-        report.error(origin, "--load-model needs --model-control-mode=explicit; the other modes load every model");
+    if flags.is_set("load_model") && mode != Mode::Explicit {
+        let problem = "--load-model needs --model-control-mode=explicit; the other modes load every model";
+        report.error(flags.at("load_model"), problem);
     }
     let chosen: Vec<Name> = flags.accumulated("load_model").iter().map(|entry| entry.0.into()).collect();
-    let text = |name| Some(flags.text(name)).filter(|text| !text.is_empty());
-    let config_name = text("model_config_name").map(|name| format!("{name}.pbtxt"));
+    let config_name = flags.given("model_config_name").map(|name| format!("{name}.pbtxt"));
     if let Some(error) = config_name.as_ref().and_then(|file| folder::check_name(file).err()) {
-        report.error(flags.origin("model_config_name").unwrap_or(named_at), format!("--model-config-name: {error}"));
+        report.error(flags.at("model_config_name"), format!("--model-config-name: {error}"));
     }
     spec.cache_bytes = cache_size(flags, report).unwrap_or(spec.cache_bytes);
     let completes = !flags.is_on("disable_auto_complete_config") && !flags.is_on("strict_model_config");
@@ -112,7 +110,7 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
         chosen: (mode == Mode::Explicit && !chosen.contains(&"*".into())).then_some(chosen),
         exits_on_error: flags.is_on("exit_on_error"),
         has_strict_readiness: flags.is_on("strict_readiness"),
-        default_model: text("default_model").map(Into::into),
+        default_model: flags.given("default_model").map(Into::into),
         settle: Duration::from_millis(flags.number("reload_settle_ms") as u64),
         completion: Some(default_max_batch(flags, report)).filter(|_| completes),
         config_name,
@@ -122,7 +120,7 @@ pub fn source(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Option<Sou
 
 fn polling(flags: &Flags, report: &mut Report) -> Mode {
     let text = flags.text("repository_poll_secs");
-    let at = flags.origin("repository_poll_secs").unwrap_or(&Origin::CommandLine);
+    let at = flags.at("repository_poll_secs");
     match text.parse::<f64>() {
         Ok(0.0) => report.notice(at, "--repository-poll-secs=0 turns polling off, as in Triton"),
         Ok(seconds) if (0.01..1e9).contains(&seconds) => return Mode::Poll(Duration::from_secs_f64(seconds)),
