@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::base::{
     error::Origin,
-    spec::{BatchSpec, Declared, ModelSpec, PythonOpSpec, Source},
+    spec::{BatchSpec, ModelSpec, PythonOpSpec, Source},
 };
 
 /// The batch size of a batch function whose `batch_size` is not set.
@@ -21,17 +21,14 @@ pub struct WorkerOptions<'a> {
     /// The most requests in a batch, and how long a smaller batch waits for more.
     pub batch: (usize, Duration),
     pub timeout: Option<Duration>,
-    /// The feeds and fetches that the prototxt of the op's model declares.
-    pub declared: (&'a [Declared], &'a [Declared]),
     pub origin: Origin,
 }
 
 /// Builds the workers' spec. `own` holds further settings for `oarlock/_worker.py`, which override the defaults.
 pub fn workers(key: &str, options: WorkerOptions, own: Value) -> ModelSpec {
-    let WorkerOptions { name, script, concurrency, batch: (size, wait), timeout, declared, origin } = options;
-    let aliases = |all: &[Declared]| all.iter().map(|each| each.alias.to_string()).collect::<Vec<_>>();
+    let WorkerOptions { name, script, concurrency, batch: (size, wait), timeout, origin } = options;
     let mut settings = json!({
-        "op": name, "concurrency": concurrency, "feeds": aliases(declared.0), "fetches": aliases(declared.1),
+        "op": name, "concurrency": concurrency, "feeds": [], "fetches": [],
         "params": {}, "model_config": null, "fetch_list": [],
     });
     own.as_object().into_iter().flatten().for_each(|(key, value)| settings[key] = value.clone());
@@ -44,11 +41,6 @@ pub fn workers(key: &str, options: WorkerOptions, own: Value) -> ModelSpec {
         ..BatchSpec::default()
     };
     let config = json!({"concurrency": concurrency, "batch_size": size, "timeout": timeout.map(|time| time.as_secs_f64() * 1e3)});
-    ModelSpec::of_op(
-        key,
-        Source::Python(PythonOpSpec { name: name.into(), script, settings, timeout }),
-        batching,
-        config,
-        origin,
-    )
+    let source = Source::Python(PythonOpSpec { name: name.into(), script, settings, timeout });
+    ModelSpec { batching, config: config.into(), origin, ..ModelSpec::new(key, source) }
 }

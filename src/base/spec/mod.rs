@@ -129,11 +129,10 @@ pub struct SessionSpec {
 
 impl SessionSpec {
     pub fn on_threads(intra_op_threads: usize) -> Self {
-        let optimisation = Optimisation::All;
         Self {
             intra_op_threads,
             inter_op_threads: None,
-            optimisation,
+            optimisation: Optimisation::All,
             has_arena: true,
             has_memory_pattern: true,
             op_libraries: Vec::new(),
@@ -170,7 +169,7 @@ pub struct GpuSpec {
 }
 
 /// The spec of how to build a TensorRT plan.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PlanSpec {
     /// The shape ranges as the config gives them. They may be incomplete, or name tensors that are not inputs.
     pub shapes: Vec<ShapeRange>,
@@ -214,8 +213,8 @@ impl Precision {
 }
 
 impl ModelSpec {
-    /// Returns the spec of an op's code, which is served like a model.
-    pub fn of_op(name: &str, source: Source, batching: BatchSpec, config: serde_json::Value, origin: Origin) -> Self {
+    /// Returns the spec of a model on the CPU that is never reloaded. The caller must still set its `batching`.
+    pub fn new(name: &str, source: Source) -> Self {
         Self {
             key: ModelKey::unversioned(name),
             source,
@@ -224,15 +223,15 @@ impl ModelSpec {
             backend: Backend::Cpu,
             precision: Precision::Own,
             session: SessionSpec::on_threads(1),
-            batching,
+            batching: BatchSpec::default(),
             reload: ReloadSpec::never(Duration::MAX),
             feeds: Vec::new(),
             fetches: Vec::new(),
             warmups: Vec::new(),
             label_files: Vec::new(),
             needs_score_kinds: false,
-            config: config.into(),
-            origin,
+            config: Arc::default(),
+            origin: Origin::CommandLine,
         }
     }
 

@@ -74,12 +74,6 @@ pub struct PythonOpSpec {
     pub timeout: Option<Duration>,
 }
 
-impl CallSpec {
-    pub fn of(callee: Callee) -> Self {
-        Self { callee, fetch_list: Vec::new(), feed_names: BTreeMap::new(), timeout: None, tries: 1 }
-    }
-}
-
 impl StageSpec {
     pub fn remote_mut(&mut self) -> Option<&mut RemoteSpec> {
         if let Callee::Remote(remote, _) = &mut self.call.as_mut()?.callee { Some(remote) } else { None }

@@ -9,7 +9,7 @@ use crate::base::{error::Origin, tensor::Name};
 pub type Labels = Arc<[String]>;
 
 /// A named target that a client can call: a list of workflows, an ensemble or a pipeline.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceSpec {
     pub name: Name,
     pub version: u64,
@@ -93,18 +93,7 @@ impl WorkflowSpec {
 
 impl ServiceSpec {
     pub fn new(name: &str, workflows: Vec<WorkflowSpec>) -> Self {
-        Self {
-            name: name.into(),
-            version: 1,
-            workflows,
-            ensemble: None,
-            pipeline: None,
-            is_implied: false,
-            is_cached: true,
-            labels: Vec::new(),
-            tags: Vec::new(),
-            config: None,
-        }
+        Self { name: name.into(), version: 1, workflows, is_cached: true, ..Self::default() }
     }
 
     /// Returns the servers that this service forwards its requests to, if forwarding is all that it does.
@@ -120,8 +109,8 @@ impl ServiceSpec {
             OpSpec::Python(stage) => stage.remote_mut(),
             _ => None,
         });
-        of_nodes
-            .chain(self.pipeline.iter_mut().flat_map(|pipeline| &mut pipeline.stages).filter_map(StageSpec::remote_mut))
+        let stages = self.pipeline.iter_mut().flat_map(|pipeline| &mut pipeline.stages);
+        of_nodes.chain(stages.filter_map(StageSpec::remote_mut))
     }
 
     pub fn models(&self) -> impl Iterator<Item = &ModelKey> {

@@ -163,8 +163,7 @@ impl Block<'_> {
             shapes: shapes.into_values().collect(),
             rows: desc.batch_infer_size().max(1) as usize,
             workspace: desc.trt_workspace_size.map(|bytes| bytes as usize),
-            is_given: false,
-            range_advice: None,
+            ..PlanSpec::default()
         }
     }
 }

@@ -7,9 +7,7 @@ use crate::{
     base::{
         error::Report,
         proto::configure::{EngineDesc, engine_desc::RowIndependence},
-        spec::{
-            Backend, BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput,
-        },
+        spec::{Backend, BatchSpec, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput},
         tensor::Lod,
     },
     config::{
@@ -44,22 +42,15 @@ pub fn model(
     let backend = block.backend(&desc, batching.threads);
     batching.is_low_precision = backend != Backend::Cpu || precision.is_low_precision();
     let model = ModelSpec {
-        key: ModelKey::unversioned(&desc.name),
-        source: Source::Files(path),
-        revision: 0,
-        interface: None,
         backend,
         precision,
         session: SessionSpec::on_threads(block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1)),
         batching,
         reload: block.reload(&desc),
-        feeds: Vec::new(),
-        fetches: Vec::new(),
         warmups: block.warmups(&desc),
-        label_files: Vec::new(),
-        needs_score_kinds: false,
         config: as_json(&desc).into(),
         origin: block.at("model_dir"),
+        ..ModelSpec::new(&desc.name, Source::Files(path))
     };
     block.loadable.then_some(model)
 }

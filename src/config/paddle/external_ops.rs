@@ -1,6 +1,6 @@
 //! Reads the workflow nodes that run outside this process: PythonOp and GeneralRemoteOp.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::json;
 
@@ -57,7 +57,6 @@ pub fn python(
         concurrency: node.concurrency.unwrap_or(1) as usize,
         batch: (params.whole("batch_size", 1..=1 << 20).unwrap_or(1), wait.unwrap_or_default()),
         timeout,
-        declared: (&[], &[]),
         origin: place.at("type"),
     };
     let has_model = known.engines.is_some_and(|engines| engines.contains(&node.name.as_str()));
@@ -70,14 +69,16 @@ pub fn python(
     });
     let mut workers = python::workers(&format!("{workflow}/{}", node.name), options, settings);
     workers.batching.max_queue = node.max_queue_size() as usize;
-    let call =
-        has_model.then(|| CallSpec { timeout, ..CallSpec::of(Callee::Model(ModelKey::unversioned(&node.name))) });
-    let name = node.name.as_str().into();
-    let code = Some(workers.key.clone());
-    Some((
-        workers,
-        OpSpec::Python(Box::new(StageSpec { name, sources: vec![None], code, call, origin: place.at("name") })),
-    ))
+    let callee = Callee::Model(ModelKey::unversioned(&node.name));
+    let call = CallSpec { callee, fetch_list: Vec::new(), feed_names: BTreeMap::new(), timeout, tries: 1 };
+    let stage = StageSpec {
+        name: node.name.as_str().into(),
+        sources: vec![None],
+        code: Some(workers.key.clone()),
+        call: has_model.then_some(call),
+        origin: place.at("name"),
+    };
+    Some((workers, OpSpec::Python(Box::new(stage))))
 }
 
 /// Builds a workflow with a GeneralRemoteOp, which forwards the whole request and returns the whole reply.

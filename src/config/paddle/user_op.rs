@@ -26,8 +26,9 @@ pub fn model(workflow: &str, node: &DagNode, place: Place, flags: &Flags, report
         ..BatchSpec::default()
     };
     // Parameters may hold secrets, and the status is public.
-    let config = as_json(&DagNode { params: Vec::new(), ..node.clone() });
-    ModelSpec::of_op(&format!("{workflow}/{}", node.name), source, batching, config, place.at("type"))
+    let config = as_json(&DagNode { params: Vec::new(), ..node.clone() }).into();
+    let name = format!("{workflow}/{}", node.name);
+    ModelSpec { batching, config, origin: place.at("type"), ..ModelSpec::new(&name, source) }
 }
 
 pub fn check_bounds(node: &DagNode, place: Place, report: &mut Report) {

@@ -98,10 +98,11 @@ impl<'a> Builder<'a> {
                 concurrency: self.concurrency(op),
                 batch: (self.batch_size(op), op.batch_wait.unwrap_or_default()),
                 timeout: op.timeout,
-                declared: (&feeds, &fetches),
                 origin: op.origin.clone(),
             };
             let settings = json!({
+                "feeds": feeds.iter().map(|feed| feed.alias.as_str()).collect::<Vec<_>>(),
+                "fetches": fetches.iter().map(|fetch| fetch.alias.as_str()).collect::<Vec<_>>(),
                 "sources": sources.1,
                 "has_model": call.is_some(),
                 "gives": if is_last { "reply" } else { "objects" },

@@ -11,7 +11,7 @@ use super::reader::Reader;
 use crate::{
     base::{
         error::{Origin, list, quote},
-        spec::{Backend, InterfaceSpec, ModelKey, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
+        spec::{Backend, InterfaceSpec, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
     },
     config::{flags::table::MOST_THREADS, prototxt::Place, settings::cores},
 };
@@ -56,6 +56,7 @@ fn names_in(folder: &Path) -> Vec<String> {
 }
 
 /// Settings that are pairs of strings. Each is taken out as it is read, so that the rest can be reported.
+#[derive(Default)]
 pub struct Parameters(BTreeMap<String, (Option<String>, Origin)>);
 
 impl Parameters {
@@ -201,11 +202,6 @@ impl Reader<'_> {
         }
         parameters.report_rest(self);
         ModelSpec {
-            label_files: Vec::new(),
-            needs_score_kinds: false,
-            key: ModelKey::unversioned(""),
-            source: Source::Identity(Duration::from_millis(delay.into())),
-            revision: 0,
             warmups: self.warmups(&interface),
             interface: Some(interface),
             backend,
@@ -213,10 +209,7 @@ impl Reader<'_> {
             session,
             batching,
             reload,
-            feeds: Vec::new(),
-            fetches: Vec::new(),
-            config: Default::default(),
-            origin: Origin::CommandLine,
+            ..ModelSpec::new("", Source::Identity(Duration::from_millis(delay.into())))
         }
     }
 

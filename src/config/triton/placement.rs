@@ -51,8 +51,7 @@ impl Reader<'_> {
         if kind == Kind::Onnx && accelerator.is_none() {
             return (Backend::Cuda(gpu), Precision::Own, threads);
         }
-        let (plan, precision) =
-            self.plan(accelerator.unwrap_or_else(|| Parameters::new(self.place, [].into_iter())), interface);
+        let (plan, precision) = self.plan(accelerator.unwrap_or_default(), interface);
         (Backend::TensorRt(gpu, plan), precision, threads)
     }
 
@@ -195,13 +194,8 @@ impl Reader<'_> {
         }
         parameters.report_rest(self);
         let rows = if is_batched { interface.max_batch } else { interface.completion.unwrap_or(1).max(1) };
-        let plan = PlanSpec {
-            shapes: shapes.into_values().collect(),
-            rows,
-            workspace,
-            is_given: false,
-            range_advice: Some(RANGE_ADVICE),
-        };
+        let shapes = shapes.into_values().collect();
+        let plan = PlanSpec { shapes, rows, workspace, is_given: false, range_advice: Some(RANGE_ADVICE) };
         (plan, if is_fp16 { Precision::Fp16 } else { Precision::Own })
     }
 }
