@@ -83,11 +83,11 @@ pub fn check_file(path: &Path, report: &mut Report) -> Option<&'static str> {
             Some(_) => {}
         }
     }
-    let kind = prototxt::check(path, bytes, report)?;
+    let (kind, message, document) = prototxt::check(path, bytes, report)?;
     if kind == prototxt::TRITON {
-        triton::check_file(path, report);
+        triton::check_file(prototxt::typed(&message), document.root(), report);
     } else if report.errors.is_empty() {
-        paddle::check_file(path, kind, report);
+        paddle::check_file(kind, &message, document.root(), report);
     }
     Some(kind)
 }

@@ -161,7 +161,7 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
 }
 
 pub fn explain_unknown(name: &str) -> String {
-    if prototxt::is_engine_field(name) {
+    if prototxt::has_field("EngineDesc", name) {
         return format!("unknown flag --{name}; `{name}` is a field of the model_toolkit file");
     }
     if let Some((flag, value)) = name.split_once(' ').filter(|(flag, _)| table::find(flag).is_some()) {

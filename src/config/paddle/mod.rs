@@ -140,9 +140,7 @@ fn service(
         ("request_field_key", conf.request_field_key.is_some()),
         ("value_mapped_workflows", !conf.value_mapped_workflows.is_empty()),
     ];
-    for (field, _) in mapping.into_iter().filter(|(_, set)| *set) {
-        report.notice(&place.at(field), format!("`{field}` has no effect: every request runs all of `workflows`"));
-    }
+    place.inert(&mapping, "every request runs all of `workflows`", report);
     if conf.workflows.is_empty() {
         report.error(&place.origin(), format!("service {:?} runs nothing; add `workflows: \"NAME\"`", conf.name));
         return None;

@@ -103,28 +103,26 @@ fn report_unsupported(conf: &ResourceConf, place: Place, report: &mut Report) {
             report.error(&place.at(field), format!("`{field}` is not supported: {}; remove this line", table::NO_CUBE));
         }
     }
-    for (field, value) in
-        [("auth_product_name", &conf.auth_product_name), ("auth_container_id", &conf.auth_container_id)]
-    {
-        if value.is_some() {
-            report.notice(&place.at(field), format!("`{field}` has no effect: {}", table::NO_AUTH));
-        }
-    }
+    place.inert(&[("auth_product_name", conf.auth_product_name.is_some())], table::NO_AUTH, report);
+    place.inert(&[("auth_container_id", conf.auth_container_id.is_some())], table::NO_AUTH, report);
 }
 
+type Declarations = (Vec<Declared>, Vec<Declared>);
+
 /// Reads the feeds and fetches of a general_model file.
-pub fn declarations(path: &Path, named_at: &Origin, report: &mut Report) -> Option<(Vec<Declared>, Vec<Declared>)> {
-    let (conf, document) = prototxt::read::<GeneralModelConfig>(path, named_at, report)?;
+pub fn declarations(path: &Path, named_at: &Origin, report: &mut Report) -> Option<Declarations> {
+    let (conf, document) = prototxt::read(path, named_at, report)?;
+    feeds_and_fetches(&conf, document.root(), report)
+}
+
+pub fn feeds_and_fetches(conf: &GeneralModelConfig, root: Place, report: &mut Report) -> Option<Declarations> {
     let errors = report.errors.len();
-    let feeds = conf
-        .feed_var
-        .iter()
-        .map(|var| (var.name(), var.alias_name(), var.feed_type(), &var.shape, var.is_lod_tensor()));
-    let fetches = conf
-        .fetch_var
-        .iter()
-        .map(|var| (var.name(), var.alias_name(), var.fetch_type(), &var.shape, var.is_lod_tensor()));
-    let both = (declare("feed", feeds, document.root(), report), declare("fetch", fetches, document.root(), report));
+    let GeneralModelConfig { feed_var, fetch_var, .. } = conf;
+    let feeds =
+        feed_var.iter().map(|var| (var.name(), var.alias_name(), var.feed_type(), &var.shape, var.is_lod_tensor()));
+    let fetches =
+        fetch_var.iter().map(|var| (var.name(), var.alias_name(), var.fetch_type(), &var.shape, var.is_lod_tensor()));
+    let both = (declare("feed", feeds, root, report), declare("fetch", fetches, root, report));
     (report.errors.len() == errors).then_some(both)
 }
 

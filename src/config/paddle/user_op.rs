@@ -42,11 +42,8 @@ pub fn check_bounds(node: &DagNode, place: Place, report: &mut Report) {
 
 /// Gives a notice for each field that has no effect on a node of a built-in type.
 pub fn report_inert(node: &DagNode, has_params: bool, place: Place, report: &mut Report) {
-    if !has_params && !node.params.is_empty() {
-        report.notice(&place.at("params"), format!("`params` has no effect: {} has none", node.r#type));
-    }
+    let reason = format!("{} has none", node.r#type);
+    place.inert(&[("params", !has_params && !node.params.is_empty())], &reason, report);
     let fields = [("concurrency", node.concurrency.is_some()), ("max_queue_size", node.max_queue_size.is_some())];
-    for (field, _) in fields.into_iter().filter(|(_, is_set)| *is_set) {
-        report.notice(&place.at(field), format!("`{field}` has no effect: only a user-defined op's node has it"));
-    }
+    place.inert(&fields, "only a user-defined op's node has it", report);
 }

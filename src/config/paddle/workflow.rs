@@ -146,9 +146,7 @@ fn op(
             report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));
         }
     }
-    if !node.address.is_empty() {
-        report.notice(&place.at("address"), "`address` has no effect: only GeneralRemoteOp has one");
-    }
+    place.inert(&[("address", !node.address.is_empty())], "only GeneralRemoteOp has one", report);
     Some(op)
 }
 

@@ -8,14 +8,16 @@ use miette::Diagnostic;
 use prost_reflect::{Cardinality, DynamicMessage, MessageDescriptor, ReflectMessage, Value, text_format::ParseError};
 
 use self::outline::{Entry, outline};
-use crate::base::text;
 use crate::base::{
     error::{Origin, Report, list, nearest},
     proto::{self, configure, inference},
+    text,
 };
 
-/// The message name of each kind of file, with the name that users know the kind by.
-const KINDS: [(&str, &str); 6] = [
+/// A kind of file, as the name of its message and the name that users know it by.
+type Kind = (&'static str, &'static str);
+
+const KINDS: [Kind; 6] = [
     ("GeneralModelConfig", "general_model"),
     ("ModelToolkitConf", "model_toolkit"),
     ("WorkflowConf", "workflow"),
@@ -39,9 +41,18 @@ pub fn descriptor(name: &str) -> MessageDescriptor {
     proto::descriptor(name).expect("a message of our schemas")
 }
 
-/// Returns whether an `engines` block has a field of this name.
-pub fn is_engine_field(name: &str) -> bool {
-    descriptor("EngineDesc").get_field_by_name(name).is_some()
+pub fn has_field(message: &str, field: &str) -> bool {
+    descriptor(message).get_field_by_name(field).is_some()
+}
+
+/// Returns the first kind of file that has this top-level field.
+fn kind_with(field: &str) -> Option<Kind> {
+    KINDS.into_iter().find(|kind| has_field(kind.0, field))
+}
+
+/// Converts `message` to the type that was generated from its schema.
+pub fn typed<M: TopLevel>(message: &DynamicMessage) -> M {
+    message.transcode_to().expect("one schema made both types")
 }
 
 /// A message that is the whole of a config file.
@@ -96,6 +107,13 @@ impl<'a> Place<'a> {
         (0..count).map(|index| self.nth(map, index).at("key")).find(has_key).unwrap_or_else(|| self.at(map))
     }
 
+    /// Gives a notice that each of `fields` has no effect, if its condition holds.
+    pub fn inert(self, fields: &[(&str, bool)], reason: &str, report: &mut Report) {
+        for (field, _) in fields.iter().filter(|(_, is_set)| *is_set) {
+            report.notice(&self.at(field), format!("`{field}` has no effect: {reason}"));
+        }
+    }
+
     pub fn origin(self) -> Origin {
         if self.entry.name.is_empty() {
             Origin::File(self.document.file.clone())
@@ -109,22 +127,19 @@ impl<'a> Place<'a> {
 pub fn read<M: TopLevel>(path: &Path, named_at: &Origin, report: &mut Report) -> Option<(M, Document)> {
     let bytes = report.keep(text::read_bytes(path).map_err(|error| named_at.locate(error)))?;
     let document = Document::new(path, bytes, report);
-    let message = document.parse(&descriptor(M::NAME), report)?;
-    Some((message.transcode_to().expect("one schema made both types"), document))
+    Some((typed(&document.parse(M::NAME, report)?), document))
 }
 
-/// Checks a file of any kind for syntax and schema, and returns the kind.
-pub fn check(path: &Path, bytes: Vec<u8>, report: &mut Report) -> Option<&'static str> {
+/// Checks a file of any kind for syntax and schema, and returns the kind and the content.
+pub fn check(path: &Path, bytes: Vec<u8>, report: &mut Report) -> Option<(&'static str, DynamicMessage, Document)> {
     let document = Document::new(path, bytes, report);
+    let fits = |kind: &Kind| kind.1 != TRITON && document.parse(kind.0, &mut Report::default()).is_some();
     let kind = match &document.content {
         Content::Text(_) => document.kind_by_names(),
-        Content::Binary(_) => {
-            let fits = |kind: &&(&str, &str)| document.parse(&descriptor(kind.0), &mut Report::default()).is_some();
-            KINDS.iter().filter(|kind| kind.1 != TRITON).find(fits).copied()
-        }
+        Content::Binary(_) => KINDS.into_iter().find(fits),
     };
-    let (message, kind) = kind.unwrap_or_else(|| document.kind_by_spelling());
-    document.parse(&descriptor(message), report).map(|_| kind)
+    let (message, kind) = kind.unwrap_or(KINDS[0]);
+    Some((kind, document.parse(message, report)?, document))
 }
 
 impl Document {
@@ -155,39 +170,25 @@ impl Document {
         }
     }
 
-    fn kind_by_names(&self) -> Option<(&'static str, &'static str)> {
-        let has = |message, entry: &Entry| descriptor(message).get_field_by_name(&entry.name).is_some();
-        self.root.children.iter().find_map(|entry| KINDS.into_iter().find(|kind| has(kind.0, entry)))
-    }
-
-    /// Guesses the kind of a file that has no known top-level field, from the spelling of its first field.
-    fn kind_by_spelling(&self) -> (&'static str, &'static str) {
+    /// Finds the kind from the top-level fields. If none is known, it guesses from the spelling of the first.
+    fn kind_by_names(&self) -> Option<Kind> {
         let names = |message| descriptor(message).fields().map(|field| field.name().to_owned()).collect::<Vec<_>>();
-        let meant = self
-            .root
-            .children
-            .first()
-            .and_then(|entry| nearest(&entry.name, KINDS.iter().flat_map(|kind| names(kind.0))));
-        KINDS
-            .into_iter()
-            .find(|kind| meant.as_ref().is_some_and(|meant| names(kind.0).contains(meant)))
-            .unwrap_or(KINDS[0])
+        let meant = || nearest(&self.root.children.first()?.name, KINDS.iter().flat_map(|kind| names(kind.0)));
+        self.root.children.iter().find_map(|entry| kind_with(&entry.name)).or_else(|| kind_with(&meant()?))
     }
 
-    fn parse(&self, schema: &MessageDescriptor, report: &mut Report) -> Option<DynamicMessage> {
+    /// Parses the document as the message of this name.
+    fn parse(&self, name: &str, report: &mut Report) -> Option<DynamicMessage> {
+        let schema = descriptor(name);
         let mut found = Report::default();
         let message = match &self.content {
-            Content::Text(text) => self.parse_text(text, schema, &mut found),
+            Content::Text(text) => self.parse_text(text, &schema, &mut found),
             Content::Binary(bytes) => {
-                let message = DynamicMessage::decode(schema.clone(), &bytes[..]).ok();
+                let message = DynamicMessage::decode(schema, &bytes[..]).ok();
                 let message = message.filter(|message| message.unknown_fields().next().is_none());
                 if message.is_none() {
-                    let problem = format!(
-                        "this is neither text nor a binary {} message; {}",
-                        schema.name(),
-                        text::why_not_text(bytes)
-                    );
-                    found.error(&self.root().origin(), problem);
+                    let problem = format!("this is neither text nor a binary {name} message");
+                    found.error(&self.root().origin(), format!("{problem}; {}", text::why_not_text(bytes)));
                 }
                 message
             }
@@ -233,12 +234,11 @@ impl Document {
         if let Some((_, advice)) = OBSOLETE.iter().find(|obsolete| obsolete.0 == name) {
             return format!("`{name}` {advice}");
         }
-        let owner = KINDS.iter().find(|kind| descriptor(kind.0).get_field_by_name(name).is_some());
-        match owner {
+        let message = schema.name();
+        match kind_with(name) {
             Some((_, kind)) if parent.name.is_empty() => {
                 format!(
-                    "`{name}` belongs in a {kind} file, but this one is read as {}; check which file is named",
-                    schema.name()
+                    "`{name}` belongs in a {kind} file, but this one is read as {message}; check which file is named"
                 )
             }
             _ if name == parent.name
@@ -249,7 +249,7 @@ impl Document {
             }
             _ => {
                 let meant = nearest(name, schema.fields().map(|field| field.name().to_owned())).unwrap_or_default();
-                format!("{} has no field `{name}`; the nearest is `{meant}`", schema.name())
+                format!("{message} has no field `{name}`; the nearest is `{meant}`")
             }
         }
     }

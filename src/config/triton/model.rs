@@ -122,13 +122,11 @@ fn from_json(json: &str) -> Result<ModelConfig> {
     let message = message.map_err(|cause| {
         error!(Config, "the `config` parameter is no model config in JSON: {cause}; the config route shows the form")
     })?;
-    Ok(message.transcode_to().expect("one schema made both types"))
+    Ok(prototxt::typed(&message))
 }
 
 /// Finds every mistake that shows in the config alone, without its folder.
-pub fn check_file(path: &Path, report: &mut Report) {
-    let Some((config, document)) = prototxt::read(path, &Origin::CommandLine, report) else { return };
-    let place = document.root();
+pub fn check_file(config: ModelConfig, place: Place, report: &mut Report) {
     let mut reader = Reader { config, place, folder: Path::new(""), has_files: false, report, completes: true };
     let config = &reader.config;
     let names_backend = !(config.backend.is_empty() && config.platform.is_empty());
@@ -164,9 +162,7 @@ impl Reader<'_> {
     }
 
     pub fn inert(&mut self, place: Place, fields: &[(&str, bool)], reason: &str) {
-        for (field, _) in fields.iter().filter(|(_, is_set)| *is_set) {
-            self.report.notice(&place.at(field), format!("`{field}` has no effect: {reason}"));
-        }
+        place.inert(fields, reason, self.report);
     }
 
     /// Resolves a file name that was set at `at`. Returns `None` if the name is invalid or `has_files` is false.
