@@ -1,14 +1,11 @@
 //! The one thread on which a runtime calls its host. It holds none of Oarlock's locks, so a callback may call anything.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::mpsc::{self, Sender},
-    thread::JoinHandle,
 };
 
-use crate::{
-    base::error::{Result, catch_panic},
-    os::threads,
-};
+use crate::{base::error::Result, os::threads::JoinOnDrop};
 
 struct Message {
     work: Box<dyn FnOnce() + Send>,
@@ -31,35 +28,27 @@ impl Callbacks {
 
 /// The thread that runs callbacks. Dropping it waits for all the work that was posted.
 pub struct CallbackThread {
-    callbacks: Callbacks,
-    thread: Option<JoinHandle<()>>,
+    pub callbacks: Callbacks,
+    _thread: JoinOnDrop,
 }
 
 impl CallbackThread {
     pub fn start() -> Result<Self> {
         let (sender, messages) = mpsc::channel();
-        let thread = threads::spawn("callbacks", move || {
+        let thread = JoinOnDrop::spawn("callbacks", move || {
             for Message { work, is_last } in messages {
-                _ = catch_panic(|| {
-                    work();
-                    Ok(())
-                });
+                _ = catch_unwind(AssertUnwindSafe(work));
                 if is_last {
                     return;
                 }
             }
         })?;
-        Ok(Self { callbacks: Callbacks(sender), thread: Some(thread) })
-    }
-
-    pub fn callbacks(&self) -> Callbacks {
-        self.callbacks.clone()
+        Ok(Self { callbacks: Callbacks(sender), _thread: thread })
     }
 }
 
 impl Drop for CallbackThread {
     fn drop(&mut self) {
         self.callbacks.finish_with(Box::new(|| {}));
-        _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -104,7 +104,7 @@ impl Embedded {
         let (opened, outcome) = oneshot::channel();
         let (group, thread) = ThreadGroup::create(|| {
             let callback_thread = CallbackThread::start()?;
-            let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks()));
+            let log = options.log.clone().map(|log| log::dispatch(log, &flags, callback_thread.callbacks.clone()));
             let owner = OwnerThread {
                 flags,
                 report,

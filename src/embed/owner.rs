@@ -38,11 +38,9 @@ impl OwnerThread {
         let outcome = self.configure().and_then(|config| self.serve(config, &mut opened));
         buffer::release_older_than(Duration::ZERO);
         let Self { options, callback_thread, runtime_guard, .. } = self;
-        options
-            .release
-            .filter(|_| opened.is_none())
-            .into_iter()
-            .for_each(|last| callback_thread.callbacks().finish_with(last));
+        if let Some(release) = options.release.filter(|_| opened.is_none()) {
+            callback_thread.callbacks.finish_with(release);
+        }
         drop((callback_thread, runtime_guard));
         outcome
     }
@@ -80,7 +78,7 @@ impl OwnerThread {
             addresses.iter().for_each(|(address, protocols)| tracing::info!("listening on {address} ({protocols})"));
             let cut_off = Arc::new(Latch::default());
             let (token, mut drained) = oneshot::channel();
-            let callbacks = self.callback_thread.callbacks();
+            let callbacks = self.callback_thread.callbacks.clone();
             let open = OpenRuntime {
                 serving: serving.clone(),
                 tokio: tokio.handle().clone(),
@@ -91,11 +89,8 @@ impl OwnerThread {
                 _drained: token,
             };
             // The callback thread sends this, so that the host has every start-up log line when `open` returns.
-            opened
-                .take()
-                .into_iter()
-                .zip([open])
-                .for_each(|(opened, open)| callbacks.post(move || _ = opened.send(open)));
+            let opened = opened.take().expect("a runtime opens once");
+            callbacks.post(move || _ = opened.send(open));
 
             let drain = async {
                 self.stop.wait().await;
@@ -121,7 +116,7 @@ impl OwnerThread {
 
     fn reload_observer(&self) -> Option<Arc<OnReload>> {
         let observer = self.options.on_reload.clone()?;
-        let callbacks = self.callback_thread.callbacks();
+        let callbacks = self.callback_thread.callbacks.clone();
         Some(Arc::new(move |event| {
             let observer = observer.clone();
             callbacks.post(move || observer(event));

@@ -1,6 +1,6 @@
 //! Timers and sockets that work from any thread, since a host's threads and the runtime threads have no Tokio.
 
-use std::{sync::OnceLock, thread::JoinHandle, time::Instant};
+use std::{sync::OnceLock, time::Instant};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -9,15 +9,15 @@ use tokio::{
     time::Sleep,
 };
 
-use super::threads;
+use super::threads::JoinOnDrop;
 use crate::base::error::{Result, error};
 
 /// A Tokio runtime for timers and sockets. It has no thread until it is [started](Self::start).
 #[derive(Default)]
 pub struct Reactor {
     handle: OnceLock<Handle>,
-    /// The reactor's thread, and the sender that ends it when dropped.
-    thread: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
+    /// The sender that ends the reactor's thread when it is dropped, and that thread.
+    thread: Mutex<Option<(oneshot::Sender<()>, JoinOnDrop)>>,
 }
 
 impl Reactor {
@@ -29,7 +29,7 @@ impl Reactor {
             let tokio = builder.build().map_err(|cause| error!(Config, "cannot start the timers: {cause}"))?;
             let (stop, stopped) = oneshot::channel();
             let handle = tokio.handle().clone();
-            *thread = Some((stop, threads::spawn("reactor", move || _ = tokio.block_on(stopped))?));
+            *thread = Some((stop, JoinOnDrop::spawn("reactor", move || _ = tokio.block_on(stopped))?));
             _ = self.handle.set(handle);
         }
         Ok(())
@@ -51,14 +51,5 @@ impl Reactor {
     fn sleep_until(&self, time: Instant) -> Sleep {
         let _inside = self.handle().enter();
         tokio::time::sleep_until(time.into())
-    }
-}
-
-impl Drop for Reactor {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.thread.get_mut().take() {
-            drop(stop);
-            _ = thread.join();
-        }
     }
 }

@@ -78,6 +78,21 @@ pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 's
     thread.map_err(|cause| error!(Config, "cannot start the thread {name}: {cause}; ask for fewer threads"))
 }
 
+/// A thread that is joined when this is dropped. Whatever ends the thread must be dropped before it.
+pub struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl JoinOnDrop {
+    pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self> {
+        Ok(Self(Some(spawn(name, work)?)))
+    }
+}
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
 /// Calls `start` with signals blocked. Its threads and their descendants, such as an engine's, inherit the mask.
 pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let mut blocked = MaybeUninit::uninit();

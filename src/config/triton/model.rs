@@ -2,8 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -29,6 +27,7 @@ use crate::{
         tensor::Name,
     },
     config::prototxt::{self, Document, Place},
+    os::libraries::cache::digest,
 };
 
 /// The time between attempts to recover a broken engine.
@@ -294,7 +293,7 @@ impl Reader<'_> {
                 continue;
             };
             let Some(file) = self.file("", name, &at) else { continue };
-            let found = self.report.keep(md5(&file).map_err(|cause| at.locate(Error::file("read", &file)(cause))));
+            let found = self.report.keep(digest(Md5::new(), [&file]).map_err(|error| at.locate(error)));
             if let Some(found) = found.filter(|found| !found.eq_ignore_ascii_case(wanted)) {
                 self.report.error(&at, format!("{} has the MD5 {found}, not {wanted}; copy it again", file.display()));
             }
@@ -347,14 +346,4 @@ impl Reader<'_> {
         }
         picked.intersection(&found).copied().collect()
     }
-}
-
-fn md5(file: &Path) -> std::io::Result<String> {
-    let mut file = File::open(file)?;
-    let mut hasher = Md5::new();
-    let mut block = vec![0; 64 << 10];
-    while let length @ 1.. = file.read(&mut block)? {
-        hasher.update(&block[..length]);
-    }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -7,7 +7,6 @@ use std::{
         Arc,
         mpsc::{self, RecvTimeoutError, Sender},
     },
-    thread::JoinHandle,
     time::Duration,
 };
 
@@ -18,7 +17,7 @@ use crate::{
         error::{Result, list},
         text,
     },
-    os::threads,
+    os::threads::JoinOnDrop,
 };
 
 /// The time between polls. Files must be equal at two polls in a row, so that none is loaded half written.
@@ -26,8 +25,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Watched<T> {
     current: Arc<ArcSwap<T>>,
-    /// The polling thread, and the sender that ends it when dropped.
-    watcher: Option<(Sender<()>, JoinHandle<()>)>,
+    /// The sender that ends the polling thread when it is dropped, and that thread.
+    _watcher: (Sender<()>, JoinOnDrop),
 }
 
 impl<T: Send + Sync + 'static> Watched<T> {
@@ -37,7 +36,7 @@ impl<T: Send + Sync + 'static> Watched<T> {
         let current = Arc::new(ArcSwap::from_pointee(make()?));
         let shared = current.clone();
         let (stop, stopped) = mpsc::channel();
-        let thread = threads::spawn("secrets", move || {
+        let thread = JoinOnDrop::spawn("secrets", move || {
             let mut seen = taken.clone();
             while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let before = std::mem::replace(&mut seen, contents(&files));
@@ -55,20 +54,11 @@ impl<T: Send + Sync + 'static> Watched<T> {
                 taken = seen.clone();
             }
         })?;
-        Ok(Self { current, watcher: Some((stop, thread)) })
+        Ok(Self { current, _watcher: (stop, thread) })
     }
 
     pub fn get(&self) -> Guard<Arc<T>> {
         self.current.load()
-    }
-}
-
-impl<T> Drop for Watched<T> {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.watcher.take() {
-            drop(stop);
-            _ = thread.join();
-        }
     }
 }
 

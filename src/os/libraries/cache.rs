@@ -49,16 +49,16 @@ impl CacheFolder {
     /// Returns the path of the entry `name`. If it is missing or damaged, `fill` makes it while other processes wait.
     pub fn entry(&self, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let entry = self.0.join(name);
-        if entry.is_dir() {
-            if let Some(damage) = self.damage(&entry) {
-                tracing::warn!("the cache entry {} is made again, since {damage}", entry.display());
-                return self.make(name, fill);
-            }
-            // Marks it as used for `prune`; a read-only cache is never pruned, so a failure does not matter.
-            _ = File::open(&entry).and_then(|folder| folder.set_modified(SystemTime::now()));
-            return Ok(entry);
+        if !entry.is_dir() {
+            return self.make(name, fill);
         }
-        self.make(name, fill)
+        if let Some(damage) = self.damage(&entry) {
+            tracing::warn!("the cache entry {} is made again, since {damage}", entry.display());
+            return self.make(name, fill);
+        }
+        // This marks the entry as used for `prune`. A read-only cache is never pruned, so a failure does not matter.
+        _ = File::open(&entry).and_then(|folder| folder.set_modified(SystemTime::now()));
+        Ok(entry)
     }
 
     /// Returns what is wrong with an existing entry, if anything.
@@ -124,7 +124,11 @@ impl CacheFolder {
 
 /// Returns the SHA-256 of the concatenated files, in hexadecimal.
 pub fn sha256<P: AsRef<Path>>(files: impl IntoIterator<Item = P>) -> Result<String> {
-    let mut hasher = Sha256::new();
+    digest(Sha256::new(), files)
+}
+
+/// Returns the digest of the concatenated files, in hexadecimal.
+pub fn digest<P: AsRef<Path>>(mut hasher: impl Digest, files: impl IntoIterator<Item = P>) -> Result<String> {
     let mut block = vec![0; 64 << 10];
     for path in files {
         let unreadable = Error::file("read", path.as_ref());

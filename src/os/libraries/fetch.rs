@@ -13,9 +13,9 @@ use super::{
     catalog::{self, Wheel},
     child,
 };
-use crate::base::error::{Result, bail, error};
+use crate::base::error::{Error, Result, bail, error};
 
-const TIME_LIMIT: Duration = Duration::from_secs(3600);
+pub const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 pub fn unpack_wheel(wheel: &Wheel, python: &Path, cache_folder: &CacheFolder, into: &Path) -> Result<()> {
     let scratch = cache_folder.scratch()?;
@@ -38,25 +38,23 @@ pub fn unpack_wheel(wheel: &Wheel, python: &Path, cache_folder: &CacheFolder, in
         .map_err(|cause| error!(MissingLibrary, "cannot unpack into {}: {cause}", cache_folder.path().display()))
 }
 
+/// Returns a pip command that takes only the wheels that it is told to, and asks no questions.
+pub fn pip(python: &Path, action: &str) -> Command {
+    let mut pip = Command::new(python);
+    pip.args(["-m", "pip", action, "--no-deps", "--only-binary=:all:", "--disable-pip-version-check", "--no-input"]);
+    pip
+}
+
 fn download(wheel: &Wheel, python: &Path, scratch: &Path) -> Result<PathBuf> {
     let name = wheel.requirement;
     let target = scratch.join("wheel");
-    let mut pip = Command::new(python);
-    pip.args([
-        "-m",
-        "pip",
-        "download",
-        "--no-deps",
-        "--only-binary=:all:",
-        "--disable-pip-version-check",
-        "--no-input",
-    ])
-    .args(["--implementation=cp", "--python-version=3.11", "--abi=cp311"])
-    .arg(format!("--platform={}_{}", wheel.platform, wheel.arch))
-    .arg("--dest")
-    .args([target.as_os_str(), name.as_ref()])
-    // pip downloads into its temporary folder, so this is where progress shows.
-    .env("TMPDIR", scratch);
+    let mut pip = pip(python, "download");
+    pip.args(["--implementation=cp", "--python-version=3.11", "--abi=cp311"])
+        .arg(format!("--platform={}_{}", wheel.platform, wheel.arch))
+        .arg("--dest")
+        .args([target.as_os_str(), name.as_ref()])
+        // pip downloads into its temporary folder, so this is where progress shows.
+        .env("TMPDIR", scratch);
     tracing::info!("fetching {name} through pip");
     let progress =
         |time: Duration| tracing::info!("{name}: {} MB after {} s", bytes_under(scratch) >> 20, time.as_secs());
@@ -68,13 +66,11 @@ fn download(wheel: &Wheel, python: &Path, scratch: &Path) -> Result<PathBuf> {
         )
     })?;
     let file = fs::read_dir(&target).into_iter().flatten().flatten().next().filter(|_| !finished.has_failed());
-    file.map(|file| file.path()).ok_or_else(|| {
-        error!(
-            MissingLibrary,
-            "pip could not fetch {name}; check its index and proxy settings. It said:{}",
-            finished.tail()
-        )
-    })
+    file.map(|file| file.path()).ok_or_else(|| pip_failure(name, &finished))
+}
+
+pub fn pip_failure(name: &str, pip: &child::Finished) -> Error {
+    error!(MissingLibrary, "pip could not fetch {name}; check its index and proxy settings. It said:{}", pip.tail())
 }
 
 fn unpack(wheel: &Path, into: &Path) -> io::Result<()> {

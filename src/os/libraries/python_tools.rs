@@ -6,10 +6,14 @@ use std::{
     time::Duration,
 };
 
-use super::{cache::CacheFolder, catalog::ONNX_TOOLS, child};
+use super::{
+    cache::CacheFolder,
+    catalog::ONNX_TOOLS,
+    child,
+    fetch::{self, TIME_LIMIT},
+};
 use crate::base::error::{Result, bail, error};
 
-const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const LEAST_PYTHON: u32 = 11;
 
 /// Returns the name of the cache entry that holds the packages for this Python.
@@ -29,17 +33,12 @@ pub fn entry_name(python: &Path, cache_folder: &CacheFolder) -> Result<String> {
 }
 
 pub fn install(python: &Path, cache_folder: &CacheFolder, into: &Path) -> Result<()> {
-    let mut pip = Command::new(python);
-    pip.args(["-m", "pip", "install", "--no-deps", "--only-binary=:all:", "--disable-pip-version-check", "--no-input"]);
+    let mut pip = fetch::pip(python, "install");
     pip.args(["--no-user", "--no-compile", "--target"]).arg(into).args(ONNX_TOOLS);
     tracing::info!("fetching onnx-tools through pip: {}", ONNX_TOOLS.join(" "));
     let finished = run(&mut pip, cache_folder)?;
     if finished.has_failed() || !into.join("onnxruntime").is_dir() {
-        bail!(
-            MissingLibrary,
-            "pip could not fetch onnx-tools; check its index and proxy settings. It said:{}",
-            finished.tail()
-        );
+        return Err(fetch::pip_failure("onnx-tools", &finished));
     }
     Ok(())
 }

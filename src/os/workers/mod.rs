@@ -12,7 +12,6 @@ use std::{
     net::Shutdown,
     path::PathBuf,
     sync::Arc,
-    thread::JoinHandle,
     time::Duration,
 };
 
@@ -28,7 +27,7 @@ use crate::{
         record::Record,
         tensor::Name,
     },
-    os::threads,
+    os::threads::JoinOnDrop,
 };
 
 /// How long a worker that has closed its socket gets to show its own exit status.
@@ -63,7 +62,7 @@ pub struct Failure(pub i32, pub String, pub String);
 /// A pool of worker processes. Dropping it ends them.
 pub struct Workers {
     shared: Arc<Shared>,
-    supervisors: Vec<JoinHandle<()>>,
+    supervisors: Vec<JoinOnDrop>,
     /// What the first worker reported when it became ready.
     pub handshake: Value,
 }
@@ -108,7 +107,7 @@ impl Workers {
         let mut workers = Self { shared: shared.clone(), supervisors: Vec::new(), handshake: Value::Null };
         for slot in 0..count {
             let shared = shared.clone();
-            workers.supervisors.push(threads::spawn("supervisor", move || shared.supervise(slot))?);
+            workers.supervisors.push(JoinOnDrop::spawn("supervisor", move || shared.supervise(slot))?);
         }
         let mut state = shared.state.lock();
         while !state.slots.iter().all(|slot| slot.is_ready) {
@@ -188,7 +187,6 @@ impl Workers {
 impl Drop for Workers {
     fn drop(&mut self) {
         self.stop();
-        self.supervisors.drain(..).for_each(|supervisor| _ = supervisor.join());
     }
 }
 
