@@ -9,7 +9,7 @@ mod ffi;
 mod log;
 mod owner;
 
-use std::{cell::Cell, net::SocketAddr, path::PathBuf, sync::Arc, thread::JoinHandle};
+use std::{cell::Cell, net::SocketAddr, path::Path, sync::Arc, thread::JoinHandle};
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
@@ -52,11 +52,6 @@ pub enum Protocol {
     Metrics,
 }
 
-pub enum Arguments {
-    List(Vec<String>),
-    FlagFile(PathBuf),
-}
-
 /// A host's options. `log`, `on_reload` and `release` are called one at a time, on the runtime's callback thread.
 #[derive(Default)]
 pub struct Options {
@@ -92,14 +87,11 @@ struct OpenRuntime {
 
 impl Embedded {
     /// Opens a runtime, and returns when it serves and its log is delivered. After an error, no callback comes.
-    pub fn open(arguments: Arguments, options: Options) -> Result<Self> {
+    pub fn open(arguments: &[String], flag_file: Option<&Path>, options: Options) -> Result<Self> {
         let runtime_guard = fork::RuntimeGuard::new()?;
         process::keep_loaded(Self::open as *const _);
         let mut report = Report::default();
-        let flags = match arguments {
-            Arguments::List(arguments) => Flags::embedded(&arguments, None, &mut report),
-            Arguments::FlagFile(path) => Flags::embedded(&[], Some(&path), &mut report),
-        };
+        let flags = Flags::embedded(arguments, flag_file, &mut report);
         let stop = Arc::new(Latch::default());
         let (opened, outcome) = oneshot::channel();
         let (group, thread) = ThreadGroup::create(|| {
@@ -117,12 +109,8 @@ impl Embedded {
             logging_to(&log, || threads::spawn("owner", move || owner.run(opened)))
         });
         let thread = thread?;
-        match block_on(outcome) {
-            Ok(open) => {
-                Ok(Self { open: ArcSwapOption::from_pointee(open), stop, group, owner: Mutex::new(Some(thread)) })
-            }
-            Err(_) => Err(join(thread).err().unwrap_or_else(closed)),
-        }
+        let Ok(open) = block_on(outcome) else { return Err(join(thread).err().unwrap_or_else(closed)) };
+        Ok(Self { open: ArcSwapOption::from_pointee(open), stop, group, owner: Mutex::new(Some(thread)) })
     }
 
     fn enter(&self) -> Result<Arc<OpenRuntime>> {
@@ -183,6 +171,14 @@ impl Embedded {
 
     pub fn inspect<T>(&self, read: impl FnOnce(&Runtime) -> T) -> Result<T> {
         Ok(read(&self.enter()?.serving.runtime))
+    }
+
+    pub fn status(&self) -> Result<String> {
+        self.inspect(|runtime| format!("{:#}\n", runtime.status()))
+    }
+
+    pub fn metrics(&self) -> Result<String> {
+        self.inspect(Runtime::prometheus)
     }
 
     pub fn port(&self, protocol: Protocol) -> Result<Option<u16>> {

@@ -49,7 +49,7 @@ pub const OARLOCK_INTERNAL: oarlock_code = 15;
 
 /// A code and a message. Functions that can fail return one, which the caller frees, or NULL for success.
 pub struct oarlock_error {
-    kind: Kind,
+    pub(crate) kind: Kind,
     pub(crate) message: CString,
 }
 
@@ -61,13 +61,7 @@ impl From<&Error> for oarlock_error {
     }
 }
 
-impl oarlock_error {
-    pub(crate) fn code(&self) -> oarlock_code {
-        code_of(self.kind)
-    }
-}
-
-fn code_of(kind: Kind) -> oarlock_code {
+pub(crate) fn code_of(kind: Kind) -> oarlock_code {
     match kind {
         Kind::InvalidArgument | Kind::Unsupported | Kind::AlreadyExists => OARLOCK_INVALID_ARGUMENT,
         Kind::Config => OARLOCK_CONFIG,

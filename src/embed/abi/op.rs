@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Kind, Result, bail, catch_panic, error},
+        error::{Error, Kind, Result, bail, catch_panic, error},
         request::Feed,
         tensor::{Buffer, DType, Data, Tensor, checked_count},
     },
@@ -147,7 +147,7 @@ pub(crate) unsafe fn register(op: *const oarlock_op, source: OpSource, types: &m
         bail!(InvalidArgument, "op type {name:?} needs both `create` and `run`");
     };
     process::keep_loaded(run as *const c_void);
-    let user = User::new(op.user);
+    let user = User(op.user);
     let destroy = op.destroy;
     let create = move |setup: &mut Setup| -> Result<Run> {
         let _guard = source.enter()?;
@@ -156,7 +156,7 @@ pub(crate) unsafe fn register(op: *const oarlock_op, source: OpSource, types: &m
         unsafe {
             error::take(create(user.get(), &API, &mut oarlock_op_setup { setup, texts: Vec::new() }, &mut state))
         }?;
-        let instance = Instance { state: User::new(state), destroy, source };
+        let instance = Instance { state: User(state), destroy, source };
         Ok(Box::new(move |call| {
             let _guard = source.enter()?;
             let given = call.signature.inputs.iter().zip(call.inputs.drain(..));
@@ -277,11 +277,11 @@ unsafe extern "C" fn new_output(
 
 /// Runs `body` and reports any error as the op's failure, since a wrong output is never the client's fault.
 fn with_op_errors(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
-    answer(|| {
-        body().map_err(
-            |cause| if cause.kind == Kind::Op { cause } else { error!(Op, "the op's output is wrong: {cause}") },
-        )
-    })
+    let blame_op = |cause: Error| match cause.kind {
+        Kind::Op => cause,
+        _ => error!(Op, "the op's output is wrong: {cause}"),
+    };
+    answer(|| body().map_err(blame_op))
 }
 
 impl oarlock_op_call<'_> {

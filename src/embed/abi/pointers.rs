@@ -4,7 +4,7 @@ use std::{
     ffi::{CStr, CString, OsStr, c_char, c_void},
     mem::MaybeUninit,
     os::unix::ffi::OsStrExt,
-    path::PathBuf,
+    path::Path,
     ptr::{self, NonNull},
     slice,
 };
@@ -116,9 +116,9 @@ pub(crate) unsafe fn optional_text<'a>(pointer: *const c_char, name: &str) -> Re
 
 /// # Safety
 /// As for [`borrow`].
-pub(crate) unsafe fn path(path: *const c_char, name: &str) -> Result<PathBuf> {
+pub(crate) unsafe fn path<'a>(path: *const c_char, name: &str) -> Result<&'a Path> {
     // SAFETY: as the caller promises.
-    Ok(OsStr::from_bytes(unsafe { c_text(path, name) }?.to_bytes()).into())
+    Ok(OsStr::from_bytes(unsafe { c_text(path, name) }?.to_bytes()).as_ref())
 }
 
 /// A struct that starts with its own size, so that later releases can add fields at its end.
@@ -157,7 +157,7 @@ pub(crate) unsafe fn size_tagged<T: SizeTagged>(pointer: *const T, name: &str) -
 
 /// A user-data pointer, which only the host's own functions dereference.
 #[derive(Clone, Copy)]
-pub(crate) struct User(*mut c_void);
+pub(crate) struct User(pub *mut c_void);
 
 // SAFETY: the header says on which threads each callback gets it.
 unsafe impl Send for User {}
@@ -165,10 +165,7 @@ unsafe impl Send for User {}
 unsafe impl Sync for User {}
 
 impl User {
-    pub fn new(pointer: *mut c_void) -> Self {
-        Self(pointer)
-    }
-
+    /// Returns the pointer. A closure that named the field instead would capture only that, and not be `Send`.
     pub fn get(self) -> *mut c_void {
         self.0
     }
@@ -188,8 +185,8 @@ pub(crate) fn to_short_c(text: &str) -> ShortText {
     bytes
 }
 
-pub(crate) fn into_text(text: &str) -> *mut c_char {
-    to_c(text).into_raw()
+pub(crate) fn into_text(text: String) -> *mut c_char {
+    to_c(&text).into_raw()
 }
 
 /// # Safety

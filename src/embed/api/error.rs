@@ -1,6 +1,9 @@
 use std::fmt;
 
-use crate::base::error::{self, Kind};
+use crate::{
+    base::error::{self, Kind},
+    embed::abi::error::code_of,
+};
 
 /// An error, with a kind and a message that says what to do. A network client would get the same message.
 #[derive(Clone, Debug)]
@@ -42,20 +45,16 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// The public kind of each internal kind. Where rows share a public kind, `Error::new` uses the first.
-const KINDS: [(Kind, ErrorKind); 19] = [
+/// An internal kind for each public one. Every other internal kind is shown like the one here that has its C code.
+const KINDS: [(Kind, ErrorKind); 15] = [
     (Kind::InvalidArgument, ErrorKind::InvalidArgument),
     (Kind::Config, ErrorKind::Config),
     (Kind::MissingLibrary, ErrorKind::MissingLibrary),
     (Kind::InvalidInput, ErrorKind::InvalidInput),
-    (Kind::Malformed, ErrorKind::InvalidInput),
     (Kind::TooLarge, ErrorKind::TooLarge),
     (Kind::NotFound, ErrorKind::NotFound),
-    (Kind::NoService, ErrorKind::NotFound),
-    (Kind::NoMethod, ErrorKind::NotFound),
     (Kind::Overloaded, ErrorKind::Overloaded),
     (Kind::DeadlineExceeded, ErrorKind::DeadlineExceeded),
-    (Kind::SlowClient, ErrorKind::DeadlineExceeded),
     (Kind::Cancelled, ErrorKind::Cancelled),
     (Kind::Unavailable, ErrorKind::Unavailable),
     (Kind::Engine, ErrorKind::EngineFailed),
@@ -75,8 +74,7 @@ impl Error {
 
     /// Returns what went wrong.
     pub fn kind(&self) -> ErrorKind {
-        let kind = if let Kind::Coded(_) = self.0.kind { Kind::Op } else { self.0.kind };
-        KINDS.iter().find(|row| row.0 == kind).map_or(ErrorKind::Internal, |row| row.1)
+        KINDS.iter().find(|row| code_of(row.0) == code_of(self.0.kind)).map_or(ErrorKind::Internal, |row| row.1)
     }
 }
 

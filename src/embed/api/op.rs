@@ -73,18 +73,14 @@ impl OpCall<'_> {
     /// Returns a declared input. It has been checked against its declaration.
     pub fn input(&self, name: &str) -> Result<Tensor, Error> {
         let declared = &self.0.signature.inputs;
-        match declared.iter().position(|info| info.name == name) {
-            Some(position) => Ok(Tensor::wrap(self.0.inputs[position].clone())),
-            None => Err(Error(error!(
-                NotFound,
-                "the op asked for the input {name:?}, but declared only {}",
-                list(declared)
-            ))),
-        }
+        let undeclared =
+            || error!(NotFound, "the op asked for the input {name:?}, but declared only {}", list(declared));
+        let position = declared.iter().position(|info| info.name == name).ok_or_else(undeclared).map_err(Error)?;
+        Ok(Tensor::wrap(self.0.inputs[position].clone()))
     }
 
     /// Sets a declared output, once. The tensor must fit its declaration.
     pub fn set_output(&mut self, name: &str, tensor: Tensor) -> Result<(), Error> {
-        self.0.set_output(name, tensor.unwrap()).map_err(Error)
+        self.0.set_output(name, tensor.0).map_err(Error)
     }
 }

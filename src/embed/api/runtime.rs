@@ -6,9 +6,8 @@ use crate::{
         request::{self, Feed, Label, find_output},
         tensor::Name,
     },
-    embed::{self, Arguments, Call, Embedded, Protocol},
+    embed::{self, Call, Embedded, Protocol},
     engine::user::{Create, Run},
-    runtime,
 };
 
 /// The options for opening a [`Runtime`].
@@ -48,7 +47,7 @@ impl Options {
     pub fn open(self) -> Result<Runtime, Error> {
         let mut options = embed::Options { listen: self.listen, ..embed::Options::default() };
         self.ops.into_iter().try_for_each(|(name, create)| options.op_types.add(&name, create)).map_err(Error)?;
-        Embedded::open(Arguments::List(self.arguments), options).map(Runtime).map_err(Error)
+        Embedded::open(&self.arguments, None, options).map(Runtime).map_err(Error)
     }
 }
 
@@ -85,12 +84,12 @@ impl Runtime {
 
     /// Returns the services, the models and their tensors and counters, as JSON.
     pub fn status(&self) -> Result<String, Error> {
-        self.0.inspect(|runtime| format!("{:#}\n", runtime.status())).map_err(Error)
+        self.0.status().map_err(Error)
     }
 
     /// Returns the metrics in Prometheus's text format.
     pub fn metrics(&self) -> Result<String, Error> {
-        self.0.inspect(runtime::Runtime::prometheus).map_err(Error)
+        self.0.metrics().map_err(Error)
     }
 
     /// Returns the port for `protocol`, if one is open.
@@ -127,7 +126,7 @@ impl Request {
 
     /// Adds the input that has this feed name or alias.
     pub fn input(mut self, name: &str, tensor: Tensor) -> Self {
-        self.request.feeds.push(Feed::of(name, &tensor.unwrap()));
+        self.request.feeds.push(Feed::of(name, &tensor.0));
         self
     }
 

@@ -45,15 +45,11 @@ impl<T: Element> AsRef<[u8]> for Values<T> {
 /// # Ok::<(), oarlock::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tensor(tensor::Tensor);
+pub struct Tensor(pub(super) tensor::Tensor);
 
 impl Tensor {
     pub(super) fn wrap(tensor: tensor::Tensor) -> Self {
         Self(tensor.aligned())
-    }
-
-    pub(super) fn unwrap(self) -> tensor::Tensor {
-        self.0
     }
 
     fn of(dtype: DType, shape: &[usize], data: Data) -> Result<Self, Error> {

@@ -1,9 +1,9 @@
 //! The C functions for versions, errors and text.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 
 use crate::embed::abi::{
-    error::{OARLOCK_OK, oarlock_code, oarlock_error},
+    error::{OARLOCK_OK, code_of, oarlock_code, oarlock_error},
     pointers,
 };
 
@@ -27,18 +27,14 @@ pub extern "C" fn oarlock_abi_minor() -> u32 {
 /// Returns the release, such as "1.2.3". The text lasts for ever. Any thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn oarlock_version() -> *const c_char {
-    const VERSION: &CStr = match CStr::from_bytes_with_nul(concat!(env!("CARGO_PKG_VERSION"), "\0").as_bytes()) {
-        Ok(version) => version,
-        Err(_) => unreachable!(),
-    };
-    VERSION.as_ptr()
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
 /// Returns the code of `error`, or OARLOCK_OK for NULL. Borrows `error`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_error_code(error: *const oarlock_error) -> oarlock_code {
     // SAFETY: the header asks this of the caller.
-    unsafe { pointers::borrow(error, "error") }.map_or(OARLOCK_OK, oarlock_error::code)
+    unsafe { pointers::borrow(error, "error") }.map_or(OARLOCK_OK, |error| code_of(error.kind))
 }
 
 /// Returns what went wrong and what to do, in UTF-8, as a network client would be told; "" for NULL. It may have

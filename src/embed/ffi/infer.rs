@@ -88,9 +88,8 @@ unsafe fn read(request: *const oarlock_request, call: &mut Call) -> Result<()> {
         request.feeds.reserve_exact(inputs.len());
         for input in inputs {
             let copies = |bytes: &[u8]| given.flags & OARLOCK_COPY_INPUTS != 0 || bytes.len() <= COPIED_INPUT;
-            request.feeds.push(
-                input.read(|bytes| if copies(bytes) { tensor::copy(bytes) } else { Ok(borrowed.borrow(bytes)) })?,
-            );
+            let take = |bytes| if copies(bytes) { tensor::copy(bytes) } else { Ok(borrowed.borrow(bytes)) };
+            request.feeds.push(input.read(take)?);
         }
         for &fetch in pointers::array(given.fetches, given.fetch_count, MOST_TENSORS, "request.fetches")? {
             request.fetches.push(pointers::text(fetch, "a fetch")?.into());
@@ -137,7 +136,7 @@ pub unsafe extern "C" fn oarlock_infer_async(
     export(|| {
         fork::check()?;
         let done = done.ok_or_else(|| error!(InvalidArgument, "`done` must not be NULL"))?;
-        let user = User::new(user);
+        let user = User(user);
         let deliver = move |outcome: Result<Response>| {
             let mut response = ptr::null_mut();
             let error = export(|| outcome.map(|answer| response = pointers::into_handle(answer.into())));

@@ -5,9 +5,8 @@ use std::{
     ptr,
 };
 
-use super::{discard, export, runtime::oarlock_runtime};
+use super::{discard, get, item, runtime::oarlock_runtime};
 use crate::{
-    base::error::Result,
     embed::abi::{
         error::oarlock_error,
         pointers::{self, Boxed, start_of},
@@ -46,22 +45,14 @@ struct Held {
     sides: [InfoViews; 2],
 }
 
-/// # Safety
-/// The pointers are null or as the header asks.
-unsafe fn make(
-    runtime: *const oarlock_runtime,
-    list: *mut *mut oarlock_list,
-    read: fn(&Runtime) -> Vec<Entry>,
-) -> Result<()> {
-    // SAFETY: as the caller promises.
-    let (runtime, place) = unsafe { (pointers::borrow(runtime, "runtime")?, pointers::place(list, "list")?) };
+fn new_list(entries: Vec<Entry>) -> *mut oarlock_list {
     let hold = |Entry { name, generation, signature }| {
         let error = signature.as_ref().err().map(oarlock_error::from);
         let signature = signature.unwrap_or_default();
         let sides = [InfoViews::new(&signature.inputs), InfoViews::new(&signature.outputs)];
         Held { name: pointers::to_c(&name), generation, error, sides }
     };
-    let held: Vec<Held> = runtime.0.inspect(read)?.into_iter().map(hold).collect();
+    let held: Vec<Held> = entries.into_iter().map(hold).collect();
     let entry = |Held { name, generation, error, sides: [inputs, outputs] }: &Held| oarlock_entry {
         struct_size: size_of::<oarlock_entry>(),
         name: name.as_ptr(),
@@ -72,8 +63,7 @@ unsafe fn make(
         outputs: start_of(&outputs.raw),
         output_count: outputs.raw.len(),
     };
-    place.write(pointers::into_handle(oarlock_list { entries: held.iter().map(entry).collect(), _held: held }));
-    Ok(())
+    pointers::into_handle(oarlock_list { entries: held.iter().map(entry).collect(), _held: held })
 }
 
 /// Lists the models by name, each with its own tensors. The caller frees `*list`. Any thread.
@@ -83,7 +73,7 @@ pub unsafe extern "C" fn oarlock_runtime_models(
     list: *mut *mut oarlock_list,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    export(|| unsafe { make(runtime, list, Runtime::models) })
+    unsafe { get((runtime, "runtime"), (list, "list"), |runtime| runtime.0.inspect(Runtime::models).map(new_list)) }
 }
 
 /// Lists the services, the default first, each with the tensors that a request sends and may fetch.
@@ -94,7 +84,7 @@ pub unsafe extern "C" fn oarlock_runtime_services(
     list: *mut *mut oarlock_list,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    export(|| unsafe { make(runtime, list, Runtime::services) })
+    unsafe { get((runtime, "runtime"), (list, "list"), |runtime| runtime.0.inspect(Runtime::services).map(new_list)) }
 }
 
 /// Returns the number of entries, or 0 for NULL. Borrows `list`. Any thread.
@@ -111,12 +101,8 @@ pub unsafe extern "C" fn oarlock_list_get(
     index: usize,
     entry: *mut *const oarlock_entry,
 ) -> *mut oarlock_error {
-    export(|| {
-        // SAFETY: the header asks this of the caller.
-        let (list, place) = unsafe { (pointers::borrow(list, "list")?, pointers::place(entry, "entry")?) };
-        place.write(super::item(&list.entries, index)?);
-        Ok(())
-    })
+    // SAFETY: the header asks this of the caller.
+    unsafe { get((list, "list"), (entry, "entry"), |list| Ok(item(&list.entries, index)?)) }
 }
 
 /// Frees `list`, which may be NULL. Any thread, once no other uses it.

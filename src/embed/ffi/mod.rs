@@ -9,11 +9,17 @@ mod list;
 mod response;
 mod runtime;
 
-use std::sync::Once;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Once,
+};
 
 use crate::{
-    base::error::{Result, catch_panic, error},
-    embed::abi::error::{answer, oarlock_error},
+    base::error::{Result, error},
+    embed::abi::{
+        error::{answer, oarlock_error},
+        pointers,
+    },
     os::fork,
 };
 
@@ -26,15 +32,29 @@ fn export(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
     answer(body)
 }
 
+/// Runs an exported function that reads a handle and gives one result. Each pointer comes with its argument's name.
+///
+/// # Safety
+/// The pointers are null or as the header asks.
+unsafe fn get<H, T>(
+    (handle, handle_name): (*const H, &str),
+    (place, place_name): (*mut T, &str),
+    read: impl FnOnce(&H) -> Result<T>,
+) -> *mut oarlock_error {
+    export(|| {
+        // SAFETY: as the caller promises.
+        let (handle, place) = unsafe { (pointers::borrow(handle, handle_name)?, pointers::place(place, place_name)?) };
+        place.write(read(handle)?);
+        Ok(())
+    })
+}
+
 /// Drops `value` for a `_free` function. After a fork it leaks it, since a thread that is gone may hold a lock.
 fn discard<T>(value: T) {
     if fork::has_happened() {
         return std::mem::forget(value);
     }
-    _ = catch_panic(|| {
-        drop(value);
-        Ok(())
-    });
+    _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
 }
 
 fn item<T>(items: &[T], index: usize) -> Result<&T> {

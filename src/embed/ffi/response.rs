@@ -4,12 +4,9 @@ use std::ffi::c_char;
 
 use smallvec::SmallVec;
 
-use super::{discard, export, item};
+use super::{discard, get, item};
 use crate::{
-    base::{
-        error::Result,
-        request::{Label, Response, find_output},
-    },
+    base::request::{Label, Response, find_output},
     embed::abi::{
         error::oarlock_error,
         pointers::{self, Boxed, ShortText, start_of},
@@ -52,21 +49,6 @@ pub unsafe extern "C" fn oarlock_response_count(response: *const oarlock_respons
     unsafe { pointers::borrow(response, "response") }.map_or(0, |response| response.outputs.len())
 }
 
-/// # Safety
-/// The pointers are null or as the header asks.
-unsafe fn give<T>(
-    response: *const oarlock_response,
-    (place, name): (*mut *const T, &str),
-    choose: impl FnOnce(&oarlock_response) -> Result<*const T>,
-) -> *mut oarlock_error {
-    export(|| {
-        // SAFETY: as the caller promises.
-        let (response, place) = unsafe { (pointers::borrow(response, "response")?, pointers::place(place, name)?) };
-        place.write(choose(response)?);
-        Ok(())
-    })
-}
-
 /// Gets the output at `index`, named by its alias. It lasts as long as `response`. Any thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn oarlock_response_get(
@@ -75,7 +57,7 @@ pub unsafe extern "C" fn oarlock_response_get(
     tensor: *mut *const oarlock_tensor,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    unsafe { give(response, (tensor, "tensor"), |response| Ok(item(&response.tensors, index)?)) }
+    unsafe { get((response, "response"), (tensor, "tensor"), |response| Ok(item(&response.tensors, index)?)) }
 }
 
 /// Gets the one output with this alias or, failing that, this name. It lasts as long as `response`. Any thread.
@@ -87,10 +69,9 @@ pub unsafe extern "C" fn oarlock_response_find(
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
     unsafe {
-        give(response, (tensor, "tensor"), |response| {
-            let index =
-                find_output(response.outputs.iter().map(|output| &output.label), pointers::text(name, "name")?)?;
-            Ok(&response.tensors[index])
+        get((response, "response"), (tensor, "tensor"), |response| {
+            let labels = response.outputs.iter().map(|output| &output.label);
+            Ok(&response.tensors[find_output(labels, pointers::text(name, "name")?)?])
         })
     }
 }
@@ -103,7 +84,7 @@ pub unsafe extern "C" fn oarlock_response_node(
     node: *mut *const c_char,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    unsafe { give(response, (node, "node"), |response| Ok(start_of(&item(&response.outputs, index)?.node))) }
+    unsafe { get((response, "response"), (node, "node"), |all| Ok(start_of(&item(&all.outputs, index)?.node))) }
 }
 
 /// Frees `response`, which may be NULL. Any thread, once no other uses it.

@@ -2,17 +2,18 @@
 
 use std::{
     ffi::{c_char, c_void},
+    path::Path,
     ptr,
     sync::Arc,
 };
 
 use tracing::Level;
 
-use super::{discard, export};
+use super::{discard, export, get};
 use crate::{
     base::error::{Result, bail},
     embed::{
-        Arguments, Embedded, Options, Protocol,
+        Embedded, Options, Protocol,
         abi::{
             error::oarlock_error,
             op::{self, OpSource, oarlock_op},
@@ -99,7 +100,7 @@ unsafe fn read(options: *const oarlock_options) -> Result<Options> {
     let callbacks =
         [given.log.map(|f| f as *const c_void), given.on_reload.map(|f| f as _), given.release.map(|f| f as _)];
     callbacks.into_iter().flatten().for_each(process::keep_loaded);
-    let user = User::new(given.user);
+    let user = User(given.user);
     if let Some(log) = given.log {
         read.log = Some(Arc::new(move |level, line| {
             let level = match level {
@@ -135,13 +136,14 @@ unsafe fn read(options: *const oarlock_options) -> Result<Options> {
 /// # Safety
 /// The pointers are null or as the header asks.
 unsafe fn open(
-    arguments: Arguments,
+    arguments: &[String],
+    file: Option<&Path>,
     options: *const oarlock_options,
     runtime: *mut *mut oarlock_runtime,
 ) -> Result<()> {
     // SAFETY: as the caller promises.
     let (options, place) = unsafe { (read(options)?, pointers::place(runtime, "runtime")?) };
-    place.write(pointers::into_handle(oarlock_runtime(Embedded::open(arguments, options)?)));
+    place.write(pointers::into_handle(oarlock_runtime(Embedded::open(arguments, file, options)?)));
     Ok(())
 }
 
@@ -161,7 +163,7 @@ pub unsafe extern "C" fn oarlock_runtime_open(
         let arguments = pointers::array(arguments, count, MOST_ITEMS, "arguments")?.iter().enumerate();
         let arguments =
             arguments.map(|(index, &each)| pointers::text(each, &format!("arguments[{index}]")).map(String::from));
-        open(Arguments::List(arguments.collect::<Result<_>>()?), options, runtime)
+        open(&arguments.collect::<Result<Vec<_>>>()?, None, options, runtime)
     })
 }
 
@@ -173,7 +175,7 @@ pub unsafe extern "C" fn oarlock_runtime_open_file(
     runtime: *mut *mut oarlock_runtime,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    export(|| unsafe { open(Arguments::FlagFile(pointers::path(path, "path")?), options, runtime) })
+    export(|| unsafe { open(&[], Some(pointers::path(path, "path")?), options, runtime) })
 }
 
 /// Refuses new calls with OARLOCK_UNAVAILABLE and lets accepted ones finish, for up to --shutdown_timeout_s; an error
@@ -231,9 +233,7 @@ pub unsafe extern "C" fn oarlock_runtime_port(
     protocol: oarlock_protocol,
     port: *mut u16,
 ) -> *mut oarlock_error {
-    export(|| {
-        // SAFETY: the header asks this of the caller.
-        let (runtime, place) = unsafe { (pointers::borrow(runtime, "runtime")?, pointers::place(port, "port")?) };
+    let find = |runtime: &oarlock_runtime| {
         let protocol = match protocol {
             OARLOCK_HTTP => Protocol::Http,
             OARLOCK_GRPC => Protocol::Grpc,
@@ -241,22 +241,10 @@ pub unsafe extern "C" fn oarlock_runtime_port(
             OARLOCK_METRICS => Protocol::Metrics,
             other => bail!(InvalidArgument, "`protocol` is {other}; use one such as OARLOCK_HTTP"),
         };
-        place.write(runtime.0.port(protocol)?.unwrap_or(0));
-        Ok(())
-    })
-}
-
-/// # Safety
-/// The pointers are null or as the header asks.
-unsafe fn describe(
-    runtime: *const oarlock_runtime,
-    text: *mut *mut c_char,
-    read: fn(&Runtime) -> String,
-) -> Result<()> {
-    // SAFETY: as the caller promises.
-    let (runtime, place) = unsafe { (pointers::borrow(runtime, "runtime")?, pointers::place(text, "text")?) };
-    place.write(pointers::into_text(&runtime.0.inspect(read)?));
-    Ok(())
+        Ok(runtime.0.port(protocol)?.unwrap_or(0))
+    };
+    // SAFETY: the header asks this of the caller.
+    unsafe { get((runtime, "runtime"), (port, "port"), find) }
 }
 
 /// Gets the runtime's part of /status, as JSON. The caller frees `*text` with oarlock_text_free. Any thread.
@@ -266,7 +254,7 @@ pub unsafe extern "C" fn oarlock_runtime_status(
     text: *mut *mut c_char,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    export(|| unsafe { describe(runtime, text, |runtime| format!("{:#}\n", runtime.status())) })
+    unsafe { get((runtime, "runtime"), (text, "text"), |runtime| runtime.0.status().map(pointers::into_text)) }
 }
 
 /// Gets the metrics in Prometheus's text format. The caller frees `*text` with oarlock_text_free. Any thread.
@@ -276,5 +264,5 @@ pub unsafe extern "C" fn oarlock_runtime_metrics(
     text: *mut *mut c_char,
 ) -> *mut oarlock_error {
     // SAFETY: the header asks this of the caller.
-    export(|| unsafe { describe(runtime, text, Runtime::prometheus) })
+    unsafe { get((runtime, "runtime"), (text, "text"), |runtime| runtime.0.metrics().map(pointers::into_text)) }
 }
