@@ -49,29 +49,32 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> i32 {
         _ if flags.is_on("version") => print_line(concat!("Oarlock ", env!("CARGO_PKG_VERSION"))),
         "check" if operands.is_empty() => check_all(&flags, &mut report),
         "check" => check_files(&flags, operands, &mut report),
-        "fetch" if report.errors.is_empty() => fetch(&flags, operands, &mut report),
-        "prepare" if operands.is_empty() && report.errors.is_empty() => {
+        _ if !report.errors.is_empty() => {}
+        "fetch" => fetch(&flags, operands, &mut report),
+        "prepare" if operands.is_empty() => {
             let (mut config, _) = configure(&flags, &mut report);
-            config
-                .spec
-                .models
-                .extend(config.repository.iter().flat_map(|source| repository::read_models(source, &mut report)));
-            let output = flags.given("output_dir");
+            if let Some(source) = &config.repository {
+                config.spec.models.extend(repository::read_models(source, &mut report));
+            }
             if report.errors.is_empty() {
-                prepare::run(config, output.map(Into::into), &mut report);
+                prepare::run(config, flags.given("output_dir").map(Into::into), &mut report);
             }
         }
-        "predict" if report.errors.is_empty() => {
+        "predict" => {
             let outcome = predict::run(&flags, operands, &mut report);
             report.keep(outcome);
         }
-        "start" if operands.is_empty() => start(&flags, &mut report),
-        "stop" | "kill" if operands.is_empty() && report.errors.is_empty() => {
+        "start" if operands.is_empty() => {
+            let (config, op_types) = configure(&flags, &mut report);
+            if report.errors.is_empty() {
+                report.errors = serve::run(config, op_types).err().unwrap_or_default();
+            }
+        }
+        "stop" | "kill" if operands.is_empty() => {
             let port = flags.is_set("port").then(|| flags.port("port"));
             let signal = if command == "stop" { libc::SIGINT } else { libc::SIGKILL };
             report.keep(registry::stop(&Libraries::new(settings::tools(&flags)), port, signal));
         }
-        _ if !report.errors.is_empty() => {}
         _ => report.errors.push(unexpected_argument(if COMMANDS.contains(&command) { &operands[0] } else { command })),
     }
     report.log_notices();
@@ -108,24 +111,12 @@ fn configure(flags: &Flags, report: &mut Report) -> (Config, OpTypes) {
     (config, op_types)
 }
 
-fn start(flags: &Flags, report: &mut Report) {
-    if !report.errors.is_empty() {
-        return;
-    }
-    let (config, op_types) = configure(flags, report);
-    if report.errors.is_empty() {
-        report.errors = serve::run(config, op_types).err().unwrap_or_default();
-    }
-}
-
 /// Runs `serving check FLAGS`: loads every model whose config is valid, as serving would.
 fn check_all(flags: &Flags, report: &mut Report) {
     // If parsing failed and no flag names a config, reading the default config files would only add false errors.
-    if !report.errors.is_empty()
-        && flags
-            .names()
-            .all(|name| !name.starts_with("model") && !name.starts_with("pipeline") && !name.ends_with("_path"))
-    {
+    let names_config =
+        |name: &str| name.starts_with("model") || name.starts_with("pipeline") || name.ends_with("_path");
+    if !report.errors.is_empty() && !flags.names().any(names_config) {
         return;
     }
     let (Config { spec, mut repository, server, tools }, op_types) = configure(flags, report);
@@ -135,7 +126,7 @@ fn check_all(flags: &Flags, report: &mut Report) {
             return report.error(&Origin::CommandLine, repository::NO_MODELS);
         }
         source.exits_on_error = true;
-        source.chosen = source.chosen.take().filter(|chosen| !chosen.is_empty());
+        source.chosen.take_if(|chosen| chosen.is_empty());
     }
     match Serving::start((spec, repository), tools, op_types, None) {
         Ok(Serving { runtime, .. }) => {

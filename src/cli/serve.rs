@@ -103,37 +103,32 @@ fn announce(runtime: &Runtime, ports: Vec<((SocketAddr, Protocols), bool)>, has_
         ];
         last_lines.extend(services.iter().filter(|each| each.0).map(|each| format!("Started {} at {address}", each.1)));
     }
-    if let Some(&((address, _), has_tls)) = ports.iter().find(|each| each.0.1.http) {
-        let local = if address.ip().is_unspecified() {
-            SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port())
-        } else {
-            address
-        };
-        let url = format!("{}://{local}", scheme(has_tls));
+    if let Some(&((mut address, _), has_tls)) = ports.iter().find(|each| each.0.1.http) {
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        let url = format!("{}://{address}", scheme(has_tls));
         let curl = if has_token { r#"curl -H "Authorization: Bearer $TOKEN""# } else { "curl" };
         lines.push(format!("Status page on {url}/"));
-        let try_it = match runtime.example() {
-            Some((model, _)) if is_triton => Some(format!("{curl} {url}/v2/models/{model}")),
-            example => example.and_then(|(service, inputs)| {
-                Some(format!(
-                    "{curl} {url}/{service}/inference -d '{}'",
-                    example_request(&inputs)?.replace('\'', r"'\''")
-                ))
-            }),
-        };
-        let with_image =
-            runtime.image_service().map(|name| format!("{curl} --data-binary @photo.jpg {url}/predict/{name}"));
-        let with_keys = runtime.pipeline().map(|(name, inputs)| {
-            let keys: Vec<&str> =
-                if inputs.is_empty() { vec!["KEY"] } else { inputs.iter().map(|info| &*info.name).collect() };
-            format!(
-                "{curl} {url}/{name}/prediction -d '{}'",
-                serde_json::json!({"key": keys, "value": vec!["VALUE"; keys.len()]})
-            )
-        });
-        lines
-            .push(format!("Try:\n  {}", with_keys.or(with_image).or(try_it).unwrap_or(format!("{curl} {url}/status"))));
+        lines.push(format!("Try:\n  {curl} {}", example(runtime, &url, is_triton).unwrap_or(format!("{url}/status"))));
     }
     lines.extend(if is_triton { last_lines } else { vec!["C++ Serving service started successfully!".into()] });
     print_line(lines.join("\n"));
+}
+
+/// Returns curl's arguments for a request that suits what is served.
+fn example(runtime: &Runtime, url: &str, is_triton: bool) -> Option<String> {
+    if let Some((name, inputs)) = runtime.pipeline() {
+        let keys = if inputs.is_empty() { vec!["KEY"] } else { inputs.iter().map(|info| &*info.name).collect() };
+        let body = serde_json::json!({"key": keys, "value": vec!["VALUE"; keys.len()]});
+        return Some(format!("{url}/{name}/prediction -d '{body}'"));
+    }
+    if let Some(name) = runtime.image_service() {
+        return Some(format!("--data-binary @photo.jpg {url}/predict/{name}"));
+    }
+    let (name, inputs) = runtime.example()?;
+    if is_triton {
+        return Some(format!("{url}/v2/models/{name}"));
+    }
+    Some(format!("{url}/{name}/inference -d '{}'", example_request(&inputs)?.replace('\'', r"'\''")))
 }

@@ -34,6 +34,8 @@ const PAUSES: [u64; 7] = [25, 50, 100, 200, 400, 800, 1600];
 const LONGEST_GET: Duration = Duration::from_secs(10);
 
 type Connection = SendRequest<Full<Bytes>>;
+type Reply = (StatusCode, Bytes);
+type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 pub enum Failure {
     File(String),
@@ -44,16 +46,11 @@ pub enum Failure {
 pub struct Client {
     url: Uri,
     caller: Caller,
-    is_raw: bool,
+    /// Whether the URL asks for arrays as raw bytes.
+    pub wants_raw: bool,
     timeout: Duration,
     permits: Semaphore,
     idle: Mutex<Vec<Connection>>,
-}
-
-/// The right to have one request in flight.
-pub struct Permit<'a> {
-    client: &'a Client,
-    _permit: SemaphorePermit<'a>,
 }
 
 impl Client {
@@ -75,18 +72,14 @@ impl Client {
             bail!(Config, "--tls_ca and --tls_cert need TLS, but --url is {}; start it with https://", quote(text));
         }
         let caller = Caller::read(&CallerSpec { uses_tls: scheme == "https", ..caller })?;
-        let is_raw = Query::parse(url.query().unwrap_or("")).map_err(|error| error.about("--url"))?.is_raw;
+        let wants_raw = Query::parse(url.query().unwrap_or("")).map_err(|error| error.about("--url"))?.is_raw;
         let url = match (url.path(), url.query()) {
             ("/", None) => format!("{scheme}://{authority}/predict").parse(),
             ("/", Some(query)) => format!("{scheme}://{authority}/predict?{query}").parse(),
             _ => Ok(url),
         };
         let url = url.map_err(|_| wrong("is too long"))?;
-        Ok(Self { url, caller, is_raw, timeout, permits: Semaphore::new(concurrency), idle: Mutex::default() })
-    }
-
-    pub fn wants_raw(&self) -> bool {
-        self.is_raw
+        Ok(Self { url, caller, wants_raw, timeout, permits: Semaphore::new(concurrency), idle: Mutex::default() })
     }
 
     /// Fetches the service's feeds and fetches. Fails unless the URL is a `/predict` route that answers.
@@ -103,7 +96,7 @@ impl Client {
         }
     }
 
-    async fn get(&self) -> Result<(StatusCode, Bytes)> {
+    async fn get(&self) -> Result<Reply> {
         self.request(Method::GET, JSON, Bytes::new(), self.timeout.min(LONGEST_GET)).await.map_err(|cause| {
             // A TLS failure already has its own advice, after a semicolon.
             let advice = if cause.contains(';') { "" } else { "; start a server there, or change --url" };
@@ -111,85 +104,18 @@ impl Client {
         })
     }
 
-    pub async fn acquire(&self) -> Permit<'_> {
-        Permit { client: self, _permit: self.permits.acquire().await.expect("it is never closed") }
+    /// Waits for the right to have one request in flight.
+    pub async fn acquire(&self) -> SemaphorePermit<'_> {
+        self.permits.acquire().await.expect("it is never closed")
     }
 
-    /// Sends a request, and retries it after a 503. An error says why no reply came.
-    async fn request(
-        &self,
-        method: Method,
-        kind: &str,
-        body: Bytes,
-        limit: Duration,
-    ) -> Result<(StatusCode, Bytes), String> {
-        let request = Request::builder()
-            .method(method)
-            .uri(self.url.path_and_query().map_or("/", |path| path.as_str()))
-            .header(HOST, self.url.authority().map_or("", |authority| authority.as_str()))
-            .header(CONTENT_TYPE, kind)
-            .header(ACCEPT, JSON);
-        let request = self
-            .caller
-            .token
-            .iter()
-            .fold(request, |request, token| request.header(AUTHORIZATION, format!("Bearer {token}")));
-        let request = request.body(Full::new(body)).map_err(|cause| cause.to_string())?;
-        let mut pauses = PAUSES.iter();
-        loop {
-            let late = |_| format!("no answer came in {} s", limit.as_secs());
-            match (time::timeout(limit, self.send(&request)).await.map_err(late)??, pauses.next()) {
-                ((StatusCode::SERVICE_UNAVAILABLE, _), Some(&pause)) => time::sleep(Duration::from_millis(pause)).await,
-                (reply, _) => return Ok(reply),
-            }
-        }
-    }
-
-    /// Sends on an idle connection if there is one. If that fails, as when the server closed it, it tries a new one.
-    async fn send(&self, request: &Request<Full<Bytes>>) -> Result<(StatusCode, Bytes), String> {
-        let idle = self.idle.lock().pop();
-        if let Some(connection) = idle
-            && let Ok(reply) = self.send_on(connection, request).await
-        {
-            return Ok(reply);
-        }
-        let port = self.url.port_u16().unwrap_or(if self.url.scheme_str() == Some("https") { 443 } else { 80 });
-        let stream =
-            self.caller.connect(self.url.host().unwrap_or(""), port).await.map_err(|cause| root_cause(&cause))?;
-        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(|cause| root_cause(&cause))?;
-        let driver = tokio::spawn(driver);
-        let reply = self.send_on(connection, request).await;
-        let Err(cause) = reply else { return reply };
-        // Only the connection knows why it ended, as when the server refuses our certificate after the handshake.
-        Err(match time::timeout(Duration::from_millis(100), driver).await {
-            Ok(Ok(Err(ending))) => root_cause(&ending),
-            _ => cause,
-        })
-    }
-
-    async fn send_on(
-        &self,
-        mut connection: Connection,
-        request: &Request<Full<Bytes>>,
-    ) -> Result<(StatusCode, Bytes), String> {
-        connection.ready().await.map_err(|cause| root_cause(&cause))?;
-        let (head, body) =
-            connection.send_request(request.clone()).await.map_err(|cause| root_cause(&cause))?.into_parts();
-        let body = Limited::new(body, LARGEST_REPLY).collect().await.map_err(|cause| root_cause(&*cause))?;
-        self.idle.lock().push(connection);
-        Ok((head.status, body.to_bytes()))
-    }
-}
-
-impl Permit<'_> {
-    /// Posts a file, and returns the result as JSON on one line.
+    /// Posts a file, and returns the result as JSON on one line. The caller holds a [permit](Self::acquire).
     pub async fn post(&self, body: Bytes, is_json: bool) -> Result<String, Failure> {
-        let client = self.client;
         let kind = if is_json { JSON } else { "application/octet-stream" };
-        let (status, reply) = match client.request(Method::POST, kind, body, client.timeout).await {
+        let (status, reply) = match self.request(Method::POST, kind, body, self.timeout).await {
             Ok(reply) => reply,
             Err(cause) => {
-                client.get().await.map_err(Failure::Server)?;
+                self.get().await.map_err(Failure::Server)?;
                 let advice = "it may need a longer --timeout_s, or be over the server's --max_body_size";
                 return Err(Failure::File(format!("{cause}; {advice}")));
             }
@@ -198,6 +124,59 @@ impl Permit<'_> {
             Ok(result) if status.is_success() => Ok(result.get().replace(['\r', '\n'], "")),
             _ => Err(Failure::File(refusal(status, &reply))),
         }
+    }
+
+    /// Sends a request, and retries it after a 503. An error says why no reply came.
+    async fn request(&self, method: Method, kind: &str, body: Bytes, limit: Duration) -> Result<Reply, String> {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(self.url.path_and_query().map_or("/", |path| path.as_str()))
+            .header(HOST, self.url.authority().map_or("", |authority| authority.as_str()))
+            .header(CONTENT_TYPE, kind)
+            .header(ACCEPT, JSON);
+        if let Some(token) = &self.caller.token {
+            request = request.header(AUTHORIZATION, format!("Bearer {token}"));
+        }
+        let request = request.body(Full::new(body)).map_err(|cause| cause.to_string())?;
+        let mut pauses = PAUSES.iter();
+        loop {
+            let late = |_| format!("no answer came in {} s", limit.as_secs());
+            let sent = time::timeout(limit, self.send(&request)).await.map_err(late)?;
+            match (sent.map_err(|cause| root_cause(&*cause))?, pauses.next()) {
+                ((StatusCode::SERVICE_UNAVAILABLE, _), Some(&pause)) => time::sleep(Duration::from_millis(pause)).await,
+                (reply, _) => return Ok(reply),
+            }
+        }
+    }
+
+    /// Sends on an idle connection if there is one. If that fails, as when the server closed it, it tries a new one.
+    async fn send(&self, request: &Request<Full<Bytes>>) -> Result<Reply, AnyError> {
+        let idle = self.idle.lock().pop();
+        if let Some(connection) = idle
+            && let Ok(reply) = self.send_on(connection, request).await
+        {
+            return Ok(reply);
+        }
+        let port = self.url.port_u16().unwrap_or(if self.url.scheme_str() == Some("https") { 443 } else { 80 });
+        let stream = self.caller.connect(self.url.host().unwrap_or(""), port).await?;
+        let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
+        let driver = tokio::spawn(driver);
+        let reply = self.send_on(connection, request).await;
+        // Only the connection knows why it ended, as when the server refuses our certificate after the handshake.
+        if reply.is_err()
+            && let Ok(Ok(Err(ending))) = time::timeout(Duration::from_millis(100), driver).await
+        {
+            return Err(ending.into());
+        }
+        reply
+    }
+
+    async fn send_on(&self, mut connection: Connection, request: &Request<Full<Bytes>>) -> Result<Reply, AnyError> {
+        connection.ready().await?;
+        let (head, body) = connection.send_request(request.clone()).await?.into_parts();
+        let body = Limited::new(body, LARGEST_REPLY).collect().await?;
+        self.idle.lock().push(connection);
+        Ok((head.status, body.to_bytes()))
     }
 }
 

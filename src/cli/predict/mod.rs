@@ -53,17 +53,14 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
 
     // Requests run on a worker thread, so they go on while this thread waits for a slow reader of its output.
     let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() + 1);
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(1)
-        .max_blocking_threads(threads)
-        .enable_all()
-        .build();
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.worker_threads(1).max_blocking_threads(threads).enable_all().build();
     let runtime = runtime.map_err(|cause| error!(Internal, "cannot start the client's threads: {cause}"))?;
     let outcome = runtime.block_on(async {
         let service = client.describe().await?;
         let mut jobs: Vec<Job> = found.iter().map(|each| Job { file: each.path.clone(), drawing: None }).collect();
         if let Some(folder) = folder {
-            if client.wants_raw() {
+            if client.wants_raw {
                 bail!(Config, "--draw reads results as lists; remove arrays=raw from --url");
             }
             let painter = Arc::new(Painter::new(&service, path(flags, "font")?)?);
@@ -115,12 +112,8 @@ async fn print_all(jobs: Vec<Job>, client: &Arc<Client>, concurrency: usize, bar
     let mut failed = 0;
     let start = async |job: Job| {
         let file = Value::from(job.file.to_string_lossy());
-        (
-            file,
-            tokio::spawn(answer(job, client.clone(), bar.clone()))
-                .await
-                .unwrap_or_else(|cause| Err(task_failure(cause))),
-        )
+        let task = tokio::spawn(answer(job, client.clone(), bar.clone()));
+        (file, task.await.map_err(task_failure).flatten())
     };
     let mut answers = stream::iter(jobs).map(start).buffered(concurrency * READ_AHEAD);
     while let Some((file, outcome)) = answers.next().await {
@@ -154,7 +147,7 @@ async fn answer(Job { file, drawing }: Job, client: Arc<Client>, bar: ProgressBa
     let permit = client.acquire().await;
     let is_json = files::has_ending(&file, &["json"]);
     let body = blocking(move || files::read(&file)).await?;
-    let result = permit.post(body.clone(), is_json).await?;
+    let result = client.post(body.clone(), is_json).await?;
     drop(permit);
     let Some((target, painter)) = drawing else { return Ok(result) };
     blocking(move || {

@@ -29,8 +29,7 @@ impl Caller {
         let Some(config) = self.tls.clone() else { return Ok(Stream::Plain(stream)) };
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         let secured = TlsConnector::from(config).connect(name, stream).await;
-        secured
-            .map(|stream| Stream::Tls(Box::new(stream.into())))
-            .map_err(|cause| io::Error::other(tls::explain(&cause)))
+        let stream = secured.map_err(|cause| io::Error::other(tls::explain(&cause)))?;
+        Ok(Stream::Tls(Box::new(stream.into())))
     }
 }

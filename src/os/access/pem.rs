@@ -50,26 +50,21 @@ pub fn identity(Identity { chain, key: key_file }: &Identity) -> Result<Arc<Sing
         unusable(key_file, "has an unsupported key; use RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519")
     })?;
     let identity = CertifiedKey::new(certificates, signer);
-    match identity.keys_match() {
+    let (file, fault) = match identity.keys_match() {
         Ok(()) if has_expired(&identity.cert[0]) => {
-            Err(unusable(chain, "has expired; renew it, or correct this machine's clock"))
+            (chain, "has expired; renew it, or correct this machine's clock".into())
         }
-        Ok(()) => Ok(Arc::new(identity.into())),
+        Ok(()) => return Ok(Arc::new(identity.into())),
         Err(rustls::Error::InconsistentKeys(_)) => {
             let chain = chain.path.display();
-            Err(unusable(
-                key_file,
-                format!("is not the key of the first certificate in {chain}; put yours first there"),
-            ))
+            (key_file, format!("is not the key of the first certificate in {chain}; put yours first there"))
         }
-        Err(cause) => Err(unusable(
-            chain,
-            match common_fault(&cause) {
-                Some(fault) => format!("cannot be used: {fault}"),
-                None => format!("cannot be used ({cause}); issue it again"),
-            },
-        )),
-    }
+        Err(cause) => match common_fault(&cause) {
+            Some(fault) => (chain, format!("cannot be used: {fault}")),
+            None => (chain, format!("cannot be used ({cause}); issue it again")),
+        },
+    };
+    Err(unusable(file, fault))
 }
 
 /// Returns whether `certificate` has expired. No authority is needed, because rustls checks the dates first.
@@ -83,17 +78,14 @@ fn has_expired(certificate: &CertificateDer) -> bool {
 /// Explains the two faults that OpenSSL's defaults cause, for which rustls gives only a name.
 pub fn common_fault(error: &rustls::Error) -> Option<&'static str> {
     let InvalidCertificate(CertificateError::Other(cause)) = error else { return None };
-    let faults = [
-        (
-            "UnsupportedCertVersion",
-            "the certificate is of X.509 version 1; issue it again with an extension, such as subjectAltName",
-        ),
-        (
-            "CaUsedAsEndEntity",
-            "the certificate is an authority's; issue it again with `-addext basicConstraints=CA:FALSE`",
-        ),
-    ];
-    faults.into_iter().find(|(name, _)| cause.to_string().contains(name)).map(|(_, words)| words)
+    let cause = cause.to_string();
+    if cause.contains("UnsupportedCertVersion") {
+        Some("the certificate is of X.509 version 1; issue it again with an extension, such as subjectAltName")
+    } else if cause.contains("CaUsedAsEndEntity") {
+        Some("the certificate is an authority's; issue it again with `-addext basicConstraints=CA:FALSE`")
+    } else {
+        None
+    }
 }
 
 pub fn authorities(secret: &Secret) -> Result<RootCertStore> {

@@ -60,9 +60,8 @@ pub struct Tokens {
 impl Tokens {
     pub fn read(spec: &TokenSpec) -> Result<Self> {
         let digests = |secret| Ok(lines(secret)?.iter().map(|token| Digest::of(token.as_bytes())).collect::<Vec<_>>());
-        let [clients, admins] = [&spec.client, &spec.admin].map(|secret| secret.as_ref().map(digests).transpose());
-        let clients = clients?;
-        let admins = admins?;
+        let clients = spec.client.as_ref().map(digests).transpose()?;
+        let admins = spec.admin.as_ref().map(digests).transpose()?;
         match &spec.admin {
             Some(secret) if admins.iter().flatten().any(|admin| admin.is_among(&clients)) => {
                 Err(unusable(secret, "has a token that --token_file has too; give each its own"))

@@ -74,24 +74,14 @@ impl Libraries {
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
-            let name = package.flag;
-            let variable = package.flag.to_uppercase();
-            let missing = || {
-                let chosen = chosen.display();
-                let library = package.library;
-                error!(
-                    MissingLibrary,
-                    "there is no {library}* at {chosen}; correct or unset --{name} or OARLOCK_{variable}"
-                )
-            };
+            let Package { flag, library, .. } = package;
+            let advice = format!("correct or unset --{flag} or OARLOCK_{}", flag.to_uppercase());
+            let missing = || error!(MissingLibrary, "there is no {library}* at {}; {advice}", chosen.display());
             return found.and_then(|path| std::path::absolute(path).ok()).map(Some).ok_or_else(missing);
         }
         let ours = [env::current_exe().ok(), process::file_at(library_in as *const _)];
-        let beside = ours
-            .iter()
-            .flatten()
-            .filter_map(|file| file.parent())
-            .flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
+        let folders = ours.iter().flatten().filter_map(|file| file.parent());
+        let beside = folders.flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
         // The two converters' libraries have one name, so only their folders tell them apart.
         let loose = package.name == catalog::ONNXRUNTIME.name;
         let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();

@@ -103,31 +103,23 @@ impl Shared {
                 state.handshake.get_or_insert(handshake);
                 state.idle.push(Worker { channel, slot, process });
                 self.changed.notify_all();
-                None
+                drop(state);
+                return Ok((process, self.reap(slot, &mut child, &socket)));
             }
             Ok(Handshake::Failed(Failure(code, message, log))) => {
                 let log: String = log.lines().map(|line| format!("\n    {line}")).collect();
-                Some(Some(Error { kind: Kind::Coded(code), message: format!("{message}{log}") }))
+                Some(Error { kind: Kind::Coded(code), message: format!("{message}{log}") })
             }
-            Err(cause) if is_timeout(&cause) => {
-                Some(Some(error!(Config, "its worker was not ready after {TIME_TO_START:?}")))
+            Err(cause) => {
+                is_timeout(&cause).then(|| error!(Config, "its worker was not ready after {TIME_TO_START:?}"))
             }
-            Err(_) => Some(None),
         };
-        if failure.is_some() {
-            self.end(slot, process);
-        }
+        self.end(slot, process);
         let ending = self.reap(slot, &mut child, &socket);
-        match failure {
-            None => Ok((process, ending)),
-            Some(error) => Err(error.unwrap_or_else(|| {
-                let language = self.launch.language;
-                error!(
-                    Config,
-                    "its worker {ending} before it was ready; what {language} printed is above this in the log"
-                )
-            })),
-        }
+        let language = self.launch.language;
+        Err(failure.unwrap_or_else(|| {
+            error!(Config, "its worker {ending} before it was ready; what {language} printed is above this in the log")
+        }))
     }
 
     fn spawn(&self, slot: usize) -> io::Result<(Channel, UnixStream, Child)> {
@@ -136,10 +128,8 @@ impl Shared {
         let socket = channel.socket.try_clone()?;
         let descriptors = ends.each_ref().map(AsRawFd::as_raw_fd);
         let mut command = Command::new(&arguments[0]);
-        command
-            .args(&arguments[1..])
-            .stdin(Stdio::null())
-            .env("OARLOCK_WORKER", format!("{},{}", descriptors[0], descriptors[1]));
+        command.args(&arguments[1..]).stdin(Stdio::null());
+        command.env("OARLOCK_WORKER", format!("{},{}", descriptors[0], descriptors[1]));
         // The worker gets its own process group, so that a terminal's Ctrl-C does not end it while the server drains.
         command.envs(self.launch.environment.iter().copied()).process_group(0);
         folder.iter().for_each(|folder| _ = command.current_dir(folder));
