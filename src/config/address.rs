@@ -13,10 +13,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(80);
 /// Reports an `address` that is not `HOST:PORT`. The host is looked up at each connection, so it need not exist yet.
 pub fn check(address: &str, at: &Origin, report: &mut Report) {
     let is_host = |host: &str| !host.is_empty() && !host.contains(['/', ' ', ',']);
-    if !address
-        .rsplit_once(':')
-        .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok_and(|port| port > 0))
-    {
+    let is_port = |port: &str| port.parse::<u16>().is_ok_and(|port| port > 0);
+    if !address.rsplit_once(':').is_some_and(|(host, port)| is_host(host) && is_port(port)) {
         report.error(at, format!("{address:?} is no address; write HOST:PORT, such as 127.0.0.1:9393, one at a time"));
     }
 }

@@ -52,6 +52,15 @@ pub fn empty_spec(flags: &Flags) -> Spec {
     }
 }
 
+/// Parses a switch that a config file gives as text.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    match &*text.to_lowercase() {
+        "true" | "yes" | "on" | "1" => Some(true),
+        "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
+    }
+}
+
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }

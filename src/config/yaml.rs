@@ -6,10 +6,10 @@ use std::{collections::BTreeMap, path::Path};
 
 use libyaml_safer::{EventData, Mark, Parser, ScalarStyle};
 
-use crate::base::text;
 use crate::base::{
     encoding,
     error::{Error, Origin, Result, bail, catch_panic},
+    text,
 };
 
 const DEEPEST: usize = 64;
@@ -230,9 +230,8 @@ impl Source {
             };
             count += 1;
             if count > MOST_VALUES {
-                return Err(self
-                    .origin(start)
-                    .error(format_args!("there are over {MOST_VALUES} values; check the path")));
+                let problem = format_args!("there are over {MOST_VALUES} values; check the path");
+                return Err(self.origin(start).error(problem));
             }
             if let Some(anchor) = anchor {
                 anchors.insert(anchor, (node.clone(), count - before));

@@ -102,6 +102,11 @@ impl InterfaceSpec {
 }
 
 impl PortSpec {
+    /// Returns whether the config leaves the type or the dimensions to the model.
+    pub fn is_partial(&self) -> bool {
+        self.dtype.is_none() || self.dims.is_empty()
+    }
+
     pub fn engine_dims(&self) -> &[i64] {
         self.reshape.as_ref().unwrap_or(&self.dims)
     }

@@ -106,11 +106,8 @@ impl Flags {
         if open_files.len() == DEEPEST_FLAG_FILE {
             return report.error(named_at, format!("flag files nest over {DEEPEST_FLAG_FILE} deep; join some of them"));
         }
-        let Some(bytes) =
-            report.keep(text::read_bytes(path).map_err(|error| named_at.locate(error.about("--flagfile"))))
-        else {
-            return;
-        };
+        let bytes = text::read_bytes(path).map_err(|error| named_at.locate(error.about("--flagfile")));
+        let Some(bytes) = report.keep(bytes) else { return };
         let Some(content) = text::decode(&bytes) else {
             let is_model = path.extension().is_some_and(|ending| ending == "onnx");
             let advice =
@@ -153,9 +150,8 @@ impl Flags {
         // A file that is yet to be made, such as a reload marker, belongs where its folder is.
         let in_a_folder =
             || candidates().find(|candidate| candidate.parent().is_some_and(|folder| folder.join(".").is_dir()));
-        self.anchor(
-            candidates().find(|candidate| candidate.exists()).or_else(in_a_folder).unwrap_or_else(|| path.into()),
-        )
+        let found = candidates().find(|candidate| candidate.exists()).or_else(in_a_folder);
+        self.anchor(found.unwrap_or_else(|| path.into()))
     }
 
     /// Makes `path` absolute in an embedded runtime, whose host may change the working directory.

@@ -116,10 +116,8 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
         let mut next_value = || words.next_if(|word| !is_flag(&word.text)).map(|word| word.text);
         let mut values: Vec<String> = attached.map(String::from).into_iter().collect();
 
-        let negated = name
-            .strip_prefix("no")
-            .and_then(table::find)
-            .filter(|flag| matches!(flag.kind, Type::Bool | Type::TritonBool));
+        let is_switch = |flag: &Flag| matches!(flag.kind, Type::Bool | Type::TritonBool);
+        let negated = name.strip_prefix("no").and_then(table::find).filter(is_switch);
         let flag = match (table::find(&name), negated) {
             (Some(flag), _) => flag,
             (None, Some(flag)) if attached.is_none() => {
@@ -138,11 +136,10 @@ pub fn parse(words: Vec<Word>, report: &mut Report) -> Vec<Item> {
             Type::List(_) => values.extend(std::iter::from_fn(next_value)),
             _ if !values.is_empty() => {}
             Type::Bool => values.push("true".into()),
-            Type::TritonBool => values.push(
-                words
-                    .next_if(|word| plain_form(Type::TritonBool, &word.text).is_some())
-                    .map_or("true".into(), |word| word.text),
-            ),
+            Type::TritonBool => {
+                let value = words.next_if(|word| plain_form(Type::TritonBool, &word.text).is_some());
+                values.push(value.map_or("true".into(), |word| word.text));
+            }
             _ => values.extend(next_value()),
         }
         let name = spelled(&name);

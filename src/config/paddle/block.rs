@@ -1,5 +1,7 @@
 //! Tracks one `engines { ... }` block while it is read, so that its faults are reported at the right place.
 
+use std::fmt::Display;
+
 use crate::{
     base::error::{Origin, Report},
     config::{flags::Flags, prototxt::Place},
@@ -37,7 +39,7 @@ impl Block<'_> {
         self.place.map(|place| place.at(field)).unwrap_or_default()
     }
 
-    pub fn error(&mut self, field: &str, message: String) {
+    pub fn error(&mut self, field: &str, message: impl Display) {
         self.report.error(&self.at(field), message);
     }
 

@@ -66,11 +66,11 @@ impl Block<'_> {
         let maps = [&mut desc.min_input_shape, &mut desc.opt_input_shape, &mut desc.max_input_shape];
         for (field, map) in SHAPE_FIELDS.into_iter().zip(maps) {
             for (text, origin) in flags.accumulated(field) {
-                match text.rsplit_once('=') {
-                    Some((name, sizes)) => _ = map.insert(name.into(), sizes.into()),
-                    None => self
-                        .report
-                        .error(origin, format!("--{field} takes NAME=SIZES, such as x=1x3x224x224, not {text:?}")),
+                if let Some((name, sizes)) = text.rsplit_once('=') {
+                    map.insert(name.into(), sizes.into());
+                } else {
+                    let problem = format!("--{field} takes NAME=SIZES, such as x=1x3x224x224, not {text:?}");
+                    self.report.error(origin, problem);
                 }
             }
         }
@@ -81,10 +81,7 @@ impl Block<'_> {
         let ids: Vec<u32> = desc.gpu_ids.iter().filter_map(|&id| id.try_into().ok()).collect();
         let names_cpu = ids.len() < desc.gpu_ids.len();
         if names_cpu && !ids.is_empty() {
-            self.error(
-                "gpu_ids",
-                "`gpu_ids` has both -1 and a GPU; one model runs either on the CPU or on GPUs".into(),
-            );
+            self.error("gpu_ids", "`gpu_ids` has both -1 and a GPU; one model runs either on the CPU or on GPUs");
         }
         if names_cpu {
             self.inert(
@@ -101,12 +98,10 @@ impl Block<'_> {
             let notice = format!("each of {threads} thread(s) has one GPU, so the rest of `gpu_ids` have no effect");
             self.report.notice(&self.at("gpu_ids"), notice);
         }
-        let ids = if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() };
-        let asked_by = if uses_trt { "`use_trt`" } else { "`use_gpu` or `gpu_ids`" };
         let gpu = GpuSpec {
-            ids,
+            ids: if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() },
             multi_stream: desc.gpu_multi_stream(),
-            asked_by: asked_by.into(),
+            asked_by: if uses_trt { "`use_trt`" } else { "`use_gpu` or `gpu_ids`" }.into(),
             cpu_edit: "set `gpu_ids` to -1",
         };
         if uses_trt {
@@ -130,7 +125,7 @@ impl Block<'_> {
         if desc.trt_workspace_size.is_some_and(|bytes| bytes < 1) {
             self.error(
                 "trt_workspace_size",
-                "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses".into(),
+                "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses",
             );
         }
         let mut shapes: BTreeMap<&str, ShapeRange> = BTreeMap::new();
@@ -151,11 +146,8 @@ impl Block<'_> {
                     );
                     continue;
                 };
-                let range = shapes.entry(name).or_insert_with(|| ShapeRange {
-                    name: name.into(),
-                    origin,
-                    ..ShapeRange::default()
-                });
+                let new = ShapeRange { name: name.into(), origin, ..ShapeRange::default() };
+                let range = shapes.entry(name).or_insert(new);
                 *[&mut range.least, &mut range.usual, &mut range.most][which] = sizes;
             }
         }

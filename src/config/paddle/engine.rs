@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::{block::Block, device};
 use crate::{
     base::{
@@ -64,9 +66,7 @@ pub fn sync_concurrency(flags: &Flags) -> usize {
 pub fn as_json(desc: &impl serde::Serialize) -> serde_json::Value {
     let mut json = serde_json::to_value(desc).unwrap_or_default();
     if let Some(fields) = json.as_object_mut() {
-        fields.retain(|_, value| {
-            !(value.is_null() || *value == serde_json::json!([]) || *value == serde_json::json!({}))
-        });
+        fields.retain(|_, value| ![json!(null), json!([]), json!({})].contains(value));
     }
     json
 }
@@ -133,16 +133,13 @@ impl Block<'_> {
         let threads = self.threads("runtime_thread_num", desc.runtime_thread_num());
         let merges = threads > 0;
         if merges && desc.batch_infer_size() < 1 {
-            self.error(
-                "batch_infer_size",
-                "`batch_infer_size` must be 1 or more when `runtime_thread_num` is above 0".into(),
-            );
+            self.error("batch_infer_size", "`batch_infer_size` must be 1 or more when `runtime_thread_num` is above 0");
         }
         if desc.max_queue_size() == 0 {
-            self.error("max_queue_size", "`max_queue_size` must be 1 or more".into());
+            self.error("max_queue_size", "`max_queue_size` must be 1 or more");
         }
         if !desc.length_buckets.is_sorted_by(|a, b| a < b) {
-            self.error("length_buckets", "`length_buckets` must ascend, such as [16, 32, 64]".into());
+            self.error("length_buckets", "`length_buckets` must ascend, such as [16, 32, 64]");
         }
         self.inert(
             &[("length_buckets", !desc.length_buckets.is_empty() && desc.pad.is_empty())],
@@ -191,10 +188,7 @@ impl Block<'_> {
         };
         let marker = self.flags.resolve(&desc.reloadable_meta);
         if trigger != Trigger::Never && (desc.reloadable_meta.is_empty() || marker.is_dir()) {
-            self.error(
-                "reloadable_meta",
-                "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"".into(),
-            );
+            self.error("reloadable_meta", "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"");
         } else if trigger != Trigger::Never && self.loadable && !marker.exists() {
             let notice = format!(
                 "the marker {} does not exist; to reload the model, replace its files and then create it",

@@ -98,10 +98,9 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
     if node.address.is_empty() {
         report.error(&at.at("type"), format!("a {REMOTE} needs a server; add `address: \"HOST:PORT\"`"));
     }
-    node.address
-        .iter()
-        .enumerate()
-        .for_each(|(number, own)| address::check(own, &at.nth("address", number).origin(), report));
+    for (number, own) in node.address.iter().enumerate() {
+        address::check(own, &at.nth("address", number).origin(), report);
+    }
     if node.address.len() > 1 {
         report.notice(
             &at.at("address"),
@@ -125,9 +124,6 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
         edges: Vec::new(),
         origin: at.at("name"),
     };
-    (report.errors.len() == errors).then(|| WorkflowSpec {
-        name: conf.name.as_str().into(),
-        parallel: false,
-        nodes: vec![node],
-    })
+    let workflow = WorkflowSpec { name: conf.name.as_str().into(), parallel: false, nodes: vec![node] };
+    (report.errors.len() == errors).then_some(workflow)
 }

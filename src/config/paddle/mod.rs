@@ -28,6 +28,7 @@ use crate::base::{
 
 /// The names that a file defines, each with its definition, or with `None` if that had errors.
 type Defined<T> = Vec<(String, Option<T>)>;
+type Workflows = Defined<WorkflowSpec>;
 
 /// Fills in the models and services, and returns the port.
 pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
@@ -67,8 +68,7 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
         service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
     };
     spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(sound));
-    let is_served = |op: &ModelSpec| spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == op.key);
-    for op in ops.into_iter().filter(is_served) {
+    for op in ops.into_iter().filter(|op| is_served(op, &spec.services)) {
         if spec.models.iter().any(|model| model.key == op.key) {
             report
                 .error(&op.origin, format!("this node is served as {:?}, and so is another; rename one", op.key.name));
@@ -80,6 +80,10 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
         report_unused(&conf, document.root(), workflows.unwrap_or_default(), spec, report);
     }
     port(conf.port, document.root(), flags, report)
+}
+
+fn is_served(model: &ModelSpec, services: &[ServiceSpec]) -> bool {
+    services.iter().flat_map(ServiceSpec::models).any(|key| *key == model.key)
 }
 
 /// Reads the file that `--STEM_path` and `--STEM_file` name.
@@ -104,7 +108,7 @@ fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(
 fn services(
     conf: &InferServiceConf,
     root: Place,
-    workflows: Option<&Defined<WorkflowSpec>>,
+    workflows: Option<&Workflows>,
     report: &mut Report,
 ) -> Vec<ServiceSpec> {
     if conf.services.is_empty() {
@@ -125,7 +129,7 @@ fn services(
 fn service(
     conf: &InferService,
     place: Place,
-    workflows: Option<&Defined<WorkflowSpec>>,
+    workflows: Option<&Workflows>,
     report: &mut Report,
 ) -> Option<ServiceSpec> {
     if conf.merger.as_ref().is_some_and(|merger| merger != "default") {
@@ -169,44 +173,26 @@ fn service(
     Some(service)
 }
 
-fn report_unused(
-    conf: &InferServiceConf,
-    place: Place,
-    workflows: Defined<WorkflowSpec>,
-    spec: &Spec,
-    report: &mut Report,
-) {
-    for (name, _) in
-        workflows.iter().filter(|(name, _)| !conf.services.iter().any(|each| each.workflows.contains(name)))
-    {
+fn report_unused(conf: &InferServiceConf, place: Place, workflows: Workflows, spec: &Spec, report: &mut Report) {
+    let is_listed = |name| conf.services.iter().any(|each| each.workflows.contains(name));
+    for (name, _) in workflows.iter().filter(|(name, _)| !is_listed(name)) {
         report.notice(&place.origin(), format!("workflow {name:?} has no effect: no service lists it"));
     }
-    for model in spec
-        .models
-        .iter()
-        .filter(|model| !spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == model.key))
-    {
-        report.notice(
-            &model.origin,
-            format!("engine {:?} is loaded, but no served workflow has a node of that name", model.key.name),
-        );
+    for model in spec.models.iter().filter(|model| !is_served(model, &spec.services)) {
+        let notice = format!("engine {:?} is loaded, but no served workflow has a node of that name", model.key.name);
+        report.notice(&model.origin, notice);
     }
 }
 
 /// Returns the port to listen on. As in Paddle, a port in the service file wins over the flag.
 fn port(in_file: Option<u32>, place: Place, flags: &Flags, report: &mut Report) -> u16 {
     let by_flag = flags.port("port");
-    match in_file.filter(|&port| port != 0).map(u16::try_from) {
-        None => by_flag,
-        Some(Ok(port)) => {
-            if flags.is_set("port") && port != by_flag {
-                report.notice(&place.at("port"), format!("--port={by_flag} has no effect: `port: {port}` here wins"));
-            }
-            port
-        }
-        Some(Err(_)) => {
-            report.error(&place.at("port"), "`port` must be at most 65535");
-            by_flag
-        }
+    let Ok(port) = u16::try_from(in_file.unwrap_or(0)) else {
+        report.error(&place.at("port"), "`port` must be at most 65535");
+        return by_flag;
+    };
+    if port != 0 && port != by_flag && flags.is_set("port") {
+        report.notice(&place.at("port"), format!("--port={by_flag} has no effect: `port: {port}` here wins"));
     }
+    if port == 0 { by_flag } else { port }
 }

@@ -29,12 +29,8 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
         format!("{}_{}", kinds[index], kinds[..index].iter().filter(|kind| **kind == kinds[index]).count())
     };
     let models = paths.iter().enumerate().filter_map(|(index, path)| {
-        model_in_folder(
-            EngineDesc { name: name(index), model_dir: path.into(), ..EngineDesc::default() },
-            index,
-            flags,
-            report,
-        )
+        let desc = EngineDesc { name: name(index), model_dir: path.into(), ..EngineDesc::default() };
+        model_in_folder(desc, index, flags, report)
     });
     spec.models = models.collect();
     if spec.models.len() == paths.len() {

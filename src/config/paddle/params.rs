@@ -91,14 +91,11 @@ impl<'a> Params<'a> {
 
     pub fn size(&mut self, key: &'static str) -> Option<Size> {
         let side = |text: &str| text.trim().parse().ok().filter(|side| (1..=LONGEST_SIDE).contains(side));
-        self.read(
-            key,
-            format_args!("a side such as 224, or WIDTHxHEIGHT such as 640x480, up to {LONGEST_SIDE}"),
-            |text| {
-                let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
-                Some(Size { width: side(width)?, height: side(height)? })
-            },
-        )
+        let wanted = format!("a side such as 224, or WIDTHxHEIGHT such as 640x480, up to {LONGEST_SIDE}");
+        self.read(key, wanted, |text| {
+            let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+            Some(Size { width: side(width)?, height: side(height)? })
+        })
     }
 
     /// Reads a number for each of three colour channels. One number stands for all three.
@@ -107,11 +104,9 @@ impl<'a> Params<'a> {
             if may_be_zero { "one number or three, as in 0.485, 0.456, 0.406" } else { "one number or three, none 0" };
         self.read(key, wanted, |text| {
             let parts = text.split([',', ' ', '[', ']', '(', ')']).filter(|part| !part.is_empty());
+            let values = parts.map(|part| number(part).filter(|&value| may_be_zero || value != 0.0));
             // "0,5" would be two numbers, and so is refused rather than guessed at.
-            match parts
-                .map(|part| number(part).filter(|&value| may_be_zero || value != 0.0))
-                .collect::<Option<Vec<_>>>()?[..]
-            {
+            match values.collect::<Option<Vec<_>>>()?[..] {
                 [one] => Some([one; 3]),
                 [first, second, third] => Some([first, second, third]),
                 _ => None,

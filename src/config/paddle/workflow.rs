@@ -1,7 +1,7 @@
 //! Turns the workflow file into graphs, and checks that each can run.
 
 use super::{
-    Defined,
+    Workflows,
     external_ops::{self, PYTHON, REMOTE},
     image_op,
     known::{BUILT_IN, INFER, Known, READER, RESPONSE},
@@ -23,8 +23,8 @@ pub fn all(
     known: Known,
     user_ops: &mut Vec<ModelSpec>,
     report: &mut Report,
-) -> Defined<WorkflowSpec> {
-    let mut defined: Defined<WorkflowSpec> = Vec::new();
+) -> Workflows {
+    let mut defined: Workflows = Vec::new();
     for (index, each) in conf.workflows.iter().enumerate() {
         let place = root.nth("workflows", index);
         if defined.iter().any(|(name, _)| *name == each.name) {
@@ -100,11 +100,8 @@ fn workflow(
         edges: edges[index].iter().map(|edge| Edge { from: position(edge.from), ..edge.clone() }).collect(),
         origin: places[index].at("name"),
     });
-    let spec = WorkflowSpec {
-        name: conf.name.as_str().into(),
-        parallel: conf.workflow_type == "Parallel",
-        nodes: nodes.collect(),
-    };
+    let parallel = conf.workflow_type == "Parallel";
+    let spec = WorkflowSpec { name: conf.name.as_str().into(), parallel, nodes: nodes.collect() };
     (report.errors.len() == errors).then_some(spec)
 }
 
@@ -138,9 +135,8 @@ fn op(
     };
     if !known.op_types.contains(&kind) && kind != PYTHON {
         user_op::report_inert(node, !BUILT_IN.contains(&kind), place, report);
-        if let Some(engines) =
-            known.engines.filter(|engines| op.model().is_some() && !engines.contains(&node.name.as_str()))
-        {
+        let engines = known.engines.filter(|_| op.model().is_some());
+        if let Some(engines) = engines.filter(|engines| !engines.contains(&node.name.as_str())) {
             let problem =
                 format!("a {kind} runs the engine named like its node, and there is no engine {:?}", node.name);
             report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));

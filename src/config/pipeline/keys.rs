@@ -72,14 +72,14 @@ pub fn read(root: (&Document, &Node), overrides: &Overrides, report: &mut Report
     let mut ports: Vec<u16> = http_port.into_iter().chain(rpc_port).collect();
     ports.dedup();
     let worker_num = top.whole("worker_num", 1..=COUNT, report).map(|count| (count as usize, top.at("worker_num")));
-    let is_copied = top.switch("build_dag_each_worker", report) == Some(true);
+    let is_copied = top.is_on("build_dag_each_worker", report);
 
     let mut dag = top.section("dag", report);
     let mut tracer = dag.section("tracer", report);
-    if dag.switch("is_thread_op", report) == Some(true) {
+    if dag.is_on("is_thread_op", report) {
         dag.inert(&["is_thread_op"], "each worker is a process, so they share no Python objects", report);
     }
-    if dag.switch("channel_recv_frist_arrive", report) == Some(true) {
+    if dag.is_on("channel_recv_frist_arrive", report) {
         let problem = format!("`channel_recv_frist_arrive` is not supported: {}; remove it", table::NO_DIST);
         report.error(&dag.at("channel_recv_frist_arrive"), problem);
     }
@@ -91,11 +91,8 @@ pub fn read(root: (&Document, &Node), overrides: &Overrides, report: &mut Report
     let ops = names.into_iter().map(|name| {
         let own = overrides.iter().find(|entry| entry.0 == name);
         let stated = in_file.iter().find(|entry| entry.0 == name);
-        let section = Section::new(
-            own.map(|own| own.1).into_iter().chain(stated.map(|entry| entry.2)),
-            &format!("op `{name}`"),
-            report,
-        );
+        let layers = own.map(|own| own.1).into_iter().chain(stated.map(|entry| entry.2));
+        let section = Section::new(layers, &format!("op `{name}`"), report);
         let origin = stated.map_or_else(|| section.at(""), |entry| entry.1.clone());
         op(name, section, origin, report)
     });
@@ -109,7 +106,7 @@ pub fn read(root: (&Document, &Node), overrides: &Overrides, report: &mut Report
         retry: dag.whole("retry", 1..=COUNT, report).unwrap_or(1) as usize,
         channel_size: dag.whole("channel_size", 0..=COUNT, report).unwrap_or(0) as usize,
         tracer: tracer.time("interval_s", "seconds", report).map(Duration::from_secs_f64),
-        use_profile: dag.switch("use_profile", report) == Some(true),
+        use_profile: dag.is_on("use_profile", report),
         origin: top.at("op"),
     };
     [top, dag, tracer].into_iter().for_each(|section| section.finish(report));
@@ -131,7 +128,7 @@ fn op(name: &str, mut section: Section, origin: Origin, report: &mut Report) -> 
         _ if endpoints.is_empty() => section.inert(&["client_type", "client_config"], "the op has no `server_endpoints`", report),
         _ => {}
     }
-    if section.switch("use_encryption_model", report) == Some(true) {
+    if section.is_on("use_encryption_model", report) {
         let problem = format!("`use_encryption_model` is not supported: {}; remove it", table::NO_ENCRYPTION);
         report.error(&section.at("use_encryption_model"), problem);
     }
@@ -182,9 +179,8 @@ fn local(mut section: Section, report: &mut Report) -> Option<LocalConf> {
         let parts = node.text()?.split(',').map(str::trim).filter(|id| !id.is_empty());
         parts.map(|id| id.parse().ok().filter(|&id: &i32| id >= -1)).collect::<Option<Vec<i32>>>()
     };
-    let mut gpus = section
-        .read("devices", r#"GPU numbers in one string, such as "0,1", or "" for the CPU"#, report, ids)
-        .unwrap_or_default();
+    let wanted = r#"GPU numbers in one string, such as "0,1", or "" for the CPU"#;
+    let mut gpus = section.read("devices", wanted, report, ids).unwrap_or_default();
     gpus.retain(|&id| id >= 0);
     let device_type = section.whole("device_type", -1..=6, report).unwrap_or(-1);
     match device_type {
@@ -208,14 +204,11 @@ fn local(mut section: Section, report: &mut Report) -> Option<LocalConf> {
             "`precision: bf16` is not supported: no tool here rewrites a model to it; use fp16, int8 or fp32",
         );
     }
-    let use_calib = section.switch("use_calib", report) == Some(true);
+    let use_calib = section.is_on("use_calib", report);
     if use_calib && precision != "int8" {
         section.inert(&["use_calib"], "`precision` is not int8", report);
     }
-    if section
-        .choice("client_type", &["local_predictor", "brpc", "grpc"], report)
-        .is_some_and(|kind| kind != "local_predictor")
-    {
+    if let Some("brpc" | "grpc") = section.choice("client_type", &["local_predictor", "brpc", "grpc"], report) {
         section.inert(&["client_type"], "the model runs in this server", report);
     }
     section.inert(&["mem_optim", "ir_optim"], table::OWN_TUNING, report);
@@ -227,11 +220,8 @@ fn local(mut section: Section, report: &mut Report) -> Option<LocalConf> {
     let path = section.text("model_config", report);
     let origin = section.at("model_config");
     if path.is_none() {
-        section.inert(
-            &["fetch_list", "devices", "device_type", "thread_num", "precision"],
-            "there is no `model_config`",
-            report,
-        );
+        let of_model = ["fetch_list", "devices", "device_type", "thread_num", "precision"];
+        section.inert(&of_model, "there is no `model_config`", report);
     }
     section.finish(report);
     Some(LocalConf { path: path?, threads, gpus, use_trt: device_type == 2, precision, use_calib, origin })

@@ -78,39 +78,28 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
     let stages = order.iter().enumerate().map(stage).collect();
     // Paddle's channels hold this many requests in all before they make the first op wait.
     let held = order.iter().map(|(op, _)| conf.channel_size + builder.capacity(op)).sum();
-    let max_in_flight = conf.worker_num.as_ref().map_or(usize::MAX, |count| count.0).min(if conf.channel_size > 0 {
-        held
-    } else {
-        usize::MAX
-    });
-    if let Some(((count, at), (op, _))) =
-        conf.worker_num.as_ref().zip(order.iter().find(|(op, _)| builder.capacity(op) > max_in_flight))
-    {
-        let notice = format!(
-            "op {:?} could take {} requests at once, but `worker_num` lets in only {count}",
-            op.name,
-            builder.capacity(op)
-        );
-        builder.report.notice(at, notice);
+    let mut max_in_flight = if conf.channel_size > 0 { held } else { usize::MAX };
+    if let Some((count, at)) = &conf.worker_num {
+        max_in_flight = max_in_flight.min(*count);
+        if let Some((op, _)) = order.iter().find(|(op, _)| builder.capacity(op) > max_in_flight) {
+            let capacity = format!("op {:?} could take {} requests at once", op.name, builder.capacity(op));
+            builder.report.notice(at, format!("{capacity}, but `worker_num` lets in only {count}"));
+        }
     }
     let models = builder.models;
     if report.errors.len() == errors {
-        let trace_file = conf.use_profile.then(|| flags.anchor(TRACE_FILE.into()));
         let pipeline = PipelineSpec {
             stages,
             max_in_flight,
             tries: conf.retry,
             summary_interval: conf.tracer,
-            trace_file,
+            trace_file: conf.use_profile.then(|| flags.anchor(TRACE_FILE.into())),
             is_nameless: name.is_none(),
         };
-        let service = ServiceSpec {
-            pipeline: Some(pipeline),
-            ..ServiceSpec::new(name.map_or("pipeline", |name| name), Vec::new())
-        };
+        let name = name.map_or("pipeline", |name| name);
         spec.models = models;
-        spec.default_service = Some(service.name.clone());
-        spec.services = vec![service];
+        spec.default_service = Some(name.into());
+        spec.services = vec![ServiceSpec { pipeline: Some(pipeline), ..ServiceSpec::new(name, Vec::new()) }];
     }
     ports
 }
@@ -136,11 +125,9 @@ type Order<'a> = Vec<(&'a OpConf, Vec<Option<usize>>)>;
 fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Option<Order<'a>> {
     let is_used = |op: &&OpConf| script.is_none_or(|script| script.ops.iter().any(|own| own.name == op.name));
     let (mut rest, unused): (Vec<&OpConf>, Vec<_>) = conf.ops.iter().partition(is_used);
+    let known = list(rest.iter().map(|op| &op.name));
     for op in unused {
-        report.notice(
-            &op.origin,
-            format!("op {:?} has no effect: the script's ops are {}", op.name, list(rest.iter().map(|op| &op.name))),
-        );
+        report.notice(&op.origin, format!("op {:?} has no effect: the script's ops are {known}", op.name));
     }
     if rest.is_empty() {
         report.error(
@@ -160,13 +147,7 @@ fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Op
             }
             Some((names, at)) => {
                 for name in names.iter().filter(|name| !is_op(name) && !REQUEST.contains(&name.as_str())) {
-                    report.error(
-                        at,
-                        format!(
-                            "there is no op {name:?} to read; write request, or one of {}",
-                            list(rest.iter().map(|op| &op.name))
-                        ),
-                    );
+                    report.error(at, format!("there is no op {name:?} to read; write request, or one of {known}"));
                 }
                 if (1..names.len()).any(|index| names[..index].contains(&names[index])) {
                     report.error(at, "`input_ops` names one op twice; remove one");
@@ -180,22 +161,15 @@ fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Op
         let position = |name: &str| {
             if is_op(name) { order.iter().position(|(op, _)| op.name == name).map(Some) } else { Some(None) }
         };
-        let ready = rest
-            .iter()
-            .enumerate()
-            .find_map(|(index, op)| Some((index, sources(op).map(position).collect::<Option<Vec<_>>>()?)));
-        match ready {
-            Some((index, sources)) => {
-                order.push((rest.remove(index), if sources.is_empty() { vec![None] } else { sources }))
-            }
-            None => report.error(
-                &rest[0].origin,
-                format!(
-                    "the ops {} wait for each other in a circle; remove one of their `input_ops`",
-                    list(rest.iter().map(|op| &op.name))
-                ),
-            ),
-        }
+        let positions = |op: &&'a OpConf| sources(op).map(position).collect::<Option<Vec<_>>>();
+        let Some((index, sources)) = rest.iter().enumerate().find_map(|(index, op)| Some((index, positions(op)?)))
+        else {
+            let names = list(rest.iter().map(|op| &op.name));
+            let problem = format!("the ops {names} wait for each other in a circle; remove one of their `input_ops`");
+            report.error(&rest[0].origin, problem);
+            return None;
+        };
+        order.push((rest.remove(index), if sources.is_empty() { vec![None] } else { sources }));
     }
     rest.is_empty().then_some(order)
 }

@@ -43,11 +43,8 @@ impl<'a> Builder<'a> {
     }
 
     fn batch_size(&self, op: &OpConf) -> usize {
-        op.batch_size.unwrap_or(if self.in_script(op).is_some_and(|own| own.takes_batches) {
-            DEFAULT_BATCH_SIZE
-        } else {
-            1
-        })
+        let takes_batches = self.in_script(op).is_some_and(|own| own.takes_batches);
+        op.batch_size.unwrap_or(if takes_batches { DEFAULT_BATCH_SIZE } else { 1 })
     }
 
     /// Returns how many requests the op can work on at once.

@@ -7,7 +7,10 @@ use crate::{
         error::{Origin, Report, nearest},
         text::is_blank,
     },
-    config::yaml::{Document, Node, Value},
+    config::{
+        settings::parse_switch,
+        yaml::{Document, Node, Value},
+    },
 };
 
 /// One map of a config. Each getter returns `None` for an unset or empty key, and for a wrong one, which it reports.
@@ -96,12 +99,9 @@ impl<'a> Section<'a> {
         self.read(key, format_args!("one of {}", words.join(", ")), report, find)
     }
 
-    pub fn switch(&mut self, key: &'static str, report: &mut Report) -> Option<bool> {
-        self.read(key, "true or false", report, |node| match &*word(node)?.to_lowercase() {
-            "true" | "yes" | "on" | "1" => Some(true),
-            "false" | "no" | "off" | "0" => Some(false),
-            _ => None,
-        })
+    /// Reads a switch, which is off unless it is set.
+    pub fn is_on(&mut self, key: &'static str, report: &mut Report) -> bool {
+        self.read(key, "true or false", report, |node| parse_switch(word(node)?)).unwrap_or(false)
     }
 
     pub fn whole(&mut self, key: &'static str, range: RangeInclusive<i64>, report: &mut Report) -> Option<i64> {

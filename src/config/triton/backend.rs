@@ -11,9 +11,9 @@ use super::reader::Reader;
 use crate::{
     base::{
         error::{Origin, list, quote},
-        spec::{Backend, InterfaceSpec, ModelSpec, Optimisation, Precision, ReloadSpec, SessionSpec, Source},
+        spec::{Backend, InterfaceSpec, ModelSpec, Optimisation, PortSpec, Precision, ReloadSpec, SessionSpec, Source},
     },
-    config::{flags::table::MOST_THREADS, prototxt::Place, settings::cores},
+    config::{flags::table::MOST_THREADS, prototxt::Place, settings},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +55,18 @@ fn names_in(folder: &Path) -> Vec<String> {
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
 }
 
+/// Explains that the model's `file` is not in the folder of its `version`.
+fn explain_missing(file: &Path, version: &Path) -> String {
+    let name = file.display();
+    if let Ok(target) = file.read_link() {
+        let advice = "copy with `cp -L`, or mount that too";
+        return format!("{name} is a link to {}, which is missing; {advice}", target.display());
+    }
+    let names = names_in(version);
+    let present = if names.is_empty() { "its folder is empty" } else { &format!("its version has: {}", list(names)) };
+    format!("{name} is missing, and {present}; copy it in, or name another in `default_model_filename`")
+}
+
 /// Settings that are pairs of strings. Each is taken out as it is read, so that the rest can be reported.
 #[derive(Default)]
 pub struct Parameters(BTreeMap<String, (Option<String>, Origin)>);
@@ -63,9 +75,11 @@ impl Parameters {
     /// Wraps `pairs`, which are written in the field `parameters` of `place`.
     pub fn new(place: Place, pairs: impl ExactSizeIterator<Item = (String, String)>) -> Self {
         let count = pairs.len();
-        Self(
-            pairs.map(|(key, value)| (key.clone(), (Some(value), place.entry_at("parameters", &key, count)))).collect(),
-        )
+        let entry = |(key, value): (String, String)| {
+            let origin = place.entry_at("parameters", &key, count);
+            (key, (Some(value), origin))
+        };
+        Self(pairs.map(entry).collect())
     }
 
     pub fn at(&self, key: &str) -> Origin {
@@ -89,11 +103,7 @@ impl Parameters {
     }
 
     pub fn switch(&mut self, reader: &mut Reader, key: &str) -> Option<bool> {
-        self.take(reader, key, "\"true\" or \"false\"", |text| match &*text.to_lowercase() {
-            "true" | "1" | "on" | "yes" => Some(true),
-            "false" | "0" | "off" | "no" => Some(false),
-            _ => None,
-        })
+        self.take(reader, key, "\"true\" or \"false\"", settings::parse_switch)
     }
 
     fn threads(&mut self, reader: &mut Reader, key: &str) -> Option<usize> {
@@ -143,12 +153,11 @@ impl Reader<'_> {
             );
         }
         self.config.backend = name.into();
-        for (setting, usual) in
-            [(&mut self.config.platform, own_platform), (&mut self.config.default_model_filename, own_file)]
-        {
-            if setting.is_empty() {
-                *setting = usual.into();
-            }
+        if platform.is_empty() {
+            self.config.platform = own_platform.into();
+        }
+        if self.config.default_model_filename.is_empty() {
+            self.config.default_model_filename = own_file.into();
         }
         Some(kind)
     }
@@ -183,22 +192,15 @@ impl Reader<'_> {
         } else if kind == Kind::Identity {
             delay = parameters.take(self, "execute_delay_ms", "a whole number", |text| text.parse().ok()).unwrap_or(0);
             batching.independent = batching.independent.or(interface.made_inputs.is_empty().then_some(true));
-            if interface
-                .inputs
-                .iter()
-                .chain(&interface.outputs)
-                .any(|port| port.dtype.is_none() || port.dims.is_empty())
-                || interface.completion.is_some()
+            if interface.completion.is_some()
+                || interface.inputs.iter().chain(&interface.outputs).any(PortSpec::is_partial)
             {
                 self.error("backend", "the identity backend has no model to ask; list each input and output in full");
             }
-        }
-        if kind != Kind::Onnx || matches!(backend, Backend::TensorRt(..)) {
+            self.inert(self.place, &[("model_operations", !self.op_libraries().is_empty())], "no model is run");
+        } else if !self.op_libraries().is_empty() {
             let problem = "`model_operations` is not supported with TensorRT; export the model with standard operators";
-            match self.op_libraries().is_empty() {
-                false if kind != Kind::Identity => self.error("model_operations", problem),
-                is_empty => self.inert(self.place, &[("model_operations", !is_empty)], "no model is run"),
-            }
+            self.error("model_operations", problem);
         }
         parameters.report_rest(self);
         ModelSpec {
@@ -222,7 +224,7 @@ impl Reader<'_> {
         }
         let intra_op_threads = parameters.threads(self, "intra_op_thread_count").filter(|&count| count > 0);
         SessionSpec {
-            intra_op_threads: intra_op_threads.unwrap_or_else(cores),
+            intra_op_threads: intra_op_threads.unwrap_or_else(settings::cores),
             inter_op_threads,
             optimisation: match self.config.optimization.as_ref().and_then(|all| all.graph).map(|graph| graph.level) {
                 Some(-1) => Optimisation::Basic,
@@ -255,7 +257,8 @@ impl Reader<'_> {
         let mut file = self.file(&version, &name, &at)?;
         let mut is_plan = kind == Kind::TensorRt;
         let source = file.with_extension("onnx");
-        if !self.config.cc_model_filenames.is_empty() && is_plan {
+        let has_file_per_gpu = !self.config.cc_model_filenames.is_empty();
+        if has_file_per_gpu && is_plan {
             let notice = "`cc_model_filenames` is not read: the first .plan in the version's folder that loads on a GPU serves there";
             self.report.notice(&self.place.at("cc_model_filenames"), notice);
             file = folder.clone();
@@ -270,29 +273,10 @@ impl Reader<'_> {
         } else if file.is_dir() {
             file.push("model.onnx");
         }
-        self.inert(
-            self.place,
-            &[("cc_model_filenames", kind == Kind::Onnx && !self.config.cc_model_filenames.is_empty())],
-            "one ONNX file serves every GPU",
-        );
-        if let Some(target) = file.read_link().ok().filter(|_| !file.exists()) {
-            let file = file.display();
-            let target = target.display();
-            self.report.error(
-                &at,
-                format!("{file} is a link to {target}, which is missing; copy with `cp -L`, or mount that too"),
-            );
-            return None;
-        }
+        let unused = [("cc_model_filenames", has_file_per_gpu && kind == Kind::Onnx)];
+        self.inert(self.place, &unused, "one ONNX file serves every GPU");
         if !file.exists() {
-            let present = names_in(&folder);
-            let present = if present.is_empty() {
-                "its folder is empty".into()
-            } else {
-                format!("its version has: {}", list(present))
-            };
-            let advice = "copy it in, or name another in `default_model_filename`";
-            self.report.error(&at, format!("{} is missing, and {present}; {advice}", file.display()));
+            self.report.error(&at, explain_missing(&file, &folder));
             return None;
         }
         if let Backend::TensorRt(_, plan) = &mut model.backend {

@@ -40,10 +40,7 @@ impl Reader<'_> {
             &[("max_inflight_requests", scheduling.max_inflight_requests > 0)],
             "a request runs each step once",
         );
-        if inputs.is_empty()
-            || outputs.is_empty()
-            || inputs.iter().chain(&outputs).any(|port| port.dtype.is_none() || port.dims.is_empty())
-        {
+        if inputs.is_empty() || outputs.is_empty() || inputs.iter().chain(&outputs).any(PortSpec::is_partial) {
             self.error("input", "an ensemble lists each `input` and `output` with its `name`, `data_type` and `dims`");
         }
 
@@ -64,13 +61,8 @@ impl Reader<'_> {
                 "names are unique across repositories",
             );
             let version = u64::try_from(step.model_version).ok().filter(|&version| version > 0);
-            steps.push(StepSpec {
-                service,
-                version,
-                inputs: pairs(&step.input_map),
-                outputs: pairs(&step.output_map),
-                origin,
-            });
+            let [inputs, outputs] = [&step.input_map, &step.output_map].map(pairs);
+            steps.push(StepSpec { service, version, inputs, outputs, origin });
         }
         self.check_tensors(&inputs, &outputs, &steps);
         let stages = self.report.errors.is_empty().then(|| self.order(&inputs, steps))??;

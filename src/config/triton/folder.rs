@@ -65,9 +65,8 @@ pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
 pub fn versions(folder: &Path) -> Result<(BTreeSet<u64>, BTreeSet<String>)> {
     let mut versions = BTreeSet::new();
     let mut odd = BTreeSet::new();
-    for entry in
-        fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten().filter(|entry| entry.path().is_dir())
-    {
+    let entries = fs::read_dir(folder).map_err(Error::file("list", folder))?;
+    for entry in entries.flatten().filter(|entry| entry.path().is_dir()) {
         let name = entry.file_name().to_string_lossy().into_owned();
         match name.parse::<i64>() {
             Ok(number) if number >= 0 && number.to_string() == name => _ = versions.insert(number as u64),
@@ -90,11 +89,8 @@ pub fn stamp(folders: impl IntoIterator<Item = PathBuf>) -> u64 {
         }
         let entries = fs::read_dir(path).into_iter().flatten().flatten().filter(|_| depth < DEEPEST);
         let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-        visible
-            .map(|entry| entry.path())
-            .collect::<BTreeSet<_>>()
-            .iter()
-            .for_each(|inner| add(inner, depth + 1, hasher));
+        let sorted: BTreeSet<_> = visible.map(|entry| entry.path()).collect();
+        sorted.iter().for_each(|inner| add(inner, depth + 1, hasher));
     }
     let mut hasher = DefaultHasher::new();
     folders.into_iter().for_each(|folder| add(&folder, 0, &mut hasher));

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use super::{Mode, Source, Upload, backend::Kind, folder, reader::Reader};
 use crate::{
     base::{
-        error::{Error, Origin, Report, Result, error, list},
+        error::{Error, Origin, Report, Result, bail, error, list},
         proto::{
             self,
             inference::{
@@ -74,10 +74,9 @@ impl Source {
                 "this is empty, so the model's file decides everything",
             );
         }
+        let completes = self.completion.is_some();
         let entry = read.and_then(|(config, document)| {
-            let place = document.root();
-            let completes = self.completion.is_some();
-            Reader { config, place, folder: &folder, has_files: true, report: &mut report, completes }
+            Reader { config, place: document.root(), folder: &folder, has_files: true, report: &mut report, completes }
                 .entry(name, self, gpus)
         });
         notices.extend(report.notices);
@@ -92,17 +91,15 @@ impl Source {
 /// Checks that a client's config names only libraries in the repository's `folder`, so that it brings no native code.
 fn check_libraries(entry: &Entry, folder: Option<&PathBuf>) -> Result<()> {
     let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
-    let is_inside = |library: &&PathBuf| {
+    let is_inside = |library: &PathBuf| {
         let name = folder.as_ref().and_then(|folder| library.strip_prefix(folder).ok()?.to_str());
         name.is_some_and(|name| folder::inside(Path::new(""), name).is_ok())
     };
-    match entry.models.iter().flat_map(|model| &model.session.op_libraries).find(|library| !is_inside(library)) {
-        Some(_) => Err(error!(
-            Config,
-            "a client's `model_operations` may name only libraries in the model's folder in the repository; put them there, and send no files"
-        )),
-        None => Ok(()),
+    if !entry.models.iter().flat_map(|model| &model.session.op_libraries).all(is_inside) {
+        let rule = "a client's `model_operations` may name only libraries in the model's folder in the repository";
+        bail!(Config, "{rule}; put them there, and send no files");
     }
+    Ok(())
 }
 
 fn report_misnamed(folder: &Path, report: &mut Report) {
@@ -166,9 +163,8 @@ impl Reader<'_> {
 
     /// Resolves a file name that was set at `at`. Returns `None` if the name is invalid or `has_files` is false.
     pub fn file(&mut self, below: &str, name: &str, at: &Origin) -> Option<PathBuf> {
-        self.report
-            .keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
-            .filter(|_| self.has_files)
+        let file = folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error));
+        self.report.keep(file).filter(|_| self.has_files)
     }
 
     pub fn max_batch(&self) -> usize {
@@ -215,12 +211,9 @@ impl Reader<'_> {
         let config = Arc::new(self.shown());
         entry.models.iter_mut().for_each(|model| model.config = config.clone());
         for version in versions {
-            let own = entry.models.iter().filter(|model| model.key.version == version);
-            let workflows = own
-                .map(|model| {
-                    WorkflowSpec::chain(name, ["request", "response"], [(name, OpSpec::Infer(model.key.clone()))])
-                })
-                .collect();
+            let infer = (name, OpSpec::Infer(ModelKey { name: name.into(), version }));
+            let workflow = WorkflowSpec::chain(name, ["request", "response"], [infer]);
+            let workflows = if kind == Kind::Ensemble { Vec::new() } else { vec![workflow] };
             entry.services.push(ServiceSpec { version, workflows, config: Some(config.clone()), ..service.clone() });
         }
         Some(entry)
@@ -250,9 +243,8 @@ impl Reader<'_> {
         self.inert(self.place, &[("response_cache", is_cached && !has_cache)], no_cache);
         self.inert(self.place, &[("model_metrics", self.config.model_metrics.is_some())], "the buckets are fixed");
         let tags: Vec<(String, String)> = self.config.metric_tags.clone().into_iter().collect();
-        for (key, _) in
-            tags.iter().filter(|(key, _)| key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
-        {
+        let is_label = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        for (key, _) in tags.iter().filter(|(key, _)| !is_label(key)) {
             self.error(
                 "metric_tags",
                 format!("the tag {key:?} is no label's name; use letters, digits and underscores"),
@@ -274,9 +266,8 @@ impl Reader<'_> {
                 self.error(field, format!("{what} is not supported; {advice}"));
             }
         }
-        for agent in
-            config.model_repository_agents.iter().flat_map(|all| &all.agents).filter(|agent| agent.name != "checksum")
-        {
+        let agents = config.model_repository_agents.iter().flat_map(|all| &all.agents);
+        for agent in agents.filter(|agent| agent.name != "checksum") {
             let problem =
                 format!("the repository agent {:?} is not supported; the only one is \"checksum\"", agent.name);
             self.error("model_repository_agents", problem);
@@ -324,13 +315,8 @@ impl Reader<'_> {
         if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {
             found.insert(1);
         }
-        let policy = self
-            .config
-            .version_policy
-            .get_or_insert_default()
-            .policy_choice
-            .get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 }));
-        let picked: BTreeSet<u64> = match policy.clone() {
+        let policy = &mut self.config.version_policy.get_or_insert_default().policy_choice;
+        let picked: BTreeSet<u64> = match policy.get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 })) {
             PolicyChoice::All(_) => found.clone(),
             PolicyChoice::Latest(latest) => found.iter().rev().take(latest.num_versions as usize).copied().collect(),
             PolicyChoice::Specific(specific) => specific.versions.iter().map(|&version| version as u64).collect(),

@@ -10,6 +10,7 @@ use crate::{
     base::{
         proto::inference::{ModelInstanceGroup, model_instance_group::Kind as Device},
         spec::{Backend, GpuSpec, InterfaceSpec, PlanSpec, Precision, ShapeRange},
+        tensor::shape_from,
     },
     config::{flags::table::MOST_THREADS, prototxt::Place},
 };
@@ -23,13 +24,10 @@ impl Reader<'_> {
     pub fn placement(&mut self, kind: Kind, interface: &InterfaceSpec, gpus: u32) -> (Backend, Precision, usize) {
         let (on_cpu, ids) = self.instances(kind, gpus);
         let threads = on_cpu + ids.len();
-        if on_cpu > 0 && (kind == Kind::TensorRt || !ids.is_empty()) {
-            let problem = if ids.is_empty() {
-                "a plan runs only on a GPU"
-            } else {
-                "one model runs on the CPU or on GPUs, not both"
-            };
-            self.error("instance_group", format!("{problem}; remove the KIND_CPU group"));
+        if on_cpu > 0 && !ids.is_empty() {
+            self.error("instance_group", "one model runs on the CPU or on GPUs, not both; remove the KIND_CPU group");
+        } else if on_cpu > 0 && kind == Kind::TensorRt {
+            self.error("instance_group", "a plan runs only on a GPU; remove the KIND_CPU group");
         }
         if !(1..=MOST_THREADS as usize).contains(&threads) {
             self.error(
@@ -148,14 +146,9 @@ impl Reader<'_> {
     }
 
     fn plan(&mut self, mut parameters: Parameters, interface: &InterfaceSpec) -> (PlanSpec, Precision) {
-        let precision =
-            parameters.take(self, "precision_mode", "FP32 or FP16; for INT8, quantise the model itself", |text| {
-                [("FP32", Precision::Own), ("FP16", Precision::Fp16)]
-                    .into_iter()
-                    .find(|each| each.0.eq_ignore_ascii_case(text))
-            });
-        let is_fp16 = parameters.switch(self, "trt_fp16_enable") == Some(true)
-            || precision.is_some_and(|each| each.1 == Precision::Fp16);
+        let parse = |text: &str| Some(text.to_ascii_uppercase()).filter(|mode| mode == "FP32" || mode == "FP16");
+        let mode = parameters.take(self, "precision_mode", "FP32 or FP16; for INT8, quantise the model itself", parse);
+        let is_fp16 = parameters.switch(self, "trt_fp16_enable") == Some(true) || mode.as_deref() == Some("FP16");
         let mut bytes =
             |key| parameters.take(self, key, "a number of bytes", |text| text.parse().ok().filter(|&bytes| bytes > 0));
         let workspace = bytes("max_workspace_size_bytes").or(bytes("trt_max_workspace_size"));
@@ -177,20 +170,13 @@ impl Reader<'_> {
             }
         }
         // The config may fix a dimension that the model leaves open.
-        for port in interface.inputs.iter().filter(|port| !port.dims.is_empty() && !port.is_ragged && !interface.fills)
-        {
-            let Some(item) =
-                port.engine_dims().iter().map(|&size| size.try_into().ok()).collect::<Option<Vec<usize>>>()
-            else {
-                continue;
-            };
+        let is_stated = interface.completion.is_none() && !interface.fills;
+        for port in interface.inputs.iter().filter(|port| is_stated && !port.dims.is_empty() && !port.is_ragged) {
+            let Some(item) = shape_from(port.engine_dims()) else { continue };
             let with_rows = |rows| is_batched.then_some(rows).into_iter().chain(item.clone()).collect();
-            let name = port.name.clone();
-            let origin = port.origin.clone();
             let [least, usual, most] = [1, interface.max_batch, interface.max_batch].map(with_rows);
-            if interface.completion.is_none() {
-                shapes.entry(name.to_string()).or_insert(ShapeRange { name, least, usual, most, origin });
-            }
+            let range = ShapeRange { name: port.name.clone(), least, usual, most, origin: port.origin.clone() };
+            shapes.entry(port.name.to_string()).or_insert(range);
         }
         parameters.report_rest(self);
         let rows = if is_batched { interface.max_batch } else { interface.completion.unwrap_or(1).max(1) };

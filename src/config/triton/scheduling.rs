@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::reader::Reader;
+use super::{backend::Parameters, reader::Reader};
 use crate::base::{
     proto::inference::{ModelQueuePolicy, model_config::SchedulingChoice, model_queue_policy::TimeoutAction},
-    spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels, Measure},
+    spec::{BatchSpec, InterfaceSpec, LevelSpec, Levels, MadeInput, Measure},
     tensor::Name,
 };
 
@@ -59,9 +59,10 @@ impl Reader<'_> {
             ("default_priority_level", default > 0),
             ("priority_queue_policy", !batching.priority_queue_policy.is_empty()),
         ];
-        self.inert(place, if last == 0 { &of_levels } else { &[] }, "there are no `priority_levels`");
         spec.levels.usual = batching.default_queue_policy.as_ref().map(level).unwrap_or_default();
-        if last > 0 {
+        if last == 0 {
+            self.inert(place, &of_levels, "there are no `priority_levels`");
+        } else {
             if let Some(key) = batching.priority_queue_policy.keys().find(|key| !(1..=last).contains(key)) {
                 let problem = format!("`priority_queue_policy` has the key {key}, but the levels go from 1 to {last}");
                 self.report.error(&place.at("priority_queue_policy"), problem);
@@ -76,7 +77,7 @@ impl Reader<'_> {
     /// Reads Oarlock's own batching parameters into `interface` and `spec`, and takes them out of `parameters`.
     pub fn extend_batching(
         &mut self,
-        parameters: &mut super::backend::Parameters,
+        parameters: &mut Parameters,
         interface: &mut InterfaceSpec,
         spec: &mut BatchSpec,
     ) {
@@ -84,45 +85,35 @@ impl Reader<'_> {
         interface.merges = is_dynamic.then_some(true);
         spec.split = parameters.switch(self, "allow_split_request").unwrap_or(false);
         interface.fills = parameters.switch(self, "fill_fixed_batch").unwrap_or(false);
-        spec.independent = parameters
-            .take(self, "row_independence", "PROBE, INDEPENDENT or DEPENDENT", |text| match &*text.to_uppercase() {
-                "PROBE" => Some(None),
-                word => ["DEPENDENT", "INDEPENDENT"].contains(&word).then(|| Some(word == "INDEPENDENT")),
-            })
-            .flatten();
+        let independence = |text: &str| match &*text.to_uppercase() {
+            "PROBE" => Some(None),
+            word => ["DEPENDENT", "INDEPENDENT"].contains(&word).then(|| Some(word == "INDEPENDENT")),
+        };
         let pad = |pair: &str| {
             pair.rsplit_once('=').and_then(|(name, value)| Some((Name::from(name.trim()), value.trim().parse().ok()?)))
         };
-        spec.pad = parameters
-            .take(self, "pad", "pairs such as \"input_ids=0,attention_mask=0\"", |text| {
-                text.split(',').map(pad).collect()
-            })
-            .unwrap_or_default();
+        let pads = |text: &str| text.split(',').map(pad).collect();
+        let buckets = |text: &str| {
+            let sizes: Vec<usize> = text.split(',').map(|size| size.trim().parse().ok()).collect::<Option<_>>()?;
+            Some(sizes).filter(|sizes| sizes.is_sorted_by(|a, b| a < b))
+        };
+        spec.independent =
+            parameters.take(self, "row_independence", "PROBE, INDEPENDENT or DEPENDENT", independence).flatten();
+        spec.pad =
+            parameters.take(self, "pad", "pairs such as \"input_ids=0,attention_mask=0\"", pads).unwrap_or_default();
         spec.buckets = parameters
-            .take(self, "length_buckets", "ascending sizes such as \"16,32,64\"", |text| {
-                let sizes: Vec<usize> = text.split(',').map(|size| size.trim().parse().ok()).collect::<Option<_>>()?;
-                Some(sizes).filter(|sizes| sizes.is_sorted_by(|a, b| a < b))
-            })
+            .take(self, "length_buckets", "ascending sizes such as \"16,32,64\"", buckets)
             .unwrap_or_default();
 
         let has_rows = interface.max_batch > 0 || interface.completion.is_some() || interface.fills;
         let is_ragged = |name: &Name| interface.inputs.iter().any(|port| port.name == *name && port.is_ragged);
-        let counts_requests = interface
-            .made_inputs
-            .iter()
-            .any(|made| !matches!(made.measure, Measure::ItemShapes | Measure::FlatItemShapes));
+        let counts_requests = |made: &MadeInput| !matches!(made.measure, Measure::ItemShapes | Measure::FlatItemShapes);
+        let splits_counts = spec.split && interface.made_inputs.iter().any(counts_requests);
+        let merges = has_rows && is_dynamic;
         for (key, is_wrong, need) in [
-            (
-                "allow_split_request",
-                spec.split && counts_requests,
-                "a model whose `batch_input` does not count by request",
-            ),
+            ("allow_split_request", splits_counts, "a model whose `batch_input` does not count by request"),
             ("allow_split_request", spec.split && !has_rows, "a `max_batch_size` above 0"),
-            (
-                "pad",
-                !(spec.pad.is_empty() || (has_rows && is_dynamic)),
-                "`dynamic_batching` and a `max_batch_size` above 0",
-            ),
+            ("pad", !spec.pad.is_empty() && !merges, "`dynamic_batching` and a `max_batch_size` above 0"),
             ("pad", spec.pad.iter().any(|pad| is_ragged(&pad.0)), "inputs without `allow_ragged_batch`"),
             ("length_buckets", !spec.buckets.is_empty() && spec.pad.is_empty(), "the parameter `pad`"),
         ] {

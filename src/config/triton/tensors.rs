@@ -46,12 +46,13 @@ impl Reader<'_> {
             self.refuse_tensorrt_forms(place, output.is_shape_tensor, output.is_non_linear_format_io);
             outputs.push(port);
         }
-        for (side, _) in [("input", &inputs), ("output", &outputs)]
-            .iter()
-            .filter(|(_, ports)| ports.is_empty() && !self.completes)
-            .collect::<Vec<_>>()
-        {
-            self.error(side, format!("the config has no `{side}`; list each with its `name`, `data_type` and `dims`"));
+        for (side, ports) in [("input", &inputs), ("output", &outputs)] {
+            if ports.is_empty() && !self.completes {
+                self.error(
+                    side,
+                    format!("the config has no `{side}`; list each with its `name`, `data_type` and `dims`"),
+                );
+            }
         }
         for (index, scatter) in config.batch_output.iter().enumerate() {
             let at = self.place.nth("batch_output", index).origin();
@@ -74,14 +75,12 @@ impl Reader<'_> {
         code: DataType,
         (dims, reshape): (&[i64], &Option<ModelTensorReshape>),
     ) -> PortSpec {
-        let origin = place.at("dims");
-        let reshape = reshape.as_ref().map(|reshape| reshape.shape.clone());
         let port = PortSpec {
             name: name.into(),
             dtype: dtype(code),
             dims: dims.into(),
-            reshape,
-            origin,
+            reshape: reshape.as_ref().map(|reshape| reshape.shape.clone()),
+            origin: place.at("dims"),
             ..PortSpec::default()
         };
         let fixed =
@@ -97,7 +96,7 @@ impl Reader<'_> {
             _ if earlier.iter().any(|other| other.name == name) => {
                 ("name", format!("{name:?} is listed twice; remove one"))
             }
-            _ if !self.completes && (port.dtype.is_none() || dims.is_empty()) => {
+            _ if !self.completes && port.is_partial() => {
                 ("name", format!("{name:?} needs both `data_type` and `dims`"))
             }
             _ if !is_sound(dims) => {
@@ -143,9 +142,7 @@ impl Reader<'_> {
         for (index, block) in self.config.batch_input.clone().iter().enumerate() {
             let origin = self.place.nth("batch_input", index).origin();
             let Some(source) = self.source_input(&block.source_input, inputs, &origin) else { continue };
-            let Some(dtype) =
-                dtype(block.data_type()).filter(|dtype| matches!(dtype, DType::I32 | DType::I64 | DType::F32))
-            else {
+            let Some(dtype @ (DType::I32 | DType::I64 | DType::F32)) = dtype(block.data_type()) else {
                 self.report.error(&origin, "a `batch_input` needs the `data_type` TYPE_INT32, TYPE_INT64 or TYPE_FP32");
                 continue;
             };
@@ -161,13 +158,8 @@ impl Reader<'_> {
                 if inputs.iter().any(|port| port.name == *name) {
                     self.report.error(&origin, format!("{name:?} is made by the server, so remove it from `input`"));
                 }
-                made.push(MadeInput {
-                    name: name.into(),
-                    dtype,
-                    measure,
-                    source: source.clone(),
-                    origin: origin.clone(),
-                });
+                let source = source.clone();
+                made.push(MadeInput { name: name.into(), dtype, measure, source, origin: origin.clone() });
             }
         }
         made
@@ -175,9 +167,8 @@ impl Reader<'_> {
 
     pub fn labels(&mut self) -> Vec<(Name, Labels)> {
         let mut all = Vec::new();
-        for (index, output) in
-            self.config.output.clone().iter().enumerate().filter(|(_, output)| !output.label_filename.is_empty())
-        {
+        let outputs = self.config.output.clone();
+        for (index, output) in outputs.iter().enumerate().filter(|(_, output)| !output.label_filename.is_empty()) {
             let at = self.place.nth("output", index).at("label_filename");
             let Some(file) = self.file("", &output.label_filename, &at) else { continue };
             let read = std::fs::read(&file).map_err(|cause| {

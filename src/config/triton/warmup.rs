@@ -32,13 +32,11 @@ impl Reader<'_> {
             }
             self.check_against_ports(warmup, place, interface);
             // Triton needs a value for each `batch_input` too, but Oarlock always computes those.
-            for (name, input) in
-                warmup.inputs.iter().filter(|(name, _)| interface.made_inputs.iter().all(|made| made.name != **name))
-            {
+            let is_made = |name: &String| interface.made_inputs.iter().any(|made| made.name == *name);
+            for (name, input) in warmup.inputs.iter().filter(|(name, _)| !is_made(name)) {
                 let at = place.entry_at("inputs", name, warmup.inputs.len());
-                let read = self
-                    .warmup_input(name, input, &at)
-                    .map_err(|error| at.locate(error.about(format_args!("`model_warmup` input {name:?}"))));
+                let locate = |error: Error| at.locate(error.about(format_args!("`model_warmup` input {name:?}")));
+                let read = self.warmup_input(name, input, &at).map_err(locate);
                 inputs.extend(self.report.keep(read).flatten());
             }
             all.push(Warmup { inputs, rows: warmup.batch_size.max(1) as usize, count: warmup.count.max(1) as usize });
