@@ -14,10 +14,14 @@ use crate::base::{
     spec::{PoolSpec, ServerSpec, Spec, ToolSpec},
 };
 
+/// The flags that name a user's own copy of a tool. For each, the variable `OARLOCK_NAME` stands in.
+const TOOL_FLAGS: [&str; 5] = ["onnxruntime", "paddle2onnx", "paddle3", "tensorrt", "onnx_tools"];
+
 pub fn tools(flags: &Flags) -> ToolSpec {
     let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let anchored = |name| variable(name).map(|path| flags.anchor(path));
-    let path = |name, fallback| flags.given(name).map(|value| flags.resolve(value)).or_else(|| anchored(fallback));
+    let anchored = |name: &str| variable(name).map(|path| flags.anchor(path));
+    let path = |flag, fallback: &str| flags.given(flag).map(|text| flags.resolve(text)).or_else(|| anchored(fallback));
+    let chosen = |flag: &'static str| Some((flag, path(flag, &format!("OARLOCK_{}", flag.to_uppercase()))?));
     let user_cache = anchored("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     let python = flags.given("python").map(PathBuf::from).or_else(|| variable("OARLOCK_PYTHON"));
     ToolSpec {
@@ -27,11 +31,7 @@ pub fn tools(flags: &Flags) -> ToolSpec {
         } else {
             (!flags.is_on("fetch")).then_some("--nofetch forbids fetching it")
         },
-        onnxruntime: path("onnxruntime", "OARLOCK_ONNXRUNTIME"),
-        paddle2onnx: path("paddle2onnx", "OARLOCK_PADDLE2ONNX"),
-        paddle3: path("paddle3", "OARLOCK_PADDLE3"),
-        tensorrt: path("tensorrt", "OARLOCK_TENSORRT"),
-        onnx_tools: path("onnx_tools", "OARLOCK_ONNX_TOOLS"),
+        chosen: TOOL_FLAGS.into_iter().filter_map(chosen).collect(),
         needs_cuda: false,
         // A bare name is left as it is, to be looked up in PATH.
         python: python.map(|python| if python.components().count() > 1 { flags.anchor(python) } else { python }),

@@ -1,6 +1,6 @@
 //! The specs of the server's ports and limits, and of where engine libraries and tools come from.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use super::{TlsSpec, TokenSpec};
 
@@ -11,11 +11,8 @@ pub struct ToolSpec {
     pub cache_dir: Option<PathBuf>,
     /// The reason why a missing library may not be fetched, or `None` if it may.
     pub no_fetch: Option<&'static str>,
-    pub onnxruntime: Option<PathBuf>,
-    pub paddle2onnx: Option<PathBuf>,
-    pub paddle3: Option<PathBuf>,
-    pub tensorrt: Option<PathBuf>,
-    pub onnx_tools: Option<PathBuf>,
+    /// The user's own copies of libraries and tools, each under the name of its flag.
+    pub chosen: BTreeMap<&'static str, PathBuf>,
     pub python: Option<PathBuf>,
     /// Whether some model needs ONNX Runtime's build for GPUs, which then serves them all.
     pub needs_cuda: bool,

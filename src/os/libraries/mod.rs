@@ -38,10 +38,7 @@ impl Libraries {
 
     /// Returns the path that the user gave for the package, by a flag or an environment variable.
     pub fn chosen(&self, package: &Package) -> Option<&Path> {
-        let ToolSpec { onnxruntime, paddle2onnx, paddle3, tensorrt, .. } = &self.0;
-        let paths =
-            [("onnxruntime", onnxruntime), ("paddle2onnx", paddle2onnx), ("paddle3", paddle3), ("tensorrt", tensorrt)];
-        paths.into_iter().find(|(flag, _)| *flag == package.flag)?.1.as_deref()
+        self.0.chosen.get(package.flag).map(PathBuf::as_path)
     }
 
     pub fn needs_cuda(&self) -> bool {
@@ -50,7 +47,7 @@ impl Libraries {
 
     /// Returns the folder of the Python packages that change precision, and fetches them first if need be.
     pub fn onnx_tools(&self) -> Result<PathBuf> {
-        if let Some(chosen) = &self.0.onnx_tools {
+        if let Some(chosen) = self.0.chosen.get("onnx_tools") {
             return Ok(chosen.clone());
         }
         let cache_folder = self.cache_folder(cache::LIBRARIES)?;
