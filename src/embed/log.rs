@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use tracing::{
     Dispatch, Event, Level, Metadata, Subscriber,
-    field::{Field, Visit},
+    field::Field,
     span::{Attributes, Id, Record},
     subscriber::Interest,
 };
@@ -35,11 +35,15 @@ impl Subscriber for HostLog {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut line = Line::default();
+        let mut message = String::new();
+        let mut fields = String::new();
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
+            "message" => message = format!("{value:?}"),
+            name => fields += &format!(" {name}={value:?}"),
+        });
         let log = self.log.clone();
         let level = *event.metadata().level();
-        event.record(&mut line);
-        self.callbacks.post(move || log(level, &(line.message + &line.fields)));
+        self.callbacks.post(move || log(level, &(message + &fields)));
     }
 
     // No span is enabled, so the methods below are never called.
@@ -54,19 +58,4 @@ impl Subscriber for HostLog {
 
 fn is_ours(metadata: &Metadata<'_>) -> bool {
     metadata.is_event() && metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
-}
-
-#[derive(Default)]
-struct Line {
-    message: String,
-    fields: String,
-}
-
-impl Visit for Line {
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        match field.name() {
-            "message" => self.message = format!("{value:?}"),
-            name => self.fields += &format!(" {name}={value:?}"),
-        }
-    }
 }

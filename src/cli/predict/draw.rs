@@ -55,7 +55,8 @@ impl Painter {
         let result: Value = serde_json::from_str(result).map_err(|cause| error!(Malformed, "{cause}"))?;
         // If several nodes give boxes, the first whose boxes have texts is drawn.
         let all_boxes = || outputs(&result, "boxes");
-        let has_texts = |boxes: &Output| beside(&result, boxes.node, "texts", boxes.count()).is_some();
+        let count = |boxes: &Output| boxes.value.as_array().map_or(0, Vec::len);
+        let has_texts = |boxes: &Output| beside(&result, boxes.node, "texts", count(boxes)).is_some();
         let boxes = all_boxes().find(has_texts).or_else(|| all_boxes().next());
         let labels =
             outputs(&result, "labels").chain(outputs(&result, "classes")).find(|labels| labels.value.is_array());
@@ -110,11 +111,8 @@ impl Painter {
         let row = |(index, label): (usize, &Value)| {
             let score = scores.get(index).and_then(|score| score.as_f64());
             let figure = score.and_then(|score| self.line(&format!("{score:.3}"), em, width, warn)).unwrap_or_default();
-            Some((
-                self.line(&caption_text(label), em, width - figure.width - 4.0 * em, warn)?,
-                figure,
-                score.unwrap_or(0.0),
-            ))
+            let label = self.line(&caption_text(label), em, width - figure.width - 4.0 * em, warn)?;
+            Some((label, figure, score.unwrap_or(0.0)))
         };
         let rows: Vec<(Line, Line, f64)> = labels.iter().take(fitting).enumerate().filter_map(row).collect();
         let Some(widest) = rows.iter().map(|row| row.0.width + row.1.width).reduce(f32::max) else { return };
@@ -180,10 +178,6 @@ struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    fn count(&self) -> usize {
-        self.value.as_array().map_or(0, Vec::len)
-    }
-
     /// Returns the entries of the first row, or all entries if the output has one dimension.
     fn entries(&self) -> &'a [Value] {
         self.value[0].as_array().or(self.value.as_array()).map_or(&[], Vec::as_slice)

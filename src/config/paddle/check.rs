@@ -43,7 +43,7 @@ pub fn check_file(kind: &str, message: &DynamicMessage, root: Place, report: &mu
             let types = conf.workflows.iter().flat_map(|each| &each.nodes).map(|node| node.r#type.as_str());
             let others: Vec<&str> = types.filter(|op| !known::BUILT_IN.contains(op) && *op != REMOTE).collect();
             let known = known::Known { flags: &flags, engines: None, op_types: &others };
-            workflow::all(&conf, root, known, &mut Vec::new(), &mut found);
+            workflow::all(&conf, root, known, &mut found);
             let ours = [&image_op::WITHOUT_MODELS[..], &image_op::WITH_MODELS, &[PYTHON]].concat();
             for op in others.iter().filter(|op| !ours.contains(op)) {
                 report.notice(&root.origin(), workflow::explain_op(op, &[]));

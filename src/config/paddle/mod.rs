@@ -58,9 +58,8 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
     let engines = resource_file.map(|(conf, document)| resource::engines(&conf, document.root(), flags, report));
     let engine_names = engines.as_ref().filter(|engines| engines.complete).map(|engines| engines.names());
     let known = known::Known { flags, engines: engine_names.as_deref(), op_types };
-    let mut ops = Vec::new();
-    let workflows =
-        workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), known, &mut ops, report));
+    let (workflows, ops) = workflow_file.map(|(conf, file)| workflow::all(&conf, file.root(), known, report)).unzip();
+    let ops = ops.unwrap_or_default();
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
 
     let Some((conf, document)) = service_file else { return flags.port("port") };

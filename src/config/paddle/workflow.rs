@@ -16,23 +16,18 @@ use crate::{
     config::{flags::table, prototxt::Place},
 };
 
-/// Builds every workflow. The spec that serves each user-defined or Python node is added to `user_ops`.
-pub fn all(
-    conf: &WorkflowConf,
-    root: Place,
-    known: Known,
-    user_ops: &mut Vec<ModelSpec>,
-    report: &mut Report,
-) -> Workflows {
-    let mut defined: Workflows = Vec::new();
+/// Builds every workflow, and the specs that serve their user-defined and Python nodes.
+pub fn all(conf: &WorkflowConf, root: Place, known: Known, report: &mut Report) -> (Workflows, Vec<ModelSpec>) {
+    let mut defined = Workflows::new();
+    let mut user_ops = Vec::new();
     for (index, each) in conf.workflows.iter().enumerate() {
         let place = root.nth("workflows", index);
         if defined.iter().any(|(name, _)| *name == each.name) {
             report.error(&place.at("name"), format!("there are two workflows named {:?}; rename one", each.name));
         }
-        defined.push((each.name.clone(), workflow(each, place, known, user_ops, report)));
+        defined.push((each.name.clone(), workflow(each, place, known, &mut user_ops, report)));
     }
-    defined
+    (defined, user_ops)
 }
 
 /// Explains why an op type that is neither built in nor one of `op_types` cannot run.

@@ -131,7 +131,7 @@ impl Workers {
     ) -> Result<(Session<'_>, Answer<T>)> {
         let mut spare_tries = self.supervisors.len();
         loop {
-            let mut session = Session::new(&self.shared, self.take()?);
+            let mut session = Session { shared: &self.shared, worker: Some(self.take()?) };
             let channel = session.channel();
             let cause = match channel.send(head, records.clone()).and_then(|()| channel.receive()) {
                 Ok(answer) => return Ok((session, answer)),

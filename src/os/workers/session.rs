@@ -12,15 +12,12 @@ use crate::base::{
 
 /// Exclusive use of one worker, which is replaced unless the session is [finished](Self::finish) without an error.
 pub struct Session<'a> {
-    shared: &'a Shared,
-    worker: Option<Worker>,
+    pub(super) shared: &'a Shared,
+    /// The worker, until the session has finished or failed.
+    pub(super) worker: Option<Worker>,
 }
 
-impl<'s> Session<'s> {
-    pub(super) fn new(shared: &'s Shared, worker: Worker) -> Self {
-        Self { shared, worker: Some(worker) }
-    }
-
+impl Session<'_> {
     pub(super) fn channel(&mut self) -> &mut Channel {
         &mut self.worker.as_mut().expect("nothing follows an error").channel
     }
