@@ -147,10 +147,8 @@ fn check_files(flags: &Flags, files: &[String], report: &mut Report) {
         return report.errors.push(unexpected_argument(&files[0]));
     }
     if let Some(name) = flags.names().find(|name| !name.starts_with("log_")) {
-        return report.error(
-            &Origin::CommandLine,
-            format!("check takes flags or files, but got --{name} and {:?}; run it once for each", files[0]),
-        );
+        let problem = format!("check takes flags or files, but got --{name} and {:?}; run it once for each", files[0]);
+        return report.error(&Origin::CommandLine, problem);
     }
     for file in files {
         if Path::new(file).is_dir() || [".onnx", ".ort", ".pdmodel"].iter().any(|ending| file.ends_with(ending)) {

@@ -118,14 +118,12 @@ impl Running {
 pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Result<()> {
     let all = running(libraries.cache_folder("servers")?.path());
     let home = home();
-    let (chosen, others): (Vec<_>, Vec<_>) = all
-        .into_iter()
-        .partition(|each| port.map_or(each.record.home == home, |port| each.record.ports.contains(&port)));
+    let is_chosen = |each: &Running| port.map_or(each.record.home == home, |port| each.record.ports.contains(&port));
+    let (chosen, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_chosen);
     if chosen.is_empty() {
         let place = port.map_or(format!("was started in {home}"), |port| format!("is on port {port}"));
-        let others = list(
-            others.iter().map(|each| format!("--port {} (started in {})", each.record.ports[0], each.record.home)),
-        );
+        let describe = |each: &Running| format!("--port {} (started in {})", each.record.ports[0], each.record.home);
+        let others = list(others.iter().map(describe));
         bail!(Config, "no running server {place}; others of this user and cache: {others}");
     }
     for server in &chosen {
@@ -133,18 +131,15 @@ pub fn stop(libraries: &Libraries, port: Option<u16>, signal: libc::c_int) -> Re
     }
     let started = Instant::now();
     for Running { pid, record, file, path } in chosen {
+        let port = record.ports[0];
         while holder(&file).is_some() {
             if started.elapsed().as_secs() > record.stop_seconds + 5 {
-                bail!(
-                    Unavailable,
-                    "process {pid} on port {} has not stopped; `serving kill` ends it at once",
-                    record.ports[0]
-                );
+                bail!(Unavailable, "process {pid} on port {port} has not stopped; `serving kill` ends it at once");
             }
             thread::sleep(Duration::from_millis(10));
         }
         _ = fs::remove_file(path);
-        print_line(format_args!("stopped process {pid} on port {}", record.ports[0]));
+        print_line(format_args!("stopped process {pid} on port {port}"));
     }
     Ok(())
 }

@@ -41,11 +41,8 @@ impl Painter {
     pub fn new(service: &Value, font: Option<&Path>) -> Result<Self> {
         let names = || service["fetches"].as_array().into_iter().flatten().filter_map(|fetch| fetch["name"].as_str());
         if !names().any(|name| matches!(parts(name).1, "boxes" | "labels" | "classes")) {
-            bail!(
-                Config,
-                "--draw needs the output boxes, labels or classes, but the service gives {}; remove the flag",
-                list(names())
-            );
+            let problem = "--draw needs the output boxes, labels or classes";
+            bail!(Config, "{problem}, but the service gives {}; remove the flag", list(names()));
         }
         Ok(Self { fonts: font.map_or_else(|| Ok(Fonts::installed()), Fonts::named)?, warned: Once::new() })
     }

@@ -29,19 +29,15 @@ pub fn precision(flags: &Flags, report: &mut Report) -> Precision {
         "fp16" => Precision::Fp16,
         "int8" if calibrates && samples.is_none() => {
             let advice = "point --calib_dir at a folder of .npz files, or drop --use_calib";
-            report.error(
-                flags.at("use_calib"),
-                format!("--use_calib calibrates from samples, not from live requests; {advice}"),
-            );
+            let problem = format!("--use_calib calibrates from samples, not from live requests; {advice}");
+            report.error(flags.at("use_calib"), problem);
             Precision::Own
         }
         "int8" => Precision::Int8 { samples: samples.filter(|_| calibrates).map(|folder| flags.resolve(folder)) },
         "bf16" => {
             let advice = "use fp16, int8 or fp32, or serve a model that was exported in BF16";
-            report.error(
-                flags.at("precision"),
-                format!("--precision=bf16 is not supported: no tool here rewrites a model to it; {advice}"),
-            );
+            let problem = format!("--precision=bf16 is not supported: no tool here rewrites a model to it; {advice}");
+            report.error(flags.at("precision"), problem);
             Precision::Own
         }
         _ => Precision::Own,
@@ -84,10 +80,8 @@ impl Block<'_> {
             self.error("gpu_ids", "`gpu_ids` has both -1 and a GPU; one model runs either on the CPU or on GPUs");
         }
         if names_cpu {
-            self.inert(
-                &[("use_gpu", desc.use_gpu()), ("use_trt", desc.use_trt())],
-                "`gpu_ids` is -1, so the CPU runs the model",
-            );
+            let reason = "`gpu_ids` is -1, so the CPU runs the model";
+            self.inert(&[("use_gpu", desc.use_gpu()), ("use_trt", desc.use_trt())], reason);
         }
         let uses_trt = desc.use_trt() && !names_cpu;
         let uses_gpu = uses_trt || (!names_cpu && desc.use_gpu.unwrap_or(!ids.is_empty()));
@@ -123,10 +117,8 @@ impl Block<'_> {
         self.inert(&[("trt_use_static", desc.trt_use_static == Some(false))], "plans are always kept, in the cache");
         self.inert(&[("cpu_math_thread_num", desc.cpu_math_thread_num() > 1)], "the GPU runs the whole model");
         if desc.trt_workspace_size.is_some_and(|bytes| bytes < 1) {
-            self.error(
-                "trt_workspace_size",
-                "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses",
-            );
+            let problem = "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses";
+            self.error("trt_workspace_size", problem);
         }
         let mut shapes: BTreeMap<&str, ShapeRange> = BTreeMap::new();
         let maps = [&desc.min_input_shape, &desc.opt_input_shape, &desc.max_input_shape];
@@ -140,10 +132,8 @@ impl Block<'_> {
                     words.map(|word| word.parse::<u32>().ok().map(|size| size as usize)).collect();
                 let Some(sizes) = sizes else {
                     self.loadable = false;
-                    self.report.error(
-                        &origin,
-                        format!("`{field}` of {name:?} is {text:?}; write its sizes, such as \"1 3 224 224\""),
-                    );
+                    let advice = r#"write its sizes, such as "1 3 224 224""#;
+                    self.report.error(&origin, format!("`{field}` of {name:?} is {text:?}; {advice}"));
                     continue;
                 };
                 let new = ShapeRange { name: name.into(), origin, ..ShapeRange::default() };

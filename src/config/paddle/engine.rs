@@ -85,10 +85,8 @@ impl Block<'_> {
     fn report_unsupported(&mut self, desc: &EngineDesc) {
         if desc.r#type != "PADDLE_INFER" {
             let state = if desc.r#type.starts_with("FLUID_") { "obsolete" } else { "unknown" };
-            self.error(
-                "type",
-                format!("engine `type` {:?} is {state}; write \"PADDLE_INFER\", for ONNX files too", desc.r#type),
-            );
+            let advice = r#"write "PADDLE_INFER", for ONNX files too"#;
+            self.error("type", format!("engine `type` {:?} is {state}; {advice}", desc.r#type));
         }
         for (field, set, reason) in [
             ("use_xpu", desc.use_xpu(), table::NO_XPU),
@@ -141,10 +139,8 @@ impl Block<'_> {
         if !desc.length_buckets.is_sorted_by(|a, b| a < b) {
             self.error("length_buckets", "`length_buckets` must ascend, such as [16, 32, 64]");
         }
-        self.inert(
-            &[("length_buckets", !desc.length_buckets.is_empty() && desc.pad.is_empty())],
-            "no input has a `pad`",
-        );
+        let reason = "no input has a `pad`";
+        self.inert(&[("length_buckets", !desc.length_buckets.is_empty() && desc.pad.is_empty())], reason);
         if !merges {
             let fields = [
                 ("batch_infer_size", desc.batch_infer_size.is_some() && !desc.use_trt()),
@@ -190,10 +186,8 @@ impl Block<'_> {
         if trigger != Trigger::Never && (desc.reloadable_meta.is_empty() || marker.is_dir()) {
             self.error("reloadable_meta", "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"");
         } else if trigger != Trigger::Never && self.loadable && !marker.exists() {
-            let notice = format!(
-                "the marker {} does not exist; to reload the model, replace its files and then create it",
-                marker.display()
-            );
+            let advice = "to reload the model, replace its files and then create it";
+            let notice = format!("the marker {} does not exist; {advice}", marker.display());
             self.report.notice(&self.at("reloadable_meta"), notice);
         }
         ReloadSpec {

@@ -41,9 +41,8 @@ pub fn python(
     let given = params::of_node(node, place, report);
     let mut params = Params::new(&given, report);
     if params.origin("class").is_none() {
-        params
-            .report
-            .error(&place.at("type"), r#"a PythonOp needs its code; add params { key: "class" value: "ops.py:MyOp" }"#);
+        let problem = r#"a PythonOp needs its code; add params { key: "class" value: "ops.py:MyOp" }"#;
+        params.report.error(&place.at("type"), problem);
     }
     let class = params.read("class", "FILE:NAME, with a file in the working directory or beside a flag file", |text| {
         let (file, name) = text.rsplit_once(':')?;
@@ -90,10 +89,8 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
         |(other, node): &(usize, &DagNode)| *other != index && ![READER, RESPONSE].contains(&node.r#type.as_str());
     if let Some((other, _)) = conf.nodes.iter().enumerate().find(is_other) {
         let advice = "give this node a workflow of its own, or use a pipeline's `server_endpoints`";
-        report.error(
-            &place.nth("nodes", other).at("type"),
-            format!("a {REMOTE} answers the whole request, so no other op can go with it; {advice}"),
-        );
+        let problem = format!("a {REMOTE} answers the whole request, so no other op can go with it; {advice}");
+        report.error(&place.nth("nodes", other).at("type"), problem);
     }
     if node.address.is_empty() {
         report.error(&at.at("type"), format!("a {REMOTE} needs a server; add `address: \"HOST:PORT\"`"));
@@ -102,10 +99,8 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
         address::check(own, &at.nth("address", number).origin(), report);
     }
     if node.address.len() > 1 {
-        report.notice(
-            &at.at("address"),
-            "each request goes to one `address`, and to the next if that fails; Paddle sent it to all",
-        );
+        let notice = "each request goes to one `address`, and to the next if that fails; Paddle sent it to all";
+        report.notice(&at.at("address"), notice);
     }
     user_op::report_inert(node, true, at, report);
     let given = params::of_node(node, at, report);

@@ -69,8 +69,8 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
     spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(sound));
     for op in ops.into_iter().filter(|op| is_served(op, &spec.services)) {
         if spec.models.iter().any(|model| model.key == op.key) {
-            report
-                .error(&op.origin, format!("this node is served as {:?}, and so is another; rename one", op.key.name));
+            let problem = format!("this node is served as {:?}, and so is another; rename one", op.key.name);
+            report.error(&op.origin, problem);
         } else {
             spec.models.push(op);
         }
@@ -94,10 +94,8 @@ fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(
     if !path.exists() {
         let advice =
             format!("point --{folder_flag} and --{file_flag} at it, or serve a model without configs with --model");
-        report.error(
-            origin,
-            format!("{} is neither in the working directory nor beside a flag file; {advice}", path.display()),
-        );
+        let problem = format!("{} is neither in the working directory nor beside a flag file", path.display());
+        report.error(origin, format!("{problem}; {advice}"));
         return None;
     }
     prototxt::read(&path, origin, report)
@@ -153,20 +151,16 @@ fn service(
         let found = defined.iter().find(|(defined, _)| defined == name);
         if found.is_none() {
             let known = list(defined.iter().map(|(name, _)| name));
-            report.error(
-                &place.nth("workflows", index).origin(),
-                format!("there is no workflow {name:?}; the workflow file has: {known}"),
-            );
+            let problem = format!("there is no workflow {name:?}; the workflow file has: {known}");
+            report.error(&place.nth("workflows", index).origin(), problem);
         }
         found?.1.clone()
     });
     let chosen: Vec<Option<WorkflowSpec>> = chosen.collect();
     let service = ServiceSpec::new(&conf.name, chosen.into_iter().collect::<Option<_>>()?);
     if service.workflows.len() > 1 && service.relay().is_some() {
-        report.error(
-            &place.at("workflows"),
-            "a workflow with a GeneralRemoteOp answers the whole request; give it a service of its own",
-        );
+        let problem = "a workflow with a GeneralRemoteOp answers the whole request; give it a service of its own";
+        report.error(&place.at("workflows"), problem);
         return None;
     }
     Some(service)

@@ -77,10 +77,8 @@ pub fn engines(conf: &ResourceConf, place: Place, flags: &Flags, report: &mut Re
             let name = desc.name.clone();
             let place = document.root().nth("engines", number);
             if engines.names().contains(&name.as_str()) {
-                report.error(
-                    &place.at("name"),
-                    format!("there are two engines named {name:?}; rename one, and its node"),
-                );
+                let problem = format!("there are two engines named {name:?}; rename one, and its node");
+                report.error(&place.at("name"), problem);
                 continue;
             }
             let model = engine::model(desc, engines.defined.len(), Some(place), flags, report);

@@ -162,10 +162,8 @@ fn edges(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Ve
             Some(from) => edges.push(Edge { from, renames }),
             None => {
                 let known = list(conf.nodes.iter().map(|node| &node.name));
-                report.error(
-                    &place.at("name"),
-                    format!("there is no node {name:?} to depend on; this workflow has: {known}"),
-                );
+                let problem = format!("there is no node {name:?} to depend on; this workflow has: {known}");
+                report.error(&place.at("name"), problem);
             }
         }
     }

@@ -190,19 +190,15 @@ fn local(mut section: Section, report: &mut Report) -> Option<LocalConf> {
         1 | 2 if gpus.is_empty() => gpus.push(0),
         4..=6 => {
             let reason = if device_type == 4 { table::NO_XPU } else { table::NO_ASCEND };
-            report.error(
-                &section.at("device_type"),
-                format!("`device_type: {device_type}` is not supported: {reason}; write 0, 1 or 2"),
-            );
+            let problem = format!("`device_type: {device_type}` is not supported: {reason}; write 0, 1 or 2");
+            report.error(&section.at("device_type"), problem);
         }
         _ => {}
     }
     let precision = section.choice("precision", &["fp32", "fp16", "int8", "bf16"], report).unwrap_or("fp32");
     if precision == "bf16" {
-        report.error(
-            &section.at("precision"),
-            "`precision: bf16` is not supported: no tool here rewrites a model to it; use fp16, int8 or fp32",
-        );
+        let problem = "`precision: bf16` is not supported: no tool here rewrites a model to it; use fp16, int8 or fp32";
+        report.error(&section.at("precision"), problem);
     }
     let use_calib = section.is_on("use_calib", report);
     if use_calib && precision != "int8" {

@@ -130,10 +130,8 @@ fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Op
         report.notice(&op.origin, format!("op {:?} has no effect: the script's ops are {known}", op.name));
     }
     if rest.is_empty() {
-        report.error(
-            &conf.origin,
-            "there is no op; add one under `op`, with its `local_service_conf` and `model_config`",
-        );
+        let problem = "there is no op; add one under `op`, with its `local_service_conf` and `model_config`";
+        report.error(&conf.origin, problem);
         return None;
     }
     let errors = report.errors.len();

@@ -82,10 +82,8 @@ impl<'a> Builder<'a> {
             self.report.error(&op.origin, format!("op {:?} has no model; {advice}", op.name));
         }
         if script.is_none() && op.local.is_none() && self.capacity(op) > self.conf.copies {
-            let notice = format!(
-                "`concurrency` and `batch_size` of op {:?} have no effect: it has neither code nor a model here",
-                op.name
-            );
+            let reason = "it has neither code nor a model here";
+            let notice = format!("`concurrency` and `batch_size` of op {:?} have no effect: {reason}", op.name);
             self.report.notice(&op.origin, notice);
         }
         let workers = script.map(|script| {
@@ -153,8 +151,8 @@ impl<'a> Builder<'a> {
         let samples = self.flags.given("calib_dir").filter(|_| local.use_calib);
         if local.use_calib && local.precision == "int8" && samples.is_none() {
             let advice = "point --calib_dir at a folder of .npz files, or remove it";
-            self.report
-                .error(&local.origin, format!("`use_calib` calibrates from samples, not from live requests; {advice}"));
+            let problem = format!("`use_calib` calibrates from samples, not from live requests; {advice}");
+            self.report.error(&local.origin, problem);
         }
         match local.precision {
             "fp16" => model.precision = Precision::Fp16,

@@ -135,10 +135,8 @@ impl<'a> Section<'a> {
     pub fn finish(self, report: &mut Report) {
         for (key, origin, _) in self.entries(report).into_iter().filter(|entry| !self.asked.contains(&entry.0)) {
             let meant = nearest(key, &self.asked).unwrap_or(&"");
-            report.notice(
-                &origin,
-                format!("`{key}` has no effect: there is no such key at this level; the nearest is `{meant}`"),
-            );
+            let notice = format!("`{key}` has no effect: there is no such key at this level; the nearest is `{meant}`");
+            report.notice(&origin, notice);
         }
     }
 }

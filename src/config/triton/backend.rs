@@ -113,9 +113,8 @@ impl Parameters {
 
     pub fn report_rest(self, reader: &mut Reader) {
         for (key, (_, origin)) in self.0.into_iter().filter(|(_, (value, _))| value.is_some()) {
-            reader
-                .report
-                .notice(&origin, format!("the parameter `{key}` has no effect; docs/triton.md lists those that do"));
+            let notice = format!("the parameter `{key}` has no effect; docs/triton.md lists those that do");
+            reader.report.notice(&origin, notice);
         }
     }
 }
@@ -147,10 +146,8 @@ impl Reader<'_> {
             return None;
         };
         if !platform.is_empty() && !own_platform.is_empty() && platform != own_platform {
-            self.error(
-                "platform",
-                format!("the backend {name:?} has the `platform` {own_platform:?}; remove this line"),
-            );
+            let problem = format!("the backend {name:?} has the `platform` {own_platform:?}; remove this line");
+            self.error("platform", problem);
         }
         self.config.backend = name.into();
         if platform.is_empty() {
@@ -264,8 +261,8 @@ impl Reader<'_> {
             file = folder.clone();
             is_plan = false;
         } else if is_plan && !file.exists() && source.is_file() {
-            self.report
-                .notice(&at, format!("{} is missing, so a plan is built from {}", file.display(), source.display()));
+            let notice = format!("{} is missing, so a plan is built from {}", file.display(), source.display());
+            self.report.notice(&at, notice);
             file = source;
             is_plan = false;
         } else if name == "model.onnx" && !file.exists() && file.with_extension("ort").is_file() {

@@ -35,11 +35,8 @@ impl Reader<'_> {
             ("batch_output", !config.batch_output.is_empty()),
         ];
         self.inert(self.place, &of_members, "an ensemble runs nothing itself; set it on its members");
-        self.inert(
-            place,
-            &[("max_inflight_requests", scheduling.max_inflight_requests > 0)],
-            "a request runs each step once",
-        );
+        let reason = "a request runs each step once";
+        self.inert(place, &[("max_inflight_requests", scheduling.max_inflight_requests > 0)], reason);
         if inputs.is_empty() || outputs.is_empty() || inputs.iter().chain(&outputs).any(PortSpec::is_partial) {
             self.error("input", "an ensemble lists each `input` and `output` with its `name`, `data_type` and `dims`");
         }
@@ -55,11 +52,8 @@ impl Reader<'_> {
             if step.input_map.is_empty() || step.output_map.is_empty() {
                 self.report.error(&origin, format!("step {service:?} needs an `input_map` and an `output_map`"));
             }
-            self.inert(
-                place,
-                &[("model_namespace", !step.model_namespace.is_empty())],
-                "names are unique across repositories",
-            );
+            let reason = "names are unique across repositories";
+            self.inert(place, &[("model_namespace", !step.model_namespace.is_empty())], reason);
             let version = u64::try_from(step.model_version).ok().filter(|&version| version > 0);
             let [inputs, outputs] = [&step.input_map, &step.output_map].map(pairs);
             steps.push(StepSpec { service, version, inputs, outputs, origin });
@@ -77,13 +71,11 @@ impl Reader<'_> {
         let mut known: BTreeSet<&Name> = BTreeSet::new();
         for (name, at) in given.chain(made()) {
             if !known.insert(name) {
-                self.report
-                    .error(at, format!("the tensor {name:?} is made twice; give one another name in its `output_map`"));
+                let problem = format!("the tensor {name:?} is made twice; give one another name in its `output_map`");
+                self.report.error(at, problem);
             } else if taken().all(|used| used.0 != name) && outputs.iter().all(|port| port.name != *name) {
-                self.report.error(
-                    at,
-                    format!("nothing uses the tensor {name:?}; remove it, or make it the value of an `input_map`"),
-                );
+                let advice = "remove it, or make it the value of an `input_map`";
+                self.report.error(at, format!("nothing uses the tensor {name:?}; {advice}"));
             }
         }
         for (name, at) in taken().filter(|used| !known.contains(used.0)) {
@@ -91,10 +83,8 @@ impl Reader<'_> {
             self.report.error(at, format!("nothing makes the tensor {name:?}; there are {}; {advice}", list(&known)));
         }
         for port in outputs.iter().filter(|port| made().all(|each| *each.0 != port.name)) {
-            self.report.error(
-                &port.origin,
-                format!("no step makes the output {:?}; make it the value of an `output_map`", port.name),
-            );
+            let problem = format!("no step makes the output {:?}; make it the value of an `output_map`", port.name);
+            self.report.error(&port.origin, problem);
         }
     }
 
@@ -106,10 +96,8 @@ impl Reader<'_> {
                 waiting.extract_if(.., |step| step.inputs.iter().all(|pair| known.contains(&pair.1))).collect();
             if stage.is_empty() {
                 let names = list(waiting.iter().map(|step| &step.service));
-                self.report.error(
-                    &waiting[0].origin,
-                    format!("the steps {names} wait for each other's outputs; break the circle"),
-                );
+                let problem = format!("the steps {names} wait for each other's outputs; break the circle");
+                self.report.error(&waiting[0].origin, problem);
                 return None;
             }
             known.extend(stage.iter().flat_map(|step| &step.outputs).map(|pair| pair.1.clone()));

@@ -69,10 +69,8 @@ impl Source {
         };
         let has_config = read.as_ref().is_some_and(|(config, _)| *config != ModelConfig::default());
         if read.is_some() && !has_config && upload.config.is_none() && file.exists() {
-            report.notice(
-                &Origin::File(file.display().to_string()),
-                "this is empty, so the model's file decides everything",
-            );
+            let notice = "this is empty, so the model's file decides everything";
+            report.notice(&Origin::File(file.display().to_string()), notice);
         }
         let completes = self.completion.is_some();
         let entry = read.and_then(|(config, document)| {
@@ -183,10 +181,8 @@ impl Reader<'_> {
         self.report_unsupported();
         let kind = kind.filter(|_| self.report.errors.is_empty())?;
         if !stated.is_empty() && stated != name {
-            self.error(
-                "name",
-                format!("`name` is {stated:?}, but the folder is {name:?}; make them agree, or remove it"),
-            );
+            let problem = format!("`name` is {stated:?}, but the folder is {name:?}; make them agree, or remove it");
+            self.error("name", problem);
         }
         let versions = self.versions(found, &odd, kind);
         self.check_files();
@@ -245,10 +241,8 @@ impl Reader<'_> {
         let tags: Vec<(String, String)> = self.config.metric_tags.clone().into_iter().collect();
         let is_label = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         for (key, _) in tags.iter().filter(|(key, _)| !is_label(key)) {
-            self.error(
-                "metric_tags",
-                format!("the tag {key:?} is no label's name; use letters, digits and underscores"),
-            );
+            let problem = format!("the tag {key:?} is no label's name; use letters, digits and underscores");
+            self.error("metric_tags", problem);
         }
         ServiceSpec { is_cached, labels: self.labels(), tags, ..ServiceSpec::new(name, Vec::new()) }
     }
@@ -308,8 +302,8 @@ impl Reader<'_> {
         let folder = self.folder.display();
         let here = Origin::File(self.folder.display().to_string());
         if !odd.is_empty() {
-            self.report
-                .notice(&here, format!("skipped {}: a version's folder is a plain number, such as 1", list(odd)));
+            let notice = format!("skipped {}: a version's folder is a plain number, such as 1", list(odd));
+            self.report.notice(&here, notice);
         }
         // An ensemble's or identity model's version folder is empty, so version control may have dropped it.
         if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {

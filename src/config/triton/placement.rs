@@ -30,10 +30,8 @@ impl Reader<'_> {
             self.error("instance_group", "a plan runs only on a GPU; remove the KIND_CPU group");
         }
         if !(1..=MOST_THREADS as usize).contains(&threads) {
-            self.error(
-                "instance_group",
-                format!("there are {threads} instances that are not passive; have 1 to {MOST_THREADS}"),
-            );
+            let problem = format!("there are {threads} instances that are not passive; have 1 to {MOST_THREADS}");
+            self.error("instance_group", problem);
         }
         let accelerator = self.accelerator(kind == Kind::Onnx && !ids.is_empty());
         if ids.is_empty() {
@@ -96,16 +94,11 @@ impl Reader<'_> {
             self.report.error(&place.origin(), "`count` and `gpus` cannot be negative");
         }
         if !group.secondary_devices.is_empty() {
-            self.report.error(
-                &place.at("secondary_devices"),
-                "`secondary_devices` is not supported; remove it to run on the GPU",
-            );
+            let problem = "`secondary_devices` is not supported; remove it to run on the GPU";
+            self.report.error(&place.at("secondary_devices"), problem);
         }
-        self.inert(
-            place,
-            &[("profile", group.profile.iter().any(|profile| profile != "0"))],
-            "only a plan's first is used",
-        );
+        let reason = "only a plan's first is used";
+        self.inert(place, &[("profile", group.profile.iter().any(|profile| profile != "0"))], reason);
         let of_triton =
             [("rate_limiter", group.rate_limiter.is_some()), ("host_policy", !group.host_policy.is_empty())];
         self.inert(place, &of_triton, "instances run whenever they have work, on any core");

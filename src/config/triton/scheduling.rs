@@ -38,15 +38,12 @@ impl Reader<'_> {
         spec.preferred = batching.preferred_batch_size.iter().map(|&size| size as usize).collect();
         spec.preferred.sort_unstable();
         if batching.max_queue_delay_microseconds > LONGEST_DELAY {
-            self.report
-                .error(&place.at("max_queue_delay_microseconds"), "the delay is over an hour; it counts microseconds");
+            let problem = "the delay is over an hour; it counts microseconds";
+            self.report.error(&place.at("max_queue_delay_microseconds"), problem);
         }
         spec.delay = Duration::from_micros(batching.max_queue_delay_microseconds);
-        self.inert(
-            place,
-            &[("preserve_ordering", batching.preserve_ordering)],
-            "a stream's replies are always in order",
-        );
+        let reason = "a stream's replies are always in order";
+        self.inert(place, &[("preserve_ordering", batching.preserve_ordering)], reason);
 
         let narrow = |level: u64| level.min(u32::MAX.into()) as u32;
         let last = batching.priority_levels;
@@ -122,10 +119,8 @@ impl Reader<'_> {
             }
         }
         if spec.independent.is_some() && !has_rows {
-            self.report.notice(
-                &parameters.at("row_independence"),
-                "`row_independence` has no effect while `max_batch_size` is 0",
-            );
+            let notice = "`row_independence` has no effect while `max_batch_size` is 0";
+            self.report.notice(&parameters.at("row_independence"), notice);
         }
         if is_dynamic && !has_rows {
             let notice = "`dynamic_batching` merges nothing while `max_batch_size` is 0; only its queue settings count";

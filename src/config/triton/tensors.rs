@@ -30,8 +30,8 @@ impl Reader<'_> {
             let port = self.port(place, &inputs, &input.name, input.data_type(), (&input.dims, &input.reshape));
             self.refuse_tensorrt_forms(place, input.is_shape_tensor, input.is_non_linear_format_io);
             if input.format != 0 && input.dims.len() != 3 {
-                self.report
-                    .error(&place.at("format"), "`format` needs three `dims`; remove it, since it changes no data");
+                let problem = "`format` needs three `dims`; remove it, since it changes no data";
+                self.report.error(&place.at("format"), problem);
             }
             if input.allow_ragged_batch && (self.max_batch() == 0 || input.optional) {
                 let problem =
@@ -48,10 +48,8 @@ impl Reader<'_> {
         }
         for (side, ports) in [("input", &inputs), ("output", &outputs)] {
             if ports.is_empty() && !self.completes {
-                self.error(
-                    side,
-                    format!("the config has no `{side}`; list each with its `name`, `data_type` and `dims`"),
-                );
+                let problem = format!("the config has no `{side}`; list each with its `name`, `data_type` and `dims`");
+                self.error(side, problem);
             }
         }
         for (index, scatter) in config.batch_output.iter().enumerate() {
@@ -102,12 +100,10 @@ impl Reader<'_> {
             _ if !is_sound(dims) => {
                 ("dims", format!("`dims` of {name:?} is {dims:?}; each is a size of 1 or more, or -1 for any"))
             }
-            Some(shape) if !is_sound(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => (
-                "reshape",
-                format!(
-                    "`reshape` of {name:?} is {shape:?}, but its `dims` are {dims:?}; both need as many elements, and as many -1"
-                ),
-            ),
+            Some(shape) if !is_sound(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => {
+                let rule = "both need as many elements, and as many -1";
+                ("reshape", format!("`reshape` of {name:?} is {shape:?}, but its `dims` are {dims:?}; {rule}"))
+            }
             _ => return port,
         };
         self.report.error(&place.at(field), problem);
@@ -116,10 +112,8 @@ impl Reader<'_> {
 
     fn refuse_tensorrt_forms(&mut self, place: Place, is_shape: bool, is_non_linear: bool) {
         if is_shape {
-            self.report.error(
-                &place.at("is_shape_tensor"),
-                "`is_shape_tensor` is not supported; make it a constant of the model",
-            );
+            let problem = "`is_shape_tensor` is not supported; make it a constant of the model";
+            self.report.error(&place.at("is_shape_tensor"), problem);
         }
         if is_non_linear {
             let problem = "`is_non_linear_format_io` is not supported; build the plan with linear inputs and outputs";
@@ -131,8 +125,8 @@ impl Reader<'_> {
         let found = inputs.iter().find(|port| names.len() == 1 && port.name == names[0] && !port.is_optional);
         if found.is_none() || self.max_batch() == 0 {
             let known = list(inputs.iter().filter(|port| !port.is_optional).map(|port| &port.name));
-            self.report
-                .error(at, format!("this needs a `max_batch_size` above 0, and one `source_input` out of: {known}"));
+            let problem = format!("this needs a `max_batch_size` above 0, and one `source_input` out of: {known}");
+            self.report.error(at, problem);
         }
         found.map(|port| port.name.clone())
     }

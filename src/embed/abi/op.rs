@@ -256,11 +256,8 @@ unsafe extern "C" fn new_output(
         // SAFETY: as above.
         let feed = unsafe { tensor.outline() }?;
         if feed.dtype == DType::String || !tensor.data.is_null() || tensor.size != 0 {
-            bail!(
-                Op,
-                "new_output takes neither strings nor data; leave `data` and `size` of {:?} zero, or use set_output",
-                feed.name
-            );
+            let advice = format!("leave `data` and `size` of {:?} zero, or use set_output", feed.name);
+            bail!(Op, "new_output takes neither strings nor data; {advice}");
         }
         call.check_unset(&feed)?;
         let count = checked_count(&tensor::sizes(&feed.shape)?)?;

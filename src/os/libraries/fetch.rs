@@ -20,20 +20,13 @@ pub const TIME_LIMIT: Duration = Duration::from_secs(3600);
 pub fn unpack_wheel(wheel: &Wheel, python: &Path, cache_folder: &CacheFolder, into: &Path) -> Result<()> {
     let scratch = cache_folder.scratch()?;
     let file = download(wheel, python, scratch.path())?;
+    let Wheel { requirement: name, sha256: pinned, .. } = *wheel;
     let digest = cache::sha256([&file])?;
-    if digest != wheel.sha256 {
-        bail!(
-            MissingLibrary,
-            "the wheel that pip gave for {} has SHA-256 {digest}, not the pinned {}; check pip's index or mirror",
-            wheel.requirement,
-            wheel.sha256
-        );
+    if digest != pinned {
+        let problem = format!("the wheel that pip gave for {name} has SHA-256 {digest}, not the pinned {pinned}");
+        bail!(MissingLibrary, "{problem}; check pip's index or mirror");
     }
-    tracing::info!(
-        "{}: {} MB downloaded, SHA-256 verified; unpacking",
-        wheel.requirement,
-        bytes_under(scratch.path()) >> 20
-    );
+    tracing::info!("{name}: {} MB downloaded, SHA-256 verified; unpacking", bytes_under(scratch.path()) >> 20);
     unpack(&file, into)
         .map_err(|cause| error!(MissingLibrary, "cannot unpack into {}: {cause}", cache_folder.path().display()))
 }
@@ -59,11 +52,8 @@ fn download(wheel: &Wheel, python: &Path, scratch: &Path) -> Result<PathBuf> {
     let progress =
         |time: Duration| tracing::info!("{name}: {} MB after {} s", bytes_under(scratch) >> 20, time.as_secs());
     let finished = child::run(&mut pip, scratch, TIME_LIMIT, progress).map_err(|cause| {
-        error!(
-            MissingLibrary,
-            "cannot run {} to fetch {name}: {cause}; install Python with pip, or set --python",
-            python.display()
-        )
+        let advice = "install Python with pip, or set --python";
+        error!(MissingLibrary, "cannot run {} to fetch {name}: {cause}; {advice}", python.display())
     })?;
     let file = fs::read_dir(&target).into_iter().flatten().flatten().next().filter(|_| !finished.has_failed());
     file.map(|file| file.path()).ok_or_else(|| pip_failure(name, &finished))

@@ -22,11 +22,8 @@ pub fn entry_name(python: &Path, cache_folder: &CacheFolder) -> Result<String> {
     ask.args(["-I", "-S", "-c", "import sys; print(sys.version_info.minor)"]);
     let minor: u32 = run(&mut ask, cache_folder)?.output.trim().parse().unwrap_or(0);
     if minor < LEAST_PYTHON {
-        bail!(
-            MissingLibrary,
-            "onnx-tools needs Python 3.{LEAST_PYTHON} or later, which {} is not; set --python",
-            python.display()
-        );
+        let name = python.display();
+        bail!(MissingLibrary, "onnx-tools needs Python 3.{LEAST_PYTHON} or later, which {name} is not; set --python");
     }
     let pins = super::cache::sha256_of(ONNX_TOOLS.concat());
     Ok(format!("onnx-tools-{}-py3.{minor}-{}", &pins[..8], std::env::consts::ARCH))
