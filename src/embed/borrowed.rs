@@ -49,7 +49,7 @@ impl BorrowedInputs {
         {
             let bytes = fetched.tensor.bytes();
             // An empty view has no address to compare, but may still keep the host's memory borrowed.
-            if bytes.is_empty() || self.addresses.iter().any(|lent| lent.contains(&bytes.as_ptr().addr())) {
+            if bytes.is_empty() || self.addresses.iter().any(|range| range.contains(&bytes.as_ptr().addr())) {
                 fetched.tensor = fetched.tensor.detached();
             }
         }

@@ -263,7 +263,7 @@ fn report_unknown(name: &str, origin: &Origin, report: &mut Report) {
         "grpc_use_ssl_mutual",
     ];
     let spelling = name.to_lowercase().replace('-', "_");
-    let is_like = |guard: &&str| strsim::osa_distance(&spelling, guard) <= if guard.len() > 5 { 2 } else { 1 };
+    let is_like = |flag: &&str| strsim::osa_distance(&spelling, flag) <= if flag.len() > 5 { 2 } else { 1 };
     if *origin == Origin::CommandLine || spelling.starts_with("tls") || SECURITY_FLAGS.iter().any(is_like) {
         report.error(origin, syntax::explain_unknown(name));
     } else {

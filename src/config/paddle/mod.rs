@@ -63,10 +63,10 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
 
     let Some((conf, document)) = service_file else { return flags.port("port") };
-    let sound = |service: &ServiceSpec| {
+    let has_models = |service: &ServiceSpec| {
         service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
     };
-    spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(sound));
+    spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(has_models));
     for op in ops.into_iter().filter(|op| is_served(op, &spec.services)) {
         if spec.models.iter().any(|model| model.key == op.key) {
             let problem = format!("this node is served as {:?}, and so is another; rename one", op.key.name);

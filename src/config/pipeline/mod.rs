@@ -76,7 +76,7 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
         builder.stage(op, (sources.clone(), names), is_last(index))
     };
     let stages = order.iter().enumerate().map(stage).collect();
-    // Paddle's channels hold this many requests in all before they make the first op wait.
+    // In Paddle, the first op waits once the channels and the ops together hold this many requests.
     let held = order.iter().map(|(op, _)| conf.channel_size + builder.capacity(op)).sum();
     let mut max_in_flight = if conf.channel_size > 0 { held } else { usize::MAX };
     if let Some((count, at)) = &conf.worker_num {

@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// The queue delay of a model behind Python workers. A worker's batch arrives one request at a time, within about this.
+/// How long a model behind Python workers waits to fill a batch, since a worker's requests arrive one at a time.
 const WORKER_BATCH_DELAY: Duration = Duration::from_micros(200);
 
 pub struct Builder<'a> {

@@ -196,9 +196,9 @@ impl Document {
         if let Some(message) = &message {
             require_fields(message, self.root(), &mut found);
         }
-        let sound = found.errors.is_empty();
+        let is_valid = found.errors.is_empty();
         found.errors.into_iter().for_each(|error| _ = report.keep::<()>(Err(error)));
-        message.filter(|_| sound)
+        message.filter(|_| is_valid)
     }
 
     fn parse_text(&self, text: &str, schema: &MessageDescriptor, report: &mut Report) -> Option<DynamicMessage> {

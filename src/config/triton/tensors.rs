@@ -84,7 +84,7 @@ impl Reader<'_> {
         let fixed =
             |dims: &[i64]| dims.iter().filter(|&&size| size > 0).try_fold(1_i64, |all, size| all.checked_mul(*size));
         let variable = |dims: &[i64]| dims.iter().filter(|&&size| size < 0).count();
-        let is_sound = |dims: &[i64]| {
+        let is_valid = |dims: &[i64]| {
             dims.len() < MOST_DIMENSIONS
                 && dims.iter().all(|&size| size > 0 || size == -1)
                 && fixed(dims).is_some_and(|count| count <= 1 << 40)
@@ -97,10 +97,10 @@ impl Reader<'_> {
             _ if !self.completes && port.is_partial() => {
                 ("name", format!("{name:?} needs both `data_type` and `dims`"))
             }
-            _ if !is_sound(dims) => {
+            _ if !is_valid(dims) => {
                 ("dims", format!("`dims` of {name:?} is {dims:?}; each is a size of 1 or more, or -1 for any"))
             }
-            Some(shape) if !is_sound(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => {
+            Some(shape) if !is_valid(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => {
                 let rule = "both need as many elements, and as many -1";
                 ("reshape", format!("`reshape` of {name:?} is {shape:?}, but its `dims` are {dims:?}; {rule}"))
             }

@@ -126,7 +126,7 @@ pub struct oarlock_op_call<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OpSource {
     Host,
-    /// A library that Oarlock loaded, and so must keep threads out of during `exit`.
+    /// A library that Oarlock loaded. Oarlock must therefore keep its threads out of that code during `exit`.
     Plugin,
 }
 

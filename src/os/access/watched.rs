@@ -32,15 +32,15 @@ pub struct Watched<T> {
 impl<T: Send + Sync + 'static> Watched<T> {
     /// Makes the value and starts to watch `files`. If a later `make` fails, that is logged and the old value stays.
     pub fn follow(files: Vec<PathBuf>, make: impl Fn() -> Result<T> + Send + 'static) -> Result<Self> {
-        let mut taken = contents(&files);
+        let mut loaded = contents(&files);
         let current = Arc::new(ArcSwap::from_pointee(make()?));
         let shared = current.clone();
         let (stop, stopped) = mpsc::channel();
         let thread = JoinOnDrop::spawn("secrets", move || {
-            let mut seen = taken.clone();
+            let mut seen = loaded.clone();
             while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let before = std::mem::replace(&mut seen, contents(&files));
-                if seen != before || seen == taken {
+                if seen != before || seen == loaded {
                     continue;
                 }
                 match make() {
@@ -51,7 +51,7 @@ impl<T: Send + Sync + 'static> Watched<T> {
                     }
                     Err(error) => tracing::error!("what was loaded before stays in force: {error}"),
                 }
-                taken = seen.clone();
+                loaded = seen.clone();
             }
         })?;
         Ok(Self { current, _watcher: (stop, thread) })
@@ -62,8 +62,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
     }
 }
 
-/// Reads each regular file, and skips pipes. Contents are compared because a swapped link or a
-/// restored copy may keep its modification time.
+/// Reads each regular file, and skips pipes. Times would not show a change, since a swapped link or a restored copy
+/// may keep its modification time.
 fn contents(files: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
     let read = |file: &PathBuf| fs::metadata(file).ok()?.is_file().then(|| text::read_bytes(file).ok())?;
     files.iter().map(read).collect()

@@ -65,9 +65,8 @@ impl Libraries {
         )
     }
 
-    /// Finds the package's main library: at the user's path if one is set, or else beside the
-    /// program or `liboarlock.so`, in the Python that installed the program, or in the cache. A
-    /// damaged cache entry is fetched again.
+    /// Finds the package's main library. If the user set a path, only that is searched. Otherwise it looks beside the
+    /// program or `liboarlock.so`, in the Python that installed the program, and in the cache, which it repairs.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
@@ -79,10 +78,11 @@ impl Libraries {
         let ours = [env::current_exe().ok(), process::file_at(library_in as *const _)];
         let folders = ours.iter().flatten().filter_map(|file| file.parent());
         let beside = folders.flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
-        // The two converters' libraries have one name, so only their folders tell them apart.
-        let loose = package.name == catalog::ONNXRUNTIME.name;
-        let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();
-        let of_wheel = ours[0].as_deref().filter(|_| loose).and_then(engine_beside_wheel);
+        // Only ONNX Runtime may lie outside a folder of its own, since the two converters' libraries have one name.
+        let needs_no_folder = package.name == catalog::ONNXRUNTIME.name;
+        let beside =
+            beside.flat_map(|folder| [Some(folder.join(package.name)), needs_no_folder.then_some(folder)]).flatten();
+        let of_wheel = ours[0].as_deref().filter(|_| needs_no_folder).and_then(engine_beside_wheel);
         if let Some(found) = beside.chain(of_wheel).find_map(|folder| library_in(&folder, package)) {
             return Ok(Some(found));
         }

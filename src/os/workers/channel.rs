@@ -141,10 +141,10 @@ impl Channel {
 
     /// Waits for bytes with `poll`. A thread blocked in `read` would wake for nothing each time the worker reads.
     fn wait(&self) -> io::Result<()> {
-        let mut line = libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        let mut socket = libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         let millis = self.timeout.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX);
         // SAFETY: the pointer is to one `pollfd`, as the count says.
-        match unsafe { libc::poll(&mut line, 1, millis) } {
+        match unsafe { libc::poll(&mut socket, 1, millis) } {
             0 => Err(ErrorKind::WouldBlock.into()),
             ..0 => Err(io::Error::last_os_error()),
             _ => Ok(()),
