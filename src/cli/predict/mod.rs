@@ -26,7 +26,7 @@ use crate::{
     base::error::{Error, Report, Result, bail, catch_panic, error},
     config::{
         access,
-        flags::{Flags, spelled, table},
+        flags::{Flags, table},
     },
 };
 
@@ -43,28 +43,24 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
     report_unused(flags, report);
     report.log_notices();
     let concurrency = flags.number("concurrency");
-    let timeout = Duration::from_secs(flags.number("timeout_s") as u64);
     let caller = access::caller(flags, access::CLIENT_FLAGS, report);
     if !report.errors.is_empty() {
         return Ok(());
     }
-    let client = Arc::new(Client::new(flags.text("url"), caller, concurrency, timeout)?);
+    let client = Arc::new(Client::new(flags.text("url"), caller, concurrency, flags.seconds("timeout_s"))?);
     let folder = path(flags, "draw")?;
     let found = files::find(operands, folder.is_some())?;
 
     // Requests run on a worker thread, so they go on while this thread waits for a slow reader of its output.
     let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get() + 1);
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(1)
-        .max_blocking_threads(threads)
-        .enable_all()
-        .build();
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.worker_threads(1).max_blocking_threads(threads).enable_all().build();
     let runtime = runtime.map_err(|cause| error!(Internal, "cannot start the client's threads: {cause}"))?;
     let outcome = runtime.block_on(async {
         let service = client.describe().await?;
         let mut jobs: Vec<Job> = found.iter().map(|each| Job { file: each.path.clone(), drawing: None }).collect();
         if let Some(folder) = folder {
-            if client.wants_raw() {
+            if client.wants_raw {
                 bail!(Config, "--draw reads results as lists; remove arrays=raw from --url");
             }
             let painter = Arc::new(Painter::new(&service, path(flags, "font")?)?);
@@ -83,24 +79,23 @@ pub fn run(flags: &Flags, operands: &[String], report: &mut Report) -> Result<()
 }
 
 fn path<'a>(flags: &'a Flags, name: &str) -> Result<Option<&'a Path>> {
-    match (flags.origin(name), flags.text(name)) {
-        (Some(_), "") => bail!(Config, "--{name} is empty; give it a path"),
-        (origin, text) => Ok(origin.map(|_| Path::new(text))),
+    if flags.is_set(name) && flags.text(name).is_empty() {
+        bail!(Config, "--{name} is empty; give it a path");
     }
+    Ok(flags.given(name).map(Path::new))
 }
 
 fn report_unused(flags: &Flags, report: &mut Report) {
     for name in flags.names() {
         let reason = match name {
-            "font" if flags.origin("draw").is_none() => "it is for --draw",
+            "font" if !flags.is_set("draw") => "it is for --draw",
             "host" | "port" => "`serving predict` finds its server by --url",
             "flagfile" | "undefok" | "log_level" | "log_format" | "output_dir" => continue,
             _ if access::CLIENT_FLAGS.contains(&name) => continue,
             _ if table::CLIENT_FLAGS.iter().any(|flag| flag.name == name) => continue,
             _ => "it is for a server, and `serving predict` is a client",
         };
-        let origin = flags.origin(name).expect("it is set");
-        report.notice(origin, format!("--{} has no effect: {reason}", spelled(name)));
+        flags.notice([name], &format!("has no effect: {reason}"), report);
     }
 }
 
@@ -117,12 +112,8 @@ async fn print_all(jobs: Vec<Job>, client: &Arc<Client>, concurrency: usize, bar
     let mut failed = 0;
     let start = async |job: Job| {
         let file = Value::from(job.file.to_string_lossy());
-        (
-            file,
-            tokio::spawn(answer(job, client.clone(), bar.clone()))
-                .await
-                .unwrap_or_else(|cause| Err(task_failure(cause))),
-        )
+        let task = tokio::spawn(answer(job, client.clone(), bar.clone()));
+        (file, task.await.map_err(task_failure).flatten())
     };
     let mut answers = stream::iter(jobs).map(start).buffered(concurrency * READ_AHEAD);
     while let Some((file, outcome)) = answers.next().await {
@@ -156,7 +147,7 @@ async fn answer(Job { file, drawing }: Job, client: Arc<Client>, bar: ProgressBa
     let permit = client.acquire().await;
     let is_json = files::has_ending(&file, &["json"]);
     let body = blocking(move || files::read(&file)).await?;
-    let result = permit.post(body.clone(), is_json).await?;
+    let result = client.post(body.clone(), is_json).await?;
     drop(permit);
     let Some((target, painter)) = drawing else { return Ok(result) };
     blocking(move || {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::block::Block;
 use crate::{
     base::{
-        error::{Origin, Report},
+        error::Report,
         proto::configure::EngineDesc,
         spec::{Backend, GpuSpec, PlanSpec, Precision, ShapeRange},
     },
@@ -16,33 +16,28 @@ const SHAPE_FIELDS: [&str; 3] = ["min_input_shape", "opt_input_shape", "max_inpu
 
 /// Reads the precision flags, which apply to all models alike.
 pub fn precision(flags: &Flags, report: &mut Report) -> Precision {
-    let at = |name| flags.origin(name).unwrap_or(&Origin::CommandLine);
     let name = flags.text("precision");
-    let has_samples = !flags.text("calib_dir").is_empty();
+    let samples = flags.given("calib_dir");
     let calibrates = name == "int8" && flags.is_on("use_calib");
     if flags.is_on("use_calib") && !calibrates {
-        report.notice(at("use_calib"), "--use_calib has no effect without --precision=int8");
+        flags.notice(["use_calib"], "has no effect without --precision=int8", report);
     }
-    if has_samples && !calibrates {
-        report.notice(at("calib_dir"), "--calib_dir has no effect without --precision=int8 and --use_calib");
+    if samples.is_some() && !calibrates {
+        flags.notice(["calib_dir"], "has no effect without --precision=int8 and --use_calib", report);
     }
     match name {
         "fp16" => Precision::Fp16,
-        "int8" if calibrates && !has_samples => {
+        "int8" if calibrates && samples.is_none() => {
             let advice = "point --calib_dir at a folder of .npz files, or drop --use_calib";
-            report.error(
-                at("use_calib"),
-                format!("--use_calib calibrates from samples, not from live requests; {advice}"),
-            );
+            let problem = format!("--use_calib calibrates from samples, not from live requests; {advice}");
+            report.error(flags.at("use_calib"), problem);
             Precision::Own
         }
-        "int8" => Precision::Int8 { samples: calibrates.then(|| flags.resolve(flags.text("calib_dir"))) },
+        "int8" => Precision::Int8 { samples: samples.filter(|_| calibrates).map(|folder| flags.resolve(folder)) },
         "bf16" => {
             let advice = "use fp16, int8 or fp32, or serve a model that was exported in BF16";
-            report.error(
-                at("precision"),
-                format!("--precision=bf16 is not supported: no tool here rewrites a model to it; {advice}"),
-            );
+            let problem = format!("--precision=bf16 is not supported: no tool here rewrites a model to it; {advice}");
+            report.error(flags.at("precision"), problem);
             Precision::Own
         }
         _ => Precision::Own,
@@ -58,20 +53,20 @@ impl Block<'_> {
                 Err(_) => self.error("gpu_ids", format!("--gpu_ids takes numbers such as 0,1 or -1, not {text:?}")),
             }
         }
-        let switch = |name| flags.origin(name).map(|_| flags.is_on(name));
+        let switch = |name| flags.is_set(name).then(|| flags.is_on(name));
         desc.use_trt = switch("use_trt").or(desc.use_trt);
         desc.gpu_multi_stream = switch("gpu_multi_stream").or(desc.gpu_multi_stream);
         desc.trt_use_static = switch("trt_use_static").or(desc.trt_use_static);
-        let workspace = flags.origin("trt_workspace_size").map(|_| flags.number("trt_workspace_size") as i64);
+        let workspace = flags.positive("trt_workspace_size").map(|bytes| bytes as i64);
         desc.trt_workspace_size = workspace.or(desc.trt_workspace_size);
         let maps = [&mut desc.min_input_shape, &mut desc.opt_input_shape, &mut desc.max_input_shape];
         for (field, map) in SHAPE_FIELDS.into_iter().zip(maps) {
             for (text, origin) in flags.accumulated(field) {
-                match text.rsplit_once('=') {
-                    Some((name, sizes)) => _ = map.insert(name.into(), sizes.into()),
-                    None => self
-                        .report
-                        .error(origin, format!("--{field} takes NAME=SIZES, such as x=1x3x224x224, not {text:?}")),
+                if let Some((name, sizes)) = text.rsplit_once('=') {
+                    map.insert(name.into(), sizes.into());
+                } else {
+                    let problem = format!("--{field} takes NAME=SIZES, such as x=1x3x224x224, not {text:?}");
+                    self.report.error(origin, problem);
                 }
             }
         }
@@ -82,16 +77,11 @@ impl Block<'_> {
         let ids: Vec<u32> = desc.gpu_ids.iter().filter_map(|&id| id.try_into().ok()).collect();
         let names_cpu = ids.len() < desc.gpu_ids.len();
         if names_cpu && !ids.is_empty() {
-            self.error(
-                "gpu_ids",
-                "`gpu_ids` has both -1 and a GPU; one model runs either on the CPU or on GPUs".into(),
-            );
+            self.error("gpu_ids", "`gpu_ids` has both -1 and a GPU; one model runs either on the CPU or on GPUs");
         }
         if names_cpu {
-            self.inert(
-                &[("use_gpu", desc.use_gpu()), ("use_trt", desc.use_trt())],
-                "`gpu_ids` is -1, so the CPU runs the model",
-            );
+            let reason = "`gpu_ids` is -1, so the CPU runs the model";
+            self.inert(&[("use_gpu", desc.use_gpu()), ("use_trt", desc.use_trt())], reason);
         }
         let uses_trt = desc.use_trt() && !names_cpu;
         let uses_gpu = uses_trt || (!names_cpu && desc.use_gpu.unwrap_or(!ids.is_empty()));
@@ -102,12 +92,10 @@ impl Block<'_> {
             let notice = format!("each of {threads} thread(s) has one GPU, so the rest of `gpu_ids` have no effect");
             self.report.notice(&self.at("gpu_ids"), notice);
         }
-        let ids = if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() };
-        let asked_by = if uses_trt { "`use_trt`" } else { "`use_gpu` or `gpu_ids`" };
         let gpu = GpuSpec {
-            ids,
+            ids: if ids.is_empty() { vec![0] } else { ids.into_iter().take(threads.max(1)).collect() },
             multi_stream: desc.gpu_multi_stream(),
-            asked_by: asked_by.into(),
+            asked_by: if uses_trt { "`use_trt`" } else { "`use_gpu` or `gpu_ids`" }.into(),
             cpu_edit: "set `gpu_ids` to -1",
         };
         if uses_trt {
@@ -129,16 +117,14 @@ impl Block<'_> {
         self.inert(&[("trt_use_static", desc.trt_use_static == Some(false))], "plans are always kept, in the cache");
         self.inert(&[("cpu_math_thread_num", desc.cpu_math_thread_num() > 1)], "the GPU runs the whole model");
         if desc.trt_workspace_size.is_some_and(|bytes| bytes < 1) {
-            self.error(
-                "trt_workspace_size",
-                "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses".into(),
-            );
+            let problem = "`trt_workspace_size` must be 1 byte or more; without it, TensorRT chooses";
+            self.error("trt_workspace_size", problem);
         }
         let mut shapes: BTreeMap<&str, ShapeRange> = BTreeMap::new();
         let maps = [&desc.min_input_shape, &desc.opt_input_shape, &desc.max_input_shape];
         for (which, (field, map)) in SHAPE_FIELDS.into_iter().zip(maps).enumerate() {
             for (name, text) in map {
-                let in_file = self.place.filter(|_| self.flags.origin(field).is_none());
+                let in_file = self.place.filter(|_| !self.flags.is_set(field));
                 let origin = in_file.map_or_else(|| self.at(field), |place| place.entry_at(field, name, map.len()));
                 let words =
                     text.split(|c: char| c.is_whitespace() || ",x[]".contains(c)).filter(|word| !word.is_empty());
@@ -146,17 +132,12 @@ impl Block<'_> {
                     words.map(|word| word.parse::<u32>().ok().map(|size| size as usize)).collect();
                 let Some(sizes) = sizes else {
                     self.loadable = false;
-                    self.report.error(
-                        &origin,
-                        format!("`{field}` of {name:?} is {text:?}; write its sizes, such as \"1 3 224 224\""),
-                    );
+                    let advice = r#"write its sizes, such as "1 3 224 224""#;
+                    self.report.error(&origin, format!("`{field}` of {name:?} is {text:?}; {advice}"));
                     continue;
                 };
-                let range = shapes.entry(name).or_insert_with(|| ShapeRange {
-                    name: name.into(),
-                    origin,
-                    ..ShapeRange::default()
-                });
+                let new = ShapeRange { name: name.into(), origin, ..ShapeRange::default() };
+                let range = shapes.entry(name).or_insert(new);
                 *[&mut range.least, &mut range.usual, &mut range.most][which] = sizes;
             }
         }
@@ -164,8 +145,7 @@ impl Block<'_> {
             shapes: shapes.into_values().collect(),
             rows: desc.batch_infer_size().max(1) as usize,
             workspace: desc.trt_workspace_size.map(|bytes| bytes as usize),
-            is_given: false,
-            range_advice: None,
+            ..PlanSpec::default()
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::{block::Block, device};
 use crate::{
     base::{
         error::Report,
         proto::configure::{EngineDesc, engine_desc::RowIndependence},
-        spec::{
-            Backend, BatchSpec, ModelKey, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput,
-        },
+        spec::{Backend, BatchSpec, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput},
         tensor::Lod,
     },
     config::{
@@ -44,38 +44,29 @@ pub fn model(
     let backend = block.backend(&desc, batching.threads);
     batching.is_low_precision = backend != Backend::Cpu || precision.is_low_precision();
     let model = ModelSpec {
-        key: ModelKey::unversioned(&desc.name),
-        source: Source::Files(path),
-        revision: 0,
-        interface: None,
         backend,
         precision,
         session: SessionSpec::on_threads(block.threads("cpu_math_thread_num", desc.cpu_math_thread_num()).max(1)),
         batching,
         reload: block.reload(&desc),
-        feeds: Vec::new(),
-        fetches: Vec::new(),
         warmups: block.warmups(&desc),
-        label_files: Vec::new(),
-        needs_score_kinds: false,
         config: as_json(&desc).into(),
         origin: block.at("model_dir"),
+        ..ModelSpec::new(&desc.name, Source::Files(path))
     };
     block.loadable.then_some(model)
 }
 
 /// Returns how many requests a synchronous model runs at once.
 pub fn sync_concurrency(flags: &Flags) -> usize {
-    Some(flags.number("num_threads")).filter(|&count| count > 0).unwrap_or(DEFAULT_THREADS)
+    flags.positive("num_threads").unwrap_or(DEFAULT_THREADS)
 }
 
 /// Returns the fields of `desc` that are set, as JSON.
 pub fn as_json(desc: &impl serde::Serialize) -> serde_json::Value {
     let mut json = serde_json::to_value(desc).unwrap_or_default();
     if let Some(fields) = json.as_object_mut() {
-        fields.retain(|_, value| {
-            !(value.is_null() || *value == serde_json::json!([]) || *value == serde_json::json!({}))
-        });
+        fields.retain(|_, value| ![json!(null), json!([]), json!({})].contains(value));
     }
     json
 }
@@ -94,10 +85,8 @@ impl Block<'_> {
     fn report_unsupported(&mut self, desc: &EngineDesc) {
         if desc.r#type != "PADDLE_INFER" {
             let state = if desc.r#type.starts_with("FLUID_") { "obsolete" } else { "unknown" };
-            self.error(
-                "type",
-                format!("engine `type` {:?} is {state}; write \"PADDLE_INFER\", for ONNX files too", desc.r#type),
-            );
+            let advice = r#"write "PADDLE_INFER", for ONNX files too"#;
+            self.error("type", format!("engine `type` {:?} is {state}; {advice}", desc.r#type));
         }
         for (field, set, reason) in [
             ("use_xpu", desc.use_xpu(), table::NO_XPU),
@@ -142,21 +131,16 @@ impl Block<'_> {
         let threads = self.threads("runtime_thread_num", desc.runtime_thread_num());
         let merges = threads > 0;
         if merges && desc.batch_infer_size() < 1 {
-            self.error(
-                "batch_infer_size",
-                "`batch_infer_size` must be 1 or more when `runtime_thread_num` is above 0".into(),
-            );
+            self.error("batch_infer_size", "`batch_infer_size` must be 1 or more when `runtime_thread_num` is above 0");
         }
         if desc.max_queue_size() == 0 {
-            self.error("max_queue_size", "`max_queue_size` must be 1 or more".into());
+            self.error("max_queue_size", "`max_queue_size` must be 1 or more");
         }
         if !desc.length_buckets.is_sorted_by(|a, b| a < b) {
-            self.error("length_buckets", "`length_buckets` must ascend, such as [16, 32, 64]".into());
+            self.error("length_buckets", "`length_buckets` must ascend, such as [16, 32, 64]");
         }
-        self.inert(
-            &[("length_buckets", !desc.length_buckets.is_empty() && desc.pad.is_empty())],
-            "no input has a `pad`",
-        );
+        let reason = "no input has a `pad`";
+        self.inert(&[("length_buckets", !desc.length_buckets.is_empty() && desc.pad.is_empty())], reason);
         if !merges {
             let fields = [
                 ("batch_infer_size", desc.batch_infer_size.is_some() && !desc.use_trt()),
@@ -200,21 +184,16 @@ impl Block<'_> {
         };
         let marker = self.flags.resolve(&desc.reloadable_meta);
         if trigger != Trigger::Never && (desc.reloadable_meta.is_empty() || marker.is_dir()) {
-            self.error(
-                "reloadable_meta",
-                "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"".into(),
-            );
+            self.error("reloadable_meta", "`reloadable_meta` must name a file, or `reloadable_type` be \"none\"");
         } else if trigger != Trigger::Never && self.loadable && !marker.exists() {
-            let notice = format!(
-                "the marker {} does not exist; to reload the model, replace its files and then create it",
-                marker.display()
-            );
+            let advice = "to reload the model, replace its files and then create it";
+            let notice = format!("the marker {} does not exist; {advice}", marker.display());
             self.report.notice(&self.at("reloadable_meta"), notice);
         }
         ReloadSpec {
             marker,
             trigger,
-            poll: Duration::from_secs(self.flags.number("reload_interval_s") as u64).max(SHORTEST_POLL),
+            poll: self.flags.seconds("reload_interval_s").max(SHORTEST_POLL),
             settle: Duration::from_millis(self.flags.number("reload_settle_ms") as u64),
             is_guarded: false,
         }

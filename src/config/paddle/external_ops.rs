@@ -1,6 +1,6 @@
 //! Reads the workflow nodes that run outside this process: PythonOp and GeneralRemoteOp.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::json;
 
@@ -41,9 +41,8 @@ pub fn python(
     let given = params::of_node(node, place, report);
     let mut params = Params::new(&given, report);
     if params.origin("class").is_none() {
-        params
-            .report
-            .error(&place.at("type"), r#"a PythonOp needs its code; add params { key: "class" value: "ops.py:MyOp" }"#);
+        let problem = r#"a PythonOp needs its code; add params { key: "class" value: "ops.py:MyOp" }"#;
+        params.report.error(&place.at("type"), problem);
     }
     let class = params.read("class", "FILE:NAME, with a file in the working directory or beside a flag file", |text| {
         let (file, name) = text.rsplit_once(':')?;
@@ -57,7 +56,6 @@ pub fn python(
         concurrency: node.concurrency.unwrap_or(1) as usize,
         batch: (params.whole("batch_size", 1..=1 << 20).unwrap_or(1), wait.unwrap_or_default()),
         timeout,
-        declared: (&[], &[]),
         origin: place.at("type"),
     };
     let has_model = known.engines.is_some_and(|engines| engines.contains(&node.name.as_str()));
@@ -70,14 +68,16 @@ pub fn python(
     });
     let mut workers = python::workers(&format!("{workflow}/{}", node.name), options, settings);
     workers.batching.max_queue = node.max_queue_size() as usize;
-    let call =
-        has_model.then(|| CallSpec { timeout, ..CallSpec::of(Callee::Model(ModelKey::unversioned(&node.name))) });
-    let name = node.name.as_str().into();
-    let code = Some(workers.key.clone());
-    Some((
-        workers,
-        OpSpec::Python(Box::new(StageSpec { name, sources: vec![None], code, call, origin: place.at("name") })),
-    ))
+    let callee = Callee::Model(ModelKey::unversioned(&node.name));
+    let call = CallSpec { callee, fetch_list: Vec::new(), feed_names: BTreeMap::new(), timeout, tries: 1 };
+    let stage = StageSpec {
+        name: node.name.as_str().into(),
+        sources: vec![None],
+        code: Some(workers.key.clone()),
+        call: has_model.then_some(call),
+        origin: place.at("name"),
+    };
+    Some((workers, OpSpec::Python(Box::new(stage))))
 }
 
 /// Builds a workflow with a GeneralRemoteOp, which forwards the whole request and returns the whole reply.
@@ -89,23 +89,18 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
         |(other, node): &(usize, &DagNode)| *other != index && ![READER, RESPONSE].contains(&node.r#type.as_str());
     if let Some((other, _)) = conf.nodes.iter().enumerate().find(is_other) {
         let advice = "give this node a workflow of its own, or use a pipeline's `server_endpoints`";
-        report.error(
-            &place.nth("nodes", other).at("type"),
-            format!("a {REMOTE} answers the whole request, so no other op can go with it; {advice}"),
-        );
+        let problem = format!("a {REMOTE} answers the whole request, so no other op can go with it; {advice}");
+        report.error(&place.nth("nodes", other).at("type"), problem);
     }
     if node.address.is_empty() {
         report.error(&at.at("type"), format!("a {REMOTE} needs a server; add `address: \"HOST:PORT\"`"));
     }
-    node.address
-        .iter()
-        .enumerate()
-        .for_each(|(number, own)| address::check(own, &at.nth("address", number).origin(), report));
+    for (number, own) in node.address.iter().enumerate() {
+        address::check(own, &at.nth("address", number).origin(), report);
+    }
     if node.address.len() > 1 {
-        report.notice(
-            &at.at("address"),
-            "each request goes to one `address`, and to the next if that fails; Paddle sent it to all",
-        );
+        let notice = "each request goes to one `address`, and to the next if that fails; Paddle sent it to all";
+        report.notice(&at.at("address"), notice);
     }
     user_op::report_inert(node, true, at, report);
     let given = params::of_node(node, at, report);
@@ -124,9 +119,6 @@ pub fn relay(conf: &Workflow, index: usize, place: Place, report: &mut Report) -
         edges: Vec::new(),
         origin: at.at("name"),
     };
-    (report.errors.len() == errors).then(|| WorkflowSpec {
-        name: conf.name.as_str().into(),
-        parallel: false,
-        nodes: vec![node],
-    })
+    let workflow = WorkflowSpec { name: conf.name.as_str().into(), parallel: false, nodes: vec![node] };
+    (report.errors.len() == errors).then_some(workflow)
 }

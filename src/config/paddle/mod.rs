@@ -28,13 +28,14 @@ use crate::base::{
 
 /// The names that a file defines, each with its definition, or with `None` if that had errors.
 type Defined<T> = Vec<(String, Option<T>)>;
+type Workflows = Defined<WorkflowSpec>;
 
 /// Fills in the models and services, and returns the port.
 pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
     for name in op_types.iter().filter(|name| known::BUILT_IN.contains(name)) {
         report.error(&Origin::CommandLine, format!("op type {name:?} is built in; give your op another name"));
     }
-    let load = if flags.origin("model").is_some() { model_flag::load } else { load_files };
+    let load = if flags.is_set("model") { model_flag::load } else { load_files };
     let port = load(flags, op_types, spec, report);
     image_op::attach_needs(spec);
     spec.default_service = spec.services.first().map(|first| first.name.clone());
@@ -49,9 +50,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
 }
 
 fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
-    if let Some(origin) = flags.origin("op") {
-        report.notice(origin, "--op has no effect without --model: the workflow file names the ops");
-    }
+    flags.notice(["op"], "has no effect without --model: the workflow file names the ops", report);
     let service_file = read::<InferServiceConf>(flags, "inferservice", report);
     let workflow_file = read::<WorkflowConf>(flags, "workflow", report);
     let resource_file = read::<ResourceConf>(flags, "resource", report);
@@ -59,21 +58,19 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
     let engines = resource_file.map(|(conf, document)| resource::engines(&conf, document.root(), flags, report));
     let engine_names = engines.as_ref().filter(|engines| engines.complete).map(|engines| engines.names());
     let known = known::Known { flags, engines: engine_names.as_deref(), op_types };
-    let mut ops = Vec::new();
-    let workflows =
-        workflow_file.map(|(conf, document)| workflow::all(&conf, document.root(), known, &mut ops, report));
+    let (workflows, ops) = workflow_file.map(|(conf, file)| workflow::all(&conf, file.root(), known, report)).unzip();
+    let ops = ops.unwrap_or_default();
     spec.models = engines.into_iter().flat_map(|engines| engines.defined).filter_map(|(_, model)| model).collect();
 
-    let Some((conf, document)) = service_file else { return flags.number("port") as u16 };
-    let sound = |service: &ServiceSpec| {
+    let Some((conf, document)) = service_file else { return flags.port("port") };
+    let has_models = |service: &ServiceSpec| {
         service.models().all(|key| spec.models.iter().chain(&ops).any(|model| model.key == *key))
     };
-    spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(sound));
-    let is_served = |op: &ModelSpec| spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == op.key);
-    for op in ops.into_iter().filter(is_served) {
+    spec.services.extend(services(&conf, document.root(), workflows.as_ref(), report).into_iter().filter(has_models));
+    for op in ops.into_iter().filter(|op| is_served(op, &spec.services)) {
         if spec.models.iter().any(|model| model.key == op.key) {
-            report
-                .error(&op.origin, format!("this node is served as {:?}, and so is another; rename one", op.key.name));
+            let problem = format!("this node is served as {:?}, and so is another; rename one", op.key.name);
+            report.error(&op.origin, problem);
         } else {
             spec.models.push(op);
         }
@@ -84,19 +81,21 @@ fn load_files(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Re
     port(conf.port, document.root(), flags, report)
 }
 
+fn is_served(model: &ModelSpec, services: &[ServiceSpec]) -> bool {
+    services.iter().flat_map(ServiceSpec::models).any(|key| *key == model.key)
+}
+
 /// Reads the file that `--STEM_path` and `--STEM_file` name.
 fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(M, Document)> {
     let folder_flag = format!("{stem}_path");
     let file_flag = format!("{stem}_file");
-    let origin = flags.origin(&file_flag).or(flags.origin(&folder_flag)).unwrap_or(&Origin::CommandLine);
+    let origin = flags.at(if flags.is_set(&file_flag) { &file_flag } else { &folder_flag });
     let path = flags.resolve(resource::join(flags.text(&folder_flag), flags.text(&file_flag)));
     if !path.exists() {
         let advice =
             format!("point --{folder_flag} and --{file_flag} at it, or serve a model without configs with --model");
-        report.error(
-            origin,
-            format!("{} is neither in the working directory nor beside a flag file; {advice}", path.display()),
-        );
+        let problem = format!("{} is neither in the working directory nor beside a flag file", path.display());
+        report.error(origin, format!("{problem}; {advice}"));
         return None;
     }
     prototxt::read(&path, origin, report)
@@ -106,7 +105,7 @@ fn read<M: TopLevel>(flags: &Flags, stem: &str, report: &mut Report) -> Option<(
 fn services(
     conf: &InferServiceConf,
     root: Place,
-    workflows: Option<&Defined<WorkflowSpec>>,
+    workflows: Option<&Workflows>,
     report: &mut Report,
 ) -> Vec<ServiceSpec> {
     if conf.services.is_empty() {
@@ -127,7 +126,7 @@ fn services(
 fn service(
     conf: &InferService,
     place: Place,
-    workflows: Option<&Defined<WorkflowSpec>>,
+    workflows: Option<&Workflows>,
     report: &mut Report,
 ) -> Option<ServiceSpec> {
     if conf.merger.as_ref().is_some_and(|merger| merger != "default") {
@@ -142,9 +141,7 @@ fn service(
         ("request_field_key", conf.request_field_key.is_some()),
         ("value_mapped_workflows", !conf.value_mapped_workflows.is_empty()),
     ];
-    for (field, _) in mapping.into_iter().filter(|(_, set)| *set) {
-        report.notice(&place.at(field), format!("`{field}` has no effect: every request runs all of `workflows`"));
-    }
+    place.inert(&mapping, "every request runs all of `workflows`", report);
     if conf.workflows.is_empty() {
         report.error(&place.origin(), format!("service {:?} runs nothing; add `workflows: \"NAME\"`", conf.name));
         return None;
@@ -154,63 +151,41 @@ fn service(
         let found = defined.iter().find(|(defined, _)| defined == name);
         if found.is_none() {
             let known = list(defined.iter().map(|(name, _)| name));
-            report.error(
-                &place.nth("workflows", index).origin(),
-                format!("there is no workflow {name:?}; the workflow file has: {known}"),
-            );
+            let problem = format!("there is no workflow {name:?}; the workflow file has: {known}");
+            report.error(&place.nth("workflows", index).origin(), problem);
         }
         found?.1.clone()
     });
     let chosen: Vec<Option<WorkflowSpec>> = chosen.collect();
     let service = ServiceSpec::new(&conf.name, chosen.into_iter().collect::<Option<_>>()?);
     if service.workflows.len() > 1 && service.relay().is_some() {
-        report.error(
-            &place.at("workflows"),
-            "a workflow with a GeneralRemoteOp answers the whole request; give it a service of its own",
-        );
+        let problem = "a workflow with a GeneralRemoteOp answers the whole request; give it a service of its own";
+        report.error(&place.at("workflows"), problem);
         return None;
     }
     Some(service)
 }
 
-fn report_unused(
-    conf: &InferServiceConf,
-    place: Place,
-    workflows: Defined<WorkflowSpec>,
-    spec: &Spec,
-    report: &mut Report,
-) {
-    for (name, _) in
-        workflows.iter().filter(|(name, _)| !conf.services.iter().any(|each| each.workflows.contains(name)))
-    {
+fn report_unused(conf: &InferServiceConf, place: Place, workflows: Workflows, spec: &Spec, report: &mut Report) {
+    let is_listed = |name| conf.services.iter().any(|each| each.workflows.contains(name));
+    for (name, _) in workflows.iter().filter(|(name, _)| !is_listed(name)) {
         report.notice(&place.origin(), format!("workflow {name:?} has no effect: no service lists it"));
     }
-    for model in spec
-        .models
-        .iter()
-        .filter(|model| !spec.services.iter().flat_map(ServiceSpec::models).any(|key| *key == model.key))
-    {
-        report.notice(
-            &model.origin,
-            format!("engine {:?} is loaded, but no served workflow has a node of that name", model.key.name),
-        );
+    for model in spec.models.iter().filter(|model| !is_served(model, &spec.services)) {
+        let notice = format!("engine {:?} is loaded, but no served workflow has a node of that name", model.key.name);
+        report.notice(&model.origin, notice);
     }
 }
 
 /// Returns the port to listen on. As in Paddle, a port in the service file wins over the flag.
 fn port(in_file: Option<u32>, place: Place, flags: &Flags, report: &mut Report) -> u16 {
-    let by_flag = flags.number("port") as u16;
-    match in_file.filter(|&port| port != 0).map(u16::try_from) {
-        None => by_flag,
-        Some(Ok(port)) => {
-            if flags.origin("port").is_some() && port != by_flag {
-                report.notice(&place.at("port"), format!("--port={by_flag} has no effect: `port: {port}` here wins"));
-            }
-            port
-        }
-        Some(Err(_)) => {
-            report.error(&place.at("port"), "`port` must be at most 65535");
-            by_flag
-        }
+    let by_flag = flags.port("port");
+    let Ok(port) = u16::try_from(in_file.unwrap_or(0)) else {
+        report.error(&place.at("port"), "`port` must be at most 65535");
+        return by_flag;
+    };
+    if port != 0 && port != by_flag && flags.is_set("port") {
+        report.notice(&place.at("port"), format!("--port={by_flag} has no effect: `port: {port}` here wins"));
     }
+    if port == 0 { by_flag } else { port }
 }

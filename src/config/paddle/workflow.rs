@@ -1,7 +1,7 @@
 //! Turns the workflow file into graphs, and checks that each can run.
 
 use super::{
-    Defined,
+    Workflows,
     external_ops::{self, PYTHON, REMOTE},
     image_op,
     known::{BUILT_IN, INFER, Known, READER, RESPONSE},
@@ -16,23 +16,18 @@ use crate::{
     config::{flags::table, prototxt::Place},
 };
 
-/// Builds every workflow. The spec that serves each user-defined or Python node is added to `user_ops`.
-pub fn all(
-    conf: &WorkflowConf,
-    root: Place,
-    known: Known,
-    user_ops: &mut Vec<ModelSpec>,
-    report: &mut Report,
-) -> Defined<WorkflowSpec> {
-    let mut defined: Defined<WorkflowSpec> = Vec::new();
+/// Builds every workflow, and the specs that serve their user-defined and Python nodes.
+pub fn all(conf: &WorkflowConf, root: Place, known: Known, report: &mut Report) -> (Workflows, Vec<ModelSpec>) {
+    let mut defined = Workflows::new();
+    let mut user_ops = Vec::new();
     for (index, each) in conf.workflows.iter().enumerate() {
         let place = root.nth("workflows", index);
         if defined.iter().any(|(name, _)| *name == each.name) {
             report.error(&place.at("name"), format!("there are two workflows named {:?}; rename one", each.name));
         }
-        defined.push((each.name.clone(), workflow(each, place, known, user_ops, report)));
+        defined.push((each.name.clone(), workflow(each, place, known, &mut user_ops, report)));
     }
-    defined
+    (defined, user_ops)
 }
 
 /// Explains why an op type that is neither built in nor one of `op_types` cannot run.
@@ -100,11 +95,8 @@ fn workflow(
         edges: edges[index].iter().map(|edge| Edge { from: position(edge.from), ..edge.clone() }).collect(),
         origin: places[index].at("name"),
     });
-    let spec = WorkflowSpec {
-        name: conf.name.as_str().into(),
-        parallel: conf.workflow_type == "Parallel",
-        nodes: nodes.collect(),
-    };
+    let parallel = conf.workflow_type == "Parallel";
+    let spec = WorkflowSpec { name: conf.name.as_str().into(), parallel, nodes: nodes.collect() };
     (report.errors.len() == errors).then_some(spec)
 }
 
@@ -138,17 +130,14 @@ fn op(
     };
     if !known.op_types.contains(&kind) && kind != PYTHON {
         user_op::report_inert(node, !BUILT_IN.contains(&kind), place, report);
-        if let Some(engines) =
-            known.engines.filter(|engines| op.model().is_some() && !engines.contains(&node.name.as_str()))
-        {
+        let engines = known.engines.filter(|_| op.model().is_some());
+        if let Some(engines) = engines.filter(|engines| !engines.contains(&node.name.as_str())) {
             let problem =
                 format!("a {kind} runs the engine named like its node, and there is no engine {:?}", node.name);
             report.error(&place.at("name"), format!("{problem}; the model_toolkit files have: {}", list(engines)));
         }
     }
-    if !node.address.is_empty() {
-        report.notice(&place.at("address"), "`address` has no effect: only GeneralRemoteOp has one");
-    }
+    place.inert(&[("address", !node.address.is_empty())], "only GeneralRemoteOp has one", report);
     Some(op)
 }
 
@@ -173,10 +162,8 @@ fn edges(conf: &Workflow, index: usize, place: Place, report: &mut Report) -> Ve
             Some(from) => edges.push(Edge { from, renames }),
             None => {
                 let known = list(conf.nodes.iter().map(|node| &node.name));
-                report.error(
-                    &place.at("name"),
-                    format!("there is no node {name:?} to depend on; this workflow has: {known}"),
-                );
+                let problem = format!("there is no node {name:?} to depend on; this workflow has: {known}");
+                report.error(&place.at("name"), problem);
             }
         }
     }

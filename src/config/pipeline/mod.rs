@@ -25,7 +25,7 @@ const DEFAULT_PORT: u16 = 9393;
 const TRACE_FILE: &str = "PipelineServingLogs/pipeline.trace.json";
 
 pub fn is_chosen(flags: &Flags) -> bool {
-    flags.origin("pipeline").or(flags.origin("pipeline_script_fd")).is_some()
+    flags.is_set("pipeline") || flags.is_set("pipeline_script_fd")
 }
 
 pub fn is_config(path: &Path, content: &str) -> bool {
@@ -52,23 +52,19 @@ pub fn check_file(path: &Path, report: &mut Report) {
 
 /// Fills in the models and the service, and returns the ports.
 pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
-    for name in ["model", "op", "model_repository", "inferservice_path", "workflow_path", "resource_path", "op_library"]
-    {
-        flags
-            .origin(name)
-            .into_iter()
-            .for_each(|at| report.error(at, format!("--{name} cannot go with a pipeline; remove one")));
+    let others =
+        ["model", "op", "model_repository", "inferservice_path", "workflow_path", "resource_path", "op_library"];
+    for name in others.into_iter().filter(|name| flags.is_set(name)) {
+        report.error(flags.at(name), format!("--{name} cannot go with a pipeline; remove one"));
     }
     let Some((conf, script)) = read(flags, report) else { return vec![DEFAULT_PORT] };
-    let ports = match flags.origin("port") {
-        Some(_) if !conf.ports.is_empty() => {
-            report
-                .notice(&conf.port_origin, "`http_port` and `rpc_port` have no effect: --port takes the place of both");
-            vec![flags.number("port") as u16]
-        }
-        Some(_) => vec![flags.number("port") as u16],
-        None if conf.ports.is_empty() => vec![DEFAULT_PORT],
-        None => conf.ports.clone(),
+    if flags.is_set("port") && !conf.ports.is_empty() {
+        report.notice(&conf.port_origin, "`http_port` and `rpc_port` have no effect: --port takes the place of both");
+    }
+    let ports = match () {
+        _ if flags.is_set("port") => vec![flags.port("port")],
+        _ if conf.ports.is_empty() => vec![DEFAULT_PORT],
+        _ => conf.ports.clone(),
     };
     let errors = report.errors.len();
     let name = script.as_ref().map(|script| &script.name).or(conf.name.as_ref()).filter(|name| !name.is_empty());
@@ -80,52 +76,41 @@ pub fn load(flags: &Flags, spec: &mut Spec, report: &mut Report) -> Vec<u16> {
         builder.stage(op, (sources.clone(), names), is_last(index))
     };
     let stages = order.iter().enumerate().map(stage).collect();
-    // Paddle's channels hold this many requests in all before they make the first op wait.
+    // In Paddle, the first op waits once the channels and the ops together hold this many requests.
     let held = order.iter().map(|(op, _)| conf.channel_size + builder.capacity(op)).sum();
-    let max_in_flight = conf.worker_num.as_ref().map_or(usize::MAX, |count| count.0).min(if conf.channel_size > 0 {
-        held
-    } else {
-        usize::MAX
-    });
-    if let Some(((count, at), (op, _))) =
-        conf.worker_num.as_ref().zip(order.iter().find(|(op, _)| builder.capacity(op) > max_in_flight))
-    {
-        let notice = format!(
-            "op {:?} could take {} requests at once, but `worker_num` lets in only {count}",
-            op.name,
-            builder.capacity(op)
-        );
-        builder.report.notice(at, notice);
+    let mut max_in_flight = if conf.channel_size > 0 { held } else { usize::MAX };
+    if let Some((count, at)) = &conf.worker_num {
+        max_in_flight = max_in_flight.min(*count);
+        if let Some((op, _)) = order.iter().find(|(op, _)| builder.capacity(op) > max_in_flight) {
+            let capacity = format!("op {:?} could take {} requests at once", op.name, builder.capacity(op));
+            builder.report.notice(at, format!("{capacity}, but `worker_num` lets in only {count}"));
+        }
     }
     let models = builder.models;
     if report.errors.len() == errors {
-        let trace_file = conf.use_profile.then(|| flags.anchor(TRACE_FILE.into()));
         let pipeline = PipelineSpec {
             stages,
             max_in_flight,
             tries: conf.retry,
             summary_interval: conf.tracer,
-            trace_file,
+            trace_file: conf.use_profile.then(|| flags.anchor(TRACE_FILE.into())),
             is_nameless: name.is_none(),
         };
-        let service = ServiceSpec {
-            pipeline: Some(pipeline),
-            ..ServiceSpec::new(name.map_or("pipeline", |name| name), Vec::new())
-        };
+        let name = name.map_or("pipeline", |name| name);
         spec.models = models;
-        spec.default_service = Some(service.name.clone());
-        spec.services = vec![service];
+        spec.default_service = Some(name.into());
+        spec.services = vec![ServiceSpec { pipeline: Some(pipeline), ..ServiceSpec::new(name, Vec::new()) }];
     }
     ports
 }
 
 fn read(flags: &Flags, report: &mut Report) -> Option<(Conf, Option<Script>)> {
-    if flags.origin("pipeline_script_fd").is_none() {
+    if !flags.is_set("pipeline_script_fd") {
         let document = report.keep(Document::read(&flags.resolve(flags.text("pipeline"))))?;
         return Some((keys::read((&document, &document.root), &Vec::new(), report), None));
     }
-    if let Some(at) = flags.origin("pipeline") {
-        report.error(at, "--pipeline cannot go with a script, which names its own config; remove it");
+    if flags.is_set("pipeline") {
+        report.error(flags.at("pipeline"), "--pipeline cannot go with a script, which names its own config; remove it");
     }
     let script = report.keep(Script::read(flags.number("pipeline_script_fd") as i32))?;
     let document = report.keep(script.config())?;
@@ -140,17 +125,13 @@ type Order<'a> = Vec<(&'a OpConf, Vec<Option<usize>>)>;
 fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Option<Order<'a>> {
     let is_used = |op: &&OpConf| script.is_none_or(|script| script.ops.iter().any(|own| own.name == op.name));
     let (mut rest, unused): (Vec<&OpConf>, Vec<_>) = conf.ops.iter().partition(is_used);
+    let known = list(rest.iter().map(|op| &op.name));
     for op in unused {
-        report.notice(
-            &op.origin,
-            format!("op {:?} has no effect: the script's ops are {}", op.name, list(rest.iter().map(|op| &op.name))),
-        );
+        report.notice(&op.origin, format!("op {:?} has no effect: the script's ops are {known}", op.name));
     }
     if rest.is_empty() {
-        report.error(
-            &conf.origin,
-            "there is no op; add one under `op`, with its `local_service_conf` and `model_config`",
-        );
+        let problem = "there is no op; add one under `op`, with its `local_service_conf` and `model_config`";
+        report.error(&conf.origin, problem);
         return None;
     }
     let errors = report.errors.len();
@@ -164,13 +145,7 @@ fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Op
             }
             Some((names, at)) => {
                 for name in names.iter().filter(|name| !is_op(name) && !REQUEST.contains(&name.as_str())) {
-                    report.error(
-                        at,
-                        format!(
-                            "there is no op {name:?} to read; write request, or one of {}",
-                            list(rest.iter().map(|op| &op.name))
-                        ),
-                    );
+                    report.error(at, format!("there is no op {name:?} to read; write request, or one of {known}"));
                 }
                 if (1..names.len()).any(|index| names[..index].contains(&names[index])) {
                     report.error(at, "`input_ops` names one op twice; remove one");
@@ -184,22 +159,15 @@ fn order<'a>(conf: &'a Conf, script: Option<&Script>, report: &mut Report) -> Op
         let position = |name: &str| {
             if is_op(name) { order.iter().position(|(op, _)| op.name == name).map(Some) } else { Some(None) }
         };
-        let ready = rest
-            .iter()
-            .enumerate()
-            .find_map(|(index, op)| Some((index, sources(op).map(position).collect::<Option<Vec<_>>>()?)));
-        match ready {
-            Some((index, sources)) => {
-                order.push((rest.remove(index), if sources.is_empty() { vec![None] } else { sources }))
-            }
-            None => report.error(
-                &rest[0].origin,
-                format!(
-                    "the ops {} wait for each other in a circle; remove one of their `input_ops`",
-                    list(rest.iter().map(|op| &op.name))
-                ),
-            ),
-        }
+        let positions = |op: &&'a OpConf| sources(op).map(position).collect::<Option<Vec<_>>>();
+        let Some((index, sources)) = rest.iter().enumerate().find_map(|(index, op)| Some((index, positions(op)?)))
+        else {
+            let names = list(rest.iter().map(|op| &op.name));
+            let problem = format!("the ops {names} wait for each other in a circle; remove one of their `input_ops`");
+            report.error(&rest[0].origin, problem);
+            return None;
+        };
+        order.push((rest.remove(index), if sources.is_empty() { vec![None] } else { sources }));
     }
     rest.is_empty().then_some(order)
 }

@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// The queue delay of a model behind Python workers. A worker's batch arrives one request at a time, within about this.
+/// How long a model behind Python workers waits to fill a batch, since a worker's requests arrive one at a time.
 const WORKER_BATCH_DELAY: Duration = Duration::from_micros(200);
 
 pub struct Builder<'a> {
@@ -43,11 +43,8 @@ impl<'a> Builder<'a> {
     }
 
     fn batch_size(&self, op: &OpConf) -> usize {
-        op.batch_size.unwrap_or(if self.in_script(op).is_some_and(|own| own.takes_batches) {
-            DEFAULT_BATCH_SIZE
-        } else {
-            1
-        })
+        let takes_batches = self.in_script(op).is_some_and(|own| own.takes_batches);
+        op.batch_size.unwrap_or(if takes_batches { DEFAULT_BATCH_SIZE } else { 1 })
     }
 
     /// Returns how many requests the op can work on at once.
@@ -85,10 +82,8 @@ impl<'a> Builder<'a> {
             self.report.error(&op.origin, format!("op {:?} has no model; {advice}", op.name));
         }
         if script.is_none() && op.local.is_none() && self.capacity(op) > self.conf.copies {
-            let notice = format!(
-                "`concurrency` and `batch_size` of op {:?} have no effect: it has neither code nor a model here",
-                op.name
-            );
+            let reason = "it has neither code nor a model here";
+            let notice = format!("`concurrency` and `batch_size` of op {:?} have no effect: {reason}", op.name);
             self.report.notice(&op.origin, notice);
         }
         let workers = script.map(|script| {
@@ -98,10 +93,11 @@ impl<'a> Builder<'a> {
                 concurrency: self.concurrency(op),
                 batch: (self.batch_size(op), op.batch_wait.unwrap_or_default()),
                 timeout: op.timeout,
-                declared: (&feeds, &fetches),
                 origin: op.origin.clone(),
             };
             let settings = json!({
+                "feeds": feeds.iter().map(|feed| feed.alias.as_str()).collect::<Vec<_>>(),
+                "fetches": fetches.iter().map(|fetch| fetch.alias.as_str()).collect::<Vec<_>>(),
                 "sources": sources.1,
                 "has_model": call.is_some(),
                 "gives": if is_last { "reply" } else { "objects" },
@@ -152,11 +148,11 @@ impl<'a> Builder<'a> {
             gpu.asked_by = "`device_type` or `devices`".into();
             gpu.cpu_edit = "set `device_type: 0`";
         }
-        let samples = Some(self.flags.text("calib_dir")).filter(|folder| local.use_calib && !folder.is_empty());
+        let samples = self.flags.given("calib_dir").filter(|_| local.use_calib);
         if local.use_calib && local.precision == "int8" && samples.is_none() {
             let advice = "point --calib_dir at a folder of .npz files, or remove it";
-            self.report
-                .error(&local.origin, format!("`use_calib` calibrates from samples, not from live requests; {advice}"));
+            let problem = format!("`use_calib` calibrates from samples, not from live requests; {advice}");
+            self.report.error(&local.origin, problem);
         }
         match local.precision {
             "fp16" => model.precision = Precision::Fp16,

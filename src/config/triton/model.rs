@@ -2,8 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -16,7 +14,7 @@ use tempfile::TempDir;
 use super::{Mode, Source, Upload, backend::Kind, folder, reader::Reader};
 use crate::{
     base::{
-        error::{Error, Origin, Report, Result, error, list},
+        error::{Error, Origin, Report, Result, bail, error, list},
         proto::{
             self,
             inference::{
@@ -29,6 +27,7 @@ use crate::{
         tensor::Name,
     },
     config::prototxt::{self, Document, Place},
+    os::libraries::cache::digest,
 };
 
 /// The time between attempts to recover a broken engine.
@@ -70,15 +69,12 @@ impl Source {
         };
         let has_config = read.as_ref().is_some_and(|(config, _)| *config != ModelConfig::default());
         if read.is_some() && !has_config && upload.config.is_none() && file.exists() {
-            report.notice(
-                &Origin::File(file.display().to_string()),
-                "this is empty, so the model's file decides everything",
-            );
+            let notice = "this is empty, so the model's file decides everything";
+            report.notice(&Origin::File(file.display().to_string()), notice);
         }
+        let completes = self.completion.is_some();
         let entry = read.and_then(|(config, document)| {
-            let place = document.root();
-            let completes = self.completion.is_some();
-            Reader { config, place, folder: &folder, has_files: true, report: &mut report, completes }
+            Reader { config, place: document.root(), folder: &folder, has_files: true, report: &mut report, completes }
                 .entry(name, self, gpus)
         });
         notices.extend(report.notices);
@@ -93,17 +89,15 @@ impl Source {
 /// Checks that a client's config names only libraries in the repository's `folder`, so that it brings no native code.
 fn check_libraries(entry: &Entry, folder: Option<&PathBuf>) -> Result<()> {
     let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
-    let is_inside = |library: &&PathBuf| {
+    let is_inside = |library: &PathBuf| {
         let name = folder.as_ref().and_then(|folder| library.strip_prefix(folder).ok()?.to_str());
         name.is_some_and(|name| folder::inside(Path::new(""), name).is_ok())
     };
-    match entry.models.iter().flat_map(|model| &model.session.op_libraries).find(|library| !is_inside(library)) {
-        Some(_) => Err(error!(
-            Config,
-            "a client's `model_operations` may name only libraries in the model's folder in the repository; put them there, and send no files"
-        )),
-        None => Ok(()),
+    if !entry.models.iter().flat_map(|model| &model.session.op_libraries).all(is_inside) {
+        let rule = "a client's `model_operations` may name only libraries in the model's folder in the repository";
+        bail!(Config, "{rule}; put them there, and send no files");
     }
+    Ok(())
 }
 
 fn report_misnamed(folder: &Path, report: &mut Report) {
@@ -122,13 +116,11 @@ fn from_json(json: &str) -> Result<ModelConfig> {
     let message = message.map_err(|cause| {
         error!(Config, "the `config` parameter is no model config in JSON: {cause}; the config route shows the form")
     })?;
-    Ok(message.transcode_to().expect("one schema made both types"))
+    Ok(prototxt::typed(&message))
 }
 
 /// Finds every mistake that shows in the config alone, without its folder.
-pub fn check_file(path: &Path, report: &mut Report) {
-    let Some((config, document)) = prototxt::read(path, &Origin::CommandLine, report) else { return };
-    let place = document.root();
+pub fn check_file(config: ModelConfig, place: Place, report: &mut Report) {
     let mut reader = Reader { config, place, folder: Path::new(""), has_files: false, report, completes: true };
     let config = &reader.config;
     let names_backend = !(config.backend.is_empty() && config.platform.is_empty());
@@ -164,16 +156,13 @@ impl Reader<'_> {
     }
 
     pub fn inert(&mut self, place: Place, fields: &[(&str, bool)], reason: &str) {
-        for (field, _) in fields.iter().filter(|(_, is_set)| *is_set) {
-            self.report.notice(&place.at(field), format!("`{field}` has no effect: {reason}"));
-        }
+        place.inert(fields, reason, self.report);
     }
 
     /// Resolves a file name that was set at `at`. Returns `None` if the name is invalid or `has_files` is false.
     pub fn file(&mut self, below: &str, name: &str, at: &Origin) -> Option<PathBuf> {
-        self.report
-            .keep(folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error)))
-            .filter(|_| self.has_files)
+        let file = folder::inside(&self.folder.join(below), name).map_err(|error| at.locate(error));
+        self.report.keep(file).filter(|_| self.has_files)
     }
 
     pub fn max_batch(&self) -> usize {
@@ -192,10 +181,8 @@ impl Reader<'_> {
         self.report_unsupported();
         let kind = kind.filter(|_| self.report.errors.is_empty())?;
         if !stated.is_empty() && stated != name {
-            self.error(
-                "name",
-                format!("`name` is {stated:?}, but the folder is {name:?}; make them agree, or remove it"),
-            );
+            let problem = format!("`name` is {stated:?}, but the folder is {name:?}; make them agree, or remove it");
+            self.error("name", problem);
         }
         let versions = self.versions(found, &odd, kind);
         self.check_files();
@@ -220,12 +207,9 @@ impl Reader<'_> {
         let config = Arc::new(self.shown());
         entry.models.iter_mut().for_each(|model| model.config = config.clone());
         for version in versions {
-            let own = entry.models.iter().filter(|model| model.key.version == version);
-            let workflows = own
-                .map(|model| {
-                    WorkflowSpec::chain(name, ["request", "response"], [(name, OpSpec::Infer(model.key.clone()))])
-                })
-                .collect();
+            let infer = (name, OpSpec::Infer(ModelKey { name: name.into(), version }));
+            let workflow = WorkflowSpec::chain(name, ["request", "response"], [infer]);
+            let workflows = if kind == Kind::Ensemble { Vec::new() } else { vec![workflow] };
             entry.services.push(ServiceSpec { version, workflows, config: Some(config.clone()), ..service.clone() });
         }
         Some(entry)
@@ -255,13 +239,10 @@ impl Reader<'_> {
         self.inert(self.place, &[("response_cache", is_cached && !has_cache)], no_cache);
         self.inert(self.place, &[("model_metrics", self.config.model_metrics.is_some())], "the buckets are fixed");
         let tags: Vec<(String, String)> = self.config.metric_tags.clone().into_iter().collect();
-        for (key, _) in
-            tags.iter().filter(|(key, _)| key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
-        {
-            self.error(
-                "metric_tags",
-                format!("the tag {key:?} is no label's name; use letters, digits and underscores"),
-            );
+        let is_label = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        for (key, _) in tags.iter().filter(|(key, _)| !is_label(key)) {
+            let problem = format!("the tag {key:?} is no label's name; use letters, digits and underscores");
+            self.error("metric_tags", problem);
         }
         ServiceSpec { is_cached, labels: self.labels(), tags, ..ServiceSpec::new(name, Vec::new()) }
     }
@@ -279,9 +260,8 @@ impl Reader<'_> {
                 self.error(field, format!("{what} is not supported; {advice}"));
             }
         }
-        for agent in
-            config.model_repository_agents.iter().flat_map(|all| &all.agents).filter(|agent| agent.name != "checksum")
-        {
+        let agents = config.model_repository_agents.iter().flat_map(|all| &all.agents);
+        for agent in agents.filter(|agent| agent.name != "checksum") {
             let problem =
                 format!("the repository agent {:?} is not supported; the only one is \"checksum\"", agent.name);
             self.error("model_repository_agents", problem);
@@ -298,7 +278,7 @@ impl Reader<'_> {
                 continue;
             };
             let Some(file) = self.file("", name, &at) else { continue };
-            let found = self.report.keep(md5(&file).map_err(|cause| at.locate(Error::file("read", &file)(cause))));
+            let found = self.report.keep(digest(Md5::new(), [&file]).map_err(|error| at.locate(error)));
             if let Some(found) = found.filter(|found| !found.eq_ignore_ascii_case(wanted)) {
                 self.report.error(&at, format!("{} has the MD5 {found}, not {wanted}; copy it again", file.display()));
             }
@@ -322,20 +302,15 @@ impl Reader<'_> {
         let folder = self.folder.display();
         let here = Origin::File(self.folder.display().to_string());
         if !odd.is_empty() {
-            self.report
-                .notice(&here, format!("skipped {}: a version's folder is a plain number, such as 1", list(odd)));
+            let notice = format!("skipped {}: a version's folder is a plain number, such as 1", list(odd));
+            self.report.notice(&here, notice);
         }
         // An ensemble's or identity model's version folder is empty, so version control may have dropped it.
         if found.is_empty() && matches!(kind, Kind::Ensemble | Kind::Identity) {
             found.insert(1);
         }
-        let policy = self
-            .config
-            .version_policy
-            .get_or_insert_default()
-            .policy_choice
-            .get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 }));
-        let picked: BTreeSet<u64> = match policy.clone() {
+        let policy = &mut self.config.version_policy.get_or_insert_default().policy_choice;
+        let picked: BTreeSet<u64> = match policy.get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 })) {
             PolicyChoice::All(_) => found.clone(),
             PolicyChoice::Latest(latest) => found.iter().rev().take(latest.num_versions as usize).copied().collect(),
             PolicyChoice::Specific(specific) => specific.versions.iter().map(|&version| version as u64).collect(),
@@ -351,14 +326,4 @@ impl Reader<'_> {
         }
         picked.intersection(&found).copied().collect()
     }
-}
-
-fn md5(file: &Path) -> std::io::Result<String> {
-    let mut file = File::open(file)?;
-    let mut hasher = Md5::new();
-    let mut block = vec![0; 64 << 10];
-    while let length @ 1.. = file.read(&mut block)? {
-        hasher.update(&block[..length]);
-    }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

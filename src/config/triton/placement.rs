@@ -10,6 +10,7 @@ use crate::{
     base::{
         proto::inference::{ModelInstanceGroup, model_instance_group::Kind as Device},
         spec::{Backend, GpuSpec, InterfaceSpec, PlanSpec, Precision, ShapeRange},
+        tensor::shape_from,
     },
     config::{flags::table::MOST_THREADS, prototxt::Place},
 };
@@ -23,19 +24,14 @@ impl Reader<'_> {
     pub fn placement(&mut self, kind: Kind, interface: &InterfaceSpec, gpus: u32) -> (Backend, Precision, usize) {
         let (on_cpu, ids) = self.instances(kind, gpus);
         let threads = on_cpu + ids.len();
-        if on_cpu > 0 && (kind == Kind::TensorRt || !ids.is_empty()) {
-            let problem = if ids.is_empty() {
-                "a plan runs only on a GPU"
-            } else {
-                "one model runs on the CPU or on GPUs, not both"
-            };
-            self.error("instance_group", format!("{problem}; remove the KIND_CPU group"));
+        if on_cpu > 0 && !ids.is_empty() {
+            self.error("instance_group", "one model runs on the CPU or on GPUs, not both; remove the KIND_CPU group");
+        } else if on_cpu > 0 && kind == Kind::TensorRt {
+            self.error("instance_group", "a plan runs only on a GPU; remove the KIND_CPU group");
         }
         if !(1..=MOST_THREADS as usize).contains(&threads) {
-            self.error(
-                "instance_group",
-                format!("there are {threads} instances that are not passive; have 1 to {MOST_THREADS}"),
-            );
+            let problem = format!("there are {threads} instances that are not passive; have 1 to {MOST_THREADS}");
+            self.error("instance_group", problem);
         }
         let accelerator = self.accelerator(kind == Kind::Onnx && !ids.is_empty());
         if ids.is_empty() {
@@ -51,8 +47,7 @@ impl Reader<'_> {
         if kind == Kind::Onnx && accelerator.is_none() {
             return (Backend::Cuda(gpu), Precision::Own, threads);
         }
-        let (plan, precision) =
-            self.plan(accelerator.unwrap_or_else(|| Parameters::new(self.place, [].into_iter())), interface);
+        let (plan, precision) = self.plan(accelerator.unwrap_or_default(), interface);
         (Backend::TensorRt(gpu, plan), precision, threads)
     }
 
@@ -99,16 +94,11 @@ impl Reader<'_> {
             self.report.error(&place.origin(), "`count` and `gpus` cannot be negative");
         }
         if !group.secondary_devices.is_empty() {
-            self.report.error(
-                &place.at("secondary_devices"),
-                "`secondary_devices` is not supported; remove it to run on the GPU",
-            );
+            let problem = "`secondary_devices` is not supported; remove it to run on the GPU";
+            self.report.error(&place.at("secondary_devices"), problem);
         }
-        self.inert(
-            place,
-            &[("profile", group.profile.iter().any(|profile| profile != "0"))],
-            "only a plan's first is used",
-        );
+        let reason = "only a plan's first is used";
+        self.inert(place, &[("profile", group.profile.iter().any(|profile| profile != "0"))], reason);
         let of_triton =
             [("rate_limiter", group.rate_limiter.is_some()), ("host_policy", !group.host_policy.is_empty())];
         self.inert(place, &of_triton, "instances run whenever they have work, on any core");
@@ -149,14 +139,9 @@ impl Reader<'_> {
     }
 
     fn plan(&mut self, mut parameters: Parameters, interface: &InterfaceSpec) -> (PlanSpec, Precision) {
-        let precision =
-            parameters.take(self, "precision_mode", "FP32 or FP16; for INT8, quantise the model itself", |text| {
-                [("FP32", Precision::Own), ("FP16", Precision::Fp16)]
-                    .into_iter()
-                    .find(|each| each.0.eq_ignore_ascii_case(text))
-            });
-        let is_fp16 = parameters.switch(self, "trt_fp16_enable") == Some(true)
-            || precision.is_some_and(|each| each.1 == Precision::Fp16);
+        let parse = |text: &str| Some(text.to_ascii_uppercase()).filter(|mode| mode == "FP32" || mode == "FP16");
+        let mode = parameters.take(self, "precision_mode", "FP32 or FP16; for INT8, quantise the model itself", parse);
+        let is_fp16 = parameters.switch(self, "trt_fp16_enable") == Some(true) || mode.as_deref() == Some("FP16");
         let mut bytes =
             |key| parameters.take(self, key, "a number of bytes", |text| text.parse().ok().filter(|&bytes| bytes > 0));
         let workspace = bytes("max_workspace_size_bytes").or(bytes("trt_max_workspace_size"));
@@ -178,30 +163,18 @@ impl Reader<'_> {
             }
         }
         // The config may fix a dimension that the model leaves open.
-        for port in interface.inputs.iter().filter(|port| !port.dims.is_empty() && !port.is_ragged && !interface.fills)
-        {
-            let Some(item) =
-                port.engine_dims().iter().map(|&size| size.try_into().ok()).collect::<Option<Vec<usize>>>()
-            else {
-                continue;
-            };
+        let is_stated = interface.completion.is_none() && !interface.fills;
+        for port in interface.inputs.iter().filter(|port| is_stated && !port.dims.is_empty() && !port.is_ragged) {
+            let Some(item) = shape_from(port.engine_dims()) else { continue };
             let with_rows = |rows| is_batched.then_some(rows).into_iter().chain(item.clone()).collect();
-            let name = port.name.clone();
-            let origin = port.origin.clone();
             let [least, usual, most] = [1, interface.max_batch, interface.max_batch].map(with_rows);
-            if interface.completion.is_none() {
-                shapes.entry(name.to_string()).or_insert(ShapeRange { name, least, usual, most, origin });
-            }
+            let range = ShapeRange { name: port.name.clone(), least, usual, most, origin: port.origin.clone() };
+            shapes.entry(port.name.to_string()).or_insert(range);
         }
         parameters.report_rest(self);
         let rows = if is_batched { interface.max_batch } else { interface.completion.unwrap_or(1).max(1) };
-        let plan = PlanSpec {
-            shapes: shapes.into_values().collect(),
-            rows,
-            workspace,
-            is_given: false,
-            range_advice: Some(RANGE_ADVICE),
-        };
+        let shapes = shapes.into_values().collect();
+        let plan = PlanSpec { shapes, rows, workspace, is_given: false, range_advice: Some(RANGE_ADVICE) };
         (plan, if is_fp16 { Precision::Fp16 } else { Precision::Own })
     }
 }

@@ -30,8 +30,8 @@ impl Reader<'_> {
             let port = self.port(place, &inputs, &input.name, input.data_type(), (&input.dims, &input.reshape));
             self.refuse_tensorrt_forms(place, input.is_shape_tensor, input.is_non_linear_format_io);
             if input.format != 0 && input.dims.len() != 3 {
-                self.report
-                    .error(&place.at("format"), "`format` needs three `dims`; remove it, since it changes no data");
+                let problem = "`format` needs three `dims`; remove it, since it changes no data";
+                self.report.error(&place.at("format"), problem);
             }
             if input.allow_ragged_batch && (self.max_batch() == 0 || input.optional) {
                 let problem =
@@ -46,12 +46,11 @@ impl Reader<'_> {
             self.refuse_tensorrt_forms(place, output.is_shape_tensor, output.is_non_linear_format_io);
             outputs.push(port);
         }
-        for (side, _) in [("input", &inputs), ("output", &outputs)]
-            .iter()
-            .filter(|(_, ports)| ports.is_empty() && !self.completes)
-            .collect::<Vec<_>>()
-        {
-            self.error(side, format!("the config has no `{side}`; list each with its `name`, `data_type` and `dims`"));
+        for (side, ports) in [("input", &inputs), ("output", &outputs)] {
+            if ports.is_empty() && !self.completes {
+                let problem = format!("the config has no `{side}`; list each with its `name`, `data_type` and `dims`");
+                self.error(side, problem);
+            }
         }
         for (index, scatter) in config.batch_output.iter().enumerate() {
             let at = self.place.nth("batch_output", index).origin();
@@ -74,20 +73,18 @@ impl Reader<'_> {
         code: DataType,
         (dims, reshape): (&[i64], &Option<ModelTensorReshape>),
     ) -> PortSpec {
-        let origin = place.at("dims");
-        let reshape = reshape.as_ref().map(|reshape| reshape.shape.clone());
         let port = PortSpec {
             name: name.into(),
             dtype: dtype(code),
             dims: dims.into(),
-            reshape,
-            origin,
+            reshape: reshape.as_ref().map(|reshape| reshape.shape.clone()),
+            origin: place.at("dims"),
             ..PortSpec::default()
         };
         let fixed =
             |dims: &[i64]| dims.iter().filter(|&&size| size > 0).try_fold(1_i64, |all, size| all.checked_mul(*size));
         let variable = |dims: &[i64]| dims.iter().filter(|&&size| size < 0).count();
-        let is_sound = |dims: &[i64]| {
+        let is_valid = |dims: &[i64]| {
             dims.len() < MOST_DIMENSIONS
                 && dims.iter().all(|&size| size > 0 || size == -1)
                 && fixed(dims).is_some_and(|count| count <= 1 << 40)
@@ -97,18 +94,16 @@ impl Reader<'_> {
             _ if earlier.iter().any(|other| other.name == name) => {
                 ("name", format!("{name:?} is listed twice; remove one"))
             }
-            _ if !self.completes && (port.dtype.is_none() || dims.is_empty()) => {
+            _ if !self.completes && port.is_partial() => {
                 ("name", format!("{name:?} needs both `data_type` and `dims`"))
             }
-            _ if !is_sound(dims) => {
+            _ if !is_valid(dims) => {
                 ("dims", format!("`dims` of {name:?} is {dims:?}; each is a size of 1 or more, or -1 for any"))
             }
-            Some(shape) if !is_sound(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => (
-                "reshape",
-                format!(
-                    "`reshape` of {name:?} is {shape:?}, but its `dims` are {dims:?}; both need as many elements, and as many -1"
-                ),
-            ),
+            Some(shape) if !is_valid(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => {
+                let rule = "both need as many elements, and as many -1";
+                ("reshape", format!("`reshape` of {name:?} is {shape:?}, but its `dims` are {dims:?}; {rule}"))
+            }
             _ => return port,
         };
         self.report.error(&place.at(field), problem);
@@ -117,10 +112,8 @@ impl Reader<'_> {
 
     fn refuse_tensorrt_forms(&mut self, place: Place, is_shape: bool, is_non_linear: bool) {
         if is_shape {
-            self.report.error(
-                &place.at("is_shape_tensor"),
-                "`is_shape_tensor` is not supported; make it a constant of the model",
-            );
+            let problem = "`is_shape_tensor` is not supported; make it a constant of the model";
+            self.report.error(&place.at("is_shape_tensor"), problem);
         }
         if is_non_linear {
             let problem = "`is_non_linear_format_io` is not supported; build the plan with linear inputs and outputs";
@@ -132,8 +125,8 @@ impl Reader<'_> {
         let found = inputs.iter().find(|port| names.len() == 1 && port.name == names[0] && !port.is_optional);
         if found.is_none() || self.max_batch() == 0 {
             let known = list(inputs.iter().filter(|port| !port.is_optional).map(|port| &port.name));
-            self.report
-                .error(at, format!("this needs a `max_batch_size` above 0, and one `source_input` out of: {known}"));
+            let problem = format!("this needs a `max_batch_size` above 0, and one `source_input` out of: {known}");
+            self.report.error(at, problem);
         }
         found.map(|port| port.name.clone())
     }
@@ -143,9 +136,7 @@ impl Reader<'_> {
         for (index, block) in self.config.batch_input.clone().iter().enumerate() {
             let origin = self.place.nth("batch_input", index).origin();
             let Some(source) = self.source_input(&block.source_input, inputs, &origin) else { continue };
-            let Some(dtype) =
-                dtype(block.data_type()).filter(|dtype| matches!(dtype, DType::I32 | DType::I64 | DType::F32))
-            else {
+            let Some(dtype @ (DType::I32 | DType::I64 | DType::F32)) = dtype(block.data_type()) else {
                 self.report.error(&origin, "a `batch_input` needs the `data_type` TYPE_INT32, TYPE_INT64 or TYPE_FP32");
                 continue;
             };
@@ -161,13 +152,8 @@ impl Reader<'_> {
                 if inputs.iter().any(|port| port.name == *name) {
                     self.report.error(&origin, format!("{name:?} is made by the server, so remove it from `input`"));
                 }
-                made.push(MadeInput {
-                    name: name.into(),
-                    dtype,
-                    measure,
-                    source: source.clone(),
-                    origin: origin.clone(),
-                });
+                let source = source.clone();
+                made.push(MadeInput { name: name.into(), dtype, measure, source, origin: origin.clone() });
             }
         }
         made
@@ -175,9 +161,8 @@ impl Reader<'_> {
 
     pub fn labels(&mut self) -> Vec<(Name, Labels)> {
         let mut all = Vec::new();
-        for (index, output) in
-            self.config.output.clone().iter().enumerate().filter(|(_, output)| !output.label_filename.is_empty())
-        {
+        let outputs = self.config.output.clone();
+        for (index, output) in outputs.iter().enumerate().filter(|(_, output)| !output.label_filename.is_empty()) {
             let at = self.place.nth("output", index).at("label_filename");
             let Some(file) = self.file("", &output.label_filename, &at) else { continue };
             let read = std::fs::read(&file).map_err(|cause| {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Kind, Result, bail, catch_panic, error},
+        error::{Error, Kind, Result, bail, catch_panic, error},
         request::Feed,
         tensor::{Buffer, DType, Data, Tensor, checked_count},
     },
@@ -126,7 +126,7 @@ pub struct oarlock_op_call<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OpSource {
     Host,
-    /// A library that Oarlock loaded, and so must keep threads out of during `exit`.
+    /// A library that Oarlock loaded. Oarlock must therefore keep its threads out of that code during `exit`.
     Plugin,
 }
 
@@ -147,7 +147,7 @@ pub(crate) unsafe fn register(op: *const oarlock_op, source: OpSource, types: &m
         bail!(InvalidArgument, "op type {name:?} needs both `create` and `run`");
     };
     process::keep_loaded(run as *const c_void);
-    let user = User::new(op.user);
+    let user = User(op.user);
     let destroy = op.destroy;
     let create = move |setup: &mut Setup| -> Result<Run> {
         let _guard = source.enter()?;
@@ -156,7 +156,7 @@ pub(crate) unsafe fn register(op: *const oarlock_op, source: OpSource, types: &m
         unsafe {
             error::take(create(user.get(), &API, &mut oarlock_op_setup { setup, texts: Vec::new() }, &mut state))
         }?;
-        let instance = Instance { state: User::new(state), destroy, source };
+        let instance = Instance { state: User(state), destroy, source };
         Ok(Box::new(move |call| {
             let _guard = source.enter()?;
             let given = call.signature.inputs.iter().zip(call.inputs.drain(..));
@@ -256,11 +256,8 @@ unsafe extern "C" fn new_output(
         // SAFETY: as above.
         let feed = unsafe { tensor.outline() }?;
         if feed.dtype == DType::String || !tensor.data.is_null() || tensor.size != 0 {
-            bail!(
-                Op,
-                "new_output takes neither strings nor data; leave `data` and `size` of {:?} zero, or use set_output",
-                feed.name
-            );
+            let advice = format!("leave `data` and `size` of {:?} zero, or use set_output", feed.name);
+            bail!(Op, "new_output takes neither strings nor data; {advice}");
         }
         call.check_unset(&feed)?;
         let count = checked_count(&tensor::sizes(&feed.shape)?)?;
@@ -277,11 +274,11 @@ unsafe extern "C" fn new_output(
 
 /// Runs `body` and reports any error as the op's failure, since a wrong output is never the client's fault.
 fn with_op_errors(body: impl FnOnce() -> Result<()>) -> *mut oarlock_error {
-    answer(|| {
-        body().map_err(
-            |cause| if cause.kind == Kind::Op { cause } else { error!(Op, "the op's output is wrong: {cause}") },
-        )
-    })
+    let blame_op = |cause: Error| match cause.kind {
+        Kind::Op => cause,
+        _ => error!(Op, "the op's output is wrong: {cause}"),
+    };
+    answer(|| body().map_err(blame_op))
 }
 
 impl oarlock_op_call<'_> {

@@ -7,7 +7,6 @@ use std::{
         Arc,
         mpsc::{self, RecvTimeoutError, Sender},
     },
-    thread::JoinHandle,
     time::Duration,
 };
 
@@ -18,7 +17,7 @@ use crate::{
         error::{Result, list},
         text,
     },
-    os::threads,
+    os::threads::JoinOnDrop,
 };
 
 /// The time between polls. Files must be equal at two polls in a row, so that none is loaded half written.
@@ -26,22 +25,22 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Watched<T> {
     current: Arc<ArcSwap<T>>,
-    /// The polling thread, and the sender that ends it when dropped.
-    watcher: Option<(Sender<()>, JoinHandle<()>)>,
+    /// The sender that ends the polling thread when it is dropped, and that thread.
+    _watcher: (Sender<()>, JoinOnDrop),
 }
 
 impl<T: Send + Sync + 'static> Watched<T> {
     /// Makes the value and starts to watch `files`. If a later `make` fails, that is logged and the old value stays.
     pub fn follow(files: Vec<PathBuf>, make: impl Fn() -> Result<T> + Send + 'static) -> Result<Self> {
-        let mut taken = contents(&files);
+        let mut loaded = contents(&files);
         let current = Arc::new(ArcSwap::from_pointee(make()?));
         let shared = current.clone();
         let (stop, stopped) = mpsc::channel();
-        let thread = threads::spawn("secrets", move || {
-            let mut seen = taken.clone();
+        let thread = JoinOnDrop::spawn("secrets", move || {
+            let mut seen = loaded.clone();
             while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let before = std::mem::replace(&mut seen, contents(&files));
-                if seen != before || seen == taken {
+                if seen != before || seen == loaded {
                     continue;
                 }
                 match make() {
@@ -52,10 +51,10 @@ impl<T: Send + Sync + 'static> Watched<T> {
                     }
                     Err(error) => tracing::error!("what was loaded before stays in force: {error}"),
                 }
-                taken = seen.clone();
+                loaded = seen.clone();
             }
         })?;
-        Ok(Self { current, watcher: Some((stop, thread)) })
+        Ok(Self { current, _watcher: (stop, thread) })
     }
 
     pub fn get(&self) -> Guard<Arc<T>> {
@@ -63,17 +62,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
     }
 }
 
-impl<T> Drop for Watched<T> {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.watcher.take() {
-            drop(stop);
-            _ = thread.join();
-        }
-    }
-}
-
-/// Reads each regular file, and skips pipes. Contents are compared because a swapped link or a
-/// restored copy may keep its modification time.
+/// Reads each regular file, and skips pipes. Times would not show a change, since a swapped link or a restored copy
+/// may keep its modification time.
 fn contents(files: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
     let read = |file: &PathBuf| fs::metadata(file).ok()?.is_file().then(|| text::read_bytes(file).ok())?;
     files.iter().map(read).collect()

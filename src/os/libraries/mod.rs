@@ -38,10 +38,7 @@ impl Libraries {
 
     /// Returns the path that the user gave for the package, by a flag or an environment variable.
     pub fn chosen(&self, package: &Package) -> Option<&Path> {
-        let ToolSpec { onnxruntime, paddle2onnx, paddle3, tensorrt, .. } = &self.0;
-        let paths =
-            [("onnxruntime", onnxruntime), ("paddle2onnx", paddle2onnx), ("paddle3", paddle3), ("tensorrt", tensorrt)];
-        paths.into_iter().find(|(flag, _)| *flag == package.flag)?.1.as_deref()
+        self.0.chosen.get(package.flag).map(PathBuf::as_path)
     }
 
     pub fn needs_cuda(&self) -> bool {
@@ -50,7 +47,7 @@ impl Libraries {
 
     /// Returns the folder of the Python packages that change precision, and fetches them first if need be.
     pub fn onnx_tools(&self) -> Result<PathBuf> {
-        if let Some(chosen) = &self.0.onnx_tools {
+        if let Some(chosen) = self.0.chosen.get("onnx_tools") {
             return Ok(chosen.clone());
         }
         let cache_folder = self.cache_folder(cache::LIBRARIES)?;
@@ -68,34 +65,24 @@ impl Libraries {
         )
     }
 
-    /// Finds the package's main library: at the user's path if one is set, or else beside the
-    /// program or `liboarlock.so`, in the Python that installed the program, or in the cache. A
-    /// damaged cache entry is fetched again.
+    /// Finds the package's main library. If the user set a path, only that is searched. Otherwise it looks beside the
+    /// program or `liboarlock.so`, in the Python that installed the program, and in the cache, which it repairs.
     pub fn find(&self, package: &Package) -> Result<Option<PathBuf>> {
         if let Some(chosen) = self.chosen(package) {
             let found = if chosen.is_file() { Some(chosen.into()) } else { library_in(chosen, package) };
-            let name = package.flag;
-            let variable = package.flag.to_uppercase();
-            let missing = || {
-                let chosen = chosen.display();
-                let library = package.library;
-                error!(
-                    MissingLibrary,
-                    "there is no {library}* at {chosen}; correct or unset --{name} or OARLOCK_{variable}"
-                )
-            };
+            let Package { flag, library, .. } = package;
+            let advice = format!("correct or unset --{flag} or OARLOCK_{}", flag.to_uppercase());
+            let missing = || error!(MissingLibrary, "there is no {library}* at {}; {advice}", chosen.display());
             return found.and_then(|path| std::path::absolute(path).ok()).map(Some).ok_or_else(missing);
         }
         let ours = [env::current_exe().ok(), process::file_at(library_in as *const _)];
-        let beside = ours
-            .iter()
-            .flatten()
-            .filter_map(|file| file.parent())
-            .flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
-        // The two converters' libraries have one name, so only their folders tell them apart.
-        let loose = package.name == catalog::ONNXRUNTIME.name;
-        let beside = beside.flat_map(|folder| [Some(folder.join(package.name)), loose.then_some(folder)]).flatten();
-        let of_wheel = ours[0].as_deref().filter(|_| loose).and_then(engine_beside_wheel);
+        let folders = ours.iter().flatten().filter_map(|file| file.parent());
+        let beside = folders.flat_map(|folder| [folder.to_path_buf(), folder.join("../lib")]);
+        // Only ONNX Runtime may lie outside a folder of its own, since the two converters' libraries have one name.
+        let needs_no_folder = package.name == catalog::ONNXRUNTIME.name;
+        let beside =
+            beside.flat_map(|folder| [Some(folder.join(package.name)), needs_no_folder.then_some(folder)]).flatten();
+        let of_wheel = ours[0].as_deref().filter(|_| needs_no_folder).and_then(engine_beside_wheel);
         if let Some(found) = beside.chain(of_wheel).find_map(|folder| library_in(&folder, package)) {
             return Ok(Some(found));
         }
