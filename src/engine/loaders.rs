@@ -1,11 +1,7 @@
 //! Lists the engines, and chooses one for a model.
 
-use std::sync::Arc;
-
 use super::{
-    Load, Loaded, Loader, identity,
-    one_by_one::OneByOne,
-    onnx,
+    Load, Loaded, Loader, identity, one_by_one, onnx,
     prepare::Contents,
     python, tensorrt,
     user::{self, OpTypes},
@@ -29,12 +25,7 @@ pub fn load(spec: &ModelSpec, libraries: &Libraries, op_types: &OpTypes) -> Resu
     for loader in LOADERS {
         match loader(&load) {
             Ok(None) => {}
-            Ok(Some(Loaded::Tensors(engine, graph @ Some(_))))
-                if load.contents.iter().any(Contents::takes_one_image) =>
-            {
-                return Ok(Loaded::Tensors(Arc::new(OneByOne::new(engine)), graph));
-            }
-            Ok(Some(loaded)) => return Ok(loaded),
+            Ok(Some(loaded)) => return Ok(one_by_one::wrap(loaded, &load)),
             Err(error) if error.kind == Kind::Unsupported => load.unsupported = Some(error),
             Err(error) => return Err(error),
         }

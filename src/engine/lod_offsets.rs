@@ -3,7 +3,7 @@
 //! An integer input or output named `X.lod` holds the offsets of `X`; `X.lod1` holds a second, inner level.
 //! This wrapper hides those offset tensors from the signature, and fills and reads them on each run.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 use super::{Engine, Executor};
 use crate::base::{
@@ -38,10 +38,8 @@ pub fn wrap(engine: Arc<dyn Engine>) -> Result<Arc<dyn Engine>> {
 
 fn roles(all: &[TensorInfo]) -> Result<(Vec<TensorInfo>, Vec<Role>)> {
     let owner = |info: &TensorInfo| {
-        let (name, level) = [".lod", ".lod1"]
-            .into_iter()
-            .zip(0..)
-            .find_map(|(end, level)| Some((info.name.strip_suffix(end)?, level)))?;
+        let levels = [(".lod", 0), (".lod1", 1)];
+        let (name, level) = levels.into_iter().find_map(|(end, level)| Some((info.name.strip_suffix(end)?, level)))?;
         all.iter().find(|other| other.name == name).map(|other| (&other.name, level))
     };
     let mut visible: Vec<TensorInfo> = all.iter().filter(|info| owner(info).is_none()).cloned().collect();
@@ -52,9 +50,8 @@ fn roles(all: &[TensorInfo]) -> Result<(Vec<TensorInfo>, Vec<Role>)> {
             bail!(Config, "{info} would hold the offsets of other offsets; rename it");
         };
         if level.is_some() {
-            if !matches!(info.dtype, DType::I32 | DType::I64)
-                || info.dims.as_ref().is_some_and(|dims| dims[..] != [None])
-            {
+            let is_list = info.dims.as_ref().is_none_or(|dims| dims[..] == [None]);
+            if !is_list || !matches!(info.dtype, DType::I32 | DType::I64) {
                 bail!(Config, "{info} is named as the LoD offsets of {name:?}, so it must be INT64 or INT32 [-1]");
             }
             if !all.iter().any(|other| other.name == format!("{name}.lod")) {
@@ -71,10 +68,6 @@ fn roles(all: &[TensorInfo]) -> Result<(Vec<TensorInfo>, Vec<Role>)> {
 }
 
 impl Engine for WithOffsets {
-    fn describe(&self) -> String {
-        self.inner.describe()
-    }
-
     fn signature(&self) -> &Signature {
         &self.signature
     }
@@ -84,19 +77,15 @@ impl Engine for WithOffsets {
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(OffsetExecutor { inner: self.inner.clone().executor(slot)?, engine: self }))
+        let mut inner = self.inner.clone().executor(slot)?;
+        Ok(Box::new(move |inputs: &[Gather]| self.run(&mut *inner, inputs)))
     }
 }
 
-struct OffsetExecutor {
-    inner: Box<dyn Executor>,
-    engine: Arc<WithOffsets>,
-}
-
-impl Executor for OffsetExecutor {
-    fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
+impl WithOffsets {
+    fn run(&self, inner: &mut dyn Executor, inputs: &[Gather]) -> Result<Vec<Tensor>> {
         let mut offsets = Vec::new();
-        for (role, info) in self.engine.inputs.iter().zip(&self.engine.inner.signature().inputs) {
+        for (role, info) in self.inputs.iter().zip(&self.inner.signature().inputs) {
             let Some(level) = role.level else { continue };
             let lod = inputs[role.visible].lod();
             let level =
@@ -105,15 +94,14 @@ impl Executor for OffsetExecutor {
                 level.iter().flat_map(|&offset| (offset as u64).to_le_bytes().into_iter().take(info.dtype.size()));
             offsets.push(Tensor::new(info.dtype, [level.len()][..].into(), Data::Dense(bytes.collect()))?);
         }
-        let mut offsets: VecDeque<Gather> = offsets.iter().map(Gather::single).collect();
-        let pick =
-            |role: &Role| if role.level.is_some() { offsets.pop_front() } else { Some(inputs[role.visible].view()) };
-        let results = self.inner.run(&self.engine.inputs.iter().filter_map(pick).collect::<Vec<_>>())?;
+        let mut offsets = offsets.iter().map(Gather::single);
+        let pick = |role: &Role| if role.level.is_some() { offsets.next() } else { Some(inputs[role.visible].view()) };
+        let results = inner.run(&self.inputs.iter().filter_map(pick).collect::<Vec<_>>())?;
 
-        let outputs = &self.engine.signature.outputs;
+        let outputs = &self.signature.outputs;
         let mut levels: Vec<_> = outputs.iter().map(|info| vec![Vec::new(); info.lod_levels]).collect();
         let mut tensors = Vec::new();
-        for (role, tensor) in self.engine.outputs.iter().zip(results) {
+        for (role, tensor) in self.outputs.iter().zip(results) {
             match role.level {
                 // A negative offset wraps to a huge one, which the check below refuses.
                 Some(level) => {
@@ -123,9 +111,8 @@ impl Executor for OffsetExecutor {
             }
         }
         let attach = |((tensor, levels), info): ((Tensor, _), &TensorInfo)| {
-            tensor
-                .with_lod(Lod::new(levels))
-                .map_err(|cause| error!(Engine, "the model gave bad offsets for {info}: {cause}"))
+            let bad_offsets = |cause| error!(Engine, "the model gave bad offsets for {info}: {cause}");
+            tensor.with_lod(Lod::new(levels)).map_err(bad_offsets)
         };
         tensors.into_iter().zip(levels).zip(outputs).map(attach).collect()
     }

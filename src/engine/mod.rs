@@ -79,14 +79,16 @@ impl Default for Traits {
 
 /// A loaded model that takes joined tensors. It holds the weights once, however many executors it makes.
 pub trait Engine: Send + Sync {
-    /// Returns the engine's name and version, for the log and the status.
-    fn describe(&self) -> String;
-
     fn signature(&self) -> &Signature;
 
-    /// Returns the engine that this one wraps, if any. `traits`, `fault` and `workers` then default to that engine's.
+    /// Returns the engine that this one wraps, if any. `describe`, `traits`, `fault` and `workers` default to its own.
     fn inner(&self) -> Option<&dyn Engine> {
         None
+    }
+
+    /// Returns the engine's name and version, for the log and the status. An engine that wraps none must define it.
+    fn describe(&self) -> String {
+        self.inner().map(Engine::describe).unwrap_or_default()
     }
 
     fn traits(&self) -> Traits {

@@ -3,22 +3,27 @@
 
 use std::sync::Arc;
 
-use super::{Engine, Executor, joined};
+use super::{Engine, Executor, Load, Loaded, joined, prepare::Contents};
 use crate::base::{
     error::{Result, bail},
     tensor::{Gather, Signature, Tensor},
 };
 
-pub struct OneByOne {
+struct OneByOne {
     inner: Arc<dyn Engine>,
     signature: Signature,
 }
 
-impl OneByOne {
-    pub fn new(inner: Arc<dyn Engine>) -> Self {
-        let mut signature = inner.signature().clone();
-        signature.outputs.iter_mut().filter_map(|info| info.dims.as_mut()?.first_mut()).for_each(|rows| *rows = None);
-        Self { inner, signature }
+/// Wraps the engine of a detector that was converted to ONNX, and returns any other as it is.
+pub fn wrap(loaded: Loaded, load: &Load) -> Loaded {
+    match loaded {
+        Loaded::Tensors(inner, graph @ Some(_)) if load.contents.as_ref().is_some_and(Contents::takes_one_image) => {
+            let mut signature = inner.signature().clone();
+            let rows = signature.outputs.iter_mut().filter_map(|info| info.dims.as_mut()?.first_mut());
+            rows.for_each(|rows| *rows = None);
+            Loaded::Tensors(Arc::new(OneByOne { inner, signature }), graph)
+        }
+        other => other,
     }
 }
 

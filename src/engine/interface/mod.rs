@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 use super::{Engine, Executor};
 use crate::base::{
     error::{Result, error},
-    spec::{InterfaceSpec, MadeInput, Measure, reshaped},
+    spec::{InterfaceSpec, MadeInput, Measure, PortSpec, reshaped},
     tensor::{Gather, Shape, Signature, Tensor},
 };
 
@@ -54,17 +54,12 @@ pub fn wrap(inner: Arc<dyn Engine>, declared: &InterfaceSpec) -> Result<(Arc<dyn
         visible(name).map(given).or(made).unwrap_or(InputSource::Absent)
     };
     let input_sources = real.inputs.iter().map(|info| input_source(&info.name)).collect();
-    let output_positions =
-        spec.outputs.iter().filter_map(|port| real.outputs.iter().position(|info| info.name == port.name));
-    let output_positions = output_positions.collect();
+    let output_position = |port: &PortSpec| real.outputs.iter().position(|info| info.name == port.name);
+    let output_positions = spec.outputs.iter().filter_map(output_position).collect();
     Ok((Arc::new(Adapter { inner, spec: spec.clone(), signature, input_sources, output_positions }), spec))
 }
 
 impl Engine for Adapter {
-    fn describe(&self) -> String {
-        self.inner.describe()
-    }
-
     fn signature(&self) -> &Signature {
         &self.signature
     }
@@ -78,15 +73,9 @@ impl Engine for Adapter {
         if self.changes_nothing() {
             return Ok(inner);
         }
-        Ok(Box::new(move |inputs: &[Gather]| {
-            let outputs = self.with_inner_inputs(inputs, |inputs| inner.run(inputs))?;
-            self.visible_outputs(&outputs, &self.lone_shapes(inputs))
-        }))
+        Ok(Box::new(move |inputs: &[Gather]| self.run(&mut *inner, inputs)))
     }
 }
-
-/// The position of each output that is shaped like an input, with that input's shape. A merged run has no entries.
-type LoneShapes = SmallVec<[(usize, Shape); 1]>;
 
 impl Adapter {
     fn changes_nothing(&self) -> bool {
@@ -99,7 +88,7 @@ impl Adapter {
             && self.output_positions.iter().copied().eq(0..self.inner.signature().outputs.len())
     }
 
-    fn with_inner_inputs<T>(&self, inputs: &[Gather], run: impl FnOnce(&[Gather]) -> Result<T>) -> Result<T> {
+    fn run(&self, executor: &mut dyn Executor, inputs: &[Gather]) -> Result<Vec<Tensor>> {
         let absent = Tensor::absent();
         let batch = usize::from(self.spec.max_batch > 0);
         let mut made: SmallVec<[Tensor; 1]> = SmallVec::new();
@@ -130,39 +119,31 @@ impl Adapter {
                 InputSource::Absent => Gather::single(&absent),
             });
         }
-        run(&inner)
-    }
-
-    fn lone_shapes(&self, inputs: &[Gather]) -> LoneShapes {
-        let likes = self.signature.outputs.iter().enumerate().filter_map(|(index, info)| Some((index, info.like?)));
-        let lone = likes.filter(|(_, like)| inputs[*like].parts().len() == 1);
-        lone.map(|(index, like)| (index, inputs[like].parts()[0].shape().into())).collect()
-    }
-
-    fn visible_outputs(&self, inner: &[Tensor], lone: &LoneShapes) -> Result<Vec<Tensor>> {
-        let batch = usize::from(self.spec.max_batch > 0);
+        let results = executor.run(&inner)?;
         let mut outputs = Vec::with_capacity(self.output_positions.len());
-        for (index, (port, &position)) in self.spec.outputs.iter().zip(&self.output_positions).enumerate() {
-            let tensor = inner[position].clone();
-            let shape = match (&port.reshape, lone.iter().find(|lone| lone.0 == index)) {
-                _ if tensor.is_absent() => None,
-                (_, Some((_, shape))) => Some(Some(shape.clone())),
-                (Some(from), _) if port.shaped_like.is_none() => {
-                    Some(reshaped(tensor.shape(), batch, from, &port.dims))
-                }
-                _ => None,
-            };
-            outputs.push(match shape {
-                None => tensor,
-                Some(shape) => shape.and_then(|shape| tensor.reshaped(shape)).ok_or_else(|| {
-                    let name = &port.name;
-                    let came = inner[position].shape();
-                    let setting = if port.shaped_like.is_some() { "batch_output" } else { "reshape" };
-                    error!(Engine, "the model gave {name:?} the shape {came:?}, which its `{setting}` does not fit")
-                })?,
-            });
+        for (index, &position) in self.output_positions.iter().enumerate() {
+            outputs.push(self.visible_output(index, &results[position], inputs)?);
         }
         Ok(outputs)
+    }
+
+    /// Gives the output at `index` its declared shape. One that is shaped like an input stays flat in a merged run.
+    fn visible_output(&self, index: usize, tensor: &Tensor, inputs: &[Gather]) -> Result<Tensor> {
+        let port = &self.spec.outputs[index];
+        let like = self.signature.outputs[index].like.map(|like| inputs[like].parts());
+        let batch = usize::from(self.spec.max_batch > 0);
+        let shape = match (like, &port.reshape) {
+            _ if tensor.is_absent() => return Ok(tensor.clone()),
+            (Some([only]), _) => Some(only.shape().into()),
+            (_, Some(from)) if port.shaped_like.is_none() => reshaped(tensor.shape(), batch, from, &port.dims),
+            _ => return Ok(tensor.clone()),
+        };
+        shape.and_then(|shape| tensor.clone().reshaped(shape)).ok_or_else(|| {
+            let name = &port.name;
+            let came = tensor.shape();
+            let setting = if port.shaped_like.is_some() { "batch_output" } else { "reshape" };
+            error!(Engine, "the model gave {name:?} the shape {came:?}, which its `{setting}` does not fit")
+        })
     }
 }
 

@@ -56,11 +56,8 @@ fn complete_dims(port: &mut PortSpec, info: &TensorInfo, is_batched: bool) -> Re
     let own = info.signed_dims().map(|dims| dims.get(usize::from(is_batched)..).unwrap_or(&[]).to_vec());
     if port.dims.is_empty() {
         let Some(own) = &own else {
-            bail!(
-                Config,
-                "the model does not give the rank of {:?}; list it in the config, with its `dims`",
-                port.name
-            );
+            let name = &port.name;
+            bail!(Config, "the model does not give the rank of {name:?}; list it in the config, with its `dims`");
         };
         port.dims = if own.is_empty() { vec![1] } else { own.clone() };
         port.reshape = port.reshape.take().or(own.is_empty().then(Vec::new));
