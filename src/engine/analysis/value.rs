@@ -195,10 +195,7 @@ impl Grid {
     /// Returns the element that broadcasting puts at `position` of a larger shape.
     pub fn broadcast_at(&self, position: &[usize]) -> Option<Element> {
         let own = position.get(position.len().checked_sub(self.shape.len())?..)?;
-        self.at(&own
-            .iter()
-            .zip(&self.shape)
-            .map(|(&place, &size)| if size == 1 { 0 } else { place })
-            .collect::<Vec<_>>())
+        let places = own.iter().zip(&self.shape).map(|(&place, &size)| if size == 1 { 0 } else { place });
+        self.at(&places.collect::<Vec<_>>())
     }
 }

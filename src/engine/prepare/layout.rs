@@ -37,20 +37,14 @@ impl Contents {
         let is_dir = fs::metadata(path).map_err(Error::file("read", path))?.is_dir();
         if !is_dir && (is_given || is_plan(&path.to_string_lossy())) {
             let namesake = Some(path.with_extension("onnx")).filter(|file| file.is_file());
-            return Ok(Self {
-                plans: vec![path.into()],
-                is_named_plan: true,
-                source: namesake.map(|file| Layout::of(&file)),
-            });
+            let source = namesake.map(|file| Layout::of_file(&file));
+            return Ok(Self { plans: vec![path.into()], is_named_plan: true, source });
         }
         let names = if is_dir { file_names(path)? } else { BTreeSet::new() };
         let plans: Vec<PathBuf> = names.iter().filter(|name| is_plan(name)).map(|name| path.join(name)).collect();
         let is_model = |name: &String| name.to_lowercase().ends_with(".onnx") || is_program(name, &names);
-        let source = if plans.is_empty() {
-            Some(Ok(Layout::of(path)?))
-        } else {
-            names.iter().any(is_model).then(|| Layout::of(path))
-        };
+        let layout = || if is_dir { Layout::of_folder(path, &names) } else { Layout::of_file(path) };
+        let source = if plans.is_empty() { Some(Ok(layout()?)) } else { names.iter().any(is_model).then(layout) };
         Ok(Self { plans, is_named_plan: false, source })
     }
 
@@ -88,31 +82,28 @@ pub struct PaddleFiles {
 }
 
 impl Layout {
-    fn of(path: &Path) -> Result<Self> {
-        if !fs::metadata(path).map_err(Error::file("read", path))?.is_dir() {
-            let names = file_names(folder_of(path))?;
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            return match () {
-                _ if is_program(&name, &names) => paddle(path.into(), &names),
-                _ if name.to_lowercase().ends_with(".onnx") => onnx(path.into()),
-                _ => onnx(path.into()).map_err(|_| {
-                    error!(
-                        Config,
-                        "{} is not a model; name a model's folder or an .onnx file, and unpack an archive first",
-                        path.display()
-                    )
-                }),
-            };
+    fn of_file(path: &Path) -> Result<Self> {
+        let names = file_names(folder_of(path))?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if is_program(&name, &names) {
+            return paddle(path.into(), &names);
         }
-        let names = file_names(path)?;
+        let layout = onnx(path.into());
+        if layout.is_err() && !name.to_lowercase().ends_with(".onnx") {
+            let advice = "name a model's folder or an .onnx file, and unpack an archive first";
+            bail!(Config, "{} is not a model; {advice}", path.display());
+        }
+        layout
+    }
+
+    /// Finds the one model among `names`, which are the files in the folder at `path`.
+    fn of_folder(path: &Path, names: &BTreeSet<String>) -> Result<Self> {
+        let shown = path.display();
         if names.contains("encrypt_model") && names.contains("encrypt_params") {
-            bail!(
-                Config,
-                "{} holds an encrypted model (`encrypt_model`), which is not supported; serve a decrypted copy",
-                path.display()
-            );
+            let advice = "serve a decrypted copy";
+            bail!(Config, "{shown} holds an encrypted model (`encrypt_model`), which is not supported; {advice}");
         }
-        let programs: Vec<&String> = names.iter().filter(|name| is_program(name, &names)).collect();
+        let programs: Vec<&String> = names.iter().filter(|name| is_program(name, names)).collect();
         let ending_in = |ending| names.iter().filter(move |name| name.to_lowercase().ends_with(ending));
         let mut onnx_files: Vec<&String> = ending_in(".onnx").collect();
         // ONNX Runtime's converter writes an .ort file beside the model that it was made from.
@@ -121,23 +112,21 @@ impl Layout {
         }
         let stem = |name: &str| name.rsplit_once('.').map_or(name, |parts| parts.0).to_owned();
         match (&programs[..], &onnx_files[..]) {
-            ([program], []) => paddle(path.join(program), &names),
+            ([program], []) => paddle(path.join(program), names),
             // Paddle 3 can save a program both as JSON and as protobuf. The protobuf needs a far smaller converter.
             ([json, older], []) if stem(json) == stem(older) && json.ends_with(".json") => {
-                paddle(path.join(older), &names)
+                paddle(path.join(older), names)
             }
             ([], [model]) => onnx(path.join(model)),
             ([], []) => bail!(
                 Config,
-                "{} holds no model: it needs an .onnx or .ort file, a .plan, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
-                path.display(),
+                "{shown} holds no model: it needs an .onnx or .ort file, a .plan, `__model__`, a .pdmodel, or a .json with its .pdiparams, but has: {}{}",
                 list(names.iter().take(12)),
                 inner_folders(path)
             ),
             _ => bail!(
                 Config,
-                "{} holds several models ({}); name the file to serve instead of the folder",
-                path.display(),
+                "{shown} holds several models ({}); name the file to serve instead of the folder",
                 list(programs.iter().chain(&onnx_files))
             ),
         }
@@ -169,10 +158,9 @@ fn inner_folders(folder: &Path) -> String {
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
     let inner: BTreeSet<String> = inner.map(|path| path.display().to_string()).collect();
     if inner.is_empty() {
-        String::new()
-    } else {
-        format!("; if the model is in one of its folders, name that: {}", list(inner.iter().take(12)))
+        return String::new();
     }
+    format!("; if the model is in one of its folders, name that: {}", list(inner.iter().take(12)))
 }
 
 fn is_program(name: &str, names: &BTreeSet<String>) -> bool {
@@ -221,11 +209,10 @@ fn paddle(program: PathBuf, names: &BTreeSet<String>) -> Result<Layout> {
             mistranslation: paddle_operators::check_json(operations),
         }));
     }
-    let blocks = Program::decode(&bytes[..])
-        .ok()
-        .map(|parsed| parsed.blocks)
-        .filter(|blocks| !blocks.is_empty())
-        .ok_or_else(damaged)?;
+    let blocks = Program::decode(&bytes[..]).unwrap_or_default().blocks;
+    if blocks.is_empty() {
+        return Err(damaged());
+    }
     let operators =
         blocks.iter().flat_map(|block| &block.operators).map(|operator| operator.r#type().to_owned()).collect();
     let variables = blocks.iter().flat_map(|block| &block.variables);

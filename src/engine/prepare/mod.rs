@@ -62,13 +62,6 @@ impl Onnx {
         Ok(Self { source: onnx.source, edited: Some(edited), ..Self::read(path.into())? })
     }
 
-    /// Returns the name of the graph's file and then those of its external weights, all relative to its folder.
-    fn names(&self) -> impl Iterator<Item = &Path> {
-        [Path::new(self.source.file_name().unwrap_or_default())]
-            .into_iter()
-            .chain(self.summary.external.iter().map(AsRef::as_ref))
-    }
-
     fn files(&self) -> Vec<PathBuf> {
         let weights = self.summary.external.iter().map(|name| folder_of(&self.source).join(name));
         [self.file.clone()].into_iter().chain(weights).collect()
@@ -85,13 +78,12 @@ impl Onnx {
 
     /// Copies the graph and its external weights into `folder`, and returns the path of the graph's copy.
     pub fn copy_to(&self, folder: &Path) -> Result<PathBuf> {
-        for (name, from) in self.names().zip(self.files()) {
-            let to = folder.join(name);
-            fs::create_dir_all(folder_of(&to))
-                .and_then(|()| fs::copy(&from, &to))
-                .map_err(Error::file("copy", &from))?;
+        let graph = folder.join(self.source.file_name().unwrap_or_default());
+        let weights = self.summary.external.iter().map(|name| folder.join(name));
+        for (from, to) in self.files().iter().zip([graph.clone()].into_iter().chain(weights)) {
+            fs::create_dir_all(folder_of(&to)).and_then(|()| fs::copy(from, &to)).map_err(Error::file("copy", from))?;
         }
-        Ok(folder.join(self.source.file_name().unwrap_or_default()))
+        Ok(graph)
     }
 }
 
@@ -153,11 +145,8 @@ impl Graph {
                 Backend::TensorRt(..) => "there is nothing to prepare",
                 _ => "set `use_trt: true` or --use_trt to run it",
             };
-            bail!(
-                Config,
-                "{} is a TensorRT plan with no ONNX or Paddle model beside it; {advice}",
-                contents.plans[0].display()
-            );
+            let plan = contents.plans[0].display();
+            bail!(Config, "{plan} is a TensorRT plan with no ONNX or Paddle model beside it; {advice}");
         };
         Self::of(layout, spec, libraries)
     }

@@ -9,9 +9,12 @@ use std::{
 };
 
 use super::edits;
-use crate::base::{
-    error::{Error, Result, bail, error},
-    tensor::Name,
+use crate::{
+    base::{
+        error::{Error, Result, bail, error},
+        tensor::Name,
+    },
+    engine::analysis::onnx::Port,
 };
 
 const DEEPEST: usize = 64;
@@ -90,27 +93,6 @@ struct Entry {
     value: String,
 }
 
-/// Declares a message of which one field is read.
-macro_rules! message {
-    ($name:ident: $($attribute:meta),+; $type:ty) => {
-        #[derive(prost::Message)]
-        struct $name(#[prost($($attribute),+)] $type);
-    };
-}
-
-#[derive(prost::Message)]
-struct ValueInfo {
-    #[prost(string, tag = "1")]
-    name: String,
-    #[prost(message, optional, tag = "2")]
-    kind: Option<Type>,
-}
-
-message!(Type: message, optional, tag = "1"; Option<TensorType>);
-message!(TensorType: message, optional, tag = "2"; Option<Shape>);
-message!(Shape: message, repeated, tag = "1"; Vec<Dimension>);
-message!(Dimension: int64, optional, tag = "1"; Option<i64>);
-
 /// Scans the file. It fails if the file is cut short, or keeps weights outside its folder.
 pub fn scan(path: &Path) -> Result<Summary> {
     let file = File::open(path).map_err(Error::file("read", path))?;
@@ -133,12 +115,8 @@ pub fn scan(path: &Path) -> Result<Summary> {
     })?;
     let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if let Some(outside) = walk.found.external.iter().find(|file| !file.components().all(inside)) {
-        bail!(
-            Config,
-            "{} keeps weights outside its folder, in {}; save it with them beside it",
-            path.display(),
-            outside.display()
-        );
+        let [path, outside] = [path, outside].map(Path::display);
+        bail!(Config, "{path} keeps weights outside its folder, in {outside}; save it with them beside it");
     }
     walk.found.inputs.retain(|input| !walk.weights.contains(input.name.as_bytes()));
     Ok(walk.found)
@@ -178,13 +156,11 @@ impl Walk {
                 Some(Message::Input) if depth == 1 => {
                     let bytes = self.bytes(length)?;
                     let places = (self.position..).zip(bytes.windows(PLACEHOLDER.len()));
-                    self.found
-                        .placeholders
-                        .extend(places.filter(|place| place.1 == PLACEHOLDER).map(|place| place.0 + 2));
-                    let ValueInfo { name, kind } = prost::Message::decode(&bytes[..])?;
-                    let shape = kind.and_then(|kind| kind.0?.0);
-                    let dims = shape.map(|shape| shape.0.iter().map(|dim| dim.0?.try_into().ok()).collect());
-                    self.found.inputs.push(Input { name: name.into(), dims });
+                    let placeholders = places.filter(|place| place.1 == PLACEHOLDER).map(|place| place.0 + 2);
+                    self.found.placeholders.extend(placeholders);
+                    let port: Port = prost::Message::decode(&bytes[..])?;
+                    let dims = port.shape().map(|shape| shape.iter().map(|dim| dim.0?.try_into().ok()).collect());
+                    self.found.inputs.push(Input { name: port.name.into(), dims });
                 }
                 Some(Message::TensorName) if depth == 2 => {
                     let name = self.bytes(length)?;
@@ -198,11 +174,10 @@ impl Walk {
                         _ => {}
                     }
                 }
-                Some(Message::Input | Message::TensorName | Message::Metadata) => {
+                None | Some(Message::Input | Message::TensorName | Message::Metadata) => {
                     self.reader.seek_relative(length as i64)?
                 }
                 Some(inner) => self.message(inner, stop, depth + 1)?,
-                None => self.reader.seek_relative(length as i64)?,
             }
             self.position = stop;
         }

@@ -1,6 +1,7 @@
 //! Converts Paddle models to ONNX. The official converter runs in a child process, since it aborts on bad input.
 
 use std::{
+    env,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -8,12 +9,9 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    layout::{JSON_OPERATIONS, PaddleFiles, folder_of},
-    paddle_operators::Mistranslation,
-};
+use super::layout::{JSON_OPERATIONS, PaddleFiles, folder_of};
 use crate::{
-    base::error::{Error, Kind, Result, bail, error, list},
+    base::error::{Error, Result, bail, error, list},
     os::libraries::{
         Libraries, cache,
         catalog::{PADDLE2ONNX, PADDLE3, Package},
@@ -32,12 +30,8 @@ const CONVERTED: &str = "model.onnx";
 /// Returns the converted ONNX file, from the cache if the same content was converted before. The error is `Unsupported`
 /// if the converter lacks one of the model's operators, or would get one wrong.
 pub fn to_onnx(files: &PaddleFiles, libraries: &Libraries) -> Result<PathBuf> {
-    if let Some(Mistranslation { operator, problem }) = &files.mistranslation {
-        bail!(
-            Unsupported,
-            "{} cannot be converted to ONNX at operator `{operator}`, {problem}",
-            files.program.display()
-        );
+    if let Some(mistranslation) = &files.mistranslation {
+        bail!(Unsupported, "{} cannot be converted to ONNX at {mistranslation}", files.program.display());
     }
     let package = if files.is_json { &PADDLE3 } else { &PADDLE2ONNX };
     let digest = cache::sha256([&files.program].into_iter().chain(&files.parameters))?;
@@ -86,11 +80,10 @@ fn convert(
     let mut python = Command::new(libraries.python());
     python.args(["-I", "-S", "-c", SCRIPT]).arg(&library).arg(&program);
     python.arg(if files.parameters.is_empty() { Path::new("") } else { &parameters }).arg(into.join(CONVERTED));
-    let search = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let search = [folder_of(&library).into()]
-        .into_iter()
-        .chain(std::env::split_paths(&search).filter(|path| path.is_absolute()));
-    python.env("LD_LIBRARY_PATH", std::env::join_paths(search).unwrap_or_default());
+    let search = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let inherited = env::split_paths(&search).filter(|path| path.is_absolute());
+    let search = [folder_of(&library).into()].into_iter().chain(inherited);
+    python.env("LD_LIBRARY_PATH", env::join_paths(search).unwrap_or_default());
     let progress = |time: Duration| tracing::info!("still converting {source} after {} s", time.as_secs());
     let mut run = || child::run(&mut python, scratch, TIME_LIMIT, progress);
     let finished = run().map_err(|cause| {
@@ -103,13 +96,10 @@ fn convert(
     if !finished.has_failed() && into.join(CONVERTED).is_file() {
         return Ok(());
     }
+    let said = finished.tail();
     if finished.status.and_then(|status| status.code()) == Some(CANNOT_LOAD) {
-        bail!(
-            MissingLibrary,
-            "cannot load the converter {}; it needs CPython and glibc. It said:{}",
-            library.display(),
-            finished.tail()
-        );
+        let library = library.display();
+        bail!(MissingLibrary, "cannot load the converter {library}; it needs CPython and glibc. It said:{said}");
     }
     let words: Vec<&str> = finished.output.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
     let mut named: Vec<String> =
@@ -117,19 +107,16 @@ fn convert(
     if files.is_json && finished.output.contains(UNSUPPORTED) {
         named.extend(first_unsupported(&program, || run().is_ok_and(|finished| finished.output.contains(UNSUPPORTED))));
     }
-    let named: Vec<String> = named.iter().map(|name| format!("`{name}`")).collect();
-    let cause = match () {
-        _ if !named.is_empty() => format!(" at operator {}; export the model without it", list(&named)),
-        _ if finished.output.contains("Failed to load parameters") => {
-            "; check that its parameter file is from the same export".into()
-        }
-        _ => "; export it again, or serve an ONNX export".into(),
+    let failed = format!("{source} cannot be converted to ONNX");
+    if !named.is_empty() {
+        let named = list(named.iter().map(|name| format!("`{name}`")));
+        bail!(Unsupported, "{failed} at operator {named}; export the model without it. The converter said:{said}");
+    }
+    let advice = match finished.output.contains("Failed to load parameters") {
+        true => "check that its parameter file is from the same export",
+        false => "export it again, or serve an ONNX export",
     };
-    let kind = if named.is_empty() { Kind::Config } else { Kind::Unsupported };
-    Err(Error {
-        kind,
-        message: format!("{source} cannot be converted to ONNX{cause}. The converter said:{}", finished.tail()),
-    })
+    bail!(Config, "{failed}; {advice}. The converter said:{said}")
 }
 
 /// Finds the unsupported operator in a JSON program, which the converter's error does not name. It searches for the

@@ -18,13 +18,8 @@ struct Operation<'a> {
     strings: BTreeMap<&'a str, &'a str>,
 }
 
-/// An operator that would not give Paddle's answers once converted.
-#[derive(Clone, Debug)]
-pub struct Mistranslation {
-    pub operator: String,
-    /// A clause that follows the operator's name in the error, and ends with what to do.
-    pub problem: &'static str,
-}
+/// An operator that would not give Paddle's answers once converted, as a clause that names it and says what to do.
+pub type Mistranslation = String;
 
 /// Returns the first mistranslation in a `__model__` or `.pdmodel` program.
 pub fn check_blocks(blocks: &[Block]) -> Option<Mistranslation> {
@@ -133,7 +128,7 @@ impl Operation<'_> {
             }
             _ => return None,
         };
-        Some(Mistranslation { operator: self.kind.into(), problem })
+        Some(format!("operator `{}`, {problem}", self.kind))
     }
 
     fn list(&self, name: &str) -> &[i64] {

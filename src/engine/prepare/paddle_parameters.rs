@@ -6,13 +6,9 @@ use std::{
     path::Path,
 };
 
-#[derive(prost::Message)]
-struct TensorHead {
-    #[prost(int32, tag = "1")]
-    data_type: i32,
-    #[prost(int64, repeated, tag = "2")]
-    dims: Vec<i64>,
-}
+use prost::Message;
+
+use crate::base::proto::paddle_program::Elements;
 
 /// Checks that the file holds at least `expected` tensors. An error completes the sentence "the parameters ...".
 pub fn check_whole(path: &Path, expected: usize) -> Result<(), String> {
@@ -41,8 +37,8 @@ fn count_tensors(path: &Path) -> io::Result<usize> {
         skip(&mut reader, Some(4))?;
         let mut head = vec![0; number::<4>(&mut reader)?.min(4096) as usize];
         reader.read_exact(&mut head)?;
-        let head = <TensorHead as prost::Message>::decode(&head[..])?;
-        let element: u64 = match head.data_type {
+        let head = Elements::decode(&head[..])?;
+        let element: u64 = match head.code() {
             0 | 20 | 21 | 32 | 33 => 1,
             1 | 4 | 22 => 2,
             2 | 5 => 4,

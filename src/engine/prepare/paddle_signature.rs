@@ -25,12 +25,10 @@ fn tensors(block: &Block, kind: &str) -> Result<Vec<TensorInfo>> {
     let sides = operators.iter().flat_map(|operator| if kind == "feed" { &operator.outputs } else { &operator.inputs });
     let info = |name: &String| {
         let variable = block.variables.iter().find(|variable| variable.name() == name);
-        let dense = variable.and_then(|variable| variable.r#type.as_ref()?.dense.as_ref());
-        let typed =
-            dense.and_then(|dense| Some((dense, dense.tensor.as_ref()?, dtype(dense.tensor.as_ref()?.code())?)));
-        let (dense, tensor, dtype) = typed.ok_or_else(|| {
-            error!(Config, "its {kind} {name:?} is no tensor of numbers; export the model without it")
-        })?;
+        let wrong = || error!(Config, "its {kind} {name:?} is no tensor of numbers; export the model without it");
+        let dense = variable.and_then(|variable| variable.r#type.as_ref()?.dense.as_ref()).ok_or_else(wrong)?;
+        let tensor = dense.tensor.as_ref().ok_or_else(wrong)?;
+        let dtype = dtype(tensor.code()).ok_or_else(wrong)?;
         let dims: Vec<i64> = tensor.dims.iter().map(|&size| size.max(-1)).collect();
         TensorInfo::declare(name, dtype, Some(&dims), dense.lod_level().max(0) as usize)
     };
@@ -42,19 +40,18 @@ fn tensors(block: &Block, kind: &str) -> Result<Vec<TensorInfo>> {
 }
 
 fn dtype(code: i32) -> Option<DType> {
-    use DType::{Bool, Complex64, Complex128, F16, F32, F64, I8, I16, I32, I64, U8};
-    let codes = [
-        (0, Bool),
-        (1, I16),
-        (2, I32),
-        (3, I64),
-        (4, F16),
-        (5, F32),
-        (6, F64),
-        (20, U8),
-        (21, I8),
-        (23, Complex64),
-        (24, Complex128),
-    ];
-    codes.into_iter().find(|entry| entry.0 == code).map(|entry| entry.1)
+    Some(match code {
+        0 => DType::Bool,
+        1 => DType::I16,
+        2 => DType::I32,
+        3 => DType::I64,
+        4 => DType::F16,
+        5 => DType::F32,
+        6 => DType::F64,
+        20 => DType::U8,
+        21 => DType::I8,
+        23 => DType::Complex64,
+        24 => DType::Complex128,
+        _ => return None,
+    })
 }

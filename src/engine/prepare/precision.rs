@@ -40,9 +40,9 @@ pub fn rewrite(onnx: &Onnx, spec: &ModelSpec, libraries: &Libraries) -> Result<O
     let key = cache::sha256_of(format!("{before} {mode} {:?} {SCRIPT}", catalog::ONNX_TOOLS));
     let entry = cache_folder.entry(&format!("{mode}-{key}"), |into| {
         cache_folder.prune(CACHED_BYTES);
-let tools = libraries.onnx_tools()?;
-let scratch = cache_folder.scratch()?;
-let source = onnx.source.display();
+        let tools = libraries.onnx_tools()?;
+        let scratch = cache_folder.scratch()?;
+        let source = onnx.source.display();
         // The tools write beside what they read, and the user's folder is not ours to write in.
         let copy = onnx.copy_to(scratch.path())?;
         tracing::info!("rewriting {source} as {mode}. This happens once");

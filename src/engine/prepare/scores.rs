@@ -38,9 +38,8 @@ fn of_outputs(graph: &Graph) -> ScoreKinds {
     let mut kinds: HashMap<&str, Option<ScoreKind>> = HashMap::new();
     let kind_of = |kinds: &HashMap<_, _>, name: &str| kinds.get(name).copied().unwrap_or(Some(ScoreKind::Logits));
     // ONNX lists a node after those that feed it. If a file breaks that order, a tensor that is read early is unknown.
-    kinds.extend(
-        graph.nodes.iter().flat_map(|node| &node.outputs).filter(|name| !name.is_empty()).map(|name| (&**name, None)),
-    );
+    let made = graph.nodes.iter().flat_map(|node| &node.outputs).filter(|name| !name.is_empty());
+    kinds.extend(made.map(|name| (&**name, None)));
     for node in &graph.nodes {
         let inputs: Vec<_> = node.inputs.iter().map(|name| kind_of(&kinds, name)).collect();
         let kind = of_node(&node.operator, &inputs);
