@@ -49,35 +49,29 @@ fn check(status: sys::CUresult, function: &str) -> Result<()> {
 
 /// Returns the number of GPUs, or an error that says why there is none.
 pub fn device_count() -> Result<u32> {
-    let missing = |what: String| error!(Config, "{what}");
-    let _pass = exit::enter()?;
-    // SAFETY: the user vouches for the driver, and each call gets a valid place for its result.
-    unsafe {
-        if !sys::is_culib_present() {
-            return Err(missing(
-                "there is no NVIDIA driver (libcuda.so.1); install one, or give the container its GPUs".into(),
-            ));
-        }
-        let mut version = 0;
-        let mut count = 0;
-        cuda!(cuInit(0))
-            .and_then(|()| cuda!(cuDriverGetVersion(&mut version)))
-            .and_then(|()| cuda!(cuDeviceGetCount(&mut count)))
-            .map_err(|cause| {
-                missing(format!("no GPU can be used: {cause}; see nvidia-smi and CUDA_VISIBLE_DEVICES"))
-            })?;
-        if version < OLDEST_DRIVER {
-            let major = version / 1000;
-            let minor = version % 1000 / 10;
-            return Err(missing(format!(
-                "the NVIDIA driver is for CUDA {major}.{minor}; install one for CUDA 12 or later"
-            )));
-        }
-        if count == 0 {
-            return Err(missing("the NVIDIA driver sees no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES".into()));
-        }
-        Ok(count as u32)
+    let _guard = exit::enter()?;
+    // SAFETY: the user vouches for the driver.
+    if !unsafe { sys::is_culib_present() } {
+        bail!(Config, "there is no NVIDIA driver (libcuda.so.1); install one, or give the container its GPUs");
     }
+    let unusable = |cause| error!(Config, "no GPU can be used: {cause}; see nvidia-smi and CUDA_VISIBLE_DEVICES");
+    let mut version = 0;
+    let mut count = 0;
+    // SAFETY: each call gets a valid place for its result.
+    unsafe {
+        cuda!(cuInit(0)).map_err(unusable)?;
+        cuda!(cuDriverGetVersion(&mut version)).map_err(unusable)?;
+        cuda!(cuDeviceGetCount(&mut count)).map_err(unusable)?;
+    }
+    if version < OLDEST_DRIVER {
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
+        bail!(Config, "the NVIDIA driver is for CUDA {major}.{minor}; install one for CUDA 12 or later");
+    }
+    if count == 0 {
+        bail!(Config, "the NVIDIA driver sees no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES");
+    }
+    Ok(count as u32)
 }
 
 pub fn check_id(id: u32) -> Result<()> {
@@ -101,7 +95,7 @@ pub struct Device {
 
 // SAFETY: the driver lets any thread use a context.
 unsafe impl Send for Device {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason is the same as for `Send`.
 unsafe impl Sync for Device {}
 
 impl Device {
@@ -112,7 +106,7 @@ impl Device {
             return Ok(device);
         }
         check_id(id)?;
-        let _pass = exit::enter()?;
+        let _guard = exit::enter()?;
         let mut name = [0; 256];
         let mut handle = 0;
         let mut major = 0;
@@ -135,9 +129,9 @@ impl Device {
     /// Makes this the calling thread's device, for the driver and for TensorRT.
     pub fn enter(&self) -> Result<exit::ExitGuard> {
         self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))?;
-        let pass = exit::enter()?;
+        let guard = exit::enter()?;
         // SAFETY: the context is retained for ever.
-        unsafe { cuda!(cuCtxSetCurrent(self.context)) }.map(|()| pass)
+        unsafe { cuda!(cuCtxSetCurrent(self.context)) }.map(|()| guard)
     }
 
     pub fn fault(&self) -> Option<&Error> {
@@ -181,11 +175,11 @@ pub struct StagedBuffer {
 
 // SAFETY: the driver lets any thread use a stream, an event or memory.
 unsafe impl Send for Stream {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason is the same as for `Send`.
 unsafe impl Sync for Stream {}
-// SAFETY: as for `Stream`.
+// SAFETY: the reason is the same as for `Stream`.
 unsafe impl Send for Event {}
-// SAFETY: as for `Stream`.
+// SAFETY: the reason is the same as for `Stream`.
 unsafe impl Send for StagedBuffer {}
 
 impl Stream {
@@ -221,28 +215,22 @@ impl Stream {
     /// `buffer` must not be touched until this stream has finished.
     pub unsafe fn upload(&self, buffer: &StagedBuffer, size: usize) -> Result<()> {
         assert!(size <= buffer.capacity, "a copy fits its buffer");
-        // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
-        unsafe {
-            if size == 0 {
-                Ok(())
-            } else {
-                cuda!(cuMemcpyHtoDAsync_v2(buffer.address, buffer.host.cast(), size, self.0))
-            }
+        if size == 0 {
+            return Ok(());
         }
+        // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(buffer.address, buffer.host.cast(), size, self.0)) }
     }
 
     /// # Safety
-    /// As for [`upload`](Self::upload).
+    /// `buffer` must not be touched until this stream has finished.
     pub unsafe fn download(&self, buffer: &StagedBuffer, size: usize) -> Result<()> {
         assert!(size <= buffer.capacity, "a copy fits its buffer");
-        // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
-        unsafe {
-            if size == 0 {
-                Ok(())
-            } else {
-                cuda!(cuMemcpyDtoHAsync_v2(buffer.host.cast(), buffer.address, size, self.0))
-            }
+        if size == 0 {
+            return Ok(());
         }
+        // SAFETY: both sides hold `size` bytes, for as long as the caller promises.
+        unsafe { cuda!(cuMemcpyDtoHAsync_v2(buffer.host.cast(), buffer.address, size, self.0)) }
     }
 }
 

@@ -49,14 +49,14 @@ impl OpTypes {
     fn create(&self, spec: &UserOpSpec) -> Result<Arc<dyn Engine>> {
         let create = self.0.get(&spec.kind).ok_or_else(|| error!(Config, "its type is not registered"))?;
         let mut setup = Setup { spec: spec.clone(), asked: Vec::new(), signature: Signature::default() };
-        let run = users_code(|| create(&mut setup)).map_err(|error| Error { kind: Kind::Config, ..error })?;
+        let run = catch_op_panic(|| create(&mut setup)).map_err(|error| Error { kind: Kind::Config, ..error })?;
         let Setup { asked, signature, .. } = setup;
         if signature.inputs.is_empty() || signature.outputs.is_empty() {
             bail!(Config, "it must declare at least one input and one output as it is created, but has {signature}");
         }
         for param in spec.params.iter().filter(|param| !asked.contains(&param.key)) {
-            let notice = format!("{:?} has no effect: {} reads only {}", param.key, spec.kind, list(&asked));
-            tracing::warn!("{}", param.origin.brief(format_args!("parameter {notice}")));
+            let notice = format!("parameter {:?} has no effect: {} reads only {}", param.key, spec.kind, list(&asked));
+            tracing::warn!("{}", param.origin.brief(notice));
         }
         Ok(Arc::new(UserEngine { kind: spec.kind.clone(), signature: Arc::new(signature), run }))
     }
@@ -126,7 +126,7 @@ impl Call {
     }
 }
 
-fn users_code<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn catch_op_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|panic| Err(error!(Op, "the op panicked: {}", panic_text(&*panic))))
 }
@@ -141,7 +141,7 @@ impl UserEngine {
     fn run(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let declared = &self.signature.outputs;
         let mut call = Call { signature: self.signature.clone(), inputs, outputs: vec![None; declared.len()] };
-        users_code(|| (self.run)(&mut call)).map_err(|error| {
+        catch_op_panic(|| (self.run)(&mut call)).map_err(|error| {
             if KINDS_FOR_OPS.contains(&error.kind) { error } else { Error { kind: Kind::Op, ..error } }
         })?;
         let given = |(output, info): (Option<Tensor>, _)| {

@@ -56,10 +56,8 @@ pub fn load(load: &Load) -> Result<Option<Loaded>> {
     let launch = Launch { folder, timeout: op.timeout, ..launch(&op.name, command, op.settings.clone()) };
     let workers =
         Workers::start(launch, load.spec.batching.threads).map_err(|error| Error { kind: Kind::Config, ..error })?;
-    let signature = Signature {
-        inputs: declared(&workers.handshake["inputs"])?,
-        outputs: declared(&workers.handshake["outputs"])?,
-    };
+    let handshake = &workers.handshake;
+    let signature = Signature { inputs: declared(&handshake["inputs"])?, outputs: declared(&handshake["outputs"])? };
     let last_logged = Mutex::new((String::new(), Instant::now()));
     Ok(Some(Loaded::Requests(Arc::new(PythonOp { name: op.name.clone(), workers, signature, last_logged }))))
 }
@@ -142,11 +140,9 @@ fn call_models(
         true => calls.next().map(block_on).into_iter().collect(),
         false => block_on(stream::iter(calls).buffered(CALLS_AT_ONCE).collect()),
     };
-    model_errors.extend(outcomes.iter().filter_map(|outcome| outcome.as_ref().err().cloned()));
-    let failures: Vec<_> = outcomes
-        .iter()
-        .map(|outcome| outcome.as_ref().err().map(|error| (error.kind.pipeline_code(), &error.message)))
-        .collect();
+    let errors = || outcomes.iter().map(|outcome| outcome.as_ref().err());
+    model_errors.extend(errors().flatten().cloned());
+    let failures: Vec<_> = errors().map(|error| error.map(|own| (own.kind.pipeline_code(), &own.message))).collect();
     let nothing = Record::default();
     session.send(&failures, outcomes.iter().map(|outcome| outcome.as_ref().unwrap_or(&nothing)))
 }

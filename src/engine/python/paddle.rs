@@ -12,7 +12,7 @@ use crate::{
         error::{Error, Kind, Result, bail, error},
         record::{Record, Value},
         spec::{Backend, ModelSpec, Precision},
-        tensor::{Gather, Lod, Signature, Tensor},
+        tensor::{Gather, Lod, Signature, Tensor, TensorInfo},
     },
     engine::{
         Engine, Executor, Load, Loaded, joined,
@@ -91,19 +91,15 @@ impl PaddleEngine {
             Message::Done(levels) => (levels, records.pop().unwrap_or_default().0),
             Message::Failed(Failure(_, message, _)) => bail!(Engine, "Paddle failed: {}", summary(&message)),
         };
-        if outputs.len() != self.signature.outputs.len() {
-            bail!(
-                Engine,
-                "Paddle gave {} outputs for a model that has {}",
-                outputs.len(),
-                self.signature.outputs.len()
-            );
+        let infos = &self.signature.outputs;
+        if outputs.len() != infos.len() {
+            bail!(Engine, "Paddle gave {} outputs for a model that has {}", outputs.len(), infos.len());
         }
-        let output = |(((_, value), levels), info): (((_, Value), _), &crate::base::tensor::TensorInfo)| {
+        let output = |(((_, value), levels), info): (((_, Value), _), &TensorInfo)| {
             // An operator may pass on offsets that do not describe its output, so only declared ones are kept.
             value.to_tensor()?.with_lod(if info.lod_levels > 0 { Lod::new(levels) } else { Lod::default() })
         };
-        let outputs = outputs.into_iter().zip(levels).zip(&self.signature.outputs).map(output);
+        let outputs = outputs.into_iter().zip(levels).zip(infos).map(output);
         outputs.collect::<Result<_>>().map_err(|error| Error { kind: Kind::Engine, ..error })
     }
 }

@@ -83,5 +83,5 @@ pub mod ffi {
 unsafe impl Sync for ffi::Flavour {}
 // SAFETY: TensorRT ties no object to a thread.
 unsafe impl Send for ffi::Plan {}
-// SAFETY: as for `Plan`.
+// SAFETY: the reason is the same as for `Plan`.
 unsafe impl Send for ffi::Context {}

@@ -8,7 +8,7 @@ use super::Worker;
 use crate::{
     base::{
         error::{Error, Result, bail, error},
-        tensor::{Buffer, DType, Data, Gather, Shape, Tensor, element_count, shape_from},
+        tensor::{Buffer, DType, Data, Gather, Shape, Tensor, TensorInfo, element_count, shape_from},
     },
     engine::{
         Executor,
@@ -75,17 +75,14 @@ impl Outputs {
 
 impl PlanExecutor {
     pub(super) fn new(worker: Arc<Worker>) -> Result<Self> {
-        let device = worker.loaded.device;
-        let signature = &worker.loaded.signature;
-        let _pass = device.enter()?;
-        let each = signature.outputs.iter().map(|info| Output {
-            dtype: info.dtype,
-            buffer: StagedBuffer::new(device),
-            shape: None,
-        });
+        let device = worker.plan.device;
+        let signature = &worker.plan.signature;
+        let _guard = device.enter()?;
+        let output = |info: &TensorInfo| Output { dtype: info.dtype, buffer: StagedBuffer::new(device), shape: None };
+        let each = signature.outputs.iter().map(output).collect();
         Ok(Self {
             inputs: signature.inputs.iter().map(|_| StagedBuffer::new(device)).collect(),
-            outputs: Outputs { each: each.collect(), outgrown: Vec::new(), device, failure: None },
+            outputs: Outputs { each, outgrown: Vec::new(), device, failure: None },
             copies: Stream::new(device)?,
             event: Event::new(device)?,
             is_busy: false,
@@ -95,7 +92,7 @@ impl PlanExecutor {
 
     fn start(&mut self, inputs: &[Gather]) -> Result<()> {
         let Self { inputs: buffers, outputs, copies, event, worker, .. } = self;
-        let library = worker.loaded.library;
+        let library = worker.plan.library;
         for (input, buffer) in inputs.iter().zip(&mut *buffers) {
             buffer.reserve(input.byte_len())?;
             input.write_to(&mut buffer.host());
@@ -106,11 +103,8 @@ impl PlanExecutor {
 
         let mut context = worker.context.lock();
         for (index, (input, buffer)) in inputs.iter().zip(&*buffers).enumerate() {
-            context
-                .0
-                .pin_mut()
-                .bind_input(index, input.shape(), buffer.address())
-                .map_err(|cause| library.error_from(&cause))?;
+            let bound = context.0.pin_mut().bind_input(index, input.shape(), buffer.address());
+            bound.map_err(|cause| library.error_from(&cause))?;
         }
         worker.stream.wait_for(copies, event)?;
         // SAFETY: `is_busy` keeps the buffers untouched until `copies` has finished, which waits for this run.
@@ -119,7 +113,7 @@ impl PlanExecutor {
         copies.wait_for(&worker.stream, event)?;
         drop(context);
 
-        for (output, info) in outputs.each.iter().zip(&worker.loaded.signature.outputs) {
+        for (output, info) in outputs.each.iter().zip(&worker.plan.signature.outputs) {
             let size = output.size().filter(|&size| size <= output.buffer.capacity());
             let size =
                 size.ok_or_else(|| error!(Engine, "{} gave no usable shape for the output {info}", library.name))?;
@@ -132,20 +126,19 @@ impl PlanExecutor {
     /// Waits until the device has stopped using the buffers after `error`, and returns the error to report.
     fn recover(&mut self, error: Error) -> Error {
         self.is_busy = false;
-        self.worker.loaded.device.recover(&[&self.worker.stream, &self.copies], error)
+        self.worker.plan.device.recover(&[&self.worker.stream, &self.copies], error)
     }
 }
 
 impl Executor for PlanExecutor {
     fn run(&mut self, inputs: &[Gather]) -> Result<Vec<Tensor>> {
-        let signature = &self.worker.loaded.signature;
+        let signature = &self.worker.plan.signature;
         assert_eq!(inputs.len(), signature.inputs.len(), "one tensor for each input");
-        if let Some((input, info)) =
-            inputs.iter().zip(&signature.inputs).find(|(input, info)| !info.fits(input.shape()))
-        {
+        let mut pairs = inputs.iter().zip(&signature.inputs);
+        if let Some((input, info)) = pairs.find(|(input, info)| !info.fits(input.shape())) {
             bail!(InvalidInput, "the plan takes {info}, but {:?} came", input.shape());
         }
-        let _pass = self.worker.loaded.device.enter()?;
+        let _guard = self.worker.plan.device.enter()?;
         if self.is_busy {
             // An earlier run panicked, and the device may still be using the buffers.
             self.recover(error!(Engine, "a run was abandoned"));

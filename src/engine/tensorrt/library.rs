@@ -6,16 +6,14 @@ use std::{
     fmt, fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    time::Instant,
 };
 
 use cxx::UniquePtr;
 use parking_lot::Mutex;
-use tracing::{Dispatch, dispatcher};
 
 use super::{
     bridge::ffi::{self, BuildOptions, Entries, Flavour, Plan, Range},
-    progress::{Build, PROGRESS_EVERY},
+    progress::Build,
 };
 use crate::{
     base::{
@@ -34,7 +32,6 @@ const RTX_FILE: &str = "libtensorrt_rtx.so";
 /// The library files, in the order in which a folder is searched. The lean runtime has no builder.
 const FILES: [&str; 3] = ["libnvinfer.so", RTX_FILE, "libnvinfer_lean.so"];
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct Version([i32; 3]);
 
 impl Version {
@@ -71,11 +68,8 @@ impl Library {
     /// TensorRT-RTX.
     pub fn locate(libraries: &Libraries) -> Result<PathBuf> {
         if let Some(chosen) = libraries.chosen(&TENSORRT_RTX) {
-            let found = chosen
-                .is_file()
-                .then(|| chosen.into())
-                .or_else(|| FILES.iter().find_map(|start| file_in(chosen, start)));
-            let Some(file) = found else {
+            let file = chosen.is_file().then(|| chosen.into());
+            let Some(file) = file.or_else(|| FILES.iter().find_map(|start| file_in(chosen, start))) else {
                 let chosen = chosen.display();
                 let files = FILES.join("*, ");
                 bail!(MissingLibrary, "{chosen} has none of {files}*; correct or unset --tensorrt or OARLOCK_TENSORRT");
@@ -87,16 +81,15 @@ impl Library {
         let rtx_file = format!("{RTX_FILE}.{}", rtx.0[0]);
         let installed = |name: &str| entries(Path::new(name), []).ok().map(|[]| PathBuf::from(name));
         let file = installed(&standard_file).or(libraries.find(&TENSORRT_RTX)?).or_else(|| installed(&rtx_file));
-        file.ok_or_else(|| {
-            error!(
-                MissingLibrary,
-                "TensorRT is not installed ({standard_file} or {rtx_file}); install it, point --tensorrt at it, or run `serving fetch tensorrt-rtx`" ) })
+        let advice = "install it, point --tensorrt at it, or run `serving fetch tensorrt-rtx`";
+        let missing = || error!(MissingLibrary, "TensorRT is not installed ({standard_file} or {rtx_file}); {advice}");
+        file.ok_or_else(missing)
     }
 
     fn open(path: &Path) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<PathBuf, &'static Library>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
-        let _pass = exit::enter()?;
+        let _guard = exit::enter()?;
         if let Some(library) = open.get(path) {
             return Ok(library);
         }
@@ -133,23 +126,19 @@ impl Library {
             beside(format!("{}.so.{major}", if is_rtx { "libtensorrt_onnxparser_rtx" } else { "libnvonnxparser" }));
         let create_parser = match create_builder {
             0 => Err("it is a runtime without a builder".into()),
-            _ => entries(&parser, ["createNvOnnxParser_INTERNAL"])
-                .map_err(|reason| format!("its ONNX parser does not load: {reason}")),
+            _ => match entries(&parser, ["createNvOnnxParser_INTERNAL"]) {
+                Ok([0]) => Err(format!("{} is no parser", parser.display())),
+                Ok([entry]) => Ok(entry),
+                Err(reason) => Err(format!("its ONNX parser does not load: {reason}")),
+            },
         };
         // The plugins are optional. A plan that needs a missing one reports that as it loads.
-        let plugins = (!is_rtx)
-            .then(|| entries(&beside(format!("libnvinfer_plugin.so.{major}")), ["initLibNvInferPlugins"]).ok())
-            .flatten();
-        let create_parser = create_parser
-            .and_then(|[entry]| if entry == 0 { Err(format!("{} is no parser", parser.display())) } else { Ok(entry) });
-        let entries = Entries {
-            create_runtime,
-            create_builder,
-            create_parser: *create_parser.as_ref().unwrap_or(&0),
-            init_plugins: plugins.map_or(0, |[entry]| entry),
-        };
-        let library =
-            Self { name: format!("{product} {version}"), is_rtx, flavour, entries, no_builder: create_parser.err() };
+        let plugins = beside(format!("libnvinfer_plugin.so.{major}"));
+        let [init_plugins] = if is_rtx { [0] } else { entries(&plugins, ["initLibNvInferPlugins"]).unwrap_or([0]) };
+        let no_builder = create_parser.clone().err();
+        let create_parser = create_parser.unwrap_or(0);
+        let entries = Entries { create_runtime, create_builder, create_parser, init_plugins };
+        let library = Self { name: format!("{product} {version}"), is_rtx, flavour, entries, no_builder };
         tracing::info!("using {} from {}", library.name, file.display());
         Ok(open.entry(path.into()).or_insert(Box::leak(Box::new(library))))
     }
@@ -177,7 +166,7 @@ impl Library {
             bail!(MissingLibrary, "{} cannot build a plan: {reason}; install all of TensorRT", self.name);
         }
         assert!(self.is_rtx || device.is_some(), "TensorRT builds on a GPU");
-        let _pass = device.map_or_else(exit::enter, Device::enter)?;
+        let _guard = device.map_or_else(exit::enter, Device::enter)?;
         let range = |range: &ShapeRange| Range {
             name: range.name.to_string(),
             least: range.least.clone(),
@@ -190,20 +179,14 @@ impl Library {
             workspace: workspace.unwrap_or(0),
             is_for_turing: is_turing(device),
         };
-        let build = Build {
-            plan_file: plan_file.into(),
-            log: dispatcher::get_default(Dispatch::clone),
-            started: Instant::now(),
-            next_line: Mutex::new(PROGRESS_EVERY),
-            written: Mutex::new(Ok(())),
-        };
+        let build = Build::new(plan_file);
         // SAFETY: `open` chose the flavour by the library's version, and found both entries.
         unsafe { self.flavour.build(&self.entries, &options, &build) }.map_err(|cause| self.error_from(&cause))?;
         build.written.into_inner().map_err(Error::file("write", plan_file))
     }
 
     pub(super) fn load(&self, plan: &[u8], device: &Device) -> Result<UniquePtr<Plan>> {
-        let _pass = device.enter()?;
+        let _guard = device.enter()?;
         // SAFETY: `open` chose the flavour by the library's version, and the device is current.
         unsafe { self.flavour.load(&self.entries, plan) }.map_err(|cause| self.error_from(&cause))
     }

@@ -15,11 +15,11 @@ use std::{
 use cxx::{UniquePtr, memory::UniquePtrTarget};
 use parking_lot::Mutex;
 
-use self::library::Library;
 pub use self::plan::{build_ahead, load, record_source};
 use self::{
     bridge::ffi::{self, Port},
     executor::PlanExecutor,
+    library::Library,
 };
 use super::{
     Engine, Executor, Traits,
@@ -56,7 +56,7 @@ impl<T: UniquePtrTarget> Drop for OnDevice<T> {
 
 /// A plan on one GPU, which holds its weights once.
 pub struct Plan {
-    plan: Mutex<OnDevice<ffi::Plan>>,
+    raw: Mutex<OnDevice<ffi::Plan>>,
     /// The stream on which every context runs, unless each has a stream of its own.
     stream: Arc<Stream>,
     device: &'static Device,
@@ -66,7 +66,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(library: &'static Library, device: &'static Device, plan: &[u8]) -> Result<Self> {
-        let _pass = device.enter()?;
+        let _guard = device.enter()?;
         let plan = OnDevice(library.load(plan, device)?, device);
         plan.0.warnings().lines().for_each(|line| tracing::warn!("TensorRT: {line}"));
         if let count @ 2.. = plan.0.profile_count() {
@@ -79,7 +79,7 @@ impl Plan {
         if signature.inputs.is_empty() || signature.outputs.is_empty() {
             bail!(Config, "the plan needs at least one input tensor and one output tensor, but has {signature}");
         }
-        Ok(Self { plan: Mutex::new(plan), stream: Arc::new(Stream::new(device)?), device, library, signature })
+        Ok(Self { raw: Mutex::new(plan), stream: Arc::new(Stream::new(device)?), device, library, signature })
     }
 }
 
@@ -102,8 +102,8 @@ fn info(port: &Port) -> Result<TensorInfo> {
 struct Worker {
     context: Mutex<OnDevice<ffi::Context>>,
     stream: Arc<Stream>,
-    /// The plan. It is declared last, since a context must be dropped before its plan.
-    loaded: Arc<Plan>,
+    /// The plan is declared last, since a context must be dropped before its plan.
+    plan: Arc<Plan>,
 }
 
 pub struct TensorRtEngine {
@@ -124,7 +124,7 @@ impl TensorRtEngine {
     ) -> Result<Self> {
         let mut gpus: Vec<Arc<Plan>> = Vec::new();
         for &id in &gpu.ids {
-            let known = gpus.iter().find(|loaded| loaded.device.id == id).cloned();
+            let known = gpus.iter().find(|plan| plan.device.id == id).cloned();
             gpus.push(known.map_or_else(|| load(Device::open(id)?).map(Arc::new), Ok)?);
         }
         if let Some(other) = gpus.iter().find(|other| other.signature != gpus[0].signature) {
@@ -151,16 +151,16 @@ impl TensorRtEngine {
         if let Some(worker) = workers.get(&thread).and_then(Weak::upgrade) {
             return Ok(worker);
         }
-        let loaded = self.gpus[thread % self.gpus.len()].clone();
-        let _pass = loaded.device.enter()?;
+        let plan = self.gpus[thread % self.gpus.len()].clone();
+        let _guard = plan.device.enter()?;
         // SAFETY: a worker drops its context before its share of the plan.
-        let context = unsafe { loaded.plan.lock().0.context() }.map_err(|cause| {
+        let context = unsafe { plan.raw.lock().0.context() }.map_err(|cause| {
             let advice = "each thread has its own, so if memory ran out, use fewer or lower the largest shapes";
-            loaded.library.error_from(&cause).about(format_args!("no context on GPU {} ({advice})", loaded.device.id))
+            plan.library.error_from(&cause).about(format_args!("no context on GPU {} ({advice})", plan.device.id))
         })?;
-        let context = Mutex::new(OnDevice(context, loaded.device));
-        let stream = if self.multi_stream { Arc::new(Stream::new(loaded.device)?) } else { loaded.stream.clone() };
-        let worker = Arc::new(Worker { context, stream, loaded });
+        let context = Mutex::new(OnDevice(context, plan.device));
+        let stream = if self.multi_stream { Arc::new(Stream::new(plan.device)?) } else { plan.stream.clone() };
+        let worker = Arc::new(Worker { context, stream, plan });
         workers.insert(thread, Arc::downgrade(&worker));
         Ok(worker)
     }
@@ -168,7 +168,7 @@ impl TensorRtEngine {
 
 impl Engine for TensorRtEngine {
     fn describe(&self) -> String {
-        let gpus = self.gpus.iter().map(|loaded| format!("GPU {}, {}", loaded.device.id, loaded.device.name));
+        let gpus = self.gpus.iter().map(|plan| format!("GPU {}, {}", plan.device.id, plan.device.name));
         format!("{} ({})", self.gpus[0].library.name, list(gpus))
     }
 
@@ -181,7 +181,7 @@ impl Engine for TensorRtEngine {
     }
 
     fn fault(&self) -> Option<Error> {
-        self.gpus.iter().find_map(|loaded| loaded.device.fault().cloned())
+        self.gpus.iter().find_map(|plan| plan.device.fault().cloned())
     }
 
     fn executor(self: Arc<Self>, slot: usize) -> Result<Box<dyn Executor>> {

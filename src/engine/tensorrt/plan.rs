@@ -30,14 +30,14 @@ const SOURCES: &str = "plans.sources";
 
 /// A model's ONNX form, with all else that decides its plan.
 struct Source {
-    pub graph: Graph,
+    graph: Graph,
     digest: String,
     profile: Vec<ShapeRange>,
     workspace: Option<usize>,
 }
 
 impl Source {
-    pub fn new(graph: Graph, plan: &PlanSpec, spec: &ModelSpec) -> Result<Self> {
+    fn new(graph: Graph, plan: &PlanSpec, spec: &ModelSpec) -> Result<Self> {
         let profile = profile::resolve(&graph.onnx.summary.inputs, plan, &spec.batching)?;
         Ok(Self { digest: graph.onnx.digest()?, graph, profile, workspace: plan.workspace })
     }
@@ -62,12 +62,11 @@ impl Source {
             let scratch = folder.scratch()?;
             let file = without_placeholders(onnx, scratch.path())?;
             let advice = "check those shapes, `trt_workspace_size` and the model's operators";
-            library.build(&file, &self.profile, self.workspace, device, &into.join(PLAN)).map_err(
-                |cause| match cause.kind {
-                    Kind::Engine => error!(Config, "no plan can be built for {shapes}; {advice}. {cause}"),
-                    _ => cause,
-                },
-            )?;
+            let built = library.build(&file, &self.profile, self.workspace, device, &into.join(PLAN));
+            built.map_err(|cause| match cause.kind {
+                Kind::Engine => error!(Config, "no plan can be built for {shapes}; {advice}. {cause}"),
+                _ => cause,
+            })?;
             if onnx.digest()? != self.digest {
                 bail!(Config, "{} changed while it was read; finish copying it, then try again", onnx.source.display());
             }
@@ -79,21 +78,6 @@ impl Source {
             tracing::info!("the plan for {target} is in the cache");
         }
         Ok(entry.join(PLAN))
-    }
-
-    /// Builds a plan for each kind of GPU that `gpu` names, without loading any.
-    pub fn build_ahead(&self, library: &Library, gpu: &GpuSpec, libraries: &Libraries) -> Result<Vec<PathBuf>> {
-        let devices: Vec<Option<&Device>> = match cuda::device_count() {
-            Err(_) if library.is_rtx => vec![None],
-            Err(cause) => bail!(Config, "{} builds only on a GPU, unlike TensorRT-RTX, and {cause}", library.name),
-            Ok(_) => gpu.ids.iter().map(|&id| Device::open(id).map(Some)).collect::<Result<_>>()?,
-        };
-        let mut plans: Vec<PathBuf> = Vec::new();
-        for device in devices {
-            let plan = self.plan(library, device, libraries)?;
-            plans.extend((!plans.contains(&plan)).then_some(plan));
-        }
-        Ok(plans)
     }
 }
 
@@ -167,20 +151,11 @@ fn current(contents: &Contents) -> Result<OwnPlans> {
 
 /// Checks for the GPUs and returns the TensorRT library. If a GPU and the library are missing, the error names both.
 fn requirements(gpu: &GpuSpec, libraries: &Libraries) -> Result<&'static Library> {
-    let gpus = gpu.ids.iter().try_for_each(|&id| cuda::check_id(id));
-    match gpus {
-        Ok(()) => Library::find(libraries),
-        Err(cause) => {
-            let also = Library::locate(libraries).err().map(|more| format!(". Also, {more}")).unwrap_or_default();
-            Err(Error {
-                message: format!(
-                    "{} needs a GPU, but {cause}; to run on the CPU instead, {}{also}",
-                    gpu.asked_by, gpu.cpu_edit
-                ),
-                ..cause
-            })
-        }
-    }
+    let GpuSpec { ids, asked_by, cpu_edit, .. } = gpu;
+    let Err(cause) = ids.iter().try_for_each(|&id| cuda::check_id(id)) else { return Library::find(libraries) };
+    let also = Library::locate(libraries).err().map(|more| format!(". Also, {more}")).unwrap_or_default();
+    let message = format!("{asked_by} needs a GPU, but {cause}; to run on the CPU instead, {cpu_edit}{also}");
+    Err(Error { message, ..cause })
 }
 
 /// Builds and caches what [`load`] would, without loading it. Returns the graph, and its plans if the spec needs any.
@@ -189,7 +164,17 @@ pub fn build_ahead(path: &Path, spec: &ModelSpec, libraries: &Libraries) -> Resu
     let Backend::TensorRt(gpu, plan) = &spec.backend else { return Ok((graph()?, Vec::new())) };
     let library = Library::find(libraries)?;
     let source = Source::new(graph()?, plan, spec)?;
-    let plans = source.build_ahead(library, gpu, libraries)?;
+    let devices: Vec<Option<&Device>> = match cuda::device_count() {
+        Err(_) if library.is_rtx => vec![None],
+        Err(cause) => bail!(Config, "{} builds only on a GPU, unlike TensorRT-RTX, and {cause}", library.name),
+        Ok(_) => gpu.ids.iter().map(|&id| Device::open(id).map(Some)).collect::<Result<_>>()?,
+    };
+    // GPUs of one kind share a plan.
+    let mut plans: Vec<PathBuf> = Vec::new();
+    for device in devices {
+        let plan = source.plan(library, device, libraries)?;
+        plans.extend((!plans.contains(&plan)).then_some(plan));
+    }
     Ok((source.graph, plans))
 }
 

@@ -31,24 +31,21 @@ pub fn resolve(inputs: &[Input], plan: &PlanSpec, batching: &BatchSpec) -> Resul
     let mut profile = Vec::new();
     let mut missing = Vec::new();
     for input in inputs {
+        let name = &input.name;
         let Some(dims) = &input.dims else {
-            bail!(
-                Config,
-                "input {:?} has no declared rank, which TensorRT needs; export the model with one",
-                input.name
-            );
+            bail!(Config, "input {name:?} has no declared rank, which TensorRT needs; export the model with one");
         };
         let with_rows = |rows| dims.iter().map(|dim| dim.unwrap_or(rows)).collect();
         let range = match given(input) {
             _ if dims.is_empty() => continue,
             Some(given) => checked(given, dims).map_err(|cause| error!(Config, "{}", given.origin.brief(cause)))?,
             None if dims.iter().skip(usize::from(counts_rows(input))).any(Option::is_none) => {
-                missing.push((&input.name, dims));
+                missing.push((name, dims));
                 continue;
             }
             None => {
                 let [least, usual, most] = rows.unwrap_or([1, plan.rows, plan.rows]).map(with_rows);
-                ShapeRange { name: input.name.clone(), least, usual, most, origin: Default::default() }
+                ShapeRange { name: name.clone(), least, usual, most, origin: Default::default() }
             }
         };
         profile.extend(dims.contains(&None).then_some(range));
@@ -87,7 +84,7 @@ fn checked(given: &ShapeRange, dims: &[Option<usize>]) -> Result<ShapeRange> {
     let usual = if given.usual.is_empty() { most } else { &given.usual };
     let declared: Vec<i64> = dims.iter().map(|dim| dim.map_or(-1, |size| size as i64)).collect();
     for (bound, shape) in [("min", least), ("max", most), ("opt", usual)] {
-        if shape.is_empty() && !dims.is_empty() {
+        if shape.is_empty() {
             bail!(Config, "input {name:?} has no `{bound}_input_shape`; it needs both a min and a max");
         }
         if shape.len() != dims.len() || shape.iter().zip(dims).any(|(size, dim)| dim.is_some_and(|dim| dim != *size)) {
@@ -98,13 +95,8 @@ fn checked(given: &ShapeRange, dims: &[Option<usize>]) -> Result<ShapeRange> {
         }
     }
     if let Some(axis) = (0..dims.len()).find(|&axis| least[axis] > usual[axis] || usual[axis] > most[axis]) {
-        bail!(
-            Config,
-            "the shapes of {name:?} must go min <= opt <= max, but axis {axis} goes {}, {}, {}",
-            least[axis],
-            usual[axis],
-            most[axis]
-        );
+        let sizes = list([least[axis], usual[axis], most[axis]]);
+        bail!(Config, "the shapes of {name:?} must go min <= opt <= max, but axis {axis} goes {sizes}");
     }
     Ok(ShapeRange { usual: usual.clone(), ..given.clone() })
 }

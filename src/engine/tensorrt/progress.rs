@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -11,18 +11,28 @@ use tracing::{Dispatch, dispatcher};
 
 use crate::os::exit;
 
-pub const PROGRESS_EVERY: Duration = Duration::from_secs(3);
+const PROGRESS_EVERY: Duration = Duration::from_secs(3);
 
 /// A build in progress. TensorRT calls it from any of its threads.
 pub struct Build {
-    pub plan_file: PathBuf,
-    pub log: Dispatch,
-    pub started: Instant,
-    pub next_line: Mutex<Duration>,
+    plan_file: PathBuf,
+    log: Dispatch,
+    started: Instant,
+    next_line: Mutex<Duration>,
     pub written: Mutex<io::Result<()>>,
 }
 
 impl Build {
+    pub fn new(plan_file: &Path) -> Self {
+        Self {
+            plan_file: plan_file.into(),
+            log: dispatcher::get_default(Dispatch::clone),
+            started: Instant::now(),
+            next_line: Mutex::new(PROGRESS_EVERY),
+            written: Mutex::new(Ok(())),
+        }
+    }
+
     /// Logs the progress now and then. Returns `false`, which cancels the build, once the process is exiting.
     pub(super) fn report_progress(&self, phase: String, step: i32) -> bool {
         let time = self.started.elapsed();
