@@ -58,13 +58,8 @@ impl Placement {
         Self { scaled, canvas, left: centre(canvas.width, scaled.width), top: centre(canvas.height, scaled.height) }
     }
 
-    /// Places an image of the size `scaled` at the top left of `canvas`.
-    pub fn at_start(scaled: Size, canvas: Size) -> Self {
-        Self { scaled, canvas, left: 0, top: 0 }
-    }
-
     /// Returns how many columns and rows of the resized image are cropped at the left and the top.
-    pub fn skipped(&self) -> (usize, usize) {
+    fn skipped(&self) -> (usize, usize) {
         (self.left.min(0).unsigned_abs(), self.top.min(0).unsigned_abs())
     }
 
@@ -74,7 +69,7 @@ impl Placement {
     }
 
     /// Returns the size of the buffer between the two passes of [`render`](Self::render), for an image of size `own`.
-    pub fn halfway(&self, own: Size, fit: &Fit) -> Size {
+    pub fn intermediate_size(&self, own: Size, fit: &Fit) -> Size {
         match (fit.filter, fit.antialias) {
             (Filter::Nearest, _) | (Filter::Linear, false) => Size::default(),
             _ => Size { width: (own.width * self.shown().width).div_ceil(self.scaled.width), ..self.shown() },

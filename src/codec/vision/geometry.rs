@@ -19,8 +19,8 @@ pub fn sides(&[a, b, c, d]: &Quad) -> (f64, f64) {
 pub fn ordered(mut corners: [Point; 4]) -> Quad {
     corners.sort_by(|a, b| a[0].total_cmp(&b[0]));
     let upper_first = |a: Point, b: Point| if a[1] <= b[1] { (a, b) } else { (b, a) };
-    let ((top_left, bottom_left), (top_right, bottom_right)) =
-        (upper_first(corners[0], corners[1]), upper_first(corners[2], corners[3]));
+    let (top_left, bottom_left) = upper_first(corners[0], corners[1]);
+    let (top_right, bottom_right) = upper_first(corners[2], corners[3]);
     [top_left, top_right, bottom_right, bottom_left]
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{decode::Picture, fit::Placement};
 use crate::base::{
     spec::{Colours, Size},
-    tensor::{Buffer, DType, Data, Shape, Tensor},
+    tensor::{Buffer, DType, Data, Tensor},
 };
 
 /// The form in which a model takes images, apart from their size.
@@ -35,10 +35,6 @@ impl Form {
     /// Puts the parts of a shape, or of a signature's dimensions, in the order of this layout.
     pub fn arrange<T>(&self, rows: T, channels: T, height: T, width: T) -> [T; 4] {
         if self.channels_last { [rows, height, width, channels] } else { [rows, channels, height, width] }
-    }
-
-    pub fn shape(&self, rows: usize, size: Size) -> Shape {
-        self.arrange(rows, self.channels, size.height, size.width).into()
     }
 
     pub fn bytes(&self, size: Size) -> usize {
@@ -83,7 +79,7 @@ impl ImageBatch {
     }
 
     pub fn finish(self) -> Tensor {
-        let shape = self.form.shape(self.rows, self.canvas);
+        let shape = self.form.arrange(self.rows, self.form.channels, self.canvas.height, self.canvas.width).into();
         Tensor::new(self.form.dtype, shape, Data::Dense(self.bytes.freeze())).expect("the bytes were sized for it")
     }
 }

@@ -8,9 +8,8 @@ use super::{Failure, Header, size};
 
 pub fn header(file: &[u8]) -> Result<Header, Failure> {
     let decoder = BmpDecoder::new(Cursor::new(file))?;
-    let (width, height) = decoder.dimensions();
     let working_bytes = decoder.color_type().bytes_per_pixel().into();
-    Ok(Header { size: size(width, height), working_bytes, orientation: None })
+    Ok(Header { size: size(decoder.dimensions()), working_bytes, orientation: None })
 }
 
 pub fn pixels(file: &[u8]) -> Result<DynamicImage, Failure> {

@@ -119,7 +119,7 @@ impl<'a> Decoder<'a> {
     }
 
     fn size(&self) -> Size {
-        size(self.state.image_width, self.state.image_height)
+        size((self.state.image_width, self.state.image_height))
     }
 
     fn has_several_scans(&self) -> bool {
@@ -141,7 +141,8 @@ impl<'a> Decoder<'a> {
         contents.find(|content| content.starts_with(EXIF_PREFIX)).and_then(orientation)
     }
 
-    /// Whether the scans had every bit of every component. The library itself accepts a file that ends after any scan.
+    /// Returns whether the scans had every bit of every component. The library itself accepts a file that ends
+    /// after any scan.
     fn has_all_scans(&self) -> bool {
         let lacking_bits = self.state.coef_bits.cast::<[c_int; sys::DCTSIZE2]>();
         let components = self.components();
@@ -188,7 +189,7 @@ impl Drop for Decoder<'_> {
 }
 
 /// Unwinds without calling the panic hook, since a damaged file is no bug.
-fn give_up(failure: Failure) -> ! {
+fn unwind_with(failure: Failure) -> ! {
     panic::resume_unwind(Box::new(failure))
 }
 
@@ -208,7 +209,11 @@ extern "C-unwind" fn fail(state: &mut jpeg_common_struct) {
         }
     }
     let cause = CStr::from_bytes_until_nul(&message).unwrap_or_default().to_string_lossy().into_owned();
-    give_up(if UNSUPPORTED.contains(&last_code(state)) { Failure::Unsupported(cause) } else { Failure::Damaged(cause) })
+    unwind_with(if UNSUPPORTED.contains(&last_code(state)) {
+        Failure::Unsupported(cause)
+    } else {
+        Failure::Damaged(cause)
+    })
 }
 
 /// Fails on any warning that is not harmless. A `level` below 0 is a warning, and the others are traces.
@@ -222,6 +227,6 @@ extern "C-unwind" fn limit_scans(state: &mut jpeg_common_struct) {
     // SAFETY: only decompressors get this callback, and the common fields are the start of theirs.
     let scan = unsafe { (*ptr::from_mut(state).cast::<jpeg_decompress_struct>()).input_scan_number };
     if scan > MOST_SCANS {
-        give_up(Failure::Unsupported(format!("it has over {MOST_SCANS} passes")));
+        unwind_with(Failure::Unsupported(format!("it has over {MOST_SCANS} passes")));
     }
 }

@@ -33,7 +33,7 @@ pub struct Picture {
 
 /// An image whose header has been read.
 pub struct Encoded {
-    /// This is the size after the image has been turned upright.
+    /// The size after the image has been turned upright.
     pub size: Size,
     /// Decoding takes about this many bytes at its peak.
     pub memory: usize,
@@ -42,25 +42,30 @@ pub struct Encoded {
     orientation: Orientation,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Format {
-    Jpeg,
-    Png,
-    WebP,
-    Bmp,
-    Gif,
-    Tiff,
+/// A file format, with the functions that decode it.
+struct Format {
+    name: &'static str,
+    header: fn(&[u8]) -> Result<Header, Failure>,
+    /// The decoder, which gives pixels at the size of the header and with eight bits a channel.
+    pixels: fn(&[u8]) -> Result<DynamicImage, Failure>,
 }
 
+const JPEG: Format = Format { name: "JPEG", header: jpeg::header, pixels: jpeg::pixels };
+const PNG: Format = Format { name: "PNG", header: png::header, pixels: png::pixels };
+const WEBP: Format = Format { name: "WEBP", header: webp::header, pixels: webp::pixels };
+const BMP: Format = Format { name: "BMP", header: bmp::header, pixels: bmp::pixels };
+const GIF: Format = Format { name: "GIF", header: gif::header, pixels: gif::pixels };
+const TIFF: Format = Format { name: "TIFF", header: tiff::header, pixels: tiff::pixels };
+
 struct Header {
-    /// This is the stored size, before `orientation` turns the image.
+    /// The stored size, before `orientation` turns the image.
     size: Size,
     /// The bytes that decoding takes for each pixel, besides the three of the result.
     working_bytes: usize,
     orientation: Option<Orientation>,
 }
 
-/// Why a decoder gives no pixels.
+/// The reason that a decoder gives no pixels.
 enum Failure {
     Damaged(String),
     /// The file may be whole, but it uses a part of its format that is not read.
@@ -87,8 +92,9 @@ impl Encoded {
     pub fn read_header(sent: Bytes, max_pixels: usize) -> Result<Self> {
         let file = if Format::of(&sent).is_some() { sent } else { from_base64(&sent)? };
         let format = Format::of(&file).ok_or_else(|| unknown(&file))?;
-        let file = if format == Format::Png { png::without_packed_notes(file) } else { file };
-        let Header { size: stored, working_bytes, orientation } = format.header(&file)?;
+        let file = if format.name == PNG.name { png::without_compressed_metadata(file) } else { file };
+        let header = (format.header)(&file).map_err(|failure| format.refusal(failure))?;
+        let Header { size: stored, working_bytes, orientation } = header;
         if stored.area() == 0 {
             return Err(format.refusal(Failure::damaged("it has no pixels")));
         }
@@ -114,7 +120,8 @@ impl Encoded {
 
     /// Decodes the pixels. Transparent ones are laid over the grey level `backdrop`; if it is `None`, alpha is dropped.
     pub fn decode(&self, backdrop: Option<u8>) -> Result<Picture> {
-        let mut image = DynamicImage::from(flatten(self.format.pixels(&self.file)?, backdrop));
+        let stored = (self.format.pixels)(&self.file).map_err(|failure| self.format.refusal(failure))?;
+        let mut image = DynamicImage::from(flatten(stored, backdrop));
         image.apply_orientation(self.orientation);
         Ok(Picture { size: self.size, pixels: image.into_bytes().into() })
     }
@@ -122,64 +129,24 @@ impl Encoded {
 
 impl Format {
     fn of(file: &[u8]) -> Option<Self> {
-        match file {
-            [0xff, 0xd8, 0xff, ..] => Some(Self::Jpeg),
-            _ if file.starts_with(png::SIGNATURE) => Some(Self::Png),
-            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some(Self::WebP),
+        Some(match file {
+            [0xff, 0xd8, 0xff, ..] => JPEG,
+            _ if file.starts_with(png::SIGNATURE) => PNG,
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => WEBP,
             // "BM" alone also starts words; the size of the header after it is a small number.
-            [b'B', b'M', ..] if file.get(15..18) == Some(&[0; 3]) => Some(Self::Bmp),
-            [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some(Self::Gif),
-            [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Some(Self::Tiff),
-            _ => None,
-        }
+            [b'B', b'M', ..] if file.get(15..18) == Some(&[0; 3]) => BMP,
+            [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => GIF,
+            [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => TIFF,
+            _ => return None,
+        })
     }
 
-    fn header(self, file: &[u8]) -> Result<Header> {
-        let header = match self {
-            Self::Jpeg => jpeg::header(file),
-            Self::Png => png::header(file),
-            Self::WebP => webp::header(file),
-            Self::Bmp => bmp::header(file),
-            Self::Gif => gif::header(file),
-            Self::Tiff => tiff::header(file),
+    fn refusal(&self, failure: Failure) -> Error {
+        let (problem, cause, advice) = match failure {
+            Failure::Damaged(cause) => ("damaged or cut short", cause, "send it whole, or save it again"),
+            Failure::Unsupported(cause) => ("of a kind that cannot be read", cause, "convert it to PNG"),
         };
-        header.map_err(|failure| self.refusal(failure))
-    }
-
-    /// Decodes the pixels, at the size that the header gave and with eight bits a channel.
-    fn pixels(self, file: &[u8]) -> Result<DynamicImage> {
-        let pixels = match self {
-            Self::Jpeg => jpeg::pixels(file),
-            Self::Png => png::pixels(file),
-            Self::WebP => webp::pixels(file),
-            Self::Bmp => bmp::pixels(file),
-            Self::Gif => gif::pixels(file),
-            Self::Tiff => tiff::pixels(file),
-        };
-        pixels.map_err(|failure| self.refusal(failure))
-    }
-
-    fn refusal(self, failure: Failure) -> Error {
-        let name = match self {
-            Self::Jpeg => "JPEG",
-            Self::Png => "PNG",
-            Self::WebP => "WEBP",
-            Self::Bmp => "BMP",
-            Self::Gif => "GIF",
-            Self::Tiff => "TIFF",
-        };
-        match failure {
-            Failure::Damaged(cause) => error!(
-                InvalidInput,
-                "the {name} image is damaged or cut short ({}); send it whole, or save it again",
-                cause.trim()
-            ),
-            Failure::Unsupported(cause) => error!(
-                InvalidInput,
-                "the {name} image is of a kind that cannot be read ({}); convert it to PNG",
-                cause.trim()
-            ),
-        }
+        error!(InvalidInput, "the {} image is {problem} ({}); {advice}", self.name, cause.trim())
     }
 }
 
@@ -214,7 +181,7 @@ fn unknown(file: &[u8]) -> Error {
     }
 }
 
-fn size(width: u32, height: u32) -> Size {
+fn size((width, height): (u32, u32)) -> Size {
     Size { width: width as usize, height: height as usize }
 }
 

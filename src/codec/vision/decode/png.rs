@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use bytes::Bytes;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use image::{DynamicImage, GenericImageView, ImageDecoder, ImageFormat, ImageReader};
 
 use super::{Failure, Header, high_bytes, image_of, orientation, size};
 
@@ -11,12 +11,11 @@ pub const SIGNATURE: &[u8] = b"\x89PNG\r\n\x1a\n";
 
 pub fn header(file: &[u8]) -> Result<Header, Failure> {
     let decoder = open(file)?;
-    let (width, height) = decoder.dimensions();
     let colour = decoder.color_type();
     // Samples of 16 bits are copied to eight.
     let copy = if colour.bytes_per_pixel() > colour.channel_count() { colour.channel_count() } else { 0 };
     let working_bytes = (colour.bytes_per_pixel() + copy).into();
-    Ok(Header { size: size(width, height), working_bytes, orientation: exif(file).and_then(orientation) })
+    Ok(Header { size: size(decoder.dimensions()), working_bytes, orientation: exif(file).and_then(orientation) })
 }
 
 pub fn pixels(file: &[u8]) -> Result<DynamicImage, Failure> {
@@ -24,7 +23,7 @@ pub fn pixels(file: &[u8]) -> Result<DynamicImage, Failure> {
     if image.color().bytes_per_pixel() == image.color().channel_count() {
         return Ok(image);
     }
-    image_of(size(image.width(), image.height()), high_bytes(image.as_bytes()))
+    image_of(size(image.dimensions()), high_bytes(image.as_bytes()))
 }
 
 fn open(file: &[u8]) -> Result<impl ImageDecoder, Failure> {
@@ -47,12 +46,12 @@ fn exif(file: &[u8]) -> Option<&[u8]> {
 }
 
 /// Drops the colour profile and compressed texts. They are not used, and can inflate a thousandfold when read.
-pub fn without_packed_notes(file: Bytes) -> Bytes {
-    let is_note = |kind: &[u8]| matches!(kind, b"iCCP" | b"zTXt" | b"iTXt");
-    if !chunks(&file).any(|chunk| is_note(chunk.0)) {
+pub fn without_compressed_metadata(file: Bytes) -> Bytes {
+    let is_metadata = |kind: &[u8]| matches!(kind, b"iCCP" | b"zTXt" | b"iTXt");
+    if !chunks(&file).any(|chunk| is_metadata(chunk.0)) {
         return file;
     }
     let mut kept = SIGNATURE.to_vec();
-    chunks(&file).filter(|chunk| !is_note(chunk.0)).for_each(|chunk| kept.extend_from_slice(chunk.1));
+    chunks(&file).filter(|chunk| !is_metadata(chunk.0)).for_each(|chunk| kept.extend_from_slice(chunk.1));
     kept.into()
 }

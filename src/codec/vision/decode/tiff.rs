@@ -8,7 +8,7 @@ use mozjpeg_sys::J_COLOR_SPACE;
 use tiff::{
     ColorType, TiffError,
     decoder::ChunkType,
-    tags::{CompressionMethod, PhotometricInterpretation, Tag},
+    tags::{CompressionMethod, PhotometricInterpretation::WhiteIsZero, Tag},
 };
 
 use super::{Failure, Header, high_bytes, image_of, jpeg, rgb_of_inverted_cmyk, size};
@@ -68,9 +68,8 @@ struct Page<'a> {
 impl<'a> Page<'a> {
     fn open(file: &'a [u8]) -> Result<Self, Failure> {
         let mut decoder = Decoder::new(Source { file: Cursor::new(file), reverses_bits: false })?;
-        let (width, height) = decoder.dimensions()?;
         let mut page = Self {
-            size: size(width, height),
+            size: size(decoder.dimensions()?),
             colour: decoder.colortype()?,
             extra_samples: decoder.find_tag_unsigned_vec(Tag::ExtraSamples)?.unwrap_or_default(),
             is_jpeg: decoder.find_tag_unsigned(Tag::Compression)? == Some(CompressionMethod::ModernJPEG.to_u16()),
@@ -85,8 +84,7 @@ impl<'a> Page<'a> {
         if formats.iter().any(|&format| format != 1) {
             return Err(Failure::Unsupported("its samples are signed or floating-point".into()));
         }
-        let is_inverted = self.decoder.find_tag_unsigned(Tag::PhotometricInterpretation)?
-            == Some(PhotometricInterpretation::WhiteIsZero.to_u16());
+        let is_inverted = self.tag(Tag::PhotometricInterpretation)? == Some(WhiteIsZero.to_u16());
         let is_planar = self.tag(Tag::PlanarConfiguration)? == Some(2) && self.channels() > 1;
         let is_known = match (self.colour, &self.extra_samples[..]) {
             (ColorType::Gray(8) | ColorType::RGB(8) | ColorType::YCbCr(8), []) if self.is_jpeg => {
@@ -126,8 +124,8 @@ impl<'a> Page<'a> {
     fn part_size(&self) -> Size {
         let (width, height) = self.decoder.chunk_dimensions();
         match self.decoder.get_chunk_type() {
-            ChunkType::Strip => size(width, height.min(self.size.height as u32)),
-            ChunkType::Tile => size(width, height),
+            ChunkType::Strip => size((width, height.min(self.size.height as u32))),
+            ChunkType::Tile => size((width, height)),
         }
     }
 

@@ -67,7 +67,7 @@ impl<'a> Container<'a> {
     fn canvas(&self) -> Size {
         // SAFETY: the demuxer is alive.
         let side = |feature| unsafe { WebPDemuxGetI(self.0, feature) };
-        size(side(WebPFormatFeature::WEBP_FF_CANVAS_WIDTH), side(WebPFormatFeature::WEBP_FF_CANVAS_HEIGHT))
+        size((side(WebPFormatFeature::WEBP_FF_CANVAS_WIDTH), side(WebPFormatFeature::WEBP_FF_CANVAS_HEIGHT)))
     }
 
     fn first_frame(&self) -> Option<WebPIterator> {

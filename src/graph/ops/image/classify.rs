@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use super::{Neighbours, info, tensor, texts};
 use crate::{
     base::{
-        error::{Result, bail, error, list},
+        error::{Result, bail, list},
         spec::{ClassifySpec, Labels},
         tensor::{DType, Signature, Tensor, TensorInfo},
     },
@@ -116,15 +116,13 @@ impl Ranking {
         // A last line of one space is a label only if there is a class for it.
         let fits =
             |labels: &[String]| labels.len() == classes || labels.get(classes..).is_some_and(|rest| rest == [" "]);
-        match self.labels.as_ref().zip(self.spec.labels.as_ref()).filter(|(labels, _)| !fits(labels)) {
-            Some((labels, file)) => Err(error!(
-                Config,
-                "{} has {} labels, but the model has {classes} classes; use the file that it was trained with",
-                file.display(),
-                labels.len()
-            )),
-            None => Ok(()),
+        if let Some((labels, file)) = self.labels.as_ref().zip(self.spec.labels.as_ref())
+            && !fits(labels)
+        {
+            let found = format!("{} has {} labels", file.display(), labels.len());
+            bail!(Config, "{found}, but the model has {classes} classes; use the file that it was trained with");
         }
+        Ok(())
     }
 
     fn rank(&self, scores: &Tensor) -> Result<Vec<Tensor>> {

@@ -34,12 +34,8 @@ pub struct Detector {
 impl Detector {
     pub fn new(spec: &DetectSpec, own: Option<Infer>, pool: Arc<Pool>, notices: &mut Vec<String>) -> Result<Self> {
         let network = Network::new(own, "DB text detector", 4, "[N, 1, height, width]")?;
-        Ok(Self {
-            preparer: Preparer::new(&spec.image, network.input(), notices)?,
-            network,
-            pool,
-            regions: spec.regions,
-        })
+        let preparer = Preparer::new(&spec.image, network.input(), notices)?;
+        Ok(Self { network, pool, preparer, regions: spec.regions })
     }
 
     pub async fn detect(&self, sent: &Tensor, scope: Scope<'_>) -> Result<(Picture, Vec<Region>)> {

@@ -25,7 +25,7 @@ const GEOMETRY: [&str; 3] = ["im_shape", "scale_factor", "offset"];
 
 /// The image format that a model's input asks for.
 pub struct InputFormat {
-    pub form: Form,
+    pub form: Arc<Form>,
     pub width: Option<usize>,
     pub height: Option<usize>,
 }
@@ -51,7 +51,8 @@ impl InputFormat {
         if channels == Some(1) && (colours.mean != [colours.mean[0]; 3] || colours.std != [colours.std[0]; 3]) {
             bail!(Config, "the model takes {input}, which is grey; give `mean` and `std` one number each");
         }
-        Ok(Self { form: Form::new(colours, input.dtype, channels.unwrap_or(3), channels_last), width, height })
+        let form = Arc::new(Form::new(colours, input.dtype, channels.unwrap_or(3), channels_last));
+        Ok(Self { form, width, height })
     }
 }
 
@@ -106,12 +107,12 @@ impl Preparer {
             let sides = if form.channels_last { [1, 2] } else { [2, 3] };
             *longest = sides.map(|axis| input.clamp(axis, *longest)).into_iter().fold(*longest, usize::min);
         }
-        Ok(Arc::new(Self { form: Arc::new(form), spec }))
+        Ok(Arc::new(Self { form, spec }))
     }
 
     fn dims(form: &Form, size: Option<Size>) -> [i64; 4] {
-        let side = |pick: fn(Size) -> usize| size.map_or(-1, |size| pick(size) as i64);
-        form.arrange(-1, form.channels as i64, side(|size| size.height), side(|size| size.width))
+        let [height, width] = size.map_or([-1, -1], |size| [size.height as i64, size.width as i64]);
+        form.arrange(-1, form.channels as i64, height, width)
     }
 
     /// Decodes, resizes and normalises a request's images. `check` may refuse each image's size before it is decoded.
@@ -124,17 +125,18 @@ impl Preparer {
     ) -> Result<Prepared> {
         let this = self.clone();
         let sent = sent.to_vec();
-        let surveyed = pool.run(scope, move || this.survey(sent, check)).await?;
+        let images = pool.run(scope, move || this.read_headers(sent, check)).await?;
         // The claim covers one image's decoding, since they take turns, and the tensor twice, to allow for the output.
+        let fit = &self.spec.fit;
         let memory =
-            |(image, at): &(Encoded, Placement)| image.memory + 3 * at.halfway(image.size, &self.spec.fit).area();
-        let count = surveyed.len();
-        let canvas = surveyed[0].1.canvas;
-        pool.claim(scope, surveyed.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
-        let placements = surveyed.iter().map(|(image, placement)| (image.size, *placement)).collect();
+            |(image, at): &(Encoded, Placement)| image.memory + 3 * at.intermediate_size(image.size, fit).area();
+        let count = images.len();
+        let canvas = images[0].1.canvas;
+        pool.claim(scope, images.iter().map(memory).max().unwrap_or(0) + 2 * count * self.form.bytes(canvas)).await?;
+        let placements = images.iter().map(|(image, placement)| (image.size, *placement)).collect();
         // Each image is a job of its own, so that a request can be cancelled, and others can run, between images.
         let mut begun = None;
-        for (row, (image, placement)) in surveyed.into_iter().enumerate() {
+        for (row, (image, placement)) in images.into_iter().enumerate() {
             let this = self.clone();
             let batch = begun.take();
             let paint = move || {
@@ -153,7 +155,7 @@ impl Preparer {
         unreachable!("there is a last image")
     }
 
-    fn survey(&self, sent: Vec<Bytes>, check: fn(Size) -> Result<()>) -> Result<Vec<(Encoded, Placement)>> {
+    fn read_headers(&self, sent: Vec<Bytes>, check: fn(Size) -> Result<()>) -> Result<Vec<(Encoded, Placement)>> {
         let ImageInputSpec { max_pixels, fit, .. } = &self.spec;
         let count = sent.len();
         let mut all: Vec<(Encoded, Placement)> = Vec::new();
@@ -169,9 +171,8 @@ impl Preparer {
                     "image 0 is resized to {first}, but image {index} to {canvas}; send each in a request of its own"
                 );
             }
-            if canvas.width.max(canvas.height) > Size::LONGEST_SIDE
-                || placement.halfway(image.size, fit).area() > *max_pixels
-            {
+            let intermediate = placement.intermediate_size(image.size, fit);
+            if canvas.width.max(canvas.height) > Size::LONGEST_SIDE || intermediate.area() > *max_pixels {
                 let error =
                     error!(TooLarge, "the image is {}, too long and thin to resize to {canvas}; crop it", image.size);
                 return Err(numbered(index, count)(error));

@@ -47,14 +47,13 @@ impl Detection {
     ) -> Result<Self> {
         let detector = Detector::new(spec, own, pool, notices)?;
         let next = after.first().cloned().unwrap_or(TensorInfo::new("x", DType::F32, None));
-        let wanted = InputFormat::of(&next, &Colours::OF_LINES, None)?;
-        let form = wanted.form;
-        let height = side("line_height", height, wanted.height, LINE_HEIGHT)?;
+        let InputFormat { form, width, height: fixed_height } = InputFormat::of(&next, &Colours::OF_LINES, None)?;
+        let height = side("line_height", height, fixed_height, LINE_HEIGHT)?;
         let signature = Signature {
             inputs: vec![TensorInfo::new(&detector.network.input().name, DType::String, None)],
             outputs: vec![info(&next.name, form.dtype, &form.arrange(-1, form.channels as i64, height as i64, -1))],
         };
-        Ok(Self { detector, form: Arc::new(form), width: wanted.width, height, signature })
+        Ok(Self { detector, form, width, height, signature })
     }
 }
 
@@ -70,10 +69,8 @@ impl Op for Detection {
                 regions.iter().map(|region| Line { corners: region.corners, is_upside_down: false }).collect();
             let height = self.height;
             let form = self.form.clone();
-            let widest = lines
-                .iter()
-                .map(|line| line.width_at(height) as usize)
-                .fold(height * LEAST_RATIO.0 / LEAST_RATIO.1, usize::max);
+            let least = height * LEAST_RATIO.0 / LEAST_RATIO.1;
+            let widest = lines.iter().map(|line| line.width_at(height) as usize).fold(least, usize::max);
             let canvas = Size { width: self.width.unwrap_or(widest), height };
             if lines.len() * canvas.width > MOST_COLUMNS {
                 bail!(

@@ -42,7 +42,7 @@ pub fn paint_lines(picture: &Picture, lines: &[Line], form: &Arc<Form>, canvas: 
     let mut batch = ImageBatch::new(form, lines.len(), canvas);
     for (row, line) in lines.iter().enumerate() {
         let scaled = Size { width: canvas.width.min(line.width_at(canvas.height).ceil() as usize), ..canvas };
-        let placement = Placement::at_start(scaled, canvas);
+        let placement = Placement { scaled, canvas, left: 0, top: 0 };
         batch.paint(row, &placement.render(&line.cut(picture), Filter::Linear, false)?, &placement, None);
     }
     Ok(batch.finish())
@@ -162,7 +162,7 @@ impl TextDirection {
         let height = side("size", spec.size.map(|size| size.height), height, LINE_HEIGHT)?;
         let inputs = Page::inputs(&before, false)?;
         let outputs = inputs.iter().cloned().chain([info(UPSIDE_DOWN, DType::Bool, &[-1])]).collect();
-        let reader = LineReader { network, rank: 2, form: Arc::new(form), height, pool };
+        let reader = LineReader { network, rank: 2, form, height, pool };
         Ok(Self { reader, width, threshold: spec.threshold as f32, signature: Signature { inputs, outputs } })
     }
 }
@@ -216,12 +216,7 @@ impl TextRecognition {
         let [boxes, _] = page_infos();
         let outputs = vec![boxes, info("texts", DType::String, &[-1]), info("scores", DType::F32, &[-1])];
         let signature = Signature { inputs: Page::inputs(&before, true)?, outputs };
-        Ok(Self {
-            reader: LineReader { network, rank: 3, form: Arc::new(form), height, pool },
-            spec,
-            characters,
-            signature,
-        })
+        Ok(Self { reader: LineReader { network, rank: 3, form, height, pool }, spec, characters, signature })
     }
 
     /// Returns each line's canvas width. Padding affects which spaces are read, so the defaults match PaddleOCR's.
