@@ -50,10 +50,8 @@ pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> G
                 Some(binder.step(index, op))
             }
             OpSpec::Python(stage) => {
-                let Some(stage) = binder.report.keep(Stage::new(stage, version, metrics, reactor).map_err(located))
-                else {
-                    break;
-                };
+                let stage = Stage::new(stage, version, metrics, reactor);
+                let Some(stage) = binder.report.keep(stage.map_err(located)) else { break };
                 Some(binder.step(index, Box::new(PythonNode(stage))))
             }
             OpSpec::Remote(_) => unreachable!("a relay has no graph"),
@@ -98,8 +96,10 @@ impl Binder<'_> {
     fn outputs_before(&self, node: &NodeSpec) -> Vec<(TensorInfo, Option<Arc<Version>>)> {
         let mut all = Vec::new();
         for (edge, made) in node.edges.iter().filter_map(|edge| Some((edge, self.made[edge.from].as_ref()?))) {
-            let renamed = |info: &TensorInfo| TensorInfo { name: name_after(edge, &info.name).clone(), ..info.clone() };
-            all.extend(made.signature.outputs.iter().map(|info| (renamed(info), made.model.clone())));
+            for info in &made.signature.outputs {
+                let name = new_name(edge, &info.name).unwrap_or(&info.name).clone();
+                all.push((TensorInfo { name, ..info.clone() }, made.model.clone()));
+            }
         }
         all
     }
@@ -107,10 +107,8 @@ impl Binder<'_> {
     fn inputs_after(&self, index: usize) -> Vec<TensorInfo> {
         let mut all = Vec::new();
         for next in &self.spec.nodes {
-            let Some((edge, model)) = next.edges.iter().find(|edge| edge.from == index).zip(self.bare_model(next))
-            else {
-                continue;
-            };
+            let Some(edge) = next.edges.iter().find(|edge| edge.from == index) else { continue };
+            let Some(model) = self.bare_model(next) else { continue };
             let renamed =
                 |info: &TensorInfo| Some(TensorInfo { name: name_before(edge, &info.name)?.clone(), ..info.clone() });
             all.extend(model.signature().inputs.iter().filter_map(renamed));
@@ -122,7 +120,7 @@ impl Binder<'_> {
         let nodes = &self.spec.nodes;
         let signature = op.signature().clone();
         let node = &nodes[index];
-        let model = self.bare_model(&nodes[index]);
+        let model = self.bare_model(node);
         if let Some(model) = &model {
             declared::check(&model.spec, model.signature(), node.stage == 1, self.report);
         }
@@ -175,15 +173,11 @@ impl Binder<'_> {
             (None, _) => match node.edges.iter().find(|edge| self.made[edge.from].is_none()) {
                 Some(edge) => return Some(self.binding(node, edge, signature, info)),
                 None => {
-                    let given = node
-                        .edges
-                        .iter()
-                        .filter_map(|edge| self.made[edge.from].as_ref())
-                        .flat_map(|made| &made.signature.outputs);
+                    let before = node.edges.iter().filter_map(|edge| self.made[edge.from].as_ref());
+                    let given = list(before.flat_map(|made| &made.signature.outputs));
                     let rename = format!("rename {{ from: \"OUTPUT\" to: {:?} }}", info.name);
                     format!(
-                        "the nodes before it give {}; in a chain the names must match, or in a workflow file the dependency needs `{rename}`",
-                        list(given)
+                        "the nodes before it give {given}; in a chain the names must match, or in a workflow file the dependency needs `{rename}`"
                     )
                 }
             },
@@ -197,25 +191,18 @@ impl Binder<'_> {
         let name = in_request(&info.name);
         let own = node.op.model().map(self.version);
         let declared = own.iter().flat_map(|own| &own.spec.feeds).find(|feed| feed.name == name);
-        let binding = InputBinding {
-            alias: declared.map_or(&name, |feed| &feed.alias).clone(),
-            siblings: signature
-                .inputs
-                .iter()
-                .map(|other| in_request(&other.name))
-                .filter(|other| *other != name)
-                .collect(),
-            info: TensorInfo { name, ..info.clone() },
-            fixed_batch: self
-                .bare_model(node)
-                .and_then(|model| model.batcher()?.fixed_batch())
-                .filter(|_| info.has_variable_rows()),
-            slot: self.take_slots(1),
-        };
-        let wire = Wire { slot: binding.slot, from_reader: true };
+        let names = signature.inputs.iter().map(|other| in_request(&other.name));
+        let fixed_batch = self.bare_model(node).and_then(|model| model.batcher()?.fixed_batch());
+        let slot = self.take_slots(1);
         // Readers are the first nodes, so a reader has the same index in `spec.nodes` and in `graph.readers`.
-        self.graph.readers[edge.from].1.push(binding);
-        wire
+        self.graph.readers[edge.from].1.push(InputBinding {
+            alias: declared.map_or(&name, |feed| &feed.alias).clone(),
+            siblings: names.filter(|other| *other != name).collect(),
+            info: TensorInfo { name, ..info.clone() },
+            fixed_batch: fixed_batch.filter(|_| info.has_variable_rows()),
+            slot,
+        });
+        Wire { slot, from_reader: true }
     }
 
     /// Reports each rename that matches no tensor. `inputs` is `None` for the response, where a rename sets an alias.
@@ -228,12 +215,9 @@ impl Binder<'_> {
             // A rename whose `to` is no input is valid if its `from` is one: it moves a clashing tensor out of the way.
             let unwanted = lacks(inputs, to) && lacks(inputs, from);
             if lacks(outputs, from) || unwanted {
-                let sides = format!(
-                    "{:?} gives {}; this node takes {}",
-                    self.spec.nodes[edge.from].name,
-                    list(outputs.unwrap_or(&[])),
-                    list(inputs.unwrap_or(&[]))
-                );
+                let producer = &self.spec.nodes[edge.from].name;
+                let [given, taken] = [outputs, inputs].map(|side| list(side.unwrap_or_default()));
+                let sides = format!("{producer:?} gives {given}; this node takes {taken}");
                 self.report.error(&node.origin, format!("`rename` from {from:?} to {to:?} matches no tensor: {sides}"));
             }
         }
@@ -245,15 +229,9 @@ impl Binder<'_> {
         let fetches = model.as_ref().map_or(&[][..], |model| &model.spec.fetches);
         let output = |position: usize, alias: &Name, by_default, with_lod| {
             let info = &signature.outputs[position];
-            let alias =
-                edge.renames.iter().find(|rename| rename.0 == info.name).map_or(alias, |rename| &rename.1).clone();
-            OutputBinding {
-                info: info.clone(),
-                alias,
-                slot: first + position,
-                by_default,
-                with_lod: with_lod || info.lod_levels > 0,
-            }
+            let alias = new_name(edge, &info.name).unwrap_or(alias).clone();
+            let with_lod = with_lod || info.lod_levels > 0;
+            OutputBinding { info: info.clone(), alias, slot: first + position, by_default, with_lod }
         };
         let declared = fetches.iter().enumerate().filter_map(|(index, fetch)| {
             Some(output(declared::output_of(fetch, index, signature)?, &fetch.alias, true, fetch.has_lod))
@@ -275,9 +253,10 @@ impl Binder<'_> {
 /// Undoes the renames of `edge`: returns the producer's name for `name`, or `None` if `name` is renamed away.
 fn name_before<'a>(edge: &'a Edge, name: &'a Name) -> Option<&'a Name> {
     let renamed = edge.renames.iter().find(|rename| rename.1 == *name).map(|rename| &rename.0);
-    renamed.or(edge.renames.iter().all(|rename| rename.0 != *name).then_some(name))
+    renamed.or(new_name(edge, name).is_none().then_some(name))
 }
 
-fn name_after<'a>(edge: &'a Edge, name: &'a Name) -> &'a Name {
-    edge.renames.iter().find(|rename| rename.0 == *name).map_or(name, |rename| &rename.1)
+/// Returns the name that `edge` gives to the producer's tensor `name`, or `None` if it does not rename it.
+fn new_name<'a>(edge: &'a Edge, name: &Name) -> Option<&'a Name> {
+    edge.renames.iter().find(|rename| rename.0 == *name).map(|rename| &rename.1)
 }

@@ -144,13 +144,8 @@ impl Binder {
         let dims = [from.into(), to.into()];
         let op = Box::new(Convert { signature, before, dims, batch: is_batched.into(), spare_axis });
         let slot = self.define(&port.name, after, None, is_batched);
-        self.graph.stages.push(vec![Step {
-            is_named: true,
-            node: port.name.clone(),
-            op,
-            inputs,
-            outputs: slot..slot + 1,
-        }]);
+        let step = Step { is_named: true, node: port.name.clone(), op, inputs, outputs: slot..slot + 1 };
+        self.graph.stages.push(vec![step]);
         slot
     }
 
@@ -176,12 +171,8 @@ impl Binder {
             let given = &self.known[shared];
             let spare_axis = given.spare_axis(member.max_batch > 0);
             check_link(&given.info, &info, spare_axis).map_err(|advice| {
-                error!(
-                    Config,
-                    "it takes {info}, but the ensemble's {shared:?} is {} {}; {advice}",
-                    given.info.dtype,
-                    given.info.shape_text()
-                )
+                let given = format!("{} {}", given.info.dtype, given.info.shape_text());
+                error!(Config, "it takes {info}, but the ensemble's {shared:?} is {given}; {advice}")
             })?;
             if given.info.is_optional && !info.is_optional {
                 bail!(

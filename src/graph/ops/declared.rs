@@ -12,57 +12,41 @@ use crate::base::{
 pub fn check(model: &ModelSpec, signature: &Signature, strict: bool, report: &mut Report) {
     let sides =
         [("feed", "inputs", &model.feeds, &signature.inputs), ("fetch", "outputs", &model.fetches, &signature.outputs)];
+    let key = &model.key;
     for (side, ports, all_declared, real) in sides {
         for (index, declared) in all_declared.iter().enumerate() {
-            let name = &declared.name;
-            let at = &declared.origin;
+            let Declared { name, dtype, shape, origin: at, .. } = declared;
             let mut problem = |text: String| if strict { report.error(at, text) } else { report.notice(at, text) };
             let Some(info) = real.iter().find(|info| info.name == *name) else {
-                let both = format!(
-                    "the config has {}; its {ports} are {}",
-                    list(all_declared.iter().map(|each| format!("{:?}", each.name))),
-                    list(real)
-                );
+                let names = list(all_declared.iter().map(|each| format!("{:?}", each.name)));
+                let both = format!("the config has {names}; its {ports} are {}", list(real));
                 let advice = match real.get(index) {
                     Some(info) if side == "fetch" && !strict => format!("by position it stands for {:?}", info.name),
                     _ => "make `name` one of those, and keep your own in `alias_name`".into(),
                 };
-                problem(format!("{} has no {side} {name:?}: {both}; {advice}", model.key));
+                problem(format!("{key} has no {side} {name:?}: {both}; {advice}"));
                 continue;
             };
-            if info.dtype != declared.dtype {
-                let advice = info
-                    .dtype
-                    .to_paddle()
-                    .map_or("add a Cast to the model".into(), |code| format!("set `{side}_type: {code}`"));
-                problem(format!(
-                    "{side} {name:?} is declared {}, but {} has {info}; {advice}",
-                    declared.dtype, model.key
-                ));
+            let subject = format!("{side} {name:?}");
+            if info.dtype != *dtype {
+                let code = info.dtype.to_paddle();
+                let advice = code.map_or("add a Cast to the model".into(), |code| format!("set `{side}_type: {code}`"));
+                problem(format!("{subject} is declared {dtype}, but {key} has {info}; {advice}"));
             }
-            if !shape_agrees(declared, info) {
-                report.notice(
-                    at,
-                    format!(
-                        "{side} {name:?} is declared with shape {:?}, but the model has {info}, which is what counts",
-                        declared.shape
-                    ),
-                );
+            if !shape_agrees(shape, info) {
+                let real = format!("the model has {info}, which is what counts");
+                report.notice(at, format!("{subject} is declared with shape {shape:?}, but {real}"));
             }
             if info.lod_levels > 0 && !declared.has_lod {
-                report.notice(at, format!("{side} {name:?} has LoD offsets in the model; set `is_lod_tensor: true` so that clients use them"));
+                let advice = "set `is_lod_tensor: true` so that clients use them";
+                report.notice(at, format!("{subject} has LoD offsets in the model; {advice}"));
             }
         }
     }
-    for info in signature
-        .inputs
-        .iter()
-        .filter(|info| strict && !model.feeds.is_empty() && !model.feeds.iter().any(|feed| feed.name == info.name))
-    {
-        report.notice(
-            &model.feeds[0].origin,
-            format!("the model also takes {info}, which no feed_var declares; requests must still send it"),
-        );
+    let Some(first) = model.feeds.first().filter(|_| strict) else { return };
+    for info in signature.inputs.iter().filter(|info| model.feeds.iter().all(|feed| feed.name != info.name)) {
+        let notice = format!("the model also takes {info}, which no feed_var declares; requests must still send it");
+        report.notice(&first.origin, notice);
     }
 }
 
@@ -72,15 +56,10 @@ pub fn output_of(fetch: &Declared, position: usize, signature: &Signature) -> Op
     outputs.iter().position(|info| info.name == fetch.name).or((position < outputs.len()).then_some(position))
 }
 
-fn shape_agrees(declared: &Declared, info: &TensorInfo) -> bool {
+fn shape_agrees(shape: &[i64], info: &TensorInfo) -> bool {
     let Some(dims) = info.signed_dims() else { return true };
-    let like = |dims: &[i64]| {
-        dims.len() == declared.shape.len() && dims.iter().zip(&declared.shape).all(|(a, b)| a == b || *a < 0 || *b < 0)
-    };
+    let like =
+        |dims: &[i64]| dims.len() == shape.len() && dims.iter().zip(shape).all(|(a, b)| a == b || *a < 0 || *b < 0);
     let without_variable: Vec<i64> = dims.iter().copied().filter(|&size| size >= 0).collect();
-    declared.shape.is_empty()
-        || declared.shape == [-1]
-        || like(&dims)
-        || like(dims.get(1..).unwrap_or(&[]))
-        || like(&without_variable)
+    shape.is_empty() || shape == [-1] || like(&dims) || like(dims.get(1..).unwrap_or(&[])) || like(&without_variable)
 }

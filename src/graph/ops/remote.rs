@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     base::{
-        error::{Error, Kind, Result, error, list},
+        error::{Error, Kind, Result, bail, error, list},
         request::{Request, Response, deadline_after},
         spec::RemoteSpec,
         tensor::Buffer,
@@ -97,10 +97,8 @@ impl Remote {
                 break;
             }
         }
-        Err(Error {
-            kind: failures[failures.len() - 1].kind,
-            message: format!("{}; retry, or check it", list(&failures)),
-        })
+        let kind = failures[failures.len() - 1].kind;
+        Err(Error { kind, message: format!("{}; retry, or check it", list(&failures)) })
     }
 
     async fn call_server(&self, index: usize, frame: impl Fn(Option<String>) -> Chunks) -> Result<Response> {
@@ -121,7 +119,7 @@ impl Remote {
                 // The server may have closed an idle connection.
                 Err(_) if is_pooled => continue,
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
-                    return Err(error!(Unavailable, "it closed the connection"));
+                    bail!(Unavailable, "it closed the connection")
                 }
                 begun => begun.map_err(unreachable)?,
             };
@@ -132,10 +130,7 @@ impl Remote {
                 Err(error) if error.kind == Kind::Unauthenticated && is_pooled => continue,
                 // The refused token is this server's own, so its client must not be told that it is unauthenticated.
                 Err(error) if error.kind == Kind::Unauthenticated => {
-                    return Err(error!(
-                        Op,
-                        "{error}; a remote op gets those from --remote_token_file and --remote_tls_ca"
-                    ));
+                    bail!(Op, "{error}; a remote op gets those from --remote_token_file and --remote_tls_ca")
                 }
                 reply => reply,
             };

@@ -90,8 +90,8 @@ impl Op for PythonNode {
             let output = |info: &TensorInfo| {
                 let tensor = tensor_for(&result, &info.name, info)?;
                 check_shape(info, tensor.shape())
-                    .map(|()| tensor)
-                    .map_err(|error| error.about(format_args!("value {:?}", info.name)))
+                    .map_err(|error| error.about(format_args!("value {:?}", info.name)))?;
+                Ok(tensor)
             };
             let outputs = outputs.iter().map(output).collect::<Result<_>>();
             outputs

@@ -129,10 +129,8 @@ impl Pipeline {
                 let is_due = spec.sources.contains(&ended)
                     && spec.sources.iter().flatten().all(|&source| results[source].is_some());
                 if is_due {
-                    let inputs = spec
-                        .sources
-                        .iter()
-                        .filter_map(|source| source.map_or(Some(sent), |source| results[source].as_ref()));
+                    let record = |source: &Option<usize>| source.map_or(Some(sent), |source| results[source].as_ref());
+                    let inputs = spec.sources.iter().filter_map(record);
                     let start = epoch_micros();
                     let run = self.stages[index].run(inputs.cloned().collect(), context);
                     running.push(async move { (index, start, run.await) });
@@ -152,11 +150,9 @@ impl Pipeline {
 
     fn respond(&self, request: &Request, results: Vec<Option<Record>>) -> Result<Vec<NodeOutput>> {
         let last = || results.iter().flatten().enumerate().filter(|(index, _)| self.is_last(*index));
-        if let Some(name) =
-            request.fetches.iter().find(|name| last().all(|(_, result)| result.names().all(|own| own != *name)))
-        {
-            let known = list(last().flat_map(|(_, result)| result.names()));
-            bail!(InvalidInput, "there is no output {} to fetch; the outputs are {known}", quote(name));
+        let names = || last().flat_map(|(_, result)| result.names());
+        if let Some(name) = request.fetches.iter().find(|name| names().all(|own| own != *name)) {
+            bail!(InvalidInput, "there is no output {} to fetch; the outputs are {}", quote(name), list(names()));
         }
         let output = |(index, result): (usize, &Record)| {
             let wanted = result.names().filter(|name| request.fetches.is_empty() || request.fetches.contains(name));

@@ -106,9 +106,8 @@ impl Recorder {
         spans.iter().for_each(|span| stats.ops.entry(span.node.clone()).or_default().add(span.end - span.start));
         if self.keeps_spans && stats.unwritten.len() < MOST_UNWRITTEN {
             let description = if is_success { String::new() } else { "failed".into() };
-            stats
-                .unwritten
-                .push((context, [&[Span { node: "request".into(), start, end, description }], spans].concat()));
+            let whole = Span { node: "request".into(), start, end, description };
+            stats.unwritten.push((context, [&[whole], spans].concat()));
         }
     }
 }
@@ -157,9 +156,8 @@ impl Trace {
             }
         };
         let mut text = String::new();
-        for (context, span) in
-            requests.iter().flat_map(|(context, spans)| spans.iter().map(move |span| (context, span)))
-        {
+        let spans = requests.iter().flat_map(|(context, spans)| spans.iter().map(move |span| (context, span)));
+        for (context, span) in spans {
             let event = json!({
                 "name": &*span.node, "ph": "X", "ts": span.start, "dur": span.end - span.start,
                 "pid": std::process::id(), "tid": context.data_id, "args": {"log_id": context.log_id, "note": span.description},
