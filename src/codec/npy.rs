@@ -32,7 +32,7 @@ const TYPES: [(DType, &str); 14] = [
     (DType::Complex128, "c16"),
 ];
 
-/// How the elements of an array are stored.
+/// The type and byte order of an array's elements.
 #[derive(Clone, Copy)]
 pub struct Element {
     pub dtype: DType,

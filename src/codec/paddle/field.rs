@@ -73,31 +73,19 @@ impl Draft {
         }
         let data = match self.data.pop() {
             Some((field, data)) if field == field_of(dtype) || (field == RAW && dtype != DType::String) => data,
-            Some((field, _)) => {
-                let fix = field
-                    .carries
-                    .and_then(DType::to_paddle)
-                    .map_or("move the data".into(), |code| format!("move the data, or set elem_type to {code}"));
-                bail!(
-                    InvalidInput,
-                    "elem_type {code} ({dtype}) is carried in {}, but {} came; {fix}",
-                    field_of(dtype).name,
-                    field.name
-                )
+            Some((Field { name: came, carries, .. }, _)) => {
+                let own = field_of(dtype).name;
+                let other = carries.and_then(DType::to_paddle);
+                let fix =
+                    other.map_or("move the data".into(), |code| format!("move the data, or set elem_type to {code}"));
+                bail!(InvalidInput, "elem_type {code} ({dtype}) is carried in {own}, but {came} came; {fix}")
             }
             None if dtype == DType::String => Data::Strings(Vec::new()),
             None => Data::Dense(Bytes::new()),
         };
         let short_shape = matches!(dtype, DType::F16 | DType::U8 | DType::I8 | DType::String);
-        Ok(Feed {
-            name: self.name,
-            alias: self.alias,
-            dtype,
-            shape: self.shape,
-            short_shape,
-            data,
-            lod: Lod::from_flat(self.lod)?,
-        })
+        let lod = Lod::from_flat(self.lod)?;
+        Ok(Feed { name: self.name, alias: self.alias, dtype, shape: self.shape, short_shape, data, lod })
     }
 }
 
@@ -130,11 +118,8 @@ pub fn example_request(inputs: &[TensorInfo]) -> Option<String> {
             STRINGS => json!(vec!["text"; count]),
             _ => json!(vec![1; count]),
         };
-        let lod = if info.lod_levels > 0 {
-            format!(r#","lod":{}"#, json!([0, 1].repeat(info.lod_levels)))
-        } else {
-            String::new()
-        };
+        let offsets = json!([0, 1].repeat(info.lod_levels));
+        let lod = if info.lod_levels > 0 { format!(r#","lod":{offsets}"#) } else { String::new() };
         let name = json!(&*info.name);
         let code = info.dtype.to_paddle()?;
         Some(format!(r#"{{"name":{name},"elem_type":{code},"shape":{}{lod},"{}":{data}}}"#, json!(shape), field.name))

@@ -41,20 +41,16 @@ fn tensor(out: &mut Vec<u8>, fetched: &Fetched) -> Result<()> {
     let field = field::field_of(tensor.dtype());
     let bytes = tensor.bytes();
     out.push(b'{');
-    match field.scalar {
-        _ if field != field::STRINGS && field != field::RAW => numbers(out, field, bytes),
-        DType::String => {
+    match field {
+        field::STRINGS => {
             let texts = tensor.strings().iter().map(|each| str::from_utf8(each)).collect::<Result<Vec<_>, _>>();
-            let texts = texts.map_err(|_| {
-                error!(
-                    InvalidInput,
-                    "output {:?} holds bytes that are not UTF-8, which JSON cannot carry; use protobuf", fetched.alias
-                )
-            })?;
+            let problem = "holds bytes that are not UTF-8, which JSON cannot carry; use protobuf";
+            let texts = texts.map_err(|_| error!(InvalidInput, "output {:?} {problem}", fetched.alias))?;
             array(out, field.name, texts.into_iter(), string);
         }
-        _ if bytes.is_empty() => {}
-        _ => text_member(out, field.name, &BASE64_STANDARD.encode(bytes)),
+        field::RAW if bytes.is_empty() => {}
+        field::RAW => text_member(out, field.name, &BASE64_STANDARD.encode(bytes)),
+        _ => numbers(out, field, bytes),
     }
     if elem_type != 0 {
         key(out, "elem_type");

@@ -64,11 +64,8 @@ fn output(body: &Bytes, mut rest: &[u8], charge: &mut Charge) -> Result<NodeOutp
                     tensor(body, value.bytes("tensor")?, &mut 0, charge)?;
                 let shape = shape_from(&shape).ok_or_else(|| error!(Malformed, "{name:?} has the shape {shape:?}"))?;
                 let tensor = Tensor::new(dtype, shape, data)?.with_lod(lod)?;
-                output.tensors.push(Fetched {
-                    alias: if alias.is_empty() { name.clone() } else { alias },
-                    name,
-                    tensor,
-                });
+                let alias = if alias.is_empty() { name.clone() } else { alias };
+                output.tensors.push(Fetched { name, alias, tensor });
             }
             2 => output.node = value.name("engine_name")?,
             _ => {}
@@ -110,10 +107,8 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
             _ => {}
         }
     }
-    let dense = numeric
-        .into_iter()
-        .map(|(field, elements)| (field, elements.into_bytes(body)))
-        .chain([(field::RAW, body.slice_ref(raw))]);
+    let numeric = numeric.into_iter().map(|(field, elements)| (field, elements.into_bytes(body)));
+    let dense = numeric.chain([(field::RAW, body.slice_ref(raw))]);
     draft.data.extend(dense.filter(|(_, bytes)| !bytes.is_empty()).map(|(field, bytes)| (field, Data::Dense(bytes))));
     draft.data.extend((!strings.is_empty()).then_some((field::STRINGS, Data::Strings(strings))));
     draft.lod.append(&mut inner_lod);

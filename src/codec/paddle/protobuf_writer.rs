@@ -1,13 +1,13 @@
 //! Writes a binary `Response` or `Request`. Floats and raw bytes leave as views of the engine's output.
 
 use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{WireType, encode_key, encode_varint};
+use prost::encoding::{encode_varint, int32, uint64};
 use smallvec::SmallVec;
 
 use super::field::{self, Field};
 use crate::{
     base::{
-        error::{Result, bail, error},
+        error::{Result, bail},
         request::{Feed, Fetched, Request, Response},
         tensor::{Buffer, DType, Data},
     },
@@ -48,8 +48,7 @@ pub fn write_request(request: &Request) -> Result<Vec<Bytes>> {
         pieces.extend([[start, tensor.head].concat().into(), tensor.data]);
     }
     request.fetches.iter().for_each(|name| text(&mut rest, 2, name.as_bytes()));
-    encode_key(4, WireType::Varint, &mut rest);
-    encode_varint(request.context.log_id, &mut rest);
+    uint64::encode(4, &request.context.log_id, &mut rest);
     pieces.push(rest.into());
     if pieces.iter().map(Bytes::len).sum::<usize>() > i32::MAX as usize {
         bail!(TooLarge, "the request to the next server would be over protobuf's limit of 2 GiB; send less at once");
@@ -66,39 +65,31 @@ struct Encoded {
 impl Encoded {
     fn output(fetched: &Fetched) -> Result<Self> {
         let tensor = &fetched.tensor;
-        let (outer, inner) = field::lod_fields(fetched.tensor.lod());
+        let (outer, inner) = field::lod_fields(tensor.lod());
         let mut head = Vec::with_capacity(48 + fetched.name.len() + fetched.alias.len());
         for (number, values) in [(11, tensor.shape()), (12, outer), (100, &inner)] {
             packed(&mut head, number, values.iter().map(|&value| value as u64));
         }
-        Ok(Self::new(
-            head,
-            [&fetched.name, &fetched.alias],
-            (tensor.dtype(), field::elem_type(fetched)?),
-            tensor.data(),
-        ))
+        let elem_type = field::elem_type(fetched)?;
+        Ok(Self::new(head, [&fetched.name, &fetched.alias], tensor.dtype(), elem_type, tensor.data()))
     }
 
     fn input(feed: &Feed) -> Result<Self> {
         let mut head = Vec::new();
         let dtype = feed.dtype;
-        let no_code = || {
-            error!(
-                InvalidInput,
-                "tensor {:?} is {dtype}, for which Paddle's protocol has no type; send another",
-                feed.label()
-            )
+        let name = feed.label();
+        let Some(elem_type) = dtype.to_paddle() else {
+            bail!(InvalidInput, "tensor {name:?} is {dtype}, for which Paddle's protocol has no type; send another");
         };
         packed(&mut head, 11, feed.shape.iter().map(|&size| size as u64));
         packed(&mut head, 12, feed.lod.levels().iter().flatten().map(|&offset| offset as u64));
         let alias = if feed.alias.is_empty() { &feed.name } else { &feed.alias };
-        Ok(Self::new(head, [feed.label(), alias], (dtype, dtype.to_paddle().ok_or_else(no_code)?), &feed.data))
+        Ok(Self::new(head, [name, alias], dtype, elem_type, &feed.data))
     }
 
-    fn new(mut head: Vec<u8>, [name, alias]: [&str; 2], (dtype, elem_type): (DType, i32), elements: &Data) -> Self {
+    fn new(mut head: Vec<u8>, [name, alias]: [&str; 2], dtype: DType, elem_type: i32, elements: &Data) -> Self {
         if elem_type != 0 {
-            encode_key(10, WireType::Varint, &mut head);
-            encode_varint(elem_type as u64, &mut head);
+            int32::encode(10, &elem_type, &mut head);
         }
         text(&mut head, 13, name.as_bytes());
         text(&mut head, 14, alias.as_bytes());

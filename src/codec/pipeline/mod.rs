@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 
 use super::{budget::Charge, npy, paddle::field::Field, plain, too_many};
 use crate::base::{
-    error::{Result, bail, error, quote},
-    request::{Feed, MOST_TENSORS, Request, Response},
+    error::{Error, Result, bail, error, quote},
+    request::{Feed, Fetched, MOST_TENSORS, Request, Response, Span},
     tensor::{DType, Data, Lod, Name, Tensor, shape_from},
 };
 
@@ -119,12 +119,8 @@ impl TensorDraft {
                     known.ok_or_else(|| error!(InvalidInput, "elem_type {code} is no type; they are 0 to 13"))?;
                 let own = field(number);
                 if let Some((other, _)) = self.numbers.iter().find(|(other, _)| *other != own) {
-                    bail!(
-                        InvalidInput,
-                        "elem_type {code} ({dtype}) is carried in {}, but {} came",
-                        own.name,
-                        other.name
-                    );
+                    let came = other.name;
+                    bail!(InvalidInput, "elem_type {code} ({dtype}) is carried in {}, but {came} came", own.name);
                 }
                 let shape =
                     shape_from(&self.shape).ok_or_else(|| error!(InvalidInput, "its shape has a negative size"))?;
@@ -146,7 +142,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn failure(error: &crate::base::error::Error) -> Self {
+    pub fn failure(error: &Error) -> Self {
         Self { err_no: error.kind.pipeline_code(), err_msg: super::status::text(error).into(), ..Self::default() }
     }
 
@@ -154,14 +150,11 @@ impl Reply {
     pub fn new(response: Response, wants_tensors: bool) -> Result<Self> {
         let mut reply = Self::default();
         let outputs = &response.outputs;
-        for (output, fetched) in outputs.iter().flat_map(|output| output.tensors.iter().map(move |each| (output, each)))
-        {
-            let is_shared = outputs
-                .iter()
-                .any(|other| other.node != output.node && other.tensors.iter().any(|each| each.alias == fetched.alias));
-            let name: Name =
-                if is_shared { format!("{}/{}", output.node, fetched.alias).into() } else { fetched.alias.clone() };
-            let tensor = &fetched.tensor;
+        let all = outputs.iter().flat_map(|output| output.tensors.iter().map(move |each| (&output.node, each)));
+        for (node, Fetched { alias, tensor, .. }) in all {
+            let others = outputs.iter().filter(|other| other.node != *node);
+            let is_shared = others.flat_map(|other| &other.tensors).any(|each| each.alias == *alias);
+            let name: Name = if is_shared { format!("{node}/{alias}").into() } else { alias.clone() };
             match TYPES.iter().position(|entry| entry.0 == tensor.dtype()).filter(|_| wants_tensors) {
                 Some(code) => {
                     let own = field(TYPES[code].1);
@@ -178,11 +171,9 @@ impl Reply {
             }
         }
         if !response.spans.is_empty() {
-            let times =
-                response.spans.iter().map(|span| format!(" {0}_0:{1} {0}_1:{2}", span.node, span.start, span.end));
-            reply
-                .values
-                .push((PROFILE.into(), format!("PROFILE\tpid:{}{}\n", std::process::id(), times.collect::<String>())));
+            let times = |span: &Span| format!(" {0}_0:{1} {0}_1:{2}", span.node, span.start, span.end);
+            let times: String = response.spans.iter().map(times).collect();
+            reply.values.push((PROFILE.into(), format!("PROFILE\tpid:{}{times}\n", std::process::id())));
         }
         Ok(reply)
     }

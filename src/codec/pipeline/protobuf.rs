@@ -1,8 +1,7 @@
 //! Reads and writes the pipeline's messages as protobuf, for gRPC.
 
 use bytes::{Buf, Bytes};
-use prost::encoding::{WireType, encode_key, encode_varint};
-use smallvec::SmallVec;
+use prost::encoding::int32;
 
 use super::{Call, Draft, Reply, TensorDraft, field};
 use crate::{
@@ -53,14 +52,13 @@ fn tensor(body: &Bytes, mut rest: &[u8], charge: &mut Charge) -> Result<TensorDr
         }
     }
     let all = (1..).zip(numbers).map(|(number, elements)| (field(number), elements.into_bytes(body)));
-    Ok(TensorDraft { numbers: all.filter(|(_, bytes)| !bytes.is_empty()).collect::<SmallVec<_>>(), ..draft })
+    Ok(TensorDraft { numbers: all.filter(|(_, bytes)| !bytes.is_empty()).collect(), ..draft })
 }
 
 pub fn write(reply: Reply) -> Result<Chunks> {
     let mut out = Chunks::default();
     if reply.err_no != 0 {
-        encode_key(1, WireType::Varint, out.tail());
-        encode_varint(i64::from(reply.err_no) as u64, out.tail());
+        int32::encode(1, &reply.err_no, out.tail());
         text(out.tail(), 2, reply.err_msg.as_bytes());
     }
     for (key, value) in reply.values {
@@ -71,8 +69,7 @@ pub fn write(reply: Reply) -> Result<Chunks> {
     for (name, code, field, tensor) in reply.tensors {
         let mut head = Vec::new();
         let data = protobuf_writer::data(tensor.data(), field);
-        encode_key(20, WireType::Varint, &mut head);
-        encode_varint(code as u64, &mut head);
+        int32::encode(20, &(code as i32), &mut head);
         packed(&mut head, 21, tensor.shape().iter().map(|&size| size as u64));
         packed(&mut head, 22, tensor.lod().levels().iter().flatten().map(|&offset| offset as u64));
         text(&mut head, 23, name.as_bytes());

@@ -37,9 +37,7 @@ pub fn read(text: &[u8], info: &TensorInfo) -> Result<Tensor> {
         &wrapped
     };
     let joins_digits = |mark: u8| {
-        text.as_bytes()
-            .windows(3)
-            .any(|three| three[1] == mark && three[0].is_ascii_digit() && three[2].is_ascii_digit())
+        text.as_bytes().windows(3).any(|three| matches!(*three, [b'0'..=b'9', middle, b'0'..=b'9'] if middle == mark))
     };
     if joins_digits(b' ') && joins_digits(b',') {
         bail!(
@@ -94,15 +92,12 @@ fn number(word: &str) -> Result<Scalar> {
         _ if word.contains(|c: char| c.is_ascii_digit()) && word.parse().is_ok_and(f64::is_infinite) => {
             bail!(InvalidInput, "float64 cannot hold {}; send a smaller number, or inf", quote(word))
         }
-        _ => (word
-            .parse()
-            .map(Scalar::Int)
-            .or(word.parse().map(Scalar::Large))
-            .ok()
-            .or(word.parse().map(Scalar::Double).ok()))
-        .ok_or_else(|| {
-            error!(InvalidInput, "{} is no number; send them as in 1, 2; 3, 4 or [[1, 2], [3, 4]]", quote(word))
-        }),
+        _ => {
+            let whole = word.parse().map(Scalar::Int).or(word.parse().map(Scalar::Large));
+            whole.or(word.parse().map(Scalar::Double)).map_err(|_| {
+                error!(InvalidInput, "{} is no number; send them as in 1, 2; 3, 4 or [[1, 2], [3, 4]]", quote(word))
+            })
+        }
     }
 }
 
@@ -116,10 +111,8 @@ fn fitted(tensor: Tensor, info: &TensorInfo) -> Tensor {
         .map(|inner| [&[count / inner.iter().product::<usize>().max(1)], &inner[..]].concat());
     let empty = of_empty_lists(shape, info).map(Shape::into_vec);
     let candidates = [shape.to_vec(), [&[1], shape].concat(), Vec::new()].into_iter().chain(empty).chain(in_rows);
-    candidates
-        .filter(|shape| info.fits(shape))
-        .find_map(|shape| tensor.clone().reshaped(shape.into()))
-        .unwrap_or(tensor)
+    let mut fitting = candidates.filter(|shape| info.fits(shape));
+    fitting.find_map(|shape| tensor.clone().reshaped(shape.into())).unwrap_or(tensor)
 }
 
 /// Writes a scalar string as it is, and any other tensor as NumPy's `repr`. The `repr` is on one line and has all

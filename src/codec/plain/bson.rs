@@ -16,7 +16,7 @@ use crate::{
 pub struct Reader<'a> {
     /// For each open document, its unread elements and whether it is an array.
     open: Vec<(RawIter<'a>, bool)>,
-    /// This is the value of the key that was returned last.
+    /// The value of the key that was returned last.
     pending: Option<RawBsonRef<'a>>,
 }
 
@@ -92,8 +92,8 @@ pub struct Writer {
     open: Vec<(usize, Option<usize>)>,
     /// The type byte of the value whose key was written last goes at this offset.
     type_at: usize,
-    /// This describes the first value or name that BSON could not hold.
-    misfit: Option<String>,
+    /// A description of the first value or name that BSON could not hold.
+    unwritable: Option<String>,
 }
 
 impl Writer {
@@ -134,7 +134,7 @@ impl Sink for Writer {
 
     fn key(&mut self, name: &str) {
         if name.contains('\0') {
-            self.misfit.get_or_insert_with(|| format!("the name {}", quote(name)));
+            self.unwritable.get_or_insert_with(|| format!("the name {}", quote(name)));
         }
         self.type_at = self.out.len();
         [&[0], name.as_bytes(), &[0]].iter().for_each(|part| self.out.extend_from_slice(part));
@@ -147,7 +147,7 @@ impl Sink for Writer {
                 Ok(small) => self.element(ElementType::Int32, &small.to_le_bytes()),
                 Err(_) => self.element(ElementType::Int64, &value.to_le_bytes()),
             },
-            Scalar::Large(value) => _ = self.misfit.get_or_insert_with(|| format!("the uint64 {value} in a list")),
+            Scalar::Large(value) => _ = self.unwritable.get_or_insert_with(|| format!("the uint64 {value} in a list")),
             Scalar::Single(value) => self.element(ElementType::Double, &f64::from(value).to_le_bytes()),
             Scalar::Double(value) => self.element(ElementType::Double, &value.to_le_bytes()),
         }
@@ -166,7 +166,7 @@ impl Sink for Writer {
     }
 
     fn finish(self) -> Result<Chunks> {
-        match self.misfit {
+        match self.unwritable {
             Some(what) => bail!(InvalidInput, "BSON cannot hold {what}; ask for ?arrays=raw, or for another format"),
             None if self.out.len() > i32::MAX as usize => {
                 bail!(TooLarge, "the reply is over BSON's 2 GiB; ask for ?arrays=raw, or for another format")

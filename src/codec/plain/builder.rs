@@ -25,7 +25,7 @@ pub struct Builder {
     has_rank: bool,
     dense: Vec<u8>,
     strings: Vec<Bytes>,
-    /// This takes the place of `dense` if the whole value is one array of the right type.
+    /// A view of the body, which takes the place of `dense` if the whole value is one array of the right type.
     view: Option<Bytes>,
 }
 
@@ -40,12 +40,13 @@ impl Builder {
         Self { is_untyped: true, ..Self::new(DType::String) }
     }
 
-    /// Whether the next element may be of any type.
+    /// Returns whether the next element may be of any type.
     pub fn takes_any(&self) -> bool {
         self.is_untyped && self.dense.is_empty() && self.strings.is_empty()
     }
 
-    fn make_way_for(&mut self, value: Scalar) {
+    /// Takes the type of the first element, and widens integers to FP64 when a float follows them.
+    fn infer_type(&mut self, value: Scalar) {
         let own = match value {
             Scalar::Bool(_) => DType::Bool,
             Scalar::Int(_) => DType::I64,
@@ -113,10 +114,10 @@ impl Builder {
     pub fn scalar(&mut self, value: Scalar, charge: &mut Charge) -> Result<()> {
         self.check_depth()?;
         if self.is_untyped {
-            self.make_way_for(value);
+            self.infer_type(value);
         }
         reserve(&mut self.dense, self.dtype.size(), charge)?;
-        elements::push(self.dtype, value, &mut self.dense).ok_or_else(|| self.misfit(value))?;
+        elements::push(self.dtype, value, &mut self.dense).ok_or_else(|| self.cannot_hold(value))?;
         self.advance();
         Ok(())
     }
@@ -125,7 +126,7 @@ impl Builder {
     pub fn null(&mut self, charge: &mut Charge) -> Result<()> {
         let becomes_float = self.takes_any() || (self.is_untyped && self.dtype == DType::I64);
         if !self.is_in_list() || !(self.dtype.is_float() || becomes_float) {
-            return Err(self.misfit("null"));
+            return Err(self.cannot_hold("null"));
         }
         self.scalar(Scalar::Double(f64::NAN), charge)
     }
@@ -153,11 +154,8 @@ impl Builder {
             self.sizes.extend(sizes);
         } else if !sizes.eq(self.sizes[depth..].iter().copied()) {
             let before: Vec<_> = self.sizes[depth..].iter().flatten().collect();
-            bail!(
-                InvalidInput,
-                "the array has shape {:?}, but those before have {before:?}; make them alike",
-                array.shape()
-            );
+            let shape = array.shape();
+            bail!(InvalidInput, "the array has shape {shape:?}, but those before have {before:?}; make them alike");
         }
         if self.takes_any() {
             self.dtype = from;
@@ -168,20 +166,20 @@ impl Builder {
             reserve(&mut self.dense, array.bytes().len(), charge)?;
             self.dense.extend_from_slice(array.bytes());
         } else if elements::is_complex(from) || self.dtype == DType::String {
-            return Err(self.misfit(format_args!("an array of {}", from.numpy_name())));
+            return Err(self.cannot_hold(format_args!("an array of {}", from.numpy_name())));
         } else {
             reserve(&mut self.dense, array.data().elements(from) * self.dtype.size(), charge)?;
             for (index, element) in array.bytes().chunks_exact(from.size()).enumerate() {
                 let value = elements::get(from, element);
                 elements::push(self.dtype, value, &mut self.dense)
-                    .ok_or_else(|| self.misfit(format_args!("{value} (element {index} of the array)")))?;
+                    .ok_or_else(|| self.cannot_hold(format_args!("{value} (element {index} of the array)")))?;
             }
         }
         self.advance();
         Ok(())
     }
 
-    pub fn misfit(&self, what: impl std::fmt::Display) -> Error {
+    pub fn cannot_hold(&self, what: impl std::fmt::Display) -> Error {
         let advice = match self.dtype {
             DType::String => "strings or bytes",
             DType::Bool => "true, false, 0 or 1",
@@ -209,7 +207,7 @@ pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Ten
     let retyped = |dtype, data| Tensor::new(dtype, tensor.shape().into(), data);
     match (from, dtype) {
         _ if from == dtype => return retyped(dtype, tensor.data().clone()),
-        (DType::String, _) => return Err(builder.misfit("strings")),
+        (DType::String, _) => return Err(builder.cannot_hold("strings")),
         (DType::Bool, _) => builder.array(&retyped(DType::U8, tensor.data().clone())?, charge)?,
         // NumPy code makes FP64 all the time, so this case has a loop that the compiler can vectorise.
         (DType::F64, DType::F32) if fits_f32(tensor.bytes()) => {
@@ -225,7 +223,7 @@ pub fn convert(tensor: &Tensor, dtype: DType, charge: &mut Charge) -> Result<Ten
     builder.finish()
 }
 
-/// Whether no finite FP64 element would become infinite.
+/// Returns whether no finite FP64 element would become infinite.
 fn fits_f32(elements: &[u8]) -> bool {
     let values = elements.as_chunks().0.iter().map(|each| f64::from_le_bytes(*each));
     values.fold(true, |fits, value| fits & ((value as f32).is_finite() == value.is_finite()))

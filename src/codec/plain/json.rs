@@ -23,7 +23,7 @@ const DIALECT: Dialect = Dialect {
 
 pub struct Reader<'a> {
     json: json::Reader<'a>,
-    /// What comes next in each open list or map.
+    /// The item that comes next in each open list or map.
     open: SmallVec<[Next; 16]>,
 }
 

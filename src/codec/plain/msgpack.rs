@@ -12,7 +12,7 @@ use crate::{
 
 pub struct Reader<'a> {
     rest: &'a [u8],
-    /// How many values each open list or map has yet to give.
+    /// The number of values that each open list or map has yet to give.
     open: SmallVec<[usize; 8]>,
 }
 

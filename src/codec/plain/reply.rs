@@ -38,11 +38,8 @@ impl Reply {
                 bail!(InvalidInput, "the reply would have {key:?} twice; fetch it by one name, or `rename` one output");
             }
             if !is_raw && empty_lists(tensor) > MOST_EMPTY_LISTS {
-                bail!(
-                    TooLarge,
-                    "output {key:?} of shape {:?} is too many empty lists; ask for ?arrays=raw",
-                    tensor.shape()
-                );
+                let shape = tensor.shape();
+                bail!(TooLarge, "output {key:?} of shape {shape:?} is too many empty lists; ask for ?arrays=raw");
             }
             outputs.push((key, tensor.clone()));
         }

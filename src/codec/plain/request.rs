@@ -71,7 +71,7 @@ pub struct Inputs<'a> {
     pub all: &'a [TensorInfo],
     /// Whether the service also takes undeclared names, whose values then decide their types.
     pub is_open: bool,
-    /// This finds an input by any name that a request may use.
+    /// A function that finds an input by any name that a request may use.
     pub find: &'a dyn Fn(&str) -> Option<&'a TensorInfo>,
 }
 
@@ -93,7 +93,7 @@ pub fn read(body: &Bytes, kind: &Body, inputs: Inputs, charge: &mut Charge) -> R
     feeds.finish()
 }
 
-/// Whether the body starts as a JSON object does. Only its start is decoded, since it may be a large file.
+/// Returns whether the body starts as a JSON object does. Only its start is decoded, since it may be a large file.
 fn is_json_object(body: &[u8]) -> bool {
     const START: usize = 256;
     let body = body.trim_ascii_start();
@@ -103,7 +103,7 @@ fn is_json_object(body: &[u8]) -> bool {
 struct Feeds<'a> {
     inputs: Inputs<'a>,
     feeds: Vec<Feed>,
-    /// These are the offsets that have been read, with their keys, which end in [`LOD`].
+    /// The offsets that have been read, with their keys, which end in [`LOD`].
     lods: Vec<(Name, Lod)>,
 }
 
@@ -159,10 +159,8 @@ impl<'a> Feeds<'a> {
                     builder.close()
                 })?,
                 (None, [one]) => {
-                    self.lods.push((
-                        key.clone(),
-                        json_value(&one.content, charge, |values| values.lod()).map_err(about(key))?,
-                    ));
+                    let lod = json_value(&one.content, charge, |values| values.lod()).map_err(about(key))?;
+                    self.lods.push((key.clone(), lod));
                 }
                 (None, _) => bail!(InvalidInput, "{} came twice; send its offsets as one JSON list", quote(key)),
             }
@@ -171,10 +169,9 @@ impl<'a> Feeds<'a> {
     }
 
     fn bare(&mut self, body: &Bytes, charge: &mut Charge) -> Result<()> {
-        let all = if self.inputs.is_open && self.inputs.all.is_empty() {
-            std::slice::from_ref(&*UNDECLARED)
-        } else {
-            self.inputs.all
+        let all = match self.inputs.all {
+            [] if self.inputs.is_open => std::slice::from_ref(&*UNDECLARED),
+            all => all,
         };
         let mut needed = all.iter().filter(|info| !info.is_optional || all.len() == 1);
         let (Some(info), None) = (needed.next(), needed.next()) else {

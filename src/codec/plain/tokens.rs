@@ -13,7 +13,7 @@ use crate::{
 pub enum Scalar {
     Bool(bool),
     Int(i64),
-    /// This holds only integers above `i64::MAX`.
+    /// An integer above `i64::MAX`.
     Large(u64),
     Single(f32),
     Double(f64),
@@ -48,7 +48,7 @@ pub enum Token<'a> {
     Binary(&'a [u8]),
     List,
     Map,
-    /// This closes the innermost list or map.
+    /// The end of the innermost list or map.
     End,
 }
 
@@ -75,7 +75,7 @@ pub trait Source<'a> {
 }
 
 /// A format's writer. In a map, a [`key`](Self::key) comes before each value.
-pub trait Sink: Default {
+pub trait Sink {
     fn map(&mut self, entries: usize);
     fn list(&mut self, items: usize);
     fn end(&mut self);

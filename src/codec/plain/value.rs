@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub struct Values<'a, S> {
-    /// These are the bytes that `source` reads.
+    /// The bytes that `source` reads.
     pub body: &'a Bytes,
     pub source: S,
     pub charge: &'a mut Charge,
@@ -75,7 +75,7 @@ impl<'a, S: Source<'a>> Values<'a, S> {
                 Some(text) if builder.dtype == DType::String => builder.string(text, self.charge),
                 text => {
                     let special = text.and_then(|text| json::special(&text));
-                    builder.scalar(special.ok_or_else(|| builder.misfit(token))?, self.charge)
+                    builder.scalar(special.ok_or_else(|| builder.cannot_hold(token))?, self.charge)
                 }
             },
         }
@@ -136,12 +136,9 @@ impl<'a, S: Source<'a>> Values<'a, S> {
         let named = dense().find(|&dtype| name == dtype.numpy_name() || name == dtype.kserve_name());
         let coded = || npy::Element::of(&name).filter(|_| name.starts_with(npy::BYTE_ORDERS));
         named.map(|dtype| npy::Element { dtype, is_big_endian: false }).or_else(coded).ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "{} is no type of a raw array; use one of {}, or send strings as a list",
-                quote(&name),
-                list(dense().map(DType::numpy_name))
-            )
+            let names = list(dense().map(DType::numpy_name));
+            let name = quote(&name);
+            error!(InvalidInput, "{name} is no type of a raw array; use one of {names}, or send strings as a list")
         })
     }
 
@@ -206,6 +203,6 @@ pub fn add_bytes(bytes: Bytes, builder: &mut Builder, charge: &mut Charge) -> Re
             builder.array(&npy::read(&bytes, charge)?, charge)
         }
         DType::String => builder.string(bytes, charge),
-        _ => Err(builder.misfit("bytes other than a .npy file")),
+        _ => Err(builder.cannot_hold("bytes other than a .npy file")),
     }
 }
