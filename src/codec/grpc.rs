@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::chunks::Chunks;
 use crate::base::error::{Result, bail, error, quote};
@@ -53,12 +54,6 @@ pub fn timeout(value: &str) -> Result<Duration> {
 
 /// Percent-encodes text for the `grpc-message` trailer.
 pub fn escape(text: &str) -> String {
-    let escape = |byte: u8| {
-        if (b' '..=b'~').contains(&byte) && byte != b'%' {
-            char::from(byte).to_string()
-        } else {
-            format!("%{byte:02X}")
-        }
-    };
-    text.bytes().map(escape).collect()
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    utf8_percent_encode(text, ESCAPED).to_string()
 }

@@ -26,8 +26,7 @@ use crate::{
 /// Binds a workflow to its models. If `report` gets errors, the graph must not be run.
 pub fn graph(spec: &WorkflowSpec, bindings: &Bindings, report: &mut Report) -> Graph {
     let &Bindings { version, ref metrics, pool, reactor, .. } = bindings;
-    let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
-    let mut binder = Binder { spec, graph, made: Vec::new(), version, report };
+    let mut binder = Binder { spec, graph: Graph::default(), made: Vec::new(), version, report };
     for (index, node) in spec.nodes.iter().enumerate() {
         let own = node.op.model().map(|key| Infer(version(key), metrics.clone()));
         let located = |error: Error| node.origin.locate(error.about(format_args!("node {:?}", node.name)));

@@ -43,9 +43,8 @@ pub fn graph(
     spec: &EnsembleSpec,
     member: &mut dyn FnMut(&StepSpec) -> Result<Arc<Service>>,
 ) -> Result<(Graph, Vec<(Name, Labels)>)> {
-    let graph = Graph { readers: Vec::new(), stages: Vec::new(), response: Default::default(), slots: 0 };
     let is_batched = spec.max_batch > 0;
-    let mut binder = Binder { graph, known: BTreeMap::new(), max_batch: spec.max_batch };
+    let mut binder = Binder { graph: Graph::default(), known: BTreeMap::new(), max_batch: spec.max_batch };
     let mut input_bindings = Vec::new();
     for port in &spec.inputs {
         let info = port.info(is_batched);

@@ -19,6 +19,7 @@ use crate::{
     },
 };
 
+#[derive(Default)]
 pub struct Graph {
     pub readers: Vec<(Name, Vec<InputBinding>)>,
     /// The steps, grouped into stages. The steps of one stage run at the same time.

@@ -1,9 +1,12 @@
-//! Lists the models and services that a runtime serves, for an embedding host.
+//! Lists the models and services that a runtime serves.
 
-use super::routes::{Loaded, Routes};
+use std::collections::BTreeMap;
+
+use super::{Runtime, routes::Loaded};
 use crate::base::{
     error::Error,
-    tensor::{Name, Signature},
+    spec::{NodeSpec, OpSpec, ServiceSpec},
+    tensor::{Name, Signature, TensorInfo},
 };
 
 pub struct Entry {
@@ -14,29 +17,58 @@ pub struct Entry {
     pub signature: Result<Signature, Error>,
 }
 
-/// Lists the models, leaving out user-defined ops.
-pub fn models(routes: &Routes) -> Vec<Entry> {
-    let entry = |Loaded { model, version }: &Loaded| Entry {
-        name: routes.title(&model.spec.key.name, model.spec.key.version),
-        generation: version.as_ref().map_or(0, |version| version.generation),
-        signature: version.as_ref().map(|version| version.signature().clone()).map_err(Clone::clone),
-    };
-    routes.models.values().filter(|loaded| !loaded.model.spec.is_op()).map(entry).collect()
-}
+impl Runtime {
+    /// Lists the models, leaving out user-defined ops.
+    pub fn models(&self) -> Vec<Entry> {
+        let routes = self.routes();
+        let entry = |loaded @ Loaded { model, version }: &Loaded| Entry {
+            name: routes.title(&model.spec.key.name, model.spec.key.version),
+            generation: loaded.generation(),
+            signature: version.as_ref().map(|version| version.signature().clone()).map_err(Clone::clone),
+        };
+        routes.models.values().filter(|loaded| !loaded.model.spec.is_op()).map(entry).collect()
+    }
 
-pub fn rows(routes: &Routes) -> Vec<(Name, String)> {
-    let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
-    let models = live.filter(|version| !version.spec.is_op());
-    models
-        .filter_map(|version| Some((routes.title(&version.spec.key.name, version.spec.key.version), version.rows()?)))
-        .collect()
-}
+    /// Returns each loaded model's name, with a sentence on whether its rows are independent.
+    pub fn rows(&self) -> Vec<(Name, String)> {
+        let routes = self.routes();
+        let models = routes.live_versions().filter(|live| !live.spec.is_op());
+        models
+            .filter_map(|live| Some((routes.title(&live.spec.key.name, live.spec.key.version), live.rows()?)))
+            .collect()
+    }
 
-pub fn services(routes: &Routes) -> Vec<Entry> {
-    let entries = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| Entry {
-        name: routes.title(&spec.name, spec.version),
-        generation: 0,
-        signature: service.as_ref().map(|service| service.signature.clone()).map_err(Clone::clone),
-    });
-    entries.collect()
+    pub fn services(&self) -> Vec<Entry> {
+        let routes = self.routes();
+        let entries = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| Entry {
+            name: routes.title(&spec.name, spec.version),
+            generation: 0,
+            signature: service.as_ref().map(|service| service.signature.clone()).map_err(Clone::clone),
+        });
+        entries.collect()
+    }
+
+    /// Returns the name and the inputs of the first service that can answer.
+    pub fn example(&self) -> Option<(String, Vec<TensorInfo>)> {
+        let routes = self.routes();
+        let (spec, service) = routes.all().find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
+        let inputs: BTreeMap<_, _> =
+            service.input_bindings().map(|binding| (&binding.info.name, binding.info.clone())).collect();
+        Some((spec.name.to_string(), inputs.into_values().collect()))
+    }
+
+    /// Returns the name of the first pipeline, and the inputs that it is known to take.
+    pub fn pipeline(&self) -> Option<(Name, Vec<TensorInfo>)> {
+        let routes = self.routes();
+        let service = routes.services.iter().flatten().find(|service| service.pipeline.is_some())?;
+        Some((service.spec().name.clone(), service.signature.inputs.clone()))
+    }
+
+    /// Returns the name of the first service that takes an encoded image.
+    pub fn image_service(&self) -> Option<Name> {
+        let routes = self.routes();
+        let reads_images = |node: &NodeSpec| node.stage == 1 && matches!(node.op, OpSpec::Image(..));
+        let takes_images = |spec: &&ServiceSpec| spec.workflows.iter().flat_map(|each| &each.nodes).any(reads_images);
+        routes.spec.services.iter().find(takes_images).map(|spec| spec.name.clone())
+    }
 }

@@ -26,6 +26,18 @@ pub struct Failure {
     pub makes_unready: bool,
 }
 
+impl LoadState {
+    /// Says why this version does not serve, if that is known. Without a `version`, any version's reason will do.
+    pub fn reason(&self, version: Option<u64>) -> Option<&str> {
+        let is_among = |versions: &BTreeSet<u64>| version.map_or(!versions.is_empty(), |own| versions.contains(&own));
+        match &self.failure {
+            _ if is_among(&self.loading) => Some("it is loading"),
+            Some(failure) if version.is_none() || is_among(&failure.versions) => Some(&failure.error.message),
+            _ => is_among(&self.unloaded).then_some("it was unloaded"),
+        }
+    }
+}
+
 impl LoadStates {
     pub fn edit(&self, name: &Name, edit: impl FnOnce(&mut LoadState)) {
         let mut all = self.0.lock();

@@ -32,12 +32,9 @@ use self::{failures::FailureLog, load_states::LoadStates, routes::Loaded};
 use crate::{
     base::{
         error::{Error, Kind, Report, Result, bail, list, quote},
-        metrics::{
-            RequestMetrics,
-            prometheus::{self, ServiceFigures},
-        },
-        spec::{ModelKey, ModelSpec, NodeSpec, OpSpec, Spec, ToolSpec},
-        tensor::{Name, TensorInfo},
+        metrics::RequestMetrics,
+        spec::{ModelKey, ModelSpec, Spec, ToolSpec},
+        tensor::Name,
     },
     engine::user::OpTypes,
     os::libraries::Libraries,
@@ -101,8 +98,7 @@ impl Runtime {
         let mut logged_notices = self.live_routes.logged_notices.lock();
         let live = self.live_routes.routes.load_full();
         let mut models = live.models.clone();
-        let kept = spec.models.iter().map(|model| model.key.clone());
-        let kept: BTreeSet<ModelKey> = kept.collect();
+        let kept: BTreeSet<ModelKey> = spec.models.iter().map(|model| model.key.clone()).collect();
         models.retain(|key, _| kept.contains(key));
         for FirstLoad { model, version, .. } in &loads {
             models.insert(model.spec.key.clone(), Loaded { model: model.clone(), version: version.clone() });
@@ -150,12 +146,10 @@ impl Runtime {
 
     /// Loads a model to replace the live one with the same key or, failing that, the highest version of its name.
     fn load(&self, spec: &ModelSpec) -> FirstLoad {
+        // Only this model is held during the load, so that others can be freed meanwhile.
         let live = {
-            let models = &self.live_routes.routes.load().models;
-            models
-                .get(&spec.key)
-                .or_else(|| models.values().rfind(|each| each.model.spec.key.name == spec.key.name))
-                .cloned()
+            let routes = self.routes();
+            routes.models.get(&spec.key).or_else(|| routes.highest_model(&spec.key.name)).cloned()
         };
         let live = live.as_ref().and_then(|live| Some((&*live.model, &**live.version.as_ref().ok()?)));
         FirstLoad::run(spec.clone(), live, &self.resources)
@@ -163,9 +157,7 @@ impl Runtime {
 
     /// Tells the host how an attempt to replace a model through [`apply`](Self::apply) ended.
     pub fn report_reload(&self, name: &Name, error: Option<Error>) {
-        let routes = self.live_routes.routes.load();
-        let live = routes.models.values().rfind(|each| each.model.spec.key.name == *name);
-        let generation = live.and_then(|live| live.version.as_ref().ok()).map_or(0, |version| version.generation);
+        let generation = self.routes().highest_model(name).map_or(0, Loaded::generation);
         if let Some(on_reload) = &self.resources.on_reload {
             on_reload(ReloadEvent { model: name.clone(), generation, error });
         }
@@ -188,12 +180,8 @@ impl Runtime {
 
     /// Returns an error for each model that is not loaded.
     pub fn unavailable(&self) -> Vec<Error> {
-        let routes = self.live_routes.routes.load();
-        routes
-            .models
-            .values()
-            .filter_map(|loaded| Some(loaded.model.spec.origin.locate(loaded.version.clone().err()?)))
-            .collect()
+        let error = |loaded: &Loaded| Some(loaded.model.spec.origin.locate(loaded.version.clone().err()?));
+        self.routes().models.values().filter_map(error).collect()
     }
 
     /// Returns the routes that serve at this moment. Holding them keeps replaced models from being freed.
@@ -214,9 +202,7 @@ impl Runtime {
 
     /// Stops the worker processes, so that Python's exit handlers run even if the runtime is never dropped.
     pub fn stop_workers(&self) {
-        let routes = self.routes();
-        let live = routes.models.values().filter_map(|loaded| loaded.version.as_ref().ok());
-        live.filter_map(|version| version.workers()).for_each(|workers| workers.stop());
+        self.routes().live_versions().filter_map(Version::workers).for_each(|workers| workers.stop());
     }
 
     pub fn readiness(&self) -> Result<()> {
@@ -224,61 +210,6 @@ impl Runtime {
             Some((name, failure)) => bail!(Unavailable, "model {name:?} did not load: {}", failure.error),
             None => self.live_routes.routes.load().readiness(),
         }
-    }
-
-    /// Returns the name and the inputs of the first service that can answer.
-    pub fn example(&self) -> Option<(String, Vec<TensorInfo>)> {
-        let routes = self.live_routes.routes.load();
-        let (spec, service) = routes.all().find_map(|(spec, service)| Some((spec, service.as_ref().ok()?)))?;
-        let inputs: BTreeMap<_, _> =
-            service.input_bindings().map(|binding| (&binding.info.name, binding.info.clone())).collect();
-        Some((spec.name.to_string(), inputs.into_values().collect()))
-    }
-
-    /// Returns the name of the first pipeline, and the inputs that it is known to take.
-    pub fn pipeline(&self) -> Option<(Name, Vec<TensorInfo>)> {
-        let routes = self.live_routes.routes.load();
-        let service = routes.services.iter().flatten().find(|service| service.pipeline.is_some())?;
-        Some((service.spec().name.clone(), service.signature.inputs.clone()))
-    }
-
-    /// Returns the name of the first service that takes an encoded image.
-    pub fn image_service(&self) -> Option<Name> {
-        let routes = self.live_routes.routes.load();
-        let reads_images = |node: &NodeSpec| node.stage == 1 && matches!(node.op, OpSpec::Image(..));
-        let mut services = routes.spec.services.iter();
-        services
-            .find(|service| service.workflows.iter().flat_map(|each| &each.nodes).any(reads_images))
-            .map(|service| service.name.clone())
-    }
-
-    pub fn models(&self) -> Vec<Entry> {
-        catalog::models(&self.live_routes.routes.load())
-    }
-
-    /// Returns each loaded model's name, with a sentence on whether its rows are independent.
-    pub fn rows(&self) -> Vec<(Name, String)> {
-        catalog::rows(&self.routes())
-    }
-
-    pub fn services(&self) -> Vec<Entry> {
-        catalog::services(&self.live_routes.routes.load())
-    }
-
-    pub fn status(&self) -> serde_json::Value {
-        status::describe(&self.live_routes.routes.load(), &self.load_states, &self.metrics)
-    }
-
-    pub fn prometheus(&self) -> String {
-        let routes = self.live_routes.routes.load();
-        let models: Vec<_> = routes.models.iter().map(|(key, loaded)| (key, &*loaded.model.metrics)).collect();
-        let services = routes.services.iter().flatten().map(|service| ServiceFigures {
-            spec: service.spec(),
-            metrics: &service.metrics,
-            runs: service.runs(),
-            queued: service.versions.iter().map(|version| version.queued()).sum(),
-        });
-        prometheus::render(&self.metrics, &models, &services.collect::<Vec<_>>())
     }
 }
 
@@ -305,15 +236,12 @@ impl LiveRoutes {
         self.publish(routes, report, &mut logged_notices).map_err(|mut errors| errors.swap_remove(0))
     }
 
-    fn publish(&self, routes: Routes, report: Report, logged_notices: &mut BTreeSet<String>) -> Result<(), Vec<Error>> {
+    fn publish(&self, routes: Routes, mut report: Report, logged: &mut BTreeSet<String>) -> Result<(), Vec<Error>> {
         if !report.errors.is_empty() {
             return Err(report.errors);
         }
-        report
-            .notices
-            .into_iter()
-            .filter(|notice| logged_notices.insert(notice.clone()))
-            .for_each(|notice| tracing::warn!("{notice}"));
+        report.notices.retain(|notice| logged.insert(notice.clone()));
+        report.log_notices();
         self.routes.swap(Arc::new(routes)).cache.clear();
         Ok(())
     }

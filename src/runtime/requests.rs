@@ -67,7 +67,8 @@ impl Runtime {
                 started.elapsed().as_millis()
             )),
         };
-        let (Some(count), now) = (count, Instant::now()) else { return outcome };
+        let Some(count) = count else { return outcome };
+        let now = Instant::now();
         count.end(&outcome, now);
         match &outcome {
             Ok(response) => {

@@ -31,6 +31,13 @@ pub struct Loaded {
     pub version: Result<Arc<Version>>,
 }
 
+impl Loaded {
+    /// Returns the live version's generation, or 0 if there is none.
+    pub fn generation(&self) -> u64 {
+        self.version.as_ref().map_or(0, |version| version.generation)
+    }
+}
+
 /// The loaded models, and the services that are bound to them.
 pub struct Routes {
     pub spec: Arc<Spec>,
@@ -139,6 +146,15 @@ impl Routes {
         Self::bind(Arc::default(), BTreeMap::new(), None, &mut Report::default())
     }
 
+    /// Returns the model of this name that has the highest version number.
+    pub fn highest_model(&self, name: &str) -> Option<&Loaded> {
+        self.models.values().rfind(|each| each.model.spec.key.name == name)
+    }
+
+    pub fn live_versions(&self) -> impl Iterator<Item = &Version> {
+        self.models.values().filter_map(|loaded| loaded.version.as_deref().ok())
+    }
+
     fn positions(&self, name: &str) -> &[usize] {
         self.names.get(name).map_or(&[], Vec::as_slice)
     }
@@ -185,6 +201,6 @@ impl Routes {
     pub fn readiness(&self) -> Result<()> {
         let mut services = self.all().filter(|(spec, _)| spec.ensemble.is_none());
         services.try_for_each(|(_, service)| service.as_ref().map(drop).map_err(Clone::clone))?;
-        self.models.values().flat_map(|loaded| &loaded.version).try_for_each(|version| version.readiness())
+        self.live_versions().try_for_each(Version::readiness)
     }
 }

@@ -1,56 +1,72 @@
-//! Describes the runtime's state as JSON.
+//! Describes the runtime's state as JSON, and as metrics for Prometheus.
+
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{
-    graphs,
-    load_states::LoadStates,
-    routes::{Loaded, Routes},
-};
+use super::{Runtime, graphs, routes::Loaded};
 use crate::{
-    base::{metrics::RequestMetrics, spec::Trigger, tensor::TensorInfo},
+    base::{
+        error::Result,
+        metrics::prometheus::{self, ServiceFigures},
+        spec::{ServiceSpec, Trigger},
+        tensor::TensorInfo,
+    },
+    graph::{Service, ops::response::Source},
     runtime::model::Attempt,
 };
 
-pub fn describe(routes: &Routes, load_states: &LoadStates, requests: &RequestMetrics) -> Value {
-    let services = routes.all().filter(|(spec, _)| !spec.is_implied).map(|(spec, service)| {
-        let bound = || service.iter();
-        let taken = bound().flat_map(|service| service.input_bindings()).map(|binding| (&binding.info, &binding.alias));
-        let of_pipeline = bound().filter(|_| spec.pipeline.is_some()).flat_map(|service| &service.signature.inputs);
-        let feeds = taken.chain(of_pipeline.map(|info| (info, &info.name))).map(|(info, alias)| {
-            let mut feed = tensor(info);
-            feed["alias"] = alias.as_str().into();
-            feed
-        });
-        let fetches = bound().flat_map(|service| service.sources()).flat_map(|source| {
-            source
-                .outputs
-                .iter()
-                .map(|output| json!({"node": &*source.node, "name": &*output.info.name, "alias": &*output.alias}))
-        });
+impl Runtime {
+    pub fn status(&self) -> Value {
+        let routes = self.routes();
+        let services = routes.all().filter(|(spec, _)| !spec.is_implied).map(service);
+        let failures = self.load_states.failures().into_iter();
+        let failures = failures.map(|(name, failure)| json!({"name": &*name, "error": failure.error.message}));
         json!({
-            "name": &*spec.name,
-            "version": spec.version,
-            "workflows": spec.workflows.iter().map(|workflow| &*workflow.name).collect::<Vec<_>>(),
-            "graphs": graphs::of(spec),
-            "pipeline": bound().find_map(|service| Some(service.pipeline.as_ref()?.status())),
-            "error": service.as_ref().err().map(|error| &error.message),
-            "feeds": feeds.collect::<Vec<_>>(),
-            "fetches": fetches.collect::<Vec<_>>(),
+            "failed_loads": failures.collect::<Vec<_>>(),
+            "version": env!("CARGO_PKG_VERSION"),
+            "requests": self.metrics.to_json(),
+            "cache": {"capacity_bytes": routes.spec.cache_bytes, "bytes": routes.cache.bytes()},
+            "images": routes.pool.status(),
+            "services": services.collect::<Vec<_>>(),
+            "models": routes.models.values().map(model).collect::<Vec<_>>(),
         })
+    }
+
+    pub fn prometheus(&self) -> String {
+        let routes = self.routes();
+        let models: Vec<_> = routes.models.iter().map(|(key, loaded)| (key, &*loaded.model.metrics)).collect();
+        let services = routes.services.iter().flatten().map(|service| ServiceFigures {
+            spec: service.spec(),
+            metrics: &service.metrics,
+            runs: service.runs(),
+            queued: service.versions.iter().map(|version| version.queued()).sum(),
+        });
+        prometheus::render(&self.metrics, &models, &services.collect::<Vec<_>>())
+    }
+}
+
+fn service((spec, service): (&ServiceSpec, &Result<Arc<Service>>)) -> Value {
+    let bound = || service.iter();
+    let taken = bound().flat_map(|service| service.input_bindings()).map(|binding| (&binding.info, &binding.alias));
+    let of_pipeline = bound().filter(|_| spec.pipeline.is_some()).flat_map(|service| &service.signature.inputs);
+    let feeds = taken.chain(of_pipeline.map(|info| (info, &info.name))).map(|(info, alias)| {
+        let mut feed = tensor(info);
+        feed["alias"] = alias.as_str().into();
+        feed
     });
-    let failures = load_states
-        .failures()
-        .into_iter()
-        .map(|(name, failure)| json!({"name": &*name, "error": failure.error.message}));
+    let fetches = bound().flat_map(|service| service.sources()).flat_map(|Source { node, outputs }| {
+        outputs.iter().map(move |output| json!({"node": &**node, "name": &*output.info.name, "alias": &*output.alias}))
+    });
     json!({
-        "failed_loads": failures.collect::<Vec<_>>(),
-        "version": env!("CARGO_PKG_VERSION"),
-        "requests": requests.to_json(),
-        "cache": {"capacity_bytes": routes.spec.cache_bytes, "bytes": routes.cache.bytes()},
-        "images": routes.pool.status(),
-        "services": services.collect::<Vec<_>>(),
-        "models": routes.models.values().map(model).collect::<Vec<_>>(),
+        "name": &*spec.name,
+        "version": spec.version,
+        "workflows": spec.workflows.iter().map(|workflow| &*workflow.name).collect::<Vec<_>>(),
+        "graphs": graphs::of(spec),
+        "pipeline": bound().find_map(|service| Some(service.pipeline.as_ref()?.status())),
+        "error": service.as_ref().err().map(|error| &error.message),
+        "feeds": feeds.collect::<Vec<_>>(),
+        "fetches": fetches.collect::<Vec<_>>(),
     })
 }
 

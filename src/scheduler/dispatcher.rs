@@ -2,7 +2,6 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread::JoinHandle,
     time::Duration,
 };
 
@@ -18,14 +17,14 @@ use crate::{
         metrics::{ModelMetrics, Spent},
         spec::BatchSpec,
     },
-    os::threads,
+    os::threads::JoinOnDrop,
 };
 
 /// A scheduler with its queue and threads. Dropping it joins the threads, so that must happen off the request path.
 pub(super) struct Dispatcher<S: Scheduler> {
     pub scheduler: Arc<S>,
     pub queue: Arc<Queue<S::Payload>>,
-    threads: Vec<JoinHandle<()>>,
+    threads: Vec<JoinOnDrop>,
 }
 
 impl<S: Scheduler> Dispatcher<S> {
@@ -49,11 +48,11 @@ impl<S: Scheduler> Dispatcher<S> {
                     permit.release_without_waking();
                 }
             };
-            dispatcher.threads.push(threads::spawn(&format!("runtime-{slot}"), serve)?);
+            dispatcher.threads.push(JoinOnDrop::spawn(&format!("runtime-{slot}"), serve)?);
         }
         if spec.levels.have_timeouts() {
             let queue = dispatcher.queue.clone();
-            dispatcher.threads.push(threads::spawn("queue-timer", move || queue.watch_timeouts())?);
+            dispatcher.threads.push(JoinOnDrop::spawn("queue-timer", move || queue.watch_timeouts())?);
         }
         Ok(dispatcher)
     }
@@ -62,7 +61,7 @@ impl<S: Scheduler> Dispatcher<S> {
 impl<S: Scheduler> Drop for Dispatcher<S> {
     fn drop(&mut self) {
         self.queue.close();
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        self.threads.clear();
     }
 }
 

@@ -52,10 +52,8 @@ impl<P: Payload> Job<P> {
     pub fn new(work: P, context: RequestContext, since: Instant) -> (Arc<Self>, Receiver<P>) {
         let (reply, answer) = oneshot::channel();
         let progress = Mutex::new(Progress { reply: Some(reply), pieces: Vec::new(), items_done: 0 });
-        (
-            Arc::new(Self { work, context, since, started: OnceLock::new(), is_partly_queued: false.into(), progress }),
-            answer,
-        )
+        let job = Self { work, context, since, started: OnceLock::new(), is_partly_queued: false.into(), progress };
+        (Arc::new(job), answer)
     }
 
     pub fn waited(&self) -> Duration {

@@ -181,11 +181,8 @@ impl<P: Payload> Queue<P> {
     /// Removes a job whose caller has left, so that it holds neither a place nor memory, and counts it as dropped.
     pub fn withdraw(&self, job: &Arc<Job<P>>) {
         if self.remove(job) {
-            self.metrics.dropped.count(if job.is_late(Instant::now()) {
-                Dropped::Deadline
-            } else {
-                Dropped::Cancelled
-            });
+            let reason = if job.is_late(Instant::now()) { Dropped::Deadline } else { Dropped::Cancelled };
+            self.metrics.dropped.count(reason);
         }
     }
 

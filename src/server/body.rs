@@ -88,7 +88,8 @@ impl RequestBody {
 
     /// Reads and discards the body, up to `most` bytes and for no longer than `limit`.
     pub async fn skip(&mut self, most: usize, limit: Duration) {
-        let (Self::Coming(body), mut left) = (self, most) else { return };
+        let Self::Coming(body) = self else { return };
+        let mut left = most;
         let skip = async {
             while left > 0
                 && let Some(Ok(piece)) = body.next().await
@@ -98,10 +99,6 @@ impl RequestBody {
         };
         _ = tokio::time::timeout(limit, skip).await;
     }
-}
-
-fn last_bytes(bytes: Bytes, count: usize) -> Bytes {
-    bytes.slice(bytes.len() - count..)
 }
 
 async fn gather(
@@ -157,7 +154,11 @@ async fn gather(
             joined.extend_from_slice(&data);
         }
     }
-    Ok((if joined.is_empty() { first } else { last_bytes(joined.freeze(), length) }, charge))
+    if joined.is_empty() {
+        return Ok((first, charge));
+    }
+    let padding = joined.len() - length;
+    Ok((joined.freeze().slice(padding..), charge))
 }
 
 #[derive(Default)]

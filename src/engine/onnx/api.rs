@@ -120,7 +120,7 @@ impl Ort {
     }
 
     fn open(path: &Path) -> Result<Self> {
-        let _pass = exit::enter()?;
+        let _guard = exit::enter()?;
         let unusable = |cause: libloading::Error| {
             let reason = loader_reason(&cause);
             let advice =

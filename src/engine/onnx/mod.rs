@@ -67,7 +67,7 @@ impl OnnxEngine {
         traits: Traits,
     ) -> Result<Self> {
         let ort = Ort::get(libraries)?;
-        let _pass = exit::enter()?;
+        let _guard = exit::enter()?;
         // SAFETY: the function takes only the place for its result.
         let options = unsafe { create!(ort, CreateSessionOptions(), ReleaseSessionOptions)? };
         tune(ort, &options, &spec.session)?;
@@ -373,7 +373,7 @@ impl Engine for OnnxEngine {
 
     fn executor(self: Arc<Self>, _slot: usize) -> Result<Box<dyn Executor>> {
         Ok(Box::new(move |inputs: &[Gather]| {
-            let _pass = exit::enter()?;
+            let _guard = exit::enter()?;
             let mut prepared = Few::new();
             self.prepare(inputs, &mut prepared)?;
             self.run(&prepared)

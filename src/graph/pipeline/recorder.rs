@@ -10,7 +10,6 @@ use std::{
         Arc,
         mpsc::{self, RecvTimeoutError},
     },
-    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -24,7 +23,7 @@ use crate::{
         spec::PipelineSpec,
         tensor::Name,
     },
-    os::threads,
+    os::threads::JoinOnDrop,
 };
 
 const TICK: Duration = Duration::from_millis(200);
@@ -36,8 +35,9 @@ const LARGEST_TRACE: u64 = 64 << 20;
 pub struct Recorder {
     stats: Arc<Mutex<Stats>>,
     keeps_spans: bool,
-    /// The writing thread, with a sender whose drop ends it.
-    thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    /// Dropping this sender ends the writing thread, so it is declared first.
+    _stop: mpsc::Sender<()>,
+    _thread: JoinOnDrop,
 }
 
 #[derive(Default)]
@@ -95,7 +95,7 @@ impl Recorder {
                 }
             }
         };
-        Ok(Some(Self { stats, keeps_spans, thread: Some((stop, threads::spawn("recorder", work)?)) }))
+        Ok(Some(Self { stats, keeps_spans, _stop: stop, _thread: JoinOnDrop::spawn("recorder", work)? }))
     }
 
     pub fn record(&self, context: RequestContext, start: i64, spans: &[Span], is_success: bool) {
@@ -108,15 +108,6 @@ impl Recorder {
             let description = if is_success { String::new() } else { "failed".into() };
             let whole = Span { node: "request".into(), start, end, description };
             stats.unwritten.push((context, [&[whole], spans].concat()));
-        }
-    }
-}
-
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.thread.take() {
-            drop(stop);
-            _ = thread.join();
         }
     }
 }

@@ -129,7 +129,7 @@ pub async fn answer(
     [name, version]: [&str; 2],
     body: Value,
 ) -> Result<Value> {
-    let order = match operation {
+    let command = match operation {
         Operation::Load => Command::Load(name.into(), driver::run(true, None, move || upload(&body)).await?),
         Operation::Unload => {
             let with_members = field(&body["parameters"], "unload_dependents", "true or false", Value::as_bool)?;
@@ -139,16 +139,11 @@ pub async fn answer(
             let only_ready = field(&body, "ready", "true or false", Value::as_bool)?.unwrap_or(false);
             let repository = server.repository.clone();
             let names = driver::run(true, None, move || repository.map(|each| each.names()).transpose()).await?;
-            return Ok(describe::index(
-                &server.runtime,
-                &server.runtime.routes(),
-                names.unwrap_or_default(),
-                only_ready,
-            ));
+            return Ok(describe::index(&server.runtime, names.unwrap_or_default(), only_ready));
         }
         _ => return answer_now(server, operation, [name, version], &body),
     };
-    repository(server)?.submit(order).await.map(|()| Value::Null)
+    repository(server)?.submit(command).await.map(|()| Value::Null)
 }
 
 fn answer_now(server: &ServerState, operation: Operation, [name, version]: [&str; 2], body: &Value) -> Result<Value> {

@@ -14,7 +14,7 @@ use crate::{
         tensor::{DType, Name, TensorInfo},
     },
     graph::Service,
-    runtime::{Routes, Runtime},
+    runtime::Runtime,
 };
 
 /// A Paddle workflow shows this as its `platform`.
@@ -44,13 +44,8 @@ pub fn config(service: &Service) -> Result<Value> {
         spec.config.as_deref().cloned().unwrap_or_else(|| json!({"name": &*spec.name, "platform": WORKFLOW}));
     let port = |info: &TensorInfo| {
         let dims = info.signed_dims().unwrap_or(vec![-1]);
-        PortSpec {
-            name: info.name.clone(),
-            dtype: Some(info.dtype),
-            dims,
-            is_optional: info.is_optional,
-            ..PortSpec::default()
-        }
+        let &TensorInfo { ref name, dtype, is_optional, .. } = info;
+        PortSpec { name: name.clone(), dtype: Some(dtype), dims, is_optional, ..PortSpec::default() }
     };
     if let Some(interface) = service.versions.iter().find_map(|version| version.interface.as_ref()) {
         config["max_batch_size"] = interface.max_batch.into();
@@ -136,7 +131,8 @@ pub fn statistics(service: &Service) -> Value {
 }
 
 /// Lists the state of every model and version. `names` are the repository's folders, loaded or not.
-pub fn index(runtime: &Runtime, routes: &Routes, mut names: BTreeSet<Name>, only_ready: bool) -> Value {
+pub fn index(runtime: &Runtime, mut names: BTreeSet<Name>, only_ready: bool) -> Value {
+    let routes = runtime.routes();
     names.extend(routes.all().map(|(spec, _)| spec.name.clone()).chain(runtime.load_states.names()));
     let mut all = Vec::new();
     for name in names {

@@ -40,26 +40,12 @@ fn find<'a>(runtime: &Runtime, routes: &'a Routes, name: &str, version_text: &st
         None => runtime.load_states.get(name),
     };
     let live = list(routes.versions(name).map(|(spec, _)| spec.version));
-    let failed = state.failure.as_ref();
-    let reason = |version: Option<u64>| match failed
-        .filter(|failure| version.is_none_or(|each| failure.versions.contains(&each)))
-    {
-        _ if state.loading.iter().any(|&each| version.is_none_or(|version| each == version)) => {
-            Some("it is loading".into())
-        }
-        Some(failure) => Some(failure.error.message.clone()),
-        None => state
-            .unloaded
-            .iter()
-            .any(|&each| version.is_none_or(|version| each == version))
-            .then(|| "it was unloaded".into()),
-    };
-    match (wanted, reason(wanted)) {
+    match (wanted, state.reason(wanted)) {
         (Some(number), Some(reason)) => {
             bail!(Unavailable, "{UNKNOWN}: '{name}' version {number} is not at ready state: {reason}")
         }
         (None, Some(reason)) => bail!(NotFound, "{UNKNOWN}: '{name}' has no available versions: {reason}"),
-        (Some(number), None) if routes.versions(name).next().is_some() || reason(None).is_some() => {
+        (Some(number), None) if routes.versions(name).next().is_some() || state.reason(None).is_some() => {
             bail!(NotFound, "{UNKNOWN}: '{name}' version {number} is not found; its loaded versions are {live}")
         }
         _ => {
