@@ -8,11 +8,10 @@ from support import ROOT, configs, downloads, pipelines, triton
 from support.clients import CLIENTS
 from support.server import Server, run
 
-# When tests run in several processes, each file stays in one. So do these, which share a folder or a slow build.
-TOGETHER = {
-    **dict.fromkeys(["test_images", "test_ocr", "test_status_page"], "examples"),
-    **dict.fromkeys(["test_embedding", "test_examples", "test_prepare", "test_tensorrt"], "builds"),
-}
+# When tests run in several processes, each file stays in one. So do these, which share the examples' folders.
+TOGETHER = dict.fromkeys(["test_images", "test_ocr", "test_status_page"], "examples")
+# The longest files start first, so that no process is left to finish one of them alone.
+LONGEST = {*TOGETHER, "test_packages", "test_independence", "test_embedding", "test_prepare", "test_examples"}
 
 
 def pytest_addoption(parser):
@@ -22,6 +21,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(TOGETHER.get(item.path.stem, item.path.stem)))
     for marker in (name for name in ("full", "gpu") if not config.getoption(f"--{name}")):

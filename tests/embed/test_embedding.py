@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -18,21 +17,11 @@ from support.server import environment, run
 MERGING = "runtime_thread_num: 2"
 
 
-@pytest.fixture(scope="session")
-def programs(tmp_path_factory):
-    folder, sources = tmp_path_factory.mktemp("hosts"), sorted((ROOT / "tests/hosts").glob("*.cpp"))
-    hosts.prefix()
-    with ThreadPoolExecutor() as pool:
-        built = pool.map(
-            lambda more: hosts.build([*hosts.CPP, *more], folder / f"{len(more)}", *sources), [[], hosts.ASAN]
-        )
-        return dict(zip(["plain", "sanitized"], built, strict=True))
-
-
 @pytest.fixture
-def play(programs, tmp_path):
+def play(tmp_path):
     """play(scenario, flag, ...) runs under AddressSanitizer, with its leak check, unless told `build="plain"`."""
-    return lambda *arguments, build="sanitized", **more: hosts.call(programs[build], *arguments, cwd=tmp_path, **more)
+    programs = hosts.scenarios()
+    return lambda *arguments, build="sanitized", **more: hosts.call(programs / build, *arguments, cwd=tmp_path, **more)
 
 
 @pytest.fixture
@@ -143,9 +132,10 @@ def test_two_runtimes_share_the_engine_and_nothing_else(play, plus, tmp_path):
     assert play("two_runtimes", plus) == ""
 
 
-def test_a_host_can_open_the_network_port(programs, plus, tmp_path, connect):
+def test_a_host_can_open_the_network_port(plus, tmp_path, connect):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([programs["sanitized"], "listening", plus], cwd=tmp_path, env=environment(), **pipes) as host:
+    command = [hosts.scenarios() / "sanitized", "listening", plus]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **pipes) as host:
         host.port = int(host.stdout.readline())
         assert connect(host).call(request(x=[[5.0]])).outputs[0].tensor[0].float_data == [6]
     assert host.returncode == 0
@@ -186,7 +176,7 @@ def test_a_paddle_model_converts_in_a_host_that_ignores_its_children(play, tmp_p
     assert play("children_are_ignored", f"--model={model}", "--cache_dir=fresh", *tools, build="plain") == "22.738\n"
 
 
-def test_the_engine_never_asks_the_environment_about_telemetry(programs, plus, tmp_path):
+def test_the_engine_never_asks_the_environment_about_telemetry(plus, tmp_path):
     """So its answer comes from us. The engine alone does ask, which shows that the spy works."""
     spy = hosts.plugin(tmp_path / "spy.so", ROOT / "tests/hosts/getenv_spy.c")
     # With a variable such as CI set, it would not get as far as asking.
@@ -199,4 +189,4 @@ def test_the_engine_never_asks_the_environment_about_telemetry(programs, plus, t
     )
     script = "import onnxruntime; onnxruntime.InferenceSession('two.onnx')"
     assert "the environment was asked" in hosts.call(*bare, sys.executable, "-c", script, cwd=tmp_path)
-    assert hosts.call(*bare, programs["plain"], "the_process_is_left_alone", plus, cwd=tmp_path) == ""
+    assert hosts.call(*bare, hosts.scenarios() / "plain", "the_process_is_left_alone", plus, cwd=tmp_path) == ""

@@ -15,7 +15,12 @@ from support.clients import Brpc
 from support.server import environment
 
 CMAKE = Path(sys.executable).with_name("cmake")
-WAYS = [(tool, linkage) for tool in ("pkg-config", "cmake") for linkage in ("shared", "static")]
+WAYS = [
+    ("pkg-config", "shared"),
+    ("cmake", "static"),
+    pytest.param(("pkg-config", "static"), marks=pytest.mark.full),
+    pytest.param(("cmake", "shared"), marks=pytest.mark.full),
+]
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +153,7 @@ def test_the_header_compiles_clean_and_its_layout_is_frozen(compiler, tmp_path):
     assert hosts.call(*compiler, "-fsyntax-only", f"-I{ROOT}/include", tmp_path / "twice") == ""
 
 
+@pytest.mark.full
 def test_an_installation_needs_no_cache_and_loads_without_a_thread(tmp_path):
     hosts.call(ROOT / "bin/install", tmp_path, seconds=1200)
     script = f"""if True:

@@ -349,7 +349,7 @@ def verdicts(folder, graphs):
     return found
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [150, pytest.param(10_000, marks=pytest.mark.full)])
 def test_no_random_graph_is_proven_whose_merged_answer_differs(tmp_path_factory, count):
     seen, wrongly_proven = Counter(), []
     for first in range(0, count, 50):

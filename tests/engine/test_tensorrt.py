@@ -357,8 +357,7 @@ def test_one_gpu_model_chooses_the_gpu_build_for_all(tmp_path):
 
 
 def test_a_host_runs_tensorrt_and_exits_clean(tmp_path):
-    sources = [ROOT / "tests/hosts" / name for name in ("main.cpp", "requests.cpp")]
-    host = hosts.build([*hosts.CPP, *hosts.ASAN], tmp_path / "host", *sources)
+    host = hosts.scenarios() / "sanitized"
     flagfile = configs.write(tmp_path, affine(1, 1, "N, W"), engine=MERGING + shapes("x", "1 1", "8 1000"))
     assert '"successes": 800' in hosts.call(
         host, "many_threads", flagfile, "--cache_dir=cache", cwd=tmp_path, **gpu.on_doubles()

@@ -434,14 +434,14 @@ def test_many_images_let_others_in_and_stop_with_their_request(prepare):
     server, many = call.server, request(image=sent(*[saved(Image.new("1", (2000, 2000)))] * 5000))
     with Brpc(server.port) as first, Brpc(server.port) as second:
         for client in first, second:
-            client.socket.sendall(frame(many.SerializeToString(), timeout_ms=5000))
+            client.socket.sendall(frame(many.SerializeToString()))
         wait_for(lambda: server.status()["images"]["bytes"] > 25e6)
         call(saved(photo()))
         assert server.status()["images"]["bytes"] > 25e6
-        wait_for(lambda: not server.status()["images"]["bytes"])
-        wait_for(lambda: not server.status()["images"]["queued"])
-        assert call(saved(photo())).size
-        assert server.status()["requests"]["successes"] == 2
+    wait_for(lambda: not server.status()["images"]["bytes"])
+    wait_for(lambda: not server.status()["images"]["queued"])
+    assert call(saved(photo())).size
+    assert server.status()["requests"]["successes"] == 2
 
 
 def ranking(**params):

@@ -79,7 +79,7 @@ def test_pages_read_as_in_rapidocr(serve):
     assert np.mean(overlaps >= 0.9) >= 0.98 and same >= 0.98
 
 
-@pytest.mark.parametrize("pages", [3, pytest.param(21, marks=pytest.mark.full)])
+@pytest.mark.parametrize("pages", [2, pytest.param(21, marks=pytest.mark.full)])
 def test_every_box_agrees_without_rapidocrs_rounding_error(serve, pages):
     """It truncates OpenCV's corners, so a 241.99998 moves a whole box by a pixel."""
     reference = downloads.rapidocr()

@@ -241,7 +241,8 @@ def copy_slowly(folder, model):
             time.sleep(0.03)
 
 
-def test_200_reloads_under_load(serve, tmp_path):
+@pytest.mark.parametrize("count", [40, pytest.param(200, marks=pytest.mark.full)])
+def test_many_reloads_under_load(serve, tmp_path, count):
     """Version v adds v, and a request of 9 rows is split in three, so one answer from two versions would show."""
     settings = "runtime_thread_num: 2 batch_infer_size: 3"
     server = serve(models.heavy_plus(0, 512), *EVENTS, "--request_cache_size=3000", engine=settings, general=DECLARED)
@@ -264,7 +265,7 @@ def test_200_reloads_under_load(serve, tmp_path):
 
     threads, seen = server.proc("Threads"), []
     with Load([kind(server.port) for kind in CLIENTS], step) as load:
-        for version in range(1, 201):
+        for version in range(1, count + 1):
             good = models.heavy_plus(version, 512)
             match chance.choice(["plain", "plain", "slow", "truncated", "signature", "vanish"]):
                 case "slow":
@@ -286,9 +287,10 @@ def test_200_reloads_under_load(serve, tmp_path):
             live[0] = version
             if version % 10 == 0:
                 seen.append(usage())
-    assert load.done > 200 and min(newest.values()) > 150
-    assert reloads(server)["success"] >= 200 and reloads(server)["failure"] > 40
-    # A version is over 1 MiB, so keeping those of the second half would add 100 MiB.
-    early, late = np.median(seen[3:8], axis=0), np.median(seen[-5:], axis=0)
+    assert load.done > count and min(newest.values()) > count * 0.75
+    assert reloads(server)["success"] >= count and reloads(server)["failure"] > count / 5
     print("RssAnon and descriptors:", seen)
-    assert late[0] <= early[0] + 8192 and late[1] <= early[1] + 2
+    # Memory needs about 40 versions to settle. Each is over 1 MiB, so keeping the last hundred would add 100 MiB.
+    if count == 200:
+        early, late = np.median(seen[3:8], axis=0), np.median(seen[-5:], axis=0)
+        assert late[0] <= early[0] + 8192 and late[1] <= early[1] + 2

@@ -124,6 +124,7 @@ def test_replicas_behind_haproxy_lose_nothing_to_a_rolling_restart_or_a_new_mode
     assert all(client.retries for client in over_brpc)
 
 
+@pytest.mark.full
 def test_paddles_own_client_loses_nothing_where_a_drain_closes_its_connection(fleet, stock_python, tmp_path):
     three, config = fleet("--brpc_drain=close"), tmp_path / "client.prototxt"
     declared = '{0}_var {{ name: "{1}" alias_name: "{1}" is_lod_tensor: false {0}_type: 1 shape: 1 }}'

@@ -75,7 +75,7 @@ def paddle_python():
     venv = WORK / "paddle3"
     if not (venv / "done").exists():
         subprocess.run(["python3", "-m", "venv", "--clear", "--without-pip", venv], check=True)
-        pip("--python", venv / "bin/python", "install", "paddlepaddle==3.3.1", "setuptools")
+        pip("--python", venv / "bin/python", "install", "--no-compile", "paddlepaddle==3.3.1", "setuptools")
         (venv / "done").touch()
     return venv / "bin/python"
 
@@ -110,7 +110,7 @@ def paddle2_python():
     if not (venv / "done").exists():
         subprocess.run([stock_python(), "-m", "venv", "--clear", "--system-site-packages", venv], check=True)
         install, pins = (
-            [venv / "bin/pip", "install", "--quiet", "--prefer-binary"],
+            [venv / "bin/pip", "install", "--quiet", "--no-compile", "--prefer-binary"],
             ["protobuf==3.20.3", "numpy==1.23.5"],
         )
         subprocess.run([*install, "paddlepaddle==2.6.2", *pins], check=True, timeout=1800)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import OWN_WORK, ROOT, hosts, models
+from . import ROOT, hosts, models
 from .server import run
 
 DOUBLES = ROOT / "tests/doubles"
@@ -50,8 +50,8 @@ def stubs(includes):
     return "".join(stub("nvinfer1::apiv", f"V{name}") for name in STUBBED.split()) + stub("nvonnxparser", "IParser")
 
 
-@functools.cache
-def doubles():
+@hosts.once_a_run
+def doubles(folder):
     """A folder with a folder for the driver and one for each flavour."""
     packages = json.loads(hosts.call("cargo", "metadata", "--format-version=1", "--locked", "--quiet", cwd=ROOT))[
         "packages"
@@ -59,10 +59,7 @@ def doubles():
     headers = Path(next(each for each in packages if each["name"] == "trtx-sys")["manifest_path"]).with_name(
         "TensorRT-Headers"
     )
-    folder, compiler = (
-        OWN_WORK / "doubles",
-        ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"],
-    )
+    compiler = ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
     for name in "cuda", *FLAVOURS:
         (folder / name).mkdir(parents=True, exist_ok=True)
     driver = folder / "cuda/libcuda.so.1"
@@ -91,7 +88,6 @@ def doubles():
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(build, FLAVOURS))
-    return folder
 
 
 @functools.cache

@@ -1,18 +1,23 @@
 """The installed C libraries, and programs that are built against them."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sysconfig
+import uuid
 
-from . import OWN_WORK, ROOT
+from filelock import FileLock
+
+from . import ROOT, WORK
 from .server import environment
 
 SITE_PACKAGES = sysconfig.get_path("purelib")
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 C = ["cc", "-std=c99", *STRICT]
 CPP = ["c++", "-std=c++17", "-pthread", *STRICT]
-ASAN = ["-fsanitize=address", "-g"]
+ASAN = ["-fsanitize=address", "-g1"]
+RUN = os.environ.get("PYTEST_XDIST_TESTRUNUID") or uuid.uuid4().hex
 
 
 def call(*command, cwd=None, seconds=120, **env):
@@ -23,13 +28,26 @@ def call(*command, cwd=None, seconds=120, **env):
     return done.stdout
 
 
-@functools.cache
-def prefix():
+def once_a_run(fill):
+    """Turns `fill(folder)` into a function that returns the folder, which all processes of one test run share."""
+
+    @functools.wraps(fill)
+    def filled():
+        folder, stamp = WORK / fill.__name__, WORK / f"{fill.__name__}.run"
+        with FileLock(WORK / f"{fill.__name__}.lock"):
+            if not stamp.exists() or stamp.read_text() != RUN:
+                shutil.rmtree(folder, ignore_errors=True)
+                fill(folder)
+                stamp.write_text(RUN)
+        return folder
+
+    return filled
+
+
+@once_a_run
+def prefix(folder):
     """It has no ONNX Runtime of its own, so hosts find the one in the tests' cache."""
-    folder = OWN_WORK / "prefix"
-    shutil.rmtree(folder, ignore_errors=True)
     call(ROOT / "bin/install", folder, "--nofetch", seconds=1200)
-    return folder
 
 
 def build(compiler, output, *inputs):
@@ -37,6 +55,16 @@ def build(compiler, output, *inputs):
     lib = prefix() / "lib"
     call(*compiler, f"-I{ROOT}/include", *inputs, "-o", output, f"-L{lib}", "-loarlock", f"-Wl,-rpath,{lib}")
     return output
+
+
+@once_a_run
+def scenarios(folder):
+    """The program of tests/hosts, as `plain` and `sanitized`. Its files compile as one, to parse the headers once."""
+    main, others = ROOT / "tests/hosts/main.cpp", ("guest.cpp", "lifecycle.cpp", "requests.cpp")
+    included = [word for name in others for word in ("-include", main.with_name(name))]
+    folder.mkdir()
+    build(CPP, folder / "plain", *included, main)
+    build([*CPP, *ASAN], folder / "sanitized", *included, main)
 
 
 def plugin(output, *inputs):
