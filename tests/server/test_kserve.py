@@ -145,6 +145,16 @@ def test_contents_that_do_not_suit_their_type(stub, kind, contents, raws, words)
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT and words in caught.value.details()
 
 
+@pytest.mark.parametrize(
+    ("field", "item"), [("inputs", {"datatype": "FP32"}), ("outputs", {"name": "y"}), ("raw_input_contents", b"")]
+)
+def test_the_1025th_tensor_is_refused_even_if_it_comes_last(stub, field, item):
+    for count in 1024, 1025:
+        with pytest.raises(grpc.RpcError) as caught:
+            stub.ModelInfer(service_pb2.ModelInferRequest(model_name="plus", **{field: [item] * count}))
+        assert ("more than 1024 tensors" in caught.value.details()) == (count > 1024)
+
+
 def test_health_metadata_and_config(server, kserve):
     client = kserve(server)
     assert client.raw.is_server_live() and client.raw.is_server_ready()

@@ -42,9 +42,6 @@ pub fn read(body: &Bytes, infer: &mut Infer, charge: &mut Charge) -> Result<()> 
             2 => infer.version = value.name("model_version")?,
             3 => infer.id = value.text("id")?.into(),
             4 => parameter(value.bytes("parameters")?, &mut parameters)?,
-            5..=7 if infer.request.feeds.len().max(infer.output_options.len()).max(raws.len()) > MOST_TENSORS => {
-                return Err(too_many("tensors", MOST_TENSORS));
-            }
             5 => match (infer.request.feeds.len(), input(body, value.bytes("inputs")?, infer, charge)?) {
                 (position, Source::Raw) => unfilled.push(position),
                 (position, Source::Contents) => typed = Some(position),
@@ -53,6 +50,9 @@ pub fn read(body: &Bytes, infer: &mut Infer, charge: &mut Charge) -> Result<()> 
             6 => output(value.bytes("outputs")?, infer)?,
             7 => raws.push(value.bytes("raw_input_contents")?),
             _ => {}
+        }
+        if infer.request.feeds.len().max(infer.output_options.len()).max(raws.len()) > MOST_TENSORS {
+            return Err(too_many("tensors", MOST_TENSORS));
         }
     }
     infer.take_parameters(&parameters);
