@@ -67,7 +67,10 @@ fn read_grpc_tls(flags: &Flags, report: &mut Report) -> Option<TlsSpec> {
     } else {
         flags.notice(["grpc_root_cert"], "has no effect without --grpc-use-ssl-mutual", report);
     }
-    let [chain, key] = is_on.then(|| identity_flags.map(|name| secret(flags, name, report)))?;
+    if !is_on {
+        return None;
+    }
+    let [chain, key] = identity_flags.map(|name| secret(flags, name, report));
     let client_ca = if is_mutual { secret(flags, "grpc_root_cert", report) } else { None };
     Some(TlsSpec { identity: Identity { chain: chain?, key: key? }, client_ca })
 }

@@ -139,10 +139,8 @@ impl Service {
     /// Parses or converts each feed to the type of the input that it names. Any other feed keeps its type.
     pub fn parse_texts(&self, feeds: &[Feed]) -> Result<Vec<Feed>> {
         let record = Record::of_feeds(feeds)?;
-        let typed = |name: &Name| match self
-            .input_bindings()
-            .find(|binding| binding.alias == *name || binding.info.name == *name)
-        {
+        let input = |name: &Name| self.input_bindings().find(|each| each.alias == *name || each.info.name == *name);
+        let typed = |name: &Name| match input(name) {
             Some(binding) => tensor_for(&record, name, &binding.info),
             None => record.fetch(name).map(|fetched| fetched.tensor),
         };

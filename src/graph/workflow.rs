@@ -81,14 +81,11 @@ impl Graph {
             } else {
                 // Parallel steps must not borrow the caller's thread, or they would run in turn.
                 let scope = Scope { context: RequestContext { lends_thread: false, ..request.context }, ..scope };
-                let runs = stage
-                    .iter()
-                    .map(|step| Ok(step.run(step.inputs(run)?, request, scope)))
-                    .collect::<Result<Vec<_>>>()?;
-                stage
-                    .iter()
-                    .zip(try_join_all(runs).await?)
-                    .for_each(|(step, (outputs, span))| run.store(step, outputs, span));
+                let runs = stage.iter().map(|step| Ok(step.run(step.inputs(run)?, request, scope)));
+                let runs = runs.collect::<Result<Vec<_>>>()?;
+                for (step, (outputs, span)) in stage.iter().zip(try_join_all(runs).await?) {
+                    run.store(step, outputs, span);
+                }
             }
         }
         let (node, sources) = &self.response;

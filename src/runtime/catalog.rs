@@ -21,10 +21,10 @@ impl Runtime {
     /// Lists the models, leaving out user-defined ops.
     pub fn models(&self) -> Vec<Entry> {
         let routes = self.routes();
-        let entry = |loaded @ Loaded { model, version }: &Loaded| Entry {
-            name: routes.title(&model.spec.key.name, model.spec.key.version),
+        let entry = |loaded: &Loaded| Entry {
+            name: routes.title(&loaded.model.spec.key.name, loaded.model.spec.key.version),
             generation: loaded.generation(),
-            signature: version.as_ref().map(|version| version.signature().clone()).map_err(Clone::clone),
+            signature: loaded.version.as_ref().map(|version| version.signature().clone()).map_err(Clone::clone),
         };
         routes.models.values().filter(|loaded| !loaded.model.spec.is_op()).map(entry).collect()
     }

@@ -68,10 +68,8 @@ impl<'a> Exchange<'a> {
                     && weight.trim().strip_prefix("q=").is_none_or(|weight| weight.parse() != Ok(0.0))
             })
         };
-        [Compression::Gzip, Compression::Zlib]
-            .into_iter()
-            .find(|each| offers(each.header()))
-            .unwrap_or(Compression::None)
+        let preferred = [Compression::Gzip, Compression::Zlib];
+        preferred.into_iter().find(|each| offers(each.header())).unwrap_or(Compression::None)
     }
 
     pub fn deadline(&self) -> Result<Option<Instant>> {

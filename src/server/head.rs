@@ -19,10 +19,9 @@ pub type Headers<'a> = SmallVec<[Header<'a>; 12]>;
 
 impl<'a> Head<'a> {
     pub fn of<'p: 'a>(parts: &'p Parts, headers: &'a mut Headers<'p>) -> Self {
-        parts
-            .headers
-            .iter()
-            .for_each(|(name, value)| headers.push(Header { name: name.as_str(), value: value.as_bytes() }));
+        for (name, value) in &parts.headers {
+            headers.push(Header { name: name.as_str(), value: value.as_bytes() });
+        }
         let path = parts.uri.path();
         let query = parts.uri.query().unwrap_or("");
         Self { method: &parts.method, path, query, is_http2: parts.version == Version::HTTP_2, headers }

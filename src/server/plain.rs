@@ -144,7 +144,7 @@ impl NodeFetches {
         Self(fetches.iter().filter(is_unknown).filter_map(pick).collect())
     }
 
-    /// Makes the request fetch each alias from every node. Returns its plain fetches, for [`narrow`](Self::narrow).
+    /// Replaces each `NODE/NAME` fetch with its alias. If there were any, it returns the other fetches.
     fn widen(&self, request: &mut Request) -> Vec<Name> {
         request.fetches.retain(|fetch| self.0.iter().all(|pick| pick[0] != *fetch));
         let others = if self.0.is_empty() { Vec::new() } else { request.fetches.to_vec() };
@@ -156,7 +156,7 @@ impl NodeFetches {
         others
     }
 
-    /// Undoes [`widen`](Self::widen): keeps the plain fetches in `others`, and each `NODE/NAME` output under that name.
+    /// Keeps the outputs that `others` names, and adds each `NODE/NAME` output under that full name.
     fn narrow(&self, outputs: &mut [NodeOutput], others: &[Name]) {
         for NodeOutput { node, tensors } in outputs.iter_mut().filter(|_| !self.0.is_empty()) {
             let named = |[fetch, from, alias]: &[Name; 3]| {

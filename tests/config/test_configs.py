@@ -3,12 +3,13 @@
 import re
 import shutil
 import socket
+import subprocess
 
 import onnx
 import pytest
 from google.protobuf import text_format
 
-from support import HOUSE, HOUSE_PRICE, ROOT, configs, downloads, models, triton
+from support import BINARY, HOUSE, HOUSE_PRICE, ROOT, configs, downloads, models, triton
 from support.clients import Brpc
 from support.messages import message
 from support.server import run
@@ -172,6 +173,8 @@ def test_single_files_are_known_by_content_and_checked_without_the_files_that_th
         (tmp_path / "file").write_text(text)
         result = run("check", "file", cwd=tmp_path)
         assert (result.returncode, result.stdout) == (0, f"file: ok ({kind} file)\n")
+        piped = subprocess.run([BINARY, "check", "/dev/stdin"], input=text, capture_output=True, text=True)
+        assert (piped.returncode, piped.stdout) == (0, f"/dev/stdin: ok ({kind} file)\n")
     (tmp_path / "file").write_text("engine { }")
     fails(run("check", "file", "absent", cwd=tmp_path), "the nearest is `engines`", "cannot read absent")
     fails(run("check", ROOT / "conf/uci_housing/model.onnx"), "serving check --model")

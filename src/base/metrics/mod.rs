@@ -98,12 +98,8 @@ pub struct Histogram {
 
 impl Histogram {
     fn new(bounds: &'static [u64], scale: f64) -> Self {
-        Self {
-            bounds,
-            scale,
-            counts: (0..=bounds.len()).map(|_| Counter::default()).collect(),
-            sum: Counter::default(),
-        }
+        let counts = (0..=bounds.len()).map(|_| Counter::default()).collect();
+        Self { bounds, scale, counts, sum: Counter::default() }
     }
 
     pub fn record(&self, value: u64) {

@@ -157,6 +157,12 @@ pub enum Backend {
     TensorRt(GpuSpec, PlanSpec),
 }
 
+impl Backend {
+    pub fn is_gpu(&self) -> bool {
+        matches!(self, Self::Cuda(_) | Self::TensorRt(..))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct GpuSpec {
     /// The GPUs to use, at least one. They are assigned to the runtime threads round-robin.

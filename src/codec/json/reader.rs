@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt};
 
 pub use jiter::Peek;
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, LinePosition, NumberAny, NumberInt};
-use memchr::{memchr, memchr_iter, memchr2};
+use memchr::{memchr_iter, memchr2};
 use smallvec::SmallVec;
 
 use crate::{
@@ -87,7 +87,7 @@ impl<'a> Text<'a> {
     }
 
     pub fn has_escapes(self) -> bool {
-        memchr(b'\\', self.0.as_bytes()).is_some()
+        self.0.as_bytes().contains(&b'\\')
     }
 
     pub fn decode(self) -> Cow<'a, str> {
@@ -138,8 +138,9 @@ impl<'a> Reader<'a> {
         &self.json[self.value_start..self.position().max(self.value_start + 1)]
     }
 
+    /// Returns the key of the field that is being read, cut to fit in an error.
     pub fn key(&self) -> &'a str {
-        self.key
+        &self.key[..self.key.floor_char_boundary(100)]
     }
 
     /// Makes the dialect's syntax error at the value that was read last.
@@ -155,7 +156,7 @@ impl<'a> Reader<'a> {
             "{" => "an object",
             scalar => &scalar[..scalar.floor_char_boundary(40)],
         };
-        let field = if self.key.is_empty() { String::new() } else { format!(" in `{}`", self.key) };
+        let field = if self.key.is_empty() { String::new() } else { format!(" in `{}`", self.key()) };
         self.error(format_args!("found {found}, expected {expected}{field}"))
     }
 
@@ -330,7 +331,7 @@ impl<'a> Reader<'a> {
         let outer_key = self.key;
         let mut is_first = true;
         while let Some(key) = self.next_key(is_first)? {
-            self.key = &key.raw()[..key.raw().floor_char_boundary(100)];
+            self.key = key.raw();
             read(self, key)?;
             is_first = false;
         }

@@ -106,7 +106,7 @@ impl Encoded {
     }
 }
 
-/// Returns the packed contents of a numeric field, or every entry of the string field.
+/// Returns packed numbers without a tag, or strings that each have their tag and length.
 pub fn data(elements: &Data, field: Field) -> Bytes {
     let bytes = match elements {
         Data::Dense(bytes) => bytes,

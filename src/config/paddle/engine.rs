@@ -9,7 +9,7 @@ use crate::{
     base::{
         error::Report,
         proto::configure::{EngineDesc, engine_desc::RowIndependence},
-        spec::{Backend, BatchSpec, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput},
+        spec::{BatchSpec, ModelSpec, ReloadSpec, SessionSpec, Source, Trigger, Warmup, WarmupInput},
         tensor::Lod,
     },
     config::{
@@ -42,7 +42,7 @@ pub fn model(
     let precision = device::precision(flags, block.report);
     let mut batching = block.batching(&desc);
     let backend = block.backend(&desc, batching.threads);
-    batching.is_low_precision = backend != Backend::Cpu || precision.is_low_precision();
+    batching.is_low_precision = backend.is_gpu() || precision.is_low_precision();
     let model = ModelSpec {
         backend,
         precision,

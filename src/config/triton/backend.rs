@@ -180,7 +180,7 @@ impl Reader<'_> {
         let (backend, precision, threads) = self.placement(kind, &interface, gpus);
         let mut batching = self.batching(threads);
         self.extend_batching(&mut parameters, &mut interface, &mut batching);
-        batching.is_low_precision = backend != Backend::Cpu || precision != Precision::Own;
+        batching.is_low_precision = backend.is_gpu() || precision != Precision::Own;
 
         let mut session = SessionSpec::on_threads(1);
         let mut delay = 0_u32;

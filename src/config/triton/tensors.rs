@@ -98,7 +98,8 @@ impl Reader<'_> {
                 ("name", format!("{name:?} needs both `data_type` and `dims`"))
             }
             _ if !is_valid(dims) => {
-                ("dims", format!("`dims` of {name:?} is {dims:?}; each is a size of 1 or more, or -1 for any"))
+                let rule = format!("with under {MOST_DIMENSIONS} of them and at most 2^40 elements");
+                ("dims", format!("`dims` of {name:?} is {dims:?}; each is a size of 1 or more, or -1 for any, {rule}"))
             }
             Some(shape) if !is_valid(shape) || (fixed(dims), variable(dims)) != (fixed(shape), variable(shape)) => {
                 let rule = "both need as many elements, and as many -1";

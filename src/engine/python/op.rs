@@ -41,9 +41,11 @@ struct PythonOp {
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Message {
-    /// The worker calls its model. Each record comes with its request's position in the batch and the names to fetch.
+    /// The worker calls its model on the records that are sent with this message. For each record, an entry gives its
+    /// request's position in the batch and the names to fetch.
     Call(Vec<(usize, Vec<String>)>),
-    /// The worker has finished. Each request has a record, and a failure if it failed.
+    /// The worker has finished. The results are the records that are sent with this message, and each entry is a
+    /// request's failure, if any.
     Done(Vec<Option<Failure>>),
 }
 

@@ -26,11 +26,10 @@ impl Op for Infer {
         Box::pin(async move {
             // As in Paddle, an output with as many rows as an input inherits its offsets, even if the engine has none.
             let mut sequences: Vec<(usize, Lod)> = Vec::new();
-            for (input, info) in
-                inputs.iter_mut().zip(&self.signature().inputs).filter(|(input, _)| !input.lod().is_empty())
-            {
-                sequences
-                    .push((input.rows(), if info.lod_levels == 0 { input.take_lod() } else { input.lod().clone() }));
+            let declared = inputs.iter_mut().zip(&self.signature().inputs);
+            for (input, info) in declared.filter(|(input, _)| !input.lod().is_empty()) {
+                let lod = if info.lod_levels == 0 { input.take_lod() } else { input.lod().clone() };
+                sequences.push((input.rows(), lod));
             }
             let outputs = self.0.infer(inputs, scope.context, &self.1.spent).await?;
             if sequences.is_empty() {

@@ -41,8 +41,8 @@ pub trait ModelSource: Send + 'static {
     /// Lists the models that do not serve as they should. A model must be listed on every call until it does.
     fn changes(&mut self) -> Result<Changes<Self>>;
 
-    /// Loads the `due` changes, and returns whether each succeeded. A change that waits for a
-    /// `settling` model is omitted.
+    /// Loads the `due` changes, and returns whether each succeeded. A change that must wait for a `settling` model is
+    /// not loaded, and is left out of the result.
     fn load(
         &mut self,
         due: BTreeMap<Self::Key, Due<Self::Stamp>>,
@@ -112,8 +112,8 @@ impl<O> Drop for Manager<O> {
     }
 }
 
-/// Runs the manager's thread. Dropping `source` may wait for requests, so `inbox` drops first and
-/// late commands fail at once.
+/// Runs the manager's thread. Keep the parameter `inbox` after `source`: it is then dropped first, so late commands
+/// fail at once even while dropping `source` waits for requests.
 fn run<S: ModelSource>(mut source: S, inbox: Receiver<(S::Command, Reply)>, woken: &Receiver<()>, stop: &AtomicBool) {
     let mut policy = Policy::new();
     let mut next = None;

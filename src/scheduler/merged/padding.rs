@@ -32,14 +32,14 @@ pub fn fill(info: &TensorInfo, spec: &BatchSpec) -> Result<Vec<u8>> {
     Ok(info.dtype.encode(*value))
 }
 
-/// Returns the configured buckets. The default is one bucket, in which a row's padded axes multiply to at most 4096.
+/// Returns the buckets' upper lengths. By default, the first ends where the padded axes multiply to at most 4096.
 pub fn buckets(signature: &Signature, spec: &BatchSpec) -> Vec<usize> {
     let padded = signature.inputs.iter().filter(|info| spec.pad.iter().any(|pad| pad.0 == info.name));
     let axes = padded.map(|info| variable_axes(info).count()).max().unwrap_or(1).max(1);
     if spec.buckets.is_empty() { vec![1 << (12 / axes)] } else { spec.buckets.clone() }
 }
 
-/// Finds the crops by lengthening one axis at a time, and returns how far padding moves a made-up answer.
+/// Finds the crops by lengthening one axis at a time. Returns the largest deviation that padding causes in a sample.
 pub fn learn(rows: &mut Rows, signature: &Signature, sampler: &Sampler, executor: &mut dyn Executor) -> Result<f64> {
     let padded_inputs = signature.inputs.iter().enumerate().filter(|(index, _)| !rows.fills[*index].is_empty());
     let padded: Vec<(usize, usize)> =

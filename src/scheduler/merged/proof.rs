@@ -18,7 +18,7 @@ const MOST_VARIANTS: usize = 8;
 /// The graph that an engine runs.
 pub struct Graph {
     pub model: Model,
-    /// For each input of the signature, the sizes that reach the graph.
+    /// The shape of each input as the graph gets it, with `None` for an unknown rank or size.
     pub dims: Vec<Option<Vec<Option<usize>>>>,
     /// The names of the outputs whose inner axes the config reshapes.
     pub reshaped: Vec<Name>,
@@ -139,7 +139,7 @@ fn usual_feeds(rows: &Rows) -> Vec<Feed> {
     rows.shared.iter().map(|&shared| if shared { Feed::Shared } else { Feed::Rows }).collect()
 }
 
-/// Lists unusual ways to feed the inputs: without all optional ones, without each, or with one as a broadcast row.
+/// Lists unusual feeds: all optional inputs absent, one of them absent, or one batched input sent as a single row.
 fn variants(signature: &Signature, rows: &Rows) -> impl Iterator<Item = Vec<Feed>> {
     let usual = usual_feeds(rows);
     let optional: Vec<usize> = (0..usual.len()).filter(|&index| signature.inputs[index].is_optional).collect();

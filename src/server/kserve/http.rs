@@ -94,16 +94,10 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
 async fn any_route(exchange: &mut Exchange<'_>) -> Reply {
     let head = exchange.head;
     let server = exchange.server;
-    let decoded = head
-        .path
-        .trim_end_matches('/')
-        .split('/')
-        .skip(2)
-        .take(8)
-        .map(|part| percent_decode_str(part).decode_utf8_lossy());
-    let decoded: SmallVec<[Cow<str>; 5]> = decoded.collect();
-    let Some((route, is_post, names)) = parse(&decoded.iter().map(|part| &**part).collect::<SmallVec<[&str; 5]>>())
-    else {
+    let parts = head.path.trim_end_matches('/').split('/').skip(2).take(8);
+    let decoded: SmallVec<[Cow<str>; 5]> = parts.map(|part| percent_decode_str(part).decode_utf8_lossy()).collect();
+    let parts: SmallVec<[&str; 5]> = decoded.iter().map(|part| &**part).collect();
+    let Some((route, is_post, names)) = parse(&parts) else {
         let known = "/v2/health/ready, /v2/models/NAME, /v2/models/NAME/infer and /v2/repository/index";
         return failure(&error!(NotFound, "Not Found: there is no route {}; some are {known}", quote(head.path)), None);
     };

@@ -166,10 +166,8 @@ impl Protocol for KServe {
 fn reply(response: Response, service: &Service, fetches: &[Name], infer: &Infer) -> Reply {
     let unasked = OutputOptions { is_binary: infer.is_binary, ..OutputOptions::default() };
     let mut outputs = response.into_outputs(|label, tensor| {
-        let asked = fetches
-            .iter()
-            .position(|name| *name == label.alias)
-            .or_else(|| fetches.iter().position(|name| *name == label.name));
+        let position = |wanted: &Name| fetches.iter().position(|name| name == wanted);
+        let asked = position(&label.alias).or_else(|| position(&label.name));
         let (name, options) =
             asked.map_or((&label.alias, &unasked), |index| (&fetches[index], &infer.output_options[index]));
         Output { name: name.clone(), tensor, options: options.clone() }

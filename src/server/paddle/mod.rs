@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{
         error::{Result, bail, quote},
-        request::{Request, Response, epoch_micros},
+        request::{Request, Response, Span, epoch_micros},
         tensor::Name,
     },
     codec::{
@@ -77,9 +77,6 @@ impl Protocol for Paddle {
 }
 
 fn trace(response: &Response) -> String {
-    response
-        .spans
-        .iter()
-        .map(|span| format!("{}: {} us; {}\n", span.node, span.end - span.start, span.description))
-        .collect()
+    let line = |span: &Span| format!("{}: {} us; {}\n", span.node, span.end - span.start, span.description);
+    response.spans.iter().map(line).collect()
 }

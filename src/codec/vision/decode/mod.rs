@@ -92,7 +92,7 @@ impl Encoded {
     pub fn read_header(sent: Bytes, max_pixels: usize) -> Result<Self> {
         let file = if Format::of(&sent).is_some() { sent } else { from_base64(&sent)? };
         let format = Format::of(&file).ok_or_else(|| unknown(&file))?;
-        let file = if format.name == PNG.name { png::without_compressed_metadata(file) } else { file };
+        let file = if file.starts_with(png::SIGNATURE) { png::without_compressed_metadata(file) } else { file };
         let header = (format.header)(&file).map_err(|failure| format.refusal(failure))?;
         let Header { size: stored, working_bytes, orientation } = header;
         if stored.area() == 0 {

@@ -23,11 +23,11 @@ const IMAGE: &str = "image";
 /// The name of the decoded image, which the detector passes to the ops that cut lines out of it.
 pub const PIXELS: &str = "pixels";
 
-/// The things that an image node is bound to. Tensors have the names that they have at this node.
+/// The things that an image node is bound to. Tensors are named as this node sees them, after any `rename`.
 pub struct Neighbours<'a> {
-    /// The op's own model, which is the config's engine of the node's name. It is `None` for an op without one.
+    /// The op's model, if it has one. That is the `engines` block with the node's name.
     pub own: Option<Infer>,
-    /// The outputs of the preceding nodes, each with its node's model.
+    /// The outputs of the preceding nodes. One that comes straight from a model has that model beside it.
     pub before: Vec<(TensorInfo, Option<Arc<Version>>)>,
     /// The inputs of the following models.
     pub after: Vec<TensorInfo>,
