@@ -96,8 +96,12 @@ def test_the_wheel_serves_models_and_pipelines(packages, start, tmp_path):
 @pytest.mark.parametrize("source", [["--git", f"file://{ROOT}"], ["--path", ROOT]], ids=["git", "path"])
 def test_cargo_installs_it(source, start, tmp_path):
     """From git it gets the last commit. The build folder is kept only to spare the next run its dependencies."""
-    options = "--locked", "--root", tmp_path, "--target-dir", WORK / "cargo-install"
-    hosts.call("cargo", "install", *source, *options, cwd=tmp_path, seconds=LONGEST_BUILD)
+    options = "--locked", "--target-dir", WORK / "cargo-install"
+    if "--git" in source:
+        # Cargo takes a git checkout as unchanged, and would install whatever this folder built last.
+        hosts.call("cargo", "clean", "--release", "--package=oarlock", *options, cwd=ROOT)
+    said = hosts.call("cargo", "install", *source, *options, "--root", tmp_path, cwd=tmp_path, seconds=LONGEST_BUILD)
+    assert "--git" not in source or "Compiling oarlock" in said
     model = shutil.copy(ROOT / "conf/uci_housing/model.onnx", tmp_path)
     mapped = check_serves(start, tmp_path / "bin/serving", f"--cache_dir={tmp_path}/cache", "--model", model)
     assert f"{tmp_path}/cache" in mapped
