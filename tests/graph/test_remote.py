@@ -12,6 +12,7 @@ from support.configs import node, own_node, workflow
 from support.load import Load
 from support.messages import request, tensor
 from support.pipelines import HOUSE_TEXT, Http, write_config
+from support.server import wait_for
 
 
 @pytest.fixture
@@ -57,7 +58,9 @@ def test_servers_take_turns_on_pooled_connections_and_one_may_die_under_load(sta
     with Brpc(front.port) as client:
         for number in range(20):
             step(client, number)
-    assert (successes(one), successes(two), one.status()["connections"]) == (10, 10, 2)
+    assert (successes(one), successes(two)) == (10, 10)
+    # These are the pooled connection and the one that asks. An earlier one that asked may still be closing.
+    wait_for(lambda: one.status()["connections"] == 2)
     with Load([Brpc(front.port) for _ in range(4)], step) as load:
         one.process.kill()
         load.join()
