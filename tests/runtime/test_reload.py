@@ -290,7 +290,7 @@ def test_many_reloads_under_load(serve, tmp_path, count):
     assert load.done > count and min(newest.values()) > count * 0.75
     assert reloads(server)["success"] >= count and reloads(server)["failure"] > count / 5
     print("RssAnon and descriptors:", seen)
-    # Memory needs about 40 versions to settle. Each is over 1 MiB, so keeping the last hundred would add 100 MiB.
+    # Only the long run has enough samples. A version is over 1 MiB, so keeping the last hundred would add 100 MiB.
     if count == 200:
         early, late = np.median(seen[3:8], axis=0), np.median(seen[-5:], axis=0)
         assert late[0] <= early[0] + 8192 and late[1] <= early[1] + 2

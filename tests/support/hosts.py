@@ -7,9 +7,8 @@ import subprocess
 import sysconfig
 import uuid
 
-from filelock import FileLock
-
 from . import ROOT, WORK
+from .downloads import one_at_a_time
 from .server import environment
 
 SITE_PACKAGES = sysconfig.get_path("purelib")
@@ -31,14 +30,14 @@ def call(*command, cwd=None, seconds=120, **env):
 def once_a_run(fill):
     """Turns `fill(folder)` into a function that returns the folder, which all processes of one test run share."""
 
+    @one_at_a_time
     @functools.wraps(fill)
     def filled():
         folder, stamp = WORK / fill.__name__, WORK / f"{fill.__name__}.run"
-        with FileLock(WORK / f"{fill.__name__}.lock"):
-            if not stamp.exists() or stamp.read_text() != RUN:
-                shutil.rmtree(folder, ignore_errors=True)
-                fill(folder)
-                stamp.write_text(RUN)
+        if not stamp.exists() or stamp.read_text() != RUN:
+            shutil.rmtree(folder, ignore_errors=True)
+            fill(folder)
+            stamp.write_text(RUN)
         return folder
 
     return filled
@@ -60,11 +59,11 @@ def build(compiler, output, *inputs):
 @once_a_run
 def scenarios(folder):
     """The program of tests/hosts, as `plain` and `sanitized`. Its files compile as one, to parse the headers once."""
-    main, others = ROOT / "tests/hosts/main.cpp", ("guest.cpp", "lifecycle.cpp", "requests.cpp")
-    included = [word for name in others for word in ("-include", main.with_name(name))]
+    first, *others = sorted((ROOT / "tests/hosts").glob("*.cpp"))
+    included = [word for file in others for word in ("-include", file)]
     folder.mkdir()
-    build(CPP, folder / "plain", *included, main)
-    build([*CPP, *ASAN], folder / "sanitized", *included, main)
+    build(CPP, folder / "plain", *included, first)
+    build([*CPP, *ASAN], folder / "sanitized", *included, first)
 
 
 def plugin(output, *inputs):
