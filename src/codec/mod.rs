@@ -1,5 +1,6 @@
 //! Bytes to values and back, with no sockets: the protocols' frames and messages, images and texts.
 
+pub mod body_id;
 pub mod brpc;
 pub mod budget;
 pub mod chunks;

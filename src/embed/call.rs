@@ -9,12 +9,13 @@ use crate::{
     base::{
         error::{Error, Result, error},
         request::{Fetched, Request, Response},
+        spec::DEFAULT_SERVICE,
         tensor::{DType, Name},
     },
     engine::cuda::{self, Device},
     graph::Service,
     os::waiting::BlockingExecutor,
-    runtime::{Admission, DEFAULT_SERVICE, Subject},
+    runtime::{Admission, Subject},
 };
 
 #[derive(Default)]

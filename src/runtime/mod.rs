@@ -30,7 +30,7 @@ pub use self::{
     failures::{Subject, loggable_reason},
     load_states::Failure,
     requests::Admission,
-    routes::{DEFAULT_SERVICE, Routes, unqualified},
+    routes::{Routes, unqualified},
 };
 use self::{
     failures::FailureLog, hosted::Hosted, live_routes::LiveRoutes, load_states::LoadStates, loader::Loader,

@@ -16,11 +16,12 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 
-use super::{DEFAULT_SERVICE, Routes, Runtime, Subject};
+use super::{Routes, Runtime, Subject};
 use crate::{
     base::{
         error::{Error, Kind, Result, bail, error},
         request::{Part, Request, Response},
+        spec::DEFAULT_SERVICE,
         tensor::Tensor,
     },
     graph::{Service, direct::Direct, stream::until_last},

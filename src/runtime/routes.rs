@@ -6,7 +6,7 @@ use crate::{
     base::{
         error::{Error, Origin, Report, Result, bail, error, list, quote},
         metrics::ServiceMetrics,
-        spec::{ModelKey, ServiceSpec, Spec, StepSpec},
+        spec::{DEFAULT_SERVICE, ModelKey, ServiceSpec, Spec, StepSpec},
         tensor::Name,
     },
     graph::{Bindings, Service, cache::Cache, ops::pool::Pool},
@@ -15,8 +15,6 @@ use crate::{
     scheduler::Version,
 };
 
-/// The name by which Paddle's clients mean the default service.
-pub const DEFAULT_SERVICE: &str = "GeneralModelService";
 const PADDLE_PACKAGE: &str = "baidu.paddle_serving.predictor.general_model.";
 
 /// Removes the package that Paddle's clients put before a service's name.

@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     base::{
         request::{Feed, Request},
+        spec::DEFAULT_SERVICE,
         tensor::{DType, Tensor},
     },
     config::{self, flags::Flags},

@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
@@ -59,6 +59,11 @@ pub trait Protocol: Default + Send + 'static {
     /// Returns the `id` of a KServe request once that has been decoded, even if the rest could not be.
     fn kserve_id(&self) -> &str {
         ""
+    }
+
+    /// Returns Paddle's number for a request whose body could not be decoded, or 0.
+    fn log_id(&self) -> u64 {
+        0
     }
 
     fn resolve(&self, runtime: &Runtime, routes: &Routes) -> Result<Arc<Service>>;
@@ -157,7 +162,7 @@ pub async fn open<'a, P: Protocol>(
     observation: &mut Observation,
 ) -> Result<Call<'a>> {
     let runtime = &*server.runtime;
-    let message = message.map_err(|error| refuse_unread(runtime, protocol, observation, error))?;
+    let message = message.map_err(|error| refuse_unread(runtime, protocol, None, observation, error))?;
     observation.note_request(message.body.len());
     let accepted = message.accepted;
     let mut admission = match runtime.admit(message.deadline) {
@@ -166,13 +171,12 @@ pub async fn open<'a, P: Protocol>(
             if protocol.decodes_refused() {
                 _ = Box::pin(decode(protocol, None, message.deadline, message)).await;
             }
-            return Err(refuse_unread(runtime, protocol, observation, error));
+            return Err(refuse_unread(runtime, protocol, None, observation, error));
         }
     };
     let Admission { started, deadline, .. } = admission;
     let refuse = |error: Error, service: Option<&Service>, protocol: &P, observation: &mut Observation| {
-        service.inspect(|service| service.metrics.failed(error.kind, started.elapsed()));
-        refuse_unread(runtime, protocol, observation, error)
+        refuse_unread(runtime, protocol, service.map(|service| (service, started)), observation, error)
     };
 
     // The routes are dropped as soon as the service is known, so that a request keeps no other model from being freed.
@@ -310,16 +314,31 @@ impl Drop for LogIfDropped<'_> {
     }
 }
 
-/// Counts and logs the failure of a request that has not become a call, with as much as is known of it.
+/// Counts and logs the failure of a request that has not become a call, with as much as is known of it. `resolved` has
+/// its service and the time of its admission, if it got so far.
 #[cold]
-fn refuse_unread(runtime: &Runtime, protocol: &impl Protocol, observation: &mut Observation, error: Error) -> Error {
+fn refuse_unread(
+    runtime: &Runtime,
+    protocol: &impl Protocol,
+    resolved: Option<(&Service, Instant)>,
+    observation: &mut Observation,
+    error: Error,
+) -> Error {
+    observation.note_log_id(protocol.log_id());
     observation.note_kserve_id(protocol.kserve_id());
     let is_unknown = matches!(error.kind, Kind::NoService | Kind::NotFound);
-    if !is_unknown
+    if let Some((service, started)) = resolved {
+        observation.note_service(service);
+        service.metrics.failed(error.kind, started.elapsed());
+    } else if !is_unknown
         && protocol.names_service()
         && let Ok(service) = protocol.resolve(runtime, &runtime.routes())
     {
         observation.note_service(&service);
+        // A model's own figures must show that it is being refused for load, whichever limit does that.
+        if error.kind == Kind::Overloaded {
+            service.metrics.failed(error.kind, Duration::ZERO);
+        }
     }
     // A sender who has not been let in must not be able to ask for spans.
     if !matches!(error.kind, Kind::Unsecured | Kind::Unauthenticated | Kind::Forbidden) {

@@ -67,6 +67,15 @@ impl<'a> Exchange<'a> {
         self.observation.refuse(&self.server.runtime, error)
     }
 
+    /// Logs the failure of a request for a wrong path, method or port, and returns it. It may have been meant as an
+    /// inference, but is not counted as one.
+    #[cold]
+    pub fn misrouted(&mut self, error: Error) -> Error {
+        self.server.runtime.log_failure(&error, self.observation.subject());
+        self.observation.note_failure(&error);
+        error
+    }
+
     /// Fails unless the server is ready. The reason names models and files, so only a known client gets it.
     pub fn readiness(&self) -> Result<()> {
         self.server.readiness().map_err(|error| match self.role {

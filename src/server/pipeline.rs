@@ -16,10 +16,11 @@ use crate::{
     base::{
         error::{Error, Result},
         request::{Envelope, Form, Request, Response},
-        spec::PipelineSpec,
+        spec::{DEFAULT_SERVICE, PipelineSpec},
         tensor::Name,
     },
     codec::{
+        body_id::{self, Place},
         budget::Charge,
         chunks::Chunks,
         compression::Compression,
@@ -27,7 +28,7 @@ use crate::{
         print_cost,
     },
     graph::Service,
-    runtime::{DEFAULT_SERVICE, Routes, Runtime},
+    runtime::{Routes, Runtime},
 };
 
 const GRPC_PATH: &str = "/baidu.paddle_serving.pipeline_serving.PipelineService/inference";
@@ -87,6 +88,8 @@ struct Pipeline {
     path: Name,
     body: Bytes,
     envelope: Option<Arc<Envelope>>,
+    /// The number in a body that could not be decoded.
+    log_id: u64,
 }
 
 impl Pipeline {
@@ -108,6 +111,10 @@ impl Protocol for Pipeline {
         !self.is_grpc
     }
 
+    fn log_id(&self) -> u64 {
+        self.log_id
+    }
+
     fn resolve(&self, runtime: &Runtime, routes: &Routes) -> Result<Arc<Service>> {
         let first = routes.spec.services.first().and_then(|first| first.pipeline.as_ref());
         // A pipeline that has no name answers to any.
@@ -120,7 +127,9 @@ impl Protocol for Pipeline {
     }
 
     fn decode(&mut self, body: Bytes, _: Option<&Service>, charge: &mut Charge) -> Result<Request> {
-        let read = if self.is_grpc { protobuf::read(&body, charge) } else { json::read(&body, charge) }?;
+        let read = if self.is_grpc { protobuf::read(&body, charge) } else { json::read(&body, charge) };
+        let place = if self.is_grpc { Place::ProtobufField(6) } else { Place::JsonKey("logid") };
+        let read = read.inspect_err(|error| self.log_id = body_id::find_log_id(&body, place, error, charge))?;
         if self.is_grpc {
             self.service = read.service;
         }

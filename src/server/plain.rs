@@ -58,7 +58,8 @@ pub async fn route_to(exchange: &mut Exchange<'_>, title: &str) -> Reply {
         Method::POST => predict(exchange, title, format).await,
         Method::GET | Method::HEAD => describe(exchange, title),
         _ => {
-            let mut response = failure(&error!(NoMethod, "use POST to predict, or GET to see the feeds"), format);
+            let error = exchange.misrouted(error!(NoMethod, "use POST to predict, or GET to see the feeds"));
+            let mut response = failure(&error, format);
             response.status = StatusCode::METHOD_NOT_ALLOWED;
             response.set(ALLOW, HeaderValue::from_static("GET, HEAD, POST"));
             Ok(response)

@@ -153,5 +153,7 @@ async fn own_page(exchange: &mut Exchange<'_>, protocols: Protocols) -> Reply {
         _ if is_grpc => Err(error!(NoService, "this is --http-port; send gRPC to --grpc-port")),
         _ => Err(error!(NoService, "this is --grpc-port; send HTTP to --http-port")),
     };
+    let outcome =
+        outcome.map_err(|error| if error.kind == Kind::NoService { exchange.misrouted(error) } else { error });
     outcome.unwrap_or_else(|error| failure(&error, is_grpc))
 }

@@ -52,6 +52,7 @@ def test_max_concurrency(serve, connect, occupy):
     busy, client = occupy(server), connect(server)
     refused = client.refusal(request(x=[0]))
     assert refused.code == code(client, "overloaded") and "--max_concurrency" in refused.text
+    assert server.status()["services"][0]["requests"]["failures"]["REJECTED"] == 1
     busy.close()
     wait_for(lambda: server.status()["buffered_bytes"] == 0)
     assert client.infer(x=[0])["y"] == [0]

@@ -104,6 +104,47 @@ def test_the_header_goes_before_kserves_id_and_that_before_ours(server):
     assert "id" not in json.loads(plain(server.port, *GOOD)[2])
 
 
+@pytest.mark.parametrize(
+    ("path", "faulty", "key", "own"),
+    [
+        ("/v2/models/m/infer", {"inputs": [{**X, "datatype": "FP33"}]}, "id", "after-inputs"),
+        ("/v2/models/m/generate", {"x": {}}, "id", "after-x"),
+        ("/v2/models/m/generate_stream", {"x": {}}, "id", "after-x-streamed"),
+        ("/m/inference", {"tensor": [{"name": "x", "float_data": ["one"]}]}, "log_id", 501),
+        ("/m/prediction", {"key": ["x", "y"], "value": ["1"]}, "logid", 502),
+        ("/m/prediction", {"key": 1}, "logid", "503"),
+    ],
+)
+def test_an_id_that_follows_the_fault_in_a_body_names_the_failure(server, path, faulty, key, own):
+    assert plain(server.port, "POST", path, {**faulty, key: own})[1]["X-Request-Id"] == str(own)
+    assert logged(server, request_id=str(own))["model"] == "m"
+
+
+def test_paddles_log_id_names_a_tensor_that_cannot_be_decoded(server):
+    bad = request(x=[[1]])
+    bad.tensor[0].elem_type = 99
+    bad.log_id = 504
+    with Brpc(server.port) as client:
+        assert "99" in client.refusal(bad, service="m").text and client.request_id == "504"
+    assert logged(server, request_id="504", log_id=504)["model"] == "m"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "kind"),
+    [
+        ("POST", "/v2/models/m/inferr", "NotFound"),
+        ("GET", "/v2/models/m/infer", "NoMethod"),
+        ("GET", "/v1/embeddings", "NoMethod"),
+        ("PUT", "/predict/m", "NoMethod"),
+        ("GET", "/metrics", "NoService"),
+    ],
+)
+def test_a_wrong_path_method_or_port_is_logged(server, method, path, kind):
+    ours = plain(server.port, method, path)[1]["X-Request-Id"]
+    assert logged(server, request_id=ours)["kind"] == kind
+    assert path == "/metrics" or accessed(server, request_id=ours)["outcome"] == kind
+
+
 def test_a_clients_id_is_one_bounded_word(server):
     body = {"id": "a model=forged\n\u03c0" + "x" * 5000, "inputs": []}
     kept = ("a%20model=forged%0A%CF%80" + "x" * 128)[:128]
@@ -129,6 +170,14 @@ def test_a_streams_messages_are_known_by_their_ids_or_their_numbers(server, stub
     assert logged(server, request_id="stream-2")["model"] == "m"
     outcomes = [accessed(server, request_id=each)["outcome"] for each in ("stream-1", "stream-2", "third")]
     assert outcomes == ["ok", "InvalidInput", "ok"]
+    assert accessed(server, request_id="stream")["outcome"] == "ok"
+
+
+def test_a_streams_own_line_says_how_it_ended(server, stub):
+    metadata = [("x-request-id", "strict"), ("triton_grpc_error", "true")]
+    with pytest.raises(grpc.RpcError):
+        list(stub.ModelStreamInfer(iter([kserve_request("m", [1])]), PATIENCE, metadata))
+    assert accessed(server, request_id="strict")["outcome"] == "InvalidInput"
 
 
 def test_brpc_has_the_id_in_a_user_field(server):

@@ -41,7 +41,7 @@ pub use self::{
     python_model::{InstanceSpec, PythonModelSpec},
     sequences::{Control, SequenceSpec, StateSpec, Strategy},
     server::{GrpcSpec, PortPlan, Protocols, ServerSpec, ToolSpec},
-    service::{Edge, Labels, NodeSpec, OpSpec, ServiceSpec, WorkflowSpec},
+    service::{DEFAULT_SERVICE, Edge, Labels, NodeSpec, OpSpec, ServiceSpec, WorkflowSpec},
     task::{
         Activation, BoxLayout, Head, LabelSource, ObjectSpec, Param, Pooling, Task, TaskInput, TaskSettings, TaskSpec,
         TextInputSpec,

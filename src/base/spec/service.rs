@@ -7,6 +7,9 @@ use super::{
 };
 use crate::base::{error::Origin, tensor::Name};
 
+/// The name by which Paddle's clients mean the default service.
+pub const DEFAULT_SERVICE: &str = "GeneralModelService";
+
 /// The class name for each index of an output.
 pub type Labels = Arc<[String]>;
 

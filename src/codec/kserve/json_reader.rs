@@ -24,7 +24,7 @@ const DIALECT: Dialect = Dialect {
 };
 
 /// Reads a request into `infer`. `json_length` is the value of `Inference-Header-Content-Length`, which must not be 0.
-/// After an error, `infer` has the request's id if that came before the fault.
+/// After an error, `infer` keeps what came before the fault.
 pub fn read(body: &Bytes, json_length: Option<usize>, infer: &mut Infer, charge: &mut Charge) -> Result<()> {
     let length = json_length.unwrap_or(body.len());
     let Some((json, mut binary)) = body.split_at_checked(length) else {

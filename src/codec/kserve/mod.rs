@@ -14,10 +14,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{budget::Charge, name};
+use super::{body_id, budget::Charge, name};
 use crate::base::{
     details::{self, RequestDetails, SequenceId},
-    error::{Result, bail, error, list, quote},
+    error::{Error, Result, bail, error, list, quote},
     request::{Feed, MOST_STRINGS, MOST_TENSORS, Request},
     tensor::{DType, Data, Lod, Name, Tensor, element_count, shape_from},
 };
@@ -163,6 +163,14 @@ impl Parameters {
 }
 
 impl Infer {
+    /// Looks for the id in a body whose decoding has ended in `error`, unless that had come to it.
+    #[cold]
+    pub fn find_id(&mut self, body: &Bytes, place: body_id::Place, error: &Error, charge: &mut Charge) {
+        if self.id.is_empty() {
+            self.id = body_id::find(body, place, error, charge).unwrap_or_default().into();
+        }
+    }
+
     /// Takes the request's parameters, once its id has been read.
     fn take_parameters(&mut self, parameters: Parameters, charge: &mut Charge) -> Result<()> {
         let narrow = |number: Option<u64>| number.unwrap_or(0).min(u32::MAX.into()) as u32;

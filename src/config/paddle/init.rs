@@ -5,11 +5,15 @@ use std::{fmt::Write, path::PathBuf};
 use super::{
     flag_op::{FlagOp, OP_FLAGS},
     known::{INFER, READER, RESPONSE},
-    model_flag::{self, CHAIN_SERVICE, LAUNCHER_PORT},
+    model_flag::{self, LAUNCHER_PORT},
     quick_start::{self, QuickModel},
 };
 use crate::{
-    base::{error::Report, proto::configure::EngineDesc, spec::Param},
+    base::{
+        error::Report,
+        proto::configure::EngineDesc,
+        spec::{DEFAULT_SERVICE, Param},
+    },
     config::{
         flags::{Flags, spelled},
         task,
@@ -92,7 +96,7 @@ pub fn init_files(
     }
     if flags.model_flags == 1 {
         let nodes = model_flag::chain_nodes(names, ops, flags, op_types, report);
-        services.push((CHAIN_SERVICE.into(), nodes.into_iter().map(plain).collect()));
+        services.push((DEFAULT_SERVICE.into(), nodes.into_iter().map(plain).collect()));
     } else {
         let raw = |model: &QuickModel| vec![plain((model.name.clone(), FlagOp::plain(INFER)))];
         services.extend(models.iter().map(|model| (model_flag::raw_name(model), raw(model))));

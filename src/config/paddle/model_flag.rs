@@ -15,7 +15,7 @@ use crate::{
     base::{
         error::{Origin, Report},
         proto::configure::{DagNode, EngineDesc},
-        spec::{ModelKey, ModelSpec, OpSpec, ServiceSpec, Spec, WorkflowSpec},
+        spec::{DEFAULT_SERVICE, ModelKey, ModelSpec, OpSpec, ServiceSpec, Spec, WorkflowSpec},
     },
     config::{
         flags::Flags,
@@ -26,8 +26,6 @@ use crate::{
 };
 
 pub const LAUNCHER_PORT: u16 = 9393;
-/// The service of a chain, and of a lone model's raw tensors.
-pub const CHAIN_SERVICE: &str = "GeneralModelService";
 
 /// Fills in the models and the services, and returns the port.
 pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Report) -> u16 {
@@ -47,7 +45,7 @@ pub fn load(flags: &Flags, op_types: &[&str], spec: &mut Spec, report: &mut Repo
     if spec.models.len() == count {
         if flags.model_flags == 1 {
             let workflow = chain("workflow1", ops, &mut spec.models, flags, op_types, report);
-            spec.services.push(ServiceSpec::new(CHAIN_SERVICE, vec![workflow]));
+            spec.services.push(ServiceSpec::new(DEFAULT_SERVICE, vec![workflow]));
         }
         named.iter().zip(spec.models.clone()).for_each(|(named, model)| add_services(named, model.key, flags, spec));
         let names = || spec.services.iter().map(|service| &service.name);

@@ -15,6 +15,7 @@ use crate::{
         tensor::{Buffer, Name},
     },
     codec::{
+        body_id::Place,
         budget::Charge,
         chunks::Chunks,
         compression::Compression,
@@ -67,7 +68,8 @@ impl Protocol for Generate {
     }
 
     fn decode(&mut self, body: Bytes, service: Option<&Service>, charge: &mut Charge) -> Result<Request> {
-        let mut read = generate::read(&body, &service.expect("it resolves first").signature, charge)?;
+        let read = generate::read(&body, &service.expect("it resolves first").signature, charge);
+        let mut read = read.inspect_err(|error| self.infer.find_id(&body, Place::JsonKey("id"), error, charge))?;
         self.infer.id = take(&mut read.id);
         Ok(read.request)
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Kind, Result, bail, error, quote},
+        error::{Kind, Result, error, quote},
         proto,
     },
     codec::{compression::Compression, parse_cost, status},
@@ -95,7 +95,8 @@ async fn other(exchange: &mut Exchange<'_>, method: &str) -> Result<Vec<u8>> {
         };
     }
     let Some(&(name, operation)) = METHODS.iter().find(|each| each.0 == method) else {
-        bail!(NoMethod, "there is no method {}; docs/kserve.md lists those that there are", quote(method));
+        let error = error!(NoMethod, "there is no method {}; docs/kserve.md lists those that there are", quote(method));
+        return Err(exchange.misrouted(error));
     };
     let (mut request, _charge) = control::read(exchange, operation, move |body, charge| {
         let descriptor = proto::descriptor(&format!("{name}Request")).expect("each method that is allowed has one");

@@ -107,7 +107,8 @@ async fn any_route(server: &Arc<ServerState>, exchange: &mut Exchange<'_>) -> Re
     let parts: SmallVec<[&str; 5]> = decoded.iter().map(|part| &**part).collect();
     let Some((route, is_post, names)) = parse(&parts) else {
         let known = "/v2/health/ready, /v2/models/NAME, /v2/models/NAME/infer and /v2/repository/index";
-        return failure(&error!(NotFound, "Not Found: there is no route {}; some are {known}", quote(head.path)), None);
+        let error = error!(NotFound, "Not Found: there is no route {}; some are {known}", quote(head.path));
+        return failure(&exchange.misrouted(error), None);
     };
     let is_reading = [Method::GET, Method::HEAD].contains(head.method);
     let takes_both = matches!(route, Route::Control(Operation::TraceSettings | Operation::LogSettings));
@@ -118,8 +119,8 @@ async fn any_route(server: &Arc<ServerState>, exchange: &mut Exchange<'_>) -> Re
             _ if is_post => "POST",
             _ => "GET",
         };
-        let mut response =
-            failure(&error!(NoMethod, "Method Not Allowed: use {allowed}"), Some(StatusCode::METHOD_NOT_ALLOWED));
+        let error = exchange.misrouted(error!(NoMethod, "Method Not Allowed: use {allowed}"));
+        let mut response = failure(&error, Some(StatusCode::METHOD_NOT_ALLOWED));
         response.set(ALLOW, HeaderValue::from_static(allowed));
         return response;
     }

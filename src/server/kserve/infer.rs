@@ -13,6 +13,7 @@ use crate::{
         tensor::{DType, Data, Name},
     },
     codec::{
+        body_id::Place,
         budget::Charge,
         compression::Compression,
         kserve::{
@@ -96,8 +97,10 @@ impl Protocol for KServe {
                 let read = json_reader::read_raw(body, &service.signature, service.max_batch > 0)?;
                 *infer = Infer { model: take(&mut infer.model), version: take(&mut infer.version), ..read };
             }
-            (Transport::Http { json_length }, None) => json_reader::read(&body, json_length, infer, charge)?,
-            _ => protobuf_reader::read(&body, infer, charge)?,
+            (Transport::Http { json_length }, None) => json_reader::read(&body, json_length, infer, charge)
+                .inspect_err(|error| infer.find_id(&body, Place::JsonKey("id"), error, charge))?,
+            _ => protobuf_reader::read(&body, infer, charge)
+                .inspect_err(|error| infer.find_id(&body, Place::ProtobufField(3), error, charge))?,
         }
         Ok(take(&mut infer.request))
     }

@@ -18,7 +18,6 @@ use futures_util::{
     future::BoxFuture,
     stream::{FuturesOrdered, FuturesUnordered},
 };
-use http::HeaderMap;
 use tokio::sync::mpsc;
 
 use super::{
@@ -27,7 +26,7 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Error, Result},
+        error::Result,
         request::{Part, Response},
         tensor::Name,
     },
@@ -92,13 +91,23 @@ pub fn open(server: &Arc<ServerState>, exchange: &mut Exchange) -> Result<Reply>
         charge,
     };
     let (sender, frames) = mpsc::channel(16);
+    let mut observation = exchange.observation.hand_over();
     tokio::spawn(async move {
         // When the client has gone, dropping its calls cancels them.
-        tokio::select! {
+        let ending = tokio::select! {
             biased;
-            () = sender.closed() => {}
-            trailers = serve(reader, &terms, &sender) => drop(sender.send(Streamed::End(trailers)).await),
-        }
+            () = sender.closed() => return,
+            ending = serve(reader, &terms, &sender) => ending,
+        };
+        let trailers = match ending {
+            Ok(()) => grpc_success(),
+            Err(error) => {
+                observation.note_failure(&error);
+                grpc_trailers(&error, status::of_kserve(error.kind).grpc)
+            }
+        };
+        observation.note_end();
+        _ = sender.send(Streamed::End(trailers)).await;
     });
     let mut response = reply(GRPC, Chunks::default(), accepted);
     response.body = ReplyBody { stream: Some(frames), ..ReplyBody::default() };
@@ -187,11 +196,10 @@ impl Terms {
     }
 }
 
-/// Serves the stream, and returns its trailers.
-async fn serve(mut reader: Reader, terms: &Terms, out: &mpsc::Sender<Streamed>) -> HeaderMap {
+/// Serves the stream, and returns the error that ended it, if one did.
+async fn serve(mut reader: Reader, terms: &Terms, out: &mpsc::Sender<Streamed>) -> Result<()> {
     let server = &*terms.server;
     let account = terms.charge.account();
-    let failed = |error: Error| grpc_trailers(&error, status::of_kserve(error.kind).grpc);
     // The stream has a window of its own, so that leaving it unread holds up no other call of its connection.
     let window = ReplyWindow::new(&server.budget);
     let is_turn_taken = AtomicBool::new(false);
@@ -204,8 +212,8 @@ async fn serve(mut reader: Reader, terms: &Terms, out: &mpsc::Sender<Streamed>) 
     let mut unsent = VecDeque::new();
     loop {
         let in_flight = calls.len() + unsent.len() + streaming.len() + new_decoupled.len();
-        if let Some(trailers) = end.take_if(|_| in_flight == 0) {
-            return trailers;
+        if let Some(ending) = end.take_if(|_| in_flight == 0) {
+            return ending;
         }
         let may_start = |length| {
             // With nothing of its own to wait for, a stream goes on, unless it would be refused for unread replies.
@@ -226,7 +234,7 @@ async fn serve(mut reader: Reader, terms: &Terms, out: &mpsc::Sender<Streamed>) 
                     unsent.push_back(data);
                 }
                 Err(error) => {
-                    end = Some(failed(error));
+                    end = Some(Err(error));
                     calls = FuturesOrdered::new();
                     streaming.clear();
                     while new_decoupled.try_recv().is_ok() {}
@@ -234,11 +242,11 @@ async fn serve(mut reader: Reader, terms: &Terms, out: &mpsc::Sender<Streamed>) 
             },
             Some(call) = new_decoupled.recv() => streaming.push(call),
             Some(ended) = streaming.next() => if let Err(error) = ended {
-                end = Some(failed(error));
+                end = Some(Err(error));
                 calls = FuturesOrdered::new();
                 streaming.clear();
             },
-            error = &mut end_of_stream, if end.is_none() => end = Some(failed(error)),
+            error = &mut end_of_stream, if end.is_none() => end = Some(Err(error)),
             framed = poll_fn(|cx| reader.poll_next(cx, server, may_start)), if end.is_none() => {
                 count += 1;
                 match framed.map(|framed| terms.admit(framed?)) {
@@ -246,8 +254,8 @@ async fn serve(mut reader: Reader, terms: &Terms, out: &mpsc::Sender<Streamed>) 
                         let turn = Turn::take(&window, &is_turn_taken);
                         calls.push_back(terms.answer(message, role, count, turn, out, &decoupled));
                     }
-                    Some(Err(error)) => end = Some(failed(terms.observe(count).refuse(&server.runtime, error))),
-                    None => end = Some(grpc_success()),
+                    Some(Err(error)) => end = Some(Err(terms.observe(count).refuse(&server.runtime, error))),
+                    None => end = Some(Ok(())),
                 }
                 if end.is_some() {
                     reader.close();

@@ -18,6 +18,7 @@ use crate::{
         tensor::Name,
     },
     codec::{
+        body_id::{self, Place},
         budget::Charge,
         paddle::{json_reader, json_writer, protobuf_reader, protobuf_writer},
     },
@@ -33,6 +34,8 @@ struct Paddle {
     is_json: bool,
     /// When the call came, in microseconds since 1970.
     start: i64,
+    /// The number in a body that could not be decoded.
+    log_id: u64,
 }
 
 impl Paddle {
@@ -41,7 +44,8 @@ impl Paddle {
             server.runtime.check_service(service)?;
             bail!(NoMethod, "there is no method {}; the methods are inference and debug", quote(method));
         }
-        Ok(Self { service: unqualified(service).into(), is_debug: method == "debug", is_json, start: epoch_micros() })
+        let service = unqualified(service).into();
+        Ok(Self { service, is_debug: method == "debug", is_json, start: epoch_micros(), log_id: 0 })
     }
 }
 
@@ -57,6 +61,10 @@ impl Protocol for Paddle {
         !self.service.is_empty()
     }
 
+    fn log_id(&self) -> u64 {
+        self.log_id
+    }
+
     fn resolve(&self, runtime: &Runtime, routes: &Routes) -> Result<Arc<Service>> {
         runtime.service(routes, &self.service).cloned()
     }
@@ -67,7 +75,15 @@ impl Protocol for Paddle {
 
     fn decode(&mut self, body: Bytes, _: Option<&Service>, charge: &mut Charge) -> Result<Request> {
         let read = if self.is_json { json_reader::read } else { protobuf_reader::read };
-        Ok(Request { debug: self.is_debug, ..read(&body, charge)? })
+        let mut outcome = read(&body, charge);
+        match &mut outcome {
+            Ok(request) => request.debug = self.is_debug,
+            Err(error) => {
+                let place = if self.is_json { Place::JsonKey("log_id") } else { Place::ProtobufField(4) };
+                self.log_id = body_id::find_log_id(&body, place, error, charge);
+            }
+        }
+        outcome
     }
 
     fn encoder(&mut self, response: Response, _: &Call) -> Result<(Size, impl Encoder<String> + use<>)> {

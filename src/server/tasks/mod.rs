@@ -57,8 +57,8 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     let is_post = matches!(route, Route::Embeddings | Route::Rerank | Route::Predict(_));
     if !if is_post { *head.method == Method::POST } else { [Method::GET, Method::HEAD].contains(head.method) } {
         let allowed = if is_post { "POST" } else { "GET, HEAD" };
-        let mut response =
-            failure(&error!(NoMethod, "this route takes {allowed}; /openapi.json lists them all"), head.path);
+        let error = error!(NoMethod, "this route takes {allowed}; /openapi.json lists them all");
+        let mut response = failure(&exchange.misrouted(error), head.path);
         response.status = StatusCode::METHOD_NOT_ALLOWED;
         response.set(ALLOW, HeaderValue::from_static(allowed));
         return response;
