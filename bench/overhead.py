@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from calls import Wire
 from load import Contender, cheapest, peak_mebibytes, race
 from processes import LONGEST_START, Running
 from rows import BASELINE, CORES, PASSES, Result, Row, on_cores, ratios
-from support import HOUSE, models, triton
+from support import BINARY, HOUSE, models, triton
 
+CONNECTIONS = (1, "1 connection"), (32, "32 connections")
+PROCESSES = 6
 POINTS = 921_000
 IDENTITY = {"m": (triton.config(0, dims=[-1, 3], more=triton.parameters(intra_op_thread_count=1)), models.identity())}
 BENTOML = calls.http("/predict", {"x": HOUSE}, calls.PRICE_TEXT)
@@ -58,10 +61,7 @@ def small() -> Iterator[Result]:
         }
         if os.environ.get("TRITONSERVER"):
             others["Triton, ONNX backend"] = json, [start(servers.tritonserver(on, True)) for on in (True, False)]
-        if BASELINE:
-            baseline = start(servers.oarlock(binary=BASELINE))
-            others |= {f"Baseline, {name}": (call, [baseline]) for name, call in own.items()}
-        for count, connections in (1, "1 connection"), (32, "32 connections"):
+        for count, connections in CONNECTIONS:
             entries = {**{f"Oarlock, {name}": (call, [ours]) for name, call in own.items()}, **others}
             groups = {
                 name: [Contender(f"{connections}: {name}", server, [call], count) for server in settings]
@@ -79,9 +79,6 @@ def small() -> Iterator[Result]:
                     ratios(best[f"Oarlock, {name}"].cpu_us, bare.cpu_us),
                     at_most=1.1 if (count, name) == (1, "KServe JSON") else 1.25,
                 )
-                if BASELINE:
-                    costs = (best[f"{build}, {name}"].cpu_us for build in ("Oarlock", "Baseline"))
-                    yield Row(f"{connections}, {name}: CPU / the baseline's", ratios(*costs))
             plain = best["Oarlock, KServe JSON"]
             for peer, most in ("Triton, Python backend", 0.25), ("mosec", 0.5):
                 yield Row(
@@ -90,6 +87,18 @@ def small() -> Iterator[Result]:
                     at_most=most,
                 )
         yield Row("brpc with 64 in flight: rate / HTTP/1.1 on 32 connections", ratios(best["deep"].rate, plain.rate), 3)
+    if BASELINE:
+        yield from against(BASELINE, own)
+
+
+def against(baseline: Path, own: dict[str, Wire]) -> Iterator[Result]:
+    """Two processes of one build differ by a few percent, so each build's figure is the mean of several."""
+    with ExitStack() as stack:
+        running = [stack.enter_context(servers.oarlock(binary=build)) for build in [BINARY, baseline] * PROCESSES]
+        for (count, connections), (name, call) in product(CONNECTIONS, own.items()):
+            race(contenders := [Contender(name, server, [call], count) for server in running], 0.1)
+            costs = np.reshape([each.costs.cpu_us for each in contenders], (PROCESSES, 2, PASSES)).mean(axis=0)
+            yield Row(f"{connections}, {name}: CPU / the baseline's", ratios(*costs.tolist()))
 
 
 def points(count: int) -> Any:

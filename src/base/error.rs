@@ -106,9 +106,9 @@ pub struct Error {
 
 /// Makes an [`Error`] from a kind and a format string, as in `error!(Config, "cannot use {name}")`.
 macro_rules! error {
-    ($kind:ident, $($message:tt)+) => {
-        $crate::base::error::Error { kind: $crate::base::error::Kind::$kind, message: format!($($message)+) }
-    };
+    ($kind:ident, $($message:tt)+) => {{
+        $crate::base::error::Error::format($crate::base::error::Kind::$kind, format_args!($($message)+))
+    }};
 }
 
 /// Returns early with an [`Error`]. It takes the same arguments as `error!`.
@@ -119,12 +119,20 @@ macro_rules! bail {
 pub(crate) use {bail, error};
 
 impl Error {
+    /// Does the work of `error!`. Being cold, it moves the code of each failure away from that of a success.
+    #[cold]
+    #[inline(never)]
+    pub fn format(kind: Kind, message: fmt::Arguments) -> Self {
+        Self { kind, message: fmt::format(message) }
+    }
+
     /// Returns the message without its advice.
     pub fn reason(&self) -> &str {
         self.message.split(';').next().unwrap_or("")
     }
 
     /// Puts `subject: ` before the message.
+    #[cold]
     pub fn about(self, subject: impl fmt::Display) -> Self {
         Self { kind: self.kind, message: format!("{subject}: {}", self.message) }
     }
@@ -134,6 +142,7 @@ impl Error {
         move |cause| error!(Config, "cannot {action} {}: {cause}", path.display())
     }
 
+    #[cold]
     pub fn from_panic(payload: Box<dyn Any + Send>) -> Self {
         error!(Internal, "a bug in Oarlock stopped this work; please report it: {}", panic_text(&*payload))
     }

@@ -15,12 +15,13 @@ const LONGEST: usize = 128;
 /// Returns a new id of 16 random hexadecimal digits. It allocates nothing, and touches nothing that threads share.
 #[inline]
 pub fn generate() -> Name {
-    let mut digits = fastrand::u128(..).to_le_bytes();
-    for digit in &mut digits {
-        let value = *digit & 15;
-        *digit = value + if value < 10 { b'0' } else { b'a' - 10 };
-    }
-    Name::new_inline(str::from_utf8(&digits).expect("they are ASCII"))
+    const EACH: u128 = u128::MAX / 255;
+    let values = fastrand::u128(..) & (15 * EACH);
+    // Adding 6 carries into a byte's upper half where its value is 10 or more, and so needs a letter.
+    let letters = (values + 6 * EACH) >> 4 & EACH;
+    let digits = (values + u128::from(b'0') * EACH + u128::from(b'a' - b'0' - 10) * letters).to_le_bytes();
+    // SAFETY: each byte is one of `0` to `9` or `a` to `f`.
+    Name::new_inline(unsafe { str::from_utf8_unchecked(&digits) })
 }
 
 /// Returns a client's text as one bounded word of visible ASCII, which is safe in a header and in a line of the log.
@@ -74,5 +75,7 @@ mod tests {
         let ids: std::collections::HashSet<Name> = (0..10_000).map(|_| generate()).collect();
         assert_eq!(ids.len(), 10_000);
         assert!(ids.iter().all(|id| !id.is_heap_allocated() && u64::from_str_radix(id, 16).is_ok()));
+        let digits: std::collections::BTreeSet<char> = ids.iter().flat_map(|id| id.chars()).collect();
+        assert_eq!(String::from_iter(digits), "0123456789abcdef");
     }
 }

@@ -3,16 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut, buf::Limit};
-use prost::{
-    Message,
-    encoding::{WireType, encode_key, encode_varint, encoded_len_varint},
-};
+use prost::Message;
+use smallvec::SmallVec;
 
 use super::{
     budget::{Account, Charge, Phase},
     chunks::Chunks,
     compression::Compression,
     paddle::protobuf_reader,
+    protobuf::{delimited_length, integer, open, text},
     status,
 };
 use crate::base::{
@@ -297,7 +296,8 @@ fn meta(bytes: &[u8]) -> Result<Option<(RpcMeta, usize, usize)>> {
         );
     }
     let Some(encoded) = bytes.get(HEADER..HEADER + length) else { return Ok(None) };
-    let meta = RpcMeta::decode(Bytes::copy_from_slice(encoded))
+    // This copy takes one allocation, which the names in the meta then share.
+    let meta = RpcMeta::decode(Bytes::from_owner(SmallVec::<[u8; 128]>::from_slice(encoded)))
         .map_err(|cause| error!(Malformed, "a brpc frame's meta cannot be parsed: {cause}"))?;
     Ok(Some((meta, length, body - length)))
 }
@@ -353,50 +353,50 @@ fn head(meta: RpcMeta, length: usize) -> Result<Head> {
 
 /// Appends the reply to call `id`: a payload with its attachment, or an error. The request's id goes in a user field.
 pub fn write_reply(out: &mut Chunks, id: i64, request_id: &str, reply: Result<(Chunks, String), Error>) {
-    let (response, (payload, attachment)) = match reply {
-        Ok(reply) => (RpcResponseMeta { error_code: Some(0), error_text: None }, reply),
-        Err(error) => {
-            let code = status::of(error.kind).brpc;
-            let text = status::text(&error).into();
-            (RpcResponseMeta { error_code: Some(code), error_text: Some(text) }, Default::default())
+    let (failure, (payload, attachment)) = match reply {
+        Ok(reply) => (None, reply),
+        Err(error) => (Some(error), Default::default()),
+    };
+    // The meta is written by hand, since a generated user field would cost each reply two allocations.
+    write_start(out, payload.remaining() + attachment.len(), |meta| {
+        const RESPONSE: u32 = 2;
+        const COMPRESS_TYPE: u32 = 3;
+        const CORRELATION_ID: u32 = 4;
+        const ATTACHMENT_SIZE: u32 = 5;
+        const USER_FIELDS: u32 = 9;
+        const ERROR_CODE_0: &[u8] = b"\x08\x00";
+        let failure = failure.map(failure_meta);
+        text(meta, RESPONSE, failure.as_deref().unwrap_or(ERROR_CODE_0));
+        integer(meta, COMPRESS_TYPE, 0);
+        integer(meta, CORRELATION_ID, id);
+        if !attachment.is_empty() {
+            integer(meta, ATTACHMENT_SIZE, attachment.len() as i64);
         }
-    };
-    let meta = RpcMeta {
-        response: Some(response),
-        compress_type: Some(0),
-        correlation_id: Some(id),
-        attachment_size: (!attachment.is_empty()).then_some(attachment.len() as i32),
-        ..RpcMeta::default()
-    };
-    write_start(out, &meta, request_id, payload.remaining() + attachment.len());
+        open(meta, USER_FIELDS, delimited_length(1, request_id::HEADER.len()) + delimited_length(2, request_id.len()));
+        text(meta, 1, request_id::HEADER.as_bytes());
+        text(meta, 2, request_id.as_bytes());
+    });
     out.append(payload);
     out.tail().put_slice(attachment.as_bytes());
 }
 
-/// Writes a frame's header and meta, with `request_id` unless that is empty. The caller adds the `length` bytes that
-/// follow them.
-fn write_start(out: &mut Chunks, meta: &RpcMeta, request_id: &str, length: usize) {
-    const USER_FIELDS: u32 = 9;
-    // The field is written by hand, since a generated one would cost each reply two allocations.
-    let pair = [(1, request_id::HEADER), (2, request_id)];
-    let framed = |length: usize| 1 + encoded_len_varint(length as u64) + length;
-    let pair_length: usize = pair.iter().map(|(_, text)| framed(text.len())).sum();
-    let meta_length = meta.encoded_len() + if request_id.is_empty() { 0 } else { framed(pair_length) };
+#[cold]
+fn failure_meta(error: Error) -> Vec<u8> {
+    let error_code = Some(status::of(error.kind).brpc);
+    RpcResponseMeta { error_code, error_text: Some(status::text(&error).into()) }.encode_to_vec()
+}
+
+/// Writes a frame's header, and has `write_meta` add its meta. The caller adds the `length` bytes that follow them.
+fn write_start(out: &mut Chunks, length: usize, write_meta: impl FnOnce(&mut Vec<u8>)) {
     let out = out.tail();
-    out.reserve(HEADER + meta_length);
-    out.put_slice(MAGIC);
-    out.put_u32((meta_length + length) as u32);
-    out.put_u32(meta_length as u32);
-    meta.encode_raw(out);
-    if !request_id.is_empty() {
-        encode_key(USER_FIELDS, WireType::LengthDelimited, out);
-        encode_varint(pair_length as u64, out);
-        for (number, text) in pair {
-            encode_key(number, WireType::LengthDelimited, out);
-            encode_varint(text.len() as u64, out);
-            out.put_slice(text.as_bytes());
-        }
-    }
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER]);
+    write_meta(out);
+    let meta_length = out.len() - start - HEADER;
+    let mut header = &mut out[start..][..HEADER];
+    header.put_slice(MAGIC);
+    header.put_u32((meta_length + length) as u32);
+    header.put_u32(meta_length as u32);
 }
 
 /// Frames a call of another server's `inference`. Its id is always 1, so its connection must have no other in flight.
@@ -417,7 +417,7 @@ pub fn write_call(service: &str, ids: &CallIds, timeout: Duration, token: Option
         authentication_data: token.map(Into::into),
         ..RpcMeta::default()
     };
-    write_start(&mut out, &meta, "", payload.iter().map(Bytes::len).sum());
+    write_start(&mut out, payload.iter().map(Bytes::len).sum(), |out| meta.encode_raw(out));
     payload.iter().for_each(|piece| out.push(piece.clone()));
     out
 }

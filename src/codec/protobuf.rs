@@ -1,10 +1,7 @@
 //! Reads and writes protobuf field by field, for the messages whose tensors generated code would copy.
 
-use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{
-    DecodeContext, WireType, decode_key, decode_varint, encode_key, encode_varint, encoded_len_varint, key_len,
-    skip_field,
-};
+use bytes::{Buf, Bytes};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encoded_len_varint, key_len, skip_field};
 
 use super::budget::Charge;
 use crate::base::{
@@ -166,20 +163,42 @@ pub fn delimited_length(number: u32, length: usize) -> usize {
     key_len(number) + encoded_len_varint(length as u64) + length
 }
 
-pub fn open(out: &mut impl BufMut, number: u32, length: usize) {
-    encode_key(number, WireType::LengthDelimited, out);
-    encode_varint(length as u64, out);
+/// Returns the bytes that [`packed`] writes.
+pub fn packed_length(number: u32, values: impl Iterator<Item = u64>) -> usize {
+    let length = values.map(encoded_len_varint).sum();
+    if length > 0 { delimited_length(number, length) } else { 0 }
 }
 
-pub fn text(out: &mut impl BufMut, number: u32, bytes: &[u8]) {
+/// Prost's function for this goes through `BufMut` for each byte, which costs several times as much.
+pub fn varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+pub fn integer(out: &mut Vec<u8>, number: u32, value: i64) {
+    varint(out, (number << 3 | WireType::Varint as u32).into());
+    varint(out, value as u64);
+}
+
+#[inline(never)]
+pub fn open(out: &mut Vec<u8>, number: u32, length: usize) {
+    varint(out, (number << 3 | WireType::LengthDelimited as u32).into());
+    varint(out, length as u64);
+}
+
+#[inline(never)]
+pub fn text(out: &mut Vec<u8>, number: u32, bytes: &[u8]) {
     open(out, number, bytes.len());
-    out.put_slice(bytes);
+    out.extend_from_slice(bytes);
 }
 
-pub fn packed(out: &mut impl BufMut, number: u32, values: impl Iterator<Item = u64> + Clone) {
+pub fn packed(out: &mut Vec<u8>, number: u32, values: impl Iterator<Item = u64> + Clone) {
     let length = values.clone().map(encoded_len_varint).sum();
     if length > 0 {
         open(out, number, length);
-        values.for_each(|value| encode_varint(value, out));
+        values.for_each(|value| varint(out, value));
     }
 }

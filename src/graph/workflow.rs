@@ -1,6 +1,6 @@
 //! Runs a workflow whose names are all resolved, so that tensors pass between its nodes through numbered slots.
 
-use std::{ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -96,7 +96,7 @@ impl Graph {
     }
 
     /// Returns `context`, with the preference for where `step` leaves its outputs.
-    fn context_of(&self, step: &Step, context: &RequestContext) -> RequestContext {
+    fn context_of<'a>(&self, step: &Step, context: &'a RequestContext) -> Cow<'a, RequestContext> {
         let place = self.places.get(step.outputs.clone()).and_then(|places| places.iter().max());
         let prefers_device = match place {
             None | Some(Place::Host) => false,
@@ -104,7 +104,11 @@ impl Graph {
                 step.op.device_use() == DeviceUse::Runs && (*place == Place::Device || context.prefers_device)
             }
         };
-        RequestContext { prefers_device, ..context.clone() }
+        let mut own = Cow::Borrowed(context);
+        if prefers_device != context.prefers_device {
+            own.to_mut().prefers_device = prefers_device;
+        }
+        own
     }
 
     /// Runs the readers, marking in `used` the feeds that they took.
@@ -117,10 +121,11 @@ impl Graph {
                 position.into_iter().for_each(|position| used[position] = true);
                 run.slots[binding.slot] = Some(tensor);
             }
-            let made = input_bindings
-                .iter()
-                .filter_map(|binding| Some((&binding.info.name, run.slots[binding.slot].as_ref()?)));
-            span(request, node, start, made).into_iter().for_each(|span| run.spans.push(span));
+            if let Some(start) = start {
+                let slots = &run.slots;
+                let made = input_bindings.iter().filter_map(|each| Some((&each.info.name, slots[each.slot].as_ref()?)));
+                run.spans.push(span(request, node, start, made));
+            }
         }
         Ok(())
     }
@@ -180,7 +185,7 @@ impl Graph {
             let rest = move |Part { outcome, is_last }: Part<Answer>| match outcome {
                 Ok(Answer { tensors, details }) => {
                     let mut run = Run { details, ..run.clone() };
-                    run.store(step, tensors, None);
+                    run.store(step, tensors.into());
                     let parts = self.stream_from(position + 1, request, context.clone(), run);
                     parts.map(move |part| Part { is_last: is_last && part.is_last, ..part }).boxed()
                 }
@@ -195,36 +200,37 @@ impl Graph {
     async fn advance(&self, first: usize, request: &Request, context: &RequestContext, run: &mut Run) -> Result<usize> {
         let reservation = &Reservation::default();
         for (position, stage) in self.stages.iter().enumerate().skip(first) {
-            let [step] = &stage[..] else {
-                // Parallel steps must not borrow the caller's thread, or they would run in turn.
-                let own = |step| RequestContext { lends_thread: false, ..self.context_of(step, context) };
-                let runs = stage.iter().map(|step| Ok(step.run(step.inputs(run)?, request, own(step), reservation)));
-                let runs = runs.collect::<Result<Vec<_>>>()?;
-                for (step, (outputs, span)) in stage.iter().zip(try_join_all(runs).await?) {
-                    run.store(step, outputs, span);
+            match &stage[..] {
+                [step] if step.op.streaming().is_none() => {
+                    let context = self.context_of(step, context);
+                    let outputs = step.run(step.inputs(run)?, request, &context, reservation).await?;
+                    run.store(step, outputs);
                 }
-                continue;
-            };
-            let streaming = step.op.streaming();
-            if streaming.is_some() && step.op.is_decoupled() {
-                return Ok(position);
-            }
-            let inputs = step.inputs(run)?;
-            if let Some(op) = streaming {
-                let mut own = context.clone();
-                let traced = own.enter_step(&step.node);
-                let part = op.stream(inputs, &request.fetches, own).next().await;
-                let answer = part.expect("an op that is not decoupled closes a request with its answer").outcome;
-                trace::end(traced, &answer);
-                let Answer { tensors, details } = answer.map_err(|error| step.blame(error))?;
-                run.details = details;
-                run.store(step, tensors, None);
-            } else {
-                let (outputs, span) = step.run(inputs, request, self.context_of(step, context), reservation).await?;
-                run.store(step, outputs, span);
+                [step] if step.op.is_decoupled() => return Ok(position),
+                [step] => Box::pin(step.run_alone(request, context, run)).await?,
+                steps => Box::pin(self.run_together(steps, request, context, reservation, run)).await?,
             }
         }
         Ok(self.stages.len())
+    }
+
+    /// Runs the steps of one stage at the same time.
+    async fn run_together(
+        &self,
+        steps: &[Step],
+        request: &Request,
+        context: &RequestContext,
+        reservation: &Reservation,
+        run: &mut Run,
+    ) -> Result<()> {
+        // They must not borrow the caller's thread, or they would run in turn.
+        let own = |step| RequestContext { lends_thread: false, ..self.context_of(step, context).into_owned() };
+        let contexts: Vec<RequestContext> = steps.iter().map(own).collect();
+        let runs =
+            steps.iter().zip(&contexts).map(|(step, own)| Ok(step.run(step.inputs(run)?, request, own, reservation)));
+        let outputs = try_join_all(runs.collect::<Result<Vec<_>>>()?).await?;
+        steps.iter().zip(outputs).for_each(|(step, outputs)| run.store(step, outputs));
+        Ok(())
     }
 
     fn respond(&self, request: &Request, run: &mut Run, response: &mut Response) {
@@ -234,16 +240,17 @@ impl Graph {
         let before = response.outputs.len();
         response.outputs.reserve_exact(sources.len());
         sources.iter().for_each(|source| source.respond(&request.fetches, &run.slots, &mut response.outputs));
-        if start.is_some() {
+        if let Some(start) = start {
             let sent = response.outputs[before..].iter().flat_map(|output| &output.tensors);
             let own = span(request, node, start, sent.map(|fetched| (&fetched.alias, &fetched.tensor)));
-            response.spans.extend(run.spans.drain(..).chain(own));
+            response.spans.extend(run.spans.drain(..).chain([own]));
         }
     }
 }
 
 impl Step {
     /// Returns the error of the step's op as a client gets it.
+    #[cold]
     pub fn blame(&self, error: Error) -> Error {
         // A Python model's own error reaches the client in exactly its words.
         if self.is_named && !matches!(error.kind, Kind::Model(_)) {
@@ -274,18 +281,56 @@ impl Step {
         &self,
         inputs: Vec<Tensor>,
         request: &Request,
-        mut context: RequestContext,
+        context: &RequestContext,
         reservation: &Reservation,
-    ) -> Result<(Vec<Tensor>, Option<Span>)> {
+    ) -> Result<Outputs> {
+        let scope = Scope { context, reservation };
+        let outputs = if context.span.is_some() || wants_spans(request) {
+            Box::pin(self.run_timed(inputs, request, scope)).await
+        } else {
+            self.op.run(inputs, scope).await.map(Outputs::from)
+        };
+        outputs.map_err(|error| self.blame(error))
+    }
+
+    /// Runs the op for a request that is traced or wants spans.
+    async fn run_timed(&self, inputs: Vec<Tensor>, request: &Request, scope: Scope<'_>) -> Result<Outputs> {
         let start = clock(request);
-        let is_traced = context.span.is_some() && self.op.has_span();
-        let traced = if is_traced { context.enter_step(&self.node) } else { None };
-        let outputs = self.op.run(inputs, Scope { context: &context, reservation }).await;
-        trace::end(traced, &outputs);
-        let outputs = outputs.map_err(|error| self.blame(error))?;
-        let span =
-            span(request, &self.node, start, self.op.signature().outputs.iter().map(|info| &info.name).zip(&outputs));
-        Ok((outputs, span))
+        let mut context = scope.context.clone();
+        let traced = if self.op.has_span() { context.enter_step(&self.node) } else { None };
+        let tensors = self.op.run(inputs, Scope { context: &context, ..scope }).await;
+        trace::end(traced, &tensors);
+        let tensors = tensors?;
+        let made = self.op.signature().outputs.iter().map(|info| &info.name).zip(&tensors);
+        let span = start.map(|start| Box::new(span(request, &self.node, start, made)));
+        Ok(Outputs { tensors, span })
+    }
+
+    /// Runs a streaming op that is not decoupled. It is the only step of its graph, and takes the fetches.
+    async fn run_alone(&self, request: &Request, context: &RequestContext, run: &mut Run) -> Result<()> {
+        let op = self.op.streaming().expect("the caller has checked");
+        let inputs = self.inputs(run)?;
+        let mut own = context.clone();
+        let traced = own.enter_step(&self.node);
+        let part = op.stream(inputs, &request.fetches, own).next().await;
+        let answer = part.expect("an op that is not decoupled closes a request with its answer").outcome;
+        trace::end(traced, &answer);
+        let Answer { tensors, details } = answer.map_err(|error| self.blame(error))?;
+        run.details = details;
+        run.store(self, tensors.into());
+        Ok(())
+    }
+}
+
+/// What a step has made, with its span if the request wants those.
+struct Outputs {
+    tensors: Vec<Tensor>,
+    span: Option<Box<Span>>,
+}
+
+impl From<Vec<Tensor>> for Outputs {
+    fn from(tensors: Vec<Tensor>) -> Self {
+        Self { tensors, span: None }
     }
 }
 
@@ -295,25 +340,26 @@ impl Run {
         self.slots.iter().flatten().filter(|tensor| !tensor.is_absent())
     }
 
-    fn store(&mut self, step: &Step, outputs: Vec<Tensor>, span: Option<Span>) {
-        self.slots[step.outputs.clone()].iter_mut().zip(outputs).for_each(|(slot, output)| *slot = Some(output));
-        span.into_iter().for_each(|span| self.spans.push(span));
+    fn store(&mut self, step: &Step, Outputs { tensors, span }: Outputs) {
+        self.slots[step.outputs.clone()].iter_mut().zip(tensors).for_each(|(slot, output)| *slot = Some(output));
+        if let Some(span) = span {
+            self.spans.push(*span);
+        }
     }
+}
+
+fn wants_spans(request: &Request) -> bool {
+    request.profile || request.debug
 }
 
 /// Returns the time in microseconds since the epoch, if the request wants spans.
 fn clock(request: &Request) -> Option<i64> {
-    (request.profile || request.debug).then(epoch_micros)
+    wants_spans(request).then(epoch_micros)
 }
 
-fn span<'a>(
-    request: &Request,
-    node: &Name,
-    start: Option<i64>,
-    made: impl Iterator<Item = (&'a Name, &'a Tensor)>,
-) -> Option<Span> {
-    let start = start?;
+#[cold]
+fn span<'a>(request: &Request, node: &Name, start: i64, made: impl Iterator<Item = (&'a Name, &'a Tensor)>) -> Span {
     let end = epoch_micros();
     let describe = || list(made.map(|(name, tensor)| format!("{name} {} {:?}", tensor.dtype(), tensor.shape())));
-    Some(Span { node: node.clone(), start, end, description: request.debug.then(describe).unwrap_or_default() })
+    Span { node: node.clone(), start, end, description: request.debug.then(describe).unwrap_or_default() }
 }

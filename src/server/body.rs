@@ -208,9 +208,9 @@ async fn gather(
 #[derive(Default)]
 pub struct ReplyBody {
     pub data: Option<Chunks>,
-    /// The trailers that follow the data of a gRPC reply.
-    pub trailers: Option<HeaderMap>,
-    /// The messages and trailers of a stream, which has no `data` or `trailers`.
+    /// Whether gRPC's trailers for a success follow the data.
+    pub is_grpc_success: bool,
+    /// The messages and trailers of a stream, which has no `data`.
     pub stream: Option<mpsc::Receiver<Streamed>>,
     /// The rest of an HTTP/2 request that was answered early.
     pub unread: Option<Box<RequestBody>>,

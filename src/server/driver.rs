@@ -1,7 +1,9 @@
 //! The steps of an inference request, the same for every protocol: admit, decode, resolve, infer, encode and count.
 
+#![expect(clippy::manual_async_fn, reason = "an `async fn` copies each argument once more, and these are large")]
+
 use std::{
-    mem::take,
+    mem::{replace, take},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -104,6 +106,12 @@ pub struct Message {
     pub charge: Charge,
 }
 
+impl Message {
+    fn is_heavy(&self, protocol: &impl Protocol) -> bool {
+        protocol.size(self.body.len()).is_heavy_to_read(self.compression)
+    }
+}
+
 /// A request that has been admitted, decoded and resolved.
 pub struct Call<'a> {
     pub server: &'a ServerState,
@@ -144,93 +152,105 @@ impl Drop for Turn<'_> {
 }
 
 /// Serves one request. If `message` is an error, that is the outcome. Every failure is counted and logged once.
-pub async fn serve<P: Protocol>(
+pub fn serve<P: Protocol>(
     server: &ServerState,
     protocol: &mut P,
     message: Result<Message>,
     observation: &mut Observation,
-) -> Result<Encoded<P::ReplyInfo>> {
-    let call = open(server, protocol, message, observation).await?;
-    answer(call, protocol, None, observation).await
+) -> impl Future<Output = Result<Encoded<P::ReplyInfo>>> {
+    async move {
+        let call = open(server, protocol, message, observation).await?;
+        answer(call, protocol, None, observation).await
+    }
 }
 
 /// Takes the steps of [`serve`] up to the run. [`answer`] or [`answer_in_parts`] takes the rest.
-pub async fn open<'a, P: Protocol>(
+pub fn open<'a, P: Protocol>(
     server: &'a ServerState,
     protocol: &mut P,
     message: Result<Message>,
     observation: &mut Observation,
-) -> Result<Call<'a>> {
-    let runtime = &*server.runtime;
-    let message = message.map_err(|error| refuse_unread(runtime, protocol, None, observation, error))?;
-    observation.note_request(message.body.len());
-    let accepted = message.accepted;
-    let mut admission = match runtime.admit(message.deadline) {
-        Ok(admission) => admission,
-        Err(error) => {
-            if protocol.decodes_refused() {
-                _ = Box::pin(decode(protocol, None, message.deadline, message)).await;
+) -> impl Future<Output = Result<Call<'a>>> {
+    async move {
+        let runtime = &*server.runtime;
+        let mut message = message.map_err(|error| refuse_unread(runtime, protocol, None, observation, error))?;
+        observation.note_request(message.body.len());
+        let mut admission = match runtime.admit(message.deadline) {
+            Ok(admission) => admission,
+            Err(error) => {
+                if protocol.decodes_refused() {
+                    _ = Box::pin(decode(protocol, None, message.deadline, &mut message)).await;
+                }
+                return Err(refuse_unread(runtime, protocol, None, observation, error));
             }
-            return Err(refuse_unread(runtime, protocol, None, observation, error));
-        }
-    };
-    let Admission { started, deadline, .. } = admission;
-    let refuse = |error: Error, service: Option<&Service>, protocol: &P, observation: &mut Observation| {
-        refuse_unread(runtime, protocol, service.map(|service| (service, started)), observation, error)
-    };
+        };
+        let Admission { started, deadline, .. } = admission;
+        let refuse = |error: Error, service: Option<&Service>, protocol: &P, observation: &mut Observation| {
+            refuse_unread(runtime, protocol, service.map(|service| (service, started)), observation, error)
+        };
 
-    // The routes are dropped as soon as the service is known, so that a request keeps no other model from being freed.
-    let mut resolve = |protocol: &P| protocol.resolve(runtime, &admission.routes.take().expect("it resolves once"));
-    let early = protocol.resolves_first().then(|| resolve(protocol)).transpose();
-    let early = early.map_err(|error| refuse(error, None, protocol, observation))?;
-    let decoded = decode(protocol, early.as_ref(), deadline, message).await;
-    let (mut request, charge) = decoded.map_err(|error| refuse(error, early.as_deref(), protocol, observation))?;
-    observation.note_log_id(request.context.log_id);
-    observation.note_kserve_id(protocol.kserve_id());
-    let service = early.map_or_else(|| resolve(protocol), Ok);
-    let service = service.map_err(|error| refuse(error, None, protocol, observation))?;
-    observation.note_service(&service);
-    observation.begin();
-    observation.complete(&mut request.context);
+        // The routes are dropped as soon as the service is known, so that a request keeps no other model from being freed.
+        let mut resolve = |protocol: &P| protocol.resolve(runtime, &admission.routes.take().expect("it resolves once"));
+        let early = protocol.resolves_first().then(|| resolve(protocol)).transpose();
+        let early = early.map_err(|error| refuse(error, None, protocol, observation))?;
+        let decoded = match message.is_heavy(protocol) {
+            false => decode_here(protocol, early.as_deref(), &mut message),
+            true => Box::pin(decode(protocol, early.as_ref(), deadline, &mut message)).await,
+        };
+        let mut request = decoded.map_err(|error| refuse(error, early.as_deref(), protocol, observation))?;
+        observation.note_log_id(request.context.log_id);
+        observation.note_kserve_id(protocol.kserve_id());
+        let service = early.map_or_else(|| resolve(protocol), Ok);
+        let service = service.map_err(|error| refuse(error, None, protocol, observation))?;
+        observation.note_service(&service);
+        observation.begin();
+        observation.complete(&mut request.context);
 
-    let mut call = Call { server, admission, service, request, charge, accepted, is_last: true };
-    let prepared = protocol.prepare(&mut call).await;
-    prepared.map_err(|error| refuse_run(runtime, &call.admission, &call.service, observation, error))?;
-    Ok(call)
+        let Message { accepted, charge, .. } = message;
+        let mut call = Call { server, admission, service, request, charge, accepted, is_last: true };
+        let prepared = protocol.prepare(&mut call).await;
+        prepared.map_err(|error| refuse_run(runtime, &call.admission, &call.service, observation, error))?;
+        Ok(call)
+    }
 }
 
 /// Runs a call, and encodes its reply. A call of a stream brings its `turn`.
-pub async fn answer<P: Protocol>(
+pub fn answer<P: Protocol>(
     mut call: Call<'_>,
     protocol: &mut P,
     turn: Option<Turn<'_>>,
     observation: &mut Observation,
-) -> Result<Encoded<P::ReplyInfo>> {
-    let Call { server, admission, service, request, charge, .. } = &mut call;
-    let runtime = &*server.runtime;
-    let is_small = charge.is_small();
-    let expected = service.share.expected_reply(is_small, || declared_reply(service));
-    let share = match (!charge.needs_window(expected)).then(|| take_share(service, request, charge)) {
-        Some(Ok(share)) => share,
-        _ => {
-            let room = within(admission.deadline, wait_for_room(service, request, charge, expected, turn.as_ref()));
-            Box::pin(room).await.map_err(|error| refuse_run(runtime, admission, service, observation, error))?
-        }
-    };
-    drop(turn);
-    let unanswered = LogIfDropped(runtime, observation);
-    let response = runtime.infer(admission, service, request).await;
-    std::mem::forget(unanswered);
-    drop(share);
-    let response = response.inspect_err(|error| observation.note_failure(error));
-    let response = response.map_err(|error| protocol.explain(error, &call))?;
+) -> impl Future<Output = Result<Encoded<P::ReplyInfo>>> {
+    async move {
+        let Call { server, admission, service, request, charge, .. } = &mut call;
+        let runtime = &*server.runtime;
+        let is_small = charge.is_small();
+        let expected = service.share.expected_reply(is_small, || declared_reply(service));
+        let share = match (!charge.needs_window(expected)).then(|| take_share(service, request, charge)) {
+            Some(Ok(share)) => share,
+            _ => {
+                let room = within(admission.deadline, wait_for_room(service, request, charge, expected, turn.as_ref()));
+                Box::pin(room).await.map_err(|error| refuse_run(runtime, admission, service, observation, error))?
+            }
+        };
+        drop(turn);
+        let unanswered = LogIfDropped(runtime, observation);
+        let response = runtime.infer(admission, service, request).await;
+        std::mem::forget(unanswered);
+        drop(share);
+        let response = response.inspect_err(|error| observation.note_failure(error));
+        let response = response.map_err(|error| protocol.explain(error, &call))?;
 
-    call.request.feeds.clear();
-    let (size, write) = protocol.encoder(response, &call).map_err(|error| observation.refuse(runtime, error))?;
-    call.service.share.note_reply(is_small, size.all + size.text * PRINTED_GROWTH);
-    drop(call.service);
-    let encoded = encode(size, write, call.accepted, call.admission.deadline, call.charge).await;
-    encoded.map_err(|error| observation.refuse(runtime, error))
+        call.request.feeds.clear();
+        let (size, write) = protocol.encoder(response, &call).map_err(|error| observation.refuse(runtime, error))?;
+        call.service.share.note_reply(is_small, size.all + size.text * PRINTED_GROWTH);
+        drop(call.service);
+        let encoded = match size.is_heavy_to_write(call.accepted) {
+            false => encode_here(write, call.accepted, call.charge),
+            true => Box::pin(encode(size, write, call.accepted, call.admission.deadline, call.charge)).await,
+        };
+        encoded.map_err(|error| observation.refuse(runtime, error))
+    }
 }
 
 /// Runs a call that may get any number of replies, and gives each to `send`, which returns whether to go on. Nothing runs
@@ -360,6 +380,7 @@ fn refuse_run(
     observation.refuse(runtime, error)
 }
 
+/// Does what [`encode_here`] does, on another thread if the work is heavy.
 async fn encode<Info: Send + 'static>(
     size: Size,
     write: impl Encoder<Info>,
@@ -372,7 +393,7 @@ async fn encode<Info: Send + 'static>(
         // The outputs may have to wait for a thread.
         check_printed(size.printed, charge.budget()).and_then(|()| charge.hold_reply(size.all + size.printed))?;
     }
-    run(is_heavy, deadline, move || write().and_then(|(body, info)| seal(body, info, accepted, charge))).await
+    run(is_heavy, deadline, move || encode_here(write, accepted, charge)).await
 }
 
 fn check_printed(bytes: usize, budget: &Budget) -> Result<()> {
@@ -422,35 +443,42 @@ async fn wait_for_room<'a>(
     patience::retry(&account, || take_share(service, request, charge)).await
 }
 
+/// Takes the message's body, and reads it on this thread.
+fn decode_here(protocol: &mut impl Protocol, service: Option<&Service>, message: &mut Message) -> Result<Request> {
+    let Message { body, compression, charge, .. } = message;
+    catch_panic(|| protocol.decode(compression.inflate(take(body), charge)?, service, charge))
+}
+
+/// Does what [`decode_here`] does, on another thread if the work is heavy.
 async fn decode<P: Protocol>(
     protocol: &mut P,
     service: Option<&Arc<Service>>,
     deadline: Option<Instant>,
-    Message { body, compression, mut charge, .. }: Message,
-) -> Result<(Request, Charge)> {
-    let is_heavy = protocol.size(body.len()).is_heavy_to_read(compression);
-    let read = move |protocol: &mut P, service: Option<&Service>| {
-        let body = compression.inflate(body, &mut charge)?;
-        Ok((protocol.decode(body, service, &mut charge)?, charge))
-    };
-    if !is_heavy {
-        return catch_panic(|| read(protocol, service.map(Arc::as_ref)));
-    }
-    let mut moved = take(protocol);
+    message: &mut Message,
+) -> Result<Request> {
+    let is_heavy = message.is_heavy(protocol);
+    // The charge goes with the body, since the work may outlast a request that has passed its deadline.
+    let empty = Message { body: Bytes::new(), charge: message.charge.account().charge(0), ..*message };
+    let mut moved = (take(protocol), replace(message, empty));
     let service = service.cloned();
-    let read_there = move || Ok((read(&mut moved, service.as_deref()), moved));
+    let read = move || Ok((decode_here(&mut moved.0, service.as_deref(), &mut moved.1), moved));
     let outcome;
-    (outcome, *protocol) = Box::pin(run(true, deadline, read_there)).await?;
+    (outcome, (*protocol, *message)) = run(is_heavy, deadline, read).await?;
     outcome
 }
 
-/// Compresses a reply if that is worth while, and passes the request's charge on to it.
-fn seal<Info>(body: Chunks, info: Info, accepted: Compression, mut charge: Charge) -> Result<Encoded<Info>> {
-    let compression = if body.remaining() >= SMALLEST_COMPRESSED { accepted } else { Compression::None };
-    let mut body = compression.deflate(body);
-    charge.hold_reply(body.remaining())?;
-    body.charge = Some(charge);
-    Ok(Encoded { body, compression, info })
+/// Writes a reply on this thread, compresses it if that is worth while, and passes the request's charge on to it.
+fn encode_here<Info>(write: impl Encoder<Info>, accepted: Compression, mut charge: Charge) -> Result<Encoded<Info>> {
+    catch_panic(|| {
+        let (mut body, info) = write()?;
+        let compression = if body.remaining() >= SMALLEST_COMPRESSED { accepted } else { Compression::None };
+        if compression != Compression::None {
+            body = compression.deflate(body);
+        }
+        charge.hold_reply(body.remaining())?;
+        body.charge = Some(charge);
+        Ok(Encoded { body, compression, info })
+    })
 }
 
 /// The bytes to be read or written. Work on them is heavy if it takes over about a millisecond.

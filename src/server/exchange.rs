@@ -90,11 +90,8 @@ impl<'a> Exchange<'a> {
         Compression::from_header(self.header(if self.is_grpc { "grpc-encoding" } else { "content-encoding" }))
     }
 
-    /// Chooses the reply's compression. Every gRPC client offers gzip, so for gRPC the reply follows the request.
+    /// Chooses the compression of an HTTP reply.
     fn accepted_encoding(&self) -> Compression {
-        if self.is_grpc {
-            return self.encoding().unwrap_or(Compression::None);
-        }
         let Some(offered) = self.header("accept-encoding") else { return Compression::None };
         let offers = |wanted: &str| {
             offered.split(',').any(|offer| {
@@ -133,28 +130,30 @@ impl<'a> Exchange<'a> {
         self.server.check_connection(self.over_limit)?;
         let deadline = self.deadline()?;
         let compression = self.encoding()?;
-        let accepted = self.accepted_encoding();
+        // Every gRPC client offers gzip, so for gRPC the reply follows the request.
+        let accepted = if self.is_grpc { compression } else { self.accepted_encoding() };
         let declared = || self.head.header("content-length").and_then(|text| text.parse().ok()).unwrap_or(0);
         let (body, charge) = self.body.read(self.is_grpc, declared, deadline, self.server).await?;
-        if !self.is_grpc {
-            return Ok(Message { body, compression, accepted, deadline, charge });
+        let mut message = Message { body, compression, accepted, deadline, charge };
+        if self.is_grpc {
+            let is_compressed;
+            (message.body, is_compressed) = grpc::unframe(message.body)?;
+            message.compression = of_message(is_compressed, compression)?;
         }
-        let (body, is_compressed) = grpc::unframe(body)?;
-        Ok(Message { body, compression: of_message(is_compressed, compression)?, accepted, deadline, charge })
+        Ok(message)
     }
 
     /// Gives the reply the request's id, and deals with a body that was not read to its end: HTTP/2 skips the rest, and
     /// HTTP/1 closes the connection.
-    pub fn finish(&mut self, mut response: Reply) -> Reply {
+    pub fn finish(&mut self, response: &mut Reply) {
         response.request_id = self.observation.id().clone();
-        self.observation.note_reply(|| describe(&response, self.is_grpc));
+        self.observation.note_reply(|| describe(response, self.is_grpc));
         if matches!(&self.body, RequestBody::Coming(body, _) if !body.has_ended()) {
             match self.head.is_http2 {
                 true => response.body.unread = Some(std::mem::replace(&mut self.body, RequestBody::Taken).into()),
                 false => response.set(CONNECTION, HeaderValue::from_static("close")),
             }
         }
-        response
     }
 }
 
@@ -203,7 +202,7 @@ pub fn set_status(response: &mut Reply, kind: Kind) {
 
 pub fn grpc_reply(message: Chunks, compression: Compression) -> Reply {
     let mut response = reply(GRPC, grpc::frame(message, compression != Compression::None), compression);
-    response.body.trailers = Some(grpc_success());
+    response.body.is_grpc_success = true;
     response
 }
 

@@ -1,8 +1,5 @@
 //! The heads of an HTTP request and of its reply, whichever reader and writer carry them.
 
-use std::cell::RefCell;
-
-use bytes::BytesMut;
 use http::{HeaderName, HeaderValue, Method, Response, StatusCode, Version, request::Parts};
 use httparse::Header;
 use smallvec::SmallVec;
@@ -71,7 +68,7 @@ impl<'a> Head<'a> {
 pub struct Reply {
     pub status: StatusCode,
     pub headers: SmallVec<[(HeaderName, HeaderValue); 2]>,
-    /// The value of `X-Request-Id`. It is kept apart from the other headers, so that it needs no allocation.
+    /// The value of `X-Request-Id`. It is kept apart from the other headers, so that `direct` needs no allocation for it.
     pub request_id: Name,
     pub body: ReplyBody,
 }
@@ -88,27 +85,11 @@ impl Reply {
         let mut response = Response::new(());
         *response.status_mut() = self.status;
         self.headers.into_iter().for_each(|(name, value)| _ = response.headers_mut().insert(name, value));
-        if let Some(id) = id_value(&self.request_id) {
+        if let Ok(mut id) = HeaderValue::from_str(&self.request_id) {
+            // HTTP/2 then keeps it out of its table of repeated headers, from which each new id would push a useful one.
+            id.set_sensitive(true);
             response.headers_mut().insert(const { HeaderName::from_static(request_id::HEADER) }, id);
         }
         (response, self.body)
     }
-}
-
-fn id_value(id: &str) -> Option<HeaderValue> {
-    thread_local! {
-        /// The values are cut from one block, so that many replies share an allocation.
-        static BLOCK: RefCell<BytesMut> = RefCell::default();
-    }
-    let bytes = BLOCK.with_borrow_mut(|block| {
-        if block.capacity() < id.len() {
-            *block = BytesMut::with_capacity(1024);
-        }
-        block.extend_from_slice(id.as_bytes());
-        block.split().freeze()
-    });
-    let mut value = HeaderValue::from_maybe_shared(bytes).ok().filter(|value| !value.is_empty())?;
-    // HTTP/2 then keeps it out of its table of repeated headers, from which each new id would push a useful one.
-    value.set_sensitive(true);
-    Some(value)
 }

@@ -33,12 +33,19 @@ use crate::{
 pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body: RequestBody) -> Reply {
     let is_grpc = head.is_http2 && head.header("content-type").is_some_and(|kind| kind.starts_with("application/grpc"));
     let protocols = peer.protocols;
-    let over_limit = peer.over_limit;
     // What monitors ask for every few seconds stays out of the access log.
     let is_polled = || is_health(head.path, is_grpc) || matches!(head.path, "/status" | "/metrics");
-    let observation =
-        Observation::new(&server.observer, head.request_id(), || (!is_polled()).then(|| arrival(peer, head, is_grpc)));
-    let mut exchange = Exchange { server, peer, head, is_grpc, over_limit, role: Role::Anonymous, body, observation };
+    let observe = || (!is_polled()).then(|| arrival(peer, head, is_grpc));
+    let mut exchange = Exchange {
+        server,
+        peer,
+        head,
+        is_grpc,
+        over_limit: peer.over_limit,
+        role: Role::Anonymous,
+        body,
+        observation: Observation::new(&server.observer, head.request_id(), observe),
+    };
     let shown = || head.header("authorization").map(|credential| Digest::of(credential.as_bytes()));
     let site = head.site_headers();
     let allowed_origin = site.origin.filter(|origin| server.guard.shares_with(origin));
@@ -46,20 +53,12 @@ pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body:
         .guard
         .check_site(peer, &site, || is_read_only(head))
         .and_then(|()| server.guard.role(peer, shown, "`Authorization: Bearer TOKEN`"));
-    match role {
+    exchange.role = *role.as_ref().unwrap_or(&Role::Anonymous);
+    let refusal = role.err().filter(|_| peer.missing == Some(Missing::Tls) || !is_health(head.path, is_grpc));
+    let mut reply = match head.path {
         // A browser sends no token with a preflight, and the answer shows nothing of what is being served.
-        _ if allowed_origin.is_some() && *head.method == Method::OPTIONS => {
-            return exchange.finish(share(preflight(head), allowed_origin));
-        }
-        Ok(role) => exchange.role = role,
-        Err(_) if peer.missing != Some(Missing::Tls) && is_health(head.path, is_grpc) => {}
-        Err(error) => {
-            let error = exchange.refused(error);
-            let refusal = refuse(&exchange, protocols, error);
-            return exchange.finish(share(refusal, allowed_origin));
-        }
-    }
-    let reply = match head.path {
+        _ if allowed_origin.is_some() && *head.method == Method::OPTIONS => preflight(head),
+        _ if refusal.is_some() => refuse(&mut exchange, refusal.expect("the guard has checked")),
         _ if protocols == Protocols::METRICS || !(if is_grpc { protocols.grpc } else { protocols.http }) => {
             Box::pin(own_page(&mut exchange, protocols)).await
         }
@@ -72,7 +71,11 @@ pub async fn route(server: &Arc<ServerState>, peer: Peer, head: &Head<'_>, body:
         path if pipeline::has(server, path, is_grpc) => Box::pin(pipeline::route(&mut exchange)).await,
         _ => paddle::http::route(&mut exchange).await,
     };
-    exchange.finish(share(reply, allowed_origin))
+    if let Some(origin) = allowed_origin {
+        share(&mut reply, origin);
+    }
+    exchange.finish(&mut reply);
+    reply
 }
 
 /// Whether the request can run and change nothing. The routes that take any method, such as Paddle's, are left out.
@@ -93,15 +96,14 @@ fn preflight(head: &Head) -> Reply {
     reply
 }
 
-/// Lets the page that sent the request read `reply`, if its origin is allowed.
-#[inline]
-fn share(mut reply: Reply, allowed_origin: Option<&[u8]>) -> Reply {
-    if let Some(origin) = allowed_origin.and_then(|origin| HeaderValue::from_bytes(origin).ok()) {
+/// Lets the page that sent the request read `reply`.
+#[cold]
+fn share(reply: &mut Reply, origin: &[u8]) {
+    if let Ok(origin) = HeaderValue::from_bytes(origin) {
         reply.set(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         reply.set(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
         reply.set(VARY, HeaderValue::from_static("origin"));
     }
-    reply
 }
 
 /// Whether the path is a health check, which is all that a client without credentials may ask for.
@@ -114,13 +116,14 @@ fn is_health(path: &str, is_grpc: bool) -> bool {
 
 /// Refuses access in the form of the route's other failures. The reply shows nothing of what is being served.
 #[cold]
-fn refuse(exchange: &Exchange, protocols: Protocols, error: Error) -> Reply {
+fn refuse(exchange: &mut Exchange, error: Error) -> Reply {
+    let error = exchange.refused(error);
     let head = exchange.head;
     let wants_token = error.kind == Kind::Unauthenticated;
     let mut reply = match head.path {
         _ if exchange.is_grpc => return failure(&error, true),
         // The page holds no data, and asks for the token itself.
-        _ if wants_token && protocols.http && status_page::is_asked_for(head) => {
+        _ if wants_token && exchange.peer.protocols.http && status_page::is_asked_for(head) => {
             Reply { status: StatusCode::UNAUTHORIZED, ..status_page::reply() }
         }
         path if tasks::has(path) => tasks::failure(&error, path),

@@ -1,6 +1,7 @@
 //! What every connection of one server shares.
 
 use std::{
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -192,6 +193,12 @@ impl ServerState {
         self.runtime.record_failure(&error, Subject::default());
         error
     }
+}
+
+/// Does what `Box::pin(make())` does. It allocates first, so that a future of kilobytes is built in place and not copied.
+#[inline(always)]
+pub fn pin_in_place<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
 }
 
 /// Awaits `work`, unless the deadline passes first.

@@ -55,7 +55,11 @@ impl<'a> Timers<'a> {
     }
 
     pub async fn next(&mut self) -> Timer {
-        std::future::poll_fn(|_| if self.waker.has_fired.load(SeqCst) { self.poll() } else { Poll::Pending }).await
+        std::future::poll_fn(|_| self.poll_next()).await
+    }
+
+    pub fn poll_next(&mut self) -> Poll<Timer> {
+        if self.waker.has_fired.load(SeqCst) { self.poll() } else { Poll::Pending }
     }
 
     #[cold]

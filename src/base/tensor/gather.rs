@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes};
 use smallvec::SmallVec;
 
-use super::{Buffer, DType, Data, Lod, Shape, Tensor};
+use super::{Buffer, DType, Data, Lod, Parts, Shape, Tensor};
 
 pub struct Gather<'a> {
     parts: SmallVec<[&'a Tensor; 1]>,
@@ -20,12 +20,12 @@ impl<'a> Gather<'a> {
     /// Joins one or more tensors of one type and rank. Inner dimensions may differ only if `fill` is not empty.
     pub fn new(parts: impl IntoIterator<Item = &'a Tensor>, fill: &'a [u8]) -> Self {
         let parts: SmallVec<[&Tensor; 1]> = parts.into_iter().collect();
-        let mut shape = parts[0].shape.clone();
+        let mut shape = parts[0].0.shape.clone();
         for part in &parts[1..] {
-            assert!(part.dtype == parts[0].dtype && part.shape.len() == shape.len(), "unlike tensors joined");
-            assert!(!fill.is_empty() || part.shape[1..] == shape[1..], "unlike shapes joined without padding");
-            shape[0] += part.shape[0];
-            shape.iter_mut().zip(&part.shape).skip(1).for_each(|(size, other)| *size = (*size).max(*other));
+            assert!(part.0.dtype == parts[0].0.dtype && part.0.shape.len() == shape.len(), "unlike tensors joined");
+            assert!(!fill.is_empty() || part.0.shape[1..] == shape[1..], "unlike shapes joined without padding");
+            shape[0] += part.0.shape[0];
+            shape.iter_mut().zip(&part.0.shape).skip(1).for_each(|(size, other)| *size = (*size).max(*other));
         }
         Self { parts, shape, fill, seen_as: None, prefers_device: false }
     }
@@ -33,7 +33,7 @@ impl<'a> Gather<'a> {
     /// Joins the elements of tensors of one type and any shapes, in one dimension.
     pub fn ragged(parts: impl IntoIterator<Item = &'a Tensor>) -> Self {
         let parts: SmallVec<[&Tensor; 1]> = parts.into_iter().collect();
-        let count = parts.iter().map(|part| part.data.elements(part.dtype)).sum();
+        let count = parts.iter().map(|part| part.0.data.elements(part.0.dtype)).sum();
         Self { parts, shape: Shape::from_slice(&[count]), fill: &[], seen_as: None, prefers_device: false }
     }
 
@@ -49,7 +49,7 @@ impl<'a> Gather<'a> {
 
     /// Returns whether the joined elements are those of the parts, one after the other, with no padding between.
     pub fn is_unpadded(&self) -> bool {
-        self.parts.iter().map(|part| part.data.memory()).sum::<usize>() == self.byte_len()
+        self.parts.iter().map(|part| part.0.data.memory()).sum::<usize>() == self.byte_len()
     }
 
     pub fn is_absent(&self) -> bool {
@@ -59,7 +59,7 @@ impl<'a> Gather<'a> {
     pub fn single(tensor: &'a Tensor) -> Self {
         Self {
             parts: SmallVec::from_buf([tensor]),
-            shape: Shape::from_slice(&tensor.shape),
+            shape: Shape::from_slice(&tensor.0.shape),
             fill: &[],
             seen_as: None,
             prefers_device: false,
@@ -75,7 +75,7 @@ impl<'a> Gather<'a> {
     }
 
     pub fn dtype(&self) -> DType {
-        self.parts[0].dtype
+        self.parts[0].0.dtype
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -83,8 +83,8 @@ impl<'a> Gather<'a> {
     }
 
     pub fn lod(&self) -> Lod {
-        let mut lod = self.parts[0].lod.clone();
-        self.parts[1..].iter().for_each(|part| lod.append(&part.lod));
+        let mut lod = self.parts[0].0.lod.clone();
+        self.parts[1..].iter().for_each(|part| lod.append(&part.0.lod));
         lod
     }
 
@@ -99,12 +99,12 @@ impl<'a> Gather<'a> {
     /// Writes [`byte_len`](Self::byte_len) bytes; `out` may be a slice of the engine's own memory.
     pub fn write_to(&self, out: &mut impl BufMut) {
         for part in &self.parts {
-            if self.parts.len() == 1 || self.fill.is_empty() || part.shape[1..] == self.shape[1..] {
+            if self.parts.len() == 1 || self.fill.is_empty() || part.0.shape[1..] == self.shape[1..] {
                 out.put_slice(part.bytes());
             } else {
-                let row = part.bytes().len() / part.shape[0].max(1);
-                for index in 0..part.shape[0] {
-                    self.write_padded(&part.bytes()[index * row..][..row], &part.shape[1..], &self.shape[1..], out);
+                let row = part.bytes().len() / part.0.shape[0].max(1);
+                for index in 0..part.0.shape[0] {
+                    self.write_padded(&part.bytes()[index * row..][..row], &part.0.shape[1..], &self.shape[1..], out);
                 }
             }
         }
@@ -144,13 +144,13 @@ impl<'a> Gather<'a> {
             DType::String => Data::Strings(self.strings().cloned().collect()),
             _ => Data::Dense(self.aligned_bytes()),
         };
-        Tensor { dtype: self.dtype(), shape: self.shape().into(), data, lod: self.lod() }
+        Tensor::of(Parts { dtype: self.dtype(), shape: self.shape().into(), data, lod: self.lod() })
     }
 
     /// Joins the parts like [`to_tensor`](Self::to_tensor), but never copies a single part, even to align it.
     pub fn to_view(&self) -> Tensor {
         if let [only] = self.parts[..] {
-            Tensor { shape: self.shape().into(), ..only.clone() }
+            Tensor::of(Parts { shape: self.shape().into(), ..Parts::clone(&only.0) })
         } else {
             self.to_tensor()
         }

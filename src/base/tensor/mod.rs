@@ -7,7 +7,7 @@ mod gather;
 mod lod;
 mod signature;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use bytes::{Buf, Bytes};
 
@@ -39,8 +39,13 @@ pub enum Data {
 }
 
 /// A tensor whose data fills its shape, unless it is [absent](Self::absent). Its offsets always cover its rows.
+///
+/// It is one pointer, since a request moves each of its tensors a dozen times. Moving the parts costs more than sharing them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tensor {
+pub struct Tensor(Arc<Parts>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Parts {
     dtype: DType,
     shape: Shape,
     data: Data,
@@ -171,6 +176,13 @@ pub fn check_size(dtype: DType, shape: &[usize], came: usize) -> Result<()> {
 }
 
 impl Tensor {
+    /// The bytes that a tensor takes besides its elements.
+    pub const OVERHEAD: usize = size_of::<Self>() + size_of::<(Parts, [usize; 2])>();
+
+    fn of(parts: Parts) -> Self {
+        Self(Arc::new(parts))
+    }
+
     pub fn new(dtype: DType, shape: Shape, data: Data) -> Result<Self> {
         assert_eq!(dtype == DType::String, matches!(data, Data::Strings(_)), "data does not suit the type");
         match &data {
@@ -178,33 +190,33 @@ impl Tensor {
             Data::Device(bytes) => check_size(dtype, &shape, bytes.size())?,
             Data::Strings(strings) => check_count(dtype, &shape, strings.len())?,
         }
-        Ok(Self { dtype, shape, data, lod: Lod::default() })
+        Ok(Self::of(Parts { dtype, shape, data, lod: Lod::default() }))
     }
 
     /// Returns the placeholder for an optional input that was not sent, or for an output that was not made.
     pub fn absent() -> Self {
-        Self { dtype: DType::U8, shape: Shape::new(), data: Data::Dense(Bytes::new()), lod: Lod::default() }
+        Self::of(Parts { dtype: DType::U8, shape: Shape::new(), data: Data::Dense(Bytes::new()), lod: Lod::default() })
     }
 
     pub fn is_absent(&self) -> bool {
-        self.shape.is_empty() && self.data.elements(self.dtype) == 0
+        self.0.shape.is_empty() && self.0.data.elements(self.0.dtype) == 0
     }
 
     /// Returns the same elements in `shape`, without offsets, or `None` if they do not fill it.
     pub fn reshaped(self, shape: Shape) -> Option<Self> {
-        Self::new(self.dtype, shape, self.data).ok()
+        Self::new(self.0.dtype, shape, Arc::unwrap_or_clone(self.0).data).ok()
     }
 
     /// Returns a tensor of `shape` that views the elements from `start` on.
     pub fn slice_elements(&self, start: usize, shape: &[usize]) -> Self {
         let data = self.slice_data(start..start + shape.iter().product::<usize>());
-        Self { dtype: self.dtype, shape: shape.into(), data, lod: Lod::default() }
+        Self::of(Parts { dtype: self.0.dtype, shape: shape.into(), data, lod: Lod::default() })
     }
 
     fn slice_data(&self, Range { start, end }: Range<usize>) -> Data {
-        match &self.data {
-            Data::Dense(bytes) => Data::Dense(bytes.slice(start * self.dtype.size()..end * self.dtype.size())),
-            Data::Device(bytes) => Data::Device(bytes.slice(start * self.dtype.size()..end * self.dtype.size())),
+        match &self.0.data {
+            Data::Dense(bytes) => Data::Dense(bytes.slice(start * self.0.dtype.size()..end * self.0.dtype.size())),
+            Data::Device(bytes) => Data::Device(bytes.slice(start * self.0.dtype.size()..end * self.0.dtype.size())),
             Data::Strings(strings) => Data::Strings(strings[start..end].to_vec()),
         }
     }
@@ -219,38 +231,39 @@ impl Tensor {
         Self::new(dtype, shape.into(), data).expect("enough values for the shape")
     }
 
-    pub fn with_lod(self, lod: Lod) -> Result<Self> {
-        if !lod.is_empty() && self.shape.is_empty() {
+    pub fn with_lod(mut self, lod: Lod) -> Result<Self> {
+        if !lod.is_empty() && self.0.shape.is_empty() {
             bail!(InvalidInput, "a scalar has no rows for its lod to group; give it a shape");
         }
         lod.check(self.rows())?;
-        Ok(Self { lod, ..self })
+        Arc::make_mut(&mut self.0).lod = lod;
+        Ok(self)
     }
 
     pub fn take_lod(&mut self) -> Lod {
-        std::mem::take(&mut self.lod)
+        if self.0.lod.is_empty() { Lod::default() } else { std::mem::take(&mut Arc::make_mut(&mut self.0).lod) }
     }
 
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.0.dtype
     }
 
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.0.shape
     }
 
     pub fn lod(&self) -> &Lod {
-        &self.lod
+        &self.0.lod
     }
 
     pub fn data(&self) -> &Data {
-        &self.data
+        &self.0.data
     }
 
     /// Returns the bytes of the elements, on the host. They are empty for a string tensor.
     pub fn bytes(&self) -> &Bytes {
         static EMPTY: Bytes = Bytes::new();
-        match &self.data {
+        match &self.0.data {
             Data::Dense(bytes) => bytes,
             Data::Device(bytes) => bytes.bytes(),
             Data::Strings(_) => &EMPTY,
@@ -259,77 +272,85 @@ impl Tensor {
 
     /// Returns the bytes of the elements if they are on a GPU.
     pub fn on_device(&self) -> Option<&DeviceBytes> {
-        if let Data::Device(bytes) = &self.data { Some(bytes) } else { None }
+        if let Data::Device(bytes) = &self.0.data { Some(bytes) } else { None }
     }
 
     /// Returns the tensor with the same elements in another place.
     pub fn moved_to(&self, bytes: DeviceBytes) -> Self {
-        assert_eq!(bytes.size(), self.data.memory(), "the same elements take the same room");
-        Self { dtype: self.dtype, shape: self.shape.clone(), data: Data::Device(bytes), lod: self.lod.clone() }
+        assert_eq!(bytes.size(), self.0.data.memory(), "the same elements take the same room");
+        Self::of(Parts {
+            dtype: self.0.dtype,
+            shape: self.0.shape.clone(),
+            data: Data::Device(bytes),
+            lod: self.0.lod.clone(),
+        })
     }
 
     /// Returns the elements of a string tensor. They are empty for any other type.
     pub fn strings(&self) -> &[Bytes] {
-        if let Data::Strings(strings) = &self.data { strings } else { &[] }
+        if let Data::Strings(strings) = &self.0.data { strings } else { &[] }
     }
 
     /// Returns the elements as numbers. It is too slow for the request path.
     pub fn values(&self) -> impl Iterator<Item = f64> {
-        self.bytes().chunks_exact(self.dtype.size().max(1)).map(|element| self.dtype.decode(element))
+        self.bytes().chunks_exact(self.0.dtype.size().max(1)).map(|element| self.0.dtype.decode(element))
     }
 
     /// Returns the size of the first dimension, or 0 for a scalar, which cannot be sliced.
     pub fn rows(&self) -> usize {
-        self.shape.first().copied().unwrap_or(0)
+        self.0.shape.first().copied().unwrap_or(0)
     }
 
     /// Returns the number of batch items: outer sequences if the tensor has offsets, and otherwise rows.
     pub fn items(&self) -> usize {
-        self.lod.levels().first().map_or(self.rows(), |outer| outer.len() - 1)
+        self.0.lod.levels().first().map_or(self.rows(), |outer| outer.len() - 1)
     }
 
     pub fn slice_items(&self, items: Range<usize>) -> Self {
-        let (lod, rows) = self.lod.slice(items);
-        let per_row: usize = self.shape[1..].iter().product();
+        let (lod, rows) = self.0.lod.slice(items);
+        let per_row: usize = self.0.shape[1..].iter().product();
         let data = self.slice_data(rows.start * per_row..rows.end * per_row);
-        let mut shape = self.shape.clone();
+        let mut shape = self.0.shape.clone();
         shape[0] = rows.len();
-        Self { dtype: self.dtype, shape, data, lod }
+        Self::of(Parts { dtype: self.0.dtype, shape, data, lod })
     }
 
     /// Keeps the range `places` of one axis. The result is a view for the first axis, and a copy for any other.
-    pub fn slice_axis(mut self, axis: usize, places: Range<usize>) -> Self {
-        if places.len() == self.shape[axis] {
+    pub fn slice_axis(self, axis: usize, places: Range<usize>) -> Self {
+        if places.len() == self.0.shape[axis] {
             return self;
         }
         if axis == 0 {
             return self.slice_items(places);
         }
-        let inner: usize = self.shape[axis + 1..].iter().product();
-        let whole = (self.shape[axis] * inner).max(1);
+        let inner: usize = self.0.shape[axis + 1..].iter().product();
+        let whole = (self.0.shape[axis] * inner).max(1);
         let kept = places.start * inner..places.end * inner;
-        self.data = match &self.data {
+        let data = match &self.0.data {
             Data::Strings(strings) => {
                 Data::Strings(strings.chunks(whole).flat_map(|run| &run[kept.clone()]).cloned().collect())
             }
             Data::Dense(_) | Data::Device(_) => {
                 let bytes = self.bytes();
                 let mut out = Buffer::with_capacity(bytes.len() / whole * kept.len());
-                let element = self.dtype.size();
+                let element = self.0.dtype.size();
                 let kept = kept.start * element..kept.end * element;
                 bytes.chunks(whole * element).for_each(|run| out.extend_from_slice(&run[kept.clone()]));
                 Data::Dense(out.freeze())
             }
         };
-        self.shape[axis] = places.len();
-        self
+        let mut shape = self.0.shape.clone();
+        shape[axis] = places.len();
+        Self::of(Parts { dtype: self.0.dtype, shape, data, lod: self.0.lod.clone() })
     }
 
     /// Joins one or more tensors along an axis. Returns `None` if their other dimensions differ.
     pub fn join_along(axis: usize, parts: &[&Self]) -> Option<Self> {
-        let mut shape = parts[0].shape.clone();
+        let mut shape = parts[0].0.shape.clone();
         let (leading, trailing) = shape.get(..axis).zip(shape.get(axis + 1..))?;
-        if parts.iter().any(|part| part.shape.get(..axis).zip(part.shape.get(axis + 1..)) != Some((leading, trailing)))
+        if parts
+            .iter()
+            .any(|part| part.0.shape.get(..axis).zip(part.0.shape.get(axis + 1..)) != Some((leading, trailing)))
         {
             return None;
         }
@@ -338,19 +359,19 @@ impl Tensor {
         }
         let lines: usize = leading.iter().product();
         let line = |part: &Self, line: usize| {
-            let length = part.shape[axis..].iter().product();
+            let length = part.0.shape[axis..].iter().product();
             part.slice_elements(line * length, &[length])
         };
         let stretches: Vec<Self> = (0..lines).flat_map(|at| parts.iter().map(move |part| line(part, at))).collect();
-        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+        shape[axis] = parts.iter().map(|part| part.0.shape[axis]).sum();
         let joined = if stretches.is_empty() { parts[0].clone() } else { Gather::new(&stretches, &[]).to_tensor() };
         joined.reshaped(shape)
     }
 
     /// Returns the tensor, copied if its elements are not aligned for their type.
     pub fn aligned(self) -> Self {
-        match &self.data {
-            Data::Dense(bytes) if !bytes.is_empty() && bytes.as_ptr().align_offset(self.dtype.size()) != 0 => {
+        match &self.0.data {
+            Data::Dense(bytes) if !bytes.is_empty() && bytes.as_ptr().align_offset(self.0.dtype.size()) != 0 => {
                 Gather::single(&self).to_tensor()
             }
             _ => self,
@@ -359,11 +380,16 @@ impl Tensor {
 
     /// Returns whether the elements start inside `other`'s, in the host's memory.
     pub fn shares_memory_with(&self, other: &Self) -> bool {
-        matches!((&self.data, &other.data), (Data::Dense(own), Data::Dense(all)) if all.as_ptr_range().contains(&own.as_ptr()))
+        matches!((&self.0.data, &other.0.data), (Data::Dense(own), Data::Dense(all)) if all.as_ptr_range().contains(&own.as_ptr()))
     }
 
     /// Returns a copy that keeps no larger buffer alive.
     pub fn detached(&self) -> Self {
-        Self { dtype: self.dtype, shape: self.shape.clone(), data: self.data.detached(), lod: self.lod.clone() }
+        Self::of(Parts {
+            dtype: self.0.dtype,
+            shape: self.0.shape.clone(),
+            data: self.0.data.detached(),
+            lod: self.0.lod.clone(),
+        })
     }
 }

@@ -77,7 +77,7 @@ fn load(arguments: &[String]) -> Result<Loaded> {
 }
 
 async fn infer(version: &Version, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    version.infer(inputs, RequestContext::default(), &Spent::default()).await
+    version.infer(inputs, &RequestContext::default(), &Spent::default()).await
 }
 
 impl Bench {

@@ -9,7 +9,7 @@ use crate::{
     base::error::{Error, Result},
     codec::{
         chunks::Chunks,
-        protobuf::{check_reply_size, delimited_length, open, packed, text},
+        protobuf::{check_reply_size, delimited_length, open, packed, packed_length, text},
         status,
     },
 };
@@ -18,7 +18,7 @@ use crate::{
 const FINAL: &[u8] = b"\x0a\x15triton_final_response\x12\x02\x08";
 
 /// `is_last` is given for a message of a stream.
-fn head(out: &mut impl BufMut, [model, version, id]: [&str; 3], is_last: Option<bool>) {
+fn head(out: &mut Vec<u8>, [model, version, id]: [&str; 3], is_last: Option<bool>) {
     let present = [(1, model), (2, version), (3, id)].into_iter().filter(|field| !field.1.is_empty());
     present.for_each(|(number, value)| text(out, number, value.as_bytes()));
     if let Some(is_last) = is_last {
@@ -30,7 +30,7 @@ fn head(out: &mut impl BufMut, [model, version, id]: [&str; 3], is_last: Option<
 
 /// Writes one entry of the map of `InferParameter`.
 #[cold]
-fn parameter(out: &mut impl BufMut, key: &str, value: &Value) {
+fn parameter(out: &mut Vec<u8>, key: &str, value: &Value) {
     let mut choice = Vec::new();
     match (value, value.as_i64(), value.as_u64()) {
         (Value::Bool(value), ..) => encoding::bool::encode(1, value, &mut choice),
@@ -47,16 +47,16 @@ fn parameter(out: &mut impl BufMut, key: &str, value: &Value) {
 /// Writes the reply. With `is_last`, it is wrapped in a `ModelStreamInferResponse`, which says whether more follow.
 pub fn write(reply: &Reply, is_last: Option<bool>) -> Result<Chunks> {
     let mut out = Chunks::default();
-    let mut tensor = Vec::with_capacity(64);
     out.tail().reserve(256);
     reply.parameters.iter().for_each(|(key, value)| parameter(out.tail(), key, value));
     head(out.tail(), [&reply.model, itoa::Buffer::new().format(reply.version), &reply.id], is_last);
     for output in &reply.outputs {
-        tensor.clear();
-        text(&mut tensor, 1, output.name.as_bytes());
-        text(&mut tensor, 2, output.tensor.dtype().kserve_name().as_bytes());
-        packed(&mut tensor, 3, output.tensor.shape().iter().map(|&size| size as u64));
-        text(out.tail(), 5, &tensor);
+        let texts = [(1, output.name.as_str()), (2, output.tensor.dtype().kserve_name())];
+        let shape = output.tensor.shape().iter().map(|&size| size as u64);
+        let length: usize = texts.iter().map(|(number, value)| delimited_length(*number, value.len())).sum();
+        open(out.tail(), 5, length + packed_length(3, shape.clone()));
+        texts.iter().for_each(|(number, value)| text(out.tail(), *number, value.as_bytes()));
+        packed(out.tail(), 3, shape);
     }
     for output in &reply.outputs {
         let bytes = if output.options.span.is_some() { Default::default() } else { output.tensor.data().packed() };

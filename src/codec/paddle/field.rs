@@ -39,7 +39,7 @@ pub const NUMERIC: [Field; 8] = [
 ];
 
 pub fn field_of(dtype: DType) -> Field {
-    NUMERIC.into_iter().chain([STRINGS]).find(|field| field.carries == Some(dtype)).unwrap_or(RAW)
+    *NUMERIC.iter().chain([&STRINGS]).find(|field| field.carries == Some(dtype)).unwrap_or(&RAW)
 }
 
 /// Collects the fields of a `Tensor` message, which may come in any order.
@@ -55,12 +55,15 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn finish(self) -> Result<Feed> {
-        let label = if self.name.is_empty() { self.alias.clone() } else { self.name.clone() };
-        self.into_feed().map_err(|error| error.about(format_args!("tensor {}", quote(&label))))
+    pub fn finish(mut self) -> Result<Feed> {
+        let (dtype, data, lod) = self.take_contents().map_err(|error| {
+            error.about(format_args!("tensor {}", quote(if self.name.is_empty() { &self.alias } else { &self.name })))
+        })?;
+        let short_shape = matches!(dtype, DType::F16 | DType::U8 | DType::I8 | DType::String);
+        Ok(Feed { name: self.name, alias: self.alias, dtype, shape: self.shape, short_shape, data, lod })
     }
 
-    fn into_feed(mut self) -> Result<Feed> {
+    fn take_contents(&mut self) -> Result<(DType, Data, Lod)> {
         if self.name.is_empty() && self.alias.is_empty() {
             bail!(InvalidInput, "it has neither `name` nor `alias_name`; give it one");
         }
@@ -83,9 +86,7 @@ impl Draft {
             None if dtype == DType::String => Data::Strings(Vec::new()),
             None => Data::Dense(Bytes::new()),
         };
-        let short_shape = matches!(dtype, DType::F16 | DType::U8 | DType::I8 | DType::String);
-        let lod = Lod::from_flat(self.lod)?;
-        Ok(Feed { name: self.name, alias: self.alias, dtype, shape: self.shape, short_shape, data, lod })
+        Ok((dtype, data, Lod::from_flat(self.lod.iter().copied())?))
     }
 }
 

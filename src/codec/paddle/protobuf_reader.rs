@@ -107,10 +107,18 @@ fn tensor(body: &Bytes, mut rest: &[u8], all_strings: &mut usize, charge: &mut C
             _ => {}
         }
     }
-    let numeric = numeric.into_iter().map(|(field, elements)| (field, elements.into_bytes(body)));
-    let dense = numeric.chain([(field::RAW, body.slice_ref(raw))]);
-    draft.data.extend(dense.filter(|(_, bytes)| !bytes.is_empty()).map(|(field, bytes)| (field, Data::Dense(bytes))));
-    draft.data.extend((!strings.is_empty()).then_some((field::STRINGS, Data::Strings(strings))));
+    for (field, elements) in &mut numeric {
+        let bytes = std::mem::take(elements).into_bytes(body);
+        if !bytes.is_empty() {
+            draft.data.push((*field, Data::Dense(bytes)));
+        }
+    }
+    if !raw.is_empty() {
+        draft.data.push((field::RAW, Data::Dense(body.slice_ref(raw))));
+    }
+    if !strings.is_empty() {
+        draft.data.push((field::STRINGS, Data::Strings(strings)));
+    }
     draft.lod.append(&mut inner_lod);
     draft.finish()
 }

@@ -1,7 +1,6 @@
 //! Writes a binary `Response` or `Request`. Floats and raw bytes leave as views of the engine's output.
 
 use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{encode_varint, int32, uint64};
 use smallvec::SmallVec;
 
 use super::field::{self, Field};
@@ -13,7 +12,7 @@ use crate::{
     },
     codec::{
         chunks::Chunks,
-        protobuf::{check_reply_size, delimited_length, open, packed, text},
+        protobuf::{check_reply_size, delimited_length, integer, open, packed, text, varint},
     },
 };
 
@@ -22,13 +21,16 @@ pub fn write(response: &Response, call: [i64; 2]) -> Result<Chunks> {
     let mut out = Chunks::default();
     out.tail().reserve(256);
     for output in &response.outputs {
-        let tensors = output.tensors.iter().map(Encoded::output).collect::<Result<SmallVec<[_; 2]>>>()?;
+        let mut tensors = SmallVec::<[_; 2]>::new();
+        for fetched in &output.tensors {
+            tensors.push(Encoded::output(fetched)?);
+        }
         let length = tensors.iter().map(|tensor| delimited_length(1, tensor.length())).sum::<usize>();
         open(out.tail(), 1, length + delimited_length(2, output.node.len()));
-        for tensor in tensors {
+        for tensor in &mut tensors {
             open(out.tail(), 1, tensor.length());
             out.tail().put_slice(&tensor.head);
-            out.push(tensor.data);
+            out.push(std::mem::take(&mut tensor.data));
         }
         text(out.tail(), 2, output.node.as_bytes());
     }
@@ -48,7 +50,7 @@ pub fn write_request(request: &Request) -> Result<Vec<Bytes>> {
         pieces.extend([[start, tensor.head].concat().into(), tensor.data]);
     }
     request.fetches.iter().for_each(|name| text(&mut rest, 2, name.as_bytes()));
-    uint64::encode(4, &request.context.log_id, &mut rest);
+    integer(&mut rest, 4, request.context.log_id as i64);
     pieces.push(rest.into());
     if pieces.iter().map(Bytes::len).sum::<usize>() > i32::MAX as usize {
         bail!(TooLarge, "the request to the next server would be over protobuf's limit of 2 GiB; send less at once");
@@ -89,7 +91,7 @@ impl Encoded {
 
     fn new(mut head: Vec<u8>, [name, alias]: [&str; 2], dtype: DType, elem_type: i32, elements: &Data) -> Self {
         if elem_type != 0 {
-            int32::encode(10, &elem_type, &mut head);
+            integer(&mut head, 10, elem_type.into());
         }
         text(&mut head, 13, name.as_bytes());
         text(&mut head, 14, alias.as_bytes());
@@ -114,13 +116,13 @@ pub fn data(elements: &Data, field: Field) -> Bytes {
         Data::Strings(strings) => {
             let mut out =
                 Buffer::with_capacity(strings.iter().map(|string| delimited_length(field.number, string.len())).sum());
-            strings.iter().for_each(|string| text(&mut *out, field.number, string));
+            strings.iter().for_each(|string| text(&mut out, field.number, string));
             return out.freeze();
         }
     };
     let varints = |values: &mut dyn Iterator<Item = i64>| {
         let mut out = Buffer::with_capacity(bytes.len() / 2);
-        values.for_each(|value| encode_varint(value as u64, &mut *out));
+        values.for_each(|value| varint(&mut out, value as u64));
         out.freeze()
     };
     match field.scalar {

@@ -32,7 +32,7 @@ impl Op for Infer {
     fn run<'a>(&'a self, mut inputs: Vec<Tensor>, scope: Scope<'a>) -> BoxFuture<'a, Result<Vec<Tensor>>> {
         Box::pin(async move {
             let sequences = Sequences::take(&mut inputs, self.signature());
-            let outputs = self.0.infer(inputs, scope.context.clone(), &self.1.spent).await?;
+            let outputs = self.0.infer(inputs, scope.context, &self.1.spent).await?;
             sequences.pass_on(outputs, self.signature())
         })
     }

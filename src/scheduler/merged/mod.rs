@@ -172,7 +172,7 @@ impl Batcher {
     }
 
     /// Runs one request, whose `inputs` are in the signature's order. Dropping the future takes it out of the queue.
-    pub async fn infer(&self, inputs: Vec<Tensor>, context: RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
+    pub async fn infer(&self, inputs: Vec<Tensor>, context: &RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
         let MergedRows { runner, executors } = &*self.dispatcher.scheduler;
         let queue = &*self.dispatcher.queue;
         let policy = &queue.policy;
@@ -216,7 +216,7 @@ impl Batcher {
                 "{rows} rows are more than {MOST_PIECES} batches of {size}; send fewer, or raise `batch_infer_size`"
             );
         }
-        let (job, receiver) = Job::new(work, context, since);
+        let (job, receiver) = Job::new(work, context.clone(), since);
         let guard =
             if coalesces { queue.push_without_waking(job.clone())? } else { queue.push(job.clone()).map(|()| None)? };
         let pending = Pending::new(queue, job);

@@ -127,9 +127,9 @@ impl Runner {
     pub fn run_batch(&self, executor: &mut dyn Executor, batch: &[Piece<Work>]) -> Duration {
         let started = Instant::now();
         let outcome = catch_panic(|| {
-            let slices: Vec<Option<Work>> =
+            let slices: SmallVec<[Option<Work>; 1]> =
                 batch.iter().map(|piece| piece.items.clone().map(|items| piece.job.work.slice(items))).collect();
-            let parts: Vec<Part> = batch
+            let parts: SmallVec<[Part; 8]> = batch
                 .iter()
                 .zip(&slices)
                 .map(|(piece, slice)| Part { piece, work: slice.as_ref().unwrap_or(&piece.job.work) })
@@ -220,7 +220,7 @@ impl Runner {
                 continue;
             };
             // The pieces' outputs are all kept until the last has run, and are then copied into one.
-            let bytes: usize = outputs.iter().map(|output| size_of::<Tensor>() + output.data().memory()).sum();
+            let bytes: usize = outputs.iter().map(|output| Tensor::OVERHEAD + output.data().memory()).sum();
             if job.kept_bytes.fetch_add(bytes, Relaxed) + bytes > self.max_engine_bytes / 2 {
                 job.finish(Err(error!(
                     TooLarge,

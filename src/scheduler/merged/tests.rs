@@ -35,6 +35,7 @@ use crate::{
 
 static POOL: LazyLock<ThreadPool> = LazyLock::new(|| ThreadPool::start().unwrap());
 static SUPERVISOR: LazyLock<Arc<Supervisor>> = LazyLock::new(|| Supervisor::new(Default::default(), &POOL.spawner));
+static USUAL: LazyLock<RequestContext> = LazyLock::new(RequestContext::default);
 static SPENT: LazyLock<Spent> = LazyLock::new(Spent::default);
 
 const POISON: f64 = 666.0;
@@ -223,7 +224,7 @@ fn every_answer_equals_the_solo_answer() {
             let inputs = random_request(&mut random, lod_levels, specials);
             let cancels = random.u8(..8) == 0;
             let expected = crate::base::error::catch_panic(|| compute(&inputs));
-            let answer = batcher.infer(inputs, RequestContext::default(), &SPENT);
+            let answer = batcher.infer(inputs, &USUAL, &SPENT);
             async move {
                 if let Some(answer) = if cancels { answer.now_or_never() } else { Some(answer.await) } {
                     assert_eq!(answer, expected, "seed {seed}");
@@ -245,7 +246,7 @@ fn row(value: f64) -> Vec<Tensor> {
 
 /// Polls the request once, which queues it.
 fn queued(batcher: &Batcher, value: f64, context: RequestContext) -> impl Future<Output = Result<Vec<Tensor>>> {
-    let answer = batcher.infer(row(value), context, &SPENT).shared();
+    let answer = async move { batcher.infer(row(value), &context, &SPENT).await }.shared();
     _ = answer.clone().now_or_never();
     answer
 }
@@ -256,8 +257,7 @@ fn a_broken_engine_costs_two_runs_a_batch_and_can_recover() {
     let (batcher, _) = start(&engine, &BatchSpec { delay: Duration::from_secs(30), ..spec() });
     engine.broken.store(true, Relaxed);
     engine.runs.store(0, Relaxed);
-    let answers =
-        block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), RequestContext::default(), &SPENT))));
+    let answers = block_on(join_all((0..32).map(|value| batcher.infer(row(value.into()), &USUAL, &SPENT))));
     assert!(answers.iter().all(|answer| answer.as_ref().is_err_and(|error| error.kind == Kind::EngineBroken)));
     assert_eq!((engine.runs.load(Relaxed), batcher.is_broken()), (2, true));
     engine.broken.store(false, Relaxed);
@@ -300,7 +300,7 @@ fn a_request_has_the_same_spans_whether_it_runs_in_place_or_from_the_queue() {
         let queue = Arc::new(SpanQueue::new(3, 3));
         let root = OpenSpan::root(queue.clone(), None, "", "request", Instant::now());
         let context = RequestContext { span: Some(root.context().clone()), lends_thread, ..RequestContext::default() };
-        block_on(batcher.infer(row(1.0), context, &SPENT)).unwrap();
+        block_on(batcher.infer(row(1.0), &context, &SPENT)).unwrap();
         let spans = queue.next_batch(Duration::from_secs(60)).unwrap();
         assert!(spans.iter().map(|span| span.name.as_str()).eq(["queue", "engine", "batch"]));
         assert_eq!(spans[1].parent, Some(spans[2].id));
@@ -312,7 +312,7 @@ fn a_request_has_the_same_spans_whether_it_runs_in_place_or_from_the_queue() {
 fn the_next_version_warms_up_on_the_shapes_of_recent_requests_but_not_their_values() {
     let (live, _) = start(&fake_engine(None, 0), &spec());
     let request = vec![Tensor::from_values(DType::F32, &[3, 11], [77.0; 33]), row(0.0).remove(1)];
-    block_on(live.infer(request, RequestContext::default(), &SPENT)).unwrap();
+    block_on(live.infer(request, &USUAL, &SPENT)).unwrap();
 
     let next = fake_engine(None, 0);
     let trial_plan = TrialPlan { recent: live.recent_shapes(), ..TrialPlan::default() };
@@ -336,7 +336,7 @@ fn an_executor_is_idle_again_before_its_answer_leaves() {
     let (sender, was_idle) = mpsc::channel();
     let waker = Waker::from(Arc::new(Witness(batcher.dispatcher.scheduler.clone(), sender)));
     let gate = engine.gate.lock();
-    let mut answer = pin!(batcher.infer(row(1.0), RequestContext::default(), &SPENT));
+    let mut answer = pin!(batcher.infer(row(1.0), &USUAL, &SPENT));
     assert!(answer.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
     drop(gate);
     assert_eq!(was_idle.recv_timeout(Duration::from_secs(60)), Ok(true));

@@ -60,12 +60,17 @@ enum Batching {
 
 impl Version {
     /// Runs tensors, which are in the signature's order. Dropping the future cancels the request.
-    pub async fn infer(&self, inputs: Vec<Tensor>, mut context: RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
-        context.enter_model(&self.spec.key);
+    pub async fn infer(&self, inputs: Vec<Tensor>, context: &RequestContext, spent: &Spent) -> Result<Vec<Tensor>> {
+        let traced = context.span.is_some().then(|| {
+            let mut own = Box::new(context.clone());
+            own.enter_model(&self.spec.key);
+            own
+        });
+        let context = traced.as_deref().unwrap_or(context);
         match &self.batching {
             Batching::Rows(batcher) => batcher.infer(inputs, context, spent).await,
             Batching::Instances(batcher) if !self.is_decoupled() => {
-                let part = batcher.answers(inputs, &[], context, spent).next().await;
+                let part = batcher.answers(inputs, &[], context.clone(), spent).next().await;
                 Ok(part.expect("a model that is not decoupled closes a request with its answer").outcome?.tensors)
             }
             _ => bail!(Internal, "{} does not give one answer of tensors; please report this", self.spec.key),

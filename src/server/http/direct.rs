@@ -56,7 +56,7 @@ fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) 
         Ok(httparse::Status::Partial) if bytes.len() < LARGEST => return Found::Unfinished,
         _ => return Found::Other,
     };
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'%'..=b'/' | b':' | b'=' | b'?' | b'_');
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'&'..=b'/' | b':' | b'=' | b'?' | b'_');
     let (method, target) = match (request.method, request.path, request.version) {
         (Some("POST"), Some(target), Some(1)) => (&Method::POST, target),
         (Some("GET"), Some(target), Some(1)) => (&Method::GET, target),
@@ -81,18 +81,17 @@ fn find<'a>(bytes: &'a [u8], room: &'a mut [MaybeUninit<httparse::Header<'a>>]) 
         }
     }
     let end = start + length.unwrap_or(0);
-    if end > LARGEST || may_stream(target) || !target.starts_with('/') || !target.bytes().all(is_plain) {
+    if end > LARGEST || !target.starts_with('/') || !target.bytes().all(is_plain) {
+        return Found::Other;
+    }
+    let mark = target.bytes().position(|byte| byte == b'?');
+    let (path, query) = mark.map_or((target, ""), |mark| (&target[..mark], &target[mark + 1..]));
+    // The reply to `generate_stream` comes in chunks, which only hyper writes.
+    if path.trim_end_matches('/').ends_with("_stream") {
         return Found::Other;
     }
     let Some(body) = bytes.get(start..end) else { return Found::Unfinished };
-    let mark = target.bytes().position(|byte| byte == b'?');
-    let (path, query) = mark.map_or((target, ""), |mark| (&target[..mark], &target[mark + 1..]));
     Found::Whole(Head { method, path, query, is_http2: false, headers: request.headers }, body, end)
-}
-
-/// Returns whether the reply may come in chunks, which only hyper writes.
-fn may_stream(target: &str) -> bool {
-    target.contains("_stream") || target.contains('%')
 }
 
 pub async fn serve(socket: &mut TrackedSocket<'_>, peer: Peer) -> Ending {
@@ -173,7 +172,7 @@ fn write_head(Reply { status, headers, request_id: id, .. }: &Reply, length: usi
     }
     out.clear();
     let reason = status.canonical_reason().unwrap_or("");
-    let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
+    let mut put = |parts: &[&[u8]]| append(out, parts);
     put(&[b"HTTP/1.1 ", status.as_str().as_bytes(), b" ", reason.as_bytes()]);
     headers.iter().for_each(|(name, value)| put(&[b"\r\n", name.as_ref(), b": ", value.as_bytes()]));
     put(&[b"\r\n", request_id::HEADER.as_bytes(), b": ", id.as_bytes()]);
@@ -185,4 +184,10 @@ fn write_head(Reply { status, headers, request_id: id, .. }: &Reply, length: usi
         }
         put(&[b"\r\ncontent-length: ", itoa::Buffer::new().format(length).as_bytes(), line.as_bytes()]);
     });
+}
+
+/// One copy of this loop runs faster than five, since a small request's time follows the code that it touches.
+#[inline(never)]
+fn append(out: &mut Vec<u8>, parts: &[&[u8]]) {
+    parts.iter().for_each(|part| out.extend_from_slice(part));
 }

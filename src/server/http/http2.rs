@@ -26,9 +26,11 @@ use crate::{
     codec::chunks::Chunks,
     server::{
         body::{Incoming, ReplyBody, RequestBody, Streamed},
+        exchange::grpc_success,
         guard::Peer,
         head::{Head, Headers},
         routes,
+        state::pin_in_place,
     },
 };
 
@@ -86,7 +88,7 @@ pub async fn serve(socket: TrackedSocket<'_>, state: &Arc<Connection>, mut peer:
         {
             state.unclaimed.store(0, Relaxed);
             pausable.is_paused.store(true, SeqCst);
-            let mut stream = Box::pin(answer(InFlight::new(state.clone()), peer, request, respond));
+            let mut stream = pin_in_place(|| answer(InFlight::new(state.clone()), peer, request, respond));
             if stream.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
                 tokio::spawn(stream);
             }
@@ -123,7 +125,7 @@ async fn answer(
         })
         .await?
     };
-    let (mut response, ReplyBody { mut data, trailers, stream, unread }) = reply.into_parts();
+    let (mut response, ReplyBody { mut data, is_grpc_success, stream, unread }) = reply.into_parts();
     if let Some(page) = data.as_mut().filter(|data| data.charge.is_none() && data.remaining() > ALWAYS_SENT) {
         let mut charge = state.account.charge(0);
         if let Err(error) = charge.hold_reply(page.remaining()) {
@@ -133,15 +135,17 @@ async fn answer(
         }
         page.charge = Some(charge);
     }
-    if let Some(data) = data.as_ref().filter(|_| trailers.is_none()) {
+    if let Some(data) = data.as_ref().filter(|_| !is_grpc_success) {
         response.headers_mut().insert(CONTENT_LENGTH, data.remaining().into());
     }
     let data = data.filter(|_| wants_body);
     let mut out = respond.send_response(response, data.is_none() && stream.is_none()).ok()?;
     if let Some(mut data) = data {
         data.await_reading(&state.account);
-        out.send_data(data, trailers.is_none()).ok()?;
-        trailers.map_or(Ok(()), |trailers| out.send_trailers(trailers)).ok()?;
+        out.send_data(data, !is_grpc_success).ok()?;
+        if is_grpc_success {
+            out.send_trailers(grpc_success()).ok()?;
+        }
     }
     if let Some(mut rest) = unread {
         // Ending now would reset the stream, and curl then drops the reply that refused it.

@@ -176,6 +176,10 @@ impl AsyncWrite for TrackedSocket<'_> {
         cx: &mut task::Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // A vectored write costs the kernel more, and h2 asks for one even if it has a single piece.
+        if let [only] = slices {
+            return self.poll_write(cx, only);
+        }
         if slices.iter().any(|slice| !slice.is_empty()) && self.probe.take_lead() {
             return Poll::Ready(Ok(1));
         }

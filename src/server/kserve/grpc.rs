@@ -19,7 +19,7 @@ use crate::{
     },
     codec::{compression::Compression, parse_cost, status},
     server::{
-        driver::{self, Message},
+        driver,
         exchange::{Exchange, grpc_failure, grpc_reply},
         head::Reply,
         shared_memory::RegionKind::{Cuda, System},
@@ -75,9 +75,10 @@ pub async fn route(server: &Arc<ServerState>, exchange: &mut Exchange<'_>) -> Re
 
 async fn unary(exchange: &mut Exchange<'_>) -> Result<Reply> {
     let mut protocol = KServe::new(Transport::Grpc, exchange.role);
-    let preferred = exchange.preferred_encoding();
-    let message =
-        exchange.read().await.map(|message| Message { accepted: preferred.unwrap_or(message.accepted), ..message });
+    let mut message = exchange.read().await;
+    if let (Ok(message), Some(preferred)) = (&mut message, exchange.preferred_encoding()) {
+        message.accepted = preferred;
+    }
     let encoded = driver::serve(exchange.server, &mut protocol, message, &mut exchange.observation).await?;
     Ok(grpc_reply(encoded.body, encoded.compression))
 }

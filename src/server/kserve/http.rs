@@ -169,11 +169,16 @@ async fn infer(exchange: &mut Exchange<'_>, [name, version]: [&str; 2]) -> Resul
     let mut protocol = KServe::new(Transport::Http { json_length: length.clone().unwrap_or(None) }, exchange.role);
     protocol.infer.model = name.into();
     protocol.infer.version = version.into();
-    let message = exchange.read().await.and_then(|message| length.map(|_| message));
+    let mut message = exchange.read().await;
+    if let (Ok(_), Err(error)) = (&message, length) {
+        message = Err(error);
+    }
     let outcome = driver::serve(exchange.server, &mut protocol, message, &mut exchange.observation).await;
     let Encoded { body, compression, info: length } = outcome?;
     let mut response = reply(if length.is_some() { BINARY } else { JSON }, body, compression);
-    response.headers.extend(length.map(|length| (HeaderName::from_static(JSON_LENGTH), length.into())));
+    if let Some(length) = length {
+        response.set(HeaderName::from_static(JSON_LENGTH), length.into());
+    }
     Ok(response)
 }
 

@@ -35,7 +35,7 @@ use crate::{
         half_close::Probe,
         observe::{Arrival, Observation},
         patience::Patience,
-        state::{ServerState, stopping},
+        state::{ServerState, pin_in_place, stopping},
         timers::{Timer, Timers},
     },
 };
@@ -91,7 +91,7 @@ pub async fn serve(
                 // is closed instead, it connects again.
                 Ok(Some(_)) if server.spec.closes_brpc && is_draining => open = false,
                 Ok(Some(frame)) => {
-                    calls.push(answer(server, frame, &peer, is_draining));
+                    calls.push(pin_in_place(|| answer(server, frame, &peer, is_draining)));
                     arriving = None;
                     closing = closing || over_limit;
                     told_of_drain = is_draining;
@@ -115,54 +115,49 @@ pub async fn serve(
         let reads = open && !is_waiting && (!is_full || decoder.is_in_body());
         let owes_reply = !calls.is_empty();
         // In this order, every reply that is ready joins the buffer before it is written.
-        let timer = tokio::select! {
-            biased;
-            Some((id, request_id, reply)) = calls.next() => {
+        let event = poll_fn(|cx| {
+            let mut has_replies = false;
+            while let Poll::Ready(Some((id, request_id, reply))) = calls.poll_next_unpin(cx) {
+                has_replies = true;
                 just_answered |= reply.is_ok();
                 out.push(id, &request_id, reply, account);
-                continue;
             }
-            event = poll_fn(|cx| {
-                if !is_sent && let Poll::Ready(written) = out.poll_send(stream, account, cx) {
-                    return Poll::Ready(written.map_or(Event::Gone, |()| Event::Wrote));
-                }
-                if reads {
-                    return pin!(stream.read_buf(&mut decoder.space())).poll(cx).map(Event::of_read);
-                }
-                if is_waiting && patience.retry_soon(cx) {
-                    return Poll::Ready(Event::Retry);
-                }
-                if is_sent && owes_reply && (has_ended || stream.is_peer_closed(cx)) {
-                    return out.probe.poll_gone(stream, brpc::MAGIC[0], cx).map(|()| Event::Gone);
-                }
-                Poll::Pending
-            }) => {
-                match event {
-                    Event::Wrote => quiet_for = Duration::ZERO,
-                    Event::Read(count) => {
-                        account.add_traffic(count);
-                        fresh_bytes = true;
-                    }
-                    Event::Ended => {
-                        has_ended = true;
-                        open = false;
-                    }
-                    Event::Retry => {}
-                    // Dropping the calls cancels them.
-                    Event::Gone => return,
-                }
-                continue;
+            if has_replies {
+                return Poll::Ready(Event::Answered);
             }
-            timer = timers.next() => timer,
-        };
-        match timer {
-            Timer::DrainCheck if closing => {}
+            if !is_sent && let Poll::Ready(written) = out.poll_send(stream, account, cx) {
+                return Poll::Ready(written.map_or(Event::Gone, |()| Event::Wrote));
+            }
+            let on_socket = match () {
+                _ if reads => pin!(stream.read_buf(&mut decoder.space())).poll(cx).map(Event::of_read),
+                _ if is_waiting && patience.retry_soon(cx) => Poll::Ready(Event::Retry),
+                _ if is_sent && owes_reply && (has_ended || stream.is_peer_closed(cx)) => {
+                    out.probe.poll_gone(stream, brpc::MAGIC[0], cx).map(|()| Event::Gone)
+                }
+                _ => Poll::Pending,
+            };
+            if on_socket.is_ready() { on_socket } else { timers.poll_next().map(Event::Timer) }
+        });
+        match event.await {
+            Event::Answered | Event::Retry => {}
+            Event::Wrote => quiet_for = Duration::ZERO,
+            Event::Read(count) => {
+                account.add_traffic(count);
+                fresh_bytes = true;
+            }
+            Event::Ended => {
+                has_ended = true;
+                open = false;
+            }
+            // Dropping the calls cancels them.
+            Event::Gone => return,
+            Event::Timer(Timer::DrainCheck) if closing => {}
             // brpc cannot announce a close. A client that was just answered gets time to call again and be refused.
-            Timer::DrainCheck => {
+            Event::Timer(Timer::DrainCheck) => {
                 let uploading = decoder.unfinished().is_some() && !told_of_drain;
                 closing = calls.is_empty() && is_sent && !uploading && !std::mem::take(&mut just_answered);
             }
-            Timer::IdleCheck => {
+            Event::Timer(Timer::IdleCheck) => {
                 let unfinished = decoder.unfinished().filter(|_| reads);
                 arriving = unfinished.map(|(bytes, _)| match arriving {
                     None => (server.spec.read_timeout, bytes),
@@ -192,8 +187,9 @@ pub async fn serve(
     }
 }
 
-/// What happened on the socket.
+/// What a connection has waited for.
 enum Event {
+    Answered,
     Wrote,
     Read(usize),
     /// The client sends no more.
@@ -201,6 +197,7 @@ enum Event {
     /// It is time to see whether the budget has room for the next frame.
     Retry,
     Gone,
+    Timer(Timer),
 }
 
 impl Event {

@@ -7,7 +7,7 @@ use crate::{
     base::error::{Error, Result, bail, quote},
     codec::{compression::Compression, status},
     server::{
-        driver::{self, Encoded, Message},
+        driver::{self, Encoded},
         exchange::{Exchange, JSON, TEXT, grpc_failure, grpc_reply, page, reply, set_status},
         head::Reply,
     },
@@ -17,7 +17,14 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     let log_id = exchange.header("log-id").and_then(|text| text.parse().ok()).unwrap_or(0);
     exchange.observation.note_log_id(log_id);
     let mut paddle = Paddle::default();
-    let message = read(exchange, &mut paddle).await;
+    let mut message = match read_head(exchange, &mut paddle) {
+        Ok(()) => exchange.read().await,
+        Err(error) => Err(error),
+    };
+    // Paddle's clients read no other compression than gzip.
+    if let Some(message) = message.as_mut().ok().filter(|message| message.accepted != Compression::Gzip) {
+        message.accepted = Compression::None;
+    }
     match driver::serve(exchange.server, &mut paddle, message, &mut exchange.observation).await {
         Err(error) => failure(&error, exchange.is_grpc),
         Ok(Encoded { body, compression, .. }) if exchange.is_grpc => grpc_reply(body, compression),
@@ -30,7 +37,7 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
     }
 }
 
-async fn read(exchange: &mut Exchange<'_>, paddle: &mut Paddle) -> Result<Message> {
+fn read_head(exchange: &Exchange, paddle: &mut Paddle) -> Result<()> {
     exchange.server.check_connection(exchange.over_limit)?;
     let path = exchange.head.path;
     let Some((service, method)) = path.trim_matches('/').split_once('/') else {
@@ -41,12 +48,7 @@ async fn read(exchange: &mut Exchange<'_>, paddle: &mut Paddle) -> Result<Messag
         );
     };
     *paddle = Paddle::new(exchange.server, service, method, !exchange.is_grpc && is_json(exchange))?;
-    let mut message = exchange.read().await?;
-    // Paddle's clients read no other compression than gzip.
-    if message.accepted != Compression::Gzip {
-        message.accepted = Compression::None;
-    }
-    Ok(message)
+    Ok(())
 }
 
 /// As in brpc, any body that is not declared as protobuf is JSON, even one with curl's default form type.
