@@ -26,10 +26,31 @@ pub enum Place {
     ProtobufField(u32),
 }
 
-/// Returns the id as text, after the body's decoding has ended in `error`. A body that was refused for a limit is not
-/// searched, since that refusal must be quick.
+#[derive(Debug, PartialEq)]
+enum Id {
+    Text(String),
+    Number(u64),
+}
+
+/// Returns KServe's id, after the body's decoding has ended in `error`. A number is none: for `generate` it is an input
+/// or a parameter, whose value must stay out of the log.
 #[cold]
-pub fn find(body: &Bytes, place: Place, error: &Error, charge: &mut Charge) -> Option<String> {
+pub fn find_text(body: &Bytes, place: Place, error: &Error, charge: &mut Charge) -> Option<String> {
+    if let Id::Text(text) = find(body, place, error, charge)? { Some(text) } else { None }
+}
+
+/// Does what [`find_text`] does for Paddle's number, which JSON may have in quotes. It returns 0 if there is none.
+#[cold]
+pub fn find_log_id(body: &Bytes, place: Place, error: &Error, charge: &mut Charge) -> u64 {
+    match find(body, place, error, charge) {
+        Some(Id::Number(number)) => number,
+        Some(Id::Text(text)) => text.parse().or_else(|_| text.parse().map(i64::cast_unsigned)).unwrap_or(0),
+        None => 0,
+    }
+}
+
+/// A body that was refused for a limit is not searched, since that refusal must be quick.
+fn find(body: &Bytes, place: Place, error: &Error, charge: &mut Charge) -> Option<Id> {
     match place {
         _ if !matches!(error.kind, Kind::Malformed | Kind::InvalidInput) => None,
         Place::JsonKey(key) => in_json(&as_utf8(body, charge).ok()?, key),
@@ -37,15 +58,7 @@ pub fn find(body: &Bytes, place: Place, error: &Error, charge: &mut Charge) -> O
     }
 }
 
-/// Does what [`find`] does, for one of Paddle's numbers. It returns 0 if there is none.
-#[cold]
-pub fn find_log_id(body: &Bytes, place: Place, error: &Error, charge: &mut Charge) -> u64 {
-    // A pipeline's number is signed.
-    let parse = |text: String| text.parse().ok().or_else(|| text.parse().ok().map(i64::cast_unsigned));
-    find(body, place, error, charge).and_then(parse).unwrap_or(0)
-}
-
-fn in_json(body: &[u8], wanted: &str) -> Option<String> {
+fn in_json(body: &[u8], wanted: &str) -> Option<Id> {
     let mut reader = Reader::new(body.utf8_chunks().next()?.valid(), &DIALECT);
     let mut key = reader.next_key(true).ok()??;
     while key.decode() != wanted {
@@ -53,16 +66,18 @@ fn in_json(body: &[u8], wanted: &str) -> Option<String> {
         key = reader.next_key(false).ok()??;
     }
     match reader.peek().and_then(|peek| reader.value(peek)).ok()? {
-        Value::Text(text) => Some(text.decode().into()),
-        Value::Int(_) | Value::Large(_) => Some(reader.last_value().into()),
+        Value::Text(text) => Some(Id::Text(text.decode().into())),
+        // A pipeline's number is signed.
+        Value::Int(number) => Some(Id::Number(number.cast_unsigned())),
+        Value::Large(number) => Some(Id::Number(number)),
         _ => None,
     }
 }
 
-fn in_protobuf(mut body: &[u8], wanted: u32) -> Option<String> {
+fn in_protobuf(mut body: &[u8], wanted: u32) -> Option<Id> {
     match std::iter::from_fn(|| next_field(&mut body).ok()?).find(|field| field.0 == wanted)?.1 {
-        protobuf::Value::Varint(number) => Some(number.to_string()),
-        other => other.text("").ok().map(Into::into),
+        protobuf::Value::Varint(number) => Some(Id::Number(number)),
+        other => other.text("").ok().map(|text| Id::Text(text.into())),
     }
 }
 
@@ -73,23 +88,23 @@ mod tests {
     #[test]
     fn only_an_id_at_the_top_of_what_is_still_json_counts() {
         for (body, expected) in [
-            (&br#"{"x": [{"id": "inner"}, NaN], "id": "a\u0062"}"#[..], Some("ab")),
-            (br#" {"id": 18446744073709551615, "x": ["#, Some("18446744073709551615")),
-            (b"{\"id\": \"before\"}\xff\x00", Some("before")),
+            (&br#"{"x": [{"id": "inner"}, NaN], "id": "a\u0062"}"#[..], Some(Id::Text("ab".into()))),
+            (br#" {"id": 18446744073709551615, "x": ["#, Some(Id::Number(u64::MAX))),
+            (b"{\"id\": \"before\"}\xff\x00", Some(Id::Text("before".into()))),
             (br#"{"x": [1,, "id": "after"}"#, None),
             (br#"{"x": {"id": "inner"}}"#, None),
             (br#"{"id": ["list"]}"#, None),
             (br#"["id", "list"]"#, None),
             (b"", None),
         ] {
-            assert_eq!(in_json(body, "id").as_deref(), expected, "{}", body.escape_ascii());
+            assert_eq!(in_json(body, "id"), expected, "{}", body.escape_ascii());
         }
     }
 
     #[test]
     fn a_field_is_found_past_a_damaged_message_but_not_past_a_cut() {
-        assert_eq!(in_protobuf(b"\x0a\x02\xff\xff\x20\x2a", 4).as_deref(), Some("42"));
-        assert_eq!(in_protobuf(b"\x0a\x00\x1a\x02ab\x0a\x7f", 3).as_deref(), Some("ab"));
+        assert_eq!(in_protobuf(b"\x0a\x02\xff\xff\x20\x2a", 4), Some(Id::Number(42)));
+        assert_eq!(in_protobuf(b"\x0a\x00\x1a\x02ab\x0a\x7f", 3), Some(Id::Text("ab".into())));
         assert_eq!(in_protobuf(b"\x0a\x7f\x20\x2a", 4), None);
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::base::{
     details::{Parameters, ReplyDetails, memory_of},
     request::{Feed, Fetched, Form, NodeOutput, Request, Response, Types},
-    tensor::{Data, Lod, Name},
+    tensor::{Data, Lod, Name, Tensor},
 };
 
 pub struct Cache {
@@ -71,8 +71,8 @@ impl Cache {
 
     pub fn put(&self, key: u64, service: usize, request: &Request, response: &Response) {
         let tensors = response.outputs.iter().flat_map(|output| &output.tensors);
-        let answer_bytes: usize =
-            tensors.map(|each| size_of::<Fetched>() + memory(each.tensor.data(), each.tensor.lod())).sum();
+        let fixed = size_of::<Fetched>() + Tensor::OVERHEAD;
+        let answer_bytes: usize = tensors.map(|each| fixed + memory(each.tensor.data(), each.tensor.lod())).sum();
         let of_details = response.details.as_ref().map_or(0, |details| memory_of(&details.parameters));
         let bytes = size_of::<Entry>() + request_bytes(request) + answer_bytes + of_details;
         if bytes > self.capacity {
@@ -144,5 +144,16 @@ mod tests {
         assert!(cache.get(7, 0, &request("a")).is_some());
         assert!(cache.get(7, 0, &request("b")).is_none());
         assert!(cache.get(7, 1, &request("a")).is_none());
+    }
+
+    #[test]
+    fn outputs_without_elements_count_for_what_they_take() {
+        for (count, is_kept) in [(10, true), (100, false)] {
+            let empty = Fetched { name: "y".into(), alias: "y".into(), tensor: Tensor::absent() };
+            let outputs = vec![NodeOutput { node: "infer".into(), tensors: vec![empty; count] }];
+            let cache = Cache::new(10_000);
+            cache.put(7, 0, &Request::default(), &Response { outputs, ..Response::default() });
+            assert_eq!(cache.get(7, 0, &Request::default()).is_some(), is_kept);
+        }
     }
 }

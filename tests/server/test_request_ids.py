@@ -120,6 +120,11 @@ def test_an_id_that_follows_the_fault_in_a_body_names_the_failure(server, path, 
     assert logged(server, request_id=str(own))["model"] == "m"
 
 
+def test_a_number_called_id_is_a_value_of_generate_and_stays_out_of_the_log(server):
+    ours = plain(server.port, "POST", "/v2/models/m/generate", {"x": {}, "id": 41111111})[1]["X-Request-Id"]
+    assert re.fullmatch(OURS, ours) and logged(server, request_id=ours) and "41111111" not in server.log
+
+
 def test_paddles_log_id_names_a_tensor_that_cannot_be_decoded(server):
     bad = request(x=[[1]])
     bad.tensor[0].elem_type = 99

@@ -167,7 +167,7 @@ impl Infer {
     #[cold]
     pub fn find_id(&mut self, body: &Bytes, place: body_id::Place, error: &Error, charge: &mut Charge) {
         if self.id.is_empty() {
-            self.id = body_id::find(body, place, error, charge).unwrap_or_default().into();
+            self.id = body_id::find_text(body, place, error, charge).unwrap_or_default().into();
         }
     }
 
