@@ -24,11 +24,16 @@ pub enum Compression {
 impl Compression {
     /// Parses the value of `Content-Encoding` or `grpc-encoding`.
     pub fn from_header(value: Option<&str>) -> Result<Self> {
-        Ok(match value.map(str::to_ascii_lowercase).as_deref() {
-            None | Some("" | "identity") => Self::None,
-            Some("gzip" | "x-gzip") => Self::Gzip,
-            Some("deflate") => Self::Zlib,
-            Some(other) => {
+        value.map_or(Ok(Self::None), Self::from_name)
+    }
+
+    #[cold]
+    fn from_name(name: &str) -> Result<Self> {
+        Ok(match &*name.to_ascii_lowercase() {
+            "" | "identity" => Self::None,
+            "gzip" | "x-gzip" => Self::Gzip,
+            "deflate" => Self::Zlib,
+            other => {
                 bail!(Malformed, "the encoding {} is not supported; use gzip, deflate or none", quote(other))
             }
         })

@@ -446,7 +446,12 @@ async fn wait_for_room<'a>(
 /// Takes the message's body, and reads it on this thread.
 fn decode_here(protocol: &mut impl Protocol, service: Option<&Service>, message: &mut Message) -> Result<Request> {
     let Message { body, compression, charge, .. } = message;
-    catch_panic(|| protocol.decode(compression.inflate(take(body), charge)?, service, charge))
+    catch_panic(|| {
+        if *compression != Compression::None {
+            *body = compression.inflate(take(body), charge)?;
+        }
+        protocol.decode(take(body), service, charge)
+    })
 }
 
 /// Does what [`decode_here`] does, on another thread if the work is heavy.

@@ -9,7 +9,7 @@ use http::{
 };
 
 use super::{
-    body::{ReplyBody, RequestBody},
+    body::RequestBody,
     driver::Message,
     guard::Peer,
     head::{Head, Reply},
@@ -179,12 +179,13 @@ pub fn of_message(is_compressed: bool, of_call: Compression) -> Result<Compressi
 }
 
 pub fn reply(kind: HeaderValue, data: Chunks, compression: Compression) -> Reply {
-    let mut response = Reply { body: ReplyBody { data: Some(data), ..ReplyBody::default() }, ..Reply::default() };
+    let mut response = Reply::default();
     if compression != Compression::None {
         let name = if kind == GRPC { GRPC_ENCODING } else { CONTENT_ENCODING };
         response.set(name, HeaderValue::from_static(compression.header()));
     }
-    response.set(CONTENT_TYPE, kind);
+    response.headers.push((CONTENT_TYPE, kind));
+    response.body.data = Some(data);
     response
 }
 

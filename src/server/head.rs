@@ -35,17 +35,22 @@ impl<'a> Head<'a> {
         Self { method: &parts.method, path, query, is_http2: parts.version == Version::HTTP_2, headers }
     }
 
-    /// Returns the first header of this name. A request has so few that a search is quicker than a hash.
+    /// Returns the first header of this name, as a replacement character if it is not ASCII.
+    #[inline(never)]
     pub fn header(&self, name: &str) -> Option<&'a str> {
-        let value = self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value;
-        Some(str::from_utf8(value).ok().filter(|text| text.is_ascii()).unwrap_or("\u{fffd}").trim_ascii())
+        Some(str::from_utf8(self.find(name)?).ok().filter(|text| text.is_ascii()).unwrap_or("\u{fffd}"))
     }
 
     /// Returns the client's id for the request, or an empty one.
     #[inline]
     pub fn request_id(&self) -> Name {
-        let header = self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(request_id::HEADER));
-        header.map(|header| request_id::clean(header.value.trim_ascii())).unwrap_or_default()
+        self.find(request_id::HEADER).map(request_id::clean).unwrap_or_default()
+    }
+
+    /// Returns the value of the first header of this name. A request has so few that a search is quicker than a hash.
+    #[inline(never)]
+    fn find(&self, name: &str) -> Option<&'a [u8]> {
+        Some(self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value.trim_ascii())
     }
 
     /// Finds the first header of each of the three names in one pass, since every request needs them.
@@ -74,6 +79,7 @@ pub struct Reply {
 }
 
 impl Reply {
+    #[inline(never)]
     pub fn set(&mut self, name: HeaderName, value: HeaderValue) {
         match self.headers.iter_mut().find(|header| header.0 == name) {
             Some(header) => header.1 = value,

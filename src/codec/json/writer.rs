@@ -1,19 +1,23 @@
 //! Writes JSON straight into bytes.
 //!
 //! Every member is written with a comma after it, and [`close`] replaces the last comma with the container's end.
+//! The helpers that a reply calls from many places are not inlined, since a small request's time follows its code's size.
 
+#[inline(never)]
 pub fn close(out: &mut Vec<u8>, end: &[u8]) {
     out.pop_if(|last| *last == b',');
     out.extend_from_slice(end);
 }
 
 /// Writes a member's key, which must need no escaping.
+#[inline(never)]
 pub fn key(out: &mut Vec<u8>, name: &str) {
     out.push(b'"');
     out.extend_from_slice(name.as_bytes());
     out.extend_from_slice(b"\":");
 }
 
+#[inline(never)]
 pub fn text_member(out: &mut Vec<u8>, name: &str, text: &str) {
     key(out, name);
     string(out, text);
@@ -35,6 +39,7 @@ pub fn array_member<T>(
     close(out, b"],");
 }
 
+#[inline(never)]
 pub fn integer(out: &mut Vec<u8>, value: impl itoa::Integer) {
     out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
 }

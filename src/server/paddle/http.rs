@@ -29,9 +29,10 @@ pub async fn route(exchange: &mut Exchange<'_>) -> Reply {
         Err(error) => failure(&error, exchange.is_grpc),
         Ok(Encoded { body, compression, .. }) if exchange.is_grpc => grpc_reply(body, compression),
         Ok(Encoded { info: trace, .. }) if paddle.is_debug => page(TEXT, trace),
+        Ok(Encoded { body, compression, .. }) if paddle.is_json => reply(JSON, body, compression),
         Ok(Encoded { body, compression, .. }) => {
             // Paddle's client compares the reply's type with the one that it sent.
-            let kind = exchange.header("content-type").filter(|_| !paddle.is_json);
+            let kind = exchange.header("content-type");
             reply(kind.and_then(|kind| kind.parse().ok()).unwrap_or(JSON), body, compression)
         }
     }
