@@ -207,8 +207,9 @@ def test_cancelling_stops_a_small_models_long_run(play, tmp_path):
     assert play("cancelling_stops_a_small_models_long_run", configs.write(tmp_path, model), build="plain") == ""
 
 
-@pytest.mark.parametrize(("form", "most"), [("response", 4), ("buffer", 2)])
+@pytest.mark.parametrize(("form", "most"), [("response", 6), ("buffer", 4)])
 def test_a_blocking_call_allocates_little(play, tmp_path, form, most):
+    """Two of them are the tensors themselves, one in and one out."""
     counter = hosts.plugin(tmp_path / "counter.so", ROOT / "tests/hosts/allocation_counter.c")
     flagfile, file = configs.write(tmp_path, models.plus(1)), tmp_path / "count"
 
