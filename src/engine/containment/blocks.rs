@@ -13,6 +13,9 @@ use parking_lot::Mutex;
 
 /// The alignment of every allocation. It is also the room for its header, and for kernels that read past its end.
 const ALIGNMENT: usize = 64;
+/// An allocation starts this far into its block. The kernel copies a reply's tensor to just past its head, early in a
+/// page, and on AMD's Zen 3 that is several times slower if the source lies up to 64 bytes earlier in its own page.
+const BLOCK_OFFSET: usize = 2048;
 /// Smaller allocations come from the heap, and are not counted.
 pub const SMALLEST_BLOCK: usize = 128 << 10;
 /// A kept block that is longer than needed by more than this is cut down.
@@ -144,11 +147,12 @@ const _: () = assert!(size_of::<Header>() <= ALIGNMENT);
 
 /// Allocates `size` bytes. Returns null if there are none, or if this thread's run may not have them.
 pub fn allocate(size: usize) -> *mut c_void {
+    const SKIPPED: usize = BLOCK_OFFSET - ALIGNMENT;
     let Some(padded) = size.checked_add(3 * ALIGNMENT) else { return ptr::null_mut() };
     // SAFETY: the pointer is set only while `during` borrows the run.
     let (start, header) = match unsafe { RUN.get().as_ref() }.filter(|_| size >= SMALLEST_BLOCK) {
-        Some(run) => match run.take(padded) {
-            Some(block) => (block.start, Header::Mapped { block, keeps: run.keeps }),
+        Some(run) => match run.take(padded.saturating_add(SKIPPED)) {
+            Some(block) => (block.start.wrapping_byte_add(SKIPPED), Header::Mapped { block, keeps: run.keeps }),
             None => return ptr::null_mut(),
         },
         // SAFETY: `malloc` takes only a number.
@@ -218,6 +222,7 @@ mod tests {
         run.during(|| unsafe {
             let [small, large] = [100, 300 * MIB].map(allocate);
             assert!([small, large].iter().all(|memory| !memory.is_null() && memory.addr().is_multiple_of(ALIGNMENT)));
+            assert_eq!(large.addr() % 4096, BLOCK_OFFSET);
             large.cast::<u8>().add(300 * MIB - 1).write(1);
             assert!((300 * MIB..310 * MIB).contains(&asked.get()) && run.held() == asked.get());
             assert!(allocate(300 * MIB).is_null() && !run.is_too_large.get());
